@@ -1,0 +1,111 @@
+"""Attention over a ragged batch: several sequences, each with its own blocks of keys and values."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from qvl_kernels.attention.blocks import BLOCK, STORAGES, HeadLayout
+from qvl_kernels.attention.kernels import PIECE_ROWS, attention, merge_splits, store_kv
+from qvl_kernels.operands import fast_operands
+from qvl_kernels.program import Program, ceil_div
+
+MOST_HEADS_PER_KV_HEAD = PIECE_ROWS
+
+
+@dataclass(frozen=True)
+class Heads:
+    """The shape of one layer's attention, and the number types of its stored keys and values."""
+
+    count: int
+    kv_count: int
+    size: int
+    key_type: str = "f32"
+    value_type: str = "f32"
+
+    @property
+    def layout(self) -> HeadLayout:
+        return HeadLayout(self.size, STORAGES[self.key_type], STORAGES[self.value_type])
+
+    @property
+    def block_bytes(self) -> int:
+        """What `BLOCK` tokens take."""
+        return self.kv_count * self.layout.bytes
+
+
+class Sequences:
+    """Which rows of a batch belong to which sequence. Programs read it when they run, so `place` may be called again."""
+
+    def __init__(self, lengths: Sequence[int], heads: Heads, causal: bool) -> None:
+        self.lengths, self.causal = lengths, causal
+        run_tokens = PIECE_ROWS // (heads.count // heads.kv_count)
+        self._runs = [
+            (sequence, start, min(run_tokens, length - start))
+            for sequence, length in enumerate(lengths)
+            for start in range(0, length, run_tokens)
+        ]
+        self.table = np.zeros((len(self._runs), 5), np.int64)  # see `kernels.Run`
+        self._blocks: Sequence[np.ndarray] = ()
+
+    def place(self, pasts: Sequence[int], blocks: Sequence[np.ndarray]) -> None:
+        """For each sequence, how many tokens it has stored already, and the int64 addresses of its blocks."""
+        if any(
+            len(each) * BLOCK < past + length for each, past, length in zip(blocks, pasts, self.lengths, strict=True)
+        ):
+            raise ValueError("a sequence has too few blocks for its tokens")
+        self._blocks = blocks
+        first_token = 0
+        for row, (sequence, start, tokens) in enumerate(self._runs):
+            visible = pasts[sequence] + (start + tokens if self.causal else self.lengths[sequence])
+            self.table[row] = first_token, tokens, pasts[sequence] + start, visible, blocks[sequence].ctypes.data
+            first_token += tokens
+
+
+class Windows(Sequences):
+    """Consecutive runs of rows that each attend to themselves, both ways. Their keys and values last for one call."""
+
+    def __init__(self, lengths: Sequence[int], heads: Heads, memory: np.ndarray) -> None:
+        super().__init__(lengths, heads, causal=False)
+        if len(memory) < self.bytes_needed(lengths, heads):
+            raise ValueError("too little memory for these windows")
+        self._memory = memory
+        ends = np.cumsum([ceil_div(length, BLOCK) for length in lengths])
+        addresses = memory.ctypes.data + heads.block_bytes * np.arange(ends[-1], dtype=np.int64)
+        self.place([0] * len(lengths), np.split(addresses, ends[:-1]))
+
+    @staticmethod
+    def bytes_needed(lengths: Sequence[int], heads: Heads) -> int:
+        return sum(ceil_div(length, BLOCK) for length in lengths) * heads.block_bytes
+
+    @staticmethod
+    def number_type(exact: bool) -> str:
+        """Never f16: a vision tower's values can overflow it."""
+        return "f32" if exact else str(fast_operands())
+
+
+def attend(
+    program: Program,
+    q: np.ndarray,
+    k: np.ndarray,
+    v: np.ndarray,
+    heads: Heads,
+    sequences: Sequences,
+    layer_offset: int = 0,
+) -> np.ndarray:
+    """Store k and v, `layer_offset` bytes into the sequences' blocks, then replace q by its attention over all stored."""
+    tokens, kv_shape = sum(sequences.lengths), (len(q), heads.kv_count * heads.size)
+    if q.shape != (tokens, heads.count * heads.size) or not k.shape == v.shape == kv_shape:
+        raise ValueError(f"{q.shape}, {k.shape} and {v.shape} do not fit {tokens} tokens of {heads}")
+    program.keep(sequences)
+    runs, pieces = (sequences.table, len(sequences.table), layer_offset), len(sequences.table) * heads.kv_count
+    program.add(store_kv(layout=heads.layout), pieces, k, v, runs)
+
+    # Too few pieces for the threads, as in decoding: split the keys as well.
+    splits = 1 if program.compute.exact else ceil_div(program.compute.threads, pieces)
+    partials = program.rows(tokens * heads.count * splits if splits > 1 else 1, 2 + heads.size)
+    cost = 4.0 * q.shape[1] * int(sequences.table[:, 1] @ sequences.table[:, 3])
+    arguments = (q, runs, heads.count // heads.kv_count, sequences.causal, splits, partials)
+    program.add(attention(layout=heads.layout), pieces * splits, *arguments, cost=cost)
+    if splits > 1:
+        program.add(merge_splits(head_size=heads.size), tokens, q, splits, partials)
+    return q

@@ -1,0 +1,159 @@
+"""How keys and values are stored: in blocks of 64 tokens, laid out as the attention kernel's register tiles read them.
+
+For each KV head a block holds its keys as [dimension][token], then its values as [token][dimension].
+In bf16, two neighbours along the first axis share a word.
+"""
+
+from dataclasses import dataclass
+
+from qvl_kernels.functions import round_to_int
+from qvl_kernels.isa import ISA, LANES
+from qvl_kernels.lanes import reduce
+from qvl_kernels.operands import Operands
+from qvl_kernels.program import ceil_div, round_up
+from qvl_kernels.vector import F32, I16, I32, I8, Index, Pointer, Value, bits_of, constant, join, maximum, select
+
+BLOCK = 64
+
+
+class Storage:
+    """One number type. `size` is the head size rounded up to 16; the extra dimensions hold zeros."""
+
+    name = "f32"
+    operands = Operands.F32
+    element = F32
+
+    def __str__(self) -> str:
+        return self.name
+
+    def region_bytes(self, size: int) -> int:
+        """For one head's keys, or its values."""
+        return BLOCK * size * bits_of(self.element) // 8
+
+    def narrow(self, floats: Value) -> Value:
+        return floats
+
+    def widen(self, stored: Value) -> Value:
+        return stored
+
+    def store_key(self, region: Pointer, slot: Value, head: Value) -> None:
+        for number, part in enumerate(head.split(16)):
+            stored = self.narrow(part)
+            for lane in range(16):
+                region.view(self.element)[slot + (16 * number + lane) * BLOCK] = stored[lane]
+
+    def store_value(self, region: Pointer, slot: Value, head: Value) -> None:
+        region.view(self.element).store(slot * head.lanes, self.narrow(head))
+
+    def keys(self, region: Pointer, size: int, step: Value, slot: Value) -> Value:
+        """One word of the keys in the `LANES` slots from `slot`."""
+        return self.widen(region.view(self.element).load(step * BLOCK + slot, LANES))
+
+    def values(self, region: Pointer, size: int, step: Value, dimension: int) -> Value:
+        """One word of the `LANES` dimensions from `dimension`."""
+        return self.widen(region.view(self.element).load(step * size + dimension, LANES))
+
+
+class Halves(Storage):
+    name, element = "f16", I16
+
+    def narrow(self, floats: Value) -> Value:
+        return ISA.to_half(floats)
+
+    def widen(self, stored: Value) -> Value:
+        return ISA.from_half(stored)
+
+
+class BrainPairs(Storage):
+    """Only where the CPU multiplies bf16. An even slot must be stored before the odd one that follows it."""
+
+    name, operands = "bf16", Operands.BF16
+
+    def region_bytes(self, size: int) -> int:
+        return 2 * BLOCK * size
+
+    def store_key(self, region: Pointer, slot: Value, head: Value) -> None:
+        for number, part in enumerate(head.split(16)):
+            words = ISA.to_bf16_pairs(part, part)
+            for lane in range(8):
+                region[4 * (slot + (8 * number + lane) * BLOCK)] = words[lane]
+
+    def store_value(self, region: Pointer, slot: Value, head: Value) -> None:
+        for number, part in enumerate(head.split(16)):
+            target = region.view(I32) + (slot // 2 * head.lanes + 16 * number)
+            bits = ISA.to_bf16_pairs(part, part).view(I16)[:16].to(I32, signed=False)
+            target.store(0, select((slot % 2).equals(0), bits, target.load(0, 16) | bits << 16))
+
+
+class ScaledBytes(Storage):
+    """Int8 with an f32 scale for each 32 dimensions of a token. The scales, [run of 32][token], follow the bytes."""
+
+    name, element = "q8_0", I8
+
+    def region_bytes(self, size: int) -> int:
+        return BLOCK * (size + 4 * ceil_div(size, 32))
+
+    def _scales(self, region: Pointer, size: int, dimension: Index) -> Pointer:
+        return (region + BLOCK * size).view(F32) + dimension // 32 * BLOCK
+
+    def _scaled(self, region: Pointer, slot: Value, head: Value) -> Value:
+        """Store the head's scales, and return it divided by them."""
+        runs = []
+        for number, run in enumerate(head.split(32)):
+            scale = maximum(reduce(abs(run).view(I32), maximum).view(F32) * (1 / 127), 1e-37)
+            self._scales(region, head.lanes, 32 * number)[slot] = scale
+            runs.append(run * (1.0 / scale))
+        return join(runs)
+
+    def narrow(self, floats: Value) -> Value:
+        return round_to_int(floats).to(I8)
+
+    def widen(self, stored: Value) -> Value:
+        return stored.to(I32).to(F32)
+
+    def store_key(self, region: Pointer, slot: Value, head: Value) -> None:
+        super().store_key(region, slot, self._scaled(region, slot, head))
+
+    def store_value(self, region: Pointer, slot: Value, head: Value) -> None:
+        super().store_value(region, slot, self._scaled(region, slot, head))
+
+    def keys(self, region: Pointer, size: int, step: Value, slot: Value) -> Value:
+        return super().keys(region, size, step, slot) * self._scales(region, size, step).load(slot, LANES)
+
+    def values(self, region: Pointer, size: int, step: Value, dimension: int) -> Value:
+        return super().values(region, size, step, dimension) * self._scales(region, size, dimension)[step]
+
+
+STORAGES = {each.name: each for each in (Storage(), Halves(), BrainPairs(), ScaledBytes())}
+
+
+@dataclass(frozen=True)
+class HeadLayout:
+    """One KV head's part of a block."""
+
+    head_size: int
+    keys: Storage
+    values: Storage
+
+    def __str__(self) -> str:
+        return f"{self.head_size} {self.keys} {self.values}"
+
+    @property
+    def size(self) -> int:
+        return round_up(self.head_size, 16)
+
+    @property
+    def key_bytes(self) -> int:
+        return self.keys.region_bytes(self.size)
+
+    @property
+    def value_bytes(self) -> int:
+        return self.values.region_bytes(self.size)
+
+    @property
+    def bytes(self) -> int:
+        return self.key_bytes + self.value_bytes
+
+    def load_head(self, source: Pointer) -> Value:
+        head = source.load(0, self.head_size)
+        return head if self.size == self.head_size else join([head, constant(F32, 0, self.size - self.head_size)])

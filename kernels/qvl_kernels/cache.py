@@ -1,0 +1,84 @@
+"""Compile a function with Numba, or load it from the user's cache folder.
+
+Numba's own cache checks only the file that defines a function, needs a writable folder even to read, and trusts what it
+finds. Here an entry is one checksummed file, replaced atomically, in a folder named after all that shapes the code.
+"""
+
+import functools
+import hashlib
+import logging
+import os
+import pickle
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import llvmlite
+import numba
+import platformdirs
+from numba.core import caching, ccallback, compiler, config, serialize
+
+from qvl_kernels.isa import FEATURES, ISA
+
+log = logging.getLogger("qvl.kernels")
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("QVL_CACHE") or platformdirs.user_cache_dir("qvl", appauthor=False)).expanduser()
+
+
+@functools.cache
+def _fingerprint() -> str:
+    cpu = config.CPU_NAME or llvmlite.binding.get_host_cpu_name()
+    settings = (sys.version, numba.__version__, llvmlite.__version__, cpu, sorted(FEATURES), int(config.OPT))
+    digest = hashlib.sha256(repr(settings).encode())
+    for source in sorted(Path(__file__).parent.rglob("*.py")):
+        digest.update(source.read_bytes())
+    return f"{ISA.name}-{digest.hexdigest()[:16]}"
+
+
+@functools.cache
+def _say_once(message: str) -> None:
+    log.warning(message)
+
+
+class _Entry(caching.NullCache):
+    """Stands in for Numba's cache of one function. The file is a SHA-256, then the pickled object code."""
+
+    def __init__(self, name: str) -> None:
+        self.path = cache_folder() / "kernels" / _fingerprint() / name
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        try:
+            stored = self.path.read_bytes()
+        except OSError:
+            stored = b""
+        if stored[:32] == hashlib.sha256(stored[32:]).digest():
+            return compiler.CompileResult._rebuild(context, *pickle.loads(stored[32:]))
+        _say_once("compiling kernels for this CPU; later runs will load them from the cache")
+        return None
+
+    def save_overload(self, signature: Any, result: Any) -> None:
+        payload = serialize.dumps(result._reduce())
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=self.path.parent) as folder:
+                written = Path(folder, "entry")
+                written.write_bytes(hashlib.sha256(payload).digest() + payload)
+                written.replace(self.path)
+        except OSError as error:
+            _say_once(
+                f"cannot keep compiled kernels in {cache_folder()} ({error.strerror}), so every run compiles them; "
+                "set QVL_CACHE to a folder that you can write to"
+            )
+
+
+def compile_function(name: str, function: Callable[..., Any], signature: Any) -> ccallback.CFunc:
+    """A C-callable function: `.address` is its code, and `.ctypes` calls it without the GIL."""
+    options = {"error_model": "numpy", "_nrt": False}  # no exceptions and no allocation, so no runtime to link
+    compiled = ccallback.CFunc(function, (signature.args, signature.return_type), locals={}, options=options)
+    compiled._cache = _Entry(name)
+    compiled.compile()
+    return compiled

@@ -1,0 +1,65 @@
+"""Elementwise functions of f32 vectors. A NaN goes through each of them."""
+
+import math
+from collections.abc import Sequence
+from enum import IntEnum
+
+from qvl_kernels.vector import F32, I32, Value, fma, maximum, minimum, select
+
+LOG2_E = math.log2(math.e)
+_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits of the sum
+
+
+def round_to_int(values: Value) -> Value:
+    """To the nearest i32, for magnitudes under 2^22."""
+    return (values + _ROUNDER).view(I32) - 0x4B400000
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    """Highest power first."""
+    result = x.like(coefficients[0])
+    for coefficient in coefficients[1:]:
+        result = fma(result, x, coefficient)
+    return result
+
+
+def exp2(x: Value) -> Value:
+    """2^x within 2e-7, for x up to 127. It is exactly 1 at 0, and exactly 0 from -127 down."""
+    x = maximum(x, -127.0)
+    shifted = x + (_ROUNDER + 127)  # the low bits now hold the biased exponent
+    fraction = x - (shifted - (_ROUNDER + 127))
+    series = _polynomial(fraction, (1.3264727e-3, 9.6715129e-3, 5.5507336e-2, 0.24022242, 0.69314698, 1.0))
+    return series * (shifted.view(I32) << 23).view(F32)
+
+
+def _times_sigmoid(x: Value, argument: Value) -> Value:
+    return x / (1.0 + exp2(minimum(argument * -LOG2_E, 127.0)))
+
+
+def _normal_cdf(x: Value) -> Value:
+    """Within 1e-7: Abramowitz and Stegun, formula 7.1.26."""
+    t = 1.0 / fma(abs(x), 0.3275911 / math.sqrt(2), 1.0)
+    series = _polynomial(t, (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592, 0.0))
+    tail = 0.5 * series * exp2(x * x * (-0.5 * LOG2_E))
+    return select(x < 0.0, tail, 1.0 - tail)
+
+
+class Activation(IntEnum):
+    NONE = 0
+    SILU = 1
+    QUICK_GELU = 2
+    TANH_GELU = 3
+    GELU = 4
+
+    def apply(self, x: Value) -> Value:
+        match self:
+            case Activation.NONE:
+                return x
+            case Activation.SILU:
+                return _times_sigmoid(x, x)
+            case Activation.QUICK_GELU:
+                return _times_sigmoid(x, 1.702 * x)
+            case Activation.TANH_GELU:  # (1 + tanh u) / 2 is the sigmoid of 2u
+                return _times_sigmoid(x, fma(x * x, 0.044715, 1.0) * x * math.sqrt(8 / math.pi))
+            case Activation.GELU:
+                return x * _normal_cdf(x)

@@ -1,0 +1,117 @@
+"""`@kernel`: from a function over the vector layer to a Numba function that the thread pool can call.
+
+    @kernel
+    def scale(piece: Piece, x: Rows, factor: Float, *, lanes: int) -> None: ...
+
+Parameters after `piece` arrive at run time, in a block of 64-bit words. Keyword-only ones are fixed when compiling:
+`scale(lanes=16)` is one variant, compiled on first use.
+"""
+
+import inspect
+import re
+import struct
+from collections.abc import Callable, Iterator
+from typing import Any, get_args
+
+import numpy as np
+from numba import types
+from numba.extending import intrinsic
+
+from qvl_kernels.cache import compile_function
+from qvl_kernels.vector import F32, I32, I64, I8, Pointer, Rows, Type, Value, bits_of, emitting_into
+
+SCRATCH_BYTES = 2 << 20  # for each thread
+SIGNATURE = types.void(types.int64, types.int64, types.int64)  # argument block, piece number, scratch
+
+
+class Piece:
+    """The part of a job that one call does, and the calling thread's scratch memory."""
+
+    def __init__(self, number: Value, scratch: Pointer) -> None:
+        self.number, self._scratch, self._used = number, scratch, 0
+
+    def scratch(self, element: Type, count: int) -> Pointer:
+        """Uninitialized, and aligned to a cache line."""
+        start = self._used
+        self._used += -(-count * bits_of(element) // 512) * 64
+        if self._used > SCRATCH_BYTES:
+            raise ValueError(f"a kernel asks for {self._used} bytes of scratch, of {SCRATCH_BYTES}")
+        return (self._scratch + start).view(element)
+
+
+class Variant:
+    """A kernel with its compile-time settings."""
+
+    def __init__(self, body: Callable[..., None], settings: dict[str, Any]) -> None:
+        self.body, self.settings = body, settings
+        self.name = re.sub(r"[^\w.]+", "-", " ".join([body.__name__, *map(str, settings.values())])).strip("-")
+        parameters = list(inspect.signature(body).parameters.values())[1:]
+        self.parameters = [each.annotation for each in parameters if each.kind != each.KEYWORD_ONLY]
+        self._compiled: dict[str, Any] = {}
+
+    def emit(self, builder: Any, block: Any, number: Any, scratch: Any) -> None:
+        with emitting_into(builder):
+            words = Pointer.at(Value(block), I64)
+            stream = (words[position] for position in range(1 << 10))
+            arguments = [_read(parameter, stream) for parameter in self.parameters]
+            self.body(Piece(Value(number), Pointer.at(Value(scratch), I8)), *arguments, **self.settings)
+
+    @property
+    def address(self) -> int:
+        if not self._compiled:  # if two threads get here, both use the code of the first to finish
+            self._compiled.setdefault("code", self._compile())
+        return self._compiled["code"].address
+
+    def _compile(self) -> Any:
+        @intrinsic
+        def body(_: Any, block: Any, number: Any, scratch: Any) -> Any:
+            return SIGNATURE, lambda context, builder, signature, values: self.emit(builder, *values)
+
+        def run(block: int, number: int, scratch: int) -> None:
+            body(block, number, scratch)
+
+        run.__qualname__ = self.name  # Numba links by name, so no two variants may share one
+        return compile_function(self.name, run, SIGNATURE)
+
+    def pack(self, arguments: tuple[Any, ...], arrays: list[np.ndarray]) -> list[int]:
+        """The argument block. Each array that it points into is added to `arrays`."""
+        words: list[int] = []
+        for parameter, argument in zip(self.parameters, arguments, strict=True):
+            _write(parameter, argument, words, arrays)
+        return words
+
+
+def kernel(body: Callable[..., None]) -> Callable[..., Variant]:
+    variants: dict[tuple[Any, ...], Variant] = {}
+
+    def variant(**settings: Any) -> Variant:
+        key = tuple(settings.items())
+        return variants.get(key) or variants.setdefault(key, Variant(body, settings))
+
+    return variant
+
+
+def _read(parameter: Any, words: Iterator[Value]) -> Any:
+    if isinstance(parameter, type):
+        return parameter(*(_read(field, words) for field in parameter.__annotations__.values()))
+    kind, element = get_args(parameter)
+    if kind is Pointer:
+        return Pointer.at(next(words), element)
+    return next(words).to(I32).view(F32) if element == F32 else next(words)
+
+
+def _write(parameter: Any, argument: Any, words: list[int], arrays: list[np.ndarray]) -> None:
+    if parameter is Rows:
+        if argument.dtype != np.float32 or (argument.strides[1] != 4 and argument.shape[1] > 1):
+            raise TypeError("kernels take float32 rows whose elements are adjacent")
+        argument = (argument, argument.strides[0] // 4, *argument.shape)
+    if isinstance(parameter, type):
+        for field, value in zip(parameter.__annotations__.values(), argument, strict=True):
+            _write(field, value, words, arrays)
+    elif parameter.__origin__ is Pointer:
+        arrays.append(argument)
+        words.append(argument.ctypes.data)
+    elif parameter.__metadata__[0] is F32:
+        words.append(int.from_bytes(struct.pack("<f", argument), "little"))
+    else:
+        words.append(int(argument))

@@ -1,0 +1,37 @@
+"""What happens to a product's sums on their way out: bias, activation, and joining what is already there."""
+
+from enum import IntEnum
+from typing import NamedTuple
+
+from qvl_kernels.functions import Activation
+from qvl_kernels.isa import LANES
+from qvl_kernels.vector import Floats, Int, Pointer, Rows, Value, Variable, cases, minimum, select, vectors, when
+
+
+class Join(IntEnum):
+    REPLACE = 0
+    ADD = 1
+    MULTIPLY = 2
+
+
+class Output(NamedTuple):
+    rows: Rows
+    bias: Floats
+    has_bias: Int
+    activation: Int
+    join: Int
+
+    def write(self, token: Value, first_column: Value, count: int, sums: Pointer) -> None:
+        """Finish `count` sums of one token. Those past the last column are dropped."""
+        target = self.rows.row(token) + first_column
+        for offset, mask in vectors(minimum(self.rows.width - first_column, count), LANES):
+            result = Variable(sums.load(offset, LANES))
+            with when(self.has_bias > 0):
+                result.value += self.bias.load(first_column + offset, LANES, mask)
+            with when(self.activation > Activation.NONE):
+                for activation in cases(self.activation, list(Activation)[1:]):
+                    result.value = Activation(activation).apply(result.value)
+            with when(self.join > Join.REPLACE):
+                present = target.load(offset, LANES, mask)
+                result.value = select(self.join.equals(Join.ADD), present + result.value, present * result.value)
+            target.store(offset, result.value, mask)

@@ -1,0 +1,131 @@
+"""A program: kernel calls that are recorded once, then run natively, as often as wanted.
+
+Operations take and return NumPy arrays, but only note their addresses: the values appear when the program runs.
+Running one again, with new values in its input arrays, costs no Python for each operation.
+"""
+
+import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from qvl_kernels.kernel import Variant
+from qvl_kernels.pool import aligned_bytes, shared_pool
+
+STEP_COST = 2e10  # operations between two returns to Python: 20 ms to a second, by CPU
+
+
+@dataclass(frozen=True)
+class Compute:
+    """How programs run. With `exact`, everything is f32 and no result depends on what else is in the batch."""
+
+    threads: int = 1
+    exact: bool = False
+    profile: Counter[str] | None = None  # if given, gains the seconds that each kernel takes
+
+
+class _Loan:
+    """Lends a block to arrays. When the last of them is dropped, later operations may reuse it."""
+
+    def __init__(self, block: np.ndarray, free: list[np.ndarray]) -> None:
+        self.block, self.free = block, free
+        self.__array_interface__ = block.__array_interface__
+
+    def __del__(self) -> None:
+        self.free.append(self.block)
+
+
+def ceil_div(number: int, divisor: int) -> int:
+    return -(-number // divisor)
+
+
+def round_up(number: int, multiple: int) -> int:
+    return ceil_div(number, multiple) * multiple
+
+
+class Program:
+    def __init__(self, compute: Compute) -> None:
+        self.compute = compute
+        self._jobs: list[tuple[Variant, int, int, int, float]] = []  # kernel, first word, first piece, end piece, cost
+        self._words: list[int] = []
+        self._kept: list[object] = []  # all memory that the words point into
+        self._free: list[np.ndarray] = []
+        self.scratch_bytes = 0
+
+    def bytes(self, size: int) -> np.ndarray:
+        """Scratch for operations to write. Python must not fill it: an earlier operation may use the same memory."""
+        fitting = [position for position, block in enumerate(self._free) if len(block) >= size]
+        if fitting:
+            block = self._free.pop(min(fitting, key=lambda position: len(self._free[position])))
+        else:
+            block = aligned_bytes(size)
+            self._kept.append(block)
+            self.scratch_bytes += size
+        return np.asarray(_Loan(block, self._free))[:size]
+
+    def rows(self, height: int, width: int) -> np.ndarray:
+        """Float32 scratch. Rows lie an odd number of cache lines apart, so a column spreads over the cache's sets."""
+        stride = (ceil_div(width, 16) | 1) * 16
+        return self.bytes(4 * height * stride).view(np.float32).reshape(height, stride)[:, :width]
+
+    def keep(self, owner: object) -> None:
+        """Keep alive something whose memory the kernels reach through a table."""
+        self._kept.append(owner)
+
+    def add(self, kernel: Variant, pieces: int, *arguments: Any, cost: float = 0) -> None:
+        """Call `kernel` for each piece, in any order and on any thread. `cost` is their operations, roughly."""
+        arrays: list[np.ndarray] = []
+        start = len(self._words)
+        self._words += kernel.pack(arguments, arrays)
+        self._kept += [array for array in arrays if not _is_lent(array)]
+        parts = max(1, min(int(cost / self._step_cost), pieces // (8 * self.compute.threads)))
+        for part in range(parts if pieces else 0):
+            self._jobs.append((kernel, start, pieces * part // parts, pieces * (part + 1) // parts, cost / parts))
+
+    @property
+    def _step_cost(self) -> float:
+        return STEP_COST * self.compute.threads
+
+    @cached_property
+    def _table(self) -> np.ndarray:
+        words = np.array(self._words, np.int64)
+        self._kept.append(words)
+        base = words.ctypes.data
+        return np.array(
+            [(kernel.address, base + 8 * at, first, end) for kernel, at, first, end, _ in self._jobs], np.int64
+        )
+
+    @cached_property
+    def _steps(self) -> list[np.ndarray]:
+        spent = np.cumsum([cost for *_, cost in self._jobs]) // self._step_cost
+        return np.split(self._table, np.flatnonzero(np.diff(spent)) + 1)
+
+    def compile(self) -> None:
+        """Get every kernel ready. Nothing may be added afterwards."""
+        shared_pool(self.compute.threads)
+        _ = self._steps
+
+    def steps(self) -> Iterator[float]:
+        """Run, pausing often to yield the share that is done. Between steps a caller may stop, or do other work."""
+        pool, profile = shared_pool(self.compute.threads), self.compute.profile
+        steps = self._steps if profile is None else list(self._table[:, None])
+        for number, jobs in enumerate(steps):
+            start = time.perf_counter()
+            pool.run(jobs)
+            if profile is not None:
+                profile[self._jobs[number][0].name] += time.perf_counter() - start  # type: ignore[assignment]
+            yield (number + 1) / len(steps)
+
+    def run(self) -> None:
+        for _ in self.steps():
+            pass
+
+
+def _is_lent(array: Any) -> bool:
+    while isinstance(array, np.ndarray):
+        array = array.base
+    return isinstance(array, _Loan)

@@ -1,0 +1,126 @@
+"""Operations on each row by itself: norms, rotary positions, and picking rows."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from qvl_kernels.isa import LANES
+from qvl_kernels.kernel import Piece, kernel
+from qvl_kernels.lanes import reduce
+from qvl_kernels.program import Program, ceil_div
+from qvl_kernels.vector import (
+    F32,
+    Float,
+    Floats,
+    Ints,
+    Rows,
+    Value,
+    Variable,
+    constant,
+    fma,
+    loop,
+    minimum,
+    select,
+    shuffle,
+    sqrt,
+    vectors,
+)
+
+PIECE_ROWS = 8
+
+
+def _rows_of(piece: Piece, rows: Rows) -> Iterator[Value]:
+    return loop(piece.number * PIECE_ROWS, minimum((piece.number + 1) * PIECE_ROWS, rows.height))
+
+
+@kernel
+def norm(piece: Piece, x: Rows, weight: Floats, bias: Floats, epsilon: Float, output: Rows, *, centered: bool) -> None:
+    for number in _rows_of(piece, x):
+        row, mean = x.row(number), constant(F32, 0)
+        if centered:
+            total = Variable(constant(F32, 0, LANES))
+            for offset, mask in vectors(x.width, LANES):
+                total.value += row.load(offset, LANES, mask)
+            mean = reduce(total.value) / x.width.to(F32)
+        squares = Variable(constant(F32, 0, LANES))
+        for offset, mask in vectors(x.width, LANES):
+            (row + offset + x.stride).prefetch()
+            deviation = row.load(offset, LANES, mask) - mean
+            deviation = deviation if mask is None else select(mask, deviation, 0.0)
+            squares.value = fma(deviation, deviation, squares.value)
+        mean_square = reduce(squares.value) / x.width.to(F32)
+        scale = 1.0 / sqrt(mean_square + epsilon) + mean_square * 0.0  # an overflow must give NaN, not zeros
+        for offset, mask in vectors(x.width, LANES):
+            result = (row.load(offset, LANES, mask) - mean) * scale * weight.load(offset, LANES, mask)
+            output.row(number).store(offset, result + bias.load(offset, LANES, mask) if centered else result, mask)
+
+
+def normalize(
+    program: Program, x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None, epsilon: float
+) -> np.ndarray:
+    """LayerNorm if there is a bias, else RMSNorm."""
+    if any(each is not None and (each.shape, each.dtype) != (x.shape[1:], np.float32) for each in (weight, bias)):
+        raise ValueError(f"a norm of rows {x.shape} needs float32 weights of their width")
+    output = program.rows(*x.shape)
+    arguments = (x, weight, weight if bias is None else bias, epsilon, output)
+    program.add(norm(centered=bias is not None), ceil_div(len(x), PIECE_ROWS), *arguments)
+    return output
+
+
+class Rotation(NamedTuple):
+    """Rotary positions. Pair i of a head is elements (i, i + pairs), or (2i, 2i + 1) with `neighbours`."""
+
+    table: np.ndarray  # float32 [tokens, 2 * pairs]: each pair's cosine, then each pair's sine
+    head_size: int
+    neighbours: bool = False
+
+
+@kernel
+def rope(piece: Piece, x: Rows, table: Rows, *, head_size: int, pairs: int, neighbours: bool) -> None:
+    for number in _rows_of(piece, x):
+        for start in loop(0, x.width, head_size):
+            head = x.row(number) + start
+            (head + x.stride).prefetch(4 * head_size)
+            for pair in range(0, pairs, LANES):
+                lanes = min(LANES, pairs - pair)
+                cos, sin = (table.row(number).load(offset + pair, lanes) for offset in (0, pairs))
+                if neighbours:
+                    both = head.load(2 * pair, 2 * lanes)
+                    first, second = both[0::2], both[1::2]
+                else:
+                    first, second = head.load(pair, lanes), head.load(pairs + pair, lanes)
+                first, second = first * cos - second * sin, second * cos + first * sin
+                if neighbours:
+                    head.store(2 * pair, shuffle(first, second, np.arange(2 * lanes).reshape(2, lanes).T.ravel()))
+                else:
+                    head.store(pair, first)
+                    head.store(pairs + pair, second)
+
+
+def rotate(program: Program, x: np.ndarray, rotation: Rotation) -> None:
+    """Turn every head of `x`, in place."""
+    table, head_size, neighbours = rotation
+    if len(table) != len(x) or x.shape[1] % head_size or table.shape[1] > head_size:
+        raise ValueError(f"cannot rotate heads of {head_size} in {x.shape} by {table.shape}")
+    variant = rope(head_size=head_size, pairs=table.shape[1] // 2, neighbours=neighbours)
+    program.add(variant, ceil_div(len(x), PIECE_ROWS), x, table)
+
+
+@kernel
+def copy_rows(piece: Piece, x: Rows, numbers: Ints, output: Rows) -> None:
+    joined = output.width // x.width
+    for number in _rows_of(piece, output):
+        for part in loop(0, joined):
+            source, target = x.row(numbers[number * joined + part]), output.row(number) + part * x.width
+            for offset, mask in vectors(x.width, LANES):
+                target.store(offset, source.load(offset, LANES, mask), mask)
+
+
+def gather(program: Program, x: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+    """Output row i is the rows `numbers[i]` of x, side by side. `numbers` is [rows] or [rows, joined]."""
+    if numbers.size and not 0 <= numbers.min() <= numbers.max() < len(x):
+        raise ValueError(f"row numbers lie outside {x.shape}")
+    output = program.rows(len(numbers), x.shape[1] * (numbers.shape[1] if numbers.ndim == 2 else 1))
+    program.add(copy_rows(), ceil_div(len(numbers), PIECE_ROWS), x, np.array(numbers, np.int64, order="C"), output)
+    return output

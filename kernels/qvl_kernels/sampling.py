@@ -1,0 +1,151 @@
+"""Choosing a token from a row of logits. The order is llama.cpp's: penalties, top-k, top-p, min-p, then temperature."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+from numba import carray, njit, types
+
+from qvl_kernels.cache import compile_function
+
+NOT_FINITE, ALL_BANNED = -1, -2
+
+Address = Any  # a pointer that `carray` turns into an array
+
+
+@njit(inline="always")
+def _sift_down(heap: np.ndarray, size: int, at: int, logits: np.ndarray, sign: float) -> None:
+    """Restore a heap of token ids whose root has the greatest sign * logit."""
+    token = heap[at]
+    while 2 * at + 1 < size:
+        child = 2 * at + 1
+        if child + 1 < size and sign * logits[heap[child + 1]] > sign * logits[heap[child]]:
+            child += 1
+        if sign * logits[heap[child]] <= sign * logits[token]:
+            break
+        heap[at], at = heap[child], child
+    heap[at] = token
+
+
+@njit(inline="always")
+def _keep_top(logits: np.ndarray, candidates: np.ndarray, count: int) -> None:
+    """Put the `count` likeliest tokens first in `candidates`. Of equal ones the lowest ids stay."""
+    for token in range(count):
+        candidates[token] = token
+    if count < len(logits):
+        for at in range(count // 2, -1, -1):
+            _sift_down(candidates, count, at, logits, -1.0)
+        least = logits[candidates[0]]
+        for token in range(count, len(logits)):
+            if logits[token] > least:
+                candidates[0] = token
+                _sift_down(candidates, count, 0, logits, -1.0)
+                least = logits[candidates[0]]
+
+
+@njit(inline="always")
+def _keep_nucleus(logits: np.ndarray, candidates: np.ndarray, count: int, peak: float, top_p: float) -> int:
+    """Move the fewest tokens that hold `top_p` of the probability to the end of the first `count`; say where they start."""
+    wanted = 0.0
+    for at in range(count):
+        wanted += top_p * math.exp(logits[candidates[at]] - peak)
+    for at in range(count // 2, -1, -1):
+        _sift_down(candidates, count, at, logits, 1.0)
+    while True:
+        count -= 1
+        candidates[0], candidates[count] = candidates[count], candidates[0]
+        wanted -= math.exp(logits[candidates[count]] - peak)
+        if wanted <= 0 or count == 0:
+            return count
+        _sift_down(candidates, count, 0, logits, 1.0)
+
+
+def _choose(
+    logits_at: Address,
+    candidates_at: Address,
+    vocabulary: int,
+    adjustments_at: Address,
+    adjusted: int,
+    top_k: int,
+    top_p: float,
+    min_p: float,
+    temperature: float,
+    uniform: float,
+) -> int:
+    logits, candidates = carray(logits_at, vocabulary), carray(candidates_at, vocabulary)
+    finite = True
+    for token in range(vocabulary):
+        finite &= abs(logits[token]) < np.inf
+    if not finite:
+        return NOT_FINITE
+    for at in range(adjusted):
+        token, divisor, shift = int(adjustments_at[3 * at]), adjustments_at[3 * at + 1], adjustments_at[3 * at + 2]
+        logit = logits[token] / divisor if logits[token] > 0 else logits[token] * divisor
+        logits[token] = min(logit + shift, 3e38)
+
+    count = 1 if temperature <= 0 else top_k if 0 < top_k < vocabulary else vocabulary
+    _keep_top(logits, candidates, count)
+    peak = -np.inf
+    for at in range(count):
+        peak = max(peak, logits[candidates[at]])
+    if peak == -np.inf:
+        return ALL_BANNED
+    if count == 1:
+        return candidates[0]
+    first = _keep_nucleus(logits, candidates, count, peak, top_p) if top_p < 1 else 0
+
+    floor, total = peak + math.log(min_p) if min_p > 0 else -np.inf, 0.0
+    for at in range(first, count):  # from here on `logits` holds weights
+        token = candidates[at]
+        logits[token] = math.exp((logits[token] - peak) / temperature) if logits[token] >= floor else 0.0
+        total += logits[token]
+    remaining, chosen = uniform * total, 0
+    for at in range(first, count):
+        if logits[candidates[at]] > 0 and remaining >= 0:
+            chosen = candidates[at]
+            remaining -= logits[chosen]
+    return chosen
+
+
+@functools.cache
+def compiled_sampler() -> Any:
+    pointer, count, real = types.CPointer, types.int64, types.float64
+    signature = count(pointer(types.float32), pointer(types.int32), count, pointer(real), count, count, *[real] * 4)
+    return compile_function("sample", _choose, signature)
+
+
+def sample(
+    logits: np.ndarray,
+    adjustments: np.ndarray,
+    top_k: int,
+    top_p: float,
+    min_p: float,
+    temperature: float,
+    uniform: float,
+) -> int:
+    """A token id, or NOT_FINITE or ALL_BANNED. `uniform` is a random number in [0, 1).
+
+    Each row of `adjustments` is (token, divisor, shift): that token's logit is moved towards minus infinity by the
+    divisor (a negative one is multiplied), then shifted. Rows apply in order.
+    """
+    working, adjustments = np.array(logits, np.float32), np.ascontiguousarray(adjustments, np.float64).reshape(-1, 3)
+    if len(adjustments) and not 0 <= adjustments[:, 0].min() <= adjustments[:, 0].max() < len(logits):
+        raise ValueError("an adjusted token lies outside the vocabulary")
+    choose = compiled_sampler().ctypes
+    arrays = working, np.empty(len(logits), np.int32), adjustments
+    logits_at, candidates_at, adjustments_at = (
+        array.ctypes.data_as(choose.argtypes[at]) for array, at in zip(arrays, (0, 1, 3), strict=True)
+    )
+    return choose(
+        logits_at,
+        candidates_at,
+        len(logits),
+        adjustments_at,
+        len(adjustments),
+        top_k,
+        top_p,
+        min_p,
+        temperature,
+        uniform,
+    )

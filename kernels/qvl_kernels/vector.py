@@ -1,0 +1,375 @@
+"""The vector layer: Python expressions that emit LLVM instructions inside a Numba intrinsic.
+
+A kernel's Python body runs once, while Numba compiles it. `Value` arithmetic, `loop` and `when` become machine code;
+plain Python (lists, `for`, `if`, NumPy index arithmetic) is resolved beforehand. So a register tile is a list of
+values, and a Python `for` over it is unrolled. Nothing here knows an instruction set: see `isa.py`.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Annotated, Any, NamedTuple, TypeAlias
+
+import numpy as np
+from llvmlite import ir
+
+Type: TypeAlias = Any  # an llvmlite element type
+I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+F16, F32 = ir.HalfType(), ir.FloatType()
+
+Operand: TypeAlias = "Value | int | float | np.ndarray"  # numbers and arrays become constants
+Index: TypeAlias = "Value | int"
+
+_builder: ContextVar[ir.IRBuilder] = ContextVar("builder")
+builder = _builder.get
+
+
+@contextmanager
+def emitting_into(target: ir.IRBuilder) -> Iterator[None]:
+    token = _builder.set(target)
+    try:
+        yield
+    finally:
+        _builder.reset(token)
+
+
+def bits_of(element: Type) -> int:
+    return element.width if isinstance(element, ir.IntType) else 32 if element == F32 else 16
+
+
+def type_of(element: Type, lanes: int) -> Type:
+    """Zero lanes means a scalar."""
+    return ir.VectorType(element, lanes) if lanes else element
+
+
+class Value:
+    """A scalar or a vector of any length; LLVM splits one that is wider than a register.
+
+    Integers wrap. `>>` shifts zeros in, `//` and `%` take no negative operands, and comparisons are signed.
+    """
+
+    __array_ufunc__ = None  # makes `array + value` reach `__radd__`
+
+    def __init__(self, llvm: ir.Value) -> None:
+        self.llvm = llvm
+        is_vector = isinstance(llvm.type, ir.VectorType)
+        self.lanes: int = llvm.type.count if is_vector else 0
+        self.element: Type = llvm.type.element if is_vector else llvm.type
+
+    def __bool__(self) -> bool:
+        raise TypeError("a run-time value has no truth while compiling: use `when` or `select`")
+
+    def like(self, other: Operand) -> "Value":
+        """`other` with this value's element type and, if it is a scalar, this value's lanes."""
+        if not isinstance(other, Value):
+            return constant(self.element, other, self.lanes)
+        return other.splat(self.lanes) if self.lanes and not other.lanes else other
+
+    def _apply(self, other: Operand, on_integers: str, on_floats: str = "") -> "Value":
+        right = self.like(other)
+        emit = getattr(builder(), on_floats if self.element == F32 else on_integers)
+        return Value(emit(right.like(self).llvm, right.llvm))
+
+    def _compare(self, relation: str, other: Operand) -> "Value":
+        right = self.like(other)
+        emit = builder().fcmp_ordered if self.element == F32 else builder().icmp_signed
+        return Value(emit(relation, right.like(self).llvm, right.llvm))
+
+    def __add__(self, other: Operand) -> "Value":
+        return self._apply(other, "add", "fadd")
+
+    def __sub__(self, other: Operand) -> "Value":
+        return self._apply(other, "sub", "fsub")
+
+    def __mul__(self, other: Operand) -> "Value":
+        return self._apply(other, "mul", "fmul")
+
+    def __truediv__(self, other: Operand) -> "Value":
+        return self._apply(other, "", "fdiv")
+
+    def __floordiv__(self, other: Operand) -> "Value":
+        return self._apply(other, "udiv")
+
+    def __mod__(self, other: Operand) -> "Value":
+        return self._apply(other, "urem")
+
+    def __and__(self, other: Operand) -> "Value":
+        return self._apply(other, "and_")
+
+    def __or__(self, other: Operand) -> "Value":
+        return self._apply(other, "or_")
+
+    def __xor__(self, other: Operand) -> "Value":
+        return self._apply(other, "xor")
+
+    def __lshift__(self, other: Operand) -> "Value":
+        return self._apply(other, "shl")
+
+    def __rshift__(self, other: Operand) -> "Value":
+        return self._apply(other, "lshr")
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __rsub__(self, other: Operand) -> "Value":
+        return self.like(other) - self
+
+    def __rtruediv__(self, other: Operand) -> "Value":
+        return self.like(other) / self
+
+    def __neg__(self) -> "Value":
+        return Value(builder().fneg(self.llvm)) if self.element == F32 else 0 - self
+
+    def __abs__(self) -> "Value":
+        return (self.view(I32) & 0x7FFFFFFF).view(F32) if self.element == F32 else select(self < 0, -self, self)
+
+    def __lt__(self, other: Operand) -> "Value":
+        return self._compare("<", other)
+
+    def __le__(self, other: Operand) -> "Value":
+        return self._compare("<=", other)
+
+    def __gt__(self, other: Operand) -> "Value":
+        return self._compare(">", other)
+
+    def __ge__(self, other: Operand) -> "Value":
+        return self._compare(">=", other)
+
+    def equals(self, other: Operand) -> "Value":
+        return self._compare("==", other)
+
+    def __getitem__(self, lanes: int | slice | np.ndarray) -> "Value":
+        """One lane as a scalar, or a vector of the chosen lanes."""
+        if isinstance(lanes, int):
+            return Value(builder().extract_element(self.llvm, I32(lanes)))
+        return shuffle(self, self, np.arange(self.lanes)[lanes])
+
+    def splat(self, lanes: int) -> "Value":
+        return vector([self])[np.zeros(lanes, int)]
+
+    def split(self, lanes: int) -> list["Value"]:
+        return [self[start : start + lanes] for start in range(0, self.lanes, lanes)]
+
+    def view(self, element: Type) -> "Value":
+        """The same bits as another element type."""
+        lanes = self.lanes * bits_of(self.element) // bits_of(element)
+        return Value(builder().bitcast(self.llvm, type_of(element, lanes)))
+
+    def to(self, element: Type, signed: bool = True) -> "Value":
+        """The same numbers as another element type. Narrowing an integer keeps its low bits."""
+        wider = bits_of(element) > bits_of(self.element)
+        if not isinstance(self.element, ir.IntType):
+            name = "fpext" if wider else "fptrunc"
+        elif element == F32:
+            name = "sitofp" if signed else "uitofp"
+        else:
+            name = ("sext" if signed else "zext") if wider else "trunc"
+        return Value(getattr(builder(), name)(self.llvm, type_of(element, self.lanes)))
+
+
+def constant(element: Type, numbers: float | np.ndarray, lanes: int = 0) -> Value:
+    number = float if element == F32 else int
+    if isinstance(numbers, np.ndarray):
+        return Value(ir.Constant(type_of(element, len(numbers)), [number(each) for each in numbers]))
+    return Value(ir.Constant(type_of(element, lanes), [number(numbers)] * lanes if lanes else number(numbers)))
+
+
+def index(number: Index) -> Value:
+    return number if isinstance(number, Value) else constant(I64, number)
+
+
+def vector(scalars: Sequence[Value]) -> Value:
+    result = ir.Constant(type_of(scalars[0].element, len(scalars)), ir.Undefined)
+    for lane, scalar in enumerate(scalars):
+        result = builder().insert_element(result, scalar.llvm, I32(lane))
+    return Value(result)
+
+
+def shuffle(first: Value, second: Value, lanes: np.ndarray) -> Value:
+    """The chosen lanes of `first` followed by `second`."""
+    return Value(builder().shuffle_vector(first.llvm, second.llvm, constant(I32, lanes).llvm))
+
+
+def join(parts: Sequence[Value]) -> Value:
+    if len(parts) == 1:
+        return parts[0]
+    left, right = join(parts[: len(parts) // 2]), join(parts[len(parts) // 2 :])
+    lanes = max(left.lanes, right.lanes)  # LLVM shuffles equal lengths only
+    padded = [part[np.arange(lanes) % part.lanes] for part in (left, right)]
+    return shuffle(padded[0], padded[1], np.r_[: left.lanes, lanes : lanes + right.lanes])
+
+
+def select(condition: Value, chosen: Value, otherwise: Operand) -> Value:
+    return Value(builder().select(condition.llvm, chosen.llvm, chosen.like(otherwise).llvm))
+
+
+def maximum(first: Value, second: Operand) -> Value:
+    """A NaN in `first` is kept."""
+    return select(first < second, first.like(second), first)
+
+
+def minimum(first: Value, second: Operand) -> Value:
+    """A NaN in `first` is kept."""
+    return select(first > second, first.like(second), first)
+
+
+def call(name: str, result: Type, *arguments: "Value | Pointer") -> Value:
+    """Call an LLVM intrinsic."""
+    module, operands = builder().module, [argument.llvm for argument in arguments]
+    signature = ir.FunctionType(result, [operand.type for operand in operands])
+    return Value(builder().call(module.globals.get(name) or ir.Function(module, signature, name), operands))
+
+
+def _suffix(element: Type, lanes: int) -> str:
+    return (f"v{lanes}" if lanes else "") + element.intrinsic_name
+
+
+def fma(first: Value, second: Operand, addend: Operand) -> Value:
+    """first * second + addend, fused where the CPU can."""
+    name = f"llvm.fmuladd.{_suffix(F32, first.lanes)}"
+    return call(name, first.llvm.type, first, first.like(second), first.like(addend))
+
+
+def sqrt(value: Value) -> Value:
+    return call(f"llvm.sqrt.{_suffix(F32, value.lanes)}", value.llvm.type, value)
+
+
+class Pointer:
+    """An address and the type of its elements. Offsets count elements, and nothing need be aligned."""
+
+    def __init__(self, llvm: ir.Value, element: Type) -> None:
+        self.llvm, self.element = builder().bitcast(llvm, element.as_pointer()), element
+
+    @staticmethod
+    def at(address: Value, element: Type) -> "Pointer":
+        return Pointer(builder().inttoptr(address.llvm, element.as_pointer()), element)
+
+    @property
+    def address(self) -> Value:
+        return Value(builder().ptrtoint(self.llvm, I64))
+
+    def view(self, element: Type) -> "Pointer":
+        return Pointer(self.llvm, element)
+
+    def __add__(self, offset: Index) -> "Pointer":
+        return Pointer(builder().gep(self.llvm, [index(offset).llvm]), self.element)
+
+    def __getitem__(self, offset: Index) -> Value:
+        return self.load(offset, 0)
+
+    def __setitem__(self, offset: Index, value: Value) -> None:
+        self.store(offset, value)
+
+    def load(self, offset: Index, lanes: int, mask: Value | None = None) -> Value:
+        """Lanes that `mask` leaves out are not read, and hold zero."""
+        source = (self + offset).view(type_of(self.element, lanes))
+        if mask is None:
+            return Value(builder().load(source.llvm, align=1))
+        name, zeros = f"llvm.masked.load.{_suffix(self.element, lanes)}.p0", constant(self.element, 0, lanes)
+        return call(name, zeros.llvm.type, source, constant(I32, 1), mask, zeros)
+
+    def store(self, offset: Index, value: Value, mask: Value | None = None) -> None:
+        target = (self + offset).view(value.llvm.type)
+        if mask is None:
+            builder().store(value.llvm, target.llvm, align=1)
+        else:
+            name = f"llvm.masked.store.{_suffix(value.element, value.lanes)}.p0"
+            call(name, ir.VoidType(), value, target, constant(I32, 1), mask)
+
+    def prefetch(self, size: int = 1, locality: int = 3) -> None:
+        """Ask for the next `size` bytes, into the nearest cache (3) or the second (2). Any address is allowed."""
+        for offset in range(0, size, 64):
+            hints = (constant(I32, hint) for hint in (0, locality, 1))
+            call("llvm.prefetch.p0", ir.VoidType(), self.view(I8) + offset, *hints)
+
+
+class Variable:
+    """A value that changes inside a `loop` or a `when`. It lives in a register."""
+
+    def __init__(self, initial: Value) -> None:
+        block = builder().block
+        builder().position_at_start(builder().function.entry_basic_block)
+        self._slot = builder().alloca(initial.llvm.type)
+        builder().position_at_end(block)
+        self.value = initial
+
+    @property
+    def value(self) -> Value:
+        return Value(builder().load(self._slot))
+
+    @value.setter
+    def value(self, new: Value) -> None:
+        builder().store(new.llvm, self._slot)
+
+
+def loop(start: Index, stop: Index, step: Index = 1) -> Iterator[Value]:
+    """A run-time `range`. Its body is emitted once, and LLVM is told to leave it as written."""
+    emit = builder()
+    counter = Variable(index(start))
+    test, body, after = (emit.append_basic_block(name) for name in ("test", "body", "after"))
+    emit.branch(test)
+    emit.position_at_end(test)
+    emit.cbranch((counter.value < stop).llvm, body, after)
+    emit.position_at_end(body)
+    yield counter.value
+    counter.value += step
+    emit.branch(test).set_metadata("llvm.loop", _no_unrolling(emit.module))
+    emit.position_at_end(after)
+
+
+def _no_unrolling(module: ir.Module) -> ir.MDValue:
+    hint = module.add_metadata([ir.MetaDataString(module, "llvm.loop.unroll.disable")])
+    node = ir.MDValue(module, [], name=str(len(module.metadata)))
+    node.operands = (node, hint)  # a loop's metadata must start with itself
+    return node
+
+
+@contextmanager
+def when(condition: Value) -> Iterator[None]:
+    with builder().if_then(condition.llvm):
+        yield
+
+
+def cases(value: Value, choices: Iterable[int]) -> Iterator[int]:
+    """A run-time switch: the body is emitted for each choice, and runs for the one that equals `value`."""
+    for choice in choices:
+        with when(value.equals(choice)):
+            yield choice
+
+
+def keep_order() -> None:
+    """No load or store moves across this point. Unrolled steps then hold only their own operands in registers."""
+    builder().fence("seq_cst", "singlethread")  # binds the compiler only: no instruction is emitted
+
+
+def first_lanes(count: Value, lanes: int) -> Value:
+    """A mask of the first `count` lanes."""
+    return constant(I32, np.arange(lanes)) < count.to(I32)
+
+
+def vectors(length: Value, lanes: int) -> Iterator[tuple[Value, Value | None]]:
+    """Cover `length` elements: (offset, no mask) for each whole vector, then (offset, mask) for the rest."""
+    whole = length // lanes * lanes
+    for offset in loop(0, whole, lanes):
+        yield offset, None
+    with when(whole < length):
+        yield whole, first_lanes(length - whole, lanes)
+
+
+# The types of a kernel's parameters. A NamedTuple of these is one too.
+Int: TypeAlias = Annotated[Value, I64]
+Float: TypeAlias = Annotated[Value, F32]
+Bytes: TypeAlias = Annotated[Pointer, I8]
+Ints: TypeAlias = Annotated[Pointer, I64]
+Floats: TypeAlias = Annotated[Pointer, F32]
+
+
+class Rows(NamedTuple):
+    """A 2-D float32 array whose rows may lie apart."""
+
+    data: Floats
+    stride: Int
+    height: Int
+    width: Int
+
+    def row(self, number: Index) -> Pointer:
+        return self.data + self.stride * number

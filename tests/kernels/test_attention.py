@@ -1,0 +1,106 @@
+import numpy as np
+import pytest
+
+from qvl_kernels import BLOCK, Compute, Heads, Program, Sequences, Windows, aligned_bytes, attend
+from tests.support.blocks import relative_error
+
+
+def plain_attention(q, k, v, heads, causal):
+    q, k, v = (each.astype(float).reshape(len(each), -1, heads.size).transpose(1, 0, 2) for each in (q, k, v))
+    k, v = (np.repeat(each, heads.count // heads.kv_count, axis=0) for each in (k, v))
+    scores = q @ k.transpose(0, 2, 1) / np.sqrt(heads.size)
+    if causal:
+        scores = np.where(np.tri(*scores.shape[1:], dtype=bool), scores, -np.inf)
+    weights = np.exp(scores - scores.max(-1, keepdims=True))
+    return (weights / weights.sum(-1, keepdims=True) @ v).transpose(1, 0, 2).reshape(q.shape[1], -1)
+
+
+def random_qkv(tokens, heads, seed=0):
+    rng = np.random.default_rng(seed)
+    return [
+        rng.standard_normal((tokens, count * heads.size), np.float32) for count in (heads.count, *[heads.kv_count] * 2)
+    ]
+
+
+def feed(sequences_qkv, schedule, heads, compute):
+    """Give each sequence its tokens in the portions that `schedule` lists, one row of it for each batch."""
+    blocks = [[aligned_bytes(heads.block_bytes) for _ in range(-(-len(q) // BLOCK))] for q, _, _ in sequences_qkv]
+    for block in sum(blocks, []):  # noqa: RUF017
+        block[:] = 0xFF  # NaN in every type: slots not yet written must not count
+    tables = [np.array([block.ctypes.data for block in each]) for each in blocks]
+    pasts, results = [0] * len(blocks), [[] for _ in blocks]
+    for lengths in schedule:
+        portions = [
+            [each[past : past + length] for each in qkv]
+            for qkv, past, length in zip(sequences_qkv, pasts, lengths, strict=True)
+        ]
+        program, sequences = Program(compute), Sequences(lengths, heads, causal=True)
+        sequences.place(pasts, tables)
+        output = attend(program, *map(np.concatenate, zip(*portions, strict=True)), heads, sequences)
+        program.run()
+        for result, rows in zip(results, np.split(output, np.cumsum(lengths)[:-1]), strict=True):
+            result.append(rows)
+        pasts = list(np.add(pasts, lengths))
+    return [np.concatenate(result) for result in results]
+
+
+@pytest.mark.parametrize(
+    ("heads", "tolerance"),
+    [
+        (Heads(7, 1, 128), 2e-6),
+        (Heads(4, 4, 72), 2e-6),
+        (Heads(8, 1, 128, "f16", "f16"), 1e-3),
+        (Heads(9, 3, 64, "f16", "f16"), 1e-3),
+        (Heads(4, 2, 128, "q8_0", "q8_0"), 1.2e-2),
+        (Heads(2, 1, 80, "q8_0", "f16"), 1.2e-2),
+    ],
+    ids=str,
+)
+def test_ragged_causal_batches(heads, tolerance):
+    sequences = [random_qkv(tokens, heads, seed) for seed, tokens in enumerate((600, 75))]
+    schedule = [(1, 0), (1, 0), (297, 3), (1, 70), (296, 1), (1, 1), (1, 0), (2, 0)]
+    for got, qkv in zip(feed(sequences, schedule, heads, Compute(threads=3)), sequences, strict=True):
+        want = plain_attention(*qkv, heads, causal=True)
+        assert relative_error(got, want) < tolerance
+        assert relative_error(got[-3:], want[-3:]) < 2 * tolerance  # decoding, with the keys split among threads
+
+
+def test_exact_attention_does_not_depend_on_the_batch():
+    heads, compute = Heads(7, 1, 128), Compute(threads=2, exact=True)
+    qkv = random_qkv(300, heads)
+    whole = feed([qkv], [(300,)], heads, compute)
+    np.testing.assert_array_equal(feed([qkv], [(1,)] * 300, heads, compute), whole)
+    np.testing.assert_array_equal(feed([qkv], [(131,), (169,)], heads, compute), whole)
+
+
+@pytest.mark.parametrize("exact", [True, False], ids=["exact", "fast"])
+@pytest.mark.parametrize("size", [72, 80])
+def test_windows_see_only_themselves(size, exact):
+    heads, lengths = Heads(2, 2, size, *[Windows.number_type(exact)] * 2), [64, 16, 1, 333, 4]
+    q, k, v = random_qkv(sum(lengths), heads)
+    v *= 1e6  # past f16
+    pieces = zip(*(np.split(each, np.cumsum(lengths)[:-1]) for each in (q, k, v)), strict=True)
+    want = np.concatenate([plain_attention(*window, heads, causal=False) for window in pieces])
+    program, memory = Program(Compute(2, exact)), aligned_bytes(Windows.bytes_needed(lengths, heads))
+    memory[:] = 0xFF
+    got = attend(program, q, k, v, heads, Windows(lengths, heads, memory))
+    program.run()
+    assert relative_error(got, want) < (2e-6 if exact else 5e-3)
+
+
+def test_huge_scores_pick_one_key():
+    heads = Heads(7, 1, 128)
+    q, k, v = random_qkv(300, heads)
+    [got] = feed([(q * 1e4, k, v)], [(300,)], heads, Compute())
+    assert relative_error(got, plain_attention(q * 1e4, k, v, heads, causal=True)) < 1e-3
+
+
+def test_f16_storage_rounds_as_numpy_does():
+    """A sequence of one token returns its own stored value."""
+    heads, rng = Heads(8, 1, 128, "f16", "f16"), np.random.default_rng(0)
+    values = (rng.standard_normal((40, 128)) * 10.0 ** rng.uniform(-9, 4, (40, 128))).astype(np.float32)
+    values[0, :6] = 65519, 65520, -1e9, 2.0**-25, 1 + 2.0**-11, 1 + 3 * 2.0**-11
+    zeros = np.zeros((1, 8 * 128), np.float32)
+    got = feed([(zeros, zeros[:, :128], row[None]) for row in values], [(1,) * 40], heads, Compute())
+    with np.errstate(over="ignore"):
+        np.testing.assert_array_equal(np.concatenate(got)[:, :128], values.astype(np.float16))

@@ -1,0 +1,159 @@
+import ctypes
+import math
+import mmap
+import sys
+
+import numpy as np
+import pytest
+
+from qvl_kernels import FORMATS, Activation, Compute, Matrix, Program, look_up, matmul
+from tests.support.blocks import dequantize, random_blocks, relative_error
+
+QUANTIZED = [name for name, each in FORMATS.items() if each.block_values > 1]
+
+
+def product(x, matrix, exact=False, threads=2, **options):
+    program = Program(Compute(threads, exact))
+    result = matmul(program, x, matrix, **options)
+    program.run()
+    return result.copy()
+
+
+def widths(type_name):
+    """Shorter than a span, ragged, and longer than one panel's chunk."""
+    return {1: (37, 3420, 5121), 32: (96, 576, 4384), 256: (256, 1280, 11008)}[FORMATS[type_name].block_values]
+
+
+@pytest.mark.parametrize("type_name", FORMATS)
+def test_dequantization_equals_the_gguf_package(type_name):
+    rng = np.random.default_rng(0)
+    for width in widths(type_name):
+        blocks = random_blocks(type_name, 9, width, rng)
+        program, numbers = Program(Compute(2)), np.array([8, 0, 3, 3])
+        rows = look_up(program, Matrix(type_name, blocks), numbers)
+        program.run()
+        np.testing.assert_array_equal(rows, dequantize(type_name, blocks)[numbers])
+
+
+def test_every_f16_is_read_exactly():
+    halves = np.arange(1 << 16, dtype=np.uint16).view(np.float16).reshape(256, 256)
+    program = Program(Compute())
+    rows = look_up(program, Matrix("F16", halves.view(np.uint8)), np.arange(256))
+    program.run()
+    np.testing.assert_array_equal(rows, halves.astype(np.float32))
+
+
+@pytest.mark.parametrize("exact", [True, False], ids=["exact", "fast"])
+@pytest.mark.parametrize("type_name", FORMATS)
+def test_product_matches_numpy(type_name, exact):
+    # Rounding a normal variable to int8 errs by 0.7% with 128 values to a scale, and to bf16 by 0.17%. Both sides may round.
+    tolerance = 3e-6 if exact else 1.2e-2 if type_name in QUANTIZED else 3e-3
+    rng = np.random.default_rng(1)
+    for width in widths(type_name):
+        blocks, bias = random_blocks(type_name, 107, width, rng), rng.standard_normal(107, np.float32)
+        weights = dequantize(type_name, blocks).astype(np.float64)
+        for tokens in (*range(1, 10), 24, 25, 67):
+            x = rng.standard_normal((tokens, width), np.float32)
+            got = product(x, Matrix(type_name, blocks, bias), exact)
+            assert relative_error(got, x @ weights.T + bias) < tolerance, (width, tokens)
+
+
+def test_more_tokens_than_one_piece_holds():
+    rng = np.random.default_rng(2)
+    weights, x = rng.standard_normal((70, 2100), np.float32), rng.standard_normal((3301, 2100), np.float32)
+    assert relative_error(product(x, Matrix.from_floats(weights), exact=True), x.astype(float) @ weights.T) < 3e-6
+
+
+@pytest.mark.parametrize("tokens", [1, 8, 40])
+@pytest.mark.parametrize("type_name", QUANTIZED)
+def test_extreme_codes_do_not_saturate(type_name, tokens):
+    """Every byte of the block at once at an extreme, against inputs that all round to ±127."""
+    rng = np.random.default_rng(3)
+    size = FORMATS[type_name].block_bytes
+    blocks = random_blocks(type_name, 4, 512, rng).reshape(4, -1, size)
+    factors = {"Q8_0": [0, 1], "Q4_K": [0, 1, 2, 3], "Q6_K": [208, 209]}[type_name]
+    codes = np.setdiff1d(np.arange(size), factors)
+    for row, byte in enumerate((0xFF, 0x80, 0x7F, 0x81)):
+        blocks[row][:, codes] = byte
+    blocks = blocks.reshape(4, -1)
+    x = np.ones((tokens, 512), np.float32) * np.resize(np.float32([1, -1]), tokens)[:, None]
+    weights = dequantize(type_name, blocks)
+    error = np.abs(product(x, Matrix(type_name, blocks)) - x @ weights.T)
+    assert (error <= 512 * np.abs(weights).max(axis=1) / 100).all()
+
+
+@pytest.mark.parametrize("tokens", [1, 40])
+@pytest.mark.parametrize("type_name", FORMATS)
+def test_huge_tiny_zero_and_nan_inputs(type_name, tokens):
+    rng = np.random.default_rng(4)
+    blocks = random_blocks(type_name, 32, 512, rng)
+    matrix, x = Matrix(type_name, blocks), rng.standard_normal((tokens, 512), np.float32)
+    for scale in (1e-20, 1e20):  # far outside f16
+        want = x.astype(float) * scale @ dequantize(type_name, blocks).T
+        assert relative_error(product(x * np.float32(scale), matrix), want) < 1.2e-2
+    assert not product(0 * x, matrix).any()
+    for poison in (np.nan, np.inf):
+        x[0, 300] = poison
+        result = product(x, matrix)
+        assert not np.isfinite(result[0]).any()
+        assert np.isfinite(result[1:]).all()
+
+
+@pytest.mark.parametrize("type_name", ["F16", "Q4_K"])
+def test_exact_results_do_not_depend_on_the_batch(type_name):
+    rng = np.random.default_rng(5)
+    matrix, x = Matrix(type_name, random_blocks(type_name, 90, 2560, rng)), rng.standard_normal((45, 2560), np.float32)
+    alone = np.concatenate([product(row[None], matrix, exact=True, threads=1) for row in x])
+    np.testing.assert_array_equal(product(x, matrix, exact=True), alone)
+
+
+ACTIVATIONS = {
+    Activation.SILU: lambda x: x * (1 + np.tanh(x / 2)) / 2,
+    Activation.QUICK_GELU: lambda x: x * (1 + np.tanh(1.702 * x / 2)) / 2,
+    Activation.TANH_GELU: lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
+    Activation.GELU: lambda x: x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2,
+}
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS, ids=lambda each: each.name)
+def test_activations(activation):
+    x = np.r_[np.linspace(-12, 12, 995), -1e6, -200, 0, 200, 1e6].astype(np.float32).reshape(10, 100)
+    got = product(x, Matrix.from_floats(np.eye(100)), exact=True, activation=activation)
+    np.testing.assert_allclose(got, ACTIVATIONS[activation](x.astype(float)), rtol=1e-6, atol=1e-6)
+
+
+@pytest.mark.parametrize("tokens", [3, 31])
+def test_joining_touches_only_the_given_rows(tokens):
+    rng = np.random.default_rng(6)
+    weights, x = rng.integers(-4, 5, (21, 300)), rng.integers(-4, 5, (tokens, 300)).astype(np.float32)
+    for option, want in (("add_to", 3 + x @ weights.T), ("multiply_into", 3 * x @ weights.T)):
+        frame = np.full((tokens + 8, 100), 3, np.float32)
+        product(x, Matrix.from_floats(weights), **{option: frame[:tokens, :21]})
+        np.testing.assert_array_equal(frame[:tokens, :21], want)
+        assert (frame[tokens:] == 3).all() and (frame[:, 21:] == 3).all()
+
+
+def before_a_guard_page(array):
+    """A copy that ends where unreadable memory begins."""
+    size = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + size), mmap.PAGESIZE, 0) == 0
+    copy = memory[size - array.nbytes : size].view(array.dtype).reshape(array.shape)
+    copy[:] = array
+    return copy
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
+@pytest.mark.parametrize("type_name", FORMATS)
+def test_nothing_is_read_past_the_end(type_name):
+    rng, width = np.random.default_rng(7), widths(type_name)[1]
+    blocks = before_a_guard_page(random_blocks(type_name, 19, width, rng))
+    matrix = Matrix(type_name, blocks, before_a_guard_page(np.zeros(19, np.float32)))
+    for tokens, exact in ((1, False), (29, False), (2, True)):
+        x = before_a_guard_page(rng.standard_normal((tokens, width), np.float32))
+        assert relative_error(product(x, matrix, exact), x @ dequantize(type_name, blocks).T) < 1.5e-2
+
+
+def test_mismatched_shapes_never_reach_a_kernel():
+    with pytest.raises(ValueError, match="cannot multiply"):
+        product(np.zeros((2, 299), np.float32), Matrix.from_floats(np.zeros((4, 300))))

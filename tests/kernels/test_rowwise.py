@@ -1,0 +1,52 @@
+import numpy as np
+import pytest
+
+from qvl_kernels import Compute, Program, Rotation, gather, normalize, rotate
+
+
+@pytest.mark.parametrize("width", [5, 1280, 3420])
+@pytest.mark.parametrize("centered", [False, True])
+def test_norms(width, centered):
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((19, width), np.float32) * 300 + 100
+    weight, bias = rng.standard_normal((2, width), np.float32)
+    program = Program(Compute(2))
+    got = normalize(program, x, weight, bias if centered else None, 1e-6)
+    program.run()
+    deviation = x.astype(float) - centered * x.astype(float).mean(1, keepdims=True)
+    want = deviation / np.sqrt((deviation**2).mean(1, keepdims=True) + 1e-6) * weight + centered * bias
+    np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-5)
+
+
+def test_a_norm_that_overflows_is_not_silent():
+    program = Program(Compute())
+    got = normalize(program, np.full((1, 64), 1e30, np.float32), np.ones(64, np.float32), None, 1e-6)
+    program.run()
+    assert np.isnan(got).all()
+
+
+@pytest.mark.parametrize(
+    ("size", "pairs", "neighbours"), [(128, 64, False), (80, 40, False), (64, 32, True), (72, 18, True)]
+)
+def test_rotation_is_a_complex_product(size, pairs, neighbours):
+    rng = np.random.default_rng(0)
+    x, angles = rng.standard_normal((11, 3, size), np.float32), rng.uniform(0, 7, (11, pairs))
+    real, imaginary = (
+        (np.s_[0 : 2 * pairs : 2], np.s_[1 : 2 * pairs : 2])
+        if neighbours
+        else (np.s_[:pairs], np.s_[pairs : 2 * pairs])
+    )
+    want, turned = x.copy(), (x[..., real] + 1j * x[..., imaginary]) * np.exp(1j * angles)[:, None]
+    want[..., real], want[..., imaginary] = turned.real, turned.imag
+    program, table = Program(Compute(2)), np.hstack([np.cos(angles), np.sin(angles)]).astype(np.float32)
+    rotate(program, x.reshape(11, -1), Rotation(table, size, neighbours))
+    program.run()
+    np.testing.assert_allclose(x, want, atol=1e-6)
+
+
+def test_gather_joins_rows():
+    x, numbers = np.arange(30 * 21, dtype=np.float32).reshape(30, 21), np.random.default_rng(0).integers(0, 30, (17, 4))
+    program = Program(Compute(2))
+    got = gather(program, x, numbers)
+    program.run()
+    np.testing.assert_array_equal(got, x[numbers].reshape(17, 84))
