@@ -1,12 +1,12 @@
 """qvl's compute kernels. They know no model, and are not a public interface: see docs/architecture.md."""
 
-from qvl_kernels.attention import MOST_HEADS_PER_KV_HEAD, Heads, Sequences, Windows, attend
+from qvl_kernels.attention import Heads, Sequences, Windows, attend
 from qvl_kernels.attention.blocks import BLOCK
 from qvl_kernels.cache import cache_folder
 from qvl_kernels.formats import FORMATS
 from qvl_kernels.functions import Activation
 from qvl_kernels.isa import ISA
-from qvl_kernels.products import DIRECT_TOKENS, Shared, matmul
+from qvl_kernels.products import Shared, matmul
 from qvl_kernels.products.matrix import Matrix, look_up
 from qvl_kernels.pool import aligned_bytes
 from qvl_kernels.program import Compute, Program, ceil_div
@@ -14,10 +14,8 @@ from qvl_kernels.rowwise import Rotation, gather, normalize, rotate
 
 __all__ = [
     "BLOCK",
-    "DIRECT_TOKENS",
     "FORMATS",
     "ISA",
-    "MOST_HEADS_PER_KV_HEAD",
     "Activation",
     "Compute",
     "Heads",

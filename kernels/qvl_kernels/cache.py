@@ -29,7 +29,6 @@ def cache_folder() -> Path:
     return Path(os.environ.get("QVL_CACHE") or platformdirs.user_cache_dir("qvl", appauthor=False)).expanduser()
 
 
-@functools.cache
 def _fingerprint() -> str:
     cpu = config.CPU_NAME or llvmlite.binding.get_host_cpu_name()
     settings = (sys.version, numba.__version__, llvmlite.__version__, cpu, sorted(FEATURES), int(config.OPT))
@@ -37,6 +36,9 @@ def _fingerprint() -> str:
     for source in sorted(Path(__file__).parent.rglob("*.py")):
         digest.update(source.read_bytes())
     return f"{ISA.name}-{digest.hexdigest()[:16]}"
+
+
+_FINGERPRINT = _fingerprint()  # now, while the files on disk are the ones that were imported
 
 
 @functools.cache
@@ -48,7 +50,7 @@ class _Entry(caching.NullCache):
     """Stands in for Numba's cache of one function. The file is a SHA-256, then the pickled object code."""
 
     def __init__(self, name: str) -> None:
-        self.path = cache_folder() / "kernels" / _fingerprint() / name
+        self.path = cache_folder() / "kernels" / _FINGERPRINT / name
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         try:

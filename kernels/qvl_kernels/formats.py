@@ -22,6 +22,7 @@ Count = TypeVar("Count", int, Value)
 @dataclass(frozen=True, repr=False)
 class Format:
     name: str
+    type_id: int  # in a GGUF header
     block_values: int
     block_bytes: int
 
@@ -152,11 +153,11 @@ class Q6_K(QuantFormat):
 FORMATS: dict[str, Format] = {
     each.name: each
     for each in (
-        FloatFormat("F32", 1, 4),
-        FloatFormat("F16", 1, 2),
-        FloatFormat("BF16", 1, 2),
-        Q8_0("Q8_0", 32, 34, largest_code=255, zero=128),
-        Q4_K("Q4_K", 256, 144, largest_code=15, has_minimums=True),
-        Q6_K("Q6_K", 256, 210, largest_code=63, zero=32, scale_values=16),
+        FloatFormat("F32", 0, 1, 4),
+        FloatFormat("F16", 1, 1, 2),
+        FloatFormat("BF16", 30, 1, 2),
+        Q8_0("Q8_0", 8, 32, 34, largest_code=255, zero=128),
+        Q4_K("Q4_K", 12, 256, 144, largest_code=15, has_minimums=True),
+        Q6_K("Q6_K", 14, 256, 210, largest_code=63, zero=32, scale_values=16),
     )
 }

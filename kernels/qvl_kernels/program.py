@@ -6,7 +6,7 @@ Running one again, with new values in its input arrays, costs no Python for each
 
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -54,7 +54,6 @@ class Program:
         self._words: list[int] = []
         self._kept: list[object] = []  # all memory that the words point into
         self._free: list[np.ndarray] = []
-        self.scratch_bytes = 0
 
     def bytes(self, size: int) -> np.ndarray:
         """Scratch for operations to write. Python must not fill it: an earlier operation may use the same memory."""
@@ -64,13 +63,15 @@ class Program:
         else:
             block = aligned_bytes(size)
             self._kept.append(block)
-            self.scratch_bytes += size
         return np.asarray(_Loan(block, self._free))[:size]
 
     def rows(self, height: int, width: int) -> np.ndarray:
-        """Float32 scratch. Rows lie an odd number of cache lines apart, so a column spreads over the cache's sets."""
-        stride = (ceil_div(width, 16) | 1) * 16
-        return self.bytes(4 * height * stride).view(np.float32).reshape(height, stride)[:, :width]
+        """Float32 scratch."""
+        return _spaced_rows(self.bytes, height, width)
+
+    def input(self, height: int, width: int) -> np.ndarray:
+        """Float32 rows for Python to fill before each run."""
+        return _spaced_rows(aligned_bytes, height, width)
 
     def keep(self, owner: object) -> None:
         """Keep alive something whose memory the kernels reach through a table."""
@@ -123,6 +124,12 @@ class Program:
     def run(self) -> None:
         for _ in self.steps():
             pass
+
+
+def _spaced_rows(allocate: Callable[[int], np.ndarray], height: int, width: int) -> np.ndarray:
+    """Rows lie an odd number of cache lines apart, so that a column spreads over the cache's sets."""
+    stride = (ceil_div(width, 16) | 1) * 16
+    return allocate(4 * height * stride).view(np.float32).reshape(height, stride)[:, :width]
 
 
 def _is_lent(array: Any) -> bool:

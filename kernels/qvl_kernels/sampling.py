@@ -5,17 +5,15 @@ import math
 from typing import Any
 
 import numpy as np
-from numba import carray, njit, types
+from numba import njit, types
 
 from qvl_kernels.cache import compile_function
 
-NOT_FINITE, ALL_BANNED = -1, -2
-
-Address = Any  # a pointer that `carray` turns into an array
+Address = Any  # a pointer, indexed like an array
 
 
 @njit(inline="always")
-def _sift_down(heap: np.ndarray, size: int, at: int, logits: np.ndarray, sign: float) -> None:
+def _sift_down(heap: Address, size: int, at: int, logits: Address, sign: float) -> None:
     """Restore a heap of token ids whose root has the greatest sign * logit."""
     token = heap[at]
     while 2 * at + 1 < size:
@@ -29,15 +27,15 @@ def _sift_down(heap: np.ndarray, size: int, at: int, logits: np.ndarray, sign: f
 
 
 @njit(inline="always")
-def _keep_top(logits: np.ndarray, candidates: np.ndarray, count: int) -> None:
+def _keep_top(logits: Address, vocabulary: int, candidates: Address, count: int) -> None:
     """Put the `count` likeliest tokens first in `candidates`. Of equal ones the lowest ids stay."""
     for token in range(count):
         candidates[token] = token
-    if count < len(logits):
+    if count < vocabulary:
         for at in range(count // 2, -1, -1):
             _sift_down(candidates, count, at, logits, -1.0)
         least = logits[candidates[0]]
-        for token in range(count, len(logits)):
+        for token in range(count, vocabulary):
             if logits[token] > least:
                 candidates[0] = token
                 _sift_down(candidates, count, 0, logits, -1.0)
@@ -45,7 +43,7 @@ def _keep_top(logits: np.ndarray, candidates: np.ndarray, count: int) -> None:
 
 
 @njit(inline="always")
-def _keep_nucleus(logits: np.ndarray, candidates: np.ndarray, count: int, peak: float, top_p: float) -> int:
+def _keep_nucleus(logits: Address, candidates: Address, count: int, peak: float, top_p: float) -> int:
     """Move the fewest tokens that hold `top_p` of the probability to the end of the first `count`; say where they start."""
     wanted = 0.0
     for at in range(count):
@@ -62,10 +60,10 @@ def _keep_nucleus(logits: np.ndarray, candidates: np.ndarray, count: int, peak: 
 
 
 def _choose(
-    logits_at: Address,
-    candidates_at: Address,
+    logits: Address,
+    candidates: Address,
     vocabulary: int,
-    adjustments_at: Address,
+    adjustments: Address,
     adjusted: int,
     top_k: int,
     top_p: float,
@@ -73,24 +71,18 @@ def _choose(
     temperature: float,
     uniform: float,
 ) -> int:
-    logits, candidates = carray(logits_at, vocabulary), carray(candidates_at, vocabulary)
-    finite = True
-    for token in range(vocabulary):
-        finite &= abs(logits[token]) < np.inf
-    if not finite:
-        return NOT_FINITE
     for at in range(adjusted):
-        token, divisor, shift = int(adjustments_at[3 * at]), adjustments_at[3 * at + 1], adjustments_at[3 * at + 2]
+        token, divisor, shift = int(adjustments[3 * at]), adjustments[3 * at + 1], adjustments[3 * at + 2]
         logit = logits[token] / divisor if logits[token] > 0 else logits[token] * divisor
         logits[token] = min(logit + shift, 3e38)
 
     count = 1 if temperature <= 0 else top_k if 0 < top_k < vocabulary else vocabulary
-    _keep_top(logits, candidates, count)
+    _keep_top(logits, vocabulary, candidates, count)
     peak = -np.inf
     for at in range(count):
         peak = max(peak, logits[candidates[at]])
     if peak == -np.inf:
-        return ALL_BANNED
+        return -1
     if count == 1:
         return candidates[0]
     first = _keep_nucleus(logits, candidates, count, peak, top_p) if top_p < 1 else 0
@@ -123,8 +115,8 @@ def sample(
     min_p: float,
     temperature: float,
     uniform: float,
-) -> int:
-    """A token id, or NOT_FINITE or ALL_BANNED. `uniform` is a random number in [0, 1).
+) -> int | None:
+    """A token id, or None if all are banned. The logits must be finite, and `uniform` is a random number in [0, 1).
 
     Each row of `adjustments` is (token, divisor, shift): that token's logit is moved towards minus infinity by the
     divisor (a negative one is multiplied), then shifted. Rows apply in order.
@@ -132,20 +124,12 @@ def sample(
     working, adjustments = np.array(logits, np.float32), np.ascontiguousarray(adjustments, np.float64).reshape(-1, 3)
     if len(adjustments) and not 0 <= adjustments[:, 0].min() <= adjustments[:, 0].max() < len(logits):
         raise ValueError("an adjusted token lies outside the vocabulary")
-    choose = compiled_sampler().ctypes
-    arrays = working, np.empty(len(logits), np.int32), adjustments
-    logits_at, candidates_at, adjustments_at = (
-        array.ctypes.data_as(choose.argtypes[at]) for array, at in zip(arrays, (0, 1, 3), strict=True)
+    candidates, count = np.empty(len(logits), np.int32), len(logits)
+    working_at, candidates_at, adjustments_at = map(
+        np.ctypeslib.as_ctypes, (working, candidates, np.append(adjustments, 0))
     )
-    return choose(
-        logits_at,
-        candidates_at,
-        len(logits),
-        adjustments_at,
-        len(adjustments),
-        top_k,
-        top_p,
-        min_p,
-        temperature,
-        uniform,
+    settings = min(top_k, count), top_p, min_p, temperature, uniform
+    token: int = compiled_sampler().ctypes(
+        working_at, candidates_at, count, adjustments_at, len(adjustments), *settings
     )
+    return token if token >= 0 else None

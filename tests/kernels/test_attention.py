@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from qvl_kernels import BLOCK, Compute, Heads, Program, Sequences, Windows, aligned_bytes, attend
-from tests.support.blocks import relative_error
+from tests.support.numbers import relative_error
 
 
 def plain_attention(q, k, v, heads, causal):

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from qvl_kernels import FORMATS, Activation, Compute, Matrix, Program, look_up, matmul
-from tests.support.blocks import dequantize, random_blocks, relative_error
+from tests.support.numbers import dequantize, relative_error
+from tools.random_weights import random_blocks
 
 QUANTIZED = [name for name, each in FORMATS.items() if each.block_values > 1]
 

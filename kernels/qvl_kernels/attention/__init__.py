@@ -10,7 +10,7 @@ from qvl_kernels.attention.kernels import PIECE_ROWS, attention, merge_splits, s
 from qvl_kernels.operands import fast_operands
 from qvl_kernels.program import Program, ceil_div
 
-MOST_HEADS_PER_KV_HEAD = PIECE_ROWS
+LARGEST_HEAD = 512
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,13 @@ class Heads:
     size: int
     key_type: str = "f32"
     value_type: str = "f32"
+
+    @property
+    def fault(self) -> str | None:
+        """Why the kernels cannot run this shape."""
+        if self.count % self.kv_count or self.count // self.kv_count > PIECE_ROWS:
+            return f"its {self.count} heads cannot share {self.kv_count} KV heads"
+        return None if 2 <= self.size <= LARGEST_HEAD else f"its head size is {self.size}"
 
     @property
     def layout(self) -> HeadLayout:

@@ -68,7 +68,10 @@ def dequantize(piece: Piece, weights: Weights, numbers: Ints, output: Rows, *, f
 
 
 def look_up(program: Program, matrix: Matrix, numbers: np.ndarray) -> np.ndarray:
-    """The rows with these int64 numbers, as float32."""
+    """The rows with these numbers, as float32."""
+    numbers = np.array(numbers, np.int64)
+    if numbers.size and not 0 <= numbers.min() <= numbers.max() < matrix.height:
+        raise ValueError(f"row numbers lie outside a matrix of {matrix.height}")
     output = program.rows(len(numbers), matrix.width)
     program.add(dequantize(format=matrix.format), len(numbers), matrix.weights, numbers, output)
     return output

@@ -1,0 +1,43 @@
+"""The `qvl` command. Its modules import the engine only once the flags are read, so that `--help` is instant."""
+
+import importlib
+import io
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+from qvl.errors import QvlError
+
+SUBCOMMANDS = {
+    "convert": "turn a safetensors model into GGUF files",
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    command = arguments.pop(0) if arguments and arguments[0] in SUBCOMMANDS else "run"
+    if isinstance(sys.stdout, io.TextIOWrapper):  # an answer in any script must survive a pipe, on Windows too
+        sys.stdout.reconfigure(encoding=sys.stdout.encoding if sys.stdout.isatty() else "utf-8", errors="replace")
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # nothing here calls BLAS, so it need start no threads
+    log, handler = logging.getLogger("qvl"), logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("qvl: %(message)s"))
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    try:
+        importlib.import_module(f"qvl.cli.{command}").main(arguments)
+    except QvlError as error:
+        log.error("error: %s", error)
+        return 1
+    except MemoryError:
+        log.error("error: out of memory; shorten the prompt, lower --image-max-tokens, or close other programs")
+        return 1
+    except KeyboardInterrupt:
+        log.error("interrupted")
+        return 130
+    except BrokenPipeError:  # the reader has had enough; Python must not complain when it flushes at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    finally:
+        log.removeHandler(handler)
+    return 0

@@ -1,0 +1,100 @@
+"""The flags that shape an answer, and printing one."""
+
+import argparse
+import logging
+import re
+import sys
+from typing import TYPE_CHECKING, Any
+
+from qvl.cli.parser import Parser
+
+if TYPE_CHECKING:
+    from qvl.engine.generation import Stream
+    from qvl.engine.result import Result
+
+log = logging.getLogger("qvl")
+
+
+def _bias(text: str) -> tuple[int, float]:
+    if found := re.fullmatch(r"(\d+)([+-](?:inf|\d+\.?\d*|\.\d+))", text):
+        return int(found[1]), float(found[2])
+    raise argparse.ArgumentTypeError(f"write a token id and a signed bias, like 15043+1 or 15043-inf, not {text!r}")
+
+
+def add_answer_flags(parser: Parser) -> None:
+    add = parser.add_argument_group("answer (the model's file may have other sampling defaults)").add_argument
+    add(
+        "-n",
+        "--predict",
+        "--n-predict",
+        dest="max_tokens",
+        type=int,
+        metavar="N",
+        help="most tokens (default: no limit)",
+    )
+    add("--temp", "--temperature", dest="temperature", type=float, metavar="X", help="0 is greedy (default: 0.2)")
+    add("--top-k", type=int, metavar="N", help="0 is off (default: 40)")
+    add("--top-p", type=float, metavar="X", help="1 is off (default: 0.95)")
+    add("--min-p", type=float, metavar="X", help="0 is off (default: 0.05)")
+    add("--repeat-penalty", type=float, metavar="X", help="1 is off (default)")
+    add("--repeat-last-n", type=int, metavar="N", help="tokens that penalties look back on; -1 is all (default: 64)")
+    add("--presence-penalty", type=float, metavar="X", help="0 is off (default)")
+    add("--frequency-penalty", type=float, metavar="X", help="0 is off (default)")
+    add("-l", "--logit-bias", type=_bias, action="append", default=[], metavar="ID+X", help="like 15043+1 or 15043-inf")
+    add("-s", "--seed", type=int, metavar="N", help="default: a new one each time")
+    add(
+        "-r",
+        "--stop",
+        "--reverse-prompt",
+        action="append",
+        default=[],
+        metavar="TEXT",
+        help="end the answer before this",
+    )
+    add("--ignore-eos", action="store_true", help="never choose a token that ends the answer")
+    add("-sp", "--special", dest="show_special", action="store_true", help="show control tokens in the answer")
+
+
+def answer_options(flags: argparse.Namespace) -> dict[str, Any]:
+    """The keywords for `Model.stream`."""
+    from qvl.engine.settings import Options
+
+    options = {name: getattr(flags, name) for name in Options.__annotations__}
+    return options | {
+        "logit_bias": dict(flags.logit_bias),
+        "max_tokens": -1 if flags.max_tokens == -2 else flags.max_tokens,  # llama.cpp's "until the context is full"
+    }
+
+
+def print_answer(stream: "Stream", pieces: list[str], continues: bool = False) -> None:
+    """`pieces` gains what is printed, so an interrupted answer is not lost."""
+    try:
+        for piece in stream:
+            # Some templates end in "Assistant:", and leave the space after it to the model.
+            pieces.append(piece if pieces or continues else piece.removeprefix(" "))
+            sys.stdout.write(pieces[-1])
+            sys.stdout.flush()
+    finally:
+        stream.close()
+        if pieces or stream.result:
+            print(flush=True)
+    if stream.result:
+        log.info("%s", _timings(stream.result))
+
+
+def _timings(result: "Result") -> str:
+    from qvl_kernels import ISA
+
+    timings, usage = result.timings, result.usage
+    new = usage.prompt_tokens - usage.cached_tokens
+
+    def rate(tokens: int, seconds: float) -> str:
+        return f" at {tokens / seconds:.1f}/s" if tokens and seconds else ""
+
+    stages = [f"pictures {timings.encode:.2f} s"] if timings.encode else []
+    stages.append(
+        f"prompt {new} tokens{rate(new, timings.prefill)}"
+        + (f" ({usage.cached_tokens} more cached)" if usage.cached_tokens else "")
+    )
+    stages.append(f"answer {usage.completion_tokens} tokens{rate(timings.decode_steps, timings.decode)}")
+    return f"{', '.join(stages)} [{ISA.name}]"

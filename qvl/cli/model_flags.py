@@ -1,0 +1,94 @@
+"""The flags of every command that runs a model, and loading the model that they name."""
+
+import argparse
+import logging
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import qvl
+from qvl.cli.parser import Parser
+from qvl.errors import QvlError
+from qvl.files.plain import read_text
+
+if TYPE_CHECKING:
+    from qvl.engine.model import Model
+
+log = logging.getLogger("qvl")
+
+# llama.cpp's flags for GPUs, tuning and logs. None of them could change an answer here.
+_IGNORED = {
+    None: """-ngl --gpu-layers --n-gpu-layers -tb --threads-batch -b --batch-size -ub --ubatch-size -dev --device -sm
+        --split-mode -ts --tensor-split -mg --main-gpu -ot --override-tensor -ncmoe --n-cpu-moe --numa -C --cpu-mask -Cr
+        --cpu-range --cpu-strict --prio --poll -Cb --cpu-mask-batch -Crb --cpu-range-batch --cpu-strict-batch
+        --prio-batch --poll-batch -dt --defrag-thold -np --parallel -fitt --fit-target -fitc --fit-ctx --keep -lv
+        --verbosity --log-verbosity""",
+    "?": "-fa --flash-attn -fit --fit --log-colors",
+    0: """--mlock --mmap --no-mmap --warmup --no-warmup --mmproj-offload --no-mmproj-offload -kvo --kv-offload -nkvo
+        --no-kv-offload --repack -nr --no-repack --no-host --op-offload --no-op-offload -cmoe --cpu-moe -dio --direct-io
+        -ndio --no-direct-io --swa-full --jinja --no-jinja --perf --no-perf --mmproj-auto --check-tensors -bs
+        --backend-sampling -v --verbose --log-verbose --log-prefix --no-log-prefix --log-timestamps --no-log-timestamps""",
+}
+
+
+class _Ignore(argparse.Action):
+    def __call__(self, parser: Any, flags: argparse.Namespace, value: Any, flag: str | None = None) -> None:
+        flags.ignored = [*flags.ignored, flag]
+
+
+def add_hub_flags(group: Any) -> None:
+    group.add_argument("-hft", "--hf-token", metavar="TOKEN", help="for private repositories (default: HF_TOKEN)")
+    group.add_argument("--offline", action="store_true", help="use only what is already downloaded")
+
+
+def add_model_flags(parser: Parser) -> None:
+    group = parser.add_argument_group("model")
+    add = group.add_argument
+    add("-m", "--model", metavar="FILE", help="a GGUF model; of a split one, the first part")
+    add("-mm", "--mmproj", metavar="FILE", help="its projector, needed for pictures")
+    add("-hf", "-hfr", "--hf-repo", metavar="OWNER/REPO[:QUANT]", help="download both from Hugging Face")
+    add("-hff", "--hf-file", metavar="FILE", help="the repository's model file, in place of QUANT")
+    add("--no-mmproj", "--no-mmproj-auto", action="store_true", help="load no projector")
+    add_hub_flags(group)
+    add("-t", "--threads", type=int, metavar="N", help="default: the cores that this process may use")
+    add("-c", "--ctx-size", type=int, metavar="N", help="most tokens in a conversation (default: the model's)")
+    add("--precision", choices=("fast", "exact"), default="fast", help="exact is f32 throughout, and slow")
+    add("-ctk", "--cache-type-k", metavar="TYPE", help="of cached keys: f16 (default), q8_0 or f32")
+    add("-ctv", "--cache-type-v", metavar="TYPE", help="of cached values, likewise")
+    add("--image-max-tokens", type=int, metavar="N", help="for one picture (default: 4096, or the file's if fewer)")
+    add("--image-min-tokens", type=int, metavar="N", help="smaller pictures are enlarged")
+    add("--chat-template", metavar="JINJA", help="in place of the file's own: a template's text, or chatml")
+    add("--chat-template-file", metavar="FILE", help="the same, from a file")
+    add("--log-disable", action="store_true", help="write only warnings and errors to stderr")
+    for count, flags in _IGNORED.items():
+        add(*flags.split(), nargs=count, action=_Ignore, dest="ignored", default=[], help=argparse.SUPPRESS)
+
+
+def load_model(flags: argparse.Namespace) -> "Model":
+    if flags.log_disable:
+        log.setLevel(logging.WARNING)
+    if bool(flags.model) == bool(flags.hf_repo) or (flags.hf_file and not flags.hf_repo):
+        raise QvlError("give either a model file with -m, or a repository with -hf; see `qvl --help`")
+    if flags.hf_repo and (flags.hf_repo.count("/") != 1 or flags.hf_repo.endswith(".gguf")):
+        raise QvlError(
+            f"-hf takes owner/repo or owner/repo:quant, not {flags.hf_repo}; a file in it is named with --hf-file"
+        )
+    if flags.ignored:
+        log.info("note: these flags have no effect here: %s", " ".join(dict.fromkeys(flags.ignored)))
+    same_names = (
+        "threads",
+        "ctx_size",
+        "precision",
+        "image_max_tokens",
+        "image_min_tokens",
+        "cache_type_k",
+        "cache_type_v",
+        "hf_file",
+        "hf_token",
+        "offline",
+    )
+    return qvl.load(  # the colon marks a repository, even where a folder has its name
+        Path(flags.model) if flags.model else flags.hf_repo + ("" if ":" in flags.hf_repo else ":"),
+        False if flags.no_mmproj else flags.mmproj,
+        chat_template=read_text(flags.chat_template_file) if flags.chat_template_file else flags.chat_template,
+        **{name: getattr(flags, name) for name in same_names},
+    )

@@ -1,0 +1,31 @@
+"""argparse, reading flags the way llama.cpp's tools do."""
+
+import argparse
+from collections.abc import Sequence
+from typing import NoReturn
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, name: str, description: str, usage: str | None = None, epilog: str | None = None) -> None:
+        layout = argparse.RawDescriptionHelpFormatter
+        super().__init__(name, usage, description, epilog, formatter_class=layout, allow_abbrev=False)
+
+    def read(self, arguments: Sequence[str]) -> argparse.Namespace:
+        """Long flags take `_` for `-`, and whatever follows a flag that needs a value is that value, dashes or not."""
+        joined, rest = [], iter(arguments)
+        for argument in rest:
+            flag, equals, value = argument.partition("=")
+            flag = flag.replace("_", "-") if flag.startswith("--") else flag
+            action = self._option_string_actions.get(flag)
+            if action is None:
+                if flag.startswith("-") and len(flag) > 1:  # argparse would take `-ngx 1` for `-n gx`
+                    self.error(f"unknown flag {flag}")
+                joined.append(argument)
+            elif not equals and action.nargs is None and (following := next(rest, None)) is not None:
+                joined.append(f"{flag}={following}")
+            else:
+                joined.append(flag + equals + value)
+        return self.parse_args(joined)
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"qvl: error: {message}; see `{self.prog} --help`\n")

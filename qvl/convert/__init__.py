@@ -1,0 +1,98 @@
+"""From a transformers checkpoint to a model and its mmproj, in llama.cpp's format."""
+
+import contextlib
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from qvl.convert.checkpoint import Checkpoint, read_json, refuse_quantized
+from qvl.convert.language import language_plan
+from qvl.convert.names import split_towers
+from qvl.convert.projectors import idefics3_plan, qwen_plan
+from qvl.convert.writer import Plan, Type, write_plan
+from qvl.engine.pairing import FAMILY_KEY
+from qvl.errors import QvlError
+from qvl.files.hub import Repository
+from qvl.files.plain import replacing
+from qvl.progress import follow
+
+log = logging.getLogger("qvl")
+
+VERSION = 1  # raise it when the same checkpoint would give different files: cached conversions are then made again
+OUTPUT_TYPES = ("auto", "f32", "f16", "bf16", "q8_0")
+
+
+class Recipe(NamedTuple):
+    architecture: str
+    family: str = ""
+    projector_plan: Callable[[Checkpoint, dict[str, str]], Plan] | None = None
+
+
+RECIPES = {
+    "qwen2_vl": Recipe("qwen2vl", "Qwen2-VL", qwen_plan),
+    "qwen2_5_vl": Recipe("qwen2vl", "Qwen2.5-VL", qwen_plan),
+    "idefics3": Recipe("llama", "SmolVLM", idefics3_plan),
+    "smolvlm": Recipe("llama", "SmolVLM", idefics3_plan),
+    "llama": Recipe("llama"),
+}
+
+
+def _recipe(config: dict[str, Any], name: str) -> Recipe:
+    kind = str(config.get("model_type"))
+    if kind not in RECIPES:
+        raise QvlError(f"cannot convert {name}: its model type is {kind!r}, and qvl converts {', '.join(RECIPES)}")
+    return RECIPES[kind]
+
+
+def download_checkpoint(repository: Repository) -> Path:
+    """Its config is checked before its weights are fetched."""
+    weights = [
+        file
+        for file in repository.files
+        if file.startswith("model") and file.endswith(".safetensors") and "/" not in file
+    ]
+    if not weights or "config.json" not in repository.files:
+        place = f"the cached copy of {repository.name}" if repository.offline else repository.name
+        raise QvlError(f"{place} has no model in safetensors form to convert; choose another repository")
+    config_path = repository.fetch("config.json")
+    config = read_json(config_path)
+    refuse_quantized(config, repository.name)
+    _recipe(config, repository.name)
+    small = [
+        file
+        for file in repository.files
+        if "/" not in file and file.endswith((".json", ".jinja", "merges.txt", "tokenizer.model"))
+    ]
+    for file in small + weights:
+        repository.fetch(file)
+    return config_path.parent
+
+
+def convert(folder: Path, name: str, outdir: Path, outtype: str) -> list[Path]:
+    """Write the model, then its mmproj if it has one. "auto" keeps the checkpoint's own number type."""
+    checkpoint = Checkpoint(folder, name)
+    recipe, title = _recipe(checkpoint.config, name), Path(name).name
+    text, vision = split_towers(checkpoint)
+    try:
+        plans = {title: language_plan(checkpoint, recipe.architecture, text)}
+        if recipe.projector_plan:
+            plans[title].metadata[FAMILY_KEY] = recipe.family
+            plans[f"mmproj-{title}"] = recipe.projector_plan(checkpoint, vision)
+    except KeyError as error:
+        raise checkpoint.error(f"its config or its tensors lack {error}; download it again") from None
+    kind = Type[checkpoint.tensors[text["layers.0.mlp.up_proj.weight"]].dtype if outtype == "auto" else outtype.upper()]
+
+    paths = [outdir / f"{stem}-{kind.name}.gguf" for stem in plans]
+    try:
+        outdir.mkdir(parents=True, exist_ok=True)
+        with contextlib.ExitStack() as pending:  # neither file is replaced until both are written
+            for path, plan, role in zip(paths, plans.values(), ("model", "mmproj"), strict=False):
+                log.info("writing %s", path.name)
+                plan.metadata = {"general.type": role, "general.name": title, **plan.metadata}
+                follow(path.name, write_plan(pending.enter_context(replacing(path)), plan, kind))
+    except OSError as error:
+        raise QvlError(
+            f"cannot write to {outdir}: {error.strerror or error}; free some space, or choose another folder"
+        ) from None
+    return paths

@@ -1,0 +1,76 @@
+"""Conversions of hub repositories, made once and kept in the user's cache folder."""
+
+import hashlib
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from qvl.convert import OUTPUT_TYPES, VERSION, convert, download_checkpoint
+from qvl.errors import QvlError
+from qvl.files.hub import Repository
+from qvl.files.plain import replacing
+from qvl_kernels import cache_folder
+
+log = logging.getLogger("qvl")
+
+MANIFEST = "manifest.json"  # written last: {file name: {"stamp": [size, time], "sha256": ...}}, the model first
+
+
+def _stamp(path: Path) -> list[int]:
+    return [path.stat().st_size, path.stat().st_mtime_ns]
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _intact_files(folder: Path) -> list[Path]:
+    """None unless all are as they were written. Only a file that was touched since is read to find out."""
+    try:
+        manifest: dict[str, Any] = json.loads((folder / MANIFEST).read_bytes())
+        if all(
+            _stamp(folder / name) == entry["stamp"] or _digest(folder / name) == entry["sha256"]
+            for name, entry in manifest.items()
+        ):
+            return [folder / name for name in manifest]
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        pass
+    return []
+
+
+def converted(repository: Repository, outtype: str) -> tuple[Path, Path | None]:
+    if outtype not in OUTPUT_TYPES:
+        raise QvlError(
+            f"{repository.name} has no GGUF files, and qvl converts to {', '.join(OUTPUT_TYPES[1:])}; ask for one of those"
+        )
+    folder = (
+        cache_folder()
+        / "converted"
+        / repository.name.replace("/", "--")
+        / f"{repository.revision}-v{VERSION}-{outtype}"
+    )
+    files = _intact_files(folder)
+    if not files:
+        source = download_checkpoint(repository)
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            with filelock.FileLock(folder / "lock"):
+                files = _intact_files(folder) or _convert_into(folder, source, repository.name, outtype)
+        except OSError as error:
+            raise QvlError(f"cannot write to {folder}: {error.strerror}; set QVL_CACHE to another folder") from None
+    return files[0], files[1] if len(files) > 1 else None
+
+
+def _convert_into(folder: Path, source: Path, name: str, outtype: str) -> list[Path]:
+    again = " again, since the cached copy is damaged" if (folder / MANIFEST).exists() else " once"
+    log.warning("converting %s to GGUF%s; it is kept in %s", name, again, folder)
+    for leftover in folder.glob(".*.part"):  # of a run that was killed
+        leftover.unlink()
+    files = convert(source, name, folder, outtype)
+    with replacing(folder / MANIFEST) as manifest:
+        manifest.write_text(json.dumps({path.name: {"stamp": _stamp(path), "sha256": _digest(path)} for path in files}))
+    return files

@@ -1,0 +1,111 @@
+"""A transformers folder: its JSON files, and its safetensors read one at a time without torch."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16, which safetensors then reads)
+import numpy as np
+import safetensors
+
+from qvl.errors import QvlError
+from qvl.files.plain import read_text
+
+_QUANTIZERS = {"fp8": "FP8", "awq": "AWQ", "gptq": "GPTQ", "bitsandbytes": "bitsandbytes"}
+_TELLTALE_TENSORS = {
+    r"\.g_idx$": "GPTQ",
+    r"\.qweight$": "AWQ or GPTQ",
+    r"\.(absmax|SCB|quant_state\..*)$": "bitsandbytes",
+}
+
+
+class Stored(NamedTuple):
+    path: Path
+    shape: tuple[int, ...]
+    dtype: str
+
+
+class Checkpoint:
+    def __init__(self, folder: Path, name: str) -> None:
+        """`name` stands in messages."""
+        self.folder, self.name = folder, name
+        self.config = self.json("config.json")
+        if not self.config:
+            raise self.error("it has no config.json; give the folder that transformers saved the model in")
+        refuse_quantized(self.config, name)
+        index = self.json("model.safetensors.index.json").get("weight_map", {})
+        files = sorted({folder / Path(file).name for file in index.values()} or folder.glob("model*.safetensors") or ())
+        if not files:
+            raise self.error("it has no model.safetensors; save the model with transformers' save_pretrained")
+        self.tensors: dict[str, Stored] = {}
+        for path in files:
+            with self._opened(path) as file:
+                for key in file.keys():  # noqa: SIM118
+                    piece = file.get_slice(key)
+                    self.tensors[key] = Stored(path, tuple(piece.get_shape()), piece.get_dtype())
+        for key, stored in self.tensors.items():
+            method = next((method for pattern, method in _TELLTALE_TENSORS.items() if re.search(pattern, key)), None)
+            if method or stored.dtype.startswith("F8"):
+                raise _quantized(name, method or "FP8")
+
+    def error(self, message: str) -> QvlError:
+        return QvlError(f"cannot convert {self.name}: {message}")
+
+    def json(self, file: str) -> dict[str, Any]:
+        """Empty if there is no such file."""
+        return read_json(self.folder / file) if (self.folder / file).exists() else {}
+
+    @contextmanager
+    def _opened(self, path: Path) -> Iterator[Any]:
+        try:
+            with safetensors.safe_open(path, framework="numpy") as file:
+                yield file
+        except (OSError, safetensors.SafetensorError) as error:
+            raise self.error(f"{path.name} is missing or damaged ({error}); download it again") from None
+
+    def read(self, key: str) -> np.ndarray:
+        if self.tensors[key].dtype not in ("F32", "F16", "BF16"):
+            raise self.error(f"tensor {key} is {self.tensors[key].dtype}; use a checkpoint in f32, f16 or bf16")
+        with self._opened(self.tensors[key].path) as file:
+            return np.asarray(file.get_tensor(key))
+
+    @property
+    def text_config(self) -> dict[str, Any]:
+        """Older configs keep the language model's settings at the top, current ones under `text_config`."""
+        return self.config | {
+            key: value for key, value in (self.config.get("text_config") or {}).items() if value is not None
+        }
+
+    @property
+    def image_config(self) -> dict[str, Any]:
+        return self.json("processor_config.json").get("image_processor") or self.json("preprocessor_config.json")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise QvlError(f"{path} is not valid JSON ({error}); download it again") from None
+    if not isinstance(content, dict):
+        raise QvlError(f"{path} does not hold a JSON object; download it again")
+    return content
+
+
+def _quantized(name: str, method: str) -> QvlError:
+    return QvlError(
+        f"cannot convert {name}: it is already quantized with {method}; convert the original bf16 or f16 model"
+    )
+
+
+def refuse_quantized(config: dict[str, Any], name: str) -> None:
+    for each in (config, config.get("text_config") or {}):
+        if settings := each.get("quantization_config"):
+            method = str(
+                settings.get("quant_method") or ("bitsandbytes" if "load_in_4bit" in settings else "another tool")
+            )
+            if method == "compressed-tensors" and settings.get("format") == "float-quantized":
+                method = "FP8 (compressed-tensors)"
+            raise _quantized(name, _QUANTIZERS.get(method.lower().removeprefix("fbgemm_"), method))

@@ -1,0 +1,46 @@
+"""From transformers' tensor names, older and current, to GGUF's."""
+
+import functools
+import re
+from collections.abc import Iterable, Mapping
+
+from qvl.convert.checkpoint import Checkpoint
+from qvl.convert.writer import Planned
+
+_VISION = re.compile(r"(?:model\.)?(?:visual|vision_model|connector)\.(.*)")
+_TEXT = re.compile(r"(?:model\.|language_model\.|text_model\.)*(.*)")
+
+
+def split_towers(checkpoint: Checkpoint) -> tuple[dict[str, str], dict[str, str]]:
+    """The language model's tensors and the projector's, each from a name without its prefixes to the stored name."""
+    text, vision = {}, {}
+    for key in checkpoint.tensors:
+        if found := _VISION.fullmatch(key):
+            vision[found[1]] = key
+        elif (found := _TEXT.fullmatch(key)) and not key.endswith("rotary_emb.inv_freq"):
+            text[found[1]] = key
+    return text, vision
+
+
+def renamed(checkpoint: Checkpoint, stored: Mapping[str, str], names: Mapping[str, str]) -> list[Planned]:
+    """`names` maps modules, with {} for a block's number. A tensor that it lacks is refused, never dropped."""
+    planned = []
+    for short, key in stored.items():
+        module, _, kind = short.rpartition(".")
+        block = re.search(r"(?<=layers\.|blocks\.)\d+", module)
+        pattern = module.replace(block[0], "{}", 1) if block else module
+        if pattern not in names:
+            raise checkpoint.error(
+                f"qvl does not know its tensor {key}; if that is an adapter's, merge the adapter first"
+            )
+        name = f"{names[pattern].format(block and block[0])}.{kind}"
+        planned.append(Planned(name, checkpoint.tensors[key].shape, functools.partial(checkpoint.read, key)))
+    return in_block_order(planned)
+
+
+def in_block_order(tensors: Iterable[Planned]) -> list[Planned]:
+    return sorted(tensors, key=lambda tensor: re.sub(r"\d+", lambda number: number[0].zfill(5), tensor.name))
+
+
+def in_blocks(source: str, target: str, names: Mapping[str, str]) -> dict[str, str]:
+    return {f"{source}.{{}}.{old}": f"{target}.{{}}.{new}" for old, new in names.items()}

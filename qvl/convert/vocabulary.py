@@ -1,0 +1,135 @@
+"""A checkpoint's tokenizer and chat template, as GGUF metadata."""
+
+import logging
+from typing import Any
+
+from qvl.convert.checkpoint import Checkpoint
+from qvl.files.plain import read_text
+from qvl.text.bpe import PRE_TOKENIZERS
+from qvl.text.tokenizer import TokenType
+
+log = logging.getLogger("qvl")
+
+Vocabulary = dict[int, tuple[str, TokenType]]
+
+
+def vocabulary_metadata(checkpoint: Checkpoint, size: int) -> dict[str, Any]:
+    """`size` is the number of embeddings; ids without a token are filled in."""
+    described, settings = checkpoint.json("tokenizer.json"), checkpoint.json("tokenizer_config.json")
+    is_spm = (checkpoint.folder / "tokenizer.model").exists() and described.get("model", {}).get("byte_fallback", True)
+    vocabulary, metadata = _sentence_pieces(checkpoint, size) if is_spm else _byte_pairs(checkpoint, described)
+
+    added = {token: {"content": text} for text, token in checkpoint.json("added_tokens.json").items()}
+    added |= {int(token): entry for token, entry in settings.get("added_tokens_decoder", {}).items()}
+    added |= {entry["id"]: entry for entry in described.get("added_tokens", ())}
+    for token, entry in added.items():
+        text = entry["content"]
+        if token not in vocabulary or vocabulary[token][1] != TokenType.UNKNOWN:
+            is_control = entry.get("special") or (text.startswith("<|") and text.endswith("|>"))
+            vocabulary[token] = text, TokenType.CONTROL if is_control else TokenType.USER_DEFINED
+    if max(vocabulary) >= size:
+        raise checkpoint.error(
+            f"its tokenizer has ids up to {max(vocabulary)} and it has {size} embeddings; resize them"
+        )
+    entries = [vocabulary.get(token) or (f"[PAD{token}]", TokenType.UNUSED) for token in range(size)]
+    metadata |= {"tokens": [text for text, _ in entries], "token_type": [int(kind) for _, kind in entries]}
+
+    ids = {text: token for token, (text, _) in vocabulary.items()}
+    names = checkpoint.json("special_tokens_map.json") | settings
+    for role, key in {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}.items():
+        text = names.get(f"{role}_token")
+        found = ids.get(
+            text["content"] if isinstance(text, dict) else text, checkpoint.text_config.get(f"{role}_token_id")
+        )
+        if isinstance(found, int) and 0 <= found < size:
+            metadata[f"{key}_token_id"] = found
+    # A GGUF has room for two more tokens that end an answer.
+    ends = checkpoint.json("generation_config.json").get("eos_token_id")
+    others = [
+        end
+        for end in (ends if isinstance(ends, list) else [ends])
+        if end in vocabulary and end != metadata.get("eos_token_id")
+    ]
+    metadata |= dict(zip(("eot_token_id", "eom_token_id"), others, strict=False))
+    metadata["add_bos_token"] = bool(settings.get("add_bos_token", is_spm or metadata.get("pre") == "llama-bpe"))
+
+    template = _chat_template(checkpoint, settings)
+    return {f"tokenizer.ggml.{key}": value for key, value in metadata.items()} | (
+        {"tokenizer.chat_template": template} if template else {}
+    )
+
+
+def _byte_pairs(checkpoint: Checkpoint, described: dict[str, Any]) -> tuple[Vocabulary, dict[str, Any]]:
+    if described:
+        if described["model"].get("type", "BPE") != "BPE":
+            raise checkpoint.error(f"its tokenizer is {described['model']['type']}; qvl converts BPE and SentencePiece")
+        ids, pre = described["model"]["vocab"], _pre_tokenizer(checkpoint, described.get("pre_tokenizer") or {})
+        merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in described["model"]["merges"]]
+    elif ids := checkpoint.json("vocab.json"):
+        lines = read_text(checkpoint.folder / "merges.txt").split("\n")
+        merges = [line for line in lines if line and not line.startswith("#version")]
+        pre = "qwen2" if checkpoint.config["model_type"].startswith("qwen") else "gpt-2"
+    else:
+        raise checkpoint.error(
+            "it has no tokenizer.json, vocab.json or tokenizer.model; copy the base model's beside it"
+        )
+    return {token: (text, TokenType.NORMAL) for text, token in ids.items()}, {
+        "model": "gpt2",
+        "pre": pre,
+        "merges": merges,
+    }
+
+
+def _pre_tokenizer(checkpoint: Checkpoint, described: dict[str, Any]) -> str:
+    def essence(steps: list[dict[str, Any]]) -> list[Any]:
+        return [
+            (step.get("type"), step.get("pattern"), step.get("use_regex", True), bool(step.get("add_prefix_space")))
+            for step in steps
+        ]
+
+    for name, steps in PRE_TOKENIZERS.items():
+        if essence(steps) == essence(described.get("pretokenizers", [described])):
+            return name
+    raise checkpoint.error(
+        f"its tokenizer.json splits text in none of the ways that qvl knows ({', '.join(PRE_TOKENIZERS)})"
+    )
+
+
+def _sentence_pieces(checkpoint: Checkpoint, size: int) -> tuple[Vocabulary, dict[str, Any]]:
+    import sentencepiece
+
+    try:
+        model = sentencepiece.SentencePieceProcessor(model_file=str(checkpoint.folder / "tokenizer.model"))
+    except (OSError, RuntimeError) as error:
+        raise checkpoint.error(f"its tokenizer.model is damaged ({error}); download it again") from None
+    tests = {
+        TokenType.UNKNOWN: model.is_unknown,
+        TokenType.CONTROL: model.is_control,
+        TokenType.UNUSED: model.is_unused,
+        TokenType.BYTE: model.is_byte,
+    }
+    vocabulary = {
+        token: (model.id_to_piece(token), next((kind for kind, test in tests.items() if test(token)), TokenType.NORMAL))
+        for token in range(len(model))
+    }
+    scores = [model.get_score(token) if token in vocabulary else -10000.0 for token in range(size)]
+    return vocabulary, {
+        "model": "llama",
+        "pre": "default",
+        "scores": scores,
+        "add_space_prefix": model.normalize("a") != "a",
+    }
+
+
+def _chat_template(checkpoint: Checkpoint, settings: dict[str, Any]) -> str | None:
+    """A processor's template comes before the tokenizer's, which may know nothing of pictures."""
+    if (checkpoint.folder / "chat_template.jinja").exists():
+        return read_text(checkpoint.folder / "chat_template.jinja")
+    for holder in (checkpoint.json("chat_template.json"), checkpoint.json("processor_config.json"), settings):
+        template = holder.get("chat_template")
+        if isinstance(template, list):
+            template = next((each["template"] for each in template if each["name"] == "default"), None)
+        if template:
+            return str(template)
+    log.warning("%s has no chat template", checkpoint.name)
+    return None

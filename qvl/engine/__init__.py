@@ -1,0 +1,1 @@
+"""The engine: from messages and pictures to a prompt, and from a prompt to an answer."""

@@ -1,0 +1,127 @@
+"""`qvl.load`: open the files, and check all that can be checked before any long work."""
+
+import logging
+import os
+from typing import Literal
+
+from qvl.engine import machine
+from qvl.engine.checks import checked_integer
+from qvl.engine.model import Model
+from qvl.engine.pairing import check_pair, check_roles
+from qvl.engine.prompt import PromptBuilder
+from qvl.engine.runner import Runner
+from qvl.engine.settings import Settings
+from qvl.engine.sources import from_hub, is_hub_name
+from qvl.errors import QvlError
+from qvl.files.gguf import GgufFile
+from qvl.models.decoder import Decoder
+from qvl.models.projectors import load_projector
+from qvl.models.vision import Budget
+from qvl.progress import readable_size
+from qvl.text.template import CHATML, ChatTemplate
+from qvl.text.tokenizer import Tokenizer
+from qvl_kernels import ISA, Compute
+
+log = logging.getLogger("qvl")
+
+CACHE_TYPES = ("f16", "q8_0", "f32")
+
+
+def load(
+    model: str | os.PathLike[str],
+    mmproj: str | os.PathLike[str] | Literal[False] | None = None,
+    *,
+    threads: int | None = None,
+    ctx_size: int | None = None,
+    precision: Literal["fast", "exact"] = "fast",
+    image_max_tokens: int | None = None,
+    image_min_tokens: int | None = None,
+    cache_type_k: str | None = None,
+    cache_type_v: str | None = None,
+    chat_template: str | None = None,
+    hf_file: str | None = None,
+    hf_token: str | None = None,
+    offline: bool = False,
+) -> Model:
+    """Load a GGUF file, or `"owner/repo[:quant]"` from the hub. docs/library.md describes each keyword.
+
+    A repository brings its own projector unless `mmproj` names another, or is False.
+    """
+    if not isinstance(model, str | os.PathLike) or not (
+        mmproj in (None, False) or isinstance(mmproj, str | os.PathLike)
+    ):
+        raise QvlError("the model and its mmproj must be paths; the model may also be owner/repo")
+    if precision not in ("fast", "exact"):
+        raise QvlError(f"precision is {precision!r}; choose 'fast' or 'exact'")
+    compute = Compute(_threads(threads), exact=precision == "exact")
+    cache_types = [_cache_type(each, compute.exact) for each in (cache_type_k, cache_type_v)]
+    ctx_size, budget = _positive_or_none("ctx_size", ctx_size), _budget(image_min_tokens, image_max_tokens)
+
+    if hf_file or is_hub_name(model):
+        model, published = from_hub(str(model), hf_file, mmproj is None, hf_token, offline)
+        mmproj = mmproj or published
+    file, projector_file = GgufFile(model), GgufFile(mmproj) if mmproj else None
+    check_roles(file, projector_file)
+    decoder = Decoder(file, compute, *cache_types)
+    tokenizer = Tokenizer(file)
+    if len(tokenizer) != decoder.vocabulary:
+        raise file.damaged(f"it has {len(tokenizer)} tokens and {decoder.vocabulary} embeddings")
+    projector = None
+    if projector_file:
+        projector = load_projector(projector_file, compute)
+        check_pair(file, tokenizer, decoder.width, projector_file, projector)
+    template, defaults = _template(file, tokenizer, chat_template), Settings.of_file(file)
+
+    context_size = ctx_size or decoder.context_length
+    if context_size > decoder.context_length:
+        log.warning("%s was trained for %d tokens, and may answer badly beyond them", file.path, decoder.context_length)
+    mapped = file.size + (projector_file.size if projector_file else 0)
+    if mapped > (available := machine.available_memory()):
+        sizes = readable_size(mapped), readable_size(available)
+        log.warning(
+            "%s takes %s and %s of memory is free, so it will be very slow; a smaller one would fit", file.path, *sizes
+        )
+    if ISA.name == "portable":
+        log.warning("this CPU has neither AVX2 nor NEON with dot product, so the slower portable kernels are used")
+
+    prompts = PromptBuilder(
+        str(file.path), tokenizer, template, projector, budget, decoder.family.sectioned_rope, context_size
+    )
+    return Model(Runner(decoder, projector, str(file.path), str(mmproj)), prompts, defaults)
+
+
+def _positive_or_none(name: str, value: int | None) -> int | None:
+    """As in llama.cpp, 0 and -1 ask for the default."""
+    return None if value is None or checked_integer(name, value, -1) < 1 else int(value)
+
+
+def _threads(asked: int | None) -> int:
+    threads, most = _positive_or_none("threads", asked) or machine.default_threads(), machine.most_threads()
+    if threads > most:
+        log.warning("using %d threads, not %d: this process has no more CPUs", most, threads)
+    return min(threads, most)
+
+
+def _budget(least: int | None, most: int | None) -> Budget:
+    least, most = _positive_or_none("image_min_tokens", least), _positive_or_none("image_max_tokens", most)
+    if least and most and least > most:
+        raise QvlError(f"image_min_tokens ({least}) is above image_max_tokens ({most}); change one of them")
+    return Budget(least, most)
+
+
+def _cache_type(asked: str | None, exact: bool) -> str:
+    if asked not in (None, *CACHE_TYPES):
+        raise QvlError(f"the KV cache cannot be {asked!r}; choose from {', '.join(CACHE_TYPES)}")
+    if exact and asked not in (None, "f32"):
+        raise QvlError(f"exact precision keeps the KV cache in f32, not {asked}; leave out the cache type")
+    return asked or ("f32" if exact else "f16")
+
+
+def _template(file: GgufFile, tokenizer: Tokenizer, given: str | None) -> ChatTemplate:
+    if given not in (None, "chatml") and not (isinstance(given, str) and ("{{" in given or "{%" in given)):
+        raise QvlError(f"the chat template {str(given)[:40]!r} is not Jinja; give a template's text, or 'chatml'")
+    if given is None and "tokenizer.chat_template" not in file.metadata:
+        log.warning("%s has no chat template, so ChatML is used; --chat-template-file gives another", file.path)
+    source = CHATML if given == "chatml" else given or file.text("tokenizer.chat_template", CHATML)
+    bos, eos = ("" if token is None else tokenizer.tokens[token] for token in (tokenizer.bos, tokenizer.eos))
+    return ChatTemplate(source, "the given chat template" if given else f"the chat template of {file.path}", bos, eos)

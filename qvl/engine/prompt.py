@@ -1,0 +1,167 @@
+"""A prompt as the decoder meets it: a position for every token, and the places where pictures' embeddings go.
+
+Its length is known, and can be refused, before any picture is resized or encoded.
+"""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from qvl.engine.messages import PromptSource, Turn, read_turns
+from qvl.engine.result import PictureSize
+from qvl.errors import QvlError
+from qvl.media.pictures import Picture, PictureSource
+from qvl.models.positions import grid_positions, text_positions
+from qvl.models.vision import Budget, Projector, Reading, View
+from qvl.text.markup import encode_markup, quote
+from qvl.text.template import ChatTemplate
+from qvl.text.tokenizer import Tokenizer
+
+
+class Span(NamedTuple):
+    """The tokens that one view of a picture fills."""
+
+    start: int
+    view: View
+    picture: Picture
+    reading: Reading
+
+    @property
+    def end(self) -> int:
+        return self.start + self.view.rows * self.view.columns
+
+
+@dataclass(frozen=True)
+class Prompt:
+    keys: np.ndarray  # int64: a token's id, or in a span a negative hash of the view. Equal keys mean equal embeddings.
+    positions: np.ndarray  # [3, tokens]
+    spans: list[Span]
+    pictures: list[PictureSize]
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+
+@dataclass(frozen=True)
+class PromptBuilder:
+    model_name: str
+    tokenizer: Tokenizer
+    template: ChatTemplate
+    projector: Projector | None
+    budget: Budget
+    grid_positions: bool  # whether a picture's tokens have rows and columns, or count on like text
+    context_size: int
+
+    def render(
+        self, source: PromptSource, images: Sequence[PictureSource], raw: bool, parse_special: bool
+    ) -> tuple[str, list[Picture]]:
+        """The prompt's markup, with one marker for each picture, and those pictures."""
+        marker = self.projector.marker if self.projector else ""
+        if raw and not isinstance(source, str):
+            raise QvlError("a raw prompt has no template to join messages with; give one string")
+        turns = read_turns(source, images, [marker] if parse_special and marker else [])
+        pictures = [part for turn in turns for part in turn.parts if isinstance(part, Picture)]
+        if pictures and not self.projector:
+            raise QvlError(
+                f"{self.model_name} cannot see {pictures[0].name} without a projector; give its mmproj file with --mmproj "
+                "(in Python, mmproj=...)"
+            )
+        messages = [self._message(turn, parse_special) for turn in turns]
+        if not raw:
+            return self.template.render(messages, marker), pictures
+        markup = "".join(part.get("text", marker) for part in messages[0]["content"])
+        bos = (
+            self.tokenizer.tokens[self.tokenizer.bos]
+            if self.tokenizer.adds_bos and self.tokenizer.bos is not None
+            else ""
+        )
+        return bos + markup.removeprefix(bos), pictures
+
+    def _message(self, turn: Turn, parse_special: bool) -> dict[str, Any]:
+        def quoted(value: Any) -> Any:
+            if isinstance(value, Mapping):
+                return {quoted(key): quoted(each) for key, each in value.items()}
+            if isinstance(value, list | tuple):
+                return [quoted(each) for each in value]
+            return quote(value, self.tokenizer, parse_special) if isinstance(value, str) else value
+
+        content = [
+            {"type": "text", "text": quoted(part)} if isinstance(part, str) else {"type": "image"}
+            for part in turn.parts
+        ]
+        return {**quoted(turn.extras), "role": turn.role, "content": content}
+
+    def build(
+        self, source: PromptSource, images: Sequence[PictureSource], raw: bool, parse_special: bool, room: int
+    ) -> Prompt:
+        """`room` is how many more tokens must fit in the context after it."""
+        markup, pictures = self.render(source, images, raw, parse_special)
+        readings: list[Reading] = []
+        placeholder = None
+        if self.projector:
+            texts = markup.split(self.projector.placeholder)
+            if len(texts) != len(pictures) + 1:
+                raise QvlError(
+                    f"the rendered prompt has {len(texts) - 1} {self.projector.placeholder} for {len(pictures)} pictures; "
+                    "put pictures in user messages, and see --print-prompt"
+                )
+            readings = [self.projector.read(picture.pixels, self.budget) for picture in pictures]
+            markup = texts[0] + "".join(
+                reading.markup + text for reading, text in zip(readings, texts[1:], strict=True)
+            )
+            placeholder = self.tokenizer.added[self.projector.placeholder]
+        tokens = encode_markup(markup, self.tokenizer)
+
+        picture_tokens = sum(reading.tokens for reading in readings)
+        self._check_length(
+            len(tokens) - sum(len(reading.views) for reading in readings) + picture_tokens, picture_tokens, room
+        )
+        return self._lay_out(tokens, placeholder, pictures, readings)
+
+    def _check_length(self, length: int, picture_tokens: int, room: int) -> None:
+        if not length:
+            raise QvlError("the prompt has no tokens; give some text or a picture")
+        if length + room > self.context_size:
+            pictures = f" ({picture_tokens} for pictures)" if picture_tokens else ""
+            raise QvlError(
+                f"the prompt has {length} tokens{pictures} and leaves no room in the context of {self.context_size} that "
+                f"{self.model_name} was loaded with; raise --ctx-size, "
+                + ("lower --image-max-tokens, " if picture_tokens else "")
+                + "or shorten the prompt"
+            )
+
+    def _lay_out(
+        self, tokens: list[int], placeholder: int | None, pictures: list[Picture], readings: list[Reading]
+    ) -> Prompt:
+        keys: list[int] = []
+        positions, spans, taken, position = [], [], 0, 0
+
+        def add(new_keys: list[int], view: View | None = None) -> None:
+            nonlocal position
+            positions.append(
+                grid_positions(position, view.rows, view.columns)
+                if view and self.grid_positions
+                else text_positions(position, len(new_keys))
+            )
+            position = int(positions[-1].max(initial=position - 1)) + 1
+            keys.extend(new_keys)
+
+        for picture, reading in zip(pictures, readings, strict=True):
+            digest = hashlib.sha256(repr((picture.pixels.size, reading.size)).encode() + picture.pixels.tobytes())
+            for view in reading.views:
+                assert placeholder is not None
+                at = tokens.index(placeholder, taken)
+                add(tokens[taken:at])
+                spans.append(Span(len(keys), view, picture, reading))
+                digest.update(b"next view")
+                add([-1 - (int.from_bytes(digest.digest()[:8]) >> 1)] * (view.rows * view.columns), view)
+                taken = at + 1
+        add(tokens[taken:])
+        sizes = [
+            PictureSize(picture.pixels.size, reading.size, reading.tokens)
+            for picture, reading in zip(pictures, readings, strict=True)
+        ]
+        return Prompt(np.array(keys, np.int64), np.concatenate(positions, axis=1), spans, sizes)

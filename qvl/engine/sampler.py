@@ -1,0 +1,49 @@
+"""One sequence's sampling: its settings, its random stream and the tokens it has chosen."""
+
+import math
+from collections import Counter
+
+import numpy as np
+
+from qvl.engine.settings import Settings
+from qvl.errors import QvlError
+from qvl.text.tokenizer import Tokenizer
+from qvl_kernels.sampling import sample
+
+
+class Sampler:
+    def __init__(self, settings: Settings, tokenizer: Tokenizer) -> None:
+        if outside := [token for token in settings.logit_bias if token >= len(tokenizer)]:
+            raise QvlError(f"logit_bias names token {outside[0]}; the vocabulary's ids end at {len(tokenizer) - 1}")
+        self._settings = settings
+        self._random = np.random.default_rng(None if settings.seed < 0 else settings.seed)
+        biases = {
+            **settings.logit_bias,
+            **dict.fromkeys(tokenizer.end_tokens if settings.ignore_eos else (), -math.inf),
+        }
+        self._biases = [(token, 1.0, bias) for token, bias in biases.items()]
+        self._chosen: list[int] = []
+
+    def _penalties(self) -> list[tuple[int, float, float]]:
+        settings = self._settings
+        start = 0 if settings.repeat_last_n < 0 else max(0, len(self._chosen) - settings.repeat_last_n)
+        return [
+            (token, settings.repeat_penalty, -settings.presence_penalty - count * settings.frequency_penalty)
+            for token, count in Counter(self._chosen[start:]).items()
+        ]
+
+    def choose(self, logits: np.ndarray) -> int:
+        settings, adjustments = self._settings, np.array(self._biases + self._penalties())
+        token = sample(
+            logits,
+            adjustments,
+            settings.top_k,
+            settings.top_p,
+            settings.min_p,
+            settings.temperature,
+            self._random.random(),
+        )
+        if token is None:
+            raise QvlError("logit_bias bans every token; leave at least one")
+        self._chosen.append(token)
+        return token

@@ -1,0 +1,90 @@
+"""How one answer is generated. The defaults are llama-mtmd-cli's, unless the model's file has its own."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypedDict
+
+from qvl.engine.checks import checked_integer, checked_number
+from qvl.errors import QvlError
+from qvl.files.gguf import GgufFile
+
+
+class Options(TypedDict, total=False):
+    """The keywords of `generate` and `stream`. None means the default."""
+
+    max_tokens: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    repeat_penalty: float | None
+    repeat_last_n: int | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    seed: int | None
+    stop: str | Sequence[str] | None
+    ignore_eos: bool | None
+    show_special: bool | None
+
+
+_FILE_KEYS = {
+    "temperature": "temp",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repeat_penalty": "penalty_repeat",
+    "repeat_last_n": "penalty_last_n",
+}
+
+
+@dataclass
+class Settings:
+    max_tokens: int = -1  # no limit
+    temperature: float = 0.2
+    top_k: int = 40
+    top_p: float = 0.95
+    min_p: float = 0.05
+    repeat_penalty: float = 1.0
+    repeat_last_n: int = 64  # of the answer's tokens; -1 is all
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    seed: int = -1  # a new one each time
+    stop: Sequence[str] = ()
+    ignore_eos: bool = False
+    show_special: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("max_tokens", "top_k", "repeat_last_n", "seed"):
+            setattr(self, name, checked_integer(name, getattr(self, name), -1))
+        bounds = {"temperature": (0,), "top_p": (0, 1), "min_p": (0, 1), "repeat_penalty": (0.001,)}
+        for name in (*bounds, "presence_penalty", "frequency_penalty"):
+            setattr(self, name, checked_number(name, getattr(self, name), *bounds.get(name, ())))
+        if isinstance(self.stop, str):
+            self.stop = [self.stop]
+        if not isinstance(self.stop, Sequence) or not all(isinstance(stop, str) and stop for stop in self.stop):
+            raise QvlError(f"stop is {self.stop!r}; give a string or a list of strings, none of them empty")
+        if not isinstance(self.logit_bias, Mapping):
+            raise QvlError(f"logit_bias is {self.logit_bias!r}; give a mapping from token ids to numbers")
+        self.logit_bias = {
+            checked_integer("a token id in logit_bias", int(token) if str(token).isdecimal() else token, 0): (
+                bias if bias == -math.inf else checked_number(f"the bias of token {token}", bias)
+            )
+            for token, bias in self.logit_bias.items()
+        }
+
+    @staticmethod
+    def of_file(file: GgufFile) -> "Settings":
+        stated = {name: file.metadata.get(f"general.sampling.{key}") for name, key in _FILE_KEYS.items()}
+        try:
+            return Settings().updated(stated)
+        except QvlError as error:
+            raise file.damaged(f"its sampling defaults are unusable ({error})") from None
+
+    def updated(self, options: Mapping[str, Any]) -> "Settings":
+        if unknown := options.keys() - Options.__annotations__.keys():
+            raise QvlError(f"{min(unknown)!r} is no setting; choose from {', '.join(Options.__annotations__)}")
+        return dataclasses.replace(self, **{name: value for name, value in options.items() if value is not None})

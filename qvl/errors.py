@@ -1,0 +1,2 @@
+class QvlError(Exception):
+    """A failure that the caller can put right. The message names the cause and the fix."""

@@ -1,0 +1,1 @@
+"""Files: GGUF, the hub, and text that users saved."""

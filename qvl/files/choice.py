@@ -1,0 +1,64 @@
+"""Which model and projector of a repository `-hf owner/repo[:quant]` means. The order of preference is llama.cpp's."""
+
+import re
+from pathlib import Path, PurePosixPath
+
+from qvl.errors import QvlError
+from qvl.files.gguf import SPLIT_NAME, part_name
+from qvl.files.hub import Repository
+
+_DEFAULT_QUANTS = ("Q4_K_M", "Q8_0")
+_PROJECTOR_HINT = re.compile("mmproj|projector|vision", re.IGNORECASE)
+
+
+def gguf_files(repository: Repository) -> list[str]:
+    """Of a split model, only the first part."""
+    names = [
+        name for name in repository.files if name.lower().endswith(".gguf") and not re.search(r"imatrix[^-_]*$", name)
+    ]
+    return [name for name in names if not (split := SPLIT_NAME.fullmatch(name)) or int(split["number"]) == 1]
+
+
+def _is_projector(repository: Repository, name: str) -> bool:
+    architecture = repository.architecture(name)
+    return architecture == "clip" if architecture else "mmproj" in name.lower()
+
+
+def _has_quant(name: str, quant: str) -> bool:
+    """F16 must not find BF16, nor Q4_K find Q4_K_M."""
+    return bool(re.search(rf"(?<![a-z0-9]){re.escape(quant)}[.\-/]", name, re.IGNORECASE))
+
+
+def choose_model(repository: Repository, quant: str | None) -> str:
+    names = gguf_files(repository)
+    wanted = [name for each in ([quant] if quant else _DEFAULT_QUANTS) for name in names if _has_quant(name, each)]
+    for name in wanted if quant else wanted + names:
+        if not _is_projector(repository, name):
+            return name
+    place = f"the cached copy of {repository.name}" if repository.offline else repository.name
+    raise QvlError(f"{place} has no {quant or 'language'} model; choose among its files: {', '.join(names)}")
+
+
+def _bits(name: str) -> int:
+    tags = re.findall(r"(?<![a-z0-9])(?:i?q|bf|fp?)(\d+)", PurePosixPath(name).name, re.IGNORECASE)
+    return int(tags[-1]) if tags else 16
+
+
+def choose_projector(repository: Repository, model: str) -> str | None:
+    """In the model's folder or above: the deepest, then the nearest in bits. Names only say where to look first."""
+
+    def preference(name: str) -> tuple[bool, int, int]:
+        return not _PROJECTOR_HINT.search(name), -name.count("/"), abs(_bits(name) - _bits(model))
+
+    beside = [name for name in gguf_files(repository) if PurePosixPath(name).parent in PurePosixPath(model).parents]
+    return next(
+        (name for name in sorted(beside, key=preference) if name != model and _is_projector(repository, name)), None
+    )
+
+
+def fetch_all_parts(repository: Repository, name: str) -> Path:
+    first = repository.fetch(name)
+    if split := SPLIT_NAME.fullmatch(name):
+        for number in range(2, int(split["count"]) + 1):
+            repository.fetch(part_name(split["prefix"], number, int(split["count"])))
+    return first

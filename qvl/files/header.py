@@ -1,0 +1,129 @@
+"""The header of one GGUF file, versions 2 and 3. The `gguf` package's reader takes 9 s on Qwen's vocabulary.
+
+magic "GGUF", u32 version, u64 tensor count, u64 key count
+keys:     string name, u32 type, value           a string is a u64 length and UTF-8; an array, u32 type, u64 count, values
+tensors:  string name, u32 rank, u64 sizes (row length first), u32 type, u64 offset into the data
+padding to `general.alignment`, then the data
+"""
+
+import contextlib
+import mmap
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from qvl.errors import QvlError
+
+_NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_STRING, _ARRAY = 8, 9
+
+
+class TensorEntry(NamedTuple):
+    shape: tuple[int, ...]  # in NumPy's order: row length last
+    type_id: int
+    offset: int  # from the start of the data
+
+
+@dataclass
+class Header:
+    metadata: dict[str, Any]
+    tensors: dict[str, TensorEntry]
+    data_start: int
+
+
+class _Cursor:
+    def __init__(self, data: bytes | mmap.mmap, name: str) -> None:
+        self.data, self.name, self.at = data, name, 4
+        if data[:4] != b"GGUF":
+            raise QvlError(f"{name} is not a GGUF file: {_what_instead(data[:200])}")
+        version = self.number("I")
+        if version not in (2, 3):
+            fault = "big-endian" if version & 0xFFFF == 0 else f"GGUF version {version}"
+            raise QvlError(f"{name} is {fault}, and qvl reads little-endian versions 2 and 3; use a newer conversion")
+        self.tensor_count, self.key_count = self.count(24), self.count(12)
+
+    def damaged(self, fault: str) -> QvlError:
+        return QvlError(f"{self.name} is damaged or cut off: {fault}; download it again")
+
+    def take(self, size: int) -> bytes:
+        if self.at + size > len(self.data):
+            raise self.damaged(f"its header runs past its {len(self.data):,} bytes")
+        self.at += size
+        return self.data[self.at - size : self.at]
+
+    def number(self, code: str) -> Any:
+        return struct.unpack("<" + code, self.take(struct.calcsize("<" + code)))[0]
+
+    def count(self, least_bytes_each: int) -> int:
+        count: int = self.number("Q")
+        if count * least_bytes_each > len(self.data):
+            raise self.damaged(f"its header lists {count:,} items, more than its {len(self.data):,} bytes can hold")
+        return count
+
+    def strings(self, count: int) -> list[str]:
+        """The hot loop: a vocabulary has 300,000 of them."""
+        data, at, length_at, result = self.data, self.at, struct.Struct("<Q").unpack_from, []
+        size = len(data)
+        for _ in range(count):
+            if at + 8 > size or (end := at + 8 + length_at(data, at)[0]) > size:
+                raise self.damaged(f"its header runs past its {size:,} bytes")
+            result.append(data[at + 8 : end].decode("utf-8", "replace"))
+            at = end
+        self.at = at
+        return result
+
+    def value(self, kind: int) -> Any:
+        if kind in _NUMBERS:
+            return self.number(_NUMBERS[kind])
+        if kind == _STRING:
+            return self.strings(1)[0]
+        if kind == _ARRAY:
+            kind = self.number("I")
+            if kind == _STRING:
+                return self.strings(self.count(8))
+            if kind in _NUMBERS:
+                dtype = np.dtype("<" + _NUMBERS[kind])
+                return np.frombuffer(self.take(self.count(dtype.itemsize) * dtype.itemsize), dtype)
+        raise self.damaged(f"a value in its header has the unknown type {kind}")
+
+    def keys_and_values(self) -> Iterator[tuple[str, Any]]:
+        for _ in range(self.key_count):
+            yield self.strings(1)[0], self.value(self.number("I"))
+
+
+def _what_instead(start: bytes) -> str:
+    if not start:
+        return "it is empty; download it again"
+    if start.startswith(b"version https://git-lfs"):
+        return "it is a Git LFS pointer; run `git lfs pull`, or use -hf"
+    if start.lstrip().startswith(b"<"):
+        return "it is a web page; download the file itself, or use -hf"
+    return "give a .gguf file, or make one from a safetensors folder with `qvl convert`"
+
+
+def parse_header(data: bytes | mmap.mmap, name: str) -> Header:
+    cursor = _Cursor(data, name)
+    metadata = dict(cursor.keys_and_values())
+    tensors = {}
+    for _ in range(cursor.tensor_count):
+        tensor, rank = cursor.strings(1)[0], cursor.number("I")
+        if not 1 <= rank <= 4 or tensor in tensors:
+            raise cursor.damaged(f"tensor {tensor[:80]!r} is listed twice, or has {rank} dimensions")
+        shape = tuple([cursor.number("Q") for _ in range(rank)][::-1])
+        tensors[tensor] = TensorEntry(shape, cursor.number("I"), cursor.number("Q"))
+    alignment = metadata.get("general.alignment", 32)
+    if not isinstance(alignment, int) or alignment < 1 or alignment & (alignment - 1):
+        raise cursor.damaged("its alignment is no power of two")
+    return Header(metadata, tensors, cursor.at + -cursor.at % alignment)
+
+
+def architecture_of(start: bytes) -> str | None:
+    """From the first bytes of a file, if they tell."""
+    with contextlib.suppress(QvlError):
+        return next(
+            (str(value) for key, value in _Cursor(start, "").keys_and_values() if key == "general.architecture"), None
+        )
+    return None

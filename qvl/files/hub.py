@@ -1,0 +1,85 @@
+"""A repository on the Hugging Face hub, or what its cache holds of it."""
+
+import logging
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import huggingface_hub as hub
+from huggingface_hub import constants, errors, utils
+
+from qvl.errors import QvlError
+from qvl.files.header import architecture_of
+
+log = logging.getLogger("qvl")
+_HEADER_BYTES = 1 << 16  # the architecture is among the first keys
+
+
+class Repository:
+    def __init__(self, name: str, token: str | None = None, offline: bool = False) -> None:
+        if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII):
+            raise QvlError(f"{name!r} is no repository name; write owner/repo or owner/repo:quant")
+        self.name, self._token, self.offline = name, token, offline or constants.HF_HUB_OFFLINE
+        self._cache = Path(constants.HF_HUB_CACHE, "models--" + name.replace("/", "--"))
+        failure = f"{name} is not in the cache, and qvl is offline; run once with a connection"
+        if not self.offline:
+            try:
+                with self._explaining(name):
+                    info = hub.HfApi(token=token).model_info(name, timeout=20)
+                self.revision, self.files = str(info.sha), sorted(each.rfilename for each in info.siblings or ())
+                return
+            except QvlError as error:
+                self.offline, failure = True, str(error)
+        try:
+            self.revision = (self._cache / "refs" / "main").read_text().strip()
+        except OSError:
+            raise QvlError(failure) from None
+        log.info("using the cached copy of %s", name)
+        self.files = sorted(
+            path.relative_to(self._snapshot).as_posix() for path in self._snapshot.rglob("*") if path.is_file()
+        )
+
+    @property
+    def _snapshot(self) -> Path:
+        return self._cache / "snapshots" / self.revision
+
+    @contextmanager
+    def _explaining(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except errors.GatedRepoError:
+            raise QvlError(f"{self.name} is gated; accept its terms on its page, and set HF_TOKEN") from None
+        except errors.RepositoryNotFoundError:
+            raise QvlError(
+                f"{self.name} was not found on the hub; check the name, or set HF_TOKEN if it is private"
+            ) from None
+        except Exception as error:  # the hub's HTTP client, and with it the error types, differs between versions
+            cause = next(filter(None, str(error).splitlines()), type(error).__name__)
+            raise QvlError(
+                f"cannot fetch {what}: {cause} (check the name, the connection and the free disk)"
+            ) from error
+
+    def fetch(self, file: str) -> Path:
+        """Download into the hub's cache, with progress, unless it is there already."""
+        if self.offline:
+            if file not in self.files:
+                raise QvlError(f"{file} of {self.name} is not in the cache; run once with a connection")
+            return self._snapshot / file
+        if not (self._snapshot / file).exists():
+            log.info("downloading %s from %s", file, self.name)
+        with self._explaining(f"{file} from {self.name}"):
+            return Path(hub.hf_hub_download(self.name, file, token=self._token))
+
+    def architecture(self, file: str) -> str | None:
+        """What a GGUF's header says, without downloading the rest. None if that cannot be told."""
+        if (self._snapshot / file).exists():
+            with (self._snapshot / file).open("rb") as cached:
+                return architecture_of(cached.read(_HEADER_BYTES))
+        headers = utils.build_hf_headers(token=self._token) | {"Range": f"bytes=0-{_HEADER_BYTES - 1}"}
+        url = hub.hf_hub_url(self.name, file)
+        with (
+            self._explaining(f"{file} from {self.name}"),
+            hub.get_session().stream("GET", url, headers=headers, follow_redirects=True, timeout=20) as response,
+        ):
+            return architecture_of(next(response.iter_bytes(_HEADER_BYTES), b""))

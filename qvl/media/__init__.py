@@ -1,0 +1,1 @@
+"""Media: decoding pictures, and choosing the size they are read at."""

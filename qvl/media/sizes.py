@@ -1,0 +1,34 @@
+"""The size at which a picture is read. The arithmetic is transformers', roundings included. Sizes are (width, height)."""
+
+import math
+from typing import TypeAlias
+
+Size: TypeAlias = tuple[int, int]
+
+
+def fit_to_grid(size: Size, cell: int, least_cells: float, most_cells: float) -> Size:
+    """Qwen's rule: the nearest whole number of cells, scaled if their count is out of bounds."""
+    area = size[0] * size[1]
+    columns, rows = (round(side / cell) for side in size)
+    if columns * rows < least_cells:
+        growth = math.sqrt(least_cells * cell * cell / area)
+        columns, rows = (math.ceil(side * growth / cell) for side in size)
+    if columns * rows > most_cells:
+        shrinkage = math.sqrt(area / (most_cells * cell * cell))
+        # A thin strip keeps one cell across, so its length must be capped by itself; transformers overshoots there.
+        columns, rows = (max(1, min(math.floor(side / shrinkage / cell), int(most_cells))) for side in size)
+    return columns * cell, rows * cell
+
+
+def fit_to_tiles(size: Size, longest_side: int, tile: int) -> tuple[Size, Size]:
+    """Idefics3's rule, in two steps: the longer side becomes `longest_side`, then both are stretched to whole tiles."""
+
+    def with_longer_side(size: Size, length: int, multiple: int) -> Size:
+        aspect = size[0] / size[1]
+        shorter = int(length / aspect if aspect >= 1 else length * aspect)
+        shorter = max(1, math.ceil(shorter / multiple) * multiple)
+        return (length, shorter) if aspect >= 1 else (shorter, length)
+
+    scaled = with_longer_side(size, longest_side, 2)
+    width, height = with_longer_side(scaled, math.ceil(longest_side / tile) * tile, tile)
+    return scaled, (max(width, tile), max(height, tile))

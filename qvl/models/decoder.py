@@ -1,0 +1,143 @@
+"""The language model. One forward call takes a ragged batch: prefill, decoding and batching are all that call."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from qvl.files.gguf import GgufFile
+from qvl.models.cache import KvCache
+from qvl.models.layers import Attention, Block, FeedForward, Norm, Surroundings
+from qvl.models.rope import Rope
+from qvl.models.weights import Weights
+from qvl_kernels import Activation, Compute, Heads, Program, Rotation, Sequences, gather, look_up, matmul
+
+
+@dataclass(frozen=True)
+class Family:
+    sectioned_rope: bool  # M-RoPE: a head's pairs are shared among time, row and column
+    neighbour_pairs: bool  # the converter permuted Q and K, so that pair i is elements 2i and 2i + 1
+
+
+FAMILIES = {
+    "qwen2vl": Family(sectioned_rope=True, neighbour_pairs=False),
+    "llama": Family(sectioned_rope=False, neighbour_pairs=True),
+}
+
+
+class Feed(NamedTuple):
+    """New tokens for one sequence."""
+
+    cache: KvCache
+    embeddings: np.ndarray  # [tokens, width]
+    positions: np.ndarray  # [3, tokens]
+    wanted: int = 1  # how many of the last tokens need logits
+
+
+class _Pass(NamedTuple):
+    """The forward pass as recorded for one shape of batch, with the arrays that it reads and leaves."""
+
+    program: Program
+    embeddings: np.ndarray
+    rotation: Rotation
+    sequences: Sequences
+    logits: np.ndarray
+
+
+class Decoder:
+    def __init__(self, file: GgufFile, compute: Compute, key_type: str, value_type: str) -> None:
+        name = file.architecture
+        if name not in FAMILIES:
+            raise file.error(f"its architecture is {name!r}, and qvl runs {' and '.join(FAMILIES)}; use such a model")
+        self.family, self.compute = FAMILIES[name], compute
+        self.width = file.integer(f"{name}.embedding_length")
+        self.context_length = file.integer(f"{name}.context_length")
+        count = file.integer(f"{name}.attention.head_count")
+        size = file.integer(f"{name}.attention.key_length", self.width // count)
+        self.heads = Heads(count, file.integer(f"{name}.attention.head_count_kv", count), size, key_type, value_type)
+        if self.heads.fault:
+            raise file.damaged(self.heads.fault)
+
+        weights, epsilon = Weights(file), file.number(f"{name}.attention.layer_norm_rms_epsilon")
+
+        def norm(name: str) -> Norm:
+            return Norm.load(weights, name, self.width, epsilon)
+
+        self.vocabulary = weights.shape("token_embd.weight")[0]
+        self.token_embd = weights.matrix("token_embd", self.width, self.vocabulary)
+        self.blocks = [
+            Block(
+                Attention.load(weights, block, "attn_output", norm(f"{block}.attn_norm"), self.heads),
+                FeedForward.load(weights, block, norm(f"{block}.ffn_norm"), Activation.SILU),
+            )
+            for block in map("blk.{}".format, range(file.integer(f"{name}.block_count")))
+        ]
+        self.output_norm = norm("output_norm")
+        self.output = (
+            weights.matrix("output", self.width, self.vocabulary) if "output.weight" in weights else self.token_embd
+        )
+        self.rope = Rope.load(weights, size, self.family.sectioned_rope)
+        weights.refuse_unused()
+        self._last_pass: dict[tuple[tuple[int, int], ...], _Pass] = {}
+
+    def _record(self, shape: Sequence[tuple[int, int]]) -> _Pass:
+        """`shape` gives each sequence's new tokens and wanted logit rows."""
+        program, lengths = Program(self.compute), [tokens for tokens, _ in shape]
+        x = embeddings = program.input(sum(lengths), self.width)
+        rotation = Rotation(
+            program.input(len(x), 2 * len(self.rope.axes)), self.heads.size, self.family.neighbour_pairs
+        )
+        sequences = Sequences(lengths, self.heads, causal=True)
+        wanted = np.concatenate(
+            [np.arange(end - rows, end) for end, (_, rows) in zip(np.cumsum(lengths), shape, strict=True)]
+        )
+
+        for layer, block in enumerate(self.blocks):
+            block.attention.add_to(
+                program, x, Surroundings(self.heads, rotation, sequences, layer * self.heads.block_bytes)
+            )
+            if block is self.blocks[-1]:
+                x = gather(program, x, wanted)  # the other rows have left their keys and values, and are done
+            block.feed_forward.add_to(program, x)
+        logits = matmul(program, self.output_norm(program, x), self.output)
+
+        return _Pass(program, embeddings, rotation, sequences, logits)
+
+    def forward(self, feeds: Sequence[Feed], logits: np.ndarray) -> Iterator[float]:
+        """Extend each cache, and fill `logits` with the wanted rows. Yields the share done; if it is not run to its
+        end, the caches are as they were."""
+        shape = tuple((len(feed.embeddings), feed.wanted) for feed in feeds)
+        recorded = self._last_pass.pop(shape, None) or self._record(shape)  # taken out, so no two threads share it
+        np.concatenate([feed.embeddings for feed in feeds], out=recorded.embeddings)
+        recorded.rotation.table[:] = self.rope.table(np.concatenate([feed.positions for feed in feeds], axis=1))
+        for feed in feeds:
+            feed.cache.make_room(feed.cache.length + len(feed.embeddings))
+        recorded.sequences.place([feed.cache.length for feed in feeds], [feed.cache.addresses for feed in feeds])
+        yield from recorded.program.steps()
+        logits[:] = recorded.logits
+        for feed in feeds:
+            feed.cache.length += len(feed.embeddings)
+        self._last_pass = {shape: recorded}
+
+    def embed(self, tokens: np.ndarray) -> np.ndarray:
+        program = Program(self.compute)
+        embeddings = look_up(program, self.token_embd, tokens)
+        program.run()
+        return embeddings
+
+    def new_cache(self) -> KvCache:
+        return KvCache(len(self.blocks) * self.heads.block_bytes)
+
+    def working_bytes(self, tokens: int) -> int:
+        """The scratch of one forward call, generously."""
+        return 8 * tokens * (6 * self.width + self.blocks[0].feed_forward.up.height)
+
+    def release_scratch(self) -> None:
+        self._last_pass = {}
+
+    def compile(self) -> None:
+        """Get ready the kernels of decoding and of prefill."""
+        self.embed(np.zeros(1, np.int64))
+        for tokens in (1, 64):
+            self._record([(tokens, 1)]).program.compile()

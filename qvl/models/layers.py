@@ -1,0 +1,116 @@
+"""The transformer block that the decoder and the vision tower are both made of. Rows are tokens or patches."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from qvl.models.weights import Weights
+from qvl_kernels import (
+    Activation,
+    Heads,
+    Matrix,
+    Program,
+    Rotation,
+    Sequences,
+    Shared,
+    attend,
+    ceil_div,
+    matmul,
+    normalize,
+    rotate,
+)
+
+FEED_FORWARD_ROWS = 1536  # at a time: bounds the memory of the wide hidden layer
+
+
+@dataclass(frozen=True)
+class Norm:
+    """LayerNorm where the file has a bias, else RMSNorm."""
+
+    weight: np.ndarray
+    bias: np.ndarray | None
+    epsilon: float
+
+    @staticmethod
+    def load(weights: Weights, name: str, width: int, epsilon: float) -> "Norm":
+        return Norm(weights.floats(f"{name}.weight", width), weights.optional_floats(f"{name}.bias", width), epsilon)
+
+    def __call__(self, program: Program, x: np.ndarray) -> np.ndarray:
+        return normalize(program, x, self.weight, self.bias, self.epsilon)
+
+
+class Surroundings(NamedTuple):
+    """Where each row stands, and which others it may attend to."""
+
+    heads: Heads
+    rotation: Rotation | None
+    sequences: Sequences
+    cache_offset: int = 0  # of this layer within the sequences' blocks
+
+
+@dataclass(frozen=True)
+class Attention:
+    norm: Norm
+    q: Matrix
+    k: Matrix
+    v: Matrix
+    output: Matrix
+
+    @staticmethod
+    def load(weights: Weights, block: str, output_name: str, norm: Norm, heads: Heads) -> "Attention":
+        width, q_width, kv_width = len(norm.weight), heads.count * heads.size, heads.kv_count * heads.size
+        return Attention(
+            norm,
+            weights.matrix(f"{block}.attn_q", width, q_width),
+            weights.matrix(f"{block}.attn_k", width, kv_width),
+            weights.matrix(f"{block}.attn_v", width, kv_width),
+            weights.matrix(f"{block}.{output_name}", q_width, width),
+        )
+
+    def add_to(self, program: Program, x: np.ndarray, around: Surroundings) -> None:
+        normed = Shared(self.norm(program, x))
+        q, k, v = (matmul(program, normed, matrix) for matrix in (self.q, self.k, self.v))
+        if around.rotation:
+            rotate(program, q, around.rotation)
+            rotate(program, k, around.rotation)
+        mixed = attend(program, q, k, v, around.heads, around.sequences, around.cache_offset)
+        matmul(program, mixed, self.output, add_to=x)
+
+
+@dataclass(frozen=True)
+class FeedForward:
+    norm: Norm
+    gate: Matrix | None
+    up: Matrix
+    down: Matrix
+    activation: Activation
+
+    @staticmethod
+    def load(weights: Weights, block: str, norm: Norm, activation: Activation, swapped: bool = False) -> "FeedForward":
+        gate, up, down = (
+            f"{block}.ffn_{name}" for name in (("gate", "down", "up") if swapped else ("gate", "up", "down"))
+        )
+        width, hidden = len(norm.weight), weights.shape(f"{up}.weight")[0]
+        return FeedForward(
+            norm,
+            weights.matrix(gate, width, hidden) if f"{gate}.weight" in weights else None,
+            weights.matrix(up, width, hidden),
+            weights.matrix(down, hidden, width),
+            activation,
+        )
+
+    def _hidden(self, program: Program, x: np.ndarray) -> np.ndarray:
+        normed = Shared(self.norm(program, x))
+        if self.gate is None:
+            return matmul(program, normed, self.up, self.activation)
+        return matmul(program, normed, self.up, multiply_into=matmul(program, normed, self.gate, self.activation))
+
+    def add_to(self, program: Program, x: np.ndarray) -> None:
+        for rows in np.array_split(x, max(1, ceil_div(len(x), FEED_FORWARD_ROWS))):
+            matmul(program, self._hidden(program, rows), self.down, add_to=rows)
+
+
+class Block(NamedTuple):
+    attention: Attention
+    feed_forward: FeedForward

@@ -1,0 +1,23 @@
+"""Which projector a file holds."""
+
+from qvl.files.gguf import GgufFile
+from qvl.models.idefics3 import Idefics3Projector
+from qvl.models.qwen_vision import QwenProjector
+from qvl.models.vision import Projector
+from qvl.models.weights import Weights
+from qvl_kernels import Compute
+
+PROJECTORS: dict[str, type[Projector]] = {
+    "qwen2vl_merger": QwenProjector,
+    "qwen2.5vl_merger": QwenProjector,
+    "idefics3": Idefics3Projector,
+}
+
+
+def load_projector(file: GgufFile, compute: Compute) -> Projector:
+    kind = file.text("clip.projector_type", file.text("clip.vision.projector_type", "mlp"))
+    if kind not in PROJECTORS:
+        raise file.error(
+            f"its projector type is {kind!r}, and qvl runs {', '.join(PROJECTORS)}; use this model's own mmproj"
+        )
+    return PROJECTORS[kind](Weights(file), compute)

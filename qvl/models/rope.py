@@ -1,0 +1,80 @@
+"""The decoder's rotary positions, as its file describes them."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from qvl.files.gguf import GgufFile
+from qvl.models.positions import base_frequencies, rotation_table
+from qvl.models.weights import Weights
+
+_SCALING_KEYS = {
+    "type",
+    "factor",
+    "original_context_length",
+    "finetuned",
+    "attn_factor",
+    "yarn_beta_fast",
+    "yarn_beta_slow",
+}
+
+
+@dataclass(frozen=True)
+class Rope:
+    axes: np.ndarray  # for each pair, which position turns it: time, row or column
+    frequencies: np.ndarray
+    magnitude: float
+
+    @staticmethod
+    def load(weights: Weights, head_size: int, sectioned: bool) -> "Rope":
+        file, prefix = weights.file, f"{weights.file.architecture}.rope"
+        pairs = file.integer(f"{prefix}.dimension_count", head_size, least=2) // 2
+        if 2 * pairs > head_size:
+            raise file.damaged(f"it rotates {2 * pairs} dimensions of a head of {head_size}")
+        base = file.number(f"{prefix}.freq_base", 10000.0)
+        frequencies = base_frequencies(pairs, base)
+        if (divisors := weights.optional_floats("rope_freqs.weight", pairs)) is not None:  # Llama 3's scaling
+            frequencies = frequencies / divisors
+        axes = np.zeros(pairs, int)
+        if sectioned:
+            sections = file.array(f"{prefix}.dimension_sections").astype(int)
+            if len(sections) < 3 or sections.min() < 0 or not sections[:3].sum() == sections.sum() == pairs:
+                raise file.damaged(
+                    f"its M-RoPE sections {sections.tolist()} do not share {pairs} pairs among three axes"
+                )
+            axes = np.repeat(np.arange(3), sections[:3])
+        return Rope(axes, *_scaled(file, frequencies, base))
+
+    def table(self, positions: np.ndarray) -> np.ndarray:
+        return rotation_table(positions, self.axes, self.frequencies) * np.float32(self.magnitude)
+
+
+def _scaled(file: GgufFile, frequencies: np.ndarray, base: float) -> tuple[np.ndarray, float]:
+    prefix = f"{file.architecture}.rope.scaling."
+    for key in file.metadata:
+        if key.startswith(prefix) and key.removeprefix(prefix) not in _SCALING_KEYS:
+            raise file.error(f"qvl cannot honour its key {key}; use a conversion without that scaling")
+    kind = file.text(prefix + "type", "linear")
+    if kind not in ("none", "linear", "yarn"):
+        raise file.error(f"its {prefix}type is {kind!r}, and qvl knows linear and yarn; use a conversion without it")
+    older = file.number(f"{file.architecture}.rope.scale_linear", 1.0)
+    factor = (
+        file.number(prefix + "factor", older) if kind != "none" and file.metadata.get(prefix + "factor") != 0 else 1.0
+    )
+    magnitude = file.number(prefix + "attn_factor", 1.0)
+    if kind != "yarn":
+        return frequencies / factor, magnitude
+
+    # YaRN slows the pairs that turn less than `beta_slow` times in the original context, leaves those that turn more
+    # than `beta_fast` times, and blends the ones between.
+    context = file.integer(prefix + "original_context_length", file.integer(f"{file.architecture}.context_length"))
+    pairs = len(frequencies)
+
+    def pair_that_turns(times: float) -> float:
+        return pairs * math.log(context / (2 * math.pi * times)) / math.log(base)
+
+    first = max(math.floor(pair_that_turns(file.number(prefix + "yarn_beta_fast", 32.0))), 0)
+    last = min(math.ceil(pair_that_turns(file.number(prefix + "yarn_beta_slow", 1.0))), 2 * pairs - 1)
+    slowed = np.clip((np.arange(pairs) - first) / (last - first or 0.001), 0, 1)
+    return frequencies * (1 - slowed + slowed / factor), magnitude * (1 + 0.1 * math.log(max(factor, 1)))

@@ -1,0 +1,132 @@
+"""The vision transformer, and what every family's projector has in common."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from qvl.media.sizes import Size
+from qvl.models.layers import FEED_FORWARD_ROWS, Attention, Block, FeedForward, Norm, Surroundings
+from qvl.models.weights import Weights
+from qvl_kernels import Activation, Compute, Heads, Program, Rotation, Windows, aligned_bytes
+
+
+class VisionTransformer:
+    def __init__(self, weights: Weights, activation: Activation, compute: Compute) -> None:
+        file = weights.file
+        self.width = file.integer("clip.vision.embedding_length")
+        self.patch = file.integer("clip.vision.patch_size")
+        self._mean, self._deviation = (
+            file.array(f"clip.vision.image_{key}").astype(np.float32) for key in ("mean", "std")
+        )
+        if not self._mean.shape == self._deviation.shape == (3,):
+            raise file.damaged("its mean and deviation of pixels are not one for each colour")
+        count, number_type = file.integer("clip.vision.attention.head_count"), Windows.number_type(compute.exact)
+        self.heads = Heads(count, count, self.width // count, number_type, number_type)
+        if self.heads.fault:
+            raise file.damaged(self.heads.fault)
+        epsilon = file.number("clip.vision.attention.layer_norm_epsilon")
+
+        def norm(name: str) -> Norm:
+            return Norm.load(weights, name, self.width, epsilon)
+
+        # Files from before May 2025 call the first layer `ffn_down`. Their keys do not tell; the shapes do.
+        outputs, inputs = weights.shape("v.blk.0.ffn_down.weight")
+        swapped = inputs == self.width != outputs
+        self.blocks = [
+            Block(
+                Attention.load(weights, block, "attn_out", norm(f"{block}.ln1"), self.heads),
+                FeedForward.load(weights, block, norm(f"{block}.ln2"), activation, swapped),
+            )
+            for block in map("v.blk.{}".format, range(file.integer("clip.vision.block_count")))
+        ]
+        self.post_ln = norm("v.post_ln")
+
+    def patches(self, pixels: Image.Image, order: np.ndarray | slice = np.s_[:]) -> np.ndarray:
+        """Normalized, float32 [patches, channel * y * x]. `order` picks from the patches numbered row by row."""
+        rows, columns = pixels.height // self.patch, pixels.width // self.patch
+        grid = np.asarray(pixels)[: rows * self.patch, : columns * self.patch].reshape(
+            rows, self.patch, columns, self.patch, 3
+        )
+        patches = grid.transpose(0, 2, 4, 1, 3).reshape(rows * columns, 3, -1)[order].astype(np.float32)
+        patches -= 255 * self._mean[:, None]
+        patches /= 255 * self._deviation[:, None]
+        return patches.reshape(len(patches), -1)
+
+    def __call__(
+        self, program: Program, x: np.ndarray, rotation: Rotation | None, windows: Sequence[tuple[int, ...]]
+    ) -> np.ndarray:
+        """`windows` gives, for each block, the lengths of the runs of rows that attend to each other."""
+        memory = aligned_bytes(max(Windows.bytes_needed(lengths, self.heads) for lengths in set(windows)))
+        sequences = {lengths: Windows(lengths, self.heads, memory) for lengths in set(windows)}
+        for block, lengths in zip(self.blocks, windows, strict=True):
+            block.attention.add_to(program, x, Surroundings(self.heads, rotation, sequences[lengths]))
+            block.feed_forward.add_to(program, x)
+        return self.post_ln(program, x)
+
+    def working_bytes(self, patches: int) -> int:
+        """The scratch of one picture, generously."""
+        return (
+            4 * patches * (10 * self.width + 4 * self.patch**2)
+            + 8 * FEED_FORWARD_ROWS * self.blocks[0].feed_forward.up.height
+        )
+
+
+class Budget(NamedTuple):
+    """A caller's bounds on one picture's tokens. None leaves the bound to the projector."""
+
+    least: int | None = None
+    most: int | None = None
+
+
+class View(NamedTuple):
+    """A picture, or a tile of one, that the tower encodes by itself into a grid of tokens."""
+
+    rows: int
+    columns: int
+    pixels: Callable[[], Image.Image]  # resizes only when called
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How a picture enters a prompt. It is known before any pixel is touched."""
+
+    size: Size
+    shrunk: bool
+    markup: str  # takes the place of the projector's `placeholder`, and holds one for each view
+    views: list[View]
+
+    @property
+    def tokens(self) -> int:
+        return sum(view.rows * view.columns for view in self.views)
+
+
+class Projector:
+    """An mmproj file: a vision transformer, and the layers that turn its patches into a language model's embeddings."""
+
+    decoder_architecture: ClassVar[str]
+    placeholder: ClassVar[str]  # the token that embeddings stand in for
+    marker: ClassVar[str]  # what a chat template writes for a picture
+
+    family: str
+    tower: VisionTransformer
+    output_width: int
+    patches_per_token: int
+
+    def __init__(self, weights: Weights, compute: Compute) -> None:
+        self.compute = compute
+
+    def read(self, picture: Image.Image, budget: Budget) -> Reading:
+        raise NotImplementedError
+
+    def encode(self, program: Program, pixels: Image.Image) -> np.ndarray:
+        """A view's embeddings: [tokens, output width], row by row."""
+        raise NotImplementedError
+
+    def compile(self) -> None:
+        """Get ready the kernels of an ordinary picture."""
+        program = Program(self.compute)
+        self.encode(program, self.read(Image.new("RGB", (224, 224)), Budget(most=256)).views[0].pixels())
+        program.compile()

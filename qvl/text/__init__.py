@@ -1,0 +1,1 @@
+"""Text: tokenizers, chat templates, and turning tokens back into a stream of text."""

@@ -1,0 +1,68 @@
+"""Byte-level BPE, on the `tokenizers` library."""
+
+import json
+from typing import Any
+
+import tokenizers
+
+from qvl.files.gguf import GgufFile
+
+_QWEN2 = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+
+def _bytes(split_as_gpt2: bool) -> dict[str, Any]:
+    return {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": split_as_gpt2}
+
+
+def _split(pattern: str) -> dict[str, Any]:
+    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+
+
+# By `tokenizer.ggml.pre`, which is all that a GGUF keeps of how text is cut before merging.
+PRE_TOKENIZERS = {
+    "qwen2": [_split(_QWEN2), _bytes(False)],
+    "llama-bpe": [_split(_QWEN2.replace(r"|\p{N}|", r"|\p{N}{1,3}|")), _bytes(False)],
+    "smollm": [{"type": "Digits", "individual_digits": True}, _bytes(True)],
+    "gpt-2": [_bytes(True)],
+}
+
+# Tokens spell bytes as printable characters: the visible ones of Latin-1 as themselves, the others from U+0100 on.
+_VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_HIDDEN = [byte for byte in range(256) if byte not in _VISIBLE]
+BYTE_OF = {chr(byte): bytes([byte]) for byte in _VISIBLE} | {
+    chr(256 + n): bytes([byte]) for n, byte in enumerate(_HIDDEN)
+}
+
+
+class BytePairs:
+    def __init__(self, file: GgufFile, tokens: list[str]) -> None:
+        pre = file.text("tokenizer.ggml.pre", "qwen2" if file.architecture.startswith("qwen") else "gpt-2")
+        if pre not in PRE_TOKENIZERS:
+            raise file.error(
+                f"its pre-tokenizer is {pre!r}, and qvl knows {', '.join(PRE_TOKENIZERS)}; use another model"
+            )
+        description = {
+            "version": "1.0",
+            "added_tokens": [],
+            "normalizer": {"type": "NFC"} if pre == "qwen2" else None,  # as transformers does; llama.cpp does not
+            "pre_tokenizer": {"type": "Sequence", "pretokenizers": PRE_TOKENIZERS[pre]},
+            "model": {
+                "type": "BPE",
+                "vocab": dict(zip(tokens, range(len(tokens)), strict=True)),
+                "merges": file.texts("tokenizer.ggml.merges") if "tokenizer.ggml.merges" in file.metadata else [],
+                "ignore_merges": pre == "llama-bpe",
+            },
+        }
+        try:
+            built = tokenizers.Tokenizer.from_str(json.dumps(description, ensure_ascii=False))
+            self._encoder = built.compile() if hasattr(built, "compile") else built  # a step of its own from 1.0 on
+        except Exception as error:  # the library raises nothing narrower
+            raise file.damaged(f"its vocabulary is inconsistent ({error})") from None
+
+    def encode(self, text: str) -> list[int]:
+        return list(self._encoder.encode(text, add_special_tokens=False).ids)
+
+    def bytes_of(self, token: str) -> bytes:
+        return b"".join(BYTE_OF.get(character) or character.encode() for character in token)

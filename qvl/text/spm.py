@@ -1,0 +1,49 @@
+"""SentencePiece vocabularies, on the `sentencepiece` library."""
+
+import re
+import struct
+
+import numpy as np
+
+from qvl.files.gguf import GgufFile
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+def _varint(number: int) -> bytes:
+    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + _varint(number >> 7)
+
+
+def _field(number: int, value: int | float | bytes) -> bytes:
+    """One field of a protocol buffer. The library takes its model in no other form."""
+    if isinstance(value, bytes):
+        return _varint(number << 3 | 2) + _varint(len(value)) + value
+    if isinstance(value, float):
+        return _varint(number << 3 | 5) + struct.pack("<f", value)
+    return _varint(number << 3) + _varint(value)
+
+
+class SentencePieces:
+    def __init__(self, file: GgufFile, tokens: list[str], types: np.ndarray) -> None:
+        import sentencepiece
+
+        prefixes_space = file.integer("tokenizer.ggml.add_space_prefix", 1, least=0)
+        try:
+            # Field numbers are those of sentencepiece_model.proto, whose piece types GGUF shares.
+            pieces = zip(tokens, file.array("tokenizer.ggml.scores").tolist(), types.tolist(), strict=True)
+            model = b"".join(
+                _field(1, _field(1, text.encode()) + _field(2, float(score)) + _field(3, kind))
+                for text, score, kind in pieces
+            )
+            model += _field(2, _field(3, 2) + _field(35, "<0x00>" in tokens))  # BPE; unknown characters become bytes
+            model += _field(3, _field(3, prefixes_space) + _field(4, False))  # runs of spaces are kept
+            self._encoder = sentencepiece.SentencePieceProcessor(model_proto=model)
+        except (RuntimeError, ValueError) as error:
+            raise file.damaged(f"its vocabulary is inconsistent ({error})") from None
+
+    def encode(self, text: str) -> list[int]:
+        return list(self._encoder.encode(text))
+
+    def bytes_of(self, token: str) -> bytes:
+        byte = _BYTE_TOKEN.fullmatch(token)
+        return bytes.fromhex(byte[1]) if byte else token.replace("▁", " ").encode()

@@ -1,0 +1,24 @@
+"""From tokens' bytes to pieces of text that hold whole characters and nothing of a stop string."""
+
+import codecs
+from collections.abc import Sequence
+
+
+class TextStream:
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops, self._held = stops, ""
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self.stopped = False
+
+    def add(self, data: bytes, last: bool = False) -> str:
+        """The text that is now sure to be part of the answer."""
+        if self.stopped:
+            return ""
+        text = self._held + self._decoder.decode(data, last)
+        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
+            self.stopped = True
+            return text[: min(found)]
+        starts = range(0 if last else len(text))
+        sure = next((at for at in starts if any(stop.startswith(text[at:]) for stop in self._stops)), len(text))
+        self._held = text[sure:]
+        return text[:sure]

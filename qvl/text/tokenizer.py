@@ -1,0 +1,92 @@
+"""A tokenizer from a GGUF's metadata. Added tokens are found here; the text between them goes to BPE or SentencePiece."""
+
+import re
+from collections.abc import Iterable
+from enum import IntEnum
+
+import numpy as np
+
+from qvl.errors import QvlError
+from qvl.files.gguf import GgufFile
+from qvl.text.bpe import BytePairs
+from qvl.text.spm import SentencePieces
+
+
+class TokenType(IntEnum):
+    NORMAL = 1
+    UNKNOWN = 2
+    CONTROL = 3
+    USER_DEFINED = 4
+    UNUSED = 5
+    BYTE = 6
+
+
+# Files name one end token at most; the others are known by their text.
+_END_TEXTS = (
+    *("<|im_end|>", "<|endoftext|>", "<|fim_pad|>", "<|repo_name|>", "<|file_sep|>"),
+    *("<end_of_utterance>", "<|eot_id|>", "<|end_of_text|>"),
+)
+
+
+def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    """The longest wins. As a group, so that `split` keeps the matches."""
+    return re.compile(
+        "(" + ("|".join(map(re.escape, sorted(filter(None, texts), key=len, reverse=True))) or "(?!)") + ")"
+    )
+
+
+class Tokenizer:
+    def __init__(self, file: GgufFile) -> None:
+        self.tokens = file.texts("tokenizer.ggml.tokens")
+        self._types = file.array("tokenizer.ggml.token_type")
+        if len(self._types) != len(self.tokens):
+            raise file.damaged("its vocabulary and its token types differ in length")
+        kind = file.text("tokenizer.ggml.model")
+        if kind not in ("gpt2", "llama"):
+            raise file.error(
+                f"its tokenizer is {kind!r}, and qvl reads 'gpt2' (BPE) and 'llama' (SPM); use another model"
+            )
+        self._model = BytePairs(file, self.tokens) if kind == "gpt2" else SentencePieces(file, self.tokens, self._types)
+
+        def of_type(*types: TokenType) -> dict[str, int]:
+            return {self.tokens[token]: token for token in np.flatnonzero(np.isin(self._types, types)).tolist()}
+
+        controls, words = of_type(TokenType.CONTROL, TokenType.UNKNOWN), of_type(TokenType.USER_DEFINED)
+        self.added = words | controls
+        self.control_pattern, self._word_pattern = _any_of(controls), _any_of(words)
+
+        def named(role: str) -> int | None:
+            token = file.metadata.get(f"tokenizer.ggml.{role}_token_id")
+            return token if isinstance(token, int) and 0 <= token < len(self.tokens) else None
+
+        self.bos, self.eos = named("bos"), named("eos")
+        self.adds_bos = bool(file.integer("tokenizer.ggml.add_bos_token", kind == "llama", least=0))
+        ends = {self.eos, named("eot"), named("eom"), *(self.added.get(text) for text in _END_TEXTS)}
+        self.end_tokens = frozenset(token for token in ends if token is not None)
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def encode(self, text: str) -> list[int]:
+        """Plain text: what looks like a control token stays text."""
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            around = ascii(text[max(0, error.start - 10) : error.start + 10])
+            raise QvlError(f"the text is not valid Unicode near {around}; give it as UTF-8") from None
+        tokens: list[int] = []
+        for position, piece in enumerate(self._word_pattern.split(text)):
+            if piece:
+                tokens += [self.added[piece]] if position % 2 else self._model.encode(piece)
+        return tokens
+
+    def piece(self, token: int, show_special: bool = False) -> bytes:
+        """A token's bytes, which may be part of a character."""
+        match self._types[token]:
+            case TokenType.UNUSED:
+                return b""
+            case TokenType.CONTROL | TokenType.UNKNOWN:
+                return self.tokens[token].encode() if show_special else b""
+            case TokenType.USER_DEFINED:
+                return self.tokens[token].encode()
+        return self._model.bytes_of(self.tokens[token])
