@@ -55,6 +55,8 @@ def matmul(
     if width != matrix.width or rows.shape != (tokens, matrix.height):
         raise ValueError(f"cannot multiply {shared.x.shape} by {(matrix.width, matrix.height)} into {rows.shape}")
 
+    if not tokens:
+        return rows
     path = _path(matrix, tokens, exact or program.compute.exact)
     if path not in shared.packed:
         shared.packed[path] = path.pack(program, shared.x, matrix)

@@ -1,0 +1,55 @@
+import pytest
+
+import qvl
+from qvl.cli import main
+from tests.support.checkpoints import converted, picture, write_qwen
+from tests.support.command import Outcome
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.parent.name == "peers":
+            item.add_marker(pytest.mark.peers)
+
+
+@pytest.fixture(scope="session")
+def qwen25(tmp_path_factory):
+    return converted(write_qwen(tmp_path_factory.mktemp("qwen25") / "tiny", "qwen2_5_vl"))
+
+
+@pytest.fixture(scope="session")
+def qwen2(tmp_path_factory):
+    return converted(write_qwen(tmp_path_factory.mktemp("qwen2") / "tiny", "qwen2_vl", seed=1))
+
+
+@pytest.fixture(scope="session", params=["qwen25", "qwen2"])
+def family(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def model(qwen2):
+    """In exact mode, and untied: a tied random model only repeats its last token."""
+    return qvl.load(qwen2.model, qwen2.mmproj, precision="exact")
+
+
+@pytest.fixture
+def png(tmp_path):
+    picture(140, 84).save(tmp_path / "x.png")
+    return tmp_path / "x.png"
+
+
+@pytest.fixture
+def command(capsys):
+    """The command's `main`, in this process."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        try:
+            status = main([str(each) for each in arguments])
+        except SystemExit as stop:
+            status = stop.code
+        return Outcome(status, *capsys.readouterr())
+
+    return run

@@ -1,0 +1,63 @@
+"""transformers on a checkpoint: the truth."""
+
+import numpy as np
+
+
+class Transformers:
+    def __init__(self, folder):
+        import torch
+        import transformers
+
+        self.torch = torch
+        config = transformers.AutoConfig.from_pretrained(folder)
+        kind = (
+            transformers.AutoModelForImageTextToText
+            if hasattr(config, "vision_config")
+            else transformers.AutoModelForCausalLM
+        )
+        self.model = kind.from_pretrained(folder, dtype=torch.float32).eval()
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        self.folder = folder
+
+    def inputs(self, parts, pictures):
+        import transformers
+
+        messages = [{"role": "user", "content": parts}]
+        if self.model.config.model_type == "llama":
+            messages[0]["content"] = parts[0]["text"]
+            return self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+        if self.model.config.model_type == "idefics3":
+            processor = transformers.AutoProcessor.from_pretrained(self.folder)
+            return processor(
+                text=processor.apply_chat_template(messages, add_generation_prompt=True),
+                images=pictures,
+                return_tensors="pt",
+            )
+
+        # Qwen's processor class needs torchvision, for video. These are its steps for pictures.
+        inputs, text = {}, self.prompt(parts)
+        if pictures:
+            inputs = dict(
+                transformers.Qwen2VLImageProcessorPil.from_pretrained(self.folder)(pictures, return_tensors="pt")
+            )
+            pieces, counts = text.split("<|image_pad|>"), [*(inputs["image_grid_thw"].prod(1) // 4).tolist(), 0]
+            text = "".join(piece + "<|image_pad|>" * count for piece, count in zip(pieces, counts, strict=True))
+        inputs |= self.tokenizer(text, return_tensors="pt")
+        return inputs | {"mm_token_type_ids": (inputs["input_ids"] == self.model.config.image_token_id).int()}
+
+    def prompt(self, parts):
+        from tests.support.checkpoints import TEMPLATE
+
+        return self.tokenizer.apply_chat_template(
+            [{"role": "user", "content": parts}], chat_template=TEMPLATE, add_generation_prompt=True, tokenize=False
+        )
+
+    def logits(self, parts, pictures=()):
+        with self.torch.no_grad():
+            return np.asarray(self.model(**self.inputs(parts, pictures)).logits[0])
+
+    def greedy(self, parts, pictures, count, ends):
+        """Without the token that ends the answer."""
+        inputs = self.inputs(parts, pictures)
+        tokens = self.model.generate(**inputs, max_new_tokens=count, do_sample=False, eos_token_id=list(ends))
+        return [token for token in tokens[0, inputs["input_ids"].shape[1] :].tolist() if token not in ends]

@@ -1,0 +1,133 @@
+"""`-hf`, against a stand-in for the hub on the loopback interface."""
+
+import hashlib
+import json
+import re
+import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
+
+import pytest
+
+from qvl.errors import QvlError
+from qvl.files.choice import choose_model, choose_projector
+from qvl_kernels import cache_folder
+from tests.support.command import run_qvl
+from tests.support.files import rewritten
+
+QUESTION = ["-p", "Hi", "-n", 8, "--temp", 0]
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, headers, status = self.server, {"X-Repo-Commit": self.server.revision}, 200
+        file = re.fullmatch(r"/owner/repo/resolve/\w+/(.*)", self.path)
+        if self.path.partition("?")[0] == "/api/models/owner/repo":
+            body = json.dumps(
+                {"id": "owner/repo", "sha": hub.revision, "siblings": [{"rfilename": name} for name in hub.files]}
+            ).encode()
+        elif file and file[1] in hub.files:
+            body = hub.files[file[1]].read_bytes()
+            headers["ETag"] = f'"{hashlib.sha256(body).hexdigest()}"'
+            if wanted := re.fullmatch(r"bytes=0-(\d+)", self.headers.get("Range", "")):
+                body, status = body[: int(wanted[1]) + 1], 206
+            elif self.command == "GET":
+                hub.downloads.append(file[1])
+        else:
+            body, status, headers = b"", 404, {"X-Error-Code": "RepoNotFound"}
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": str(len(body))}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    do_HEAD = do_GET
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path):
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
+    server.files, server.downloads, server.revision = {}, [], "a" * 40
+    environment = {
+        "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+        "HF_HOME": tmp_path / "hf",
+        "HF_HUB_CACHE": tmp_path / "hf" / "hub",
+        "HF_HUB_OFFLINE": 0,
+    }
+    server.run = lambda *arguments, **more: run_qvl(*arguments, **(environment | more))
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def test_a_gguf_repository_online_and_offline(hub, command, qwen2, qwen25, png, tmp_path):
+    rewritten(qwen2.model, tmp_path / "tiny-Q4_K_M.gguf", split_max_tensors=20)
+    parts = {path.name: path for path in sorted(tmp_path.glob("tiny-*"))}
+    hub.files = parts | {"tiny-Q8_0.gguf": qwen25.model, "tiny-vision-f16.gguf": qwen2.mmproj}
+    flags, want = ["-hf", "owner/repo", "--image", png, *QUESTION], command(*qwen2.flags, "--image", png, *QUESTION).out
+    status, out, err = hub.run(*flags)
+    assert (status, out) == (0, want), err
+    assert "tiny-Q4_K_M-00001-of-00002.gguf with tiny-vision-f16.gguf" in err
+    assert hub.downloads == [*parts, "tiny-vision-f16.gguf"]
+    assert "was not found" in hub.run("-hf", "owner/absent", *QUESTION).err
+
+    assert hub.run(*flags, "--offline").out == want
+    assert "cached copy of owner/repo has no Q8_0" in hub.run("-hf", "owner/repo:Q8_0", *QUESTION, "--offline").err
+    hub.shutdown()
+    hub.server_close()
+    assert hub.run(*flags).out == want
+
+
+def test_a_safetensors_repository_is_converted_once(hub, command, qwen2, png, tmp_path):
+    hub.files = {path.name: path for path in qwen2.folder.iterdir() if path.is_file()}
+    want, cache = command(*qwen2.flags, "--image", png, *QUESTION).out, tmp_path / "cache"
+    shutil.copytree(cache_folder() / "kernels", cache / "kernels")
+
+    def conversions(*flags):
+        status, out, err = hub.run("-hf", "owner/repo", "--image", png, *QUESTION, *flags, QVL_CACHE=cache)
+        assert (status, out) == (0, want), err
+        return err.count("converting")
+
+    with ThreadPoolExecutor(2) as pool:
+        assert sum(pool.map(lambda _: conversions(), range(2))) == 1
+    assert conversions("--offline") == 0
+    with next(cache.rglob("mmproj-*.gguf")).open("r+b") as file:
+        file.seek(-5000, 2)
+        file.write(b"damage")
+    assert conversions("--offline") == 1
+    hub.revision = "b" * 40
+    assert conversions() == 1
+
+
+@pytest.mark.parametrize(
+    ("models", "projectors", "quant", "want"),
+    [
+        ("m-f16 m-Q4_K_M m-Q8_0", "mmproj-m-f16 mmproj-m-Q8_0", None, "m-Q4_K_M mmproj-m-Q8_0"),
+        ("m-BF16 m-F16", "mmproj-F16 mmproj-F32 mmproj-Q8_0", "f16", "m-F16 mmproj-F16"),
+        ("m-Q4_K_M m-Q4_K", "mmproj", "q4_k", "m-Q4_K mmproj"),
+        ("z-f16", "a-f16", None, "z-f16 a-f16"),
+        ("m-vision-Q8_0", "m-eyes-f16", None, "m-vision-Q8_0 m-eyes-f16"),
+        (
+            "Q8_0/m-00001-of-00002 Q8_0/m-00002-of-00002",
+            "mmproj-Q8_0 Q8_0/mmproj-f32 F16/mmproj-Q8_0",
+            None,
+            "Q8_0/m-00001-of-00002 Q8_0/mmproj-f32",
+        ),
+    ],
+)
+def test_which_pair_is_chosen(models, projectors, quant, want):
+    kinds = {
+        f"{name}.gguf": kind for names, kind in ((models, "qwen2vl"), (projectors, "clip")) for name in names.split()
+    }
+    repository = SimpleNamespace(name="owner/repo", files=sorted(kinds), architecture=kinds.get, offline=False)
+    model = choose_model(repository, quant)
+    assert f"{model} {choose_projector(repository, model)}".replace(".gguf", "") == want
+    with pytest.raises(QvlError, match="no Q2_K"):
+        choose_model(repository, "Q2_K")

@@ -1,0 +1,119 @@
+"""llama.cpp through `llama-cpp-python`'s C bindings: the peer that tests compare answers with, and `bench/` speed."""
+
+import ctypes
+from collections.abc import Sequence
+from pathlib import Path
+
+import llama_cpp as lc
+import numpy as np
+from llama_cpp import mtmd_cpp as mtmd
+from PIL import Image
+
+_SILENCE = lc.llama_log_callback(lambda level, text, data: None)
+
+
+def _check(status: int) -> None:
+    if status:
+        raise RuntimeError(f"llama.cpp returned {status}")
+
+
+class LlamaCpp:
+    def __init__(
+        self,
+        model: Path,
+        mmproj: Path | None = None,
+        threads: int = 2,
+        context: int = 2048,
+        flash: bool = True,
+        repack: bool = True,
+        batch: int = 512,
+    ) -> None:
+        lc.llama_log_set(_SILENCE, None)
+        mtmd.mtmd_helper_log_set(_SILENCE, None)
+        lc.llama_backend_init()
+        attention = lc.LLAMA_FLASH_ATTN_TYPE_ENABLED if flash else lc.LLAMA_FLASH_ATTN_TYPE_DISABLED
+        options = lc.llama_model_default_params()
+        options.use_extra_bufts = repack
+        self._model = lc.llama_model_load_from_file(str(model).encode(), options)
+        _check(not self._model)
+        options = lc.llama_context_default_params()
+        options.n_ctx, options.n_batch, options.n_ubatch, options.flash_attn_type = context, context, batch, attention
+        options.n_threads = options.n_threads_batch = threads
+        self._context = lc.llama_init_from_model(self._model, options)
+        self._projector, self._batch = None, batch
+        if mmproj:
+            options = mtmd.mtmd_context_params_default()
+            options.use_gpu, options.n_threads, options.flash_attn_type, options.warmup = (
+                False,
+                threads,
+                attention,
+                False,
+            )
+            self._projector = mtmd.mtmd_init_from_file(str(mmproj).encode(), self._model, options)
+            _check(not self._projector)
+        self.vocabulary = lc.llama_vocab_n_tokens(lc.llama_model_get_vocab(self._model))
+        self.position = 0
+
+    def __enter__(self) -> "LlamaCpp":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._projector:
+            mtmd.mtmd_free(self._projector)
+        lc.llama_free(self._context)
+        lc.llama_model_free(self._model)
+
+    def roll_back(self, position: int) -> None:
+        lc.llama_memory_seq_rm(lc.llama_get_memory(self._context), 0, position, -1)
+        self.position = position
+
+    def _logits(self, row: int) -> np.ndarray:
+        return np.ctypeslib.as_array(lc.llama_get_logits_ith(self._context, row), (self.vocabulary,)).copy()
+
+    def feed(self, tokens: Sequence[int], wanted: int = 1) -> np.ndarray:
+        """The logits after each of the last `wanted` tokens."""
+        batch = lc.llama_batch_init(len(tokens), 0, 1)
+        batch.n_tokens = len(tokens)
+        for at, token in enumerate(tokens):
+            batch.token[at], batch.pos[at], batch.logits[at] = token, self.position + at, at >= len(tokens) - wanted
+            batch.n_seq_id[at], batch.seq_id[at][0] = 1, 0
+        _check(lc.llama_decode(self._context, batch))
+        lc.llama_batch_free(batch)
+        self.position += len(tokens)
+        return np.stack([self._logits(row) for row in range(len(tokens) - wanted, len(tokens))])
+
+    def _chunks(self, text: str, pictures: Sequence[Image.Image]) -> int:
+        bitmaps = (mtmd.mtmd_bitmap_p_ctypes * len(pictures))()
+        for at, picture in enumerate(pictures):
+            pixels = picture.convert("RGB").tobytes()
+            bitmaps[at] = mtmd.mtmd_bitmap_init(*picture.size, (ctypes.c_uint8 * len(pixels)).from_buffer_copy(pixels))
+        encoded, chunks = text.encode(), mtmd.mtmd_input_chunks_init()
+        prompt = mtmd.mtmd_input_text(encoded, len(encoded), False, True)
+        _check(mtmd.mtmd_tokenize(self._projector, chunks, ctypes.byref(prompt), bitmaps, len(pictures)))
+        for bitmap in bitmaps:
+            mtmd.mtmd_bitmap_free(bitmap)
+        return chunks
+
+    def read(self, text: str, pictures: Sequence[Image.Image]) -> np.ndarray:
+        """Start anew with a templated prompt that has `<__media__>` for each picture. Returns the next token's logits."""
+        self.roll_back(0)
+        chunks, position = self._chunks(text, pictures), ctypes.c_int()
+        _check(
+            mtmd.mtmd_helper_eval_chunks(
+                self._projector, self._context, chunks, 0, 0, self._batch, True, ctypes.byref(position)
+            )
+        )
+        mtmd.mtmd_input_chunks_free(chunks)
+        self.position = position.value
+        return self._logits(-1)
+
+    def encode(self, picture: Image.Image) -> int:
+        """Run the vision tower alone. Returns the picture's tokens."""
+        chunks = self._chunks("<__media__>", [picture])
+        parts = [mtmd.mtmd_input_chunks_get(chunks, at) for at in range(mtmd.mtmd_input_chunks_size(chunks))]
+        views = [part for part in parts if mtmd.mtmd_input_chunk_get_type(part) == mtmd.MTMD_INPUT_CHUNK_TYPE_IMAGE]
+        for view in views:
+            _check(mtmd.mtmd_encode_chunk(self._projector, view))
+        tokens = sum(mtmd.mtmd_input_chunk_get_n_tokens(view) for view in views)
+        mtmd.mtmd_input_chunks_free(chunks)
+        return tokens
