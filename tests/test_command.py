@@ -155,7 +155,8 @@ class Session:
         seen, deadline, source = b"", time.monotonic() + 120, getattr(self.process, stream)
         while text.encode() not in seen:
             assert select.select([source], [], [], max(0, deadline - time.monotonic()))[0], seen
-            assert (more := os.read(source.fileno(), 65536)), seen
+            more = os.read(source.fileno(), 65536)
+            assert more, seen
             seen += more
         return seen.decode()
 

@@ -1,6 +1,7 @@
 """llama.cpp through `llama-cpp-python`'s C bindings: the peer that tests compare answers with, and `bench/` speed."""
 
 import ctypes
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -52,7 +53,7 @@ class LlamaCpp:
             self._projector = mtmd.mtmd_init_from_file(str(mmproj).encode(), self._model, options)
             _check(not self._projector)
         self.vocabulary = lc.llama_vocab_n_tokens(lc.llama_model_get_vocab(self._model))
-        self.position = 0
+        self.position, self.encode_seconds = 0, 0.0
 
     def __enter__(self) -> "LlamaCpp":
         return self
@@ -95,25 +96,27 @@ class LlamaCpp:
         return chunks
 
     def read(self, text: str, pictures: Sequence[Image.Image]) -> np.ndarray:
-        """Start anew with a templated prompt that has `<__media__>` for each picture. Returns the next token's logits."""
+        """Start anew with a templated prompt that has `<__media__>` for each picture, and return the next logits."""
         self.roll_back(0)
-        chunks, position = self._chunks(text, pictures), ctypes.c_int()
-        _check(
-            mtmd.mtmd_helper_eval_chunks(
-                self._projector, self._context, chunks, 0, 0, self._batch, True, ctypes.byref(position)
+        chunks, position, self.encode_seconds = self._chunks(text, pictures), ctypes.c_int(), 0.0
+        for at in range(mtmd.mtmd_input_chunks_size(chunks)):
+            chunk = mtmd.mtmd_input_chunks_get(chunks, at)
+            subject, place = (self._projector, self._context, chunk), (position.value, 0, self._batch)
+            if mtmd.mtmd_input_chunk_get_type(chunk) != mtmd.MTMD_INPUT_CHUNK_TYPE_IMAGE:
+                _check(mtmd.mtmd_helper_eval_chunk_single(*subject, *place, True, ctypes.byref(position)))
+                continue
+            began = time.perf_counter()
+            _check(mtmd.mtmd_encode_chunk(self._projector, chunk))
+            self.encode_seconds += time.perf_counter() - began
+            embeddings, no_callback = (
+                mtmd.mtmd_get_output_embd(self._projector),
+                mtmd.mtmd_helper_post_decode_callback(),
             )
-        )
+            _check(
+                mtmd.mtmd_helper_decode_image_chunk(
+                    *subject, embeddings, *place, ctypes.byref(position), no_callback, None
+                )
+            )
         mtmd.mtmd_input_chunks_free(chunks)
         self.position = position.value
         return self._logits(-1)
-
-    def encode(self, picture: Image.Image) -> int:
-        """Run the vision tower alone. Returns the picture's tokens."""
-        chunks = self._chunks("<__media__>", [picture])
-        parts = [mtmd.mtmd_input_chunks_get(chunks, at) for at in range(mtmd.mtmd_input_chunks_size(chunks))]
-        views = [part for part in parts if mtmd.mtmd_input_chunk_get_type(part) == mtmd.MTMD_INPUT_CHUNK_TYPE_IMAGE]
-        for view in views:
-            _check(mtmd.mtmd_encode_chunk(self._projector, view))
-        tokens = sum(mtmd.mtmd_input_chunk_get_n_tokens(view) for view in views)
-        mtmd.mtmd_input_chunks_free(chunks)
-        return tokens

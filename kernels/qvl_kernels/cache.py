@@ -81,6 +81,6 @@ def compile_function(name: str, function: Callable[..., Any], signature: Any) ->
     """A C-callable function: `.address` is its code, and `.ctypes` calls it without the GIL."""
     options = {"error_model": "numpy", "_nrt": False}  # no exceptions and no allocation, so no runtime to link
     compiled = ccallback.CFunc(function, (signature.args, signature.return_type), locals={}, options=options)
-    compiled._cache = _Entry(name)
+    compiled._cache = _Entry(name)  # type: ignore[attr-defined]
     compiled.compile()
     return compiled

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from qvl_kernels.isa import ISA, LANES
-from qvl_kernels.vector import F32, I16, I32, I8, Pointer, Value, fma, join, vector
+from qvl_kernels.vector import F32, I8, I16, I32, Pointer, Value, fma, join, vector
 
 SPAN = 256
 GROUP = 16

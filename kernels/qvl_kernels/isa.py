@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from llvmlite import binding, ir
 from numba.core import config
 
-from qvl_kernels.vector import F16, F32, I16, I32, I8, Value, call, constant, minimum, select
+from qvl_kernels.vector import F16, F32, I8, I16, I32, Value, call, constant, minimum, select
 
 
 @dataclass(frozen=True)

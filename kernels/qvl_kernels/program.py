@@ -5,11 +5,13 @@ Running one again, with new values in its input arrays, costs no Python for each
 """
 
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,7 +27,33 @@ class Compute:
 
     threads: int = 1
     exact: bool = False
-    profile: Counter[str] | None = None  # if given, gains the seconds that each kernel takes
+
+
+@dataclass
+class Profile:
+    seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))  # by kernel
+    operations: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))  # "int8" and "float"
+
+
+_profile: ContextVar[Profile | None] = ContextVar("profile", default=None)
+
+
+@contextmanager
+def profiling() -> Iterator[Profile]:
+    """Within this, programs run one job at a time, and each is timed."""
+    token = _profile.set(profile := Profile())
+    try:
+        yield profile
+    finally:
+        _profile.reset(token)
+
+
+class _Job(NamedTuple):
+    kernel: Variant
+    first_word: int
+    pieces: range
+    cost: float
+    arithmetic: str
 
 
 class _Loan:
@@ -50,7 +78,7 @@ def round_up(number: int, multiple: int) -> int:
 class Program:
     def __init__(self, compute: Compute) -> None:
         self.compute = compute
-        self._jobs: list[tuple[Variant, int, int, int, float]] = []  # kernel, first word, first piece, end piece, cost
+        self._jobs: list[_Job] = []
         self._words: list[int] = []
         self._kept: list[object] = []  # all memory that the words point into
         self._free: list[np.ndarray] = []
@@ -77,7 +105,7 @@ class Program:
         """Keep alive something whose memory the kernels reach through a table."""
         self._kept.append(owner)
 
-    def add(self, kernel: Variant, pieces: int, *arguments: Any, cost: float = 0) -> None:
+    def add(self, kernel: Variant, pieces: int, *arguments: Any, cost: float = 0, arithmetic: str = "float") -> None:
         """Call `kernel` for each piece, in any order and on any thread. `cost` is their operations, roughly."""
         arrays: list[np.ndarray] = []
         start = len(self._words)
@@ -85,7 +113,8 @@ class Program:
         self._kept += [array for array in arrays if not _is_lent(array)]
         parts = max(1, min(int(cost / self._step_cost), pieces // (8 * self.compute.threads)))
         for part in range(parts if pieces else 0):
-            self._jobs.append((kernel, start, pieces * part // parts, pieces * (part + 1) // parts, cost / parts))
+            share = range(pieces * part // parts, pieces * (part + 1) // parts)
+            self._jobs.append(_Job(kernel, start, share, cost / parts, arithmetic))
 
     @property
     def _step_cost(self) -> float:
@@ -96,13 +125,14 @@ class Program:
         words = np.array(self._words, np.int64)
         self._kept.append(words)
         base = words.ctypes.data
-        return np.array(
-            [(kernel.address, base + 8 * at, first, end) for kernel, at, first, end, _ in self._jobs], np.int64
-        )
+        rows = [
+            (job.kernel.address, base + 8 * job.first_word, job.pieces.start, job.pieces.stop) for job in self._jobs
+        ]
+        return np.array(rows, np.int64)
 
     @cached_property
     def _steps(self) -> list[np.ndarray]:
-        spent = np.cumsum([cost for *_, cost in self._jobs]) // self._step_cost
+        spent = np.cumsum([job.cost for job in self._jobs]) // self._step_cost
         return np.split(self._table, np.flatnonzero(np.diff(spent)) + 1)
 
     def compile(self) -> None:
@@ -112,13 +142,15 @@ class Program:
 
     def steps(self) -> Iterator[float]:
         """Run, pausing often to yield the share that is done. Between steps a caller may stop, or do other work."""
-        pool, profile = shared_pool(self.compute.threads), self.compute.profile
+        pool, profile = shared_pool(self.compute.threads), _profile.get()
         steps = self._steps if profile is None else list(self._table[:, None])
         for number, jobs in enumerate(steps):
             start = time.perf_counter()
             pool.run(jobs)
             if profile is not None:
-                profile[self._jobs[number][0].name] += time.perf_counter() - start  # type: ignore[assignment]
+                job = self._jobs[number]
+                profile.seconds[job.kernel.name] += time.perf_counter() - start
+                profile.operations[job.arithmetic] += job.cost
             yield (number + 1) / len(steps)
 
     def run(self) -> None:

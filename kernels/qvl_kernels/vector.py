@@ -122,16 +122,16 @@ class Value:
     def __abs__(self) -> "Value":
         return (self.view(I32) & 0x7FFFFFFF).view(F32) if self.element == F32 else select(self < 0, -self, self)
 
-    def __lt__(self, other: Operand) -> "Value":
+    def __lt__(self, other: "Value | float") -> "Value":
         return self._compare("<", other)
 
-    def __le__(self, other: Operand) -> "Value":
+    def __le__(self, other: "Value | float") -> "Value":
         return self._compare("<=", other)
 
-    def __gt__(self, other: Operand) -> "Value":
+    def __gt__(self, other: "Value | float") -> "Value":
         return self._compare(">", other)
 
-    def __ge__(self, other: Operand) -> "Value":
+    def __ge__(self, other: "Value | float") -> "Value":
         return self._compare(">=", other)
 
     def equals(self, other: Operand) -> "Value":
@@ -202,12 +202,12 @@ def select(condition: Value, chosen: Value, otherwise: Operand) -> Value:
     return Value(builder().select(condition.llvm, chosen.llvm, chosen.like(otherwise).llvm))
 
 
-def maximum(first: Value, second: Operand) -> Value:
+def maximum(first: Value, second: Value | float) -> Value:
     """A NaN in `first` is kept."""
     return select(first < second, first.like(second), first)
 
 
-def minimum(first: Value, second: Operand) -> Value:
+def minimum(first: Value, second: Value | float) -> Value:
     """A NaN in `first` is kept."""
     return select(first > second, first.like(second), first)
 

@@ -11,6 +11,8 @@ from qvl.errors import QvlError
 
 SUBCOMMANDS = {
     "convert": "turn a safetensors model into GGUF files",
+    "bench": "time each stage on your own files, against this machine's limits",
+    "warmup": "compile a model's kernels ahead of time",
 }
 
 

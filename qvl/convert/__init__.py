@@ -6,11 +6,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import gguf
+
 from qvl.convert.checkpoint import Checkpoint, read_json, refuse_quantized
 from qvl.convert.language import language_plan
 from qvl.convert.names import split_towers
 from qvl.convert.projectors import idefics3_plan, qwen_plan
-from qvl.convert.writer import Plan, Type, write_plan
+from qvl.convert.writer import Plan, write_plan
 from qvl.engine.pairing import FAMILY_KEY
 from qvl.errors import QvlError
 from qvl.files.hub import Repository
@@ -81,7 +83,8 @@ def convert(folder: Path, name: str, outdir: Path, outtype: str) -> list[Path]:
             plans[f"mmproj-{title}"] = recipe.projector_plan(checkpoint, vision)
     except KeyError as error:
         raise checkpoint.error(f"its config or its tensors lack {error}; download it again") from None
-    kind = Type[checkpoint.tensors[text["layers.0.mlp.up_proj.weight"]].dtype if outtype == "auto" else outtype.upper()]
+    stored = checkpoint.tensors[text["layers.0.mlp.up_proj.weight"]].dtype
+    kind = gguf.GGMLQuantizationType[stored if outtype == "auto" else outtype.upper()]
 
     paths = [outdir / f"{stem}-{kind.name}.gguf" for stem in plans]
     try:

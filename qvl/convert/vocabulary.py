@@ -37,9 +37,9 @@ def vocabulary_metadata(checkpoint: Checkpoint, size: int) -> dict[str, Any]:
     ids = {text: token for token, (text, _) in vocabulary.items()}
     names = checkpoint.json("special_tokens_map.json") | settings
     for role, key in {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}.items():
-        text = names.get(f"{role}_token")
+        stated: Any = names.get(f"{role}_token")
         found = ids.get(
-            text["content"] if isinstance(text, dict) else text, checkpoint.text_config.get(f"{role}_token_id")
+            stated["content"] if isinstance(stated, dict) else stated, checkpoint.text_config.get(f"{role}_token_id")
         )
         if isinstance(found, int) and 0 <= found < size:
             metadata[f"{key}_token_id"] = found

@@ -11,7 +11,7 @@ from qvl.models.cache import KvCache
 from qvl.models.layers import Attention, Block, FeedForward, Norm, Surroundings
 from qvl.models.rope import Rope
 from qvl.models.weights import Weights
-from qvl_kernels import Activation, Compute, Heads, Program, Rotation, Sequences, gather, look_up, matmul
+from qvl_kernels import Activation, Compute, Heads, Matrix, Program, Rotation, Sequences, gather, look_up, matmul
 
 
 @dataclass(frozen=True)
@@ -128,6 +128,12 @@ class Decoder:
 
     def new_cache(self) -> KvCache:
         return KvCache(len(self.blocks) * self.heads.block_bytes)
+
+    @property
+    def bytes_per_token(self) -> int:
+        """The weights that one step of decoding reads."""
+        parts = [part for block in self.blocks for half in block for part in vars(half).values()]
+        return sum(part.blocks.nbytes for part in (*parts, self.output) if isinstance(part, Matrix))
 
     def working_bytes(self, tokens: int) -> int:
         """The scratch of one forward call, generously."""

@@ -43,7 +43,7 @@ class BytePairs:
             raise file.error(
                 f"its pre-tokenizer is {pre!r}, and qvl knows {', '.join(PRE_TOKENIZERS)}; use another model"
             )
-        description = {
+        description: dict[str, Any] = {
             "version": "1.0",
             "added_tokens": [],
             "normalizer": {"type": "NFC"} if pre == "qwen2" else None,  # as transformers does; llama.cpp does not

@@ -110,7 +110,7 @@ def attend(
     # Too few pieces for the threads, as in decoding: split the keys as well.
     splits = 1 if program.compute.exact else ceil_div(program.compute.threads, pieces)
     partials = program.rows(tokens * heads.count * splits if splits > 1 else 1, 2 + heads.size)
-    cost = 4.0 * q.shape[1] * int(sequences.table[:, 1] @ sequences.table[:, 3])
+    cost = (2.0 if sequences.causal else 4.0) * q.shape[1] * sum(length**2 for length in sequences.lengths)  # at least
     arguments = (q, runs, heads.count // heads.kv_count, sequences.causal, splits, partials)
     program.add(attention(layout=heads.layout), pieces * splits, *arguments, cost=cost)
     if splits > 1:

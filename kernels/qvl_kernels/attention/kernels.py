@@ -17,8 +17,8 @@ from qvl_kernels.lanes import reduce
 from qvl_kernels.program import ceil_div, round_up
 from qvl_kernels.vector import (
     F32,
-    I64,
     I8,
+    I64,
     Int,
     Ints,
     Pointer,
@@ -57,15 +57,15 @@ class Run(NamedTuple):
 
 class Runs(NamedTuple):
     table: Ints  # [runs][the five fields of Run]
-    count: Int
+    length: Int
     layer_offset: Int  # of this layer's heads within a block
 
     def locate(self, number: Value) -> tuple[Run, Value]:
         """A piece's run and KV head. Pieces of one head are neighbours, so a thread finds its keys still cached."""
         first_token, tokens, first_slot, visible, blocks = (
-            self.table[number % self.count * 5 + field] for field in range(5)
+            self.table[number % self.length * 5 + field] for field in range(5)
         )
-        return Run(first_token, tokens, first_slot, visible, Pointer.at(blocks, I64)), number // self.count
+        return Run(first_token, tokens, first_slot, visible, Pointer.at(blocks, I64)), number // self.length
 
     def head_region(self, run: Run, slot: Value, kv_head: Value, layout: HeadLayout) -> Pointer:
         return Pointer.at(run.blocks[slot // BLOCK] + self.layer_offset + kv_head * layout.bytes, I8)

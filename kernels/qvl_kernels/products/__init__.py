@@ -4,12 +4,12 @@ import numpy as np
 
 from qvl_kernels.formats import QuantFormat
 from qvl_kernels.functions import Activation
+from qvl_kernels.operands import Operands, fast_operands
 from qvl_kernels.products.direct import DirectPath
 from qvl_kernels.products.matrix import Matrix
 from qvl_kernels.products.output import Join
 from qvl_kernels.products.panels import ByteForm, FloatForm
 from qvl_kernels.products.tiled import TiledPath
-from qvl_kernels.operands import Operands, fast_operands
 from qvl_kernels.program import Program
 
 DIRECT_TOKENS = 24  # beyond this, unpacking a panel pays for itself

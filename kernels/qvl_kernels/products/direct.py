@@ -19,8 +19,8 @@ from qvl_kernels.products.output import Output
 from qvl_kernels.program import Program, ceil_div
 from qvl_kernels.vector import (
     F32,
-    Floats,
     I32,
+    Floats,
     Int,
     Pointer,
     Rows,

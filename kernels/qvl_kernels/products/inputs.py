@@ -9,7 +9,7 @@ from qvl_kernels.functions import round_to_int
 from qvl_kernels.isa import ISA, LANES
 from qvl_kernels.kernel import Piece
 from qvl_kernels.lanes import reduce_each, reduce_groups
-from qvl_kernels.vector import F32, I32, I8, Pointer, Value, Variable, constant, loop, maximum, minimum, when
+from qvl_kernels.vector import F32, I8, I32, Pointer, Value, Variable, constant, loop, maximum, minimum, when
 
 
 def input_span(piece: Piece, row: Pointer, start: Value, first: Value, end: Value) -> Pointer:

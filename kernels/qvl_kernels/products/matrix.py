@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from qvl_kernels.formats import FORMATS, SPAN, Format
+from qvl_kernels.isa import LANES
 from qvl_kernels.kernel import Piece, kernel
 from qvl_kernels.program import Program, round_up
-from qvl_kernels.vector import Bytes, F32, Index, Int, Ints, Pointer, Rows, Value, loop, minimum, vectors
-from qvl_kernels.isa import LANES
+from qvl_kernels.vector import F32, Bytes, Index, Int, Ints, Pointer, Rows, Value, loop, minimum, vectors
 
 
 class Matrix:

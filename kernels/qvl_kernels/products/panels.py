@@ -13,14 +13,15 @@ from qvl_kernels.functions import round_to_int
 from qvl_kernels.isa import ISA, LANES
 from qvl_kernels.kernel import Piece
 from qvl_kernels.lanes import transpose
-from qvl_kernels.products.inputs import for_byte_dot, quantize, zero_for_byte_dot
 from qvl_kernels.operands import Operands
+from qvl_kernels.products.inputs import for_byte_dot, quantize, zero_for_byte_dot
 from qvl_kernels.vector import F32, I16, I32, Index, Pointer, Value, Variable, constant, fma, keep_order, loop, maximum
 
 INPUT_PREFETCH = 512  # words
 
 
 class Form:
+    arithmetic: str
     vectors: int  # the register tile is this many vectors of weight rows ...
     tokens: int  # ... by this many tokens
     slice_values: int
@@ -61,7 +62,7 @@ class FloatForm(Form):
     operands: Operands
 
     vectors, tokens = ISA.float_tile
-    steps, extra_words = 16, 0
+    arithmetic, steps, extra_words = "float", 16, 0
 
     def __str__(self) -> str:
         return str(self.operands)
@@ -120,7 +121,7 @@ class ByteForm(Form):
     has_minimums: bool
 
     vectors, tokens = ISA.byte_tile
-    extra_words = 2
+    arithmetic, extra_words = "int8", 2
 
     @staticmethod
     def of(format: QuantFormat) -> "ByteForm":

@@ -1,5 +1,6 @@
 """The product for many tokens, as in prefill and vision: a thread unpacks one panel of weights, and all tokens pass it."""
 
+import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,8 +16,8 @@ from qvl_kernels.products.panels import Form
 from qvl_kernels.program import Program, ceil_div
 from qvl_kernels.vector import (
     F32,
-    Floats,
     I8,
+    Floats,
     Int,
     Pointer,
     Rows,
@@ -28,7 +29,6 @@ from qvl_kernels.vector import (
     select,
     when,
 )
-import os
 
 PANEL_BYTES = (
     int(os.environ.get("PB", 256)) << 10
@@ -122,6 +122,7 @@ class TiledPath:
         runs = max(ceil_div(tiles, PIECE_TILES), min(tiles, ceil_div(program.compute.threads, panels)))
         piece_tiles = ceil_div(tiles, runs)
         pieces = panels * ceil_div(tiles, piece_tiles)
+        arguments = matrix.weights, packed, piece_tiles, output
         program.add(
-            tiled(format=matrix.format, form=self.form), pieces, matrix.weights, packed, piece_tiles, output, cost=cost
+            tiled(format=matrix.format, form=self.form), pieces, *arguments, cost=cost, arithmetic=self.form.arithmetic
         )

@@ -1,0 +1,93 @@
+"""qvl and llama.cpp behind the same few methods, each in a process of its own so that they can take turns."""
+
+import multiprocessing
+import resource
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+
+class Setting(NamedTuple):
+    """llama.cpp's switches that matter on a CPU."""
+
+    flash: bool
+    repack: bool
+
+    def __str__(self) -> str:
+        return f"flash attention {'on' if self.flash else 'off'}, repack {'on' if self.repack else 'off'}"
+
+
+class LlamaStages:
+    """As `qvl.evaluate.speed.Stages`."""
+
+    def __init__(self, model: Path, mmproj: Path | None, threads: int, context: int, setting: Setting) -> None:
+        from tools.llama_peer import LlamaCpp
+
+        self._peer = LlamaCpp(model, mmproj, threads, context, setting.flash, setting.repack)
+        self._random = np.random.default_rng(0)
+
+    def _feed(self, count: int) -> float:
+        tokens, began = self._random.integers(0, self._peer.vocabulary, count).tolist(), time.perf_counter()
+        self._peer.feed(tokens)
+        return time.perf_counter() - began
+
+    def first_token(self, picture: Image.Image) -> tuple[float, float]:
+        began = time.perf_counter()
+        self._peer.read("<|im_start|>user\n<__media__>What is the total?<|im_end|>\n<|im_start|>assistant\n", [picture])
+        return time.perf_counter() - began, self._peer.encode_seconds
+
+    def prefill(self, tokens: int) -> float:
+        self._peer.roll_back(0)
+        return self._feed(tokens)
+
+    def decode(self, steps: int) -> float:
+        length = self._peer.position
+        seconds = [self._feed(1) for _ in range(1 + steps)]
+        self._peer.roll_back(length)
+        return sum(seconds[1:]) / steps
+
+
+_stages: Any = None  # in an engine's process
+
+
+def _start(model: Path, mmproj: Path | None, threads: int, context: int, setting: Setting | None) -> None:
+    global _stages
+    if setting:
+        _stages = LlamaStages(model, mmproj, threads, context, setting)
+    else:
+        import qvl
+        from qvl.evaluate.speed import Stages
+
+        _stages = Stages(qvl.load(model, mmproj, threads=threads))
+    _stages.prefill(64)  # maps the weights
+
+
+def _call(method: str, *arguments: Any) -> Any:
+    if method == "peak_memory":
+        status = Path("/proc/self/status")  # Linux's ru_maxrss would include the parent's peak
+        if status.exists():
+            return int(status.read_text().partition("VmHWM:")[2].split()[0]) << 10
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    if method == "break_down":
+        from qvl.evaluate.speed import break_down
+
+        limits, stage, *rest = arguments
+        return break_down(lambda: getattr(_stages, stage)(*rest), limits)
+    return getattr(_stages, method)(*arguments)
+
+
+class Engine(ProcessPoolExecutor):
+    """qvl if `setting` is None."""
+
+    def __init__(self, model: Path, mmproj: Path | None, threads: int, context: int, setting: Setting | None) -> None:
+        super().__init__(1, multiprocessing.get_context("spawn"))
+        self.submit(_start, model, mmproj, threads, context, setting).result()
+
+    def __call__(self, method: str, *arguments: Any) -> Any:
+        time.sleep(0.2)  # the other engine's threads must have stopped spinning
+        return self.submit(_call, method, *arguments).result()

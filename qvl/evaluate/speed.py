@@ -1,0 +1,110 @@
+"""The stages of an answer, each timed by itself. Nothing cached is reused, and no token is repeated."""
+
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from qvl.engine.model import Model
+from qvl.engine.prompt import Prompt
+from qvl.engine.result import Timings
+from qvl.engine.runner import Conversation
+from qvl.models.decoder import Feed
+from qvl.models.positions import text_positions
+from qvl_kernels.limits import Limits
+from qvl_kernels.program import profiling
+
+QUESTION = "What is the total?"
+
+
+class Breakdown(NamedTuple):
+    seconds: float
+    by_kernel: dict[str, float]  # seconds
+    seconds_at_peak: float  # what its multiplications alone would take
+
+
+def noise(size: tuple[int, int]) -> Image.Image:
+    return Image.fromarray(np.random.default_rng().integers(0, 256, (size[1], size[0], 3), np.uint8))
+
+
+class Stages:
+    """Each method returns seconds. `decode` and `batch` go on from the last `prefill`, and leave it as it was."""
+
+    def __init__(self, model: Model) -> None:
+        self._model, self._runner, self._decoder = model, model._runner, model._runner.decoder
+        self._runner.compile(with_projector=True)
+        self._random = np.random.default_rng(0)
+        self._conversations: list[Conversation] = []
+        self.threads, self.sees = self._decoder.compute.threads, self._runner.projector is not None
+
+    def _tokens(self, count: int) -> np.ndarray:
+        return self._random.integers(0, self._decoder.vocabulary, count)
+
+    def first_token(self, picture: Image.Image) -> tuple[float, float]:
+        """From a picture and a question to the first token, and the encoding's part of that."""
+        self._runner.give_back(Conversation(self._decoder.new_cache()))
+        began = time.perf_counter()
+        result = self._model.generate(QUESTION, [picture], max_tokens=1)
+        return time.perf_counter() - began, result.timings.encode
+
+    def encode(self, picture: Image.Image) -> float:
+        timings = Timings()
+        for span in self._model._prompts.build("", [picture], raw=True, parse_special=False, room=0).spans:
+            self._runner.encode(span, timings)
+        return timings.encode
+
+    def prefill(self, tokens: int, sequences: int = 1) -> float:
+        """For one sequence."""
+        self._conversations, timings = [Conversation(self._decoder.new_cache()) for _ in range(sequences)], Timings()
+        for conversation in self._conversations:
+            self._runner.prefill(conversation, Prompt(self._tokens(tokens), text_positions(0, tokens), [], []), timings)
+        return timings.prefill / sequences
+
+    def decode(self, steps: int) -> float:
+        """For one step, through the runner."""
+        return self._time_steps(steps, lambda: self._runner.step(self._conversations[0], int(self._tokens(1)[0])))
+
+    def batch(self, steps: int, sequences: int, new_tokens: int) -> float:
+        """For one forward call that gives each sequence `new_tokens`, and wants all their logits."""
+        logits = np.empty((sequences * new_tokens, self._decoder.vocabulary), np.float32)
+
+        def forward() -> None:
+            caches = [conversation.cache for conversation in self._conversations[:sequences]]
+            rows = np.split(self._decoder.embed(self._tokens(len(logits))), sequences)
+            feeds = [
+                Feed(cache, each, text_positions(cache.length, new_tokens), new_tokens)
+                for cache, each in zip(caches, rows, strict=True)
+            ]
+            for _ in self._decoder.forward(feeds, logits):
+                pass
+
+        return self._time_steps(steps, forward)
+
+    def _time_steps(self, steps: int, step: Callable[[], object]) -> float:
+        length = self._conversations[0].cache.length
+        step()  # records the program
+        began = time.perf_counter()
+        for _ in range(steps):
+            step()
+        seconds = time.perf_counter() - began
+        for conversation in self._conversations:
+            conversation.cache.roll_back(length)
+        return seconds / steps
+
+    def decode_bytes(self) -> int:
+        """What one step reads: the weights, and the cache."""
+        return self._decoder.bytes_per_token + self._decoder.new_cache().bytes_to_hold(
+            self._conversations[0].cache.length
+        )
+
+
+def break_down(stage: Callable[[], object], limits: Limits) -> Breakdown:
+    """One more run of a stage, job by job."""
+    with profiling() as profile:
+        began = time.perf_counter()
+        stage()
+        seconds = time.perf_counter() - began
+    at_peak = profile.operations["int8"] / limits.int8 + profile.operations["float"] / limits.floats
+    return Breakdown(seconds, dict(profile.seconds), at_peak)
