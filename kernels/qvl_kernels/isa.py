@@ -2,12 +2,14 @@
 
 import platform
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import count
 
 from llvmlite import binding, ir
 from numba.core import config
 
-from qvl_kernels.vector import F16, F32, I8, I16, I32, Value, call, constant, minimum, select
+from qvl_kernels.vector import F16, F32, I16, I32, I8, Pointer, Value, call, constant, minimum, select
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,10 @@ class Portable:
         bits = select(magnitude < 113 << 23, subnormal, normal)
         bits = select(magnitude > 0x7F800000, bits | 0x200, bits)
         return (bits | floats.view(I32) >> 16 & 0x8000).to(I16)
+
+    def splats(self, words: Pointer) -> Iterator[Value]:
+        """Each word in turn, in every lane."""
+        return (words[offset].splat(self.lanes) for offset in count())
 
     def byte_sums(self, start: Value, largest_code: int) -> "ByteSums":
         return ByteSums(self, start, largest_code)
@@ -144,6 +150,12 @@ class Vnni(NativeHalves):
 
 
 class NeonDot(NativeHalves):
+    def splats(self, words: Pointer) -> Iterator[Value]:
+        """`sdot` and `fmla` can pick a lane themselves, so one load serves four steps."""
+        for offset in count(0, 4):
+            four = words.load(offset, 4)
+            yield from (four[lane].splat(4) for lane in range(4))
+
     def dot_bytes(self, sums: Value, weights: Value, inputs: Value) -> Value:
         return call("llvm.aarch64.neon.sdot.v4i32.v16i8", sums.llvm.type, sums, weights.view(I8), inputs.view(I8))
 
@@ -152,12 +164,12 @@ _AVX2 = "avx2 fma f16c"
 _AVX512 = f"{_AVX2} avx512f avx512bw avx512dq avx512vl"
 # Best first. A tile leaves registers for its weights and one input, and for the 16-bit sums where there is no VNNI.
 INSTRUCTION_SETS = (
-    Vnni("avx512-bf16", f"{_AVX512} avx512vnni avx512bf16", 16, 32, (4, 6), (4, 6), 255, True, True),
-    Vnni("avx512-vnni", f"{_AVX512} avx512vnni", 16, 32, (4, 6), (4, 6), 255, True),
+    Vnni("avx512-bf16", f"{_AVX512} avx512vnni avx512bf16", 16, 32, (4, 6), (2, 6), 255, True, True),
+    Vnni("avx512-vnni", f"{_AVX512} avx512vnni", 16, 32, (4, 6), (2, 6), 255, True),
     Avx("avx512", _AVX512, 16, 32, (4, 6), (2, 6)),
     Vnni("avx-vnni", f"{_AVX2} avxvnni", 8, 16, (2, 6), (2, 6), 255, True),
     Avx("avx2", _AVX2, 8, 16, (2, 6), (2, 4)),
-    NeonDot("neon-dot", "dotprod", 4, 32, (4, 6), (4, 5), 127, True),
+    NeonDot("neon-dot", "dotprod", 4, 32, (4, 5), (4, 5), 127, True),
     Portable(),
 )
 

@@ -18,7 +18,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from qvl_kernels.cache import compile_function
-from qvl_kernels.vector import F32, I8, I32, I64, Pointer, Rows, Type, Value, bits_of, emitting_into
+from qvl_kernels.vector import F32, I32, I64, I8, Pointer, Rows, Type, Value, align_stack, bits_of, emitting_into
 
 SCRATCH_BYTES = 2 << 20  # for each thread
 SIGNATURE = types.void(types.int64, types.int64, types.int64)  # argument block, piece number, scratch
@@ -51,6 +51,7 @@ class Variant:
 
     def emit(self, builder: Any, block: Any, number: Any, scratch: Any) -> None:
         with emitting_into(builder):
+            align_stack()
             words = Pointer.at(Value(block), I64)
             stream = (words[position] for position in range(1 << 10))
             arguments = [_read(parameter, stream) for parameter in self.parameters]

@@ -32,7 +32,7 @@ def _exchange(first: Value, second: Value, distance: int) -> tuple[Value, Value]
 
 
 def transpose(rows: Sequence[Value]) -> list[Value]:
-    """N vectors of N lanes."""
+    """N vectors of N lanes. Wider ones are transposed in squares of N, side by side."""
     result = list(rows)
     for step in range(len(rows).bit_length() - 1):
         distance = 1 << step

@@ -8,7 +8,7 @@ from qvl_kernels.kernel import Piece, kernel
 from qvl_kernels.operands import fast_operands
 from qvl_kernels.pool import aligned_bytes
 from qvl_kernels.program import Compute, Program
-from qvl_kernels.vector import F32, I32, Bytes, Int, Variable, constant, keep_order, loop
+from qvl_kernels.vector import Bytes, F32, I32, Int, Variable, constant, keep_order, loop
 
 READ_BYTES = 1 << 30  # far more than a cache holds
 PIECE_BYTES = 4 << 20
@@ -38,13 +38,13 @@ def read_memory(piece: Piece, data: Bytes, distance: Int, *, streams: int) -> No
 def multiply_from_registers(piece: Piece, data: Bytes, *, in_bytes: bool) -> None:
     words = data.view(I32 if in_bytes else F32)
     totals = [Variable(words.load(chain * LANES, LANES)) for chain in range(CHAINS)]
-    rows = [totals[chain : chain + CHAINS // 3] for chain in range(0, CHAINS, CHAINS // 3)]
+    rows = [totals[chain : chain + CHAINS // 6] for chain in range(0, CHAINS, CHAINS // 6)]
     for _ in loop(0, STEPS // RUN):
         dots = [[ISA.byte_sums(total.value, 15) for total in row] for row in rows] if in_bytes else []
         for step in range(RUN):
-            columns = [words.load((step + column) * LANES, LANES) for column in range(CHAINS // 3)]
+            columns = [words.load((step + column) * LANES, LANES) for column in range(CHAINS // 6)]
             if not in_bytes:
-                fast_operands().accumulate(rows, [words + step + row for row in range(3)], columns)
+                fast_operands().accumulate(rows, (words[step + row].splat(LANES) for row in range(6)), columns)
             for row, row_dots in enumerate(dots):
                 for dot, column in zip(row_dots, columns, strict=True):
                     dot.add(column, words[step + row].splat(LANES))

@@ -1,6 +1,6 @@
 """The register tile of float products, which matmul and attention share."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from enum import Enum
 
 from qvl_kernels.isa import ISA, LANES
@@ -24,10 +24,9 @@ class Operands(Enum):
         """The vector of words that starts at this word of an f32 row."""
         return self.words([floats.load(word * self.value + each * LANES, LANES) for each in range(self.value)])
 
-    def accumulate(self, tile: list[list[Variable]], words: Sequence[Pointer], columns: Sequence[Value]) -> None:
-        """One step: tile[i][j] += the word at words[i], in every lane, times columns[j]."""
-        for row, word in zip(tile, words, strict=True):
-            splat = word[0].splat(LANES)
+    def accumulate(self, tile: Sequence[Sequence[Variable]], splats: Iterable[Value], columns: Sequence[Value]) -> None:
+        """One step: tile[i][j] += splats[i], which has one word in every lane, times columns[j]."""
+        for row, splat in zip(tile, splats, strict=True):
             for total, column in zip(row, columns, strict=True):
                 if self is Operands.F32:
                     total.value = fma(column, splat, total.value)

@@ -283,22 +283,24 @@ class Pointer:
 
 
 class Variable:
-    """A value that changes inside a `loop` or a `when`. It lives in a register."""
+    """A value that changes inside a `loop` or a `when`. It lives in a register, unless it is given a `place`."""
 
-    def __init__(self, initial: Value) -> None:
+    def __init__(self, initial: Value, place: Pointer | None = None) -> None:
         block = builder().block
         builder().position_at_start(builder().function.entry_basic_block)
         self._slot = builder().alloca(initial.llvm.type)
         builder().position_at_end(block)
+        if place:
+            self._slot = place.view(initial.llvm.type).llvm
         self.value = initial
 
     @property
     def value(self) -> Value:
-        return Value(builder().load(self._slot))
+        return Value(builder().load(self._slot, align=1))
 
     @value.setter
     def value(self, new: Value) -> None:
-        builder().store(new.llvm, self._slot)
+        builder().store(new.llvm, self._slot, align=1)
 
 
 def loop(start: Index, stop: Index, step: Index = 1) -> Iterator[Value]:
@@ -334,6 +336,15 @@ def cases(value: Value, choices: Iterable[int]) -> Iterator[int]:
     for choice in choices:
         with when(value.equals(choice)):
             yield choice
+
+
+def align_stack() -> None:
+    """LLVM spills vectors to unaligned slots unless something on the stack demands better. On Zen 5, spills that
+    straddled cache lines made a product 40% slower in some runs."""
+    with builder().goto_entry_block():
+        slot = builder().alloca(I8)
+    slot.align = 64
+    Pointer(slot, I8).prefetch()  # a use that is not optimized away
 
 
 def keep_order() -> None:

@@ -21,7 +21,7 @@ def product(x, matrix, exact=False, threads=2, **options):
 
 
 def widths(type_name):
-    """Shorter than a span, ragged, and longer than one panel's chunk."""
+    """Short, ragged, and longer than one panel's chunk."""
     return {1: (37, 3420, 5121), 32: (96, 576, 4384), 256: (256, 1280, 11008)}[FORMATS[type_name].block_values]
 
 
@@ -53,7 +53,7 @@ def test_product_matches_numpy(type_name, exact):
     for width in widths(type_name):
         blocks, bias = random_blocks(type_name, 107, width, rng), rng.standard_normal(107, np.float32)
         weights = dequantize(type_name, blocks).astype(np.float64)
-        for tokens in (*range(1, 10), 24, 25, 67):
+        for tokens in (*range(1, 10), 17, 24, 25, 67):
             x = rng.standard_normal((tokens, width), np.float32)
             got = product(x, Matrix(type_name, blocks, bias), exact)
             assert relative_error(got, x @ weights.T + bias) < tolerance, (width, tokens)

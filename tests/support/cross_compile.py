@@ -10,7 +10,21 @@ from collections import Counter
 import numpy as np
 from llvmlite import binding, ir
 
-from qvl_kernels import FORMATS, ISA, Compute, Heads, Matrix, Program, Rotation, Sequences, attend, look_up, matmul, normalize, rotate
+from qvl_kernels import (
+    FORMATS,
+    ISA,
+    Compute,
+    Heads,
+    Matrix,
+    Program,
+    Rotation,
+    Sequences,
+    attend,
+    look_up,
+    matmul,
+    normalize,
+    rotate,
+)
 from qvl_kernels.vector import I64
 
 

@@ -17,8 +17,8 @@ from qvl_kernels.lanes import reduce
 from qvl_kernels.program import ceil_div, round_up
 from qvl_kernels.vector import (
     F32,
-    I8,
     I64,
+    I8,
     Int,
     Ints,
     Pointer,
@@ -119,7 +119,7 @@ class _Softmax:
                     queries = [
                         self.queries + row * self.stride + step + each * self.stride for each in range(TILE_ROWS)
                     ]
-                    storage.operands.accumulate(tile, queries, columns)
+                    storage.operands.accumulate(tile, (query[0].splat(LANES) for query in queries), columns)
                 for each, totals in enumerate(tile):
                     self.scores.store(
                         (row + each) * SCORE_STRIDE + column + slot, join([total.value for total in totals])
@@ -166,7 +166,7 @@ class _Softmax:
                         _fetch_share(upcoming, step, self.layout.value_bytes * depth // BLOCK)
                     columns = [storage.values(values, size, step, at) for at in dimensions]
                     storage.operands.accumulate(
-                        tile, [weights + step + each * SCORE_STRIDE for each in range(TILE_ROWS)], columns
+                        tile, ((weights + step)[each * SCORE_STRIDE].splat(LANES) for each in range(TILE_ROWS)), columns
                     )
                 for each, totals in enumerate(tile):
                     sums.store(each * size + dimensions[0], join([total.value for total in totals]))

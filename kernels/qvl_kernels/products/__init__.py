@@ -5,11 +5,13 @@ import numpy as np
 from qvl_kernels.formats import QuantFormat
 from qvl_kernels.functions import Activation
 from qvl_kernels.operands import Operands, fast_operands
-from qvl_kernels.products.direct import DirectPath
+from qvl_kernels.operands import Operands, fast_operands
+from qvl_kernels.products.byte_form import ByteForm
+from qvl_kernels.products.direct import batch_size, multiply_directly
+from qvl_kernels.products.forms import FloatForm, Form, pack
 from qvl_kernels.products.matrix import Matrix
 from qvl_kernels.products.output import Join
-from qvl_kernels.products.panels import ByteForm, FloatForm
-from qvl_kernels.products.tiled import TiledPath
+from qvl_kernels.products.tiled import multiply_in_tiles
 from qvl_kernels.program import Program
 
 DIRECT_TOKENS = 24  # beyond this, unpacking a panel pays for itself
@@ -20,17 +22,12 @@ class Shared:
 
     def __init__(self, x: np.ndarray) -> None:
         self.x = x
-        self.packed: dict[DirectPath | TiledPath, np.ndarray] = {}
+        self._packed: dict[tuple[Form, int], np.ndarray] = {}
 
-
-def _path(matrix: Matrix, tokens: int, exact: bool) -> DirectPath | TiledPath:
-    if exact:  # one order of summation, whatever the number of tokens
-        return TiledPath(FloatForm(Operands.F32))
-    if tokens <= DIRECT_TOKENS:
-        return DirectPath(isinstance(matrix.format, QuantFormat))
-    return TiledPath(
-        ByteForm.of(matrix.format) if isinstance(matrix.format, QuantFormat) else FloatForm(fast_operands())
-    )
+    def packed(self, program: Program, form: Form, tile_tokens: int) -> np.ndarray:
+        if (form, tile_tokens) not in self._packed:
+            self._packed[form, tile_tokens] = pack(program, self.x, form, tile_tokens)
+        return self._packed[form, tile_tokens]
 
 
 def matmul(
@@ -57,9 +54,18 @@ def matmul(
 
     if not tokens:
         return rows
-    path = _path(matrix, tokens, exact or program.compute.exact)
-    if path not in shared.packed:
-        shared.packed[path] = path.pack(program, shared.x, matrix)
+
     output = (rows, matrix.blocks if matrix.bias is None else matrix.bias, matrix.bias is not None, activation, join)
-    path.multiply(program, shared.packed[path], matrix, output, cost=2.0 * max(tokens, 4) * width * matrix.height)
+    format, cost = matrix.format, 2.0 * max(tokens, 4) * width * matrix.height
+    form: Form
+    if exact or program.compute.exact:  # one order of summation, whatever the number of tokens
+        form = FloatForm.of(Operands.F32)
+    elif tokens > DIRECT_TOKENS:
+        form = ByteForm.for_panels(format) if isinstance(format, QuantFormat) else FloatForm.of(fast_operands())
+    else:
+        quantized = isinstance(format, QuantFormat) and ByteForm.exactly(format)
+        inputs = shared.packed(program, quantized, batch_size(tokens)) if quantized else shared.x
+        multiply_directly(program, inputs, matrix, output, cost)
+        return rows
+    multiply_in_tiles(program, shared.packed(program, form, form.tile[1]), form, matrix, output, cost)
     return rows

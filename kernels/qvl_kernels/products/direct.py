@@ -1,25 +1,21 @@
-"""The product for a few tokens, as in decoding: weights go from the file's blocks through registers, and are read once.
+"""The product for a few tokens, as in decoding: weights go from the file's blocks through registers, once."""
 
-Inputs are packed as [batch of up to 8 tokens][span][token][record]. For float weights a record is the span's 256 floats.
-For quantized ones it mirrors `formats.Groups`: four vectors of codes, then scales, then scaled sums, for each part.
-"""
-
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from qvl_kernels.formats import PARTS, SPAN, FloatFormat, Format, QuantFormat
+from qvl_kernels.formats import FloatFormat, QuantFormat
 from qvl_kernels.isa import ISA, LANES
 from qvl_kernels.kernel import Piece, kernel
 from qvl_kernels.lanes import reduce_each
-from qvl_kernels.products.inputs import for_byte_dot, input_span, quantize, zero_for_byte_dot
-from qvl_kernels.products.matrix import Matrix, Weights
+from qvl_kernels.products.byte_form import ByteForm
+from qvl_kernels.products.forms import tile_words
+from qvl_kernels.products.matrix import Matrix, Weights, blocks_of
 from qvl_kernels.products.output import Output
 from qvl_kernels.program import Program, ceil_div
 from qvl_kernels.vector import (
     F32,
-    I32,
     Floats,
     Int,
     Pointer,
@@ -28,125 +24,109 @@ from qvl_kernels.vector import (
     Variable,
     cases,
     constant,
+    first_lanes,
     fma,
     join,
+    keep_order,
     loop,
     minimum,
 )
 
-BATCH = ISA.registers // 4  # tokens that share one unpacking of the weights
+# How many tokens may share one reading of the weights. Each count is compiled, so others are rounded up.
+BATCHES = (1, 2, 3, 4, 6, 8) if ISA.registers == 32 else (1, 2, 3, 4)
 STRIP = 16  # rows that are finished together: one cache line of output
 PIECE_BYTES = 48 << 10  # small enough that threads end together, large enough to hide the claiming
-PREFETCH_DISTANCE = 4096  # bytes; hardware prefetchers stop at each page's end
-PIECE_SPANS = 16  # inputs that one piece packs
+FLOAT_PREFETCH = 4096  # bytes ahead; hardware prefetchers stop at each page's end
+FLOAT_STEP = 64  # values: whole cache lines
 
 
-def _record_words(quantized: bool) -> int:
-    return 6 * LANES * PARTS if quantized else SPAN
+def batch_size(tokens: int) -> int:
+    even_share = ceil_div(tokens, ceil_div(tokens, BATCHES[-1]))
+    return next(size for size in BATCHES if size >= even_share)
+
+
+def _batches(
+    piece: Piece, weights: Weights, piece_rows: Value, batch: Value, output: Output
+) -> Iterator[tuple[Value, Value, int, Pointer]]:
+    """Yield (first row, first token, tokens, sums) for each strip and batch, and write out the sums [token][row]."""
+    sums = piece.scratch(F32, BATCHES[-1] * STRIP)
+    for first_row in loop(piece.number * piece_rows, minimum((piece.number + 1) * piece_rows, weights.height), STRIP):
+        for first_token in loop(0, output.rows.height, batch):
+            for tokens in cases(batch, BATCHES):
+                yield first_row, first_token, tokens, sums
+            for token in loop(0, minimum(output.rows.height - first_token, batch)):
+                output.write(first_token + token, first_row, STRIP, sums + token * STRIP)
 
 
 @kernel
-def pack_direct(piece: Piece, x: Rows, width: Int, packed: Floats, *, quantized: bool) -> None:
-    spans = (width + SPAN - 1) // SPAN
-    for unit in loop(piece.number * PIECE_SPANS, minimum((piece.number + 1) * PIECE_SPANS, x.height * spans)):
-        token, number = unit // spans, unit % spans
-        batch_start = token // BATCH * BATCH
-        batch = minimum(x.height - batch_start, BATCH)
-        record = packed + (batch_start * spans + number * batch + token % BATCH) * _record_words(quantized)
-        # A last span that steps back must not count the same columns twice.
-        span = input_span(piece, x.row(token), minimum(number * SPAN, width - SPAN), number * SPAN, x.width)
-        if not quantized:
-            record.store(0, span.load(0, SPAN))
-            continue
-        codes, scales, sums = quantize(span, 16)
-        for part in range(PARTS):
-            lanes = slice(part * LANES, (part + 1) * LANES)
-            words = join(codes[lanes]).view(I32)
-            fields = [*(words[quarter::4] for quarter in range(4)), scales[lanes], (sums.to(F32) * scales)[lanes]]
-            for position, field in enumerate(fields):
-                record.store((6 * part + position) * LANES, field)
-
-
-def _add_floats(format: FloatFormat, spans: list[Pointer], records: Pointer, sums: list[list[Variable]]) -> None:
-    for offset in range(0, SPAN, LANES):
-        for span, row_sums in zip(spans, sums, strict=True):
-            weights = format.floats(span, offset)
-            for token, total in enumerate(row_sums):
-                total.value = fma(weights, records.load(token * SPAN + offset, LANES), total.value)
-
-
-def _add_quantized(format: QuantFormat, spans: list[Pointer], records: Pointer, sums: list[list[Variable]]) -> None:
-    zero = zero_for_byte_dot(format.largest_code, format.zero)
-    for part in range(PARTS):
-        rows = [format.groups(span, part) for span in spans]
-        offsets = [format.offsets(groups, zero) for groups in rows]
-        for token in range(len(sums[0])):
-            record = records + token * _record_words(True) + 6 * part * LANES
-            *codes, scales, scaled_sums = (record.load(position * LANES, LANES) for position in range(6))
-            for groups, offset, row_sums in zip(rows, offsets, sums, strict=True):
-                dots = ISA.byte_sums(constant(I32, 0, LANES), format.largest_code)
-                for weights, inputs in zip(groups.codes, codes, strict=True):
-                    dots.add(for_byte_dot(weights, format.largest_code), inputs.view(I32))
-                total = row_sums[token]
-                if offset is not None:
-                    total.value = fma(offset, scaled_sums, total.value)
-                total.value = fma(dots.total().to(F32), groups.scales * scales, total.value)
-
-
-def _multiply_strip(
-    format: Format, weights: Weights, first: Value, packed: Pointer, tokens: int, lane_sums: Pointer
+def direct(
+    piece: Piece, weights: Weights, packed: Floats, piece_rows: Int, batch: Int, output: Output, *, format: QuantFormat
 ) -> None:
-    """Leave a vector in lane_sums[token][row], whose lanes add up to that product."""
-    together = 2 if ISA.registers == 32 or isinstance(format, FloatFormat) else 1  # rows that share each load of inputs
-    span_bytes = format.bytes_of(SPAN)
-    for row in loop(0, STRIP, together):
-        rows = [weights.row(first + row + each) for each in range(together)]
-        sums = [[Variable(constant(F32, 0, LANES)) for _ in range(tokens)] for _ in rows]
-        for number in loop(0, (weights.width + SPAN - 1) // SPAN):
-            (
-                rows[0] + number * (together * span_bytes) + (together - 1) * weights.row_bytes + PREFETCH_DISTANCE
-            ).prefetch(together * span_bytes)
-            start = number * SPAN if format.block_values == SPAN else weights.span_start(number * SPAN)
-            spans = [each + format.bytes_of(start) for each in rows]
-            records = packed + number * (tokens * _record_words(isinstance(format, QuantFormat)))
-            if isinstance(format, QuantFormat):
-                _add_quantized(format, spans, records, sums)
-            elif isinstance(format, FloatFormat):
-                _add_floats(format, spans, records, sums)
-        for each, row_sums in enumerate(sums):
-            for token, total in enumerate(row_sums):
-                lane_sums.store((row + each + token * STRIP) * LANES, total.value)
+    form = ByteForm.exactly(format)
+    for first_row, first_token, tokens, sums in _batches(piece, weights, piece_rows, batch, output):
+        tile = packed + first_token * tile_words(form, weights.width, 1)
+        for row in loop(0, STRIP, LANES):
+            rows, totals = weights.strip(first_row + row), [[Variable(constant(F32, 0, LANES))] for _ in range(tokens)]
+            for column, block in blocks_of(rows, format, 0, weights.width):
+                # Memory is fastest in order, so the next strip is fetched front to back, a share with each run.
+                upcoming = rows[0] + LANES * (weights.row_bytes + block.start)
+                lines = np.arange(0, LANES * format.block_bytes, 64)
+                shares = np.array_split(lines, format.block_values // format.run_values)
+                for number, (run, share) in enumerate(zip(format.unpack(block), shares, strict=True)):
+                    for line in share.tolist():
+                        (upcoming + line).prefetch()
+                    inputs = tile + form.words(column) * tokens + form.words(number * form.slice_values) * tokens
+                    dots = form.dots(tokens, 1, ([codes] for codes in form.codes_for_dot(run)), inputs)
+                    form.add_scaled(totals, dots, [run.scale], [run.minimum], inputs)
+                    keep_order()
+            for token, [total] in enumerate(totals):
+                sums.store(token * STRIP + row, total.value)
 
 
 @kernel
-def direct(piece: Piece, weights: Weights, packed: Floats, piece_rows: Int, output: Output, *, format: Format) -> None:
-    lane_sums, sums = piece.scratch(F32, BATCH * STRIP * LANES), piece.scratch(F32, STRIP)
-    token_words = (weights.width + SPAN - 1) // SPAN * _record_words(isinstance(format, QuantFormat))
-    for first in loop(piece.number * piece_rows, minimum((piece.number + 1) * piece_rows, weights.height), STRIP):
-        for batch_start in loop(0, output.rows.height, BATCH):
-            batch = minimum(output.rows.height - batch_start, BATCH)
-            for tokens in cases(batch, range(1, BATCH + 1)):
-                _multiply_strip(format, weights, first, packed + batch_start * token_words, tokens, lane_sums)
-            for token in loop(0, batch):
-                for row in range(0, STRIP, LANES):
-                    rows = [lane_sums.load((token * STRIP + row + each) * LANES, LANES) for each in range(LANES)]
-                    sums.store(row, reduce_each(rows))
-                output.write(batch_start + token, first, STRIP, sums)
+def direct_floats(
+    piece: Piece, weights: Weights, x: Rows, piece_rows: Int, batch: Int, output: Output, *, format: FloatFormat
+) -> None:
+    """Here lanes run along a row. Two rows share each load of inputs."""
+    lane_sums = piece.scratch(F32, BATCHES[-1] * STRIP * LANES)  # [token][row][lane]
+    for first_row, first_token, tokens, sums in _batches(piece, weights, piece_rows, batch, output):
+        inputs = [x.row(minimum(first_token + token, x.height - 1)) for token in range(tokens)]
+        for row in loop(0, STRIP, 2):
+            pair = [weights.row(first_row + row + each) for each in range(2)]
+            totals = [[Variable(constant(F32, 0, LANES)) for _ in pair] for _ in inputs]
+            whole = weights.width // FLOAT_STEP * FLOAT_STEP
+            for column in loop(0, whole, FLOAT_STEP):
+                (pair[1] + 2 * format.bytes_of(column) + FLOAT_PREFETCH).prefetch(2 * format.bytes_of(FLOAT_STEP))
+                for offset in range(0, FLOAT_STEP, LANES):
+                    _add_floats(totals, format, pair, inputs, column + offset, None)
+            for column in loop(whole, weights.width, LANES):
+                _add_floats(totals, format, pair, inputs, column, first_lanes(weights.width - column, LANES))
+            for token, token_totals in enumerate(totals):
+                lane_sums.store((token * STRIP + row) * LANES, join([total.value for total in token_totals]))
+        for first in loop(0, tokens * STRIP, LANES):
+            sums.store(first, reduce_each(lane_sums.load(first * LANES, LANES * LANES).split(LANES)))
 
 
-@dataclass(frozen=True)
-class DirectPath:
-    quantized: bool
+def _add_floats(
+    totals: list[list[Variable]],
+    format: FloatFormat,
+    rows: list[Pointer],
+    inputs: list[Pointer],
+    column: Value,
+    mask: Value | None,
+) -> None:
+    weights = [format.floats(row, column, mask) for row in rows]
+    for token_totals, token in zip(totals, inputs, strict=True):
+        values = token.load(column, LANES, mask)
+        for total, row_weights in zip(token_totals, weights, strict=True):
+            total.value = fma(row_weights, values, total.value)
 
-    def pack(self, program: Program, x: np.ndarray, matrix: Matrix) -> np.ndarray:
-        packed = program.bytes(4 * len(x) * matrix.spans * _record_words(self.quantized))
-        pieces = ceil_div(len(x) * matrix.spans, PIECE_SPANS)
-        program.add(pack_direct(quantized=self.quantized), pieces, x, matrix.weights[3], packed)
-        return packed
 
-    def multiply(
-        self, program: Program, packed: np.ndarray, matrix: Matrix, output: tuple[Any, ...], cost: float
-    ) -> None:
-        piece_rows = STRIP * ceil_div(PIECE_BYTES, STRIP * matrix.blocks.shape[1])
-        pieces = ceil_div(matrix.height, piece_rows)
-        program.add(direct(format=matrix.format), pieces, matrix.weights, packed, piece_rows, output, cost=cost)
+def multiply_directly(
+    program: Program, inputs: np.ndarray, matrix: Matrix, output: tuple[Any, ...], cost: float
+) -> None:
+    """`inputs` are float rows for a float matrix, and for a quantized one packed in tiles of `batch_size`."""
+    variant = (direct if isinstance(matrix.format, QuantFormat) else direct_floats)(format=matrix.format)
+    piece_rows = STRIP * ceil_div(PIECE_BYTES, STRIP * matrix.blocks.shape[1])
+    arguments = matrix.weights, inputs, piece_rows, batch_size(len(output[0])), output
+    program.add(variant, ceil_div(matrix.height, piece_rows), *arguments, cost=cost)

@@ -1,31 +1,29 @@
 """A weight matrix, as Python holds it and as kernels see it."""
 
-import math
+from collections.abc import Iterator
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
-from qvl_kernels.formats import FORMATS, SPAN, Format
+from qvl_kernels.formats import FORMATS, Block, FloatFormat, Format, QuantFormat
 from qvl_kernels.isa import LANES
 from qvl_kernels.kernel import Piece, kernel
-from qvl_kernels.program import Program, round_up
-from qvl_kernels.vector import F32, Bytes, Index, Int, Ints, Pointer, Rows, Value, loop, minimum, vectors
+from qvl_kernels.lanes import transpose
+from qvl_kernels.program import Program, ceil_div
+from qvl_kernels.vector import Bytes, Index, Int, Ints, Pointer, Rows, Value, loop, minimum, vectors
 
 
 class Matrix:
-    """[height, width] weights in a file's own blocks, and a bias for each row. It maps `width` inputs to `height` outputs."""
+    """[height, width] weights in a file's own blocks, and a bias for each row: `width` inputs, `height` outputs."""
 
     def __init__(self, type_name: str, blocks: np.ndarray, bias: np.ndarray | None = None) -> None:
         """`blocks` is uint8 [height, bytes in a row]."""
-        self.format = FORMATS[type_name]
+        self.format, self.blocks = FORMATS[type_name], np.ascontiguousarray(blocks)
         self.height, row_bytes = blocks.shape
         self.width = row_bytes // self.format.block_bytes * self.format.block_values
         if self.format.bytes_of(self.width) != row_bytes or (bias is not None and bias.shape != (self.height,)):
             raise ValueError(f"{blocks.shape} bytes and their bias do not make a {type_name} matrix")
-        # Kernels read whole spans and pairs of values. The rare matrix that has neither is copied, with zeros added.
-        self._stored_width = max(SPAN, round_up(self.width, 2))
-        padding = self.format.bytes_of(self._stored_width) - row_bytes
-        self.blocks = np.pad(blocks, ((0, 0), (0, padding))) if padding else np.ascontiguousarray(blocks)
         self.bias = None if bias is None else np.ascontiguousarray(bias, np.float32)
 
     @staticmethod
@@ -35,11 +33,7 @@ class Matrix:
     @property
     def weights(self) -> tuple[np.ndarray, int, int, int]:
         """The `Weights` argument of a kernel."""
-        return self.blocks, self.blocks.shape[1], self.height, self._stored_width
-
-    @property
-    def spans(self) -> int:
-        return math.ceil(self._stored_width / SPAN)
+        return self.blocks, self.blocks.shape[1], self.height, self.width
 
 
 class Weights(NamedTuple):
@@ -48,23 +42,33 @@ class Weights(NamedTuple):
     height: Int
     width: Int
 
-    def span_start(self, column: Value) -> Value:
-        """Where a row is no whole number of spans, the last one steps back to end with the row, so none reads past it."""
-        return minimum(column, self.width - SPAN)
+    def row(self, number: Value) -> Pointer:
+        """Rows past the last repeat it, so that a strip never reads beyond the matrix."""
+        return self.blocks + minimum(number, self.height - 1) * self.row_bytes
 
-    def row(self, number: Index) -> Pointer:
-        """Rows past the last repeat it."""
-        return self.blocks + minimum(self.height - 1, number) * self.row_bytes
+    def strip(self, first: Value) -> list[Pointer]:
+        return [self.row(first + lane) for lane in range(LANES)]
+
+
+def blocks_of(rows: list[Pointer], format: QuantFormat, start: Index, end: Value) -> Iterator[tuple[Value, Block]]:
+    """A run-time loop over a strip's blocks, with each one's first column."""
+    for number in loop(start // format.block_values, end // format.block_values):
+        yield number * format.block_values, Block(rows, number * format.block_bytes)
 
 
 @kernel
 def dequantize(piece: Piece, weights: Weights, numbers: Ints, output: Rows, *, format: Format) -> None:
-    floats = piece.scratch(F32, SPAN)
-    for column in loop(0, weights.width, SPAN):
-        start = weights.span_start(column)
-        format.write_floats(weights.row(numbers[piece.number]) + format.bytes_of(start), floats)
-        for offset, mask in vectors(minimum(output.width - start, SPAN), LANES):
-            output.row(piece.number).store(start + offset, floats.load(offset, LANES), mask)
+    wanted = [minimum(piece.number * LANES + lane, output.height - 1) for lane in range(LANES)]
+    if isinstance(format, QuantFormat):
+        for start, block in blocks_of([weights.row(numbers[each]) for each in wanted], format, 0, weights.width):
+            values = format.floats(block)
+            for column in range(0, format.block_values, LANES):
+                for each, floats in zip(wanted, transpose([*islice(values, LANES)]), strict=True):
+                    (output.row(each) + start).store(column, floats)
+    elif isinstance(format, FloatFormat):
+        for each in loop(wanted[0], wanted[-1] + 1):
+            for offset, mask in vectors(weights.width, LANES):
+                output.row(each).store(offset, format.floats(weights.row(numbers[each]), offset, mask), mask)
 
 
 def look_up(program: Program, matrix: Matrix, numbers: np.ndarray) -> np.ndarray:
@@ -73,5 +77,5 @@ def look_up(program: Program, matrix: Matrix, numbers: np.ndarray) -> np.ndarray
     if numbers.size and not 0 <= numbers.min() <= numbers.max() < matrix.height:
         raise ValueError(f"row numbers lie outside a matrix of {matrix.height}")
     output = program.rows(len(numbers), matrix.width)
-    program.add(dequantize(format=matrix.format), len(numbers), matrix.weights, numbers, output)
+    program.add(dequantize(format=matrix.format), ceil_div(len(numbers), LANES), matrix.weights, numbers, output)
     return output

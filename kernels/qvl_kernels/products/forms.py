@@ -1,0 +1,153 @@
+"""The number forms in which inputs and weights meet, and packing inputs into one.
+
+Both sides are cut along the row into slices, and offsets count 32-bit words.
+A slice of a tile of inputs is [token][step]. A slice of a panel of weights is [step][row], so a lane is an output.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeAlias
+
+import numpy as np
+
+from qvl_kernels.formats import FloatFormat, Format, QuantFormat
+from qvl_kernels.isa import ISA, LANES
+from qvl_kernels.kernel import Piece, kernel
+from qvl_kernels.lanes import transpose
+from qvl_kernels.operands import Operands
+from qvl_kernels.products.matrix import blocks_of
+from qvl_kernels.program import Program, ceil_div
+from qvl_kernels.vector import (
+    F32,
+    Floats,
+    Int,
+    Pointer,
+    Rows,
+    Value,
+    Variable,
+    constant,
+    first_lanes,
+    keep_order,
+    loop,
+    minimum,
+    select,
+    vectors,
+    when,
+)
+
+SPAN = 256  # inputs that are packed at a time
+PIECE_SPANS = 16
+Totals: TypeAlias = Sequence[Sequence[Variable]]  # a register tile: [token][vector of weight rows]
+
+
+@dataclass(frozen=True)
+class Form:
+    arithmetic: ClassVar[str]
+    tile: ClassVar[tuple[int, int]]  # of the tiled product: (vectors of weight rows, tokens)
+    extra_words: ClassVar[int]  # after a slice's steps, for each token or row
+
+    slice_values: int
+    steps: int  # the words that hold them
+
+    def words(self, values: Any) -> Any:
+        """What so many values, a whole number of slices, take for each token or row."""
+        return values // self.slice_values * (self.steps + self.extra_words)
+
+    def pack(self, span: Pointer, slices: Pointer, token: Value, tokens: Value) -> None:
+        """Write a span of one token's inputs into its tile."""
+        raise NotImplementedError
+
+    def unpack(self, format: Format, rows: list[Pointer], start: Value, end: Value, strip: Pointer) -> None:
+        """Write these columns of `LANES` weight rows into their strip of a panel."""
+        raise NotImplementedError
+
+    def multiply(self, totals: Totals, panel_slice: Pointer, tile_slice: Pointer) -> None:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class FloatForm(Form):
+    arithmetic, tile, extra_words = "float", ISA.float_tile, 0
+
+    operands: Operands
+
+    @staticmethod
+    def of(operands: Operands) -> "FloatForm":
+        return FloatForm(16 * operands.value, 16, operands)
+
+    def __str__(self) -> str:
+        return str(self.operands)
+
+    def pack(self, span: Pointer, slices: Pointer, token: Value, tokens: Value) -> None:
+        for word in range(0, self.words(SPAN), LANES):
+            target = slices + (word // self.steps * tokens + token) * self.steps
+            target.store(word % self.steps, self.operands.load(span, word))
+
+    def unpack(self, format: Format, rows: list[Pointer], start: Value, end: Value, strip: Pointer) -> None:
+        height, depth = self.tile[0] * LANES, self.operands.value
+
+        def write(column: Value, steps: Iterator[Value] | list[Value]) -> None:
+            for step, words in enumerate(steps):
+                (strip + (column - start) // depth * height).store(step * height, words)
+
+        def write_square(column: Value, masked: bool) -> None:
+            assert isinstance(format, FloatFormat)
+            places = [column + each * LANES for each in range(depth)]
+            masks = [first_lanes(end - place, LANES) if masked else None for place in places]
+            loaded = [[format.floats(row, *each) for each in zip(places, masks, strict=True)] for row in rows]
+            write(column, transpose([self.operands.words(floats) for floats in loaded]))
+
+        if isinstance(format, QuantFormat):
+            assert self.operands is Operands.F32
+            for column, block in blocks_of(rows, format, start, end):
+                write(column, format.floats(block))
+            return
+        whole = end // self.slice_values * self.slice_values
+        for column in loop(start, whole, depth * LANES):
+            write_square(column, masked=False)
+        for column in loop(whole, select(whole < end, whole + self.slice_values, whole), depth * LANES):
+            write_square(column, masked=True)
+
+    def multiply(self, totals: Totals, panel_slice: Pointer, tile_slice: Pointer) -> None:
+        height = self.tile[0] * LANES
+        for first in loop(0, self.steps, 4):
+            splats = [ISA.splats(tile_slice + first + token * self.steps) for token in range(len(totals))]
+            for step in range(4):
+                words = panel_slice + first * height + step * height
+                self.operands.accumulate(
+                    totals, map(next, splats), [words.load(row, LANES) for row in range(0, height, LANES)]
+                )
+                keep_order()
+
+
+@kernel
+def pack_inputs(piece: Piece, x: Rows, tile_tokens: Int, packed: Floats, *, form: Form) -> None:
+    """A last tile repeats the last token, and a last span ends in zeros."""
+    spans = (x.width + SPAN - 1) // SPAN
+    parts = (spans + PIECE_SPANS - 1) // PIECE_SPANS
+    tile, first = piece.number // parts, piece.number % parts * PIECE_SPANS
+    padded = piece.scratch(F32, SPAN)
+    for token in loop(0, tile_tokens):
+        row = x.row(minimum(tile * tile_tokens + token, x.height - 1))
+        for number in loop(first, minimum(first + PIECE_SPANS, spans)):
+            (row + number * SPAN + x.stride).prefetch(4 * SPAN, locality=2)
+            span, count = Variable((row + number * SPAN).address), x.width - number * SPAN
+            with when(count < SPAN):
+                padded.store(0, constant(F32, 0, SPAN))
+                for offset, mask in vectors(count, LANES):
+                    padded.store(offset, row.load(number * SPAN + offset, LANES, mask))
+                span.value = padded.address
+            slices = packed + (tile * spans + number) * tile_tokens * form.words(SPAN)
+            form.pack(Pointer.at(span.value, F32), slices, token, tile_tokens)
+
+
+def tile_words(form: Form, width: Any, tile_tokens: Any) -> Any:
+    """How far apart packed tiles lie."""
+    return (width + SPAN - 1) // SPAN * form.words(SPAN) * tile_tokens
+
+
+def pack(program: Program, x: np.ndarray, form: Form, tile_tokens: int) -> np.ndarray:
+    tiles, width = ceil_div(len(x), tile_tokens), x.shape[1]
+    packed = program.bytes(4 * tiles * tile_words(form, width, tile_tokens))
+    program.add(pack_inputs(form=form), tiles * ceil_div(width, SPAN * PIECE_SPANS), x, tile_tokens, packed)
+    return packed
