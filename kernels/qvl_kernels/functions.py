@@ -8,6 +8,9 @@ from qvl_kernels.vector import F32, I32, Value, fma, maximum, minimum, select
 
 LOG2_E = math.log2(math.e)
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits of the sum
+# 2^x from -0.5 to 0.5, highest power first.
+_EXP2 = (1.3264727e-3, 9.6715129e-3, 5.5507336e-2, 0.24022242, 0.69314698, 1.0)
+_ROUGH_EXP2 = (0.055008931, 0.24221098, 0.69328293, 1.0)
 
 
 def round_to_int(values: Value) -> Value:
@@ -23,12 +26,12 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     return result
 
 
-def exp2(x: Value) -> Value:
-    """2^x within 2e-7, for x up to 127. It is exactly 1 at 0, and exactly 0 from -127 down."""
+def exp2(x: Value, rough: bool = False) -> Value:
+    """2^x for x up to 127: within 2e-7, or if `rough` 1e-4. It is exactly 1 at 0, and exactly 0 from -127 down."""
     x = maximum(x, -127.0)
     shifted = x + (_ROUNDER + 127)  # the low bits now hold the biased exponent
     fraction = x - (shifted - (_ROUNDER + 127))
-    series = _polynomial(fraction, (1.3264727e-3, 9.6715129e-3, 5.5507336e-2, 0.24022242, 0.69314698, 1.0))
+    series = _polynomial(fraction, _ROUGH_EXP2 if rough else _EXP2)
     return series * (shifted.view(I32) << 23).view(F32)
 
 

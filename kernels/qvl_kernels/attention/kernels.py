@@ -14,6 +14,7 @@ from qvl_kernels.functions import LOG2_E, exp2
 from qvl_kernels.isa import ISA, LANES
 from qvl_kernels.kernel import Piece, kernel
 from qvl_kernels.lanes import reduce
+from qvl_kernels.operands import Operands
 from qvl_kernels.program import ceil_div, round_up
 from qvl_kernels.vector import (
     F32,
@@ -125,30 +126,38 @@ class _Softmax:
                         (row + each) * SCORE_STRIDE + column + slot, join([total.value for total in totals])
                     )
 
-    def weigh(self, row: Value, visible: Value, count: Value) -> None:
-        """Turn a row's first `visible` scores into weights, and the rest of `count` into zeros."""
-        scores, operands = self.scores + row * SCORE_STRIDE, self.layout.values.operands
-        end = (count + 2 * LANES - 1) // (2 * LANES) * (2 * LANES)
-        for column in loop(maximum(visible, 0) // LANES * LANES, end, LANES):
-            scores.store(column, select(first_lanes(visible - column, LANES), scores.load(column, LANES), -math.inf))
+    def find_peak(self, row: Value, visible: Value, count: Value) -> None:
+        """Hide all but a row's first `visible` scores, and fade what it has summed so far to match its new peak."""
+        scores = self.scores + row * SCORE_STRIDE
+        for column in loop(maximum(visible, 0) // LANES * LANES, _whole_pairs(count), LANES):
+            shown = first_lanes(visible - column, LANES)
+            scores.store(column, select(shown, scores.load(column, LANES), -math.inf))
         highest = Variable(self.peaks[row].splat(2 * LANES))
-        for column in loop(0, end, 2 * LANES):
+        for column in loop(0, _whole_pairs(count), 2 * LANES):
             highest.value = maximum(highest.value, scores.load(column, 2 * LANES))
         peak = reduce(highest.value, maximum)
-        fading = exp2((self.peaks[row] - peak).splat(LANES))
-        self.peaks[row] = peak
-        mass = Variable(self.masses.load(row * LANES, LANES) * fading)
-        for column in loop(0, end, 2 * LANES):
-            weights = [exp2(scores.load(column + each * LANES, LANES) - peak) for each in range(2)]
+        with when(peak > self.peaks[row]):
+            fading = exp2((self.peaks[row] - peak).splat(LANES))
+            self.peaks[row] = peak
+            for place, lanes in (
+                (self.masses + row * LANES, LANES),
+                (self.sums + row * self.layout.size, self.layout.size),
+            ):
+                place.store(0, join([part * fading for part in place.load(0, lanes).split(LANES)]))
+
+    def weigh(self, row: Value, count: Value) -> None:
+        """Turn a row's scores into weights."""
+        scores, peak, operands = self.scores + row * SCORE_STRIDE, self.peaks[row], self.layout.values.operands
+        mass = Variable(self.masses.load(row * LANES, LANES))
+        for column in loop(0, _whole_pairs(count), 2 * LANES):
+            weights = [
+                exp2(each - peak, rough=operands is Operands.BF16)
+                for each in scores.load(column, 2 * LANES).split(LANES)
+            ]
             mass.value += weights[0] + weights[1]
-            for each in range(0, 2, operands.value):
-                scores.store(
-                    column // operands.value + each * LANES, operands.words(weights[each : each + operands.value])
-                )
+            words = [operands.words(weights[each : each + operands.value]) for each in range(0, 2, operands.value)]
+            scores.store(column // operands.value, join(words))
         self.masses.store(row * LANES, mass.value)
-        for dimension in range(0, self.layout.size, LANES):
-            at = row * self.layout.size + dimension
-            self.sums.store(at, self.sums.load(at, LANES) * fading)
 
     def add_values(self, values: Pointer, count: Value, column: Value, upcoming: Pointer) -> None:
         """sums += weights[:, column:] times a block's first `count` values."""
@@ -170,6 +179,11 @@ class _Softmax:
                     )
                 for each, totals in enumerate(tile):
                     sums.store(each * size + dimensions[0], join([total.value for total in totals]))
+
+
+def _whole_pairs(count: Value) -> Value:
+    """Rounded up to pairs of vectors."""
+    return (count + 2 * LANES - 1) // (2 * LANES) * (2 * LANES)
 
 
 def _fetch_share(upcoming: Pointer, step: Value, size: int) -> None:
@@ -203,7 +217,9 @@ def attention(
             softmax.score(keys, minimum(count - column, BLOCK), column, upcoming=keys + layout.key_bytes)
         for row in loop(0, softmax.rows):
             later_tokens = causal * maximum(run.tokens - 1 - row // group, 0)
-            softmax.weigh(row, minimum(run.visible - later_tokens - first, count), count)
+            softmax.find_peak(row, minimum(run.visible - later_tokens - first, count), count)
+        for row in loop(0, softmax.rows):
+            softmax.weigh(row, count)
         for column in loop(0, count, BLOCK):
             values, upcoming = region_of(first + column) + layout.key_bytes, region_of(first + column + STRETCH)
             softmax.add_values(values, minimum(count - column, BLOCK), column, upcoming)
