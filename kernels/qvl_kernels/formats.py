@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 
 from qvl_kernels.isa import ISA, LANES
 from qvl_kernels.lanes import transpose
-from qvl_kernels.vector import F32, I16, I32, Index, Pointer, Value, fma, join, minimum
+from qvl_kernels.vector import F32, I16, I32, Index, Pointer, Value, fma, join
 
 Count = TypeVar("Count", int, Value)
 

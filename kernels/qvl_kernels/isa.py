@@ -9,7 +9,7 @@ from itertools import count
 from llvmlite import binding, ir
 from numba.core import config
 
-from qvl_kernels.vector import F16, F32, I16, I32, I8, Pointer, Value, call, constant, minimum, select
+from qvl_kernels.vector import F16, F32, I8, I16, I32, Pointer, Value, Variable, call, constant, minimum, select
 
 
 @dataclass(frozen=True)
@@ -73,17 +73,19 @@ def _high_bytes(words: Value) -> Value:
 
 
 class ByteSums:
-    """Running i32 sums of byte products. Inputs lie within ±127, and weights are signed if `largest_code` is 255
-    and the instruction set's is not."""
+    """Running i32 sums of byte products. Inputs lie within ±127. Weights lie within 0..`largest_code`, unless that is
+    more than the instruction set takes: then they are signed."""
+
+    room = sys.maxsize  # how many times one `add` may repeat in a run-time loop
 
     def __init__(self, isa: Portable, start: Value, largest_code: int) -> None:
-        self.isa, self.sums, self.largest_code = isa, start, largest_code
+        self.isa, self.sums, self.largest_code = isa, Variable(start), largest_code
 
     def add(self, weights: Value, inputs: Value) -> None:
-        self.sums = self.isa.dot_bytes(self.sums, weights, inputs)
+        self.sums.value = self.isa.dot_bytes(self.sums.value, weights, inputs)
 
     def total(self) -> Value:
-        return self.sums
+        return self.sums.value
 
 
 class PairedByteSums(ByteSums):
@@ -92,7 +94,7 @@ class PairedByteSums(ByteSums):
     def __init__(self, isa: Portable, start: Value, largest_code: int) -> None:
         super().__init__(isa, start, largest_code)
         self.room = 32767 // (2 * min(largest_code, 128) * 127)  # 8 for 4-bit codes, 2 for 6-bit, 1 for 8-bit
-        self.pairs, self.pending = constant(I16, 0, 2 * isa.lanes), 0
+        self.pairs, self.pending = Variable(constant(I16, 0, 2 * isa.lanes)), 0
         wide = isa.lanes == 16
         self.multiply = "llvm.x86.avx512.pmaddubs.w.512" if wide else "llvm.x86.avx2.pmadd.ub.sw"
         self.widen = "llvm.x86.avx512.pmaddw.d.512" if wide else "llvm.x86.avx2.pmadd.wd"
@@ -105,16 +107,17 @@ class PairedByteSums(ByteSums):
             else:
                 inputs = call("llvm.x86.avx2.psign.b", inputs.llvm.type, inputs, weights)
             weights = abs(weights)
-        self.pairs += call(self.multiply, self.pairs.llvm.type, weights, inputs)
+        self.pairs.value += call(self.multiply, self.pairs.value.llvm.type, weights, inputs)
         self.pending += 1
         if self.pending == self.room:
             self.total()
 
     def total(self) -> Value:
         if self.pending:
-            self.sums += call(self.widen, self.sums.llvm.type, self.pairs, self.pairs.like(1))
-            self.pairs, self.pending = self.pairs.like(0), 0
-        return self.sums
+            pairs = self.pairs.value
+            self.sums.value += call(self.widen, self.sums.value.llvm.type, pairs, pairs.like(1))
+            self.pairs.value, self.pending = pairs.like(0), 0
+        return self.sums.value
 
 
 class NativeHalves(Portable):

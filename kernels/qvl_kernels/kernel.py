@@ -18,7 +18,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from qvl_kernels.cache import compile_function
-from qvl_kernels.vector import F32, I32, I64, I8, Pointer, Rows, Type, Value, align_stack, bits_of, emitting_into
+from qvl_kernels.vector import F32, I8, I32, I64, Pointer, Rows, Type, Value, align_stack, bits_of, emitting_into
 
 SCRATCH_BYTES = 2 << 20  # for each thread
 SIGNATURE = types.void(types.int64, types.int64, types.int64)  # argument block, piece number, scratch

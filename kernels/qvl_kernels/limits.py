@@ -8,7 +8,7 @@ from qvl_kernels.kernel import Piece, kernel
 from qvl_kernels.operands import fast_operands
 from qvl_kernels.pool import aligned_bytes
 from qvl_kernels.program import Compute, Program
-from qvl_kernels.vector import Bytes, F32, I32, Int, Variable, constant, keep_order, loop
+from qvl_kernels.vector import F32, I32, Bytes, Int, Variable, constant, keep_order, loop
 
 READ_BYTES = 1 << 30  # far more than a cache holds
 PIECE_BYTES = 4 << 20

@@ -47,7 +47,7 @@ def test_every_f16_is_read_exactly():
 @pytest.mark.parametrize("exact", [True, False], ids=["exact", "fast"])
 @pytest.mark.parametrize("type_name", FORMATS)
 def test_product_matches_numpy(type_name, exact):
-    # Rounding a normal variable to int8 errs by 0.7% with 128 values to a scale, and to bf16 by 0.17%. Both sides may round.
+    # Rounding a normal variable to int8 errs by 0.6%, and to bf16 by 0.17%. Both sides may round.
     tolerance = 3e-6 if exact else 1.2e-2 if type_name in QUANTIZED else 3e-3
     rng = np.random.default_rng(1)
     for width in widths(type_name):
@@ -98,6 +98,19 @@ def test_huge_tiny_zero_and_nan_inputs(type_name, tokens):
         result = product(x, matrix)
         assert not np.isfinite(result[0]).any()
         assert np.isfinite(result[1:]).all()
+
+
+def test_int8_with_a_few_channels_in_the_thousands():
+    """As in Qwen's tower. The yardstick is int8 inputs with one scale for 32, in float64."""
+    rng = np.random.default_rng(8)
+    blocks, x = random_blocks("Q8_0", 256, 1280, rng), rng.standard_normal((200, 1280), np.float32)
+    x[:, rng.choice(1280, 6)] *= rng.uniform(1000, 8000, 6).astype(np.float32)
+    weights, groups = dequantize("Q8_0", blocks).astype(float), x.astype(float).reshape(200, -1, 32)
+    scales = np.abs(groups).max(-1, keepdims=True) / 127
+    yardstick = relative_error((np.rint(groups / scales) * scales).reshape(x.shape) @ weights.T, x @ weights.T)
+    error = relative_error(product(x, Matrix("Q8_0", blocks)), x @ weights.T)
+    print(f"relative error: {error:.3%}, yardstick {yardstick:.3%}")
+    assert error < 1.25 * yardstick
 
 
 @pytest.mark.parametrize("type_name", ["F16", "Q4_K"])

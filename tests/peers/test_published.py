@@ -4,6 +4,7 @@ import functools
 import json
 import shutil
 
+import gguf
 import numpy as np
 import pytest
 from PIL import Image
@@ -11,10 +12,11 @@ from PIL import Image
 import qvl
 from qvl.engine.sources import from_hub
 from qvl.media.sizes import fit_to_tiles
+from qvl_kernels import Program
 from tests.support.checkpoints import converted
 from tests.support.command import run_qvl
 from tests.support.files import INVOICE, public_file, rewritten, swap_up_and_down
-from tests.support.numbers import log_softmax, relative_error
+from tests.support.numbers import dequantize, log_softmax, relative_error
 from tests.support.truth import Transformers
 
 SMOLVLM, SMOLLM = "SmolVLM-256M-Instruct", "SmolLM2-135M-Instruct"
@@ -54,6 +56,40 @@ def test_smolvlm_logits(published):
         )
         print(f"relative error, {precision}: {error:.1e}")
         assert error < bound
+
+
+def test_the_int8_tower_on_real_activations(published):
+    """The yardstick is transformers' tower on the same Q8_0 weights, with int8 inputs that have one scale for 32."""
+    import torch
+
+    def as_int8(values):
+        groups = values.reshape(-1, 32)
+        scales = (groups.abs().amax(1, keepdim=True) / 127).clamp(1e-30)
+        return ((groups / scales).round() * scales).reshape(values.shape)
+
+    picture, tower = Image.open(INVOICE).resize((512, 512)), Transformers(published(SMOLVLM)).model.model
+    pixels = torch.tensor(np.asarray(picture) / 127.5 - 1, dtype=torch.float32).permute(2, 0, 1)[None]
+    layers = [
+        each
+        for part in (tower.vision_model, tower.connector)
+        for each in part.modules()
+        if isinstance(each, torch.nn.Linear)
+    ]
+    with torch.no_grad():
+        for layer in layers:
+            blocks = gguf.quantize(layer.weight.numpy(), gguf.GGMLQuantizationType.Q8_0)
+            layer.weight.copy_(torch.tensor(dequantize("Q8_0", blocks)))
+        want = tower.connector(tower.vision_model(pixels).last_hidden_state)[0].numpy()
+        for layer in layers:
+            layer.register_forward_pre_hook(lambda _, inputs: as_int8(inputs[0]))
+        yardstick = relative_error(tower.connector(tower.vision_model(pixels).last_hidden_state)[0], want)
+
+    projector = qvl.load(f"HuggingFaceTB/{SMOLVLM}:q8_0")._runner.projector
+    program = Program(projector.compute)
+    embeddings = projector.encode(program, picture)
+    program.run()
+    print(f"relative error: {relative_error(embeddings, want):.2%}, yardstick {yardstick:.2%}")
+    assert relative_error(embeddings, want) < 1.25 * yardstick
 
 
 def test_llama_cpp_reads_our_smolvlm():

@@ -11,7 +11,7 @@ from qvl_kernels.isa import ISA, LANES
 from qvl_kernels.lanes import reduce
 from qvl_kernels.operands import Operands
 from qvl_kernels.program import ceil_div, round_up
-from qvl_kernels.vector import F32, I16, I32, I8, Index, Pointer, Value, bits_of, constant, join, maximum, select
+from qvl_kernels.vector import F32, I8, I16, I32, Index, Pointer, Value, bits_of, constant, join, maximum, select
 
 BLOCK = 64
 

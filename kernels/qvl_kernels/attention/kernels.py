@@ -18,8 +18,8 @@ from qvl_kernels.operands import Operands
 from qvl_kernels.program import ceil_div, round_up
 from qvl_kernels.vector import (
     F32,
-    I64,
     I8,
+    I64,
     Int,
     Ints,
     Pointer,

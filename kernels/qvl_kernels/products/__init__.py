@@ -5,7 +5,6 @@ import numpy as np
 from qvl_kernels.formats import QuantFormat
 from qvl_kernels.functions import Activation
 from qvl_kernels.operands import Operands, fast_operands
-from qvl_kernels.operands import Operands, fast_operands
 from qvl_kernels.products.byte_form import ByteForm
 from qvl_kernels.products.direct import batch_size, multiply_directly
 from qvl_kernels.products.forms import FloatForm, Form, pack

@@ -7,19 +7,21 @@ sum of its codes, to meet the minimums, or else the integer that cancels the wei
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice
+from typing import TypeAlias
 
 import numpy as np
 
 from qvl_kernels.formats import Format, QuantFormat, Run
 from qvl_kernels.functions import round_to_int
-from qvl_kernels.isa import ISA, LANES
+from qvl_kernels.isa import ISA, LANES, ByteSums
 from qvl_kernels.lanes import reduce_each, reduce_groups
 from qvl_kernels.products.forms import SPAN, Form, Totals
 from qvl_kernels.products.matrix import blocks_of
-from qvl_kernels.vector import F32, I16, I32, I8, Pointer, Value, constant, fma, keep_order, maximum
+from qvl_kernels.vector import F32, I8, I16, I32, Index, Pointer, Value, constant, fma, keep_order, loop, maximum
 
 GROUP = 16  # the fewest inputs that share a scale
 ROUNDED_SLICE = 64
+Sums: TypeAlias = list[list[ByteSums]]  # of one slice: [token][strip]
 
 
 @dataclass(frozen=True)
@@ -92,31 +94,36 @@ class ByteForm(Form):
     def multiply(self, totals: Totals, panel_slice: Pointer, tile_slice: Pointer) -> None:
         height = self.tile[0] * LANES
 
-        def words(step: int) -> list[Value]:
+        def words(step: Index) -> list[Value]:
             keep_order()
-            return [panel_slice.load(step * height + row, LANES) for row in range(0, height, LANES)]
+            return [(panel_slice + step * height).load(row, LANES) for row in range(0, height, LANES)]
 
-        dots = self.dots(len(totals), self.tile[0], map(words, range(self.steps)), tile_slice)
-        self.add_scaled(totals, dots, words(self.steps), words(self.steps + 1), tile_slice)
+        sums = self.start_sums(len(totals), self.tile[0], tile_slice)
+        if not ISA.has_byte_dot and sums[0][0].room >= self.steps:
+            for step in loop(0, self.steps):  # unrolled, LLVM regroups the 16-bit additions and runs out of registers
+                self.add_products(sums, [words(step)], tile_slice + step)
+        else:
+            self.add_products(sums, map(words, range(self.steps)), tile_slice)
+        self.add_scaled(totals, sums, words(self.steps), words(self.steps + 1), tile_slice)
 
-    def dots(
-        self, tokens: int, strips: int, steps: Iterable[Sequence[Value]], tile_slice: Pointer
-    ) -> list[list[Value]]:
-        """One slice's integer sums, [token][strip]. `steps` gives each step's codes for every strip."""
-        inputs, cancels = tile_slice.view(I32), self._zero_to_cancel and not self.has_minimums
-        starts = [inputs[(self.steps + 1) * tokens + token] if cancels else constant(I32, 0) for token in range(tokens)]
-        sums = [[ISA.byte_sums(start.splat(LANES), self.largest_code) for _ in range(strips)] for start in starts]
-        splats = [ISA.splats(inputs + token * self.steps) for token in range(tokens)]
+    def start_sums(self, tokens: int, strips: int, tile_slice: Pointer) -> Sums:
+        corrections = tile_slice.view(I32) + (self.steps + 1) * tokens
+        cancels = self._zero_to_cancel and not self.has_minimums
+        starts = [corrections[token] if cancels else constant(I32, 0) for token in range(tokens)]
+        return [[ISA.byte_sums(start.splat(LANES), self.largest_code) for _ in range(strips)] for start in starts]
+
+    def add_products(self, sums: Sums, steps: Iterable[Sequence[Value]], inputs: Pointer) -> None:
+        """`steps` gives each step's codes for every strip, and `inputs` the first token's first word."""
+        splats = [ISA.splats(inputs.view(I32) + token * self.steps) for token in range(len(sums))]
         for codes in steps:
             for token_sums, splat in zip(sums, map(next, splats), strict=True):
                 for running, strip_codes in zip(token_sums, codes, strict=True):
                     running.add(strip_codes.view(I32), splat)
-        return [[running.total() for running in token_sums] for token_sums in sums]
 
     def add_scaled(
         self,
         totals: Totals,
-        dots: list[list[Value]],
+        sums: Sums,
         scales: Sequence[Value],
         minimums: Sequence[Value | None],
         tile_slice: Pointer,
@@ -124,9 +131,9 @@ class ByteForm(Form):
         tokens = len(totals)
         for token in range(tokens):
             input_scale, scaled_sum = (tile_slice[step * tokens + token] for step in (self.steps, self.steps + 1))
-            for total, dot, scale, least in zip(totals[token], dots[token], scales, minimums, strict=True):
+            for total, dot, scale, least in zip(totals[token], sums[token], scales, minimums, strict=True):
                 before = fma(least, scaled_sum, total.value) if self.has_minimums and least is not None else total.value
-                total.value = fma(dot.to(F32), scale * input_scale, before)
+                total.value = fma(dot.total().to(F32), scale * input_scale, before)
 
 
 def _rounded_together(format: QuantFormat, runs: list[Run]) -> Run:

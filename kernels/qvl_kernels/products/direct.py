@@ -76,7 +76,8 @@ def direct(
                     for line in share.tolist():
                         (upcoming + line).prefetch()
                     inputs = tile + form.words(column) * tokens + form.words(number * form.slice_values) * tokens
-                    dots = form.dots(tokens, 1, ([codes] for codes in form.codes_for_dot(run)), inputs)
+                    dots = form.start_sums(tokens, 1, inputs)
+                    form.add_products(dots, ([codes] for codes in form.codes_for_dot(run)), inputs)
                     form.add_scaled(totals, dots, [run.scale], [run.minimum], inputs)
                     keep_order()
             for token, [total] in enumerate(totals):

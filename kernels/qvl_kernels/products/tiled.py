@@ -15,8 +15,8 @@ from qvl_kernels.products.output import Output
 from qvl_kernels.program import Program, ceil_div
 from qvl_kernels.vector import (
     F32,
-    Floats,
     I8,
+    Floats,
     Int,
     Pointer,
     Value,

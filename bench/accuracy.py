@@ -1,0 +1,85 @@
+"""What speed costs in answers: the KL divergence from qvl's exact mode, of its fast mode and of llama.cpp.
+
+    python -m bench.accuracy MODEL.gguf [--text FILE] [--chunks 16]
+
+The text, by default Python's language reference, is cut into chunks of 512 tokens, and every position counts. Prefill
+feeds a chunk whole. Decoding feeds it a token at a time; qvl takes eight chunks through its decoding kernels together.
+"""
+
+import argparse
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import numpy as np
+
+import qvl
+from qvl.engine.machine import default_threads
+from qvl.files.plain import read_text
+from qvl.models.decoder import Feed
+from qvl.models.positions import text_positions
+from tools.llama_peer import LlamaCpp
+
+CHUNK, TOGETHER = 512, 8
+
+
+def qvl_logits(model: qvl.Model, chunks: np.ndarray, step: int) -> np.ndarray:
+    """[chunks, CHUNK, vocabulary], fed `step` tokens at a time."""
+    decoder = model._runner.decoder
+    caches, logits = [decoder.new_cache() for _ in chunks], np.empty((*chunks.shape, decoder.vocabulary), np.float32)
+    for start in range(0, CHUNK, step):
+        rows = np.empty((len(chunks) * step, decoder.vocabulary), np.float32)
+        feeds = [
+            Feed(cache, decoder.embed(chunk[start : start + step]), text_positions(start, step), step)
+            for cache, chunk in zip(caches, chunks, strict=True)
+        ]
+        for _ in decoder.forward(feeds, rows):
+            pass
+        logits[:, start : start + step] = rows.reshape(len(chunks), step, -1)
+    return logits
+
+
+def llama_logits(peer: LlamaCpp, chunk: np.ndarray, step: int) -> np.ndarray:
+    peer.roll_back(0)
+    return np.concatenate([peer.feed(tokens.tolist(), step) for tokens in chunk.reshape(-1, step)])
+
+
+def divergence(base: np.ndarray, other: np.ndarray) -> float:
+    def log_softmax(logits: np.ndarray) -> np.ndarray:
+        shifted = logits.astype(np.float64) - logits.max(-1, keepdims=True)
+        return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+
+    base = log_softmax(base)
+    return float((np.exp(base) * (base - log_softmax(other))).sum(-1).mean())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model", type=Path)
+    parser.add_argument("--text", type=Path)
+    parser.add_argument("--chunks", type=int, default=16)
+    parser.add_argument("--threads", type=int, default=default_threads())
+    flags = parser.parse_args()
+    exact, fast = (qvl.load(flags.model, precision=each, threads=flags.threads) for each in ("exact", "fast"))
+    tokens = exact.tokenize(read_text(flags.text) if flags.text else "\n".join(topics.values()))
+    if len(tokens) < flags.chunks * CHUNK:
+        parser.error(f"the text has {len(tokens)} tokens, too few for {flags.chunks} chunks")
+    chunks = np.reshape(tokens[: flags.chunks * CHUNK], (-1, CHUNK))
+
+    results = []
+    with LlamaCpp(flags.model, threads=flags.threads, context=CHUNK) as peer:
+        for first in range(0, len(chunks), TOGETHER):
+            group = chunks[first : first + TOGETHER]
+            for chunk, decoded in zip(group, qvl_logits(fast, group, 1), strict=True):
+                base, prefilled = (qvl_logits(model, chunk[None], CHUNK)[0] for model in (exact, fast))
+                others = prefilled, llama_logits(peer, chunk, CHUNK), decoded, llama_logits(peer, chunk, 1)
+                results.append([divergence(base, other) for other in others])
+                means = np.mean(results, axis=0).reshape(2, 2)
+                figures = [
+                    f"{stage}: qvl {ours:.5f}, llama.cpp {theirs:.5f} ({ours / theirs:.2f}x)"
+                    for stage, (ours, theirs) in zip(("prefill", "decoding"), means, strict=True)
+                ]
+                print(f"{len(results) * CHUNK} tokens", *figures, sep="; ", flush=True)
+
+
+if __name__ == "__main__":
+    main()
