@@ -1,6 +1,6 @@
 """Time qvl and llama.cpp in turn, on the same files and threads, and print ratios of medians.
 
-    python -m bench.compare FOLDER [--size 3B|7B] [--rounds 5] [--only text,f16,q8_0,long,batch,page,launch]
+    python -m bench.compare FOLDER [--size 7B] [--rounds 5] [--only text,f16,q8_0,long,batch,page,crowded,launch]
 
 FOLDER holds the random weights, which are written if they are not there. llama.cpp is `llama-cpp-python`, compiled on
 this machine. Each of its settings is tried; one that is clearly behind in every figure drops out of the later rounds,
@@ -9,6 +9,7 @@ and each figure is compared with the setting that has the best median. Run nothi
 
 import argparse
 import contextlib
+import functools
 import importlib.metadata
 import os
 import subprocess
@@ -23,15 +24,15 @@ from statistics import median
 import numpy as np
 
 from bench.engines import Engine, Setting
-from qvl.cli.bench import print_breakdown
 from qvl.engine.machine import default_threads
 from qvl.evaluate.speed import noise
 from qvl_kernels import ISA
 from qvl_kernels.limits import measure_limits
 from tools.random_weights import SIZES, ensure_files
 
-PARTS = ("text", "f16", "q8_0", "long", "batch", "page", "launch")
+PARTS = ("text", "f16", "q8_0", "long", "batch", "page", "crowded", "launch")
 SETTINGS = [Setting(flash, repack) for flash in (True, False) for repack in (False, True)]
+LEANEST = Setting(flash=True, repack=False)
 PICTURE, PAGE, DEPTH, STEPS = (924, 616), (1792, 1792), 8000, 24
 CLEARLY_BEHIND = 1.2
 
@@ -42,81 +43,64 @@ class Comparison:
     def __init__(self, flags: argparse.Namespace) -> None:
         self.model, self.f16_mmproj, self.q8_0_mmproj = ensure_files(flags.folder, flags.size)
         self.threads, self.rounds = flags.threads, flags.rounds
-        self.repack = {"prefill": (False, True), "decode": (False, True)}  # narrowed to the best once `text` has run
+        self.for_prefill = self.for_decoding = SETTINGS  # narrowed to the better repacking once `text` has run
         self.limits = measure_limits(self.threads)
         versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("numba", "llama-cpp-python"))
         print(f"{flags.size}, {self.threads} threads, {ISA.name}, {self.rounds} rounds, {versions}")
-        print("limits: {:.1f} GB/s, {:.0f} GOP/s int8, {:.0f} GFLOP/s".format(*(each / 1e9 for each in self.limits)))
 
     @contextlib.contextmanager
     def engines(self, mmproj: Path | None, settings: Sequence[Setting] = (), context: int = 1024) -> Iterator[Engines]:
         with contextlib.ExitStack() as stack:
-            yield {
-                each: stack.enter_context(Engine(self.model, mmproj, self.threads, context, each))
-                for each in (None, *settings)
-            }
+            start = functools.partial(Engine, self.model, mmproj, self.threads, context)
+            yield {setting: stack.enter_context(start(setting)) for setting in (None, *settings)}
 
     def alternate(
-        self,
-        engines: Engines,
-        names: Sequence[str],
-        measure: Callable[[Engine], Sequence[float]],
-        per: Sequence[int] = (),
+        self, engines: Engines, figures: dict[str, int], measure: Callable[[Engine], Sequence[float]]
     ) -> tuple[np.ndarray, list[Setting]]:
-        """Print a line for each figure, as a rate if `per` gives its tokens. Returns qvl's medians and the best settings."""
-        times, running = defaultdict(list), list(engines)
+        """`figures` maps each name to its tokens, or 0 to show seconds. Returns qvl's medians and the best settings."""
+        times, running, before = defaultdict(list), list(engines), measure_limits(self.threads)
         for _ in range(self.rounds):
             for setting in running:
                 times[setting].append(measure(engines[setting]))
             fastest = {setting: np.min(times[setting], axis=0) for setting in running if setting}
             bar = CLEARLY_BEHIND * np.min(list(fastest.values()), axis=0)
             running = [setting for setting in running if not setting or (fastest[setting] < bar).any()]
-        medians = {setting: np.median(each, axis=0) for setting, each in times.items()}
-        best = [
-            min(filter(None, running), key=lambda setting: medians[setting][figure]) for figure in range(len(names))
-        ]
-        for figure, (name, setting) in enumerate(zip(names, best, strict=True)):
-            ours, theirs = medians[None][figure], medians[setting][figure]
-            shown = [f"{per[figure] / each:.1f} tokens/s" if per else f"{each:.2f} s" for each in (ours, theirs)]
-            ratios = [peer[figure] / own[figure] for own, peer in zip(times[None], times[setting], strict=True)]
-            print(
-                f"{name}: {theirs / ours:.2f}x (rounds {min(ratios):.2f}-{max(ratios):.2f}); qvl {shown[0]}, llama.cpp {shown[1]} with {setting}",
-                flush=True,
-            )
+        self.limits = before.or_better(measure_limits(self.threads))  # on a shared machine they drift
+
+        medians, best = {setting: np.median(each, axis=0) for setting, each in times.items()}, []
+        for figure, (name, tokens) in enumerate(figures.items()):
+            best.append(min((medians[setting][figure], setting) for setting in running if setting)[1])
+            ours, theirs = medians[None][figure], medians[best[-1]][figure]
+            shown = [f"{tokens / each:.1f} tokens/s" if tokens else f"{each:.2f} s" for each in (ours, theirs)]
+            ratios = np.divide(times[best[-1]], times[None])[:, figure]
+            print(f"{name}: {theirs / ours:.2f}x (rounds {ratios.min():.2f}-{ratios.max():.2f})", end="; ")
+            print(f"qvl {shown[0]}, llama.cpp {shown[1]} with {best[-1]}")
         return medians[None], best
 
-    def profile(self, engine: Engine, seconds: float, stage: str, *arguments: object) -> None:
-        breakdown = engine("break_down", self.limits, stage, *arguments)
-        if stage == "decode":
-            print(f"  decode: {engine('decode_bytes') / seconds / self.limits.read:.0%} of the read rate")
-        else:
-            print(f"  {stage}: {breakdown.seconds_at_peak / seconds:.0%} of peak")
-        print_breakdown(breakdown)
+    def profile(self, engine: Engine, seconds: float, stage: str, argument: object) -> None:
+        print(f" {stage}:", engine("break_down", stage, argument).report(seconds, self.limits), sep="\n")
 
     def text(self) -> None:
         with self.engines(None, SETTINGS) as engines:
-            names = ["prefill, 512 tokens", "decode after 512 tokens"]
+            figures = {"prefill, 512 tokens": 512, "decode after 512 tokens": 1}
             (prefill, decode), best = self.alternate(
-                engines, names, lambda run: (run("prefill", 512), run("decode", STEPS)), (512, 1)
+                engines, figures, lambda run: (run("prefill", 512), run("decode", STEPS))
             )
-            self.repack = {"prefill": (best[0].repack,), "decode": (best[1].repack,)}
+            self.for_prefill, self.for_decoding = (
+                [each for each in SETTINGS if each.repack == one.repack] for one in best
+            )
             self.profile(engines[None], prefill, "prefill", 512)
             self.profile(engines[None], decode, "decode", STEPS)
 
     def picture(self, name: str, mmproj: Path) -> None:
-        leanest = Setting(flash=True, repack=False)
-        with self.engines(
-            mmproj, [each for each in SETTINGS if each == leanest or each.repack in self.repack["prefill"]]
-        ) as engines:
+        with self.engines(mmproj, sorted({LEANEST, *self.for_prefill})) as engines:
             for engine in engines.values():
                 engine("first_token", noise((112, 112)))  # maps the projector
-            names = [f"picture to first token, {name} mmproj", f"encode, {name} mmproj"]
-            (_, encode), _ = self.alternate(engines, names, lambda run: run("first_token", noise(PICTURE)))
+            figures = {f"picture to first token, {name} mmproj": 0, f"encode, {name} mmproj": 0}
+            (_, encode), _ = self.alternate(engines, figures, lambda run: run("first_token", noise(PICTURE)))
             ours, *theirs = (engine("peak_memory") >> 20 for engine in engines.values())
             files = self.model.stat().st_size + mmproj.stat().st_size >> 20
-            print(
-                f"peak memory, {name} mmproj: qvl {ours} MiB (the files + {ours - files}), llama.cpp's lowest {min(theirs)} MiB"
-            )
+            print(f"peak memory: qvl {ours} MiB (the files + {ours - files}), llama.cpp's lowest {min(theirs)} MiB")
             self.profile(engines[None], encode, "encode", noise(PICTURE))
 
     def f16(self) -> None:
@@ -126,15 +110,11 @@ class Comparison:
         self.picture("Q8_0", self.q8_0_mmproj)
 
     def long(self) -> None:
-        with self.engines(
-            None, [each for each in SETTINGS if each.repack in self.repack["decode"]], DEPTH + 192
-        ) as engines:
+        with self.engines(None, self.for_decoding, DEPTH + 192) as engines:
             for setting, engine in engines.items():
-                print(
-                    f"  one prefill of {DEPTH} tokens, {setting or 'qvl'}: {DEPTH / engine('prefill', DEPTH):.1f} tokens/s"
-                )
+                print(f" one prefill of {DEPTH}, {setting or 'qvl'}: {DEPTH / engine('prefill', DEPTH):.1f} tokens/s")
             (decode,), _ = self.alternate(
-                engines, [f"decode after {DEPTH} tokens"], lambda run: [run("decode", STEPS)], [1]
+                engines, {f"decode after {DEPTH} tokens": 1}, lambda run: [run("decode", STEPS)]
             )
             self.profile(engines[None], decode, "decode", STEPS)
 
@@ -145,23 +125,40 @@ class Comparison:
             rounds = [[run("batch", 8, *shape) for shape in ((1, 1), (8, 1), (1, 4))] for _ in range(3 * self.rounds)]
             one, eight, four = np.median(rounds, axis=0)
             print(f"8 sequences together, after 512 tokens each: {8 * one / eight:.2f}x one ({8 / eight:.1f} tokens/s)")
-            print(f"4 new tokens in one call: {four / one:.2f}x the time of one", flush=True)
+            print(f"4 new tokens in one call: {four / one:.2f}x the time of one")
+            print(run("break_down", "batch", 0, 8, 1).report(eight, self.limits))
 
     def page(self) -> None:
-        """The memory that sizes of picture add, and their shares of peak."""
+        """The memory that larger pictures add, and their shares of one and the same peak."""
         with self.engines(self.f16_mmproj) as engines:
             run = engines[None]
             run("encode", noise((112, 112)))
             base = run("peak_memory")
-            for size in (PICTURE, (1260, 1260), PAGE, PICTURE):
-                breakdown, tokens = run("break_down", self.limits, "encode", noise(size)), size[0] * size[1] // 784
-                added = run("peak_memory") - base
+            for size in (PICTURE, (1260, 1260), PICTURE, PAGE, PICTURE):
+                breakdown = run("break_down", "encode", noise(size))
+                share = breakdown.share_of_limit(breakdown.seconds, self.limits)
                 print(
-                    f"encode {tokens} tokens: {breakdown.seconds:.1f} s, {breakdown.seconds_at_peak / breakdown.seconds:.0%} of peak; peak memory +{added >> 20} MiB",
-                    flush=True,
+                    f"encode {size[0] * size[1] // 784} tokens: {breakdown.seconds:.1f} s, {share:.0%} of peak",
+                    end="; ",
                 )
+                print(f"peak memory so far +{run('peak_memory') - base >> 20} MiB")
                 if size == PAGE:
-                    print_breakdown(breakdown)
+                    print(breakdown.report(breakdown.seconds, self.limits))
+
+    def crowded(self) -> None:
+        """Decoding with far too many threads asked for, and beside a process that keeps a core busy."""
+        with self.engines(None) as engines, Engine(self.model, None, 12 * self.threads, 1024, None) as greedy:
+            rounds = []
+            for _ in range(self.rounds):
+                rounds.append([engine("decode", STEPS) for engine in (engines[None], greedy)])
+                with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as neighbour:
+                    try:
+                        rounds[-1].append(engines[None]("decode", STEPS))
+                    finally:
+                        neighbour.kill()
+            alone, too_many, shared = np.median(rounds, axis=0)
+            print(f"decode with {12 * self.threads} threads asked for: {alone / too_many:.2f}x")
+            print(f"decode beside a busy process: {alone / shared:.2f}x")
 
     def launch(self) -> None:
         """`qvl warmup` does all that comes before the work, and then exits."""
@@ -185,6 +182,7 @@ def main() -> None:
     flags = parser.parse_args()
     if unknown := set(flags.only) - set(PARTS):
         parser.error(f"--only takes {','.join(PARTS)}, not {','.join(unknown)}")
+    sys.stdout.reconfigure(line_buffering=True)
     comparison = Comparison(flags)
     for part in flags.only:
         getattr(comparison, part)()

@@ -73,11 +73,6 @@ def _call(method: str, *arguments: Any) -> Any:
         if status.exists():
             return int(status.read_text().partition("VmHWM:")[2].split()[0]) << 10
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    if method == "break_down":
-        from qvl.evaluate.speed import break_down
-
-        limits, stage, *rest = arguments
-        return break_down(lambda: getattr(_stages, stage)(*rest), limits)
     return getattr(_stages, method)(*arguments)
 
 

@@ -10,7 +10,7 @@ import time
 import pytest
 
 import qvl
-from tests.support.checkpoints import IDS, picture
+from tests.support.checkpoints import IDS, converted, picture
 from tests.support.command import COMMAND, run_qvl
 from tests.support.files import rewritten
 
@@ -34,7 +34,8 @@ def answer(files, prompt, images=(), **options):
     ("line", "prompt", "images", "notes"),
     [
         (
-            '-m M --mmproj P --ctx-size 16000 -n 16000 --n_gpu_layers 9999 -p "Describe." -p "Analyze the image." --image x.png --image x.png',
+            "-m M --mmproj P --ctx-size 16000 -n 16000 --n_gpu_layers 9999 "
+            '-p "Describe." -p "Analyze the image." --image x.png --image x.png',
             "Analyze the image.",
             ["x.png", "x.png"],
             ["only the last", "no effect here: --n-gpu-layers"],
@@ -131,6 +132,21 @@ def test_help_imports_nothing_heavy(subcommand):
     status, out, err = run_qvl(*subcommand.split(), "--help", PYTHONPROFILEIMPORTTIME=1)
     assert (status, out[:10]) == (0, "usage: qvl")
     assert not any(name in err for name in ("numpy", "numba", "PIL", "huggingface", "jinja2"))
+
+
+def test_after_warmup_nothing_is_compiled(qwen25, png, tmp_path):
+    files = converted(qwen25.folder, "q8_0")
+    assert "compiling" in run_qvl("warmup", *files.flags, QVL_CACHE=tmp_path).err
+    status, _, err = run_qvl(*files.flags, "--image", png, "-p", "Hi", "-n", 5, QVL_CACHE=tmp_path)
+    assert status == 0
+    assert "compiling" not in err
+
+
+def test_bench_reports_each_stage(command, qwen25, png):
+    status, out, _ = command("bench", *qwen25.flags, "--image", png, "-p", 30, "-n", 2, "-r", 1)
+    stages = [line.partition(":")[0] for line in out.splitlines()[1:] if not line.startswith(" ")]
+    assert (status, stages) == (0, ["encode 140x84", "prefill 30", "decode 2"])
+    assert (out.count("of peak"), out.count("of the read rate")) == (2, 1)
 
 
 def test_a_closed_pipe_is_no_error(qwen2):

@@ -68,7 +68,7 @@ def write_random(
 
 
 def vocabulary_keys(size: int, source: Path | None) -> dict:
-    """Qwen's ids and sizes. Without a source, the ordinary tokens are bytes, pairs of bytes and triples."""
+    """Qwen's ids and sizes. Without a source, the ordinary tokens are bytes, then pairs and triples of them."""
     if source:
         file = GgufFile(source)
         tokens, merges = file.texts("tokenizer.ggml.tokens")[:ORDINARY_TOKENS], file.texts("tokenizer.ggml.merges")

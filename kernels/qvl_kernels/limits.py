@@ -22,6 +22,13 @@ class Limits(NamedTuple):
     int8: float  # operations a second; a product and its addition are two
     floats: float  # the same, in bf16 where the CPU multiplies that, else in f32
 
+    def __str__(self) -> str:
+        read, int8, floats = (each / 1e9 for each in self)
+        return f"reads {read:.1f} GB/s, int8 {int8:.0f} GOP/s, {fast_operands()} {floats:.0f} GFLOP/s"
+
+    def or_better(self, other: "Limits") -> "Limits":
+        return Limits(*map(max, self, other))
+
 
 @kernel
 def read_memory(piece: Piece, data: Bytes, distance: Int, *, streams: int) -> None:

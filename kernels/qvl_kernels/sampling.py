@@ -44,7 +44,7 @@ def _keep_top(logits: Address, vocabulary: int, candidates: Address, count: int)
 
 @njit(inline="always")
 def _keep_nucleus(logits: Address, candidates: Address, count: int, peak: float, top_p: float) -> int:
-    """Move the fewest tokens that hold `top_p` of the probability to the end of the first `count`; say where they start."""
+    """Move the fewest tokens that hold `top_p` of the probability to the end of the `count`; return their start."""
     wanted = 0.0
     for at in range(count):
         wanted += top_p * math.exp(logits[candidates[at]] - peak)

@@ -3,13 +3,9 @@
 import logging
 import statistics
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 from qvl.cli.model_flags import add_model_flags, load_model
 from qvl.cli.parser import Parser
-
-if TYPE_CHECKING:
-    from qvl.evaluate.speed import Breakdown
 
 DESCRIPTION = """Time picture encoding, prefill and decoding, each as a share of what this machine allows.
 
@@ -27,18 +23,11 @@ def build_parser() -> Parser:
     return parser
 
 
-def print_breakdown(breakdown: "Breakdown") -> None:
-    shares = breakdown.by_kernel | {"outside kernels": breakdown.seconds - sum(breakdown.by_kernel.values())}
-    for name, seconds in sorted(shares.items(), key=lambda share: -share[1]):
-        if seconds >= 0.002 * breakdown.seconds:
-            print(f"    {seconds / breakdown.seconds:6.1%}  {name}", flush=True)
-
-
 def main(arguments: Sequence[str]) -> None:
     flags = build_parser().read(arguments)
 
     from qvl.engine.checks import checked_integer
-    from qvl.evaluate.speed import Stages, break_down, noise
+    from qvl.evaluate.speed import Stages, noise
     from qvl.media.pictures import open_picture
     from qvl_kernels import ISA
     from qvl_kernels.limits import measure_limits
@@ -48,29 +37,18 @@ def main(arguments: Sequence[str]) -> None:
     picture = open_picture(flags.image).pixels if flags.image else noise((924, 616))
     stages = Stages(load_model(flags))
     logging.getLogger("qvl").setLevel(logging.WARNING)
-    limits = measure_limits(stages.threads)
-    print(
-        f"{ISA.name}, {stages.threads} threads: reads {limits.read / 1e9:.1f} GB/s, int8 {limits.int8 / 1e9:.0f} GOP/s, "
-        f"{'bf16' if ISA.has_bf16_dot else 'f32'} {limits.floats / 1e9:.0f} GFLOP/s"
-    )
+    print(f"{ISA.name}, {stages.threads} threads")
 
-    def measure(stage: Callable[[], float]) -> tuple[float, "Breakdown"]:
-        stage()  # maps the weights
-        return statistics.median(stage() for _ in range(flags.repetitions)), break_down(stage, limits)
+    def measure(stage: str, argument: object, describe: Callable[[float], str]) -> None:
+        run = getattr(stages, stage)
+        run(argument)  # maps the weights
+        before = measure_limits(stages.threads)  # on a shared machine they drift
+        seconds = statistics.median(run(argument) for _ in range(flags.repetitions))
+        limits = before.or_better(measure_limits(stages.threads))
+        print(f"{stage} {describe(seconds)}")
+        print(stages.break_down(stage, argument).report(seconds, limits), flush=True)
 
     if stages.sees or flags.image:
-        seconds, breakdown = measure(lambda: stages.encode(picture))
-        print(
-            f"encode {picture.width}x{picture.height}: {seconds:.2f} s, {breakdown.seconds_at_peak / seconds:.0%} of peak"
-        )
-        print_breakdown(breakdown)
-    seconds, breakdown = measure(lambda: stages.prefill(flags.n_prompt))
-    print(
-        f"prefill {flags.n_prompt}: {flags.n_prompt / seconds:.1f} tokens/s, {breakdown.seconds_at_peak / seconds:.0%} of peak"
-    )
-    print_breakdown(breakdown)
-    seconds, breakdown = measure(lambda: stages.decode(flags.n_gen))
-    print(
-        f"decode {flags.n_gen}: {1 / seconds:.1f} tokens/s, {stages.decode_bytes() / seconds / limits.read:.0%} of the read rate"
-    )
-    print_breakdown(breakdown)
+        measure("encode", picture, lambda seconds: f"{picture.width}x{picture.height}: {seconds:.2f} s")
+    measure("prefill", flags.n_prompt, lambda seconds: f"{flags.n_prompt}: {flags.n_prompt / seconds:.1f} tokens/s")
+    measure("decode", flags.n_gen, lambda seconds: f"{flags.n_gen}: {1 / seconds:.1f} tokens/s")

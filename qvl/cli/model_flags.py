@@ -26,7 +26,8 @@ _IGNORED = {
     0: """--mlock --mmap --no-mmap --warmup --no-warmup --mmproj-offload --no-mmproj-offload -kvo --kv-offload -nkvo
         --no-kv-offload --repack -nr --no-repack --no-host --op-offload --no-op-offload -cmoe --cpu-moe -dio --direct-io
         -ndio --no-direct-io --swa-full --jinja --no-jinja --perf --no-perf --mmproj-auto --check-tensors -bs
-        --backend-sampling -v --verbose --log-verbose --log-prefix --no-log-prefix --log-timestamps --no-log-timestamps""",
+        --backend-sampling -v --verbose --log-verbose --log-prefix --no-log-prefix
+        --log-timestamps --no-log-timestamps""",
 }
 
 

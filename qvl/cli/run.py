@@ -18,7 +18,8 @@ from qvl.files.plain import decode_text, read_text
 
 log = logging.getLogger("qvl")
 
-DESCRIPTION = """Ask a vision-language model about pictures. With -p, -f or piped input it answers once; otherwise it chats.
+DESCRIPTION = """Ask a vision-language model about pictures.
+With -p, -f or piped input it answers once; otherwise it chats.
 
   qvl -m model.gguf --mmproj mmproj.gguf --image page.png -p "What is the total?"
   qvl -hf ggml-org/Qwen2.5-VL-7B-Instruct-GGUF"""

@@ -29,7 +29,7 @@ def _digest(path: Path) -> str:
 
 
 def _intact_files(folder: Path) -> list[Path]:
-    """None unless all are as they were written. Only a file that was touched since is read to find out."""
+    """Empty unless all are as they were written. Only a file that was touched since is read to find out."""
     try:
         manifest: dict[str, Any] = json.loads((folder / MANIFEST).read_bytes())
         if all(
@@ -45,7 +45,7 @@ def _intact_files(folder: Path) -> list[Path]:
 def converted(repository: Repository, outtype: str) -> tuple[Path, Path | None]:
     if outtype not in OUTPUT_TYPES:
         raise QvlError(
-            f"{repository.name} has no GGUF files, and qvl converts to {', '.join(OUTPUT_TYPES[1:])}; ask for one of those"
+            f"{repository.name} has no GGUF files; ask for a type that qvl converts to: {', '.join(OUTPUT_TYPES[1:])}"
         )
     folder = (
         cache_folder()

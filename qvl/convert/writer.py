@@ -24,7 +24,7 @@ class Planned(NamedTuple):
 
 @dataclass
 class Plan:
-    """Metadata values are written as their Python types suggest: u32, f32, bool, string, or an array of i32, f32 or strings."""
+    """In the metadata an int is written as u32 and a float as f32. In a list, ints are i32."""
 
     architecture: str
     metadata: dict[str, Any] = field(default_factory=dict)

@@ -66,8 +66,8 @@ class PromptBuilder:
         pictures = [part for turn in turns for part in turn.parts if isinstance(part, Picture)]
         if pictures and not self.projector:
             raise QvlError(
-                f"{self.model_name} cannot see {pictures[0].name} without a projector; give its mmproj file with --mmproj "
-                "(in Python, mmproj=...)"
+                f"{self.model_name} cannot see {pictures[0].name} without a projector; give its mmproj file "
+                "with --mmproj (in Python, mmproj=...)"
             )
         messages = [self._message(turn, parse_special) for turn in turns]
         if not raw:
@@ -105,8 +105,8 @@ class PromptBuilder:
             texts = markup.split(self.projector.placeholder)
             if len(texts) != len(pictures) + 1:
                 raise QvlError(
-                    f"the rendered prompt has {len(texts) - 1} {self.projector.placeholder} for {len(pictures)} pictures; "
-                    "put pictures in user messages, and see --print-prompt"
+                    f"the rendered prompt has {len(texts) - 1} {self.projector.placeholder} for "
+                    f"{len(pictures)} pictures; put pictures in user messages, and see --print-prompt"
                 )
             readings = [self.projector.read(picture.pixels, self.budget) for picture in pictures]
             markup = texts[0] + "".join(
@@ -127,8 +127,8 @@ class PromptBuilder:
         if length + room > self.context_size:
             pictures = f" ({picture_tokens} for pictures)" if picture_tokens else ""
             raise QvlError(
-                f"the prompt has {length} tokens{pictures} and leaves no room in the context of {self.context_size} that "
-                f"{self.model_name} was loaded with; raise --ctx-size, "
+                f"the prompt has {length} tokens{pictures} and leaves no room in the context of {self.context_size} "
+                f"that {self.model_name} was loaded with; raise --ctx-size, "
                 + ("lower --image-max-tokens, " if picture_tokens else "")
                 + "or shorten the prompt"
             )

@@ -59,7 +59,7 @@ class Runner:
         self._compiled: list[Decoder | Projector] = []
 
     def compile(self, with_projector: bool) -> None:
-        """Kernels compile when first needed. Doing it beforehand keeps that out of the timings, and out of an answer."""
+        """Kernels compile when first needed. Doing it beforehand keeps that out of the timings."""
         compiled_sampler()
         for part in (self.decoder, self.projector if with_projector else None):
             if part and part not in self._compiled:

@@ -14,15 +14,32 @@ from qvl.engine.runner import Conversation
 from qvl.models.decoder import Feed
 from qvl.models.positions import text_positions
 from qvl_kernels.limits import Limits
-from qvl_kernels.program import profiling
+from qvl_kernels.program import Profile, profiling
 
 QUESTION = "What is the total?"
 
 
 class Breakdown(NamedTuple):
+    """One more run of a stage, job by job."""
+
     seconds: float
-    by_kernel: dict[str, float]  # seconds
-    seconds_at_peak: float  # what its multiplications alone would take
+    profile: Profile
+    bytes_read: int  # by one step, if the stage is decoding
+
+    def share_of_limit(self, seconds: float, limits: Limits) -> float:
+        """For a run that took so long. Reading limits decoding, and multiplying limits the rest."""
+        operations = self.profile.operations
+        at_peak = operations["int8"] / limits.int8 + operations["float"] / limits.floats
+        return (self.bytes_read / limits.read or at_peak) / seconds
+
+    def report(self, seconds: float, limits: Limits) -> str:
+        limit = "the read rate" if self.bytes_read else "peak"
+        lines = [f"  {self.share_of_limit(seconds, limits):.0%} of {limit} ({limits})"]
+        parts = self.profile.seconds | {"outside kernels": self.seconds - sum(self.profile.seconds.values())}
+        for name in sorted(parts, key=parts.__getitem__, reverse=True):
+            if parts[name] >= 0.002 * self.seconds:
+                lines.append(f"  {parts[name] / self.seconds:6.1%}  {name}")
+        return "\n".join(lines)
 
 
 def noise(size: tuple[int, int]) -> Image.Image:
@@ -93,18 +110,13 @@ class Stages:
             conversation.cache.roll_back(length)
         return seconds / steps
 
-    def decode_bytes(self) -> int:
-        """What one step reads: the weights, and the cache."""
-        return self._decoder.bytes_per_token + self._decoder.new_cache().bytes_to_hold(
-            self._conversations[0].cache.length
-        )
-
-
-def break_down(stage: Callable[[], object], limits: Limits) -> Breakdown:
-    """One more run of a stage, job by job."""
-    with profiling() as profile:
-        began = time.perf_counter()
-        stage()
-        seconds = time.perf_counter() - began
-    at_peak = profile.operations["int8"] / limits.int8 + profile.operations["float"] / limits.floats
-    return Breakdown(seconds, dict(profile.seconds), at_peak)
+    def break_down(self, stage: str, *arguments: object) -> Breakdown:
+        """`stage` names one of the methods above."""
+        with profiling() as profile:
+            began = time.perf_counter()
+            getattr(self, stage)(*arguments)
+            seconds = time.perf_counter() - began
+        if stage != "decode":
+            return Breakdown(seconds, profile, 0)
+        cache = self._decoder.new_cache().bytes_to_hold(self._conversations[0].cache.length)
+        return Breakdown(seconds, profile, self._decoder.bytes_per_token + cache)

@@ -1,9 +1,11 @@
 """The header of one GGUF file, versions 2 and 3. The `gguf` package's reader takes 9 s on Qwen's vocabulary.
 
 magic "GGUF", u32 version, u64 tensor count, u64 key count
-keys:     string name, u32 type, value           a string is a u64 length and UTF-8; an array, u32 type, u64 count, values
+keys:     string name, u32 type, value
 tensors:  string name, u32 rank, u64 sizes (row length first), u32 type, u64 offset into the data
 padding to `general.alignment`, then the data
+
+A string is a u64 length and UTF-8. An array is a u32 type, a u64 count and the values.
 """
 
 import contextlib

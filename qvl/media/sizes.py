@@ -1,4 +1,4 @@
-"""The size at which a picture is read. The arithmetic is transformers', roundings included. Sizes are (width, height)."""
+"""The (width, height) at which a picture is read. The arithmetic is transformers', roundings included."""
 
 import math
 from typing import TypeAlias

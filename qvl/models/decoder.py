@@ -145,5 +145,5 @@ class Decoder:
     def compile(self) -> None:
         """Get ready the kernels of decoding and of prefill."""
         self.embed(np.zeros(1, np.int64))
-        for tokens in (1, 64):
+        for tokens in (1, 64):  # between them they need every kernel
             self._record([(tokens, 1)]).program.compile()

@@ -31,7 +31,7 @@ class Idefics3Projector(Projector):
         self.side = self.tile // tower.patch  # in patches
         if self.side % self.merge:
             raise file.damaged(f"its tiles of {self.side} patches a side cannot be merged in squares of {self.merge}")
-        self.patches_per_token = self.merge**2
+        self.patches_per_token, self.typical_sides = self.merge**2, (self.tile,)
 
         kernel = weights.floats("v.patch_embd.weight", tower.width, 3, tower.patch, tower.patch)
         self.patch_embd = Matrix.from_floats(

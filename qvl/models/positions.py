@@ -31,7 +31,7 @@ def squares(rows: int, columns: int, side: int) -> np.ndarray:
 
 
 def windows(rows: int, columns: int, side: int) -> tuple[np.ndarray, np.ndarray]:
-    """A grid's cells in window order, and how many each window has. Those at the right and the bottom may be smaller."""
+    """A grid's cells in window order, and how many each window has. Those at the right and bottom may be smaller."""
     row, column = np.divmod(np.arange(rows * columns), columns)
     window = row // side * -(-columns // side) + column // side
     return np.argsort(window, kind="stable"), np.bincount(window)

@@ -1,4 +1,4 @@
-"""Qwen2-VL's and Qwen2.5-VL's projector: the picture at its own shape, rotary positions, and four patches to a token."""
+"""Qwen2-VL's and Qwen2.5-VL's projector: the picture at its own shape, rotary positions, four patches to a token."""
 
 import numpy as np
 from PIL import Image
@@ -33,6 +33,7 @@ class QwenProjector(Projector):
         if tower.heads.size % 4:
             raise file.damaged(f"its head size, {tower.heads.size}, cannot be shared between rows and columns")
         self.cell = MERGE * tower.patch
+        self.typical_sides = self.cell, 8 * self.cell
 
         # The kernel spans two frames of video, and a still picture is both.
         frames = [

@@ -114,6 +114,7 @@ class Projector:
     tower: VisionTransformer
     output_width: int
     patches_per_token: int
+    typical_sides: tuple[int, ...]  # of square views that between them need every kernel
 
     def __init__(self, weights: Weights, compute: Compute) -> None:
         self.compute = compute
@@ -126,7 +127,8 @@ class Projector:
         raise NotImplementedError
 
     def compile(self) -> None:
-        """Get ready the kernels of an ordinary picture."""
-        program = Program(self.compute)
-        self.encode(program, self.read(Image.new("RGB", (224, 224)), Budget(most=256)).views[0].pixels())
-        program.compile()
+        """Get ready the kernels of a picture with few tokens, and of one with many."""
+        for side in self.typical_sides:
+            program = Program(self.compute)
+            self.encode(program, Image.new("RGB", (side, side)))
+            program.compile()

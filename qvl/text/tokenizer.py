@@ -1,4 +1,4 @@
-"""A tokenizer from a GGUF's metadata. Added tokens are found here; the text between them goes to BPE or SentencePiece."""
+"""A tokenizer from a GGUF's metadata. Added tokens are found here; the text between them goes to BPE or SPM."""
 
 import re
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""Small Qwen checkpoints with seeded random weights, in the layout that Qwen published (the older of transformers' two).
+"""Small Qwen checkpoints with seeded random weights, in the layout that Qwen published.
 
 They keep the awkward real shapes: head sizes 80 and 128, a feed-forward width that is no multiple of 8, grouped KV
 heads, and tied or untied output. Weights are large enough that positions, windows and masks all move the logits.
@@ -24,7 +24,8 @@ You are a helpful assistant.<|im_end|>
 {% endif %}
 {% for message in messages %}<|im_start|>{{ message.role }}
 {% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content %}
-{{ '<|vision_start|><|image_pad|><|vision_end|>' if part.type == 'image' else part.text }}{% endfor %}{% endif %}<|im_end|>
+{{ '<|vision_start|><|image_pad|><|vision_end|>' if part.type == 'image' else part.text }}{% endfor %}
+{% endif %}<|im_end|>
 {% endfor %}
 {% if add_generation_prompt %}<|im_start|>assistant
 {% endif %}"""

@@ -41,7 +41,7 @@ class Heads:
 
 
 class Sequences:
-    """Which rows of a batch belong to which sequence. Programs read it when they run, so `place` may be called again."""
+    """Which rows of a batch belong to which sequence. Programs read it as they run, so it may be placed again."""
 
     def __init__(self, lengths: Sequence[int], heads: Heads, causal: bool) -> None:
         self.lengths, self.causal = lengths, causal
@@ -99,7 +99,7 @@ def attend(
     sequences: Sequences,
     layer_offset: int = 0,
 ) -> np.ndarray:
-    """Store k and v, `layer_offset` bytes into the sequences' blocks, then replace q by its attention over all stored."""
+    """Store k and v at `layer_offset` in the sequences' blocks, then replace q by its attention over all stored."""
     tokens, kv_shape = sum(sequences.lengths), (len(q), heads.kv_count * heads.size)
     if q.shape != (tokens, heads.count * heads.size) or not k.shape == v.shape == kv_shape:
         raise ValueError(f"{q.shape}, {k.shape} and {v.shape} do not fit {tokens} tokens of {heads}")

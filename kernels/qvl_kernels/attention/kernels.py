@@ -194,7 +194,7 @@ def _fetch_share(upcoming: Pointer, step: Value, size: int) -> None:
 def attention(
     piece: Piece, q: Rows, runs: Runs, group: Int, causal: Int, splits: Int, partials: Rows, *, layout: HeadLayout
 ) -> None:
-    """The result replaces the queries. With several `splits`, each takes a share of the keys and writes to `partials`."""
+    """The result replaces the queries. Of several `splits`, each takes some of the keys and writes `partials`."""
     run, kv_head = runs.locate(piece.number // splits)
     share = (run.visible + splits * BLOCK - 1) // (splits * BLOCK) * BLOCK
     begin = piece.number % splits * share

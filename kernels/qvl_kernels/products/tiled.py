@@ -1,4 +1,4 @@
-"""The product for many tokens, as in prefill and vision: a thread unpacks a panel of weights, and all tokens pass it."""
+"""The product for many tokens, as in prefill and vision: all tokens pass one unpacked panel of weights at a time."""
 
 from collections.abc import Callable
 from itertools import chain
