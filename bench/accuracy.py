@@ -3,7 +3,7 @@
     python -m bench.accuracy MODEL.gguf [--text FILE] [--chunks 16]
 
 The text, by default Python's language reference, is cut into chunks of 512 tokens, and every position counts. Prefill
-feeds a chunk whole. Decoding feeds it a token at a time; qvl takes eight chunks through its decoding kernels together.
+feeds a chunk whole. Decoding feeds eight chunks side by side, a token at a time.
 """
 
 import argparse
@@ -38,18 +38,21 @@ def qvl_logits(model: qvl.Model, chunks: np.ndarray, step: int) -> np.ndarray:
     return logits
 
 
-def llama_logits(peer: LlamaCpp, chunk: np.ndarray, step: int) -> np.ndarray:
+def llama_logits(peer: LlamaCpp, chunks: np.ndarray, step: int) -> np.ndarray:
     peer.roll_back(0)
-    return np.concatenate([peer.feed(tokens.tolist(), step) for tokens in chunk.reshape(-1, step)])
+    steps = [peer.feed(chunks[:, start : start + step], step) for start in range(0, CHUNK, step)]
+    return np.concatenate([rows.reshape(len(chunks), step, -1) for rows in steps], axis=1)
 
 
-def divergence(base: np.ndarray, other: np.ndarray) -> float:
-    def log_softmax(logits: np.ndarray) -> np.ndarray:
-        shifted = logits.astype(np.float64) - logits.max(-1, keepdims=True)
-        return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+def log_softmax(logits: np.ndarray) -> np.ndarray:
+    shifted = logits - logits.max(-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
 
+
+def divergences(base: np.ndarray, *others: np.ndarray) -> list[float]:
     base = log_softmax(base)
-    return float((np.exp(base) * (base - log_softmax(other))).sum(-1).mean())
+    weights = np.exp(base)
+    return [(weights * (base - log_softmax(other))).sum(dtype=np.float64) / len(base) for other in others]
 
 
 def main() -> None:
@@ -66,13 +69,12 @@ def main() -> None:
     chunks = np.reshape(tokens[: flags.chunks * CHUNK], (-1, CHUNK))
 
     results = []
-    with LlamaCpp(flags.model, threads=flags.threads, context=CHUNK) as peer:
+    with LlamaCpp(flags.model, threads=flags.threads, context=TOGETHER * CHUNK, sequences=TOGETHER) as peer:
         for first in range(0, len(chunks), TOGETHER):
             group = chunks[first : first + TOGETHER]
-            for chunk, decoded in zip(group, qvl_logits(fast, group, 1), strict=True):
+            for chunk, *decoded in zip(group, qvl_logits(fast, group, 1), llama_logits(peer, group, 1), strict=True):
                 base, prefilled = (qvl_logits(model, chunk[None], CHUNK)[0] for model in (exact, fast))
-                others = prefilled, llama_logits(peer, chunk, CHUNK), decoded, llama_logits(peer, chunk, 1)
-                results.append([divergence(base, other) for other in others])
+                results.append(divergences(base, prefilled, llama_logits(peer, chunk[None], CHUNK)[0], *decoded))
                 means = np.mean(results, axis=0).reshape(2, 2)
                 figures = [
                     f"{stage}: qvl {ours:.5f}, llama.cpp {theirs:.5f} ({ours / theirs:.2f}x)"

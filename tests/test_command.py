@@ -87,6 +87,15 @@ def test_commas_separate_pictures_unless_they_are_in_a_name(command, qwen2, png,
     )
 
 
+def test_awkward_values(command, qwen2, png):
+    flags = [*qwen2.flags, "--print-prompt"]
+    assert "user\n--<|im_end|>" in command(*flags, "-p", "--").out
+    assert command(*flags, "-p", "", "--image", f"{png}," * 100).out.count("<|image_pad|>") == 100
+    assert "is a URL" in command(*flags, "-p", "", "--image", "https://example.com/a.png").err
+    assert "no picture was given" in command(*flags, "-p", "<__media__>").err
+    assert "piped input is not read" in run_qvl(*flags, "-p", "Hi", stdin=b"a document").err
+
+
 def test_sampling_flags_reach_the_sampler(command, qwen2):
     options = {
         "top_k": 7,

@@ -152,6 +152,17 @@ def test_what_cannot_be_converted_is_refused_by_name(command, folder, tmp_path, 
     assert not (tmp_path / "out").exists()
 
 
+def test_only_the_weights_that_transformers_reads_count(qwen25, folder):
+    safetensors.numpy.save_file({"model.norm.weight": np.zeros(512, np.float32)}, folder / "model_old.safetensors")
+    write_json(folder, {"model.safetensors.index.json": {"weight_map": {"model.norm.weight": "gone.safetensors"}}})
+    assert converted(folder).model.read_bytes() == qwen25.model.read_bytes()
+
+
+def test_a_checkpoint_that_does_not_sample_stays_greedy(folder):
+    write_json(folder, {"generation_config.json": {"do_sample": False, "temperature": 1.0}})
+    assert qvl.load(converted(folder).model)._defaults.temperature == 0
+
+
 def test_damaged_checkpoints(folder):
     change_tensors(
         folder, lambda tensors: tensors | {"model.layers.0.mlp.up_proj.lora_A.weight": np.zeros((2, 2), np.float32)}

@@ -85,6 +85,14 @@ def test_penalties(qwen2, model, option):
     assert tokens == logits.argmax(1).tolist() != model.generate("Hi", **GREEDY, **LETTERS).tokens
 
 
+def test_a_temperature_that_the_file_makes_useless_gets_a_warning(qwen2, tmp_path, caplog):
+    greedy = qvl.load(rewritten(qwen2.model, tmp_path / "m.gguf", {"general.sampling.top_k": 1}))
+    greedy.stream("Hi", temperature=1, top_k=40)
+    assert "no effect" not in caplog.text
+    greedy.stream("Hi", temperature=1)
+    assert "no effect" in caplog.text
+
+
 def test_the_files_sampling_defaults_yield_to_the_callers(qwen2, model, tmp_path):
     other = qvl.load(rewritten(qwen2.model, tmp_path / "m.gguf", {"general.sampling.temp": 5.0}), precision="exact")
     options = {"max_tokens": 20, "seed": 0, "ignore_eos": True}

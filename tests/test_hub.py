@@ -76,6 +76,9 @@ def test_a_gguf_repository_online_and_offline(hub, command, qwen2, qwen25, png, 
     assert (status, out) == (0, want), err
     assert "tiny-Q4_K_M-00001-of-00002.gguf with tiny-vision-f16.gguf" in err
     assert hub.downloads == [*parts, "tiny-vision-f16.gguf"]
+    hub.files["tiny-Q2_K.gguf"] = rewritten(qwen2.model, tmp_path / "other.gguf", {"general.architecture": "mamba"})
+    assert "mamba" in hub.run("-hf", "owner/repo:Q2_K", *QUESTION).err
+    assert "tiny-Q2_K.gguf" not in hub.downloads
     assert "was not found" in hub.run("-hf", "owner/absent", *QUESTION).err
 
     assert hub.run(*flags, "--offline").out == want

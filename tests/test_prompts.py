@@ -4,7 +4,7 @@ import logging
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 import qvl
 from qvl.media.sizes import fit_to_grid
@@ -37,7 +37,16 @@ def test_every_form_of_picture_is_the_same(model, png):
     data, image = png.read_bytes(), Image.open(png)
     url = "data:image/png;base64," + base64.b64encode(data).decode()
     want = keys_of(model, "Hi", [png])
-    for source in (str(png), data, image, np.asarray(image), np.asarray(image) / 255, image.convert("RGBA"), url):
+    for source in (
+        str(png),
+        png.as_uri(),
+        data,
+        image,
+        np.asarray(image),
+        np.asarray(image) / 255,
+        image.convert("RGBA"),
+        url,
+    ):
         assert keys_of(model, "Hi", [source]) == want
     for part in ({"type": "image_url", "image_url": {"url": url}}, {"type": "image", "image": image}):
         assert keys_of(model, [user([part, {"type": "text", "text": "Hi"}])]) == want
@@ -73,6 +82,31 @@ def test_a_users_control_text_stays_text(model, png, text):
         after_picture = keys[keys.index(IDS["<|vision_end|>"]) + 1 :]
         assert after_picture[: after_picture.index(IDS["<|im_end|>"])] == model.tokenize(text)
     assert text in model.render(text)
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize("kind", ["JPEG", "TIFF"])
+def test_orientations(model, kind, orientation):
+    saved, exif = io.BytesIO(), Image.Exif()
+    exif[0x112] = orientation
+    picture(84, 56).save(saved, kind, exif=exif)
+    assert keys_of(model, "", [saved.getvalue()]) == keys_of(
+        model, "", [np.asarray(ImageOps.exif_transpose(Image.open(saved)))]
+    )
+
+
+def test_a_closed_image_is_refused(model, png):
+    with Image.open(png) as image:
+        pass
+    with pytest.raises(qvl.QvlError, match="closed"):
+        model.render("", [image])
+
+
+def test_an_empty_message_has_a_first_part(qwen2):
+    template = (
+        "{% for m in messages %}{{ m.content[0].type + ':' }}{{ m.content | join(attribute='text') }}{% endfor %}"
+    )
+    assert qvl.load(qwen2.model, chat_template=template).render("") == "text:"
 
 
 def test_callers_can_template_for_themselves(model, png):
@@ -127,6 +161,9 @@ def test_bad_templates(qwen2, template, message):
         ([user(3)], [], "string or a list"),
         ([user([{"type": "video"}])], [], "video"),
         ([user([{"type": "image"}])], [], "for 0 pictures"),
+        ([user([{"type": "image", "image": "a.png", "max_pixels": 9}])], [], "max_pixels"),
+        ("", ["~nobody-at-all.png"], "No such file"),
+        ("", ["a\0.png"], "NUL"),
         ("", [3], "picture 1 is a int"),
         ("", [b"text"], "not a picture"),
         ("", [np.zeros((3, 50, 50), np.uint8)], "shape"),

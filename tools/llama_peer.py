@@ -28,6 +28,7 @@ class LlamaCpp:
         flash: bool = True,
         repack: bool = True,
         batch: int = 512,
+        sequences: int = 1,
     ) -> None:
         lc.llama_log_set(_SILENCE, None)
         mtmd.mtmd_helper_log_set(_SILENCE, None)
@@ -39,6 +40,7 @@ class LlamaCpp:
         _check(not self._model)
         options = lc.llama_context_default_params()
         options.n_ctx, options.n_batch, options.n_ubatch, options.flash_attn_type = context, context, batch, attention
+        options.n_seq_max = sequences
         options.n_threads = options.n_threads_batch = threads
         self._context = lc.llama_init_from_model(self._model, options)
         self._projector, self._batch = None, batch
@@ -65,23 +67,26 @@ class LlamaCpp:
         lc.llama_model_free(self._model)
 
     def roll_back(self, position: int) -> None:
-        lc.llama_memory_seq_rm(lc.llama_get_memory(self._context), 0, position, -1)
+        lc.llama_memory_seq_rm(lc.llama_get_memory(self._context), -1, position, -1)
         self.position = position
 
     def _logits(self, row: int) -> np.ndarray:
         return np.ctypeslib.as_array(lc.llama_get_logits_ith(self._context, row), (self.vocabulary,)).copy()
 
-    def feed(self, tokens: Sequence[int], wanted: int = 1) -> np.ndarray:
-        """The logits after each of the last `wanted` tokens."""
-        batch = lc.llama_batch_init(len(tokens), 0, 1)
-        batch.n_tokens = len(tokens)
-        for at, token in enumerate(tokens):
-            batch.token[at], batch.pos[at], batch.logits[at] = token, self.position + at, at >= len(tokens) - wanted
-            batch.n_seq_id[at], batch.seq_id[at][0] = 1, 0
+    def feed(self, tokens: Sequence[int] | np.ndarray, wanted: int = 1) -> np.ndarray:
+        """`tokens` is one sequence's, or [sequences, tokens]. Returns the logits after each one's last `wanted`."""
+        tokens = np.atleast_2d(tokens)
+        batch, rows = lc.llama_batch_init(tokens.size, 0, 1), []
+        batch.n_tokens = tokens.size
+        for row, ((sequence, at), token) in enumerate(np.ndenumerate(tokens)):
+            batch.token[row], batch.pos[row] = token, self.position + at
+            batch.n_seq_id[row], batch.seq_id[row][0] = 1, sequence
+            batch.logits[row] = at >= tokens.shape[1] - wanted
+            rows += [row] * batch.logits[row]
         _check(lc.llama_decode(self._context, batch))
         lc.llama_batch_free(batch)
-        self.position += len(tokens)
-        return np.stack([self._logits(row) for row in range(len(tokens) - wanted, len(tokens))])
+        self.position += tokens.shape[1]
+        return np.stack([self._logits(row) for row in rows])
 
     def _chunks(self, text: str, pictures: Sequence[Image.Image]) -> int:
         bitmaps = (mtmd.mtmd_bitmap_p_ctypes * len(pictures))()

@@ -31,7 +31,7 @@ CONTROLS = (
 )
 ORDINARY_TOKENS = 151643
 # Where each K-quant block keeps its f16 factors, and sizes for them that give weights of about unit variance.
-FACTORS = {"Q4_K": {0: 1 / 260, 2: 7.5 / 260}, "Q6_K": {208: 1 / 1370}}
+FACTORS = {"Q4_K": {0: 1 / 260, 2: 7.5 / 260}, "Q5_K": {0: 1 / 530, 2: 15.5 / 530}, "Q6_K": {208: 1 / 1370}}
 
 
 def random_blocks(type_name: str, height: int, width: int, rng: np.random.Generator, scale: float = 1.0) -> np.ndarray:

@@ -3,7 +3,7 @@
 from qvl_kernels.attention import Heads, Sequences, Windows, attend
 from qvl_kernels.attention.blocks import BLOCK
 from qvl_kernels.cache import cache_folder
-from qvl_kernels.formats import FORMATS
+from qvl_kernels.formats import FORMATS, Format
 from qvl_kernels.functions import Activation
 from qvl_kernels.isa import ISA
 from qvl_kernels.pool import aligned_bytes
@@ -18,6 +18,7 @@ __all__ = [
     "ISA",
     "Activation",
     "Compute",
+    "Format",
     "Heads",
     "Matrix",
     "Program",

@@ -86,6 +86,10 @@ def _bits(words: Sequence[Value], lowest: int, count: int) -> list[Value]:
     return [word >> lowest & 0x01010101 * ((1 << count) - 1) for word in words]
 
 
+def _stacked(nibbles: Sequence[Value], high_bits: Sequence[Value]) -> list[Value]:
+    return [low | high << 4 for low, high in zip(nibbles, high_bits, strict=True)]
+
+
 def _half(word: Value) -> Value:
     """The f16 in the low 16 bits."""
     return ISA.from_half(word.to(I16))
@@ -96,6 +100,17 @@ class Q8_0(QuantFormat):
 
     def unpack(self, block: Block) -> Iterator[Run]:
         yield Run([word ^ 0x80808080 for word in block.words(2, 8)], _half(*block.words(0, 1)))
+
+
+class Q5_0(QuantFormat):
+    """22 bytes for 32 values: f16 scale, 32 high bits, 16 bytes of nibbles with the first 16 values in the low ones."""
+
+    def unpack(self, block: Block) -> Iterator[Run]:
+        [high], packed = block.words(2, 1), block.words(6, 4)
+        nibbles = _bits(packed, 0, 4) + _bits(packed, 4, 4)
+        # The product copies four bits 7 places apart, which leaves one of them at bit 4 of each byte.
+        codes = [low | (high >> 4 * word & 0xF) * 0x02040810 & 0x10101010 for word, low in enumerate(nibbles)]
+        yield Run(codes, _half(*block.words(0, 1)))
 
 
 class Q4_K(QuantFormat):
@@ -115,9 +130,18 @@ class Q4_K(QuantFormat):
         )
         for run in range(8):
             if run % 2 == 0:
-                packed = block.words(16 + 16 * run, 8)
+                packed = block.words(self.block_bytes - 128 + 16 * run, 8)
             scale, minimum = ((words[run // 4] >> run % 4 * 8 & 0xFF).to(F32) for words in (scales, minimums))
             yield Run(_bits(packed, run % 2 * 4, 4), scale * d, minimum * minus_dmin)
+
+
+class Q5_K(Q4_K):
+    """176 bytes: Q4_K with 32 more before its nibbles, in which bit i is the high bit of a value in run i."""
+
+    def unpack(self, block: Block) -> Iterator[Run]:
+        high = block.words(16, 8)
+        for number, run in enumerate(super().unpack(block)):
+            yield run._replace(codes=_stacked(run.codes, _bits(high, number, 1)))
 
 
 class Q6_K(QuantFormat):
@@ -134,7 +158,7 @@ class Q6_K(QuantFormat):
             low = _bits(nibbles[run % 4 * 4 :][:4], run % 8 // 4 * 4, 4)
             high = _bits(pairs[run % 2 * 4 :][:4], run % 8 // 2 * 2, 2)
             scale = (scales[run // 4] >> run % 4 * 8 & 0xFF ^ 0x80) - 0x80
-            yield Run([each | top << 4 for each, top in zip(low, high, strict=True)], scale.to(F32) * d)
+            yield Run(_stacked(low, high), scale.to(F32) * d)
 
 
 FORMATS: dict[str, Format] = {
@@ -144,7 +168,9 @@ FORMATS: dict[str, Format] = {
         FloatFormat("F16", 1, 1, 2),
         FloatFormat("BF16", 30, 1, 2),
         Q8_0("Q8_0", 8, 32, 34, largest_code=255, zero=128),
+        Q5_0("Q5_0", 6, 32, 22, largest_code=31, zero=16),
         Q4_K("Q4_K", 12, 256, 144, largest_code=15, has_minimums=True),
+        Q5_K("Q5_K", 13, 256, 176, largest_code=31, has_minimums=True),
         Q6_K("Q6_K", 14, 256, 210, largest_code=63, zero=32, run_values=16),
     )
 }

@@ -28,6 +28,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     log.setLevel(logging.INFO)
     try:
         importlib.import_module(f"qvl.cli.{command}").main(arguments)
+        sys.stdout.flush()
     except QvlError as error:
         log.error("error: %s", error)
         return 1
@@ -37,9 +38,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         log.error("interrupted")
         return 130
-    except BrokenPipeError:  # the reader has had enough; Python must not complain when it flushes at exit
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python would fail again, flushing at exit
+        if isinstance(error, BrokenPipeError):  # the reader has had enough
+            return 141
+        log.error("error: cannot use %s: %s", error.filename or "the output", error.strerror)
+        return 1
     finally:
         log.removeHandler(handler)
     return 0

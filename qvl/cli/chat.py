@@ -3,13 +3,13 @@
 import contextlib
 import logging
 import sys
-from pathlib import Path
 from typing import Any
 
 from qvl.cli.answers import print_answer
 from qvl.engine.messages import read_turns
 from qvl.engine.model import Model
 from qvl.errors import QvlError
+from qvl.files.plain import exists
 from qvl.media.pictures import Picture, open_picture
 
 log = logging.getLogger("qvl")
@@ -53,8 +53,8 @@ class Chat:
         if not typed:
             raise QvlError("/image needs a path, as in /image page.png")
         # Terminals quote or escape the name of a file that is dropped on them.
-        forms = [Path(form).expanduser() for form in (typed, typed.strip("'\""), typed.replace("\\", ""))]
-        picture = open_picture(next((path for path in forms if path.exists()), forms[1]))
+        forms = typed, typed.strip("'\""), typed.replace("\\", "")
+        picture = open_picture(next(filter(exists, forms), forms[1]))
         self._model.render("", [picture])
         self._waiting.append(picture)
         log.info("%s goes with your next message", picture.name)
@@ -73,7 +73,10 @@ class Chat:
             log.info("stopped")
             if not pieces:  # nothing was said, so the pictures go on waiting
                 return
-        self._messages += [question, {"role": "assistant", "content": "".join(pieces)}]
+        answer = "".join(pieces)
+        if self._options["show_special"]:  # they were for the eye; the template writes its own
+            answer = self._model._prompts.tokenizer.control_pattern.sub("", answer)
+        self._messages += [question, {"role": "assistant", "content": answer}]
         self._waiting = []
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from qvl.cli.model_flags import add_hub_flags
 from qvl.cli.parser import Parser
 from qvl.errors import QvlError
+from qvl.files.plain import exists, user_path
 
 DESCRIPTION = """Turn a safetensors model into GGUF files in llama.cpp's format, and print their paths.
 
@@ -30,12 +31,12 @@ def main(arguments: Sequence[str]) -> None:
     from qvl.engine.sources import is_hub_name
     from qvl.files.hub import Repository
 
-    folder = Path(flags.source).expanduser()
-    if folder.is_dir():
+    folder = user_path(flags.source)
+    if exists(folder) and folder.is_dir():
         name = str(folder.resolve())
     elif is_hub_name(flags.source):
         name, folder = flags.source, download_checkpoint(Repository(flags.source, flags.hf_token, flags.offline))
     else:
         raise QvlError(f"{flags.source} is neither a folder nor owner/repo; give the folder that holds config.json")
-    for path in convert(folder, name, flags.outdir.expanduser(), flags.outtype):
+    for path in convert(folder, name, user_path(flags.outdir), flags.outtype):
         print(path)

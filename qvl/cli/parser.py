@@ -2,7 +2,7 @@
 
 import argparse
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 
 class Parser(argparse.ArgumentParser):
@@ -26,6 +26,11 @@ class Parser(argparse.ArgumentParser):
             else:
                 joined.append(flag + equals + value)
         return self.parse_args(joined)
+
+    def _get_values(self, action: argparse.Action, texts: list[str]) -> Any:
+        if action.option_strings and texts == ["--"]:  # before Python 3.13 argparse drops this value
+            return self._get_value(action, "--")
+        return super()._get_values(action, texts)
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"qvl: error: {message}; see `{self.prog} --help`\n")

@@ -1,11 +1,13 @@
 """`qvl` without a subcommand: answer once, or chat. The flags are llama-mtmd-cli's."""
 
 import argparse
+import contextlib
 import logging
+import os
 import re
+import stat
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import qvl
@@ -14,7 +16,7 @@ from qvl.cli.answers import add_answer_flags, answer_options, print_answer
 from qvl.cli.model_flags import add_model_flags, load_model
 from qvl.cli.parser import Parser
 from qvl.errors import QvlError
-from qvl.files.plain import decode_text, read_text
+from qvl.files.plain import decode_text, exists, read_text
 
 log = logging.getLogger("qvl")
 
@@ -41,6 +43,7 @@ def build_parser() -> Parser:
     add("-sys", "--system-prompt", metavar="TEXT", help="a system message")
     add("-sysf", "--system-prompt-file", metavar="FILE", help="the same, from a file")
     add("--image", action="append", default=[], metavar="FILE", help="repeat it, or use commas, for several")
+    add("--audio", help=argparse.SUPPRESS)
     add("--prefill", metavar="TEXT", help="the start of the answer, for the model to continue")
     add("-e", "--escape", action="store_true", default=True, help=r"read \n, \t and the like in flags' text (default)")
     add("--no-escape", dest="escape", action="store_false", help="leave backslashes as they are")
@@ -75,9 +78,11 @@ def _question(flags: argparse.Namespace) -> str | None:
         raise QvlError("both -p and -f give a prompt; leave one out")
     if len(flags.prompt) > 1:
         log.warning("warning: -p was given %d times, and only the last is used", len(flags.prompt))
+    if (flags.prompt or flags.file) and not flags.log_disable and _input_is_waiting():
+        log.info("note: piped input is not read when -p or -f gives the prompt")
     if flags.prompt:
         return _typed(flags.prompt[-1], flags)
-    if flags.file:
+    if flags.file is not None:
         return read_text(flags.file).removesuffix("\n")
     if sys.stdin is not None and sys.stdin.isatty():
         if flags.raw or flags.print_prompt or flags.prefill:
@@ -89,15 +94,23 @@ def _question(flags: argparse.Namespace) -> str | None:
     return piped
 
 
-def _picture_paths(values: Sequence[str]) -> list[Path]:
+def _picture_names(values: Sequence[str]) -> list[str]:
     """A comma separates files, unless it is part of a file's name."""
-    return [
-        Path(name) for value in values for name in ([value] if Path(value).expanduser().exists() else value.split(","))
-    ]
+    return [name for value in values for name in ([value] if exists(value) else filter(None, value.split(",")))]
+
+
+def _input_is_waiting() -> bool:
+    """Whether stdin is a pipe, or a file with something in it."""
+    with contextlib.suppress(OSError, ValueError, AttributeError):
+        status = os.fstat(sys.stdin.fileno())
+        return stat.S_ISFIFO(status.st_mode) or (stat.S_ISREG(status.st_mode) and status.st_size > 0)
+    return False
 
 
 def main(arguments: Sequence[str]) -> None:
     flags = build_parser().read(arguments)
+    if flags.audio:
+        raise QvlError(f"cannot use {flags.audio}: qvl takes no sound; --image gives a picture")
     question = _question(flags)
     system = (
         read_text(flags.system_prompt_file).removesuffix("\n")
@@ -112,7 +125,7 @@ def main(arguments: Sequence[str]) -> None:
     from qvl.media.pictures import open_picture
 
     # What can be wrong with these is found before a model is downloaded.
-    pictures, options = [open_picture(path) for path in _picture_paths(flags.image)], answer_options(flags)
+    pictures, options = [open_picture(name) for name in _picture_names(flags.image)], answer_options(flags)
     Settings().updated(options)
     model = load_model(flags)
     messages: list[dict[str, Any]] = [{"role": "system", "content": system}] if system else []

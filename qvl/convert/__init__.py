@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import gguf
 
-from qvl.convert.checkpoint import Checkpoint, read_json, refuse_quantized
+from qvl.convert.checkpoint import Checkpoint, read_json, refuse_quantized, weight_files
 from qvl.convert.language import language_plan
 from qvl.convert.names import split_towers
 from qvl.convert.projectors import idefics3_plan, qwen_plan
@@ -49,11 +49,7 @@ def _recipe(config: dict[str, Any], name: str) -> Recipe:
 
 def download_checkpoint(repository: Repository) -> Path:
     """Its config is checked before its weights are fetched."""
-    weights = [
-        file
-        for file in repository.files
-        if file.startswith("model") and file.endswith(".safetensors") and "/" not in file
-    ]
+    weights = weight_files(repository.files, repository.fetch)
     if not weights or "config.json" not in repository.files:
         place = f"the cached copy of {repository.name}" if repository.offline else repository.name
         raise QvlError(f"{place} has no model in safetensors form to convert; choose another repository")

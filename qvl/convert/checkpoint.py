@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -36,8 +36,8 @@ class Checkpoint:
         if not self.config:
             raise self.error("it has no config.json; give the folder that transformers saved the model in")
         refuse_quantized(self.config, name)
-        index = self.json("model.safetensors.index.json").get("weight_map", {})
-        files = sorted({folder / Path(file).name for file in index.values()} or folder.glob("model*.safetensors") or ())
+        names = [path.name for path in folder.iterdir()]
+        files = [folder / name for name in weight_files(names, lambda name: folder / name)]
         if not files:
             raise self.error("it has no model.safetensors; save the model with transformers' save_pretrained")
         self.tensors: dict[str, Stored] = {}
@@ -75,13 +75,27 @@ class Checkpoint:
     @property
     def text_config(self) -> dict[str, Any]:
         """Older configs keep the language model's settings at the top, current ones under `text_config`."""
-        return self.config | {
-            key: value for key, value in (self.config.get("text_config") or {}).items() if value is not None
-        }
+        layers = self.config, self.config.get("text_config") or {}
+        return {key: value for layer in layers for key, value in layer.items() if value is not None}
 
     @property
     def image_config(self) -> dict[str, Any]:
-        return self.json("processor_config.json").get("image_processor") or self.json("preprocessor_config.json")
+        config = self.json("processor_config.json").get("image_processor") or self.json("preprocessor_config.json")
+        if not (config.get("do_normalize", True) and config.get("do_rescale", True)):
+            raise self.error("its pictures are not rescaled and normalized, which an mmproj cannot describe")
+        return config
+
+
+def weight_files(names: Sequence[str], fetch: Callable[[str], Path]) -> list[str]:
+    """The ones that transformers would read. Any others, such as a backup, are no part of the model."""
+    whole, index = "model.safetensors", "model.safetensors.index.json"
+    if whole in names:
+        return [whole]
+    return (
+        sorted({Path(name).name for name in read_json(fetch(index)).get("weight_map", {}).values()})
+        if index in names
+        else []
+    )
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -127,6 +127,8 @@ def _scaling_keys(checkpoint: Checkpoint, kind: str, rope: dict[str, Any], conte
 def _sampling_keys(checkpoint: Checkpoint) -> dict[str, Any]:
     stated = {key: value for key, value in checkpoint.json("generation_config.json").items() if value is not None}
     keys: dict[str, Any] = {key: float(stated[name]) for name, key in _SAMPLING.items() if name in stated}
+    if stated.get("do_sample") is False:
+        keys["temp"] = 0.0
     if "top_k" in stated:
         keys["top_k"] = np.int32(stated["top_k"])
     return {f"general.sampling.{key}": value for key, value in keys.items()}

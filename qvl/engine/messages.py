@@ -1,12 +1,16 @@
 """From the forms in which callers give a prompt to one: messages whose parts are text and pictures, in order."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from qvl.errors import QvlError
 from qvl.media.pictures import Picture, PictureSource, open_picture
 
+log = logging.getLogger("qvl")
+
 MEDIA_MARKER = "<__media__>"
+_SIZING_KEYS = {"min_pixels", "max_pixels", "resized_width", "resized_height"}  # of Qwen's own helper package
 PromptSource: TypeAlias = str | Sequence[Mapping[str, Any]]
 
 
@@ -29,6 +33,8 @@ def read_turns(prompt: PromptSource, images: Sequence[PictureSource], markers: S
     contents = [_parts(message.get("content"), number) for number, message in enumerate(messages, 1)]
     if images:
         contents = [[piece for part in parts for piece in _split(part, markers)] for parts in contents]
+    elif any(isinstance(part, str) and MEDIA_MARKER in part for part in contents[-1]):
+        log.warning("the prompt has %s and no picture was given, so it is read as text", MEDIA_MARKER)
 
     slots = sum(part is _Slot for parts in contents for part in parts)
     if images and not slots:
@@ -72,6 +78,8 @@ def _parts(content: Any, number: int) -> list[Any]:
         )
     parts: list[Any] = []
     for part in content:
+        if isinstance(part, Mapping) and (sizing := sorted(_SIZING_KEYS.intersection(part))):
+            raise QvlError(f"message {number} sets {sizing[0]}; resize the picture, or load with image_max_tokens")
         match part:
             case {"type": "text", "text": str(text)}:
                 parts.append(text)

@@ -1,6 +1,7 @@
 """How one answer is generated. The defaults are llama-mtmd-cli's, unless the model's file has its own."""
 
 import dataclasses
+import logging
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,6 +10,8 @@ from typing import Any, TypedDict
 from qvl.engine.checks import checked_integer, checked_number
 from qvl.errors import QvlError
 from qvl.files.gguf import GgufFile
+
+log = logging.getLogger("qvl")
 
 
 class Options(TypedDict, total=False):
@@ -80,11 +83,18 @@ class Settings:
     def of_file(file: GgufFile) -> "Settings":
         stated = {name: file.metadata.get(f"general.sampling.{key}") for name, key in _FILE_KEYS.items()}
         try:
-            return Settings().updated(stated)
+            settings = Settings().updated(stated)
         except QvlError as error:
             raise file.damaged(f"its sampling defaults are unusable ({error})") from None
+        if listed := [f"{name} {value:g}" for name, value in stated.items() if value is not None]:
+            log.info("the file's sampling defaults: %s", ", ".join(listed))
+        return settings
 
     def updated(self, options: Mapping[str, Any]) -> "Settings":
         if unknown := options.keys() - Options.__annotations__.keys():
             raise QvlError(f"{min(unknown)!r} is no setting; choose from {', '.join(Options.__annotations__)}")
-        return dataclasses.replace(self, **{name: value for name, value in options.items() if value is not None})
+        given = {name: value for name, value in options.items() if value is not None}
+        settings = dataclasses.replace(self, **given)
+        if given.get("temperature") and settings.top_k == 1 and "top_k" not in given:
+            log.warning("the temperature has no effect, since the file's top_k is 1; set top_k and top_p as well")
+        return settings

@@ -6,6 +6,9 @@ import re
 from pathlib import Path
 
 from qvl.errors import QvlError
+from qvl.files.gguf import format_of
+from qvl.files.plain import exists
+from qvl.models.decoder import family_of
 
 log = logging.getLogger("qvl")
 
@@ -13,7 +16,7 @@ log = logging.getLogger("qvl")
 def is_hub_name(source: str | os.PathLike[str]) -> bool:
     """A path that exists wins, and so does anything that ends like a file's name."""
     looks_so = isinstance(source, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+(:[\w.-]*)?", source)
-    return bool(looks_so) and not str(source).endswith(".gguf") and not Path(source).exists()
+    return bool(looks_so) and not str(source).endswith(".gguf") and not exists(source)
 
 
 def from_hub(
@@ -31,6 +34,10 @@ def from_hub(
                 f"{name} has no file {file}; choose among {', '.join(choice.gguf_files(repository)) or 'none'}"
             )
         chosen = file or choice.choose_model(repository, quant or None)
+        if header := repository.header(chosen):  # refuse now what would be refused after gigabytes
+            family_of(str(header.metadata.get("general.architecture")), chosen)
+            for tensor, entry in header.tensors.items():
+                format_of(entry, tensor, chosen)
         companion = choice.choose_projector(repository, chosen) if with_projector else None
         log.info("from %s: %s with %s", name, chosen, companion or "no projector")
         return choice.fetch_all_parts(repository, chosen), choice.fetch_all_parts(

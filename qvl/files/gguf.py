@@ -11,7 +11,8 @@ import numpy as np
 
 from qvl.errors import QvlError
 from qvl.files.header import Header, TensorEntry, parse_header
-from qvl_kernels import FORMATS
+from qvl.files.plain import exists, user_path
+from qvl_kernels import FORMATS, Format
 
 _FORMAT_OF_ID = {each.type_id: each for each in FORMATS.values()}
 SPLIT_NAME = re.compile(r"(?P<prefix>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf")
@@ -40,7 +41,7 @@ class _Part(NamedTuple):
 
 
 def _open_part(path: Path) -> _Part:
-    if path.is_dir():
+    if exists(path) and path.is_dir():
         raise QvlError(f"{path} is a folder; give a .gguf file, or convert a safetensors folder with `qvl convert`")
     try:
         with path.open("rb") as file:
@@ -52,7 +53,7 @@ def _open_part(path: Path) -> _Part:
 
 class GgufFile:
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser()
+        self.path = user_path(path)
         first = _open_part(self.path)
         self.metadata = first.header.metadata
         self._parts = [first, *self._later_parts()]
@@ -142,12 +143,7 @@ class GgufFile:
             raise self.damaged(f"the tensor {name} is missing")
         path, header, data = self._homes[name]
         entry = header.tensors[name]
-        format = _FORMAT_OF_ID.get(entry.type_id)
-        if format is None:
-            raise self.error(
-                f"tensor {name} has the type {_type_name(entry)}, and qvl runs {', '.join(FORMATS)}; "
-                "use another quantization, such as Q8_0"
-            )
+        format = format_of(entry, name, str(path))
         if entry.shape[-1] % format.block_values or 0 in entry.shape:
             raise self.damaged(f"tensor {name} has the shape {entry.shape}, which {format.name} cannot hold")
         start = header.data_start + entry.offset
@@ -162,7 +158,14 @@ class GgufFile:
         return Tensor(entry.shape, format.name, data[start:end])
 
 
-def _type_name(entry: TensorEntry) -> str:
+def format_of(entry: TensorEntry, name: str, file: str) -> Format:
+    if entry.type_id in _FORMAT_OF_ID:
+        return _FORMAT_OF_ID[entry.type_id]
+
     from gguf import GGMLQuantizationType
 
-    return next((each.name for each in GGMLQuantizationType if each == entry.type_id), f"{entry.type_id} (unknown)")
+    kind = next((each.name for each in GGMLQuantizationType if each == entry.type_id), f"{entry.type_id} (unknown)")
+    raise QvlError(
+        f"{file}: tensor {name} has the type {kind}, and qvl runs {', '.join(FORMATS)}; "
+        "use another quantization, such as Q4_K_M or Q8_0"
+    )

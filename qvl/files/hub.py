@@ -3,17 +3,18 @@
 import logging
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import huggingface_hub as hub
 from huggingface_hub import constants, errors, utils
 
 from qvl.errors import QvlError
-from qvl.files.header import architecture_of
+from qvl.files.header import Header, architecture_of, parse_header
 
 log = logging.getLogger("qvl")
-_HEADER_BYTES = 1 << 16  # the architecture is among the first keys
+_ARCHITECTURE_BYTES = 1 << 16  # it is among the first keys
+_HEADER_BYTES = 12 << 20  # Qwen's vocabulary takes 6 MB
 
 
 class Repository:
@@ -71,15 +72,24 @@ class Repository:
         with self._explaining(f"{file} from {self.name}"):
             return Path(hub.hf_hub_download(self.name, file, token=self._token))
 
-    def architecture(self, file: str) -> str | None:
-        """What a GGUF's header says, without downloading the rest. None if that cannot be told."""
+    def _first_bytes(self, file: str, count: int) -> bytes:
         if (self._snapshot / file).exists():
             with (self._snapshot / file).open("rb") as cached:
-                return architecture_of(cached.read(_HEADER_BYTES))
-        headers = utils.build_hf_headers(token=self._token) | {"Range": f"bytes=0-{_HEADER_BYTES - 1}"}
-        url = hub.hf_hub_url(self.name, file)
-        with (
-            self._explaining(f"{file} from {self.name}"),
-            hub.get_session().stream("GET", url, headers=headers, follow_redirects=True, timeout=20) as response,
-        ):
-            return architecture_of(next(response.iter_bytes(_HEADER_BYTES), b""))
+                return cached.read(count)
+        headers = utils.build_hf_headers(token=self._token) | {"Range": f"bytes=0-{count - 1}"}
+        request = hub.get_session().stream(
+            "GET", hub.hf_hub_url(self.name, file), headers=headers, follow_redirects=True, timeout=20
+        )
+        with self._explaining(f"{file} from {self.name}"), request as response:
+            return next(response.iter_bytes(count), b"")
+
+    def architecture(self, file: str) -> str | None:
+        """What a GGUF's header says, without downloading the rest. None if that cannot be told."""
+        return architecture_of(self._first_bytes(file, _ARCHITECTURE_BYTES))
+
+    def header(self, file: str) -> Header | None:
+        """The whole header of a GGUF that is still to be downloaded, if it can be had."""
+        if not (self._snapshot / file).exists():
+            with suppress(QvlError):
+                return parse_header(self._first_bytes(file, _HEADER_BYTES), file)
+        return None

@@ -1,4 +1,4 @@
-"""Text files as editors save them, and files of ours that appear whole or not at all."""
+"""Paths as users type them, text as editors save it, and files of ours that appear whole or not at all."""
 
 import codecs
 import os
@@ -16,6 +16,18 @@ _MARKS = {
 }
 
 
+def user_path(name: str | os.PathLike[str]) -> Path:
+    """With `~` expanded. `Path.expanduser` would fail on a name that merely starts with one."""
+    if "\0" in os.fspath(name):
+        raise QvlError(f"the path {os.fspath(name)!r} holds a NUL character; check it")
+    return Path(os.path.expanduser(name))  # noqa: PTH111
+
+
+def exists(name: str | os.PathLike[str]) -> bool:
+    """`Path.exists` would fail on a name that is too long to exist."""
+    return os.path.exists(user_path(name))  # noqa: PTH110
+
+
 def decode_text(data: bytes, name: str) -> str:
     """UTF-8, or whatever a byte order mark says. Every line ends in a plain newline."""
     encoding = next((encoding for mark, encoding in _MARKS.items() if data.startswith(mark)), "utf-8-sig")
@@ -30,7 +42,7 @@ def decode_text(data: bytes, name: str) -> str:
 
 def read_text(path: str | Path) -> str:
     try:
-        return decode_text(Path(path).expanduser().read_bytes(), str(path))
+        return decode_text(user_path(path).read_bytes(), str(path))
     except OSError as error:
         raise QvlError(f"cannot read {path}: {error.strerror}; check the path") from None
 

@@ -5,15 +5,27 @@ import binascii
 import io
 import logging
 import os
-from pathlib import Path
 from typing import NamedTuple, TypeAlias
+from urllib.request import url2pathname
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image
 
 from qvl.errors import QvlError
+from qvl.files.plain import user_path
 
 log = logging.getLogger("qvl")
+
+
+_TURNS = {  # by EXIF orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 class Picture(NamedTuple):
@@ -33,9 +45,11 @@ def open_picture(source: PictureSource, name: str = "the picture") -> Picture:
     if isinstance(source, str) and source.startswith("data:"):
         source = _from_data_url(source, name)
     try:
+        if isinstance(source, str) and source.startswith("file://"):
+            source = url2pathname(source.removeprefix("file://"))
         if isinstance(source, str | os.PathLike):
             name = os.fspath(source)
-            source = Path(source).expanduser().read_bytes()
+            source = user_path(source).read_bytes()
         if isinstance(source, bytes | bytearray | memoryview):
             source = Image.open(io.BytesIO(source))
         elif isinstance(source, np.ndarray):
@@ -46,11 +60,13 @@ def open_picture(source: PictureSource, name: str = "the picture") -> Picture:
             raise QvlError(f"{name} has no pixels; give another picture")
         if (frames := getattr(source, "n_frames", 1)) > 1 and source.format != "MPO":  # an MPO's others are previews
             log.warning("%s has %d pages or frames, and only number %d is read", name, frames, source.tell() + 1)
-        return Picture(name, _to_rgb(ImageOps.exif_transpose(source)))
+        return Picture(name, _to_rgb(_upright(source)))
     except Image.UnidentifiedImageError:
         raise QvlError(f"{name} is not a picture in a format that Pillow reads; save it as PNG or JPEG") from None
     except Image.DecompressionBombError as error:
         raise QvlError(f"{name} is too large to decode ({error}); scale it down first") from None
+    except AssertionError:  # how Pillow reports it
+        raise QvlError(f"{name} is a PIL image whose file is closed; call its load() before closing it") from None
     except (OSError, ValueError, SyntaxError, EOFError) as error:
         raise QvlError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}; check the file") from None
 
@@ -71,6 +87,13 @@ def _from_array(array: np.ndarray, name: str) -> Image.Image:
             "as uint8 or as floats from 0 to 1"
         )
     return Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array)
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """Always a copy. `ImageOps.exif_transpose` also rewrites the other tags, and fails on a mistyped one."""
+    image.load()  # some formats apply their orientation here, and clear the tag
+    orientation = image.getexif().get(ExifTags.Base.Orientation)
+    return image.transpose(_TURNS[orientation]) if orientation in _TURNS else image.copy()
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from qvl.errors import QvlError
 from qvl.files.gguf import GgufFile
 from qvl.models.cache import KvCache
 from qvl.models.layers import Attention, Block, FeedForward, Norm, Surroundings
@@ -24,6 +25,14 @@ FAMILIES = {
     "qwen2vl": Family(sectioned_rope=True, neighbour_pairs=False),
     "llama": Family(sectioned_rope=False, neighbour_pairs=True),
 }
+
+
+def family_of(architecture: str, file: str) -> Family:
+    if architecture not in FAMILIES:
+        raise QvlError(
+            f"{file}: its architecture is {architecture!r}; use a model that qvl runs: {', '.join(FAMILIES)}"
+        )
+    return FAMILIES[architecture]
 
 
 class Feed(NamedTuple):
@@ -48,9 +57,7 @@ class _Pass(NamedTuple):
 class Decoder:
     def __init__(self, file: GgufFile, compute: Compute, key_type: str, value_type: str) -> None:
         name = file.architecture
-        if name not in FAMILIES:
-            raise file.error(f"its architecture is {name!r}, and qvl runs {' and '.join(FAMILIES)}; use such a model")
-        self.family, self.compute = FAMILIES[name], compute
+        self.family, self.compute = family_of(name, str(file.path)), compute
         self.width = file.integer(f"{name}.embedding_length")
         self.context_length = file.integer(f"{name}.context_length")
         count = file.integer(f"{name}.attention.head_count")

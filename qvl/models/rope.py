@@ -32,7 +32,7 @@ class Rope:
         pairs = file.integer(f"{prefix}.dimension_count", head_size, least=2) // 2
         if 2 * pairs > head_size:
             raise file.damaged(f"it rotates {2 * pairs} dimensions of a head of {head_size}")
-        base = file.number(f"{prefix}.freq_base", 10000.0)
+        base = file.number(f"{prefix}.freq_base", None if sectioned else 10000.0)  # early llama files lack it
         frequencies = base_frequencies(pairs, base)
         if (divisors := weights.optional_floats("rope_freqs.weight", pairs)) is not None:  # Llama 3's scaling
             frequencies = frequencies / divisors

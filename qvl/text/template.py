@@ -73,7 +73,7 @@ class ChatTemplate:
     def _adapt(self, message: Message, marker: str, places_pictures: bool) -> Message:
         parts = [
             part if part["type"] == "text" or places_pictures else {"type": "text", "text": marker}
-            for part in message["content"]
+            for part in message["content"] or [{"type": "text", "text": ""}]  # templates may look at the first part
         ]
         if all(part["type"] == "text" for part in parts) and (self._takes_strings or not self._takes_parts):
             return message | {"content": "".join(part["text"] for part in parts)}

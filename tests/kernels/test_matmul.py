@@ -8,7 +8,7 @@ import pytest
 
 from qvl_kernels import FORMATS, Activation, Compute, Matrix, Program, look_up, matmul
 from tests.support.numbers import dequantize, relative_error
-from tools.random_weights import random_blocks
+from tools.random_weights import FACTORS, random_blocks
 
 QUANTIZED = [name for name, each in FORMATS.items() if each.block_values > 1]
 
@@ -72,7 +72,7 @@ def test_extreme_codes_do_not_saturate(type_name, tokens):
     rng = np.random.default_rng(3)
     size = FORMATS[type_name].block_bytes
     blocks = random_blocks(type_name, 4, 512, rng).reshape(4, -1, size)
-    factors = {"Q8_0": [0, 1], "Q4_K": [0, 1, 2, 3], "Q6_K": [208, 209]}[type_name]
+    factors = [offset + byte for offset in FACTORS.get(type_name, [0]) for byte in (0, 1)]
     codes = np.setdiff1d(np.arange(size), factors)
     for row, byte in enumerate((0xFF, 0x80, 0x7F, 0x81)):
         blocks[row][:, codes] = byte

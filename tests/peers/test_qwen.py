@@ -84,7 +84,10 @@ def dequantized_copy(files, quantized, folder):
     return folder
 
 
-@pytest.mark.parametrize(("kind", "types"), [("Q4_K_M", {"Q4_K", "Q6_K"}), ("Q8_0", {"Q8_0"})])
+@pytest.mark.parametrize(
+    ("kind", "types"),
+    [("Q4_K_M", {"Q4_K", "Q6_K"}), ("Q8_0", {"Q8_0"}), ("Q5_K_M", {"Q5_K", "Q6_K"}), ("Q5_0", {"Q5_0", "Q6_K"})],
+)
 def test_files_from_llama_quantize(family, llama_tool, tmp_path, kind, types):
     quantized = tmp_path / f"{kind}.gguf"
     llama_tool("llama-quantize", family.model, quantized, kind)
