@@ -18,7 +18,7 @@ from typing import Any
 import llvmlite
 import numba
 import platformdirs
-from numba.core import caching, ccallback, compiler, config, serialize
+from numba.core import caching, ccallback, compiler, compiler_lock, config, serialize
 
 from qvl_kernels.isa import FEATURES, ISA
 
@@ -44,6 +44,11 @@ _FINGERPRINT = _fingerprint()  # now, while the files on disk are the ones that 
 @functools.cache
 def _say_once(message: str) -> None:
     log.warning(message)
+
+
+if hasattr(os, "register_at_fork"):  # a child must not inherit the lock from a thread that is compiling
+    _lock = compiler_lock.global_compiler_lock
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 class _Entry(caching.NullCache):
