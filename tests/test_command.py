@@ -91,6 +91,8 @@ def test_awkward_values(command, qwen2, png):
     flags = [*qwen2.flags, "--print-prompt"]
     assert "user\n--<|im_end|>" in command(*flags, "-p", "--").out
     assert command(*flags, "-p", "", "--image", f"{png}," * 100).out.count("<|image_pad|>") == 100
+    png.with_suffix(".txt").touch()
+    assert "x.txt is empty" in command(*flags, "-f", png.with_suffix(".txt")).err
     assert "is a URL" in command(*flags, "-p", "", "--image", "https://example.com/a.png").err
     assert "no picture was given" in command(*flags, "-p", "<__media__>").err
     assert "piped input is not read" in run_qvl(*flags, "-p", "Hi", stdin=b"a document").err

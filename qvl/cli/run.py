@@ -83,7 +83,10 @@ def _question(flags: argparse.Namespace) -> str | None:
     if flags.prompt:
         return _typed(flags.prompt[-1], flags)
     if flags.file is not None:
-        return read_text(flags.file).removesuffix("\n")
+        text = read_text(flags.file).removesuffix("\n")
+        if not text and not flags.image:
+            raise QvlError(f"{flags.file} is empty; write the prompt in it")
+        return text
     if sys.stdin is not None and sys.stdin.isatty():
         if flags.raw or flags.print_prompt or flags.prefill:
             raise QvlError("--raw, --prefill and --print-prompt need a prompt; give one with -p or -f")

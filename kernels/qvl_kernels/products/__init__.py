@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from qvl_kernels.formats import QuantFormat
+from qvl_kernels.formats import Format, QuantFormat
 from qvl_kernels.functions import Activation
 from qvl_kernels.operands import Operands, fast_operands
 from qvl_kernels.products.byte_form import ByteForm
@@ -50,21 +50,24 @@ def matmul(
         rows, join = program.rows(tokens, matrix.height), Join.REPLACE
     if width != matrix.width or rows.shape != (tokens, matrix.height):
         raise ValueError(f"cannot multiply {shared.x.shape} by {(matrix.width, matrix.height)} into {rows.shape}")
-
     if not tokens:
         return rows
 
     output = (rows, matrix.blocks if matrix.bias is None else matrix.bias, matrix.bias is not None, activation, join)
     format, cost = matrix.format, 2.0 * max(tokens, 4) * width * matrix.height
-    form: Form
-    if exact or program.compute.exact:  # one order of summation, whatever the number of tokens
-        form = FloatForm.of(Operands.F32)
-    elif tokens > DIRECT_TOKENS:
-        form = ByteForm.for_panels(format) if isinstance(format, QuantFormat) else FloatForm.of(fast_operands())
+    if form := _tiled_form(format, tokens, exact or program.compute.exact):
+        multiply_in_tiles(program, shared.packed(program, form, form.tile[1]), form, matrix, output, cost)
+    elif isinstance(format, QuantFormat):
+        packed = shared.packed(program, ByteForm.exactly(format), batch_size(tokens))
+        multiply_directly(program, packed, matrix, output, cost)
     else:
-        quantized = isinstance(format, QuantFormat) and ByteForm.exactly(format)
-        inputs = shared.packed(program, quantized, batch_size(tokens)) if quantized else shared.x
-        multiply_directly(program, inputs, matrix, output, cost)
-        return rows
-    multiply_in_tiles(program, shared.packed(program, form, form.tile[1]), form, matrix, output, cost)
+        multiply_directly(program, shared.x, matrix, output, cost)
     return rows
+
+
+def _tiled_form(format: Format, tokens: int, exact: bool) -> Form | None:
+    if exact:  # one order of summation, whatever the number of tokens
+        return FloatForm.of(Operands.F32)
+    if tokens <= DIRECT_TOKENS:
+        return None
+    return ByteForm.for_panels(format) if isinstance(format, QuantFormat) else FloatForm.of(fast_operands())
