@@ -50,4 +50,4 @@ def test_arm_kernels_cross_compile_to_the_right_instructions():
             assert instructions["sdot"] >= 100, name
         elif name.startswith(("direct", "tiled", "attention")):
             assert instructions["fmla"] >= 16, name
-    assert counts["direct-F16"]["fcvtl"]
+    assert counts["direct_floats-F16"]["fcvtl"]
