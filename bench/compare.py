@@ -126,7 +126,6 @@ class Comparison:
             one, eight, four = np.median(rounds, axis=0)
             print(f"8 sequences together, after 512 tokens each: {8 * one / eight:.2f}x one ({8 / eight:.1f} tokens/s)")
             print(f"4 new tokens in one call: {four / one:.2f}x the time of one")
-            print(run("break_down", "batch", 0, 8, 1).report(eight, self.limits))
 
     def page(self) -> None:
         """The memory that larger pictures add, and their shares of one and the same peak."""
