@@ -5,11 +5,26 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import count
+from typing import ClassVar
 
 from llvmlite import binding, ir
 from numba.core import config
 
-from qvl_kernels.vector import F16, F32, I8, I16, I32, Pointer, Value, Variable, call, constant, minimum, select
+from qvl_kernels.vector import (
+    F16,
+    F32,
+    I8,
+    I16,
+    I32,
+    Pointer,
+    Value,
+    Variable,
+    builder,
+    call,
+    constant,
+    minimum,
+    select,
+)
 
 
 @dataclass(frozen=True)
@@ -25,6 +40,7 @@ class Portable:
     largest_code: int = 127  # `dot_bytes` takes weights up to this; wider ones must be made signed
     has_byte_dot: bool = False  # whether 8-bit weights multiply as fast as 4-bit ones
     has_bf16_dot: bool = False
+    has_short_dot: ClassVar[bool] = False
 
     def from_half(self, halves: Value) -> Value:
         """i16 lanes that hold f16 bits, as f32. LLVM's own software conversion calls a routine that a JIT may lack."""
@@ -59,6 +75,10 @@ class Portable:
             sums = sums + (products[0::2] + products[1::2])
         return sums
 
+    def dot_shorts(self, sums: Value, weights: Value, inputs: Value) -> Value:
+        """Each i32 lane gains the dot product of its two pairs of i16."""
+        raise NotImplementedError
+
     def to_bf16_pairs(self, first: Value, second: Value) -> Value:
         """Two f32 vectors, in order, as one vector with two bf16 in each i32 lane."""
         raise NotImplementedError
@@ -76,8 +96,6 @@ class ByteSums:
     """Running i32 sums of byte products. Inputs lie within ±127. Weights lie within 0..`largest_code`, unless that is
     more than the instruction set takes: then they are signed."""
 
-    room = sys.maxsize  # how many times one `add` may repeat in a run-time loop
-
     def __init__(self, isa: Portable, start: Value, largest_code: int) -> None:
         self.isa, self.sums, self.largest_code = isa, Variable(start), largest_code
 
@@ -88,6 +106,11 @@ class ByteSums:
         return self.sums.value
 
 
+def _settled(value: Value) -> Value:
+    """The same value, computed by now. LLVM would regroup a chain of additions into a tree, and run out of registers."""
+    return Value(builder().asm(ir.FunctionType(value.llvm.type, [value.llvm.type]), "", "=v,0", [value.llvm], False))
+
+
 class PairedByteSums(ByteSums):
     """x86 without VNNI sums pairs of products in 16 bits. They are widened only when one more might overflow."""
 
@@ -95,9 +118,7 @@ class PairedByteSums(ByteSums):
         super().__init__(isa, start, largest_code)
         self.room = 32767 // (2 * min(largest_code, 128) * 127)  # 8 for 4-bit codes, 2 for 6-bit, 1 for 8-bit
         self.pairs, self.pending = Variable(constant(I16, 0, 2 * isa.lanes)), 0
-        wide = isa.lanes == 16
-        self.multiply = "llvm.x86.avx512.pmaddubs.w.512" if wide else "llvm.x86.avx2.pmadd.ub.sw"
-        self.widen = "llvm.x86.avx512.pmaddw.d.512" if wide else "llvm.x86.avx2.pmadd.wd"
+        self.multiply = "llvm.x86.avx512.pmaddubs.w.512" if isa.lanes == 16 else "llvm.x86.avx2.pmadd.ub.sw"
 
     def add(self, weights: Value, inputs: Value) -> None:
         weights, inputs = weights.view(I8), inputs.view(I8)
@@ -107,7 +128,7 @@ class PairedByteSums(ByteSums):
             else:
                 inputs = call("llvm.x86.avx2.psign.b", inputs.llvm.type, inputs, weights)
             weights = abs(weights)
-        self.pairs.value += call(self.multiply, self.pairs.value.llvm.type, weights, inputs)
+        self.pairs.value = _settled(self.pairs.value + call(self.multiply, self.pairs.value.llvm.type, weights, inputs))
         self.pending += 1
         if self.pending == self.room:
             self.total()
@@ -115,7 +136,7 @@ class PairedByteSums(ByteSums):
     def total(self) -> Value:
         if self.pending:
             pairs = self.pairs.value
-            self.sums.value += call(self.widen, self.sums.value.llvm.type, pairs, pairs.like(1))
+            self.sums.value = self.isa.dot_shorts(self.sums.value, pairs, pairs.like(1))
             self.pairs.value, self.pending = pairs.like(0), 0
         return self.sums.value
 
@@ -129,8 +150,14 @@ class NativeHalves(Portable):
 
 
 class Avx(NativeHalves):
+    has_short_dot = True
+
     def byte_sums(self, start: Value, largest_code: int) -> ByteSums:
         return PairedByteSums(self, start, largest_code)
+
+    def dot_shorts(self, sums: Value, weights: Value, inputs: Value) -> Value:
+        name = "llvm.x86.avx512.pmaddw.d.512" if self.lanes == 16 else "llvm.x86.avx2.pmadd.wd"
+        return sums + call(name, sums.llvm.type, weights.view(I16), inputs.view(I16))
 
 
 class _BFloat(ir.Type):  # llvmlite lacks it
@@ -140,9 +167,13 @@ class _BFloat(ir.Type):  # llvmlite lacks it
 
 class Vnni(NativeHalves):
     BF16 = _BFloat()
+    has_short_dot = True
 
     def dot_bytes(self, sums: Value, weights: Value, inputs: Value) -> Value:
         return call(f"llvm.x86.avx512.vpdpbusd.{32 * self.lanes}", sums.llvm.type, sums, weights, inputs)
+
+    def dot_shorts(self, sums: Value, weights: Value, inputs: Value) -> Value:
+        return call(f"llvm.x86.avx512.vpdpwssd.{32 * self.lanes}", sums.llvm.type, sums, weights, inputs)
 
     def to_bf16_pairs(self, first: Value, second: Value) -> Value:
         return call("llvm.x86.avx512bf16.cvtne2ps2bf16.512", ir.VectorType(self.BF16, 32), second, first).view(I32)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from qvl_kernels.isa import ISA, LANES
 from qvl_kernels.kernel import Piece, kernel
-from qvl_kernels.operands import fast_operands
+from qvl_kernels.operands import Operands
 from qvl_kernels.pool import aligned_bytes
 from qvl_kernels.program import Compute, Program
 from qvl_kernels.vector import F32, I32, Bytes, Int, Variable, constant, keep_order, loop
@@ -15,19 +15,23 @@ PIECE_BYTES = 4 << 20
 STEPS = 1 << 17
 CHAINS = ISA.registers * 3 // 4  # independent sums, so that latency does not count
 RUN = 8  # byte products in a row: as many as 16-bit sums of 4-bit codes can take
+VALUES_IN_A_WORD = {
+    "int8": 4,
+    **({"bf16": 2} if ISA.has_bf16_dot else {"int16": 2} if ISA.has_short_dot else {}),
+    "f32": 1,
+}
 
 
 class Limits(NamedTuple):
     read: float  # bytes a second
-    int8: float  # operations a second; a product and its addition are two
-    floats: float  # the same, in bf16 where the CPU multiplies that, else in f32
+    peaks: dict[str, float]  # operations a second, by arithmetic; a product and its addition are two
 
     def __str__(self) -> str:
-        read, int8, floats = (each / 1e9 for each in self)
-        return f"reads {read:.1f} GB/s, int8 {int8:.0f} GOP/s, {fast_operands()} {floats:.0f} GFLOP/s"
+        peaks = ", ".join(f"{arithmetic} {peak / 1e9:.0f}" for arithmetic, peak in self.peaks.items())
+        return f"reads {self.read / 1e9:.1f} GB/s; {peaks} GOP/s"
 
     def or_better(self, other: "Limits") -> "Limits":
-        return Limits(*map(max, self, other))
+        return Limits(max(self.read, other.read), {key: max(self.peaks[key], other.peaks[key]) for key in self.peaks})
 
 
 @kernel
@@ -42,20 +46,24 @@ def read_memory(piece: Piece, data: Bytes, distance: Int, *, streams: int) -> No
 
 
 @kernel
-def multiply_from_registers(piece: Piece, data: Bytes, *, in_bytes: bool) -> None:
-    words = data.view(I32 if in_bytes else F32)
+def multiply_from_registers(piece: Piece, data: Bytes, *, arithmetic: str) -> None:
+    words = data.view(I32 if arithmetic.startswith("int") else F32)
     totals = [Variable(words.load(chain * LANES, LANES)) for chain in range(CHAINS)]
     rows = [totals[chain : chain + CHAINS // 6] for chain in range(0, CHAINS, CHAINS // 6)]
     for _ in loop(0, STEPS // RUN):
-        dots = [[ISA.byte_sums(total.value, 15) for total in row] for row in rows] if in_bytes else []
-        for step in range(RUN):
+        dots = [[ISA.byte_sums(total.value, 15) for total in row] for row in rows] if arithmetic == "int8" else []
+        for step in range(RUN) if dots else loop(0, RUN):
             columns = [words.load((step + column) * LANES, LANES) for column in range(CHAINS // 6)]
-            if not in_bytes:
-                fast_operands().accumulate(rows, (words[step + row].splat(LANES) for row in range(6)), columns)
-            for row, row_dots in enumerate(dots):
-                for dot, column in zip(row_dots, columns, strict=True):
-                    dot.add(column, words[step + row].splat(LANES))
-            keep_order()
+            for row in range(6):
+                splat = words[step + row].splat(LANES)
+                for number, (total, column) in enumerate(zip(rows[row], columns, strict=True)):
+                    if dots:
+                        dots[row][number].add(column, splat)
+                    elif arithmetic == "int16":
+                        total.value = ISA.dot_shorts(total.value, column, splat)
+                    else:
+                        Operands[arithmetic.upper()].accumulate([[total]], [splat], [column])
+                keep_order()
         for total, dot in zip(totals, (dot for row in dots for dot in row), strict=False):
             total.value = dot.total()
     for total in totals:
@@ -81,9 +89,9 @@ def measure_limits(threads: int) -> Limits:
         program = Program(Compute(threads))
         program.add(read_memory(streams=streams), READ_BYTES // PIECE_BYTES, data, distance)
         seconds.append(_best_seconds(program, 4))
-    peaks = []
-    for in_bytes, values in ((True, 4), (False, fast_operands().value)):
+    peaks = {}
+    for arithmetic, values in VALUES_IN_A_WORD.items():
         program = Program(Compute(threads))
-        program.add(multiply_from_registers(in_bytes=in_bytes), pieces, zeros)
-        peaks.append(2 * values * LANES * CHAINS * STEPS * pieces / _best_seconds(program, 20))
-    return Limits(READ_BYTES / min(seconds), *peaks)
+        program.add(multiply_from_registers(arithmetic=arithmetic), pieces, zeros)
+        peaks[arithmetic] = 2 * values * LANES * CHAINS * STEPS * pieces / _best_seconds(program, 12)
+    return Limits(READ_BYTES / min(seconds), peaks)

@@ -32,7 +32,7 @@ class Compute:
 @dataclass
 class Profile:
     seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))  # by kernel
-    operations: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))  # "int8" and "float"
+    operations: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))  # by arithmetic
 
 
 _profile: ContextVar[Profile | None] = ContextVar("profile", default=None)
@@ -105,7 +105,7 @@ class Program:
         """Keep alive something whose memory the kernels reach through a table."""
         self._kept.append(owner)
 
-    def add(self, kernel: Variant, pieces: int, *arguments: Any, cost: float = 0, arithmetic: str = "float") -> None:
+    def add(self, kernel: Variant, pieces: int, *arguments: Any, cost: float = 0, arithmetic: str = "f32") -> None:
         """Call `kernel` for each piece, in any order and on any thread. `cost` is their operations, roughly."""
         arrays: list[np.ndarray] = []
         start = len(self._words)

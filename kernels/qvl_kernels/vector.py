@@ -119,6 +119,9 @@ class Value:
     def __neg__(self) -> "Value":
         return Value(builder().fneg(self.llvm)) if self.element == F32 else 0 - self
 
+    def __invert__(self) -> "Value":
+        return self ^ -1
+
     def __abs__(self) -> "Value":
         return (self.view(I32) & 0x7FFFFFFF).view(F32) if self.element == F32 else select(self < 0, -self, self)
 
@@ -200,6 +203,10 @@ def join(parts: Sequence[Value]) -> Value:
 
 def select(condition: Value, chosen: Value, otherwise: Operand) -> Value:
     return Value(builder().select(condition.llvm, chosen.llvm, chosen.like(otherwise).llvm))
+
+
+def any_of(mask: Value) -> Value:
+    return ~Value(builder().bitcast(mask.llvm, ir.IntType(mask.lanes))).equals(0)
 
 
 def maximum(first: Value, second: Value | float) -> Value:
@@ -338,13 +345,18 @@ def cases(value: Value, choices: Iterable[int]) -> Iterator[int]:
             yield choice
 
 
+def local(element: Type, count: int) -> Pointer:
+    """Uninitialized memory on the stack, aligned to a cache line."""
+    with builder().goto_entry_block():
+        slot = builder().alloca(element, count)
+    slot.align = 64
+    return Pointer(slot, element)
+
+
 def align_stack() -> None:
     """LLVM spills vectors to unaligned slots unless something on the stack demands better. On Zen 5, spills that
     straddled cache lines made a product 40% slower in some runs."""
-    with builder().goto_entry_block():
-        slot = builder().alloca(I8)
-    slot.align = 64
-    Pointer(slot, I8).prefetch()  # a use that is not optimized away
+    local(I8, 1).prefetch()  # a use that is not optimized away
 
 
 def keep_order() -> None:

@@ -28,8 +28,7 @@ class Breakdown(NamedTuple):
 
     def share_of_limit(self, seconds: float, limits: Limits) -> float:
         """For a run that took so long. Reading limits decoding, and multiplying limits the rest."""
-        operations = self.profile.operations
-        at_peak = operations["int8"] / limits.int8 + operations["float"] / limits.floats
+        at_peak = sum(count / limits.peaks[arithmetic] for arithmetic, count in self.profile.operations.items())
         return (self.bytes_read / limits.read or at_peak) / seconds
 
     def report(self, seconds: float, limits: Limits) -> str:

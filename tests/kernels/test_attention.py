@@ -104,3 +104,13 @@ def test_f16_storage_rounds_as_numpy_does():
     got = feed([(zeros, zeros[:, :128], row[None]) for row in values], [(1,) * 40], heads, Compute())
     with np.errstate(over="ignore"):
         np.testing.assert_array_equal(np.concatenate(got)[:, :128], values.astype(np.float16))
+
+
+@pytest.mark.parametrize("slope", [0.02, 0.2, -0.2])
+def test_scores_that_keep_rising_or_falling(slope):
+    """The peak that weights are measured from lags behind the scores, and must catch up before they overflow."""
+    heads = Heads(7, 1, 128)
+    q, k, v = random_qkv(900, heads)
+    q[:, ::128], k[:, 0] = 8, slope * np.arange(900)
+    [got] = feed([(q, k, v)], [(500,), (399,), (1,)], heads, Compute(threads=2))
+    assert relative_error(got, plain_attention(q, k, v, heads, causal=True)) < 1e-4

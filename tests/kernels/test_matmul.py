@@ -3,6 +3,7 @@ import math
 import mmap
 import sys
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -171,3 +172,24 @@ def test_nothing_is_read_past_the_end(type_name):
 def test_mismatched_shapes_never_reach_a_kernel():
     with pytest.raises(ValueError, match="cannot multiply"):
         product(np.zeros((2, 299), np.float32), Matrix.from_floats(np.zeros((4, 300))))
+
+
+def test_float_weights_are_multiplied_in_bf16_or_better():
+    """Also with a few channels in the thousands, as in Qwen's tower. The yardstick rounds both sides to bf16."""
+    rng = np.random.default_rng(9)
+    weights, x = rng.standard_t(4, (256, 1280)).astype(np.float16), rng.standard_normal((200, 1280), np.float32)
+    for outliers in (0, 6):
+        x[:, rng.choice(1280, outliers)] *= rng.uniform(1000, 8000, outliers).astype(np.float32)
+        want = x.astype(float) @ weights.T.astype(float)
+        left, right = (each.astype(ml_dtypes.bfloat16).astype(float) for each in (x, weights))
+        error = relative_error(product(x, Matrix("F16", weights.view(np.uint8))), want)
+        print(f"relative error: {error:.4%}, yardstick {relative_error(left @ right.T, want):.4%}")
+        assert error < 1.01 * relative_error(left @ right.T, want)
+
+
+@pytest.mark.parametrize("width", [1, 2, 3, 32, 127, 128, 1000])
+def test_equal_rows_do_not_overflow(width):
+    """A row times itself is the largest sum that integers may have to hold."""
+    rows = np.zeros((200, 1024), np.float32)
+    rows[:, :width] = np.linspace(1, 2, 200)[:, None]
+    np.testing.assert_allclose(product(rows, Matrix.from_floats(rows)), rows @ rows.T, rtol=1e-2)

@@ -112,7 +112,13 @@ def attend(
     partials = program.rows(tokens * heads.count * splits if splits > 1 else 1, 2 + heads.size)
     cost = (2.0 if sequences.causal else 4.0) * q.shape[1] * sum(length**2 for length in sequences.lengths)  # at least
     arguments = (q, runs, heads.count // heads.kv_count, sequences.causal, splits, partials)
-    program.add(attention(layout=heads.layout), pieces * splits, *arguments, cost=cost)
+    program.add(
+        attention(layout=heads.layout),
+        pieces * splits,
+        *arguments,
+        cost=cost,
+        arithmetic=str(heads.layout.keys.operands),
+    )
     if splits > 1:
         program.add(merge_splits(head_size=heads.size), tokens, q, splits, partials)
     return q

@@ -4,7 +4,9 @@ One piece takes a run of tokens and one KV head. The query heads that share it b
 a single token reads the cache once. In exact mode keys are summed in an order that depends on their positions alone.
 """
 
+import functools
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -20,16 +22,20 @@ from qvl_kernels.vector import (
     F32,
     I8,
     I64,
+    Index,
     Int,
     Ints,
     Pointer,
     Rows,
     Value,
     Variable,
+    any_of,
     constant,
     first_lanes,
     fma,
+    index,
     join,
+    keep_order,
     loop,
     maximum,
     minimum,
@@ -38,9 +44,8 @@ from qvl_kernels.vector import (
 )
 
 PIECE_ROWS = 64
-STRETCH = 4 * BLOCK  # keys between two updates of the softmax
-SCORE_STRIDE = STRETCH + 16  # an odd number of cache lines
 TILE_ROWS = 4
+HEADROOM = 8.0  # a row's peak is raised only when a score passes it by this much, so weights reach 2^8
 KEY_VECTORS = 4 if ISA.registers == 32 else 2
 VALUE_VECTORS = 5 if ISA.registers == 32 else 3  # at most
 LOWEST = -1e30  # finite, so that a row that has seen no key yet subtracts it from itself without a NaN
@@ -84,20 +89,41 @@ def store_kv(piece: Piece, k: Rows, v: Rows, runs: Runs, *, layout: HeadLayout) 
         layout.values.store_value(region + layout.key_bytes, slot % BLOCK, layout.load_head(v.row(token) + column))
 
 
+def _in_pairs(steps: Index) -> Iterator[Value]:
+    """A run-time `range` that does two steps in each turn."""
+    for first in loop(0, steps - 1, 2):
+        for step in (first, first + 1):
+            yield step
+            keep_order()
+    with when(index(steps % 2).equals(1)):
+        yield index(steps - 1)
+
+
 class _Softmax:
-    """The running state of a piece's rows, in scratch memory."""
+    """The running state of a piece's rows, in scratch memory. A tile of rows meets one block of keys at a time."""
 
     def __init__(self, piece: Piece, layout: HeadLayout, rows: Value) -> None:
         self.layout, self.rows = layout, (rows + TILE_ROWS - 1) // TILE_ROWS * TILE_ROWS
-        self.stride = round_up(layout.size, 2 * LANES)
-        self.queries = piece.scratch(F32, PIECE_ROWS * self.stride)  # words, scaled so that exp2 can stand for exp
-        self.scores = piece.scratch(F32, PIECE_ROWS * SCORE_STRIDE)  # then, in their place, the weights as words
+        self.query_words = round_up(layout.size // layout.keys.operands.value, LANES)
+        self.queries = piece.scratch(F32, PIECE_ROWS * self.query_words)  # scaled, so that exp2 can stand for exp
+        self.scores = piece.scratch(F32, TILE_ROWS * BLOCK)  # then, in their place, the weights as words
         self.sums = piece.scratch(F32, PIECE_ROWS * layout.size)  # of weighted values
         self.masses = piece.scratch(F32, PIECE_ROWS * LANES)  # a row's lanes add up to the sum of its weights
         self.peaks = piece.scratch(F32, PIECE_ROWS)
 
+        self.key_steps = ceil_div(layout.head_size, layout.keys.operands.value)
+        passes = ceil_div(layout.size // LANES, VALUE_VECTORS)
+        self.value_passes = [part.tolist() for part in np.array_split(np.arange(0, layout.size, LANES), passes)]
+        # The next block is fetched evenly over all the steps that this one takes.
+        steps = self.key_steps * BLOCK // (KEY_VECTORS * LANES) + passes * BLOCK // layout.values.operands.value
+        self.upcoming, self.fetch_stride = Variable(index(0)), index(layout.bytes * TILE_ROWS // steps) // self.rows + 1
+
+    def _fetch(self) -> None:
+        Pointer.at(self.upcoming.value, I8).prefetch(locality=2)
+        self.upcoming.value += self.fetch_stride
+
     def start(self, row: Value, query: Pointer) -> None:
-        size, operands, target = self.layout.size, self.layout.keys.operands, self.queries + row * self.stride
+        size, operands, target = self.layout.size, self.layout.keys.operands, self.queries + row * self.query_words
         parts = (self.layout.load_head(query) * (LOG2_E / math.sqrt(self.layout.head_size))).split(LANES)
         for part in range(0, len(parts), operands.value):
             target.store(
@@ -107,87 +133,69 @@ class _Softmax:
         self.masses.store(row * LANES, constant(F32, 0, LANES))
         self.peaks[row] = constant(F32, LOWEST)
 
-    def score(self, keys: Pointer, count: Value, column: Value, upcoming: Pointer) -> None:
-        """scores[:, column:] = queries times a block's first `count` keys."""
-        storage, size = self.layout.keys, self.layout.size
-        steps = ceil_div(self.layout.head_size, storage.operands.value)
+    def score(self, row: Value, keys: Pointer, count: Value) -> None:
+        """scores = the tile's queries times a block's first `count` keys."""
+        storage, size, queries = self.layout.keys, self.layout.size, self.queries + row * self.query_words
         for slot in loop(0, count, KEY_VECTORS * LANES):
-            for row in loop(0, self.rows, TILE_ROWS):
-                tile = [[Variable(constant(F32, 0, LANES)) for _ in range(KEY_VECTORS)] for _ in range(TILE_ROWS)]
-                for step in loop(0, steps):
-                    _fetch_share(upcoming, step, self.layout.key_bytes // steps)
-                    columns = [storage.keys(keys, size, step, slot + each * LANES) for each in range(KEY_VECTORS)]
-                    queries = [
-                        self.queries + row * self.stride + step + each * self.stride for each in range(TILE_ROWS)
-                    ]
-                    storage.operands.accumulate(tile, (query[0].splat(LANES) for query in queries), columns)
-                for each, totals in enumerate(tile):
-                    self.scores.store(
-                        (row + each) * SCORE_STRIDE + column + slot, join([total.value for total in totals])
-                    )
+            tile = [[Variable(constant(F32, 0, LANES)) for _ in range(KEY_VECTORS)] for _ in range(TILE_ROWS)]
+            for step in _in_pairs(self.key_steps):
+                self._fetch()
+                columns = [storage.keys(keys, size, step, slot + each * LANES) for each in range(KEY_VECTORS)]
+                splats = ((queries + step)[each * self.query_words].splat(LANES) for each in range(TILE_ROWS))
+                storage.operands.accumulate(tile, splats, columns)
+            for each, totals in enumerate(tile):
+                self.scores.store(each * BLOCK + slot, join([total.value for total in totals]))
 
-    def find_peak(self, row: Value, visible: Value, count: Value) -> None:
-        """Hide all but a row's first `visible` scores, and fade what it has summed so far to match its new peak."""
-        scores = self.scores + row * SCORE_STRIDE
-        for column in loop(maximum(visible, 0) // LANES * LANES, _whole_pairs(count), LANES):
-            shown = first_lanes(visible - column, LANES)
-            scores.store(column, select(shown, scores.load(column, LANES), -math.inf))
-        highest = Variable(self.peaks[row].splat(2 * LANES))
-        for column in loop(0, _whole_pairs(count), 2 * LANES):
-            highest.value = maximum(highest.value, scores.load(column, 2 * LANES))
-        peak = reduce(highest.value, maximum)
-        with when(peak > self.peaks[row]):
-            fading = exp2((self.peaks[row] - peak).splat(LANES))
-            self.peaks[row] = peak
-            for place, lanes in (
-                (self.masses + row * LANES, LANES),
-                (self.sums + row * self.layout.size, self.layout.size),
-            ):
-                place.store(0, join([part * fading for part in place.load(0, lanes).split(LANES)]))
+    def hide(self, each: Value, visible: Value) -> None:
+        """All but the first `visible` scores of the tile's row."""
+        shown = first_lanes(visible, BLOCK)
+        self.scores.store(each * BLOCK, select(shown, self.scores.load(each * BLOCK, BLOCK), -math.inf))
 
-    def weigh(self, row: Value, count: Value) -> None:
-        """Turn a row's scores into weights."""
-        scores, peak, operands = self.scores + row * SCORE_STRIDE, self.peaks[row], self.layout.values.operands
-        mass = Variable(self.masses.load(row * LANES, LANES))
-        for column in loop(0, _whole_pairs(count), 2 * LANES):
+    def raise_peaks(self, row: Value) -> None:
+        """Where a row's scores ask for it, which is rare, and fade what it has summed so far to match."""
+
+        def highest(each: Index) -> Value:
+            return functools.reduce(maximum, self.scores.load(each * BLOCK, BLOCK).split(LANES))
+
+        excess = functools.reduce(maximum, [highest(each) - self.peaks[row + each] for each in range(TILE_ROWS)])
+        with when(any_of(~(excess <= HEADROOM))):
+            for each in loop(0, TILE_ROWS):
+                peak, old = reduce(highest(each), maximum), self.peaks[row + each]
+                with when(peak - old > HEADROOM):
+                    self.peaks[row + each], fading = peak, exp2((old - peak).splat(LANES))
+                    for start, lanes in ((self.masses, LANES), (self.sums, self.layout.size)):
+                        place = start + (row + each) * lanes
+                        place.store(0, join([part * fading for part in place.load(0, lanes).split(LANES)]))
+
+    def weigh(self, row: Value) -> None:
+        """Turn the tile's scores into weights."""
+        operands = self.layout.values.operands
+        for each in loop(0, TILE_ROWS):
+            scores, masses, peak = (
+                self.scores + each * BLOCK,
+                self.masses + (row + each) * LANES,
+                self.peaks[row + each],
+            )
             weights = [
-                exp2(each - peak, rough=operands is Operands.BF16)
-                for each in scores.load(column, 2 * LANES).split(LANES)
+                exp2(part - peak, rough=operands is Operands.BF16) for part in scores.load(0, BLOCK).split(LANES)
             ]
-            mass.value += weights[0] + weights[1]
-            words = [operands.words(weights[each : each + operands.value]) for each in range(0, 2, operands.value)]
-            scores.store(column // operands.value, join(words))
-        self.masses.store(row * LANES, mass.value)
+            masses.store(0, sum(weights, masses.load(0, LANES)))
+            words = [operands.words(weights[at : at + operands.value]) for at in range(0, len(weights), operands.value)]
+            scores.store(0, join(words))
 
-    def add_values(self, values: Pointer, count: Value, column: Value, upcoming: Pointer) -> None:
-        """sums += weights[:, column:] times a block's first `count` values."""
+    def add_values(self, row: Value, values: Pointer, count: Value) -> None:
+        """sums += the tile's weights times a block's first `count` values."""
         storage, size = self.layout.values, self.layout.size
-        depth, passes = storage.operands.value, ceil_div(size // LANES, VALUE_VECTORS)
-        for row in loop(0, self.rows, TILE_ROWS):
-            weights, sums = self.scores + row * SCORE_STRIDE + column // depth, self.sums + row * size
-            for part in np.array_split(np.arange(0, size, LANES), passes):
-                dimensions = part.tolist()
-                tile = [
-                    [Variable(sums.load(each * size + at, LANES)) for at in dimensions] for each in range(TILE_ROWS)
-                ]
-                for step in loop(0, (count + depth - 1) // depth):
-                    if dimensions[0] == 0:
-                        _fetch_share(upcoming, step, self.layout.value_bytes * depth // BLOCK)
-                    columns = [storage.values(values, size, step, at) for at in dimensions]
-                    storage.operands.accumulate(
-                        tile, ((weights + step)[each * SCORE_STRIDE].splat(LANES) for each in range(TILE_ROWS)), columns
-                    )
-                for each, totals in enumerate(tile):
-                    sums.store(each * size + dimensions[0], join([total.value for total in totals]))
-
-
-def _whole_pairs(count: Value) -> Value:
-    """Rounded up to pairs of vectors."""
-    return (count + 2 * LANES - 1) // (2 * LANES) * (2 * LANES)
-
-
-def _fetch_share(upcoming: Pointer, step: Value, size: int) -> None:
-    (upcoming + step * size).prefetch(size, locality=2)
+        depth, sums = storage.operands.value, self.sums + row * size
+        for dimensions in self.value_passes:
+            tile = [[Variable(sums.load(each * size + at, LANES)) for at in dimensions] for each in range(TILE_ROWS)]
+            for step in _in_pairs((count + depth - 1) // depth):
+                self._fetch()
+                columns = [storage.values(values, size, step, at) for at in dimensions]
+                splats = ((self.scores + step)[each * BLOCK].splat(LANES) for each in range(TILE_ROWS))
+                storage.operands.accumulate(tile, splats, columns)
+            for each, totals in enumerate(tile):
+                sums.store(each * size + dimensions[0], join([total.value for total in totals]))
 
 
 @kernel
@@ -199,7 +207,7 @@ def attention(
     share = (run.visible + splits * BLOCK - 1) // (splits * BLOCK) * BLOCK
     begin = piece.number % splits * share
     end = minimum(begin + share, run.visible)
-    rows = run.tokens * group
+    rows, seen_by_all = run.tokens * group, minimum(end, run.visible - causal * (run.tokens - 1))
     softmax = _Softmax(piece, layout, rows)
 
     def head_of(row: Value) -> Pointer:
@@ -210,19 +218,18 @@ def attention(
 
     for row in loop(0, softmax.rows):
         softmax.start(row, head_of(minimum(row, rows - 1)))
-    for first in loop(begin, end, STRETCH):
-        count = minimum(end - first, STRETCH)
-        for column in loop(0, count, BLOCK):
-            keys = region_of(first + column)
-            softmax.score(keys, minimum(count - column, BLOCK), column, upcoming=keys + layout.key_bytes)
-        for row in loop(0, softmax.rows):
-            later_tokens = causal * maximum(run.tokens - 1 - row // group, 0)
-            softmax.find_peak(row, minimum(run.visible - later_tokens - first, count), count)
-        for row in loop(0, softmax.rows):
-            softmax.weigh(row, count)
-        for column in loop(0, count, BLOCK):
-            values, upcoming = region_of(first + column) + layout.key_bytes, region_of(first + column + STRETCH)
-            softmax.add_values(values, minimum(count - column, BLOCK), column, upcoming)
+    for first in loop(begin, end, BLOCK):
+        keys, count = region_of(first), minimum(end - first, BLOCK)
+        softmax.upcoming.value = region_of(first + BLOCK).address
+        for row in loop(0, softmax.rows, TILE_ROWS):
+            softmax.score(row, keys, count)
+            with when(first + BLOCK > seen_by_all):
+                for each in loop(0, TILE_ROWS):
+                    later_tokens = causal * maximum(run.tokens - 1 - (row + each) // group, 0)
+                    softmax.hide(each, minimum(run.visible - later_tokens - first, count))
+            softmax.raise_peaks(row)
+            softmax.weigh(row)
+            softmax.add_values(row, keys + layout.key_bytes, count)
 
     for row in loop(0, rows):
         sums, mass = (

@@ -4,12 +4,14 @@ import numpy as np
 
 from qvl_kernels.formats import Format, QuantFormat
 from qvl_kernels.functions import Activation
+from qvl_kernels.isa import ISA
 from qvl_kernels.operands import Operands, fast_operands
 from qvl_kernels.products.byte_form import ByteForm
 from qvl_kernels.products.direct import batch_size, multiply_directly
 from qvl_kernels.products.forms import FloatForm, Form, pack
 from qvl_kernels.products.matrix import Matrix
 from qvl_kernels.products.output import Join
+from qvl_kernels.products.short_form import ShortForm
 from qvl_kernels.products.tiled import multiply_in_tiles
 from qvl_kernels.program import Program
 
@@ -70,4 +72,13 @@ def _tiled_form(format: Format, tokens: int, exact: bool) -> Form | None:
         return FloatForm.of(Operands.F32)
     if tokens <= DIRECT_TOKENS:
         return None
-    return ByteForm.for_panels(format) if isinstance(format, QuantFormat) else FloatForm.of(fast_operands())
+    if not isinstance(format, QuantFormat):
+        return float_weights_form()
+    if ISA.has_short_dot and format.largest_code > ISA.largest_code:  # signed bytes would be as slow, and coarser
+        return ShortForm()
+    return ByteForm.for_panels(format)
+
+
+def float_weights_form() -> Form:
+    """The fastest that is at least as fine as bf16."""
+    return ShortForm() if ISA.has_short_dot and not ISA.has_bf16_dot else FloatForm.of(fast_operands())

@@ -17,7 +17,7 @@ from qvl_kernels.isa import ISA, LANES, ByteSums
 from qvl_kernels.lanes import reduce_each, reduce_groups
 from qvl_kernels.products.forms import SPAN, Form, Totals
 from qvl_kernels.products.matrix import blocks_of
-from qvl_kernels.vector import F32, I8, I16, I32, Index, Pointer, Value, constant, fma, keep_order, loop, maximum
+from qvl_kernels.vector import F32, I8, I16, I32, Index, Pointer, Value, constant, fma, keep_order, maximum
 
 GROUP = 16  # the fewest inputs that share a scale
 ROUNDED_SLICE = 64
@@ -26,7 +26,7 @@ Sums: TypeAlias = list[list[ByteSums]]  # of one slice: [token][strip]
 
 @dataclass(frozen=True)
 class ByteForm(Form):
-    arithmetic, tile, extra_words = "int8", ISA.byte_tile, 2
+    tile, extra_words = ISA.byte_tile, 2
 
     largest_code: int
     zero: int
@@ -99,11 +99,7 @@ class ByteForm(Form):
             return [(panel_slice + step * height).load(row, LANES) for row in range(0, height, LANES)]
 
         sums = self.start_sums(len(totals), self.tile[0], tile_slice)
-        if not ISA.has_byte_dot and sums[0][0].room >= self.steps:
-            for step in loop(0, self.steps):  # unrolled, LLVM regroups the 16-bit additions and runs out of registers
-                self.add_products(sums, [words(step)], tile_slice + step)
-        else:
-            self.add_products(sums, map(words, range(self.steps)), tile_slice)
+        self.add_products(sums, map(words, range(self.steps)), tile_slice)
         self.add_scaled(totals, sums, words(self.steps), words(self.steps + 1), tile_slice)
 
     def start_sums(self, tokens: int, strips: int, tile_slice: Pointer) -> Sums:

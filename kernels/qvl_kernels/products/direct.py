@@ -127,7 +127,10 @@ def multiply_directly(
     program: Program, inputs: np.ndarray, matrix: Matrix, output: tuple[Any, ...], cost: float
 ) -> None:
     """`inputs` are float rows for a float matrix, and for a quantized one packed in tiles of `batch_size`."""
-    variant = (direct if isinstance(matrix.format, QuantFormat) else direct_floats)(format=matrix.format)
+    quantized = isinstance(matrix.format, QuantFormat)
+    variant = (direct if quantized else direct_floats)(format=matrix.format)
     piece_rows = STRIP * ceil_div(PIECE_BYTES, STRIP * matrix.blocks.shape[1])
     arguments = matrix.weights, inputs, piece_rows, batch_size(len(output[0])), output
-    program.add(variant, ceil_div(matrix.height, piece_rows), *arguments, cost=cost)
+    program.add(
+        variant, ceil_div(matrix.height, piece_rows), *arguments, cost=cost, arithmetic="int8" if quantized else "f32"
+    )

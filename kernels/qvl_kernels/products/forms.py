@@ -4,7 +4,7 @@ Both sides are cut along the row into slices, and offsets count 32-bit words.
 A slice of a tile of inputs is [token][step]. A slice of a panel of weights is [step][row], so a lane is an output.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeAlias
 
@@ -42,12 +42,15 @@ Totals: TypeAlias = Sequence[Sequence[Variable]]  # a register tile: [token][vec
 
 @dataclass(frozen=True)
 class Form:
-    arithmetic: ClassVar[str]
     tile: ClassVar[tuple[int, int]]  # of the tiled product: (vectors of weight rows, tokens)
     extra_words: ClassVar[int]  # after a slice's steps, for each token or row
 
     slice_values: int
     steps: int  # the words that hold them
+
+    @property
+    def arithmetic(self) -> str:
+        return str(self).split()[0]
 
     def words(self, values: Any) -> Any:
         """What so many values, a whole number of slices, take for each token or row."""
@@ -67,7 +70,7 @@ class Form:
 
 @dataclass(frozen=True)
 class FloatForm(Form):
-    arithmetic, tile, extra_words = "float", ISA.float_tile, 0
+    tile, extra_words = ISA.float_tile, 0
 
     operands: Operands
 
@@ -84,29 +87,7 @@ class FloatForm(Form):
             target.store(word % self.steps, self.operands.load(span, word))
 
     def unpack(self, format: Format, rows: list[Pointer], start: Value, end: Value, strip: Pointer) -> None:
-        height, depth = self.tile[0] * LANES, self.operands.value
-
-        def write(column: Value, steps: Iterator[Value] | list[Value]) -> None:
-            for step, words in enumerate(steps):
-                (strip + (column - start) // depth * height).store(step * height, words)
-
-        def write_square(column: Value, masked: bool) -> None:
-            assert isinstance(format, FloatFormat)
-            places = [column + each * LANES for each in range(depth)]
-            masks = [first_lanes(end - place, LANES) if masked else None for place in places]
-            loaded = [[format.floats(row, *each) for each in zip(places, masks, strict=True)] for row in rows]
-            write(column, transpose([self.operands.words(floats) for floats in loaded]))
-
-        if isinstance(format, QuantFormat):
-            assert self.operands is Operands.F32
-            for column, block in blocks_of(rows, format, start, end):
-                write(column, format.floats(block))
-            return
-        whole = end // self.slice_values * self.slice_values
-        for column in loop(start, whole, depth * LANES):
-            write_square(column, masked=False)
-        for column in loop(whole, select(whole < end, whole + self.slice_values, whole), depth * LANES):
-            write_square(column, masked=True)
+        write_columns(format, self.operands, rows, start, end, strip, self.tile[0] * LANES)
 
     def multiply(self, totals: Totals, panel_slice: Pointer, tile_slice: Pointer) -> None:
         height = self.tile[0] * LANES
@@ -118,6 +99,36 @@ class FloatForm(Form):
                     totals, map(next, splats), [words.load(row, LANES) for row in range(0, height, LANES)]
                 )
                 keep_order()
+
+
+def write_columns(
+    format: Format, operands: Operands, rows: list[Pointer], start: Value, end: Value, target: Pointer, stride: int
+) -> None:
+    """These columns of `LANES` weight rows, as vectors of words `stride` apart. Zeros fill up a float slice."""
+    depth = operands.value
+
+    def write(column: Value, steps: Iterable[Value]) -> None:
+        for step, words in enumerate(steps):
+            (target + (column - start) // depth * stride).store(step * stride, words)
+
+    def write_square(column: Value, masked: bool) -> None:
+        assert isinstance(format, FloatFormat)
+        places = [column + each * LANES for each in range(depth)]
+        masks = [first_lanes(end - place, LANES) if masked else None for place in places]
+        loaded = [[format.floats(row, *each) for each in zip(places, masks, strict=True)] for row in rows]
+        write(column, transpose([operands.words(floats) for floats in loaded]))
+
+    if isinstance(format, QuantFormat):
+        assert operands is Operands.F32
+        for column, block in blocks_of(rows, format, start, end):
+            write(column, format.floats(block))
+        return
+    slice_values = FloatForm.of(operands).slice_values
+    whole = end // slice_values * slice_values
+    for column in loop(start, whole, depth * LANES):
+        write_square(column, masked=False)
+    for column in loop(whole, select(whole < end, whole + slice_values, whole), depth * LANES):
+        write_square(column, masked=True)
 
 
 @kernel

@@ -40,7 +40,7 @@ def _multiply_tile(
     """sums[token][row] += the products of that many slices."""
     (strips, tokens), words = form.tile, form.words(form.slice_values)
     places = [[sums + (token * strips + strip) * LANES for strip in range(strips)] for token in range(tokens)]
-    in_registers = form.arithmetic == "float" or 2 * strips * tokens + 4 <= ISA.registers  # beside the integer sums
+    in_registers = not form.extra_words or 2 * strips * tokens + 4 <= ISA.registers  # beside the integer sums
     totals = [[Variable(place.load(0, LANES), None if in_registers else place) for place in row] for row in places]
     for number in loop(0, slices):
         tile_slice = inputs + number * (words * tokens)
