@@ -1,6 +1,6 @@
 """Time qvl and llama.cpp in turn, on the same files and threads, and print ratios of medians.
 
-    python -m bench.compare FOLDER [--size 7B] [--rounds 5] [--only text,f16,q8_0,long,batch,page,crowded,launch]
+    python -m bench.compare FOLDER [--size 7B] [--rounds 5] [--only text,f16,q8_0,long,batch,page,crowded,launch,types]
 
 FOLDER holds the random weights, which are written if they are not there. llama.cpp is `llama-cpp-python`, compiled on
 this machine. Each of its settings is tried; one that is clearly behind in every figure drops out of the later rounds,
@@ -24,13 +24,14 @@ from statistics import median
 import numpy as np
 
 from bench.engines import Engine, Setting
+from qvl.convert.writer import Type
 from qvl.engine.machine import default_threads
 from qvl.evaluate.speed import noise
-from qvl_kernels import ISA
+from qvl_kernels import FORMATS, ISA
 from qvl_kernels.limits import measure_limits
-from tools.random_weights import SIZES, ensure_files
+from tools.random_weights import SIZES, ensure_files, write_model
 
-PARTS = ("text", "f16", "q8_0", "long", "batch", "page", "crowded", "launch")
+PARTS = ("text", "f16", "q8_0", "long", "batch", "page", "crowded", "launch", "types")
 SETTINGS = [Setting(flash, repack) for flash in (True, False) for repack in (False, True)]
 LEANEST = Setting(flash=True, repack=False)
 PICTURE, PAGE, DEPTH, STEPS = (924, 616), (1792, 1792), 8000, 24
@@ -39,10 +40,15 @@ CLEARLY_BEHIND = 1.2
 Engines = dict[Setting | None, Engine]
 
 
+def _prefill_and_decode(run: Engine) -> tuple[float, float]:
+    return run("prefill", 512), run("decode", STEPS)
+
+
 class Comparison:
     def __init__(self, flags: argparse.Namespace) -> None:
         self.model, self.f16_mmproj, self.q8_0_mmproj = ensure_files(flags.folder, flags.size)
         self.threads, self.rounds = flags.threads, flags.rounds
+        self.size, self.type_names = flags.size, flags.types
         self.for_prefill = self.for_decoding = SETTINGS  # narrowed to the better repacking once `text` has run
         self.limits = measure_limits(self.threads)
         versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("numba", "llama-cpp-python"))
@@ -58,14 +64,13 @@ class Comparison:
         self, engines: Engines, figures: dict[str, int], measure: Callable[[Engine], Sequence[float]]
     ) -> tuple[np.ndarray, list[Setting]]:
         """`figures` maps each name to its tokens, or 0 to show seconds. Returns qvl's medians and the best settings."""
-        times, running, before = defaultdict(list), list(engines), measure_limits(self.threads)
+        times, running = defaultdict(list), list(engines)
         for _ in range(self.rounds):
             for setting in running:
                 times[setting].append(measure(engines[setting]))
             fastest = {setting: np.min(times[setting], axis=0) for setting in running if setting}
             bar = CLEARLY_BEHIND * np.min(list(fastest.values()), axis=0)
             running = [setting for setting in running if not setting or (fastest[setting] < bar).any()]
-        self.limits = before.or_better(measure_limits(self.threads))  # on a shared machine they drift
 
         medians, best = {setting: np.median(each, axis=0) for setting, each in times.items()}, []
         for figure, (name, tokens) in enumerate(figures.items()):
@@ -78,14 +83,13 @@ class Comparison:
         return medians[None], best
 
     def profile(self, engine: Engine, seconds: float, stage: str, argument: object) -> None:
+        self.limits = self.limits.or_better(measure_limits(self.threads))  # on a shared machine they drift
         print(f" {stage}:", engine("break_down", stage, argument).report(seconds, self.limits), sep="\n")
 
     def text(self) -> None:
         with self.engines(None, SETTINGS) as engines:
             figures = {"prefill, 512 tokens": 512, "decode after 512 tokens": 1}
-            (prefill, decode), best = self.alternate(
-                engines, figures, lambda run: (run("prefill", 512), run("decode", STEPS))
-            )
+            (prefill, decode), best = self.alternate(engines, figures, _prefill_and_decode)
             self.for_prefill, self.for_decoding = (
                 [each for each in SETTINGS if each.repack == one.repack] for one in best
             )
@@ -159,6 +163,17 @@ class Comparison:
             print(f"decode with {12 * self.threads} threads asked for: {alone / too_many:.2f}x")
             print(f"decode beside a busy process: {alone / shared:.2f}x")
 
+    def types(self) -> None:
+        """A few layers and the output matrix, all of one tensor type."""
+        whole = self.model
+        for name in self.type_names:
+            with tempfile.TemporaryDirectory(dir=whole.parent) as folder:
+                self.model = Path(folder, "few-layers.gguf")
+                write_model(self.model, self.size, None, Type[name])
+                with self.engines(None, [Setting(True, repack) for repack in (False, True)]) as engines:
+                    self.alternate(engines, {f"{name} prefill": 512, f"{name} decode": 1}, _prefill_and_decode)
+        self.model = whole
+
     def launch(self) -> None:
         """`qvl warmup` does all that comes before the work, and then exits."""
         command = [sys.executable, "-m", "qvl", "warmup", "-m", self.model, "--mmproj", self.f16_mmproj]
@@ -178,6 +193,8 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=default_threads())
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only", type=lambda text: text.split(","), default=PARTS)
+    quantized = [name for name, each in FORMATS.items() if each.block_values > 1]
+    parser.add_argument("--types", type=lambda text: text.upper().split(","), default=quantized)
     flags = parser.parse_args()
     if unknown := set(flags.only) - set(PARTS):
         parser.error(f"--only takes {','.join(PARTS)}, not {','.join(unknown)}")

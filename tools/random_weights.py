@@ -30,12 +30,28 @@ CONTROLS = (
     *("<|image_pad|>", "<|video_pad|>"),
 )
 ORDINARY_TOKENS = 151643
-# Where each K-quant block keeps its f16 factors, and sizes for them that give weights of about unit variance.
-FACTORS = {"Q4_K": {0: 1 / 260, 2: 7.5 / 260}, "Q5_K": {0: 1 / 530, 2: 15.5 / 530}, "Q6_K": {208: 1 / 1370}}
+FEW_LAYERS = 4
+DISTINCT_ROWS = 1021  # more would only take longer to make
+# The types that the `gguf` package cannot write: where a block keeps its f16 factors, and sizes for them that give
+# random codes about unit variance. IQ1_M has its factor in the high nibbles of its last four 16-bit words.
+FACTORS = {
+    "Q2_K": {80: 1 / 13.5, 82: 1.5 / 13.5},
+    "Q3_K": {108: 1 / 43},
+    "Q4_K": {0: 1 / 260, 2: 7.5 / 260},
+    "Q5_K": {0: 1 / 530, 2: 15.5 / 530},
+    "Q6_K": {208: 1 / 1370},
+    "IQ4_NL": {0: 1 / 68},
+    "IQ4_XS": {0: 1 / 1250},
+    "IQ3_S": {0: 1 / 140},
+    "IQ3_XXS": {0: 1 / 150},
+    **{name: {0: 1 / 56} for name in ("IQ2_S", "IQ2_XS", "IQ2_XXS")},
+    "IQ1_S": {0: 1 / 7},
+    "IQ1_M": {},
+}
 
 
 def random_blocks(type_name: str, height: int, width: int, rng: np.random.Generator, scale: float = 1.0) -> np.ndarray:
-    """uint8 [height, bytes in a row]. The `gguf` package cannot write K-quants, so theirs are random codes."""
+    """uint8 [height, bytes in a row]."""
     kind = Type[type_name]
     if type_name not in FACTORS:
         return gguf.quantize(rng.standard_normal((height, width), np.float32) * np.float32(scale), kind).view(np.uint8)
@@ -44,6 +60,9 @@ def random_blocks(type_name: str, height: int, width: int, rng: np.random.Genera
     spread = scale * rng.uniform(0.7, 1.3, (height, width // values, 1))
     for offset, factor in FACTORS[type_name].items():
         blocks[..., offset : offset + 2] = (factor * spread).astype(np.float16).view(np.uint8)
+    if type_name == "IQ1_M":
+        factor = (spread / 7).astype(np.float16).view(np.uint16)
+        blocks[..., 49::2] = blocks[..., 49::2] & 0x0F | (factor >> np.arange(0, 16, 4) & 0xF) << 4
     return blocks.reshape(height, -1)
 
 
@@ -58,13 +77,13 @@ def write_random(
                 yield 0.1 * rng.standard_normal(shape, np.float32) + name.endswith("weight")
             else:
                 inputs = math.prod(shape[1:])
-                yield random_blocks(kind.name, shape[0], inputs, rng, inputs**-0.5)
+                rows = random_blocks(kind.name, min(shape[0], DISTINCT_ROWS), inputs, rng, inputs**-0.5)
+                yield np.resize(rows, (shape[0], rows.shape[1]))
 
     plan = Plan(architecture, metadata, [Planned(name, shape, None) for name, (shape, _) in tensors.items()])
     with replacing(path) as temporary:
         for _ in write_gguf(temporary, plan, [kind for _, kind in tensors.values()], encoded()):
             pass
-    print(path)
 
 
 def vocabulary_keys(size: int, source: Path | None) -> dict:
@@ -84,8 +103,10 @@ def vocabulary_keys(size: int, source: Path | None) -> dict:
     return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | {"tokenizer.chat_template": CHATML}
 
 
-def write_model(path: Path, size: str, vocabulary_source: Path | None) -> None:
+def write_model(path: Path, size: str, vocabulary_source: Path | None, only: Type | None = None) -> None:
+    """Q4_K_M, or else a few layers with `only` one type of matrix."""
     layers, width, hidden, heads, kv_heads, vocabulary, tied = SIZES[size]
+    layers = FEW_LAYERS if only else layers
     kv_width = width // heads * kv_heads
     tensors = {"token_embd.weight": ((vocabulary, width), Type.Q6_K if tied else Type.Q4_K)}
     for layer in range(layers):
@@ -104,6 +125,8 @@ def write_model(path: Path, size: str, vocabulary_source: Path | None) -> None:
     tensors["output_norm.weight"] = (width,), Type.F32
     if not tied:
         tensors["output.weight"] = (vocabulary, width), Type.Q6_K
+    if only:
+        tensors = {name: (shape, only if len(shape) == 2 else kind) for name, (shape, kind) in tensors.items()}
     keys = {
         "block_count": layers,
         "context_length": 128000,
@@ -176,4 +199,4 @@ if __name__ == "__main__":
         "--vocabulary", type=Path, help="a GGUF with Qwen's vocabulary, to use in place of a made-up one"
     )
     flags = parser.parse_args()
-    ensure_files(flags.outdir, flags.size, flags.vocabulary)
+    print(*ensure_files(flags.outdir, flags.size, flags.vocabulary), sep="\n")

@@ -2,11 +2,12 @@
 
 import platform
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count
 from typing import ClassVar
 
+import numpy as np
 from llvmlite import binding, ir
 from numba.core import config
 
@@ -64,6 +65,14 @@ class Portable:
         """Each word in turn, in every lane."""
         return (words[offset].splat(self.lanes) for offset in count())
 
+    def look_up_bytes(self, table: Sequence[int], nibbles: Value) -> Value:
+        """Each byte, from 0 to 15, replaced by that entry of the table."""
+        indexes = nibbles.view(I8)
+        entries = [indexes.like(entry) for entry in table]
+        for bit in (1, 2, 4, 8):
+            entries = [select(indexes & bit > 0, *pair) for pair in zip(entries[1::2], entries[::2], strict=True)]
+        return entries[0].view(I32)
+
     def byte_sums(self, start: Value, largest_code: int) -> "ByteSums":
         return ByteSums(self, start, largest_code)
 
@@ -107,7 +116,7 @@ class ByteSums:
 
 
 def _settled(value: Value) -> Value:
-    """The same value, computed by now. LLVM would regroup a chain of additions into a tree, and run out of registers."""
+    """The same value, computed by now. LLVM would regroup a chain of additions, and run out of registers."""
     return Value(builder().asm(ir.FunctionType(value.llvm.type, [value.llvm.type]), "", "=v,0", [value.llvm], False))
 
 
@@ -149,7 +158,13 @@ class NativeHalves(Portable):
         return floats.to(F16).view(I16)
 
 
-class Avx(NativeHalves):
+class X86(NativeHalves):
+    def look_up_bytes(self, table: Sequence[int], nibbles: Value) -> Value:
+        name, tables = "avx512.pshuf.b.512" if self.lanes == 16 else "avx2.pshuf.b", np.tile(table, self.lanes // 4)
+        return call(f"llvm.x86.{name}", nibbles.view(I8).llvm.type, constant(I8, tables), nibbles.view(I8)).view(I32)
+
+
+class Avx(X86):
     has_short_dot = True
 
     def byte_sums(self, start: Value, largest_code: int) -> ByteSums:
@@ -165,7 +180,7 @@ class _BFloat(ir.Type):  # llvmlite lacks it
         return "bfloat"
 
 
-class Vnni(NativeHalves):
+class Vnni(X86):
     BF16 = _BFloat()
     has_short_dot = True
 
@@ -189,6 +204,10 @@ class NeonDot(NativeHalves):
         for offset in count(0, 4):
             four = words.load(offset, 4)
             yield from (four[lane].splat(4) for lane in range(4))
+
+    def look_up_bytes(self, table: Sequence[int], nibbles: Value) -> Value:
+        entries = constant(I8, np.array(table))
+        return call("llvm.aarch64.neon.tbl1.v16i8", entries.llvm.type, entries, nibbles.view(I8)).view(I32)
 
     def dot_bytes(self, sums: Value, weights: Value, inputs: Value) -> Value:
         return call("llvm.aarch64.neon.sdot.v4i32.v16i8", sums.llvm.type, sums, weights.view(I8), inputs.view(I8))

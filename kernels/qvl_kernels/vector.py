@@ -5,6 +5,7 @@ plain Python (lists, `for`, `if`, NumPy index arithmetic) is resolved beforehand
 values, and a Python `for` over it is unrolled. Nothing here knows an instruction set: see `isa.py`.
 """
 
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -287,6 +288,16 @@ class Pointer:
         for offset in range(0, size, 64):
             hints = (constant(I32, hint) for hint in (0, locality, 1))
             call("llvm.prefetch.p0", ir.VoidType(), self.view(I8) + offset, *hints)
+
+
+def look_up_words(table: np.ndarray, indexes: Value) -> Value:
+    """table[index] for each i32 lane. The table becomes part of the compiled code; no index may lie outside it."""
+    module, name = builder().module, f"table_{zlib.crc32(table.tobytes()):x}"
+    if name not in module.globals:
+        stored = ir.GlobalVariable(module, ir.ArrayType(I32, len(table)), name)
+        stored.initializer, stored.global_constant, stored.linkage = stored.value_type(table.tolist()), True, "private"
+    words = Pointer(module.globals[name], I32)
+    return vector([words[indexes[lane].to(I64)] for lane in range(indexes.lanes)])
 
 
 class Variable:

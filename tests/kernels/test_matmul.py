@@ -73,7 +73,8 @@ def test_extreme_codes_do_not_saturate(type_name, tokens):
     rng = np.random.default_rng(3)
     size = FORMATS[type_name].block_bytes
     blocks = random_blocks(type_name, 4, 512, rng).reshape(4, -1, size)
-    factors = [offset + byte for offset in FACTORS.get(type_name, [0]) for byte in (0, 1)]
+    places = {"Q4_1": [0, 2], "Q5_1": [0, 2], "TQ1_0": [52], "TQ2_0": [64], **FACTORS, "IQ1_M": [54]}
+    factors = [offset + byte for offset in places.get(type_name, [0]) for byte in (0, 1)]
     codes = np.setdiff1d(np.arange(size), factors)
     for row, byte in enumerate((0xFF, 0x80, 0x7F, 0x81)):
         blocks[row][:, codes] = byte
