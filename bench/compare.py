@@ -29,7 +29,7 @@ from qvl.engine.machine import default_threads
 from qvl.evaluate.speed import noise
 from qvl_kernels import FORMATS, ISA
 from qvl_kernels.limits import measure_limits
-from tools.random_weights import SIZES, ensure_files, write_model
+from tools.random_weights import SIZES, Shapes, ensure_files, write_model
 
 PARTS = ("text", "f16", "q8_0", "long", "batch", "page", "crowded", "launch", "types")
 SETTINGS = [Setting(flash, repack) for flash in (True, False) for repack in (False, True)]
@@ -48,17 +48,25 @@ class Comparison:
     def __init__(self, flags: argparse.Namespace) -> None:
         self.model, self.f16_mmproj, self.q8_0_mmproj = ensure_files(flags.folder, flags.size)
         self.threads, self.rounds = flags.threads, flags.rounds
-        self.size, self.type_names = flags.size, flags.types
+        self.shapes, self.type_names = SIZES[flags.size], flags.types
         self.for_prefill = self.for_decoding = SETTINGS  # narrowed to the better repacking once `text` has run
         self.limits = measure_limits(self.threads)
         versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("numba", "llama-cpp-python"))
         print(f"{flags.size}, {self.threads} threads, {ISA.name}, {self.rounds} rounds, {versions}")
 
     @contextlib.contextmanager
-    def engines(self, mmproj: Path | None, settings: Sequence[Setting] = (), context: int = 1024) -> Iterator[Engines]:
+    def engines(
+        self, mmproj: Path | None, settings: Sequence[Setting] = (), context: int = 1024, model: Path | None = None
+    ) -> Iterator[Engines]:
         with contextlib.ExitStack() as stack:
-            start = functools.partial(Engine, self.model, mmproj, self.threads, context)
+            start = functools.partial(Engine, model or self.model, mmproj, self.threads, context)
             yield {setting: stack.enter_context(start(setting)) for setting in (None, *settings)}
+
+    @contextlib.contextmanager
+    def temporary_model(self, shapes: Shapes, only: Type | None = None) -> Iterator[Path]:
+        with tempfile.TemporaryDirectory(dir=self.model.parent) as folder:
+            write_model(Path(folder, "model.gguf"), shapes, only=only)
+            yield Path(folder, "model.gguf")
 
     def alternate(
         self, engines: Engines, figures: dict[str, int], measure: Callable[[Engine], Sequence[float]]
@@ -114,9 +122,14 @@ class Comparison:
         self.picture("Q8_0", self.q8_0_mmproj)
 
     def long(self) -> None:
-        with self.engines(None, self.for_decoding, DEPTH + 192) as engines:
-            for setting, engine in engines.items():
-                print(f" one prefill of {DEPTH}, {setting or 'qvl'}: {DEPTH / engine('prefill', DEPTH):.1f} tokens/s")
+        """A narrow model with the same shape of KV cache fills it, since only the decoding is timed."""
+        heads = self.shapes.kv_heads
+        with (
+            self.engines(None, self.for_decoding, DEPTH + 192) as engines,
+            self.temporary_model(self.shapes._replace(width=128 * heads, hidden=256, heads=heads)) as narrow,
+        ):
+            for engine in engines.values():
+                engine("prefill_with", narrow, DEPTH)
             (decode,), _ = self.alternate(
                 engines, {f"decode after {DEPTH} tokens": 1}, lambda run: [run("decode", STEPS)]
             )
@@ -165,14 +178,12 @@ class Comparison:
 
     def types(self) -> None:
         """A few layers and the output matrix, all of one tensor type."""
-        whole = self.model
         for name in self.type_names:
-            with tempfile.TemporaryDirectory(dir=whole.parent) as folder:
-                self.model = Path(folder, "few-layers.gguf")
-                write_model(self.model, self.size, None, Type[name])
-                with self.engines(None, [Setting(True, repack) for repack in (False, True)]) as engines:
-                    self.alternate(engines, {f"{name} prefill": 512, f"{name} decode": 1}, _prefill_and_decode)
-        self.model = whole
+            with (
+                self.temporary_model(self.shapes._replace(layers=3), Type[name]) as model,
+                self.engines(None, [Setting(True, repack) for repack in (False, True)], model=model) as engines,
+            ):
+                self.alternate(engines, {f"{name} prefill": 512, f"{name} decode": 1}, _prefill_and_decode)
 
     def launch(self) -> None:
         """`qvl warmup` does all that comes before the work, and then exits."""

@@ -29,7 +29,7 @@ class LlamaStages:
         from tools.llama_peer import LlamaCpp
 
         self._peer = LlamaCpp(model, mmproj, threads, context, setting.flash, setting.repack)
-        self._random = np.random.default_rng(0)
+        self._random, self._options = np.random.default_rng(0), (threads, context, setting)
 
     def _feed(self, count: int) -> float:
         tokens, began = self._random.integers(0, self._peer.vocabulary, count).tolist(), time.perf_counter()
@@ -45,6 +45,11 @@ class LlamaStages:
         self._peer.roll_back(0)
         return self._feed(tokens)
 
+    def prefill_with(self, other: Path, tokens: int) -> None:
+        donor = LlamaStages(other, None, *self._options)
+        donor.prefill(tokens)
+        self._peer.copy_cache_of(donor._peer)
+
     def decode(self, steps: int) -> float:
         length = self._peer.position
         seconds = [self._feed(1) for _ in range(1 + steps)]
@@ -52,18 +57,19 @@ class LlamaStages:
         return sum(seconds[1:]) / steps
 
 
+def _qvl_stages(model: Path, mmproj: Path | None, threads: int) -> Any:
+    import qvl
+    from qvl.evaluate.speed import Stages
+
+    return Stages(qvl.load(model, mmproj, threads=threads))
+
+
 _stages: Any = None  # in an engine's process
 
 
 def _start(model: Path, mmproj: Path | None, threads: int, context: int, setting: Setting | None) -> None:
     global _stages
-    if setting:
-        _stages = LlamaStages(model, mmproj, threads, context, setting)
-    else:
-        import qvl
-        from qvl.evaluate.speed import Stages
-
-        _stages = Stages(qvl.load(model, mmproj, threads=threads))
+    _stages = LlamaStages(model, mmproj, threads, context, setting) if setting else _qvl_stages(model, mmproj, threads)
     _stages.prefill(64)  # maps the weights
 
 
@@ -73,6 +79,11 @@ def _call(method: str, *arguments: Any) -> Any:
         if status.exists():
             return int(status.read_text().partition("VmHWM:")[2].split()[0]) << 10
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    if method == "prefill_with" and not isinstance(_stages, LlamaStages):
+        donor = _qvl_stages(arguments[0], None, _stages.threads)
+        donor.prefill(arguments[1])
+        _stages._conversations = donor._conversations
+        return None
     return getattr(_stages, method)(*arguments)
 
 

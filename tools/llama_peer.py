@@ -70,6 +70,14 @@ class LlamaCpp:
         lc.llama_memory_seq_rm(lc.llama_get_memory(self._context), -1, position, -1)
         self.position = position
 
+    def copy_cache_of(self, other: "LlamaCpp") -> None:
+        size = lc.llama_state_seq_get_size(other._context, 0)
+        state = (ctypes.c_uint8 * size)()
+        _check(not lc.llama_state_seq_get_data(other._context, state, size, 0))
+        self.roll_back(0)
+        _check(not lc.llama_state_seq_set_data(self._context, state, size, 0))
+        self.position = other.position
+
     def _logits(self, row: int) -> np.ndarray:
         return np.ctypeslib.as_array(lc.llama_get_logits_ith(self._context, row), (self.vocabulary,)).copy()
 

@@ -10,6 +10,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import gguf
 import numpy as np
@@ -22,15 +23,24 @@ from qvl.text.bpe import BYTE_OF
 from qvl.text.template import CHATML
 from qvl.text.tokenizer import TokenType
 
-# layers, width, feed-forward, heads, KV heads, vocabulary, tied output
-SIZES = {"3B": (36, 2048, 11008, 16, 2, 151936, True), "7B": (28, 3584, 18944, 28, 4, 152064, False)}
+
+class Shapes(NamedTuple):
+    layers: int
+    width: int
+    hidden: int
+    heads: int
+    kv_heads: int
+    vocabulary: int
+    tied: bool
+
+
+SIZES = {"3B": Shapes(36, 2048, 11008, 16, 2, 151936, True), "7B": Shapes(28, 3584, 18944, 28, 4, 152064, False)}
 CONTROLS = (
     *("<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|object_ref_start|>", "<|object_ref_end|>", "<|box_start|>"),
     *("<|box_end|>", "<|quad_start|>", "<|quad_end|>", "<|vision_start|>", "<|vision_end|>", "<|vision_pad|>"),
     *("<|image_pad|>", "<|video_pad|>"),
 )
 ORDINARY_TOKENS = 151643
-FEW_LAYERS = 4
 DISTINCT_ROWS = 1021  # more would only take longer to make
 # The types that the `gguf` package cannot write: where a block keeps its f16 factors, and sizes for them that give
 # random codes about unit variance. IQ1_M has its factor in the high nibbles of its last four 16-bit words.
@@ -103,10 +113,9 @@ def vocabulary_keys(size: int, source: Path | None) -> dict:
     return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | {"tokenizer.chat_template": CHATML}
 
 
-def write_model(path: Path, size: str, vocabulary_source: Path | None, only: Type | None = None) -> None:
-    """Q4_K_M, or else a few layers with `only` one type of matrix."""
-    layers, width, hidden, heads, kv_heads, vocabulary, tied = SIZES[size]
-    layers = FEW_LAYERS if only else layers
+def write_model(path: Path, shapes: Shapes, vocabulary_source: Path | None = None, only: Type | None = None) -> None:
+    """Q4_K_M, or else with `only` one type of matrix."""
+    layers, width, hidden, heads, kv_heads, vocabulary, tied = shapes
     kv_width = width // heads * kv_heads
     tensors = {"token_embd.weight": ((vocabulary, width), Type.Q6_K if tied else Type.Q4_K)}
     for layer in range(layers):
@@ -138,14 +147,14 @@ def write_model(path: Path, size: str, vocabulary_source: Path | None, only: Typ
         "rope.freq_base": 1e6,
         "rope.dimension_sections": [16, 24, 24, 0],
     }
-    metadata = {"general.name": f"random {size}", "general.file_type": 15} | {
+    metadata = {"general.name": "random", "general.file_type": 15} | {
         f"qwen2vl.{key}": value for key, value in keys.items()
     }
     write_random(path, "qwen2vl", metadata | vocabulary_keys(vocabulary, vocabulary_source), tensors)
 
 
 def write_projector(path: Path, size: str, kind: Type) -> None:
-    blocks, width, hidden, output = 32, 1280, 3420, SIZES[size][1]
+    blocks, width, hidden, output = 32, 1280, 3420, SIZES[size].width
     layers = {"mm.0": (4 * width, 4 * width), "mm.2": (output, 4 * width)}
     shapes = {f"v.patch_embd.weight{frame}": (width, 3, 14, 14) for frame in ("", ".1")} | {
         "v.post_ln.weight": (width,)
@@ -184,7 +193,7 @@ def ensure_files(folder: Path, size: str, vocabulary: Path | None = None) -> tup
     model = folder / f"random-{size}-Q4_K_M.gguf"
     projectors = {kind: folder / f"mmproj-random-{size}-{kind.name}.gguf" for kind in (Type.F16, Type.Q8_0)}
     if not model.exists():
-        write_model(model, size, vocabulary)
+        write_model(model, SIZES[size], vocabulary)
     for kind, path in projectors.items():
         if not path.exists():
             write_projector(path, size, kind)

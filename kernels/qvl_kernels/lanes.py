@@ -31,14 +31,26 @@ def _exchange(first: Value, second: Value, distance: int) -> tuple[Value, Value]
     return shuffle(first, second, low), shuffle(first, second, low + distance)
 
 
+def _interleave(first: Value, second: Value, run: int) -> list[Value]:
+    """Within each four lanes, runs of `run` from both in turn: of the lower two lanes, and then of the upper two."""
+    low = np.array([0, first.lanes, 1, first.lanes + 1] if run == 1 else [0, 1, first.lanes, first.lanes + 1])
+    low = (np.arange(0, first.lanes, 4)[:, None] + low).ravel()
+    return [shuffle(first, second, low), shuffle(first, second, low + 2)]
+
+
 def transpose(rows: Sequence[Value]) -> list[Value]:
     """N vectors of N lanes. Wider ones are transposed in squares of N, side by side."""
-    result = list(rows)
-    for step in range(len(rows).bit_length() - 1):
-        distance = 1 << step
+    result, distance = list(rows), 1
+    if len(rows) >= 4:  # squares of four first, in the shuffles that every instruction set has
+        for at in range(0, len(rows), 4):
+            upper, lower = (_interleave(rows[row], rows[row + 1], run=1) for row in (at, at + 2))
+            result[at : at + 4] = _interleave(upper[0], lower[0], run=2) + _interleave(upper[1], lower[1], run=2)
+        distance = 4
+    while distance < len(rows):
         for row in range(len(rows)):
             if not row & distance:
                 result[row], result[row + distance] = _exchange(result[row], result[row + distance], distance)
+        distance *= 2
     return result
 
 

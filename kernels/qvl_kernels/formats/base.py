@@ -4,9 +4,10 @@ Quantized rows are read a strip at a time, one row to a vector lane. So an `unpa
 one block, and no sum over a row ever crosses lanes.
 """
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from qvl_kernels.isa import ISA, LANES
 from qvl_kernels.lanes import transpose
@@ -38,19 +39,35 @@ class FloatFormat(Format):
         return ISA.from_half(bits) if self.name == "F16" else (bits.to(I32, signed=False) << 16).view(F32)
 
 
+class Words(Sequence[Value]):
+    """Words that are read when first used, so that until then they take no registers."""
+
+    def __init__(self, read: Callable[[int], Value], numbers: range) -> None:
+        self._read, self._numbers = read, numbers
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def __getitem__(self, at: Any) -> Any:
+        return Words(self._read, self._numbers[at]) if isinstance(at, slice) else self._read(self._numbers[at])
+
+
 class Block(NamedTuple):
     """The block at the same place in each of `LANES` rows."""
 
     rows: Sequence[Pointer]
     start: Value  # in bytes
 
-    def words(self, offset: int, count: int) -> list[Value]:
+    def words(self, offset: int, count: int) -> Words:
         """`count` (a power of two) 32-bit words from byte `offset`, each as a vector over the rows."""
-        width, words = min(count, LANES, 8), []  # loads of up to 32 bytes do part of the transposing for free
-        for at in range(offset, offset + 4 * count, 4 * width):
-            loaded = [(row + self.start + at).view(I32).load(0, width) for row in self.rows]
-            words += transpose([join(loaded[each::width]) for each in range(width)])
-        return words
+        width = min(count, max(LANES // 2, 4))  # loading half a register does part of the transposing for free
+
+        @functools.cache
+        def square(number: int) -> list[Value]:
+            loaded = [(row + self.start + offset).view(I32).load(number * width, width) for row in self.rows]
+            return transpose([join(loaded[each::width]) for each in range(width)])
+
+        return Words(lambda word: square(word // width)[word % width], range(count))
 
     def half(self, offset: int) -> Value:
         """The f16 at this byte. It may be the block's first or its last."""
@@ -74,18 +91,32 @@ class QuantFormat(Format):
     levels: tuple[int, ...] = ()  # what each nibble stands for, in the types that are not evenly spaced
 
     def unpack(self, block: Block) -> Iterator[Run]:
-        """In order. Reading only what the next run needs keeps the rest out of registers."""
+        """The block's runs, in the order that `run_numbers` gives."""
         raise NotImplementedError
 
+    @property
+    def run_numbers(self) -> Sequence[int]:
+        """Runs that share bytes should come together, so that few words wait in registers."""
+        return range(self.block_values // self.run_values)
+
+    def runs_in_order(self, block: Block) -> Iterator[Run]:
+        waiting, runs = {}, zip(self.run_numbers, self.unpack(block), strict=True)
+        for wanted in sorted(self.run_numbers):
+            while wanted not in waiting:
+                number, waiting[number] = next(runs)
+            yield waiting[wanted]
+
     def codes_of(self, nibbles: Sequence[Value]) -> list[Value]:
-        return [ISA.look_up_bytes([level + self.zero for level in self.levels], word) for word in nibbles]
+        flip = 0x80 * (self.largest_code > ISA.largest_code)  # a product would flip that bit: now the two cancel
+        table = [level + self.zero ^ flip for level in self.levels]
+        return [ISA.look_up_bytes(table, word) ^ 0x01010101 * flip for word in nibbles]
 
     def value(self, run: Run, code: Value | int) -> Value:
         number = (code - self.zero).to(F32) if isinstance(code, Value) else code - self.zero
         return run.scale * number if run.minimum is None else fma(run.scale, number, run.minimum)
 
     def floats(self, block: Block) -> Iterator[Value]:
-        for run in self.unpack(block):
+        for run in self.runs_in_order(block):
             yield from (self.value(run, word >> shift & 0xFF) for word in run.codes for shift in (0, 8, 16, 24))
 
 

@@ -59,11 +59,9 @@ class IQ2_XS(GridFormat):
     """74 bytes: f16 d, for each 8 values a 9-bit index and 7 signs, and a scale nibble for each 16."""
 
     def unpack(self, block: Block) -> Iterator[Run]:
-        d, scales = block.half(0) * 0.125, block.words(66, 2)
+        d, packed, scales = block.half(0) * 0.125, block.words(2, 16), block.words(66, 2)
         for run in range(16):
-            if run % 4 == 0:
-                packed = block.words(2 + 4 * run, 4)
-            halves = [field(packed, run % 4 * 2 + n, 16) for n in range(2)]
+            halves = [field(packed, 2 * run + n, 16) for n in range(2)]
             yield _run([self.group([each & 511], _with_parity(each >> 9)) for each in halves], d, field(scales, run, 4))
 
 

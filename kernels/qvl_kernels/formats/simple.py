@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from qvl_kernels.formats.base import Block, QuantFormat, Run, half, nibbles, spread
+from qvl_kernels.formats.base import Block, QuantFormat, Run, Words, half, nibbles, spread
 from qvl_kernels.vector import F32, Value, select
 
 
@@ -28,7 +28,7 @@ class Q4_1(QuantFormat):
         yield Run(nibbles(block.words(4, 4)), half(factors), half(factors >> 16))
 
 
-def _five_bit_codes(high: Value, packed: list[Value]) -> list[Value]:
+def _five_bit_codes(high: Value, packed: Words) -> list[Value]:
     return [low | spread(high >> 4 * word, 4) for word, low in enumerate(nibbles(packed))]
 
 

@@ -83,7 +83,7 @@ class ByteForm(Form):
         assert isinstance(format, QuantFormat)
         height, sharing = self.tile[0] * LANES, self.slice_values // format.run_values
         for column, block in blocks_of(rows, format, start, end):
-            runs = format.unpack(block)
+            runs = format.runs_in_order(block)
             for offset in range(0, format.block_values, self.slice_values):
                 run = _rounded_together(format, [*islice(runs, sharing)]) if sharing > 1 else next(runs)
                 target = strip + self.words(column - start) * height + self.words(offset) * height

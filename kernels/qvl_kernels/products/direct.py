@@ -72,7 +72,7 @@ def direct(
                 upcoming = rows[0] + LANES * (weights.row_bytes + block.start)
                 lines = np.arange(0, LANES * format.block_bytes, 64)
                 shares = np.array_split(lines, format.block_values // format.run_values)
-                for number, (run, share) in enumerate(zip(format.unpack(block), shares, strict=True)):
+                for number, run, share in zip(format.run_numbers, format.unpack(block), shares, strict=True):
                     for line in share.tolist():
                         (upcoming + line).prefetch()
                     inputs = tile + form.words(column) * tokens + form.words(number * form.slice_values) * tokens
