@@ -14,6 +14,7 @@ import numpy as np
 
 import qvl
 from qvl.engine.machine import default_threads
+from qvl.engine.scoring import log_softmax
 from qvl.files.plain import read_text
 from qvl.models.decoder import Feed
 from qvl.models.positions import text_positions
@@ -42,11 +43,6 @@ def llama_logits(peer: LlamaCpp, chunks: np.ndarray, step: int) -> np.ndarray:
     peer.roll_back(0)
     steps = [peer.feed(chunks[:, start : start + step], step) for start in range(0, CHUNK, step)]
     return np.concatenate([rows.reshape(len(chunks), step, -1) for rows in steps], axis=1)
-
-
-def log_softmax(logits: np.ndarray) -> np.ndarray:
-    shifted = logits - logits.max(-1, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
 
 
 def divergences(base: np.ndarray, *others: np.ndarray) -> list[float]:

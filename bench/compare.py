@@ -24,7 +24,7 @@ from statistics import median
 import numpy as np
 
 from bench.engines import Engine, Setting
-from qvl.convert.writer import Type
+from qvl.convert.mixes import Type
 from qvl.engine.machine import default_threads
 from qvl.evaluate.speed import noise
 from qvl_kernels import FORMATS, ISA

@@ -2,9 +2,15 @@
 
 import logging
 import sys
-from collections.abc import Iterable
+import time
+from collections.abc import Iterable, Iterator
+from datetime import timedelta
+from typing import TypeVar
 
 log = logging.getLogger("qvl")
+
+Item = TypeVar("Item")
+_SECONDS_BETWEEN_LINES = 60
 
 
 def follow(description: str, shares: Iterable[float]) -> None:
@@ -19,6 +25,22 @@ def follow(description: str, shares: Iterable[float]) -> None:
     else:
         for _ in shares:
             pass
+
+
+def counting(items: Iterable[Item], count: int, unit: str, bar: bool) -> Iterator[Item]:
+    """Items that take long, with the time left: as a bar, or else in a line now and then."""
+    if bar and log.isEnabledFor(logging.INFO) and sys.stderr.isatty():
+        from tqdm import tqdm
+
+        yield from tqdm(items, total=count, unit=unit, leave=False)
+        return
+    began = said = time.monotonic()
+    for done, item in enumerate(items, 1):
+        yield item
+        if (done == 1 or time.monotonic() > said + _SECONDS_BETWEEN_LINES) and done < count:
+            said = time.monotonic()
+            left = timedelta(seconds=round((said - began) * (count - done) / done))
+            log.info("%s %d of %d is done; about %s left", unit, done, count, left)
 
 
 def readable_size(count: float) -> str:

@@ -1,9 +1,13 @@
-"""Draw the invoice that the README and the tests ask about.
+"""Draw the invoice that the README and the tests ask about, or several random ones with questions and answers.
 
 python -m tools.draw_invoice docs/images/invoice.png
+python -m tools.draw_invoice FOLDER/rows.jsonl COUNT
 """
 
+import json
+import random
 import sys
+from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFont
 
@@ -26,5 +30,26 @@ def draw_invoice(number: int = 4817, items: tuple[tuple[str, int], ...] = ITEMS)
     return picture
 
 
+def write_questions(path: Path, count: int) -> None:
+    """For `qvl perplexity --jsonl`."""
+    rng, rows = random.Random(0), []
+    goods = ("Oak desk", "Reading lamp", "Bookshelf", "Wool rug", "Wall clock", "Armchair", "Mirror", "Kettle")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    for number in rng.sample(range(1000, 10000), count):
+        items = tuple((name, rng.randrange(10, 900)) for name in rng.sample(goods, 3))
+        draw_invoice(number, items).save(path.with_name(f"{number}.png"))
+        listed = ", ".join(f"{name} ${price}.00" for name, price in items)
+        answers = {
+            "What is the invoice number?": f"No. {number}.",
+            "What is the total?": f"${sum(price for _, price in items)}.00.",
+            "List the items and their prices.": f"{listed}.",
+        }
+        rows += [{"image": f"{number}.png", "prompt": prompt, "answer": answer} for prompt, answer in answers.items()]
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
 if __name__ == "__main__":
-    draw_invoice().save(sys.argv[1], optimize=True)
+    if len(sys.argv) > 2:
+        write_questions(Path(sys.argv[1]), int(sys.argv[2]))
+    else:
+        draw_invoice().save(sys.argv[1], optimize=True)

@@ -66,6 +66,11 @@ class LlamaCpp:
         lc.llama_free(self._context)
         lc.llama_model_free(self._model)
 
+    def adapt(self, path: Path) -> None:
+        adapter = lc.llama_adapter_lora_init(self._model, str(path).encode())
+        _check(not adapter)
+        _check(lc.llama_set_adapters_lora(self._context, (type(adapter) * 1)(adapter), 1, (ctypes.c_float * 1)(1)))
+
     def roll_back(self, position: int) -> None:
         lc.llama_memory_seq_rm(lc.llama_get_memory(self._context), -1, position, -1)
         self.position = position

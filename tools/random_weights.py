@@ -15,8 +15,9 @@ from typing import NamedTuple
 import gguf
 import numpy as np
 
+from qvl.convert.mixes import MIXES, Type, choose_types
 from qvl.convert.projectors import CLIP_MEAN, CLIP_STD
-from qvl.convert.writer import Plan, Planned, Type, stored_type, write_gguf
+from qvl.convert.writer import Plan, Planned, write_gguf
 from qvl.files.gguf import GgufFile
 from qvl.files.plain import replacing
 from qvl.text.bpe import BYTE_OF
@@ -76,6 +77,11 @@ def random_blocks(type_name: str, height: int, width: int, rng: np.random.Genera
     return blocks.reshape(height, -1)
 
 
+def typed(shapes: dict[str, tuple[int, ...]], mix: str) -> dict[str, tuple[tuple[int, ...], Type]]:
+    choices = choose_types(shapes, MIXES[mix])
+    return {name: (shape, choice.stored) for (name, shape), choice in zip(shapes.items(), choices, strict=True)}
+
+
 def write_random(
     path: Path, architecture: str, metadata: dict, tensors: dict[str, tuple[tuple[int, ...], Type]]
 ) -> None:
@@ -113,27 +119,23 @@ def vocabulary_keys(size: int, source: Path | None) -> dict:
     return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | {"tokenizer.chat_template": CHATML}
 
 
-def write_model(path: Path, shapes: Shapes, vocabulary_source: Path | None = None, only: Type | None = None) -> None:
+def write_model(path: Path, size: Shapes, vocabulary_source: Path | None = None, only: Type | None = None) -> None:
     """Q4_K_M, or else with `only` one type of matrix."""
-    layers, width, hidden, heads, kv_heads, vocabulary, tied = shapes
+    layers, width, hidden, heads, kv_heads, vocabulary, tied = size
     kv_width = width // heads * kv_heads
-    tensors = {"token_embd.weight": ((vocabulary, width), Type.Q6_K if tied else Type.Q4_K)}
+    shapes = {"token_embd.weight": (vocabulary, width)}
     for layer in range(layers):
-        eighth = layers // 8
-        more_bits = Type.Q6_K if layer < eighth or layer >= 7 * layers // 8 or (layer - eighth) % 3 == 2 else Type.Q4_K
         block = {
-            **dict.fromkeys(("attn_norm.weight", "ffn_norm.weight", "attn_q.bias"), ((width,), Type.F32)),
-            **dict.fromkeys(("attn_k.bias", "attn_v.bias"), ((kv_width,), Type.F32)),
-            **dict.fromkeys(("attn_q.weight", "attn_output.weight"), ((width, width), Type.Q4_K)),
-            "attn_k.weight": ((kv_width, width), Type.Q4_K),
-            "attn_v.weight": ((kv_width, width), more_bits),
-            **dict.fromkeys(("ffn_gate.weight", "ffn_up.weight"), ((hidden, width), Type.Q4_K)),
-            "ffn_down.weight": ((width, hidden), more_bits),
+            **dict.fromkeys(("attn_norm.weight", "ffn_norm.weight", "attn_q.bias"), (width,)),
+            **dict.fromkeys(("attn_k.bias", "attn_v.bias"), (kv_width,)),
+            **dict.fromkeys(("attn_q.weight", "attn_output.weight"), (width, width)),
+            **dict.fromkeys(("attn_k.weight", "attn_v.weight"), (kv_width, width)),
+            **dict.fromkeys(("ffn_gate.weight", "ffn_up.weight"), (hidden, width)),
+            "ffn_down.weight": (width, hidden),
         }
-        tensors |= {f"blk.{layer}.{name}": entry for name, entry in block.items()}
-    tensors["output_norm.weight"] = (width,), Type.F32
-    if not tied:
-        tensors["output.weight"] = (vocabulary, width), Type.Q6_K
+        shapes |= {f"blk.{layer}.{name}": shape for name, shape in block.items()}
+    shapes["output_norm.weight"] = (width,)
+    tensors = typed(shapes if tied else shapes | {"output.weight": (vocabulary, width)}, "Q4_K_M")
     if only:
         tensors = {name: (shape, only if len(shape) == 2 else kind) for name, (shape, kind) in tensors.items()}
     keys = {
@@ -183,7 +185,7 @@ def write_projector(path: Path, size: str, kind: Type) -> None:
         "n_wa_pattern": 8,
     }
     metadata = {"clip.has_vision_encoder": True, "clip.projector_type": "qwen2.5vl_merger", "clip.use_silu": True}
-    tensors = {name: (shape, stored_type(Planned(name, shape, None), kind)) for name, shape in shapes.items()}
+    tensors = typed(shapes, kind.name)
     write_random(path, "clip", metadata | {f"clip.vision.{key}": value for key, value in keys.items()}, tensors)
 
 

@@ -11,7 +11,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from types import SimpleNamespace
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -48,6 +49,20 @@ def profiling() -> Iterator[Profile]:
         _profile.reset(token)
 
 
+Observer: TypeAlias = Callable[[str, np.ndarray], None]
+_observer: ContextVar[Observer | None] = ContextVar("observer", default=None)
+
+
+@contextmanager
+def watching(observer: Observer) -> Iterator[None]:
+    """Within this, programs pause to give the observer each array that they `show`. It must copy what it keeps."""
+    token = _observer.set(observer)
+    try:
+        yield
+    finally:
+        _observer.reset(token)
+
+
 class _Job(NamedTuple):
     kernel: Variant
     first_word: int
@@ -82,6 +97,7 @@ class Program:
         self._words: list[int] = []
         self._kept: list[object] = []  # all memory that the words point into
         self._free: list[np.ndarray] = []
+        self._shown: defaultdict[int, list[tuple[str, SimpleNamespace]]] = defaultdict(list)  # after this many jobs
 
     def bytes(self, size: int) -> np.ndarray:
         """Scratch for operations to write. Python must not fill it: an earlier operation may use the same memory."""
@@ -104,6 +120,12 @@ class Program:
     def keep(self, owner: object) -> None:
         """Keep alive something whose memory the kernels reach through a table."""
         self._kept.append(owner)
+
+    def show(self, name: str, rows: np.ndarray) -> None:
+        """Offer what these rows hold at this point to whoever is `watching`."""
+        if not _is_lent(rows):
+            self.keep(rows)
+        self._shown[len(self._jobs)].append((name, SimpleNamespace(__array_interface__=rows.__array_interface__)))
 
     def add(self, kernel: Variant, pieces: int, *arguments: Any, cost: float = 0, arithmetic: str = "f32") -> None:
         """Call `kernel` for each piece, in any order and on any thread. `cost` is their operations, roughly."""
@@ -142,15 +164,22 @@ class Program:
 
     def steps(self) -> Iterator[float]:
         """Run, pausing often to yield the share that is done. Between steps a caller may stop, or do other work."""
-        pool, profile = shared_pool(self.compute.threads), _profile.get()
-        steps = self._steps if profile is None else list(self._table[:, None])
+        pool, profile, observer = shared_pool(self.compute.threads), _profile.get(), _observer.get()
+
+        def show(jobs_done: int) -> None:
+            for name, rows in self._shown.get(jobs_done, ()) if observer else ():
+                observer(name, np.asarray(rows))  # type: ignore[misc]
+
+        steps = list(self._table[:, None]) if profile or observer else self._steps
+        show(0)
         for number, jobs in enumerate(steps):
             start = time.perf_counter()
             pool.run(jobs)
-            if profile is not None:
+            if profile:
                 job = self._jobs[number]
                 profile.seconds[job.kernel.name] += time.perf_counter() - start
                 profile.operations[job.arithmetic] += job.cost
+            show(number + 1)
             yield (number + 1) / len(steps)
 
     def run(self) -> None:

@@ -5,12 +5,16 @@ import io
 import logging
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 
 from qvl.errors import QvlError
 
 SUBCOMMANDS = {
     "convert": "turn a safetensors model into GGUF files",
+    "quantize": "make a model or an mmproj smaller",
+    "inspect": "say what a file is, what fits it, and the memory it needs",
+    "perplexity": "measure what a quantization costs, on text or pictures",
     "bench": "time each stage on your own files, against this machine's limits",
     "warmup": "compile a model's kernels ahead of time",
 }
@@ -22,6 +26,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # an answer in any script must survive a pipe, on Windows too
         sys.stdout.reconfigure(encoding=sys.stdout.encoding if sys.stdout.isatty() else "utf-8", errors="replace")
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # nothing here calls BLAS, so it need start no threads
+    warnings.filterwarnings("ignore", "Image size .* exceeds limit")  # Pillow's, at half of the limit that we state
     log, handler = logging.getLogger("qvl"), logging.StreamHandler()
     handler.setFormatter(logging.Formatter("qvl: %(message)s"))
     log.addHandler(handler)

@@ -34,7 +34,7 @@ def main(arguments: Sequence[str]) -> None:
 
     for name in ("n_prompt", "n_gen", "repetitions"):
         checked_integer("--" + name.replace("_", "-"), getattr(flags, name), 1)
-    picture = open_picture(flags.image).pixels if flags.image else noise((924, 616))
+    picture = open_picture(flags.image).pixels() if flags.image else noise((924, 616))
     stages = Stages(load_model(flags))
     logging.getLogger("qvl").setLevel(logging.WARNING)
     print(f"{ISA.name}, {stages.threads} threads")

@@ -1,10 +1,12 @@
 """`qvl convert`."""
 
+import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
 from qvl.cli.model_flags import add_hub_flags
 from qvl.cli.parser import Parser
+from qvl.cli.quantize import TYPES
 from qvl.errors import QvlError
 from qvl.files.plain import exists, user_path
 
@@ -13,13 +15,23 @@ DESCRIPTION = """Turn a safetensors model into GGUF files in llama.cpp's format,
   qvl convert HuggingFaceTB/SmolVLM-256M-Instruct --outtype q8_0"""
 
 
+def _type(name: str) -> str:
+    from qvl.convert.mixes import mix_named
+
+    try:
+        return "auto" if name.lower() == "auto" else mix_named(name).name
+    except QvlError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
 def build_parser() -> Parser:
     parser = Parser("qvl convert", DESCRIPTION)
     add = parser.add_argument
     add("source", metavar="SOURCE", help="a folder, or owner/repo on Hugging Face")
     add("--outdir", type=Path, default=Path(), metavar="DIR", help="default: the current folder")
-    types = ("auto", "f32", "f16", "bf16", "q8_0")
-    add("--outtype", type=str.lower, choices=types, default="auto", help="auto keeps the source's (default)")
+    add("--outtype", type=_type, default="auto", metavar="TYPE", help=f"auto keeps the source's (default); or {TYPES}")
+    add("--lora", metavar="DIR", help="a PEFT adapter to merge into the weights")
+    add("-t", "--threads", type=int, metavar="N", help="default: the cores that this process may use")
     add_hub_flags(parser)
     return parser
 
@@ -28,15 +40,19 @@ def main(arguments: Sequence[str]) -> None:
     flags = build_parser().read(arguments)
 
     from qvl.convert import convert, download_checkpoint
+    from qvl.engine.loading import checked_threads
     from qvl.engine.sources import is_hub_name
     from qvl.files.hub import Repository
 
-    folder = user_path(flags.source)
+    folder, threads = user_path(flags.source), checked_threads(flags.threads)
+    adapter = None if flags.lora is None else user_path(flags.lora)
+    if adapter and not exists(adapter / "adapter_config.json"):
+        raise QvlError(f"{adapter} has no adapter_config.json; give --lora the folder that PEFT saved the adapter in")
     if exists(folder) and folder.is_dir():
         name = str(folder.resolve())
     elif is_hub_name(flags.source):
         name, folder = flags.source, download_checkpoint(Repository(flags.source, flags.hf_token, flags.offline))
     else:
         raise QvlError(f"{flags.source} is neither a folder nor owner/repo; give the folder that holds config.json")
-    for path in convert(folder, name, user_path(flags.outdir), flags.outtype):
+    for path in convert(folder, name, user_path(flags.outdir), flags.outtype, adapter, threads):
         print(path)

@@ -2,11 +2,12 @@
 
 import argparse
 import logging
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import qvl
-from qvl.cli.parser import Parser
+from qvl.cli.parser import Parser, comma_separated
 from qvl.errors import QvlError
 from qvl.files.plain import read_text
 
@@ -36,6 +37,21 @@ class _Ignore(argparse.Action):
         flags.ignored = [*flags.ignored, flag]
 
 
+class _Adapters(argparse.Action):
+    """Collects (path, scale). llama.cpp has spelt a scaled one both `FILE:SCALE` and `FILE SCALE`."""
+
+    def __call__(self, parser: Any, flags: argparse.Namespace, value: Any, flag: str | None = None) -> None:
+        if isinstance(value, str):
+            flags.lora = [*flags.lora, *((name, 1.0) for name in comma_separated(value))]
+            return
+        for each in [":".join(value)] if len(value) > 1 else re.split(r"(?<=[\d.]),", value[0]):
+            name, _, scale = each.rpartition(":")
+            try:
+                flags.lora = [*flags.lora, (name, float(scale))]
+            except ValueError:
+                parser.error(f"{flag} takes FILE:SCALE, not {each!r}")
+
+
 def add_hub_flags(group: Any) -> None:
     group.add_argument("-hft", "--hf-token", metavar="TOKEN", help="for private repositories (default: HF_TOKEN)")
     group.add_argument("--offline", action="store_true", help="use only what is already downloaded")
@@ -49,6 +65,8 @@ def add_model_flags(parser: Parser) -> None:
     add("-hf", "-hfr", "--hf-repo", metavar="OWNER/REPO[:QUANT]", help="download both from Hugging Face")
     add("-hff", "--hf-file", metavar="FILE", help="the repository's model file, in place of QUANT")
     add("--no-mmproj", "--no-mmproj-auto", action="store_true", help="load no projector")
+    add("--lora", action=_Adapters, default=[], metavar="FILE", help="a GGUF adapter; repeat it, or use commas")
+    add("--lora-scaled", action=_Adapters, nargs="+", dest="lora", metavar="FILE:SCALE", help="one with a strength")
     add_hub_flags(group)
     add("-t", "--threads", type=int, metavar="N", help="default: the cores that this process may use")
     add("-c", "--ctx-size", type=int, metavar="N", help="most tokens in a conversation (default: the model's)")
@@ -86,6 +104,7 @@ def load_model(flags: argparse.Namespace) -> "Model":
         "hf_file",
         "hf_token",
         "offline",
+        "lora",
     )
     return qvl.load(  # the colon marks a repository, even where a folder has its name
         Path(flags.model) if flags.model else flags.hf_repo + ("" if ":" in flags.hf_repo else ":"),

@@ -1,8 +1,21 @@
 """argparse, reading flags the way llama.cpp's tools do."""
 
 import argparse
+import re
 from collections.abc import Sequence
 from typing import Any, NoReturn
+
+from qvl.files.plain import exists
+
+
+def comma_separated(value: str) -> list[str]:
+    """A comma separates files, unless it is part of a file's name."""
+    names, parts = [], [value] if value.startswith("data:") else value.split(",")
+    while parts:
+        count = next((count for count in range(len(parts), 1, -1) if exists(",".join(parts[:count]))), 1)
+        names.append(",".join(parts[:count]))
+        del parts[:count]
+    return [*filter(None, names)]
 
 
 class Parser(argparse.ArgumentParser):
@@ -18,7 +31,7 @@ class Parser(argparse.ArgumentParser):
             flag = flag.replace("_", "-") if flag.startswith("--") else flag
             action = self._option_string_actions.get(flag)
             if action is None:
-                if flag.startswith("-") and len(flag) > 1:  # argparse would take `-ngx 1` for `-n gx`
+                if re.match(r"-[^\d.]", flag):  # argparse would take `-ngx 1` for `-n gx`
                     self.error(f"unknown flag {flag}")
                 joined.append(argument)
             elif not equals and action.nargs is None and (following := next(rest, None)) is not None:

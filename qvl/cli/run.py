@@ -14,9 +14,9 @@ import qvl
 from qvl.cli import SUBCOMMANDS
 from qvl.cli.answers import add_answer_flags, answer_options, print_answer
 from qvl.cli.model_flags import add_model_flags, load_model
-from qvl.cli.parser import Parser
+from qvl.cli.parser import Parser, comma_separated
 from qvl.errors import QvlError
-from qvl.files.plain import decode_text, exists, read_text
+from qvl.files.plain import decode_text, read_text
 
 log = logging.getLogger("qvl")
 
@@ -28,7 +28,7 @@ With -p, -f or piped input it answers once; otherwise it chats.
 
 
 def build_parser() -> Parser:
-    others = "".join(f"\n  qvl {name:9} {summary}" for name, summary in SUBCOMMANDS.items())
+    others = "".join(f"\n  qvl {name:11} {summary}" for name, summary in SUBCOMMANDS.items())
     epilog = (
         f"llama.cpp's GPU and tuning flags (-ngl, --mlock, ...) are accepted and ignored.\n\nother commands:{others}"
     )
@@ -97,11 +97,6 @@ def _question(flags: argparse.Namespace) -> str | None:
     return piped
 
 
-def _picture_names(values: Sequence[str]) -> list[str]:
-    """A comma separates files, unless it is part of a file's name."""
-    return [name for value in values for name in ([value] if exists(value) else filter(None, value.split(",")))]
-
-
 def _input_is_waiting() -> bool:
     """Whether stdin is a pipe, or a file with something in it."""
     with contextlib.suppress(OSError, ValueError, AttributeError):
@@ -128,7 +123,8 @@ def main(arguments: Sequence[str]) -> None:
     from qvl.media.pictures import open_picture
 
     # What can be wrong with these is found before a model is downloaded.
-    pictures, options = [open_picture(name) for name in _picture_names(flags.image)], answer_options(flags)
+    pictures = [open_picture(name) for value in flags.image for name in comma_separated(value)]
+    options = answer_options(flags)
     Settings().updated(options)
     model = load_model(flags)
     messages: list[dict[str, Any]] = [{"role": "system", "content": system}] if system else []

@@ -6,23 +6,23 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import gguf
-
 from qvl.convert.checkpoint import Checkpoint, read_json, refuse_quantized, weight_files
 from qvl.convert.language import language_plan
+from qvl.convert.merged import Merged
+from qvl.convert.mixes import MIXES, mix_named
 from qvl.convert.names import split_towers
 from qvl.convert.projectors import idefics3_plan, qwen_plan
 from qvl.convert.writer import Plan, write_plan
+from qvl.engine.machine import default_threads
 from qvl.engine.pairing import FAMILY_KEY
 from qvl.errors import QvlError
 from qvl.files.hub import Repository
-from qvl.files.plain import replacing
+from qvl.files.plain import check_disk, replacing
 from qvl.progress import follow
 
 log = logging.getLogger("qvl")
 
 VERSION = 1  # raise it when the same checkpoint would give different files: cached conversions are then made again
-OUTPUT_TYPES = ("auto", "f32", "f16", "bf16", "q8_0")
 
 
 class Recipe(NamedTuple):
@@ -67,10 +67,15 @@ def download_checkpoint(repository: Repository) -> Path:
     return config_path.parent
 
 
-def convert(folder: Path, name: str, outdir: Path, outtype: str) -> list[Path]:
+def convert(
+    folder: Path, name: str, outdir: Path, outtype: str, adapter: Path | None = None, threads: int | None = None
+) -> list[Path]:
     """Write the model, then its mmproj if it has one. "auto" keeps the checkpoint's own number type."""
-    checkpoint = Checkpoint(folder, name)
-    recipe, title = _recipe(checkpoint.config, name), Path(name).name
+    checkpoint = Merged(folder, name, adapter) if adapter else Checkpoint(folder, name)
+    recipe, title = (
+        _recipe(checkpoint.config, name),
+        Path(name).name + (f"-{adapter.resolve().name}" if adapter else ""),
+    )
     text, vision = split_towers(checkpoint)
     try:
         plans = {title: language_plan(checkpoint, recipe.architecture, text)}
@@ -80,16 +85,23 @@ def convert(folder: Path, name: str, outdir: Path, outtype: str) -> list[Path]:
     except KeyError as error:
         raise checkpoint.error(f"its config or its tensors lack {error}; download it again") from None
     stored = checkpoint.tensors[text["layers.0.mlp.up_proj.weight"]].dtype
-    kind = gguf.GGMLQuantizationType[stored if outtype == "auto" else outtype.upper()]
+    mix = mix_named(stored if outtype == "auto" else outtype)
+    mixes = [mix, max(mix, MIXES["Q8_0"], key=lambda each: each.bits)][: len(plans)]  # a tower is small, and sensitive
 
-    paths = [outdir / f"{stem}-{kind.name}.gguf" for stem in plans]
+    paths = [outdir / f"{stem}-{each.name}.gguf" for stem, each in zip(plans, mixes, strict=True)]
     try:
         outdir.mkdir(parents=True, exist_ok=True)
+        needed = sum(plan.bytes_in(each) for plan, each in zip(plans.values(), mixes, strict=True))
+        check_disk(paths[0], needed, "free some space, or choose another folder")
         with contextlib.ExitStack() as pending:  # neither file is replaced until both are written
-            for path, plan, role in zip(paths, plans.values(), ("model", "mmproj"), strict=False):
+            for path, plan, mix, role in zip(paths, plans.values(), mixes, ("model", "mmproj"), strict=False):
                 log.info("writing %s", path.name)
+                plan.report(mix)
                 plan.metadata = {"general.type": role, "general.name": title, **plan.metadata}
-                follow(path.name, write_plan(pending.enter_context(replacing(path)), plan, kind))
+                follow(
+                    path.name,
+                    write_plan(pending.enter_context(replacing(path)), plan, mix, threads or default_threads()),
+                )
     except OSError as error:
         raise QvlError(
             f"cannot write to {outdir}: {error.strerror or error}; free some space, or choose another folder"

@@ -8,7 +8,8 @@ from typing import Any
 
 import filelock
 
-from qvl.convert import OUTPUT_TYPES, VERSION, convert, download_checkpoint
+from qvl.convert import VERSION, convert, download_checkpoint
+from qvl.convert.mixes import mix_named
 from qvl.errors import QvlError
 from qvl.files.hub import Repository
 from qvl.files.plain import replacing
@@ -43,10 +44,10 @@ def _intact_files(folder: Path) -> list[Path]:
 
 
 def converted(repository: Repository, outtype: str) -> tuple[Path, Path | None]:
-    if outtype not in OUTPUT_TYPES:
-        raise QvlError(
-            f"{repository.name} has no GGUF files; ask for a type that qvl converts to: {', '.join(OUTPUT_TYPES[1:])}"
-        )
+    try:
+        outtype = outtype if outtype == "auto" else mix_named(outtype).name.lower()
+    except QvlError as error:
+        raise QvlError(f"{repository.name} has no GGUF files, and {error}") from None
     folder = (
         cache_folder()
         / "converted"

@@ -24,6 +24,7 @@ _TELLTALE_TENSORS = {
 
 class Stored(NamedTuple):
     path: Path
+    key: str
     shape: tuple[int, ...]
     dtype: str
 
@@ -34,18 +35,15 @@ class Checkpoint:
         self.folder, self.name = folder, name
         self.config = self.json("config.json")
         if not self.config:
+            if (folder / "adapter_config.json").exists():
+                raise self.error("it is a PEFT adapter; give its base model as the source, and this folder as --lora")
             raise self.error("it has no config.json; give the folder that transformers saved the model in")
         refuse_quantized(self.config, name)
         names = [path.name for path in folder.iterdir()]
         files = [folder / name for name in weight_files(names, lambda name: folder / name)]
         if not files:
             raise self.error("it has no model.safetensors; save the model with transformers' save_pretrained")
-        self.tensors: dict[str, Stored] = {}
-        for path in files:
-            with self._opened(path) as file:
-                for key in file.keys():  # noqa: SIM118
-                    piece = file.get_slice(key)
-                    self.tensors[key] = Stored(path, tuple(piece.get_shape()), piece.get_dtype())
+        self.tensors = {key: stored for path in files for key, stored in self._list(path).items()}
         for key, stored in self.tensors.items():
             method = next((method for pattern, method in _TELLTALE_TENSORS.items() if re.search(pattern, key)), None)
             if method or stored.dtype.startswith("F8"):
@@ -66,11 +64,19 @@ class Checkpoint:
         except (OSError, safetensors.SafetensorError) as error:
             raise self.error(f"{path.name} is missing or damaged ({error}); download it again") from None
 
+    def _list(self, path: Path) -> dict[str, Stored]:
+        with self._opened(path) as file:
+            pieces = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
+            return {key: Stored(path, key, tuple(each.get_shape()), each.get_dtype()) for key, each in pieces.items()}
+
+    def _load(self, stored: Stored) -> np.ndarray:
+        if stored.dtype not in ("F32", "F16", "BF16"):
+            raise self.error(f"tensor {stored.key} is {stored.dtype}; use a checkpoint in f32, f16 or bf16")
+        with self._opened(stored.path) as file:
+            return np.asarray(file.get_tensor(stored.key))
+
     def read(self, key: str) -> np.ndarray:
-        if self.tensors[key].dtype not in ("F32", "F16", "BF16"):
-            raise self.error(f"tensor {key} is {self.tensors[key].dtype}; use a checkpoint in f32, f16 or bf16")
-        with self._opened(self.tensors[key].path) as file:
-            return np.asarray(file.get_tensor(key))
+        return self._load(self.tensors[key])
 
     @property
     def text_config(self) -> dict[str, Any]:

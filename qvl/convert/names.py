@@ -8,18 +8,23 @@ from qvl.convert.checkpoint import Checkpoint
 from qvl.convert.writer import Planned
 
 _VISION = re.compile(r"(?:model\.)?(?:visual|vision_model|connector)\.(.*)")
-_TEXT = re.compile(r"(?:model\.|language_model\.|text_model\.)*(.*)")
+_TEXT_PREFIX = re.compile(r"^(?:model\.|language_model\.|text_model\.)*")
+
+
+def place_of(key: str) -> tuple[bool, str]:
+    """Whether a tensor is the projector's, and its name without the prefixes that differ between versions."""
+    found = _VISION.fullmatch(key)
+    return (True, found[1]) if found else (False, _TEXT_PREFIX.sub("", key, 1))
 
 
 def split_towers(checkpoint: Checkpoint) -> tuple[dict[str, str], dict[str, str]]:
     """The language model's tensors and the projector's, each from a name without its prefixes to the stored name."""
-    text, vision = {}, {}
+    towers: tuple[dict[str, str], dict[str, str]] = {}, {}
     for key in checkpoint.tensors:
-        if found := _VISION.fullmatch(key):
-            vision[found[1]] = key
-        elif (found := _TEXT.fullmatch(key)) and not key.endswith("rotary_emb.inv_freq"):
-            text[found[1]] = key
-    return text, vision
+        if not key.endswith("rotary_emb.inv_freq"):
+            is_vision, short = place_of(key)
+            towers[is_vision][short] = key
+    return towers
 
 
 def renamed(checkpoint: Checkpoint, stored: Mapping[str, str], names: Mapping[str, str]) -> list[Planned]:
@@ -30,9 +35,7 @@ def renamed(checkpoint: Checkpoint, stored: Mapping[str, str], names: Mapping[st
         block = re.search(r"(?<=layers\.|blocks\.)\d+", module)
         pattern = module.replace(block[0], "{}", 1) if block else module
         if pattern not in names:
-            raise checkpoint.error(
-                f"qvl does not know its tensor {key}; if that is an adapter's, merge the adapter first"
-            )
+            raise checkpoint.error(f"qvl does not know its tensor {key}; if that is an adapter's, give it with --lora")
         name = f"{names[pattern].format(block and block[0])}.{kind}"
         planned.append(Planned(name, checkpoint.tensors[key].shape, functools.partial(checkpoint.read, key)))
     return in_block_order(planned)

@@ -1,7 +1,11 @@
-"""Writes a GGUF from a plan, with one tensor in memory at a time."""
+"""Writes a GGUF from a plan. Tensors are encoded in slices, a few at a time, on several threads."""
 
+import logging
 import math
-from collections.abc import Callable, Iterator
+import re
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,17 +13,23 @@ from typing import Any, NamedTuple
 import gguf
 import numpy as np
 
+from qvl.convert.k_quants import K_QUANTS, quantize_k
+from qvl.convert.mixes import Choice, Mix, Type, choose_types
 from qvl.errors import QvlError
+from qvl.files.header import Stored
+from qvl.progress import readable_size
 
-Type = gguf.GGMLQuantizationType
-_FILE_TYPES = {Type.F32: 0, Type.F16: 1, Type.Q8_0: 7, Type.BF16: 32}
-_SLICE_VALUES = 1 << 22  # converted at a time, so that no float32 copy of a whole tensor is made
+log = logging.getLogger("qvl")
+
+_SLICE_VALUES = 1 << 20
+_LARGEST_F16 = 65519  # that rounds to a finite one. Quantized blocks keep their factors in f16, too.
 
 
 class Planned(NamedTuple):
     name: str
     shape: tuple[int, ...]
     read: Callable[[], np.ndarray]
+    packed: Type | None = None  # if `read` gives the bytes of this type, and not numbers
 
 
 @dataclass
@@ -30,57 +40,108 @@ class Plan:
     metadata: dict[str, Any] = field(default_factory=dict)
     tensors: list[Planned] = field(default_factory=list)
 
+    def choices(self, mix: Mix) -> list[Choice]:
+        return choose_types({tensor.name: tensor.shape for tensor in self.tensors}, mix)
 
-def stored_type(tensor: Planned, wanted: Type) -> Type:
-    """llama.cpp's rules for what stays wide."""
-    if len(tensor.shape) == 1 or "position_embd" in tensor.name:
-        return Type.F32
-    if "patch_embd" in tensor.name:
-        return Type.F16 if wanted == Type.F16 else Type.F32
-    return Type.F16 if tensor.shape[-1] % gguf.GGML_QUANT_SIZES[wanted][0] else wanted
+    def sizes(self, kinds: Iterable[Type]) -> list[int]:
+        shapes = (tensor.shape for tensor in self.tensors)
+        return [math.prod(gguf.quant_shape_to_byte_shape(*each)) for each in zip(shapes, kinds, strict=True)]
+
+    def bytes_in(self, mix: Mix) -> int:
+        return sum(self.sizes(choice.stored for choice in self.choices(mix)))
+
+    def report(self, mix: Mix) -> None:
+        """The types that it gets, and where they are not the mix's own."""
+        choices, size = self.choices(mix), self.bytes_in(mix)
+        bits = 8 * size / sum(math.prod(tensor.shape) for tensor in self.tensors)
+        counts = ", ".join(
+            f"{count} {kind.name}" for kind, count in Counter(each.stored for each in choices).most_common()
+        )
+        log.info("%s, %.2f bits a weight: %s", readable_size(size), bits, counts)
+        fallbacks: dict[tuple[int, Choice], list[str]] = {}
+        for tensor, choice in zip(self.tensors, choices, strict=True):
+            if choice.stored != choice.wanted:
+                fallbacks.setdefault((tensor.shape[-1], choice), []).append(
+                    re.sub(r".*blk\.\d+\.|\.weight", "", tensor.name)
+                )
+        for (length, (wanted, stored)), names in fallbacks.items():
+            log.warning(
+                "rows of %d are no multiple of %s's %d, so %d tensors fall back to %s: %s",
+                *(length, wanted.name, gguf.GGML_QUANT_SIZES[wanted][0], len(names), stored.name),
+                ", ".join(dict.fromkeys(names)),
+            )
 
 
-def _encode(tensor: Planned, kind: Type) -> np.ndarray:
-    rows = tensor.read().reshape(-1, tensor.shape[-1])
-    encoded = np.empty(gguf.quant_shape_to_byte_shape(rows.shape, kind), np.uint8)
-    step = max(1, _SLICE_VALUES // rows.shape[1])
-    for start in range(0, len(rows), step):
-        floats = rows[start : start + step].astype(np.float32, order="C")
-        if kind == Type.F16 and np.abs(floats).max() >= 65520:
-            raise QvlError(f"tensor {tensor.name} has values too large for f16; convert with --outtype bf16")
-        encoded[start : start + step] = gguf.quantize(floats, kind).view(np.uint8)
-    return encoded
+def _encode(tensor: Planned, rows: np.ndarray, kind: Type, threads: int) -> np.ndarray:
+    if tensor.packed == kind:
+        return rows
+    with np.errstate(all="ignore"):
+        floats = rows if tensor.packed is None else gguf.dequantize(rows, tensor.packed)
+        floats = np.ascontiguousarray(floats, np.float32)
+    largest = max(floats.max(), -floats.min())
+    if not np.isfinite(largest):
+        raise QvlError(f"tensor {tensor.name} holds NaN or infinity, so its file is damaged; download it again")
+    if largest > _LARGEST_F16 and kind not in (Type.F32, Type.BF16):
+        raise QvlError(f"tensor {tensor.name} has values too large for f16; choose bf16 as the type (--outtype bf16)")
+    return quantize_k(floats, kind.name, threads) if kind.name in K_QUANTS else gguf.quantize(floats, kind)
 
 
-def write_plan(path: Path, plan: Plan, wanted: Type) -> Iterator[float]:
+def _encoded(plan: Plan, kinds: list[Type], threads: int) -> Iterator[np.ndarray]:
+    waiting: deque[Future[np.ndarray]] = deque()
+    with ThreadPoolExecutor(threads) as workers:
+        for tensor, kind in zip(plan.tensors, kinds, strict=True):
+            rows, step = (
+                tensor.read().reshape(math.prod(tensor.shape[:-1]), -1),
+                max(1, _SLICE_VALUES // tensor.shape[-1]),
+            )
+            for start in range(0, len(rows), step):
+                waiting.append(workers.submit(_encode, tensor, rows[start : start + step], kind, threads))
+                if len(waiting) > 2 * threads:
+                    yield waiting.popleft().result()
+        yield from (each.result() for each in waiting)
+
+
+def write_plan(path: Path, plan: Plan, mix: Mix, threads: int) -> Iterator[float]:
     """Yields the share that is written."""
-    kinds = [stored_type(tensor, wanted) for tensor in plan.tensors]
-    metadata = {"general.file_type": _FILE_TYPES[wanted], "general.quantization_version": 2, **plan.metadata}
-    encoded = (_encode(tensor, kind) for tensor, kind in zip(plan.tensors, kinds, strict=True))
-    return write_gguf(path, Plan(plan.architecture, metadata, plan.tensors), kinds, encoded)
+    kinds = [choice.stored for choice in plan.choices(mix)]
+    metadata = {"general.file_type": mix.file_type, "general.quantization_version": 2}
+    metadata |= {key: value for key, value in plan.metadata.items() if key not in metadata}
+    return write_gguf(path, Plan(plan.architecture, metadata, plan.tensors), kinds, _encoded(plan, kinds, threads))
+
+
+def _add_key(writer: gguf.GGUFWriter, key: str, value: Any) -> None:
+    if isinstance(value, Stored):
+        content = value.value.tolist() if isinstance(value.value, np.ndarray) else value.value
+        element = None if value.element_type_id is None else gguf.GGUFValueType(value.element_type_id)
+        if content != []:  # the package writes no empty array
+            writer.add_key_value(key, content, gguf.GGUFValueType(value.type_id), element)
+    elif isinstance(value, np.int32):
+        writer.add_int32(key, int(value))
+    elif type(value) is int:
+        writer.add_uint32(key, value)
+    elif value != []:
+        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
 
 
 def write_gguf(path: Path, plan: Plan, kinds: list[Type], encoded: Iterator[np.ndarray]) -> Iterator[float]:
-    """`encoded` gives each planned tensor's bytes, in its kind."""
-    writer = gguf.GGUFWriter(path, plan.architecture)
+    """`encoded` gives the planned tensors' bytes, each in its kind, in one piece or several."""
+    writer, sizes = gguf.GGUFWriter(path, plan.architecture), plan.sizes(kinds)
     for key, value in plan.metadata.items():
-        if isinstance(value, np.int32):
-            writer.add_int32(key, int(value))
-        elif type(value) is int:
-            writer.add_uint32(key, value)
-        elif value != []:
-            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
-    sizes = []
-    for tensor, kind in zip(plan.tensors, kinds, strict=True):
+        _add_key(writer, key, value)
+    for tensor, kind, size in zip(plan.tensors, kinds, sizes, strict=True):
         shape = gguf.quant_shape_to_byte_shape(tensor.shape, kind)
-        sizes.append(math.prod(shape))
-        writer.add_tensor_info(tensor.name, shape, np.dtype(np.uint8), sizes[-1], kind)
+        writer.add_tensor_info(tensor.name, shape, np.dtype(np.uint8), size, kind)
     try:
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
-        for written, data in zip(np.cumsum(sizes), encoded, strict=True):
-            writer.write_tensor_data(data)
-            yield written / sum(sizes)
     finally:
         writer.close()
+    with path.open("ab") as file:  # the package would want each tensor whole
+        total, written = sum(sizes), 0
+        writer.write_padding(file, file.tell())
+        for end in np.cumsum(sizes).tolist():
+            while written < end:
+                written += file.write(next(encoded).data)
+                yield written / total
+            writer.write_padding(file, file.tell())

@@ -2,10 +2,11 @@
 
 import logging
 import os
-from typing import Literal
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, TypeAlias
 
 from qvl.engine import machine
-from qvl.engine.checks import checked_integer
+from qvl.engine.checks import checked_integer, checked_number
 from qvl.engine.model import Model
 from qvl.engine.pairing import check_pair, check_roles
 from qvl.engine.prompt import PromptBuilder
@@ -14,10 +15,12 @@ from qvl.engine.settings import Settings
 from qvl.engine.sources import from_hub, is_hub_name
 from qvl.errors import QvlError
 from qvl.files.gguf import GgufFile
+from qvl.files.plain import exists, user_path
 from qvl.models.decoder import Decoder
 from qvl.models.projectors import load_projector
 from qvl.models.vision import Budget
 from qvl.progress import readable_size
+from qvl.text.renderer import RENDERER
 from qvl.text.template import CHATML, ChatTemplate
 from qvl.text.tokenizer import Tokenizer
 from qvl_kernels import ISA, Compute
@@ -25,11 +28,12 @@ from qvl_kernels import ISA, Compute
 log = logging.getLogger("qvl")
 
 CACHE_TYPES = ("f16", "q8_0", "f32")
+PathName: TypeAlias = str | os.PathLike[str]
 
 
 def load(
-    model: str | os.PathLike[str],
-    mmproj: str | os.PathLike[str] | Literal[False] | None = None,
+    model: PathName,
+    mmproj: PathName | Literal[False] | None = None,
     *,
     threads: int | None = None,
     ctx_size: int | None = None,
@@ -42,6 +46,7 @@ def load(
     hf_file: str | None = None,
     hf_token: str | None = None,
     offline: bool = False,
+    lora: PathName | Sequence[PathName] | Mapping[Any, float] | None = None,
 ) -> Model:
     """Load a GGUF file, or `"owner/repo[:quant]"` from the hub. docs/library.md describes each keyword.
 
@@ -53,23 +58,25 @@ def load(
         raise QvlError("the model and its mmproj must be paths; the model may also be owner/repo")
     if precision not in ("fast", "exact"):
         raise QvlError(f"precision is {precision!r}; choose 'fast' or 'exact'")
-    compute = Compute(_threads(threads), exact=precision == "exact")
-    cache_types = [_cache_type(each, compute.exact) for each in (cache_type_k, cache_type_v)]
-    ctx_size, budget = _positive_or_none("ctx_size", ctx_size), _budget(image_min_tokens, image_max_tokens)
+    compute = Compute(checked_threads(threads), exact=precision == "exact")
+    cache_types = [checked_cache_type(each, compute.exact) for each in (cache_type_k, cache_type_v)]
+    ctx_size, budget = positive_or_none("ctx_size", ctx_size), checked_budget(image_min_tokens, image_max_tokens)
+    adapters = _adapters(lora)
 
     if hf_file or is_hub_name(model):
         model, published = from_hub(str(model), hf_file, mmproj is None, hf_token, offline)
         mmproj = mmproj or published
     file, projector_file = GgufFile(model), GgufFile(mmproj) if mmproj else None
     check_roles(file, projector_file)
-    decoder = Decoder(file, compute, *cache_types)
+    decoder = Decoder(file, compute, cache_types[0], cache_types[1], adapters)
+    RENDERER.start()
     tokenizer = Tokenizer(file)
     if len(tokenizer) != decoder.vocabulary:
         raise file.damaged(f"it has {len(tokenizer)} tokens and {decoder.vocabulary} embeddings")
     projector = None
     if projector_file:
         projector = load_projector(projector_file, compute)
-        check_pair(file, tokenizer, decoder.width, projector_file, projector)
+        check_pair(file, decoder.width, projector_file, projector)
     template, defaults = _template(file, tokenizer, chat_template), Settings.of_file(file)
 
     context_size = ctx_size or decoder.context_length
@@ -90,26 +97,39 @@ def load(
     return Model(Runner(decoder, projector, str(file.path), str(mmproj)), prompts, defaults)
 
 
-def _positive_or_none(name: str, value: int | None) -> int | None:
+def positive_or_none(name: str, value: int | None) -> int | None:
     """As in llama.cpp, 0 and -1 ask for the default."""
     return None if value is None or checked_integer(name, value, -1) < 1 else int(value)
 
 
-def _threads(asked: int | None) -> int:
-    threads, most = _positive_or_none("threads", asked) or machine.default_threads(), machine.most_threads()
+def _adapters(lora: Any) -> list[tuple[GgufFile, float]]:
+    listed = lora.items() if isinstance(lora, Mapping) else lora if isinstance(lora, list | tuple) else [lora]
+    adapters = []
+    for each in [] if lora is None else listed:
+        path, scale = each if isinstance(each, tuple) and len(each) == 2 else (each, 1.0)
+        if not isinstance(path, str | os.PathLike):
+            raise QvlError(f"lora holds {path!r}; give a path, a list of paths, or a mapping from paths to scales")
+        if exists(user_path(path) / "adapter_config.json") or os.fspath(path).endswith(".safetensors"):
+            raise QvlError(f"{path} is a PEFT adapter, not a GGUF one; merge it with `qvl convert MODEL --lora DIR`")
+        adapters.append((GgufFile(path), checked_number(f"the scale of {path}", scale, -1e6, 1e6)))
+    return adapters
+
+
+def checked_threads(asked: int | None) -> int:
+    threads, most = positive_or_none("threads", asked) or machine.default_threads(), machine.most_threads()
     if threads > most:
         log.warning("using %d threads, not %d: this process has no more CPUs", most, threads)
     return min(threads, most)
 
 
-def _budget(least: int | None, most: int | None) -> Budget:
-    least, most = _positive_or_none("image_min_tokens", least), _positive_or_none("image_max_tokens", most)
+def checked_budget(least: int | None, most: int | None) -> Budget:
+    least, most = positive_or_none("image_min_tokens", least), positive_or_none("image_max_tokens", most)
     if least and most and least > most:
         raise QvlError(f"image_min_tokens ({least}) is above image_max_tokens ({most}); change one of them")
     return Budget(least, most)
 
 
-def _cache_type(asked: str | None, exact: bool) -> str:
+def checked_cache_type(asked: str | None, exact: bool) -> str:
     if asked not in (None, *CACHE_TYPES):
         raise QvlError(f"the KV cache cannot be {asked!r}; choose from {', '.join(CACHE_TYPES)}")
     if exact and asked not in (None, "f32"):

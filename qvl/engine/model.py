@@ -1,16 +1,19 @@
 """A loaded model, as the library's users see it."""
 
+import math
 from collections.abc import Sequence
 from typing import TypeAlias, Unpack
 
 import numpy as np
 
+from qvl.engine.checks import Tokens, checked_integer, checked_tokens
 from qvl.engine.generation import Stream, generate
 from qvl.engine.messages import PromptSource
 from qvl.engine.prompt import PromptBuilder
 from qvl.engine.result import Result
 from qvl.engine.runner import Runner
 from qvl.engine.sampler import Sampler
+from qvl.engine.scoring import CHUNK_TOKENS, Chunks, log_probability, opening
 from qvl.engine.settings import Options, Settings
 from qvl.errors import QvlError
 from qvl.media.pictures import PictureSource
@@ -26,7 +29,7 @@ def _listed(images: Images) -> Sequence[PictureSource]:
 class Model:
     """Made by `qvl.load`. It may be called from several threads.
 
-    A prompt is a string (one user turn) or a list of OpenAI-style messages. `images` go where the text has
+    A prompt is a string (one user turn), a list of OpenAI-style messages, or token ids. `images` go where the text has
     `<__media__>`, or else in front of the last user message. `raw` leaves out the chat template, and `parse_special`
     lets control-token text in the prompt become control tokens.
     """
@@ -36,7 +39,7 @@ class Model:
 
     def generate(
         self,
-        prompt: PromptSource = "",
+        prompt: PromptSource | Tokens = "",
         images: Images = None,
         *,
         raw: bool = False,
@@ -52,7 +55,7 @@ class Model:
 
     def stream(
         self,
-        prompt: PromptSource = "",
+        prompt: PromptSource | Tokens = "",
         images: Images = None,
         *,
         raw: bool = False,
@@ -66,10 +69,47 @@ class Model:
         return Stream(generate(self._runner, tokenizer, built, settings, sampler, self._prompts.context_size))
 
     def logits(
-        self, prompt: PromptSource = "", images: Images = None, *, raw: bool = False, parse_special: bool = False
+        self,
+        prompt: PromptSource | Tokens = "",
+        images: Images = None,
+        *,
+        raw: bool = False,
+        parse_special: bool = False,
+        last: int | None = None,
     ) -> np.ndarray:
-        """float32 [prompt tokens, vocabulary]: row i scores the token that follows token i."""
-        return self._runner.all_logits(self._prompts.build(prompt, _listed(images), raw, parse_special, room=0))
+        """float32 [prompt tokens, vocabulary]: row i scores the token after token i. `last` keeps only so many rows."""
+        most = math.inf if last is None else checked_integer("last", last, 1)
+        built = self._prompts.build(prompt, _listed(images), raw, parse_special, room=0)
+        return self._runner.last_logits(built, int(min(len(built), most)))
+
+    def score(
+        self,
+        prompt: PromptSource | Tokens,
+        continuations: Sequence[str | Tokens],
+        images: Images = None,
+        *,
+        raw: bool = False,
+        parse_special: bool = False,
+    ) -> list[float]:
+        """For each continuation, the natural logarithm of its probability after the prompt, which is read once."""
+        if not isinstance(continuations, list | tuple):
+            raise QvlError(f"continuations is a {type(continuations).__name__}; give a list of strings")
+        built, tokens = self._prompts.build_with(prompt, _listed(images), raw, parse_special, continuations)
+        return [log_probability(self._runner.continuation_rows(built, each), each) for each in tokens]
+
+    def perplexity(self, text: str, *, chunk_size: int | None = None, chunks: int | None = None) -> float:
+        """As `qvl perplexity` gives it. Of a text shorter than one chunk, every token after the first is scored."""
+        tokenizer, context = self._prompts.tokenizer, self._prompts.context_size
+        size = min(CHUNK_TOKENS, context) if chunk_size is None else checked_integer("chunk_size", chunk_size, 3)
+        if size > context:
+            raise QvlError(f"chunk_size is {size}, and the context only {context}; lower it, or raise ctx_size")
+        tokens = np.array(opening(tokenizer) + self.tokenize(text))
+        if len(tokens) < 2:
+            raise QvlError("the text has no token that follows another; give a longer one")
+        most = None if chunks is None else checked_integer("chunks", chunks, 1) * size
+        cut = Chunks(tokens[:most], size) if len(tokens) >= size else Chunks(tokens, len(tokens), len(tokens) - 1)
+        total = sum(log_probability(cut.rows(self._runner, tokenizer, each), each[-cut.scored :]) for each in cut)
+        return float(np.exp(-total / (len(cut) * cut.scored)))
 
     def render(
         self, prompt: PromptSource = "", images: Images = None, *, raw: bool = False, parse_special: bool = False
@@ -82,3 +122,7 @@ class Model:
         if not isinstance(text, str):
             raise QvlError(f"cannot tokenize a {type(text).__name__}; give a string")
         return self._prompts.tokenizer.encode(text)
+
+    def detokenize(self, tokens: Tokens) -> str:
+        """The inverse of `tokenize`. Control tokens are spelt out."""
+        return self._prompts.tokenizer.decode(checked_tokens(tokens, len(self._prompts.tokenizer)))

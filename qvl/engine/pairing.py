@@ -3,10 +3,13 @@
 import logging
 import re
 
+import numpy as np
+
 from qvl.errors import QvlError
 from qvl.files.gguf import GgufFile
+from qvl.models.adapters import is_adapter
 from qvl.models.vision import Projector
-from qvl.text.tokenizer import Tokenizer
+from qvl.text.tokenizer import ADDED_TYPES
 
 log = logging.getLogger("qvl")
 
@@ -15,6 +18,9 @@ _PUBLISHED_CONTEXT = {"Qwen2-VL": 32768, "Qwen2.5-VL": 128000}
 
 
 def check_roles(model: GgufFile, mmproj: GgufFile | None) -> None:
+    for file in (model, mmproj):
+        if file and is_adapter(file):
+            raise file.error("this is a LoRA adapter; give it with --lora, beside the model that it was trained on")
     if model.is_projector:
         if mmproj and not mmproj.is_projector:
             raise QvlError(
@@ -26,7 +32,7 @@ def check_roles(model: GgufFile, mmproj: GgufFile | None) -> None:
         raise mmproj.error(f"this is {what}, not a projector; give --mmproj the model's mmproj-*.gguf file")
 
 
-def check_pair(model: GgufFile, tokenizer: Tokenizer, width: int, mmproj: GgufFile, projector: Projector) -> None:
+def check_pair(model: GgufFile, width: int, mmproj: GgufFile, projector: Projector) -> None:
     def mismatch(cause: str) -> QvlError:
         return QvlError(
             f"{mmproj.path} does not fit {model.path}: {cause}; use the mmproj that was published with the model"
@@ -38,7 +44,10 @@ def check_pair(model: GgufFile, tokenizer: Tokenizer, width: int, mmproj: GgufFi
         raise mismatch(
             f"it is for another size, with embeddings of {projector.output_width} where the model has {width}"
         )
-    if projector.placeholder not in tokenizer.added:
+    tokens, types = model.texts("tokenizer.ggml.tokens"), model.array("tokenizer.ggml.token_type")
+    if projector.placeholder not in (
+        tokens[each] for each in np.flatnonzero(np.isin(types[: len(tokens)], ADDED_TYPES))
+    ):
         raise mismatch(
             f"the model has no token {projector.placeholder}, so it was not trained on this family's pictures"
         )

@@ -5,11 +5,14 @@ Its length is known, and can be refused, before any picture is resized or encode
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from enum import Enum
+from functools import cached_property
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
+from qvl.engine.checks import Tokens, are_tokens, checked_tokens
 from qvl.engine.messages import PromptSource, Turn, read_turns
 from qvl.engine.result import PictureSize
 from qvl.errors import QvlError
@@ -43,6 +46,14 @@ class Prompt:
 
     def __len__(self) -> int:
         return len(self.keys)
+
+    @staticmethod
+    def of_tokens(tokens: Sequence[int] | np.ndarray) -> "Prompt":
+        return Prompt(np.array(tokens, np.int64), text_positions(0, len(tokens)), [], [])
+
+    def followed_by(self, tokens: Sequence[int]) -> "Prompt":
+        positions = np.hstack([self.positions, text_positions(int(self.positions.max()) + 1, len(tokens))])
+        return replace(self, keys=np.append(self.keys, np.array(tokens, np.int64)), positions=positions)
 
 
 @dataclass(frozen=True)
@@ -83,10 +94,14 @@ class PromptBuilder:
     def _message(self, turn: Turn, parse_special: bool) -> dict[str, Any]:
         def quoted(value: Any) -> Any:
             if isinstance(value, Mapping):
-                return {quoted(key): quoted(each) for key, each in value.items()}
+                return {quoted(str(key)): quoted(each) for key, each in value.items()}
             if isinstance(value, list | tuple):
                 return [quoted(each) for each in value]
-            return quote(value, self.tokenizer, parse_special) if isinstance(value, str) else value
+            if value is None or isinstance(value, int | float):
+                return value
+            if not isinstance(value, str | Enum) and hasattr(value, "__dict__"):  # such as a client's tool call
+                return quoted(vars(value))
+            return quote(value if isinstance(value, str) else str(value), self.tokenizer, parse_special)
 
         content = [
             {"type": "text", "text": quoted(part)} if isinstance(part, str) else {"type": "image"}
@@ -95,10 +110,15 @@ class PromptBuilder:
         return {**quoted(turn.extras), "role": turn.role, "content": content}
 
     def build(
-        self, source: PromptSource, images: Sequence[PictureSource], raw: bool, parse_special: bool, room: int
+        self, source: PromptSource | Tokens, images: Sequence[PictureSource], raw: bool, parse_special: bool, room: int
     ) -> Prompt:
         """`room` is how many more tokens must fit in the context after it."""
-        markup, pictures = self.render(source, images, raw, parse_special)
+        if are_tokens(source):
+            if images:
+                raise QvlError("token ids cannot go with pictures; give the prompt as text, with raw=True if need be")
+            self._check_length(len(source), 0, room)
+            return Prompt.of_tokens(checked_tokens(source, len(self.tokenizer)))
+        markup, pictures = self.render(cast(PromptSource, source), images, raw, parse_special)
         readings: list[Reading] = []
         placeholder = None
         if self.projector:
@@ -108,7 +128,7 @@ class PromptBuilder:
                     f"the rendered prompt has {len(texts) - 1} {self.projector.placeholder} for "
                     f"{len(pictures)} pictures; put pictures in user messages, and see --print-prompt"
                 )
-            readings = [self.projector.read(picture.pixels, self.budget) for picture in pictures]
+            readings = [self.projector.read(picture, self.budget) for picture in pictures]
             markup = texts[0] + "".join(
                 reading.markup + text for reading, text in zip(readings, texts[1:], strict=True)
             )
@@ -120,6 +140,39 @@ class PromptBuilder:
             len(tokens) - sum(len(reading.views) for reading in readings) + picture_tokens, picture_tokens, room
         )
         return self._lay_out(tokens, placeholder, pictures, readings)
+
+    @cached_property
+    def answer_opening(self) -> str:
+        """The space that some templates put before an answer, and leave to the model when they ask for one."""
+        question: list[dict[str, Any]] = [{"role": "user", "content": "?"}]
+        asked, begun = (
+            self.render(each, [], False, False)[0] for each in (question, [*question, {"role": "assistant"}])
+        )
+        return " " if begun == asked + " " else ""
+
+    def build_with(
+        self,
+        source: PromptSource | Tokens,
+        images: Sequence[PictureSource],
+        raw: bool,
+        parse_special: bool,
+        continuations: Sequence[str | Tokens],
+    ) -> tuple[Prompt, list[list[int]]]:
+        """A prompt, and the tokens of each text that might follow it."""
+        prompt = self.build(source, images, raw, parse_special, room=0)
+        templated = not raw and not are_tokens(source)
+        starts_answer = templated and (isinstance(source, str) or cast(Any, source)[-1]["role"] != "assistant")
+        tokens = []
+        for each in continuations:
+            if isinstance(each, str):
+                text = self.answer_opening + each if starts_answer and each[:1].strip() else each
+                tokens.append(self.tokenizer.encode(text, continues=True))
+            else:
+                tokens.append(checked_tokens(each, len(self.tokenizer)))
+            if not tokens[-1]:
+                raise QvlError("a continuation is empty, so there is nothing to score; leave it out")
+            self._check_length(len(prompt) + len(tokens[-1]), sum(size.tokens for size in prompt.pictures), room=0)
+        return prompt, tokens
 
     def _check_length(self, length: int, picture_tokens: int, room: int) -> None:
         if not length:
@@ -150,7 +203,7 @@ class PromptBuilder:
             keys.extend(new_keys)
 
         for picture, reading in zip(pictures, readings, strict=True):
-            digest = hashlib.sha256(repr((picture.pixels.size, reading.size)).encode() + picture.pixels.tobytes())
+            digest = hashlib.sha256(repr(reading.size).encode() + picture.digest)
             for view in reading.views:
                 assert placeholder is not None
                 at = tokens.index(placeholder, taken)
@@ -161,7 +214,7 @@ class PromptBuilder:
                 taken = at + 1
         add(tokens[taken:])
         sizes = [
-            PictureSize(picture.pixels.size, reading.size, reading.tokens)
+            PictureSize(picture.size, reading.size, reading.tokens)
             for picture, reading in zip(pictures, readings, strict=True)
         ]
         return Prompt(np.array(keys, np.int64), np.concatenate(positions, axis=1), spans, sizes)

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 
@@ -27,6 +27,23 @@ LOGIT_ROWS = 256  # in one forward call, when every token's are wanted: 150 MB w
 # A shorter shared start, such as a system prompt, is processed again. That costs little, and unrelated calls then
 # cannot change each other's rounding.
 LEAST_REUSE = 64
+
+
+class NotFinite(QvlError):
+    pass
+
+
+def _even_bounds(start: int, end: int, most: int) -> list[int]:
+    count = ceil_div(end - start, most)
+    return [start + (end - start) * each // count for each in range(count + 1)]
+
+
+def working_bytes(decoder: Decoder, projector: Projector | None, tokens: int, view_tokens: int) -> int:
+    """The scratch of reading so many tokens, of which the largest view of a picture has `view_tokens`."""
+    encoding = (
+        projector.tower.working_bytes(view_tokens * projector.patches_per_token) if projector and view_tokens else 0
+    )
+    return max(encoding, decoder.working_bytes(min(tokens, PREFILL_TOKENS)))
 
 
 @dataclass
@@ -82,14 +99,8 @@ class Runner:
         if conversation.prompt_logits is None:
             self._check_memory(conversation, prompt, 1)
             self.compile(with_projector=bool(prompt.spans))
-            logits = np.empty((1, self.decoder.vocabulary), np.float32)
-            for start, end, embeddings in self._chunks(prompt, len(conversation.keys), PREFILL_TOKENS, timings):
-                began = time.perf_counter()
-                feed = Feed(conversation.cache, embeddings, prompt.positions[:, start:end])
-                follow(f"reading tokens {start + 1}-{end} of {len(prompt)}", self.decoder.forward([feed], logits))
-                conversation.keys += prompt.keys[start:end].tolist()
-                timings.prefill += time.perf_counter() - began
-            conversation.prompt_logits, conversation.prompt_length = self._finite(logits)[0], len(prompt)
+            [logits] = self._read(conversation, prompt, len(prompt) - 1, timings)
+            conversation.prompt_logits, conversation.prompt_length = logits[0], len(prompt)
         conversation.position = int(prompt.positions.max()) + 1
         return conversation.prompt_logits
 
@@ -108,23 +119,50 @@ class Runner:
         conversation.position += 1
         return self._finite(logits)[0]
 
-    def all_logits(self, prompt: Prompt) -> np.ndarray:
-        conversation = Conversation(self.decoder.new_cache())
-        self._check_memory(conversation, prompt, len(prompt) + LOGIT_ROWS)
-        logits = np.empty((len(prompt), self.decoder.vocabulary), np.float32)
-        for start, end, embeddings in self._chunks(prompt, 0, LOGIT_ROWS, Timings()):
-            feed = Feed(conversation.cache, embeddings, prompt.positions[:, start:end], wanted=end - start)
-            follow(
-                f"reading tokens {start + 1}-{end} of {len(prompt)}", self.decoder.forward([feed], logits[start:end])
-            )
-            self._finite(logits[start:end])
+    def last_logits(self, prompt: Prompt, count: int) -> np.ndarray:
+        """Those after each of the prompt's last `count` tokens."""
+        self._check_memory(Conversation(self.decoder.new_cache()), prompt, count + 2 * min(count, LOGIT_ROWS))
+        logits = np.empty((count, self.decoder.vocabulary), np.float32)
+        for number, row in enumerate(self.logit_rows(prompt, len(prompt) - count)):
+            logits[number] = row
         return logits
 
-    def _chunks(self, prompt: Prompt, first: int, most: int, timings: Timings) -> Iterator[tuple[int, int, np.ndarray]]:
-        """(start, end, embeddings) for even shares of the tokens from `first` on."""
-        count = ceil_div(len(prompt) - first, most)
+    def logit_rows(self, prompt: Prompt, first: int) -> Iterator[np.ndarray]:
+        """The logits after each token from `first` on. Nothing is reused or kept."""
+        conversation = Conversation(self.decoder.new_cache())
+        self._check_memory(conversation, prompt, 3 * min(len(prompt) - first, LOGIT_ROWS))
+        for logits in self._read(conversation, prompt, first, Timings()):
+            yield from logits
+
+    def continuation_rows(self, prompt: Prompt, tokens: Sequence[int]) -> Iterator[np.ndarray]:
+        """The logits from which each of these tokens would be chosen. The prompt stays cached."""
+        conversation, longer = self.take_conversation(prompt), prompt.followed_by(tokens[:-1])
+        try:
+            self._check_memory(conversation, longer, 3 * min(len(tokens), LOGIT_ROWS))
+            yield self.prefill(conversation, prompt, Timings())
+            for logits in self._read(conversation, longer, len(prompt), Timings()) if len(tokens) > 1 else ():
+                yield from logits
+        finally:
+            self.give_back(conversation)
+
+    def _read(self, conversation: Conversation, prompt: Prompt, first: int, timings: Timings) -> Iterator[np.ndarray]:
+        """Feed what the conversation lacks of the prompt. Yields the logits from token `first` on, in blocks."""
+        wanted = _even_bounds(first, len(prompt), LOGIT_ROWS)
+        bounds = _even_bounds(len(conversation.keys), wanted[1], PREFILL_TOKENS) + wanted[2:]
+        for start, end, embeddings in self._embedded(prompt, bounds, timings):
+            began, rows = time.perf_counter(), max(0, end - max(start, first))
+            logits = np.empty((rows, self.decoder.vocabulary), np.float32)
+            feed = Feed(conversation.cache, embeddings, prompt.positions[:, start:end], rows)
+            follow(f"reading tokens {start + 1}-{end} of {len(prompt)}", self.decoder.forward([feed], logits))
+            conversation.keys += prompt.keys[start:end].tolist()
+            timings.prefill += time.perf_counter() - began
+            if rows:
+                yield self._finite(logits)
+
+    def _embedded(self, prompt: Prompt, bounds: list[int], timings: Timings) -> Iterator[tuple[int, int, np.ndarray]]:
+        """(start, end, embeddings) for the tokens between each two bounds."""
         encoded: dict[int, np.ndarray] = {}  # by start: a view that may reach into the next chunk
-        for start, end in pairwise(first + (len(prompt) - first) * each // count for each in range(count + 1)):
+        for start, end in pairwise(bounds):
             embeddings = self.decoder.embed(prompt.keys[start:end].clip(0))
             for span in prompt.spans:
                 low, high = max(start, span.start), min(end, span.end)
@@ -139,7 +177,7 @@ class Runner:
         began, picture, reading = time.perf_counter(), span.picture, span.reading
         number = reading.views.index(span.view) + 1
         if number == 1:
-            sizes = (picture.name, *picture.pixels.size, *reading.size, reading.tokens)
+            sizes = (picture.name, *picture.size, *reading.size, reading.tokens)
             if reading.shrunk:
                 log.warning("%s is shrunk from %dx%d to %dx%d (%d tokens); see --image-max-tokens", *sizes)
             else:
@@ -147,10 +185,11 @@ class Runner:
         self.decoder.release_scratch()
         program = Program(self.projector.compute)
         embeddings = self.projector.encode(program, span.view.pixels())
+        program.show("projector", embeddings)
         tile = f", tile {number} of {len(reading.views)}" if len(reading.views) > 1 else ""
         follow(f"encoding {picture.name}{tile}", program.steps())
         if not np.isfinite(embeddings).all():
-            raise QvlError(
+            raise NotFinite(
                 f"{self._projector_name} gave NaN or infinity for {picture.name}; the file is probably damaged, "
                 "so download or convert it again"
             )
@@ -159,19 +198,16 @@ class Runner:
 
     def _finite(self, logits: np.ndarray) -> np.ndarray:
         if not np.isfinite(logits).all():
-            raise QvlError(
+            raise NotFinite(
                 f"{self._model_name} gave NaN or infinite logits; if --precision exact gives them too, the file is "
-                "damaged, so download or convert it again"
+                "damaged, so download or convert it again (`qvl perplexity --diagnose` finds the layer)"
             )
         return logits
 
     def _check_memory(self, conversation: Conversation, prompt: Prompt, logit_rows: int) -> None:
         cache, logits = conversation.cache.bytes_to_hold(len(prompt) + 1), 4 * logit_rows * self.decoder.vocabulary
-        working = self.decoder.working_bytes(min(len(prompt), PREFILL_TOKENS))
-        for span in prompt.spans:
-            if self.projector and span.end > len(conversation.keys):
-                patches = (span.end - span.start) * self.projector.patches_per_token
-                working = max(working, self.projector.tower.working_bytes(patches))
+        views = [span.end - span.start for span in prompt.spans if span.end > len(conversation.keys)]
+        working = working_bytes(self.decoder, self.projector, len(prompt), max(views, default=0))
         if cache + logits + working > (available := available_memory()):
             raise QvlError(
                 f"{self._model_name} needs {readable_size(cache + logits + working)} of memory for this prompt of "

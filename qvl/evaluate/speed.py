@@ -75,7 +75,7 @@ class Stages:
         """For one sequence."""
         self._conversations, timings = [Conversation(self._decoder.new_cache()) for _ in range(sequences)], Timings()
         for conversation in self._conversations:
-            self._runner.prefill(conversation, Prompt(self._tokens(tokens), text_positions(0, tokens), [], []), timings)
+            self._runner.prefill(conversation, Prompt.of_tokens(self._tokens(tokens)), timings)
         return timings.prefill / sequences
 
     def decode(self, steps: int) -> float:

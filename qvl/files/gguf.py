@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qvl.errors import QvlError
-from qvl.files.header import Header, TensorEntry, parse_header
+from qvl.files.header import Header, Stored, TensorEntry, parse_header, stored_metadata
 from qvl.files.plain import exists, user_path
 from qvl_kernels import FORMATS, Format
 
 _FORMAT_OF_ID = {each.type_id: each for each in FORMATS.values()}
+_MOST_PADDING = 16 << 20
 SPLIT_NAME = re.compile(r"(?P<prefix>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf")
 
 
@@ -37,18 +38,48 @@ class Tensor(NamedTuple):
 class _Part(NamedTuple):
     path: Path
     header: Header
-    data: np.ndarray
+    data: bytes | mmap.mmap
 
 
 def _open_part(path: Path) -> _Part:
     if exists(path) and path.is_dir():
         raise QvlError(f"{path} is a folder; give a .gguf file, or convert a safetensors folder with `qvl convert`")
+    if exists(path) and not path.is_file():
+        raise QvlError(f"{path} is a pipe or a device, which cannot be memory-mapped; save the model to a file")
     try:
         with path.open("rb") as file:
             data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if path.stat().st_size else b""
     except OSError as error:
         raise QvlError(f"cannot open {path}: {error.strerror}; check the path") from None
-    return _Part(path, parse_header(data, str(path)), np.frombuffer(data, np.uint8))
+    part = _Part(path, parse_header(data, str(path)), data)
+    _check_layout(part)
+    return part
+
+
+def _check_layout(part: _Part) -> None:
+    """Tensors follow one another, with only padding between them, and the last ends within the file."""
+    header, end, end_is_known = part.header, 0, True
+    for name, entry in sorted(header.tensors.items(), key=lambda item: item[1].offset):
+        if (
+            entry.offset % header.alignment
+            or entry.offset < end
+            or (end_is_known and entry.offset - end > _MOST_PADDING)
+        ):
+            raise QvlError(
+                f"{part.path} is damaged: tensor {name[:80]} has the offset {entry.offset:,}, where the data before it "
+                f"ends at {end:,}; download it again"
+            )
+        format = _FORMAT_OF_ID.get(entry.type_id)
+        if format and (entry.shape[-1] % format.block_values or 0 in entry.shape):
+            raise QvlError(
+                f"{part.path} is damaged: tensor {name[:80]} has the shape {entry.shape}, which {format.name} cannot "
+                "hold; download it again"
+            )
+        end, end_is_known = entry.offset + (format.bytes_of(math.prod(entry.shape)) if format else 0), bool(format)
+    if end and (expected := header.data_start + end) > len(part.data):
+        raise QvlError(
+            f"{part.path} is cut off: it should have {expected:,} bytes and has {len(part.data):,}; download it again"
+        )
 
 
 class GgufFile:
@@ -58,8 +89,11 @@ class GgufFile:
         self.metadata = first.header.metadata
         self._parts = [first, *self._later_parts()]
         self._homes = {name: part for part in self._parts for name in part.header.tensors}
-        if len(self._parts) > 1 and len(self._homes) != self.integer("split.tensors.count", len(self._homes)):
-            raise self.error("its parts do not hold the tensors that it lists; download all the parts again")
+        listed = sum(len(part.header.tensors) for part in self._parts)
+        if len(self._parts) > 1 and not listed == len(self._homes) == self.integer("split.tensors.count", listed):
+            raise self.error(
+                "its parts come from different splits, so tensors are missing or doubled; download all the parts again"
+            )
 
     def _later_parts(self) -> list[_Part]:
         count = self.integer("split.count", 1, least=0)
@@ -74,12 +108,15 @@ class GgufFile:
         parts = []
         for number in range(2, count + 1):
             path = self.path.with_name(part_name(name["prefix"], number, count))
-            if not path.exists():
+            if not exists(path):
                 raise self.error(f"part {number} of {count} is missing; put {path.name} in the same folder")
             parts.append(_open_part(path))
-            stated = [parts[-1].header.metadata.get(key) for key in ("split.no", "split.count")]
-            if str(stated) != str([number - 1, count]):
-                raise QvlError(f"{path} is not part {number} of {self.path.name}; download all the parts again")
+            stated = [parts[-1].header.metadata.get(f"split.{key}") for key in ("no", "count", "tensors.count")]
+            if str(stated) != str([number - 1, count, self.metadata.get("split.tensors.count")]):
+                raise QvlError(
+                    f"{path} is not part {number} of {self.path.name}, but another part or of another split; download "
+                    "all the parts again"
+                )
         return parts
 
     def error(self, message: str) -> QvlError:
@@ -96,16 +133,16 @@ class GgufFile:
             raise self.damaged(f"the key {key} has the wrong type")
         return value
 
-    def integer(self, key: str, default: int | None = None, least: int = 1) -> int:
-        value: int = self._value(key, default, (int,))
-        if value < least:
+    def integer(self, key: str, default: int | None = None, least: int = 1, most: int = 2**32) -> int:
+        value = int(self._value(key, default, (int,)))
+        if not least <= value <= most:
             raise self.damaged(f"{key} is {value}")
         return value
 
-    def number(self, key: str, default: float | None = None) -> float:
-        """Finite, and above zero."""
+    def number(self, key: str, default: float | None = None, zero_allowed: bool = False) -> float:
+        """Above zero, and within float32's range."""
         value = float(self._value(key, default, (int, float)))
-        if not 0 < value < math.inf:
+        if not (1e-30 < value < 1e30 or (zero_allowed and value == 0)):
             raise self.damaged(f"{key} is {value}")
         return value
 
@@ -118,6 +155,9 @@ class GgufFile:
     def array(self, key: str) -> np.ndarray:
         return np.asarray(self._value(key, None, (np.ndarray,)))
 
+    def stored_metadata(self) -> dict[str, Stored]:
+        return stored_metadata(self._parts[0].data, str(self.path))
+
     @property
     def architecture(self) -> str:
         return self.text("general.architecture")
@@ -129,6 +169,15 @@ class GgufFile:
     @property
     def size(self) -> int:
         return sum(len(part.data) for part in self._parts)
+
+    @property
+    def paths(self) -> list[Path]:
+        return [part.path for part in self._parts]
+
+    @property
+    def entries(self) -> dict[str, TensorEntry]:
+        """Every tensor, also those of types that qvl cannot run."""
+        return {name: part.header.tensors[name] for name, part in self._homes.items()}
 
     @property
     def tensor_names(self) -> list[str]:
@@ -144,28 +193,23 @@ class GgufFile:
         path, header, data = self._homes[name]
         entry = header.tensors[name]
         format = format_of(entry, name, str(path))
-        if entry.shape[-1] % format.block_values or 0 in entry.shape:
-            raise self.damaged(f"tensor {name} has the shape {entry.shape}, which {format.name} cannot hold")
-        start = header.data_start + entry.offset
-        end = start + format.bytes_of(math.prod(entry.shape))
-        if end > len(data):
-            last = max(header.tensors.values(), key=lambda each: each.offset)
-            last_bytes = _FORMAT_OF_ID.get(last.type_id, format).bytes_of(math.prod(last.shape))
-            expected = max(end, header.data_start + last.offset + last_bytes)
-            raise QvlError(
-                f"{path} is cut off: it should have {expected:,} bytes and has {len(data):,}; download it again"
-            )
-        return Tensor(entry.shape, format.name, data[start:end])
+        size = format.bytes_of(math.prod(entry.shape))
+        return Tensor(entry.shape, format.name, np.frombuffer(data, np.uint8, size, header.data_start + entry.offset))
 
 
-def format_of(entry: TensorEntry, name: str, file: str) -> Format:
+def type_name(entry: TensorEntry) -> str:
     if entry.type_id in _FORMAT_OF_ID:
-        return _FORMAT_OF_ID[entry.type_id]
+        return _FORMAT_OF_ID[entry.type_id].name
 
     from gguf import GGMLQuantizationType
 
-    kind = next((each.name for each in GGMLQuantizationType if each == entry.type_id), f"{entry.type_id} (unknown)")
-    raise QvlError(
-        f"{file}: tensor {name} has the type {kind}, and qvl runs {', '.join(FORMATS)}; "
-        "use another quantization, such as Q4_K_M or Q8_0"
-    )
+    return next((each.name for each in GGMLQuantizationType if each == entry.type_id), f"{entry.type_id} (unknown)")
+
+
+def format_of(entry: TensorEntry, name: str, file: str) -> Format:
+    if entry.type_id not in _FORMAT_OF_ID:
+        raise QvlError(
+            f"{file}: tensor {name} has the type {type_name(entry)}, which qvl does not run; "
+            "use another quantization, such as Q4_K_M or Q8_0"
+        )
+    return _FORMAT_OF_ID[entry.type_id]

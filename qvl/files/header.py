@@ -8,6 +8,7 @@ padding to `general.alignment`, then the data
 A string is a u64 length and UTF-8. An array is a u32 type, a u64 count and the values.
 """
 
+import codecs
 import contextlib
 import mmap
 import struct
@@ -21,6 +22,8 @@ from qvl.errors import QvlError
 
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
+# Far above any published file's. They bound the time and memory that a damaged header can take.
+MOST_HEADER_BYTES, MOST_STRINGS, MOST_TENSORS, MOST_KEYS = 128 << 20, 2 << 20, 1 << 16, 1 << 14
 
 
 class TensorEntry(NamedTuple):
@@ -34,81 +37,103 @@ class Header:
     metadata: dict[str, Any]
     tensors: dict[str, TensorEntry]
     data_start: int
+    alignment: int
+
+
+class Stored(NamedTuple):
+    """A value exactly as a file has it. Strings are bytes."""
+
+    value: Any
+    type_id: int
+    element_type_id: int | None  # of an array
 
 
 class _Cursor:
-    def __init__(self, data: bytes | mmap.mmap, name: str) -> None:
-        self.data, self.name, self.at = data, name, 4
+    def __init__(self, data: bytes | mmap.mmap, name: str, decodes: bool = True) -> None:
+        self.data, self.name, self.decodes, self.at = data, name, decodes, 4
+        self.size, self.strings_read = min(len(data), MOST_HEADER_BYTES), 0
         if data[:4] != b"GGUF":
             raise QvlError(f"{name} is not a GGUF file: {_what_instead(data[:200])}")
         version = self.number("I")
         if version not in (2, 3):
             fault = "big-endian" if version & 0xFFFF == 0 else f"GGUF version {version}"
             raise QvlError(f"{name} is {fault}, and qvl reads little-endian versions 2 and 3; use a newer conversion")
-        self.tensor_count, self.key_count = self.count(24), self.count(12)
+        self.tensor_count, self.key_count = self.count(24, MOST_TENSORS), self.count(12, MOST_KEYS)
 
     def damaged(self, fault: str) -> QvlError:
         return QvlError(f"{self.name} is damaged or cut off: {fault}; download it again")
 
+    def overrun(self) -> QvlError:
+        return self.damaged(
+            f"its header runs past {'its' if self.size == len(self.data) else 'the limit of'} {self.size:,} bytes"
+        )
+
     def take(self, size: int) -> bytes:
-        if self.at + size > len(self.data):
-            raise self.damaged(f"its header runs past its {len(self.data):,} bytes")
+        if self.at + size > self.size:
+            raise self.overrun()
         self.at += size
         return self.data[self.at - size : self.at]
 
     def number(self, code: str) -> Any:
         return struct.unpack("<" + code, self.take(struct.calcsize("<" + code)))[0]
 
-    def count(self, least_bytes_each: int) -> int:
+    def count(self, least_bytes_each: int, most: int = MOST_HEADER_BYTES) -> int:
         count: int = self.number("Q")
         if count * least_bytes_each > len(self.data):
             raise self.damaged(f"its header lists {count:,} items, more than its {len(self.data):,} bytes can hold")
+        if count > most:
+            raise self.damaged(f"its header lists {count:,} items, where at most {most:,} make sense")
         return count
 
-    def strings(self, count: int) -> list[str]:
+    def strings(self, count: int) -> list[Any]:
         """The hot loop: a vocabulary has 300,000 of them."""
         data, at, length_at, result = self.data, self.at, struct.Struct("<Q").unpack_from, []
-        size = len(data)
+        size = self.size
         for _ in range(count):
             if at + 8 > size or (end := at + 8 + length_at(data, at)[0]) > size:
-                raise self.damaged(f"its header runs past its {size:,} bytes")
-            result.append(data[at + 8 : end].decode("utf-8", "replace"))
+                raise self.overrun()
+            result.append(data[at + 8 : end])
             at = end
-        self.at = at
-        return result
+        self.at, self.strings_read = at, self.strings_read + count
+        return [each.decode("utf-8", "replace") for each in result] if self.decodes else result
 
-    def value(self, kind: int) -> Any:
+    def value(self) -> Stored:
+        kind = self.number("I")
         if kind in _NUMBERS:
-            return self.number(_NUMBERS[kind])
+            return Stored(self.number(_NUMBERS[kind]), kind, None)
         if kind == _STRING:
-            return self.strings(1)[0]
+            return Stored(self.strings(1)[0], kind, None)
         if kind == _ARRAY:
             kind = self.number("I")
             if kind == _STRING:
-                return self.strings(self.count(8))
+                return Stored(self.strings(self.count(8, MOST_STRINGS - self.strings_read)), _ARRAY, kind)
             if kind in _NUMBERS:
                 dtype = np.dtype("<" + _NUMBERS[kind])
-                return np.frombuffer(self.take(self.count(dtype.itemsize) * dtype.itemsize), dtype)
+                return Stored(
+                    np.frombuffer(self.take(self.count(dtype.itemsize) * dtype.itemsize), dtype), _ARRAY, kind
+                )
         raise self.damaged(f"a value in its header has the unknown type {kind}")
 
-    def keys_and_values(self) -> Iterator[tuple[str, Any]]:
+    def keys_and_values(self) -> Iterator[tuple[Any, Stored]]:
         for _ in range(self.key_count):
-            yield self.strings(1)[0], self.value(self.number("I"))
+            yield self.strings(1)[0], self.value()
 
 
 def _what_instead(start: bytes) -> str:
-    if not start:
-        return "it is empty; download it again"
+    if not start.strip(b"\0"):
+        return f"it {'starts with zeros' if start else 'is empty'}; download it again"
     if start.startswith(b"version https://git-lfs"):
         return "it is a Git LFS pointer; run `git lfs pull`, or use -hf"
-    if start.lstrip().startswith(b"<"):
+    if start.removeprefix(codecs.BOM_UTF8).lstrip().startswith((b"<", b'{"error')):
         return "it is a web page; download the file itself, or use -hf"
     return "give a .gguf file, or make one from a safetensors folder with `qvl convert`"
 
 
 def parse_header(data: bytes | mmap.mmap, name: str) -> Header:
     cursor = _Cursor(data, name)
-    metadata = dict(cursor.keys_and_values())
+    metadata = {key: stored.value for key, stored in cursor.keys_and_values()}
+    if len(metadata) < cursor.key_count:
+        raise cursor.damaged("its header lists a key twice")
     tensors = {}
     for _ in range(cursor.tensor_count):
         tensor, rank = cursor.strings(1)[0], cursor.number("I")
@@ -119,13 +144,19 @@ def parse_header(data: bytes | mmap.mmap, name: str) -> Header:
     alignment = metadata.get("general.alignment", 32)
     if not isinstance(alignment, int) or alignment < 1 or alignment & (alignment - 1):
         raise cursor.damaged("its alignment is no power of two")
-    return Header(metadata, tensors, cursor.at + -cursor.at % alignment)
+    return Header(metadata, tensors, cursor.at + -cursor.at % alignment, alignment)
+
+
+def stored_metadata(data: bytes | mmap.mmap, name: str) -> dict[str, Stored]:
+    """For copying into another file."""
+    return {key.decode("utf-8", "replace"): each for key, each in _Cursor(data, name, False).keys_and_values()}
 
 
 def architecture_of(start: bytes) -> str | None:
     """From the first bytes of a file, if they tell."""
     with contextlib.suppress(QvlError):
         return next(
-            (str(value) for key, value in _Cursor(start, "").keys_and_values() if key == "general.architecture"), None
+            (str(each.value) for key, each in _Cursor(start, "").keys_and_values() if key == "general.architecture"),
+            None,
         )
     return None

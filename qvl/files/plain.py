@@ -1,13 +1,20 @@
 """Paths as users type them, text as editors save it, and files of ours that appear whole or not at all."""
 
 import codecs
+import io
+import itertools
+import json
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, BinaryIO
 
 from qvl.errors import QvlError
+from qvl.progress import readable_size
 
+_PIECE_BYTES = 1 << 16
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -28,28 +35,74 @@ def exists(name: str | os.PathLike[str]) -> bool:
     return os.path.exists(user_path(name))  # noqa: PTH110
 
 
-def decode_text(data: bytes, name: str) -> str:
+def _decoded(stream: BinaryIO, name: str) -> Iterator[str]:
     """UTF-8, or whatever a byte order mark says. Every line ends in a plain newline."""
+    data, read = stream.read(_PIECE_BYTES), 0
     encoding = next((encoding for mark, encoding in _MARKS.items() if data.startswith(mark)), "utf-8-sig")
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
+    while True:
+        try:
+            text = decoder.decode(data, final=not data)
+        except UnicodeDecodeError as error:
+            raise QvlError(f"{name} is not UTF-8 text (see byte {read + error.start}); save it as UTF-8") from None
+        if "\0" in text:
+            raise QvlError(f"{name} holds NUL bytes, so it is binary or unmarked UTF-16; save it as UTF-8")
+        yield text
+        if not data:
+            return
+        data, read = stream.read(_PIECE_BYTES), read + len(data)
+
+
+def decode_text(data: bytes, name: str) -> str:
+    return "".join(_decoded(io.BytesIO(data), name))
+
+
+def text_pieces(path: str | Path) -> Iterator[str]:
+    """A text file of any size, a piece at a time."""
     try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        raise QvlError(f"{name} is not UTF-8 text (see byte {error.start}); save it as UTF-8") from None
-    if "\0" in text:
-        raise QvlError(f"{name} holds NUL bytes, so it is binary or unmarked UTF-16; save it as UTF-8")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+        with user_path(path).open("rb") as file:
+            yield from _decoded(file, str(path))
+    except OSError as error:
+        raise QvlError(f"cannot read {path}: {error.strerror}; check the path") from None
 
 
 def read_text(path: str | Path) -> str:
-    try:
-        return decode_text(user_path(path).read_bytes(), str(path))
-    except OSError as error:
-        raise QvlError(f"cannot read {path}: {error.strerror}; check the path") from None
+    return "".join(text_pieces(path))
+
+
+def json_rows(path: str | Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The objects of a JSONL file, each after its place, for messages. Blank lines are skipped."""
+    rest, numbers = "", itertools.count(1)
+    for piece in itertools.chain(text_pieces(path), "\n"):
+        *lines, rest = (rest + piece).split("\n")  # not `splitlines`: a JSON string may hold U+2028
+        for line, number in zip(lines, numbers, strict=False):
+            place = f"{path}, line {number}"
+            if line := line.lstrip("\ufeff").strip():  # files that were joined keep their marks
+                try:
+                    row = json.loads(line)
+                except (ValueError, RecursionError) as error:
+                    raise QvlError(
+                        f"{place} is not JSON ({getattr(error, 'msg', error)}); write one object to a line"
+                    ) from None
+                if not isinstance(row, dict):
+                    raise QvlError(f"{place} is not a JSON object; write one object to a line")
+                yield place, row
+
+
+def check_disk(path: Path, needed: int, remedy: str) -> None:
+    """Before writing a file of that many bytes."""
+    if needed > (free := shutil.disk_usage(path.absolute().parent).free):
+        raise QvlError(
+            f"{path} would take {readable_size(needed)}, and its disk has {readable_size(free)} free; {remedy}"
+        )
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a temporary path beside `path`, which takes its place if the block succeeds."""
+    path = Path(os.path.realpath(path))  # a link keeps pointing at the file
+    if exists(path) and not path.is_file():
+        raise QvlError(f"{path} is a folder or a device; give the name of a file to write")
     temporary = path.with_name(f".{path.name}.{os.getpid()}.part")
     try:
         yield temporary

@@ -1,36 +1,39 @@
-"""From whatever a caller has to the upright RGB picture that a viewer would show."""
+"""From whatever a caller has, a path, bytes, an image or an array, to a checked picture."""
 
 import base64
 import binascii
+import hashlib
 import io
 import logging
 import os
+import struct
+from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 from urllib.request import url2pathname
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import Image
 
 from qvl.errors import QvlError
 from qvl.files.plain import user_path
+from qvl.media.sizes import Size
+from qvl.media.viewing import as_viewed, strips
 
 log = logging.getLogger("qvl")
 
-
-_TURNS = {  # by EXIF orientation
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
+MOST_PIXELS = 178_956_970  # where Pillow, too, stops
+MOST_FILE_BYTES = 1 << 30
+KEPT_PIXELS = 1 << 22  # a larger picture is decoded again when its turn comes, so that only one at a time fills memory
+_HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
 
 
 class Picture(NamedTuple):
+    """As a viewer shows it: upright, in RGB, with transparency on white."""
+
     name: str  # for messages
-    pixels: Image.Image  # RGB
+    size: Size
+    digest: bytes  # of its size and pixels
+    pixels: Callable[[], Image.Image]
 
 
 PictureSource: TypeAlias = str | os.PathLike[str] | bytes | Image.Image | np.ndarray | Picture
@@ -49,26 +52,72 @@ def open_picture(source: PictureSource, name: str = "the picture") -> Picture:
             source = url2pathname(source.removeprefix("file://"))
         if isinstance(source, str | os.PathLike):
             name = os.fspath(source)
-            source = user_path(source).read_bytes()
+            source = _read_file(name)
         if isinstance(source, bytes | bytearray | memoryview):
-            source = Image.open(io.BytesIO(source))
-        elif isinstance(source, np.ndarray):
+            return _from_bytes(bytes(source), name)
+        if isinstance(source, np.ndarray):
             source = _from_array(source, name)
         elif not isinstance(source, Image.Image):
             raise QvlError(f"{name} is a {type(source).__name__}; give a path, bytes, a PIL image or an array")
-        if 0 in source.size:
-            raise QvlError(f"{name} has no pixels; give another picture")
-        if (frames := getattr(source, "n_frames", 1)) > 1 and source.format != "MPO":  # an MPO's others are previews
-            log.warning("%s has %d pages or frames, and only number %d is read", name, frames, source.tell() + 1)
-        return Picture(name, _to_rgb(_upright(source)))
+        return _picture(name, as_viewed(_checked(source, name), owned=False))
     except Image.UnidentifiedImageError:
         raise QvlError(f"{name} is not a picture in a format that Pillow reads; save it as PNG or JPEG") from None
     except Image.DecompressionBombError as error:
         raise QvlError(f"{name} is too large to decode ({error}); scale it down first") from None
     except AssertionError:  # how Pillow reports it
         raise QvlError(f"{name} is a PIL image whose file is closed; call its load() before closing it") from None
-    except (OSError, ValueError, SyntaxError, EOFError) as error:
-        raise QvlError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}; check the file") from None
+    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError, LookupError, TypeError, struct.error) as error:
+        cause = getattr(error, "strerror", None) or str(error).strip()  # decoders raise all of these for a damaged file
+        raise QvlError(f"cannot read {name}: {cause}; check the file") from None
+
+
+def _picture(name: str, pixels: Image.Image) -> Picture:
+    digest = hashlib.sha256(repr(pixels.size).encode())
+    for _, strip in strips(pixels):
+        digest.update(strip.tobytes())
+    return Picture(name, pixels.size, digest.digest(), lambda: pixels)
+
+
+def _checked(image: Image.Image, name: str) -> Image.Image:
+    """What its header tells, before any pixel is decoded."""
+    if not all(image.size):
+        raise QvlError(f"{name} has no pixels; give another picture")
+    if image.width * image.height > MOST_PIXELS:
+        raise QvlError(f"{name} is {image.width}x{image.height}, above {MOST_PIXELS:,} pixels; scale it down first")
+    if (frames := getattr(image, "n_frames", 1)) > 1 and image.format != "MPO":  # an MPO's others are previews
+        log.warning("%s has %d pages or frames, and only number %d is read", name, frames, image.tell() + 1)
+    return image
+
+
+def _read_file(name: str) -> bytes:
+    path, data = user_path(name), io.BytesIO()
+    with path.open("rb") as file:
+        if path.stat().st_size > MOST_FILE_BYTES:
+            raise QvlError(f"{name} is not a picture, or is above the limit of 1 GiB; check the file")
+        while data.tell() <= MOST_FILE_BYTES and data.write(file.read(1 << 20)):  # a pipe tells no size
+            pass
+    return data.getvalue()
+
+
+def _from_bytes(data: bytes, name: str) -> Picture:
+    picture = _picture(name, as_viewed(_checked(_opened(data, name), name), owned=True))
+    if max(KEPT_PIXELS, len(data) // 4) < picture.size[0] * picture.size[1]:
+        return picture._replace(pixels=lambda: as_viewed(_opened(data, name), owned=True))
+    return picture
+
+
+def _opened(data: bytes, name: str) -> Image.Image:
+    """By its content, whatever its name says."""
+    try:
+        return Image.open(io.BytesIO(data))
+    except Image.UnidentifiedImageError:
+        if data[4:8] != b"ftyp" or data[8:12] not in _HEIF_BRANDS:
+            raise
+    try:
+        import pillow_heif
+    except ImportError:
+        raise QvlError(f"{name} is HEIC, which needs qvl's `heic` extra; run `pip install pillow-heif`") from None
+    return pillow_heif.HeifImageFile(io.BytesIO(data))
 
 
 def _from_data_url(url: str, name: str) -> bytes:
@@ -79,32 +128,13 @@ def _from_data_url(url: str, name: str) -> bytes:
 
 
 def _from_array(array: np.ndarray, name: str) -> Image.Image:
-    if array.dtype.kind == "f" and array.size and 0 <= array.min() <= array.max() <= 1:
+    if array.dtype.kind in "fb" and array.size and 0 <= array.min() <= array.max() <= 1:
         array = np.rint(array * 255).astype(np.uint8)
-    if array.dtype != np.uint8 or not (array.ndim == 2 or (array.ndim == 3 and array.shape[2] in (1, 3, 4))):
+    elif array.dtype == np.uint16 and array.size and array.max() > 255:  # else it may as well count to 255
+        array = np.rint(array / np.float32(257)).astype(np.uint8)
+    if array.dtype != np.uint8 or not (array.ndim == 2 or (array.ndim == 3 and array.shape[2] in (1, 2, 3, 4))):
         raise QvlError(
             f"{name} is a {array.dtype} array of shape {array.shape}; give [height, width] or [height, width, 3 or 4], "
-            "as uint8 or as floats from 0 to 1"
+            "as uint8, as uint16 up to 65535, or as floats from 0 to 1"
         )
     return Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array)
-
-
-def _upright(image: Image.Image) -> Image.Image:
-    """Always a copy. `ImageOps.exif_transpose` also rewrites the other tags, and fails on a mistyped one."""
-    image.load()  # some formats apply their orientation here, and clear the tag
-    orientation = image.getexif().get(ExifTags.Base.Orientation)
-    return image.transpose(_TURNS[orientation]) if orientation in _TURNS else image.copy()
-
-
-def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I") or image.mode == "F":  # Pillow would clip these at 255
-        values = np.asarray(image, np.float32)
-        white = (
-            65535
-            if image.mode.startswith("I;16")
-            else next((top for top in (1, 255, 65535) if values.max() <= top), values.max())
-        )
-        image = Image.fromarray(np.rint(values.clip(0) * (255 / white)).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")

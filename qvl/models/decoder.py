@@ -8,6 +8,7 @@ import numpy as np
 
 from qvl.errors import QvlError
 from qvl.files.gguf import GgufFile
+from qvl.models.adapters import Adapters
 from qvl.models.cache import KvCache
 from qvl.models.layers import Attention, Block, FeedForward, Norm, Surroundings
 from qvl.models.rope import Rope
@@ -55,8 +56,15 @@ class _Pass(NamedTuple):
 
 
 class Decoder:
-    def __init__(self, file: GgufFile, compute: Compute, key_type: str, value_type: str) -> None:
-        name = file.architecture
+    def __init__(
+        self,
+        file: GgufFile,
+        compute: Compute,
+        key_type: str,
+        value_type: str,
+        lora: Sequence[tuple[GgufFile, float]] = (),
+    ) -> None:
+        name, adapters = file.architecture, Adapters(file, lora)
         self.family, self.compute = family_of(name, str(file.path)), compute
         self.width = file.integer(f"{name}.embedding_length")
         self.context_length = file.integer(f"{name}.context_length")
@@ -66,13 +74,16 @@ class Decoder:
         if self.heads.fault:
             raise file.damaged(self.heads.fault)
 
-        weights, epsilon = Weights(file), file.number(f"{name}.attention.layer_norm_rms_epsilon")
+        weights = Weights(file, adapt=adapters.applied)
+        epsilon = file.number(f"{name}.attention.layer_norm_rms_epsilon")
 
         def norm(name: str) -> Norm:
             return Norm.load(weights, name, self.width, epsilon)
 
         self.vocabulary = weights.shape("token_embd.weight")[0]
         self.token_embd = weights.matrix("token_embd", self.width, self.vocabulary)
+        factors = adapters.factors("token_embd", self.vocabulary, self.width)
+        self.embedding_update = factors and (Matrix.from_floats(factors[0].T), Matrix.from_floats(factors[1]))
         self.blocks = [
             Block(
                 Attention.load(weights, block, "attn_output", norm(f"{block}.attn_norm"), self.heads),
@@ -82,10 +93,18 @@ class Decoder:
         ]
         self.output_norm = norm("output_norm")
         self.output = (
-            weights.matrix("output", self.width, self.vocabulary) if "output.weight" in weights else self.token_embd
+            weights.matrix("output", self.width, self.vocabulary)
+            if "output.weight" in weights
+            else adapters.applied("output", self.token_embd)
         )
         self.rope = Rope.load(weights, size, self.family.sectioned_rope)
         weights.refuse_unused()
+        adapters.refuse_unused()
+        hidden = file.integer(f"{name}.feed_forward_length", self.blocks[0].feed_forward.up.height)
+        if odd := next((block.feed_forward for block in self.blocks if block.feed_forward.up.height != hidden), None):
+            raise file.damaged(
+                f"tensor {odd.name}.ffn_up.weight has {odd.up.height} rows, and its metadata says {hidden}"
+            )
         self._last_pass: dict[tuple[tuple[int, int], ...], _Pass] = {}
 
     def _record(self, shape: Sequence[tuple[int, int]]) -> _Pass:
@@ -100,6 +119,7 @@ class Decoder:
             [np.arange(end - rows, end) for end, (_, rows) in zip(np.cumsum(lengths), shape, strict=True)]
         )
 
+        program.show("embeddings", x)
         for layer, block in enumerate(self.blocks):
             block.attention.add_to(
                 program, x, Surroundings(self.heads, rotation, sequences, layer * self.heads.block_bytes)
@@ -108,6 +128,7 @@ class Decoder:
                 x = gather(program, x, wanted)  # the other rows have left their keys and values, and are done
             block.feed_forward.add_to(program, x)
         logits = matmul(program, self.output_norm(program, x), self.output)
+        program.show("logits", logits)
 
         return _Pass(program, embeddings, rotation, sequences, logits)
 
@@ -130,6 +151,10 @@ class Decoder:
     def embed(self, tokens: np.ndarray) -> np.ndarray:
         program = Program(self.compute)
         embeddings = look_up(program, self.token_embd, tokens)
+        if self.embedding_update:
+            matmul(
+                program, look_up(program, self.embedding_update[0], tokens), self.embedding_update[1], add_to=embeddings
+            )
         program.run()
         return embeddings
 
@@ -151,6 +176,6 @@ class Decoder:
 
     def compile(self) -> None:
         """Get ready the kernels of decoding and of prefill."""
-        self.embed(np.zeros(1, np.int64))
         for tokens in (1, 64):  # between them they need every kernel
+            self.embed(np.zeros(tokens, np.int64))
             self._record([(tokens, 1)]).program.compile()

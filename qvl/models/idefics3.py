@@ -6,6 +6,7 @@ import numpy as np
 from PIL import Image
 
 from qvl.errors import QvlError
+from qvl.media.pictures import Picture
 from qvl.media.sizes import fit_to_tiles
 from qvl.models.positions import squares
 from qvl.models.vision import Budget, Projector, Reading, View, VisionTransformer
@@ -20,13 +21,16 @@ class Idefics3Projector(Projector):
     decoder_architecture = "llama"
     placeholder = marker = "<image>"
     family = "SmolVLM"
+    families = (family,)
 
     def __init__(self, weights: Weights, compute: Compute) -> None:
         super().__init__(weights, compute)
         file = weights.file
         self.tower = tower = VisionTransformer(weights, Activation.TANH_GELU, compute)
         self.tile = file.integer("clip.vision.image_size", least=tower.patch)
-        self.longest_side = file.integer("clip.vision.preproc_image_size", 4 * self.tile)  # as in every SmolVLM
+        self.longest_side = file.integer(
+            "clip.vision.preproc_image_size", 4 * self.tile, most=16 * self.tile
+        )  # as in every SmolVLM
         self.merge = file.integer("clip.vision.projector.scale_factor")
         self.side = self.tile // tower.patch  # in patches
         if self.side % self.merge:
@@ -42,7 +46,7 @@ class Idefics3Projector(Projector):
         self.fc = weights.matrix("mm.model.fc", self.patches_per_token * tower.width, self.output_width)
         weights.refuse_unused()
 
-    def read(self, picture: Image.Image, budget: Budget) -> Reading:
+    def read(self, picture: Picture, budget: Budget) -> Reading:
         """With as many tiles as the budget allows. Small pictures are always enlarged, so it has no use for a least."""
         for longest_side in range(self.longest_side, 0, -self.tile):
             reading = self._tiled(picture, longest_side)
@@ -52,9 +56,9 @@ class Idefics3Projector(Projector):
             f"a picture takes at least {reading.tokens} tokens with this projector; raise --image-max-tokens"
         )
 
-    def _tiled(self, picture: Image.Image, longest_side: int) -> Reading:
+    def _tiled(self, picture: Picture, longest_side: int) -> Reading:
         scaled, size = fit_to_tiles(picture.size, longest_side, self.tile)
-        resized = functools.cache(lambda: picture.resize(scaled, LANCZOS).resize(size, LANCZOS))
+        resized = functools.cache(lambda: picture.pixels().resize(scaled, LANCZOS).resize(size, LANCZOS))
         side, tile = self.side // self.merge, self.tile
 
         def cut(row: int, column: int) -> Image.Image:

@@ -34,7 +34,10 @@ class Norm:
 
     @staticmethod
     def load(weights: Weights, name: str, width: int, epsilon: float) -> "Norm":
-        return Norm(weights.floats(f"{name}.weight", width), weights.optional_floats(f"{name}.bias", width), epsilon)
+        weight = weights.floats(f"{name}.weight", width)
+        if not weight.any():  # downloaders reserve a file's whole size first
+            raise weights.file.damaged(f"tensor {name}.weight is all zeros, as in a download that has not finished")
+        return Norm(weight, weights.optional_floats(f"{name}.bias", width), epsilon)
 
     def __call__(self, program: Program, x: np.ndarray) -> np.ndarray:
         return normalize(program, x, self.weight, self.bias, self.epsilon)
@@ -51,6 +54,7 @@ class Surroundings(NamedTuple):
 
 @dataclass(frozen=True)
 class Attention:
+    name: str
     norm: Norm
     q: Matrix
     k: Matrix
@@ -61,6 +65,7 @@ class Attention:
     def load(weights: Weights, block: str, output_name: str, norm: Norm, heads: Heads) -> "Attention":
         width, q_width, kv_width = len(norm.weight), heads.count * heads.size, heads.kv_count * heads.size
         return Attention(
+            block,
             norm,
             weights.matrix(f"{block}.attn_q", width, q_width),
             weights.matrix(f"{block}.attn_k", width, kv_width),
@@ -74,12 +79,16 @@ class Attention:
         if around.rotation:
             rotate(program, q, around.rotation)
             rotate(program, k, around.rotation)
+        for rows in (k, v):
+            program.show(f"{self.name} keys and values", rows)
         mixed = attend(program, q, k, v, around.heads, around.sequences, around.cache_offset)
         matmul(program, mixed, self.output, add_to=x)
+        program.show(f"{self.name} attention", x)
 
 
 @dataclass(frozen=True)
 class FeedForward:
+    name: str
     norm: Norm
     gate: Matrix | None
     up: Matrix
@@ -93,6 +102,7 @@ class FeedForward:
         )
         width, hidden = len(norm.weight), weights.shape(f"{up}.weight")[0]
         return FeedForward(
+            block,
             norm,
             weights.matrix(gate, width, hidden) if f"{gate}.weight" in weights else None,
             weights.matrix(up, width, hidden),
@@ -108,7 +118,11 @@ class FeedForward:
 
     def add_to(self, program: Program, x: np.ndarray) -> None:
         for rows in np.array_split(x, max(1, ceil_div(len(x), FEED_FORWARD_ROWS))):
-            matmul(program, self._hidden(program, rows), self.down, add_to=rows)
+            hidden = self._hidden(program, rows)
+            program.show(f"{self.name} hidden", hidden)
+            matmul(program, hidden, self.down, add_to=rows)
+            del hidden  # so that the next rows reuse its memory
+        program.show(f"{self.name} feed-forward", x)
 
 
 class Block(NamedTuple):

@@ -1,8 +1,11 @@
 """Qwen2-VL's and Qwen2.5-VL's projector: the picture at its own shape, rotary positions, four patches to a token."""
 
+import math
+
 import numpy as np
 from PIL import Image
 
+from qvl.media.pictures import Picture
 from qvl.media.sizes import fit_to_grid
 from qvl.models.positions import base_frequencies, rotation_table, squares, windows
 from qvl.models.vision import Budget, Projector, Reading, View, VisionTransformer
@@ -15,6 +18,7 @@ LEAST_TOKENS, MOST_TOKENS = 4, 4096
 
 
 class QwenProjector(Projector):
+    families = ("Qwen2-VL", "Qwen2.5-VL")
     decoder_architecture = "qwen2vl"
     placeholder = "<|image_pad|>"
     marker = "<|vision_start|><|image_pad|><|vision_end|>"
@@ -24,7 +28,7 @@ class QwenProjector(Projector):
         super().__init__(weights, compute)
         file = weights.file
         gated = "v.blk.0.ffn_gate.weight" in weights  # early Qwen2.5-VL files name Qwen2-VL's projector type
-        self.family = "Qwen2.5-VL" if gated else "Qwen2-VL"
+        self.family = self.families[gated]
         stated = {"clip.use_silu": Activation.SILU, "clip.use_gelu": Activation.TANH_GELU}
         activation = next(
             (each for key, each in stated.items() if file.integer(key, 0, least=0)), Activation.QUICK_GELU
@@ -58,11 +62,13 @@ class QwenProjector(Projector):
             MOST_TOKENS, file.integer("clip.vision.image_max_pixels", MOST_TOKENS * area, least=area) / area
         )
 
-    def read(self, picture: Image.Image, budget: Budget) -> Reading:
+    def read(self, picture: Picture, budget: Budget) -> Reading:
         most = budget.most or max(self.most_tokens, budget.least or 0)
         size = fit_to_grid(picture.size, self.cell, min(budget.least or self.least_tokens, most), most)
-        shrunk = round(picture.width / self.cell) * round(picture.height / self.cell) > most
-        view = View(size[1] // self.cell, size[0] // self.cell, lambda: picture.resize(size, Image.Resampling.BICUBIC))
+        shrunk = math.prod(round(side / self.cell) for side in picture.size) > most
+        view = View(
+            size[1] // self.cell, size[0] // self.cell, lambda: picture.pixels().resize(size, Image.Resampling.BICUBIC)
+        )
         return Reading(size, shrunk, self.placeholder, [view])
 
     def encode(self, program: Program, pixels: Image.Image) -> np.ndarray:

@@ -33,16 +33,19 @@ class Rope:
         if 2 * pairs > head_size:
             raise file.damaged(f"it rotates {2 * pairs} dimensions of a head of {head_size}")
         base = file.number(f"{prefix}.freq_base", None if sectioned else 10000.0)  # early llama files lack it
+        if base <= 1:
+            raise file.damaged(f"{prefix}.freq_base is {base}")
         frequencies = base_frequencies(pairs, base)
         if (divisors := weights.optional_floats("rope_freqs.weight", pairs)) is not None:  # Llama 3's scaling
+            if not (divisors > 1e-6).all():
+                raise file.damaged("its rope_freqs are not all above zero")
             frequencies = frequencies / divisors
         axes = np.zeros(pairs, int)
         if sectioned:
-            sections = file.array(f"{prefix}.dimension_sections").astype(int)
-            if len(sections) < 3 or sections.min() < 0 or not sections[:3].sum() == sections.sum() == pairs:
-                raise file.damaged(
-                    f"its M-RoPE sections {sections.tolist()} do not share {pairs} pairs among three axes"
-                )
+            sections = file.array(f"{prefix}.dimension_sections")[:8].tolist()
+            whole = len(sections) >= 3 and all(type(each) is int and each >= 0 for each in sections)
+            if not whole or not sum(sections[:3]) == sum(sections) == pairs:
+                raise file.damaged(f"its M-RoPE sections {sections} do not share {pairs} pairs among three axes")
             axes = np.repeat(np.arange(3), sections[:3])
         return Rope(axes, *_scaled(file, frequencies, base))
 
@@ -59,9 +62,7 @@ def _scaled(file: GgufFile, frequencies: np.ndarray, base: float) -> tuple[np.nd
     if kind not in ("none", "linear", "yarn"):
         raise file.error(f"its {prefix}type is {kind!r}, and qvl knows linear and yarn; use a conversion without it")
     older = file.number(f"{file.architecture}.rope.scale_linear", 1.0)
-    factor = (
-        file.number(prefix + "factor", older) if kind != "none" and file.metadata.get(prefix + "factor") != 0 else 1.0
-    )
+    factor = 1.0 if kind == "none" else file.number(prefix + "factor", older, zero_allowed=True) or 1.0
     magnitude = file.number(prefix + "attn_factor", 1.0)
     if kind != "yarn":
         return frequencies / factor, magnitude

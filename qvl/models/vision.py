@@ -7,6 +7,7 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 from PIL import Image
 
+from qvl.media.pictures import Picture
 from qvl.media.sizes import Size
 from qvl.models.layers import FEED_FORWARD_ROWS, Attention, Block, FeedForward, Norm, Surroundings
 from qvl.models.weights import Weights
@@ -21,12 +22,16 @@ class VisionTransformer:
         self._mean, self._deviation = (
             file.array(f"clip.vision.image_{key}").astype(np.float32) for key in ("mean", "std")
         )
-        if not self._mean.shape == self._deviation.shape == (3,):
-            raise file.damaged("its mean and deviation of pixels are not one for each colour")
+        if not (
+            self._mean.shape == self._deviation.shape == (3,)
+            and (np.abs(self._mean) < 1e3).all()
+            and (np.abs(np.log(np.abs(self._deviation) + 1e-30)) < 10).all()
+        ):
+            raise file.damaged("its mean and deviation of pixels are not one sensible number for each colour")
         count, number_type = file.integer("clip.vision.attention.head_count"), Windows.number_type(compute.exact)
         self.heads = Heads(count, count, self.width // count, number_type, number_type)
-        if self.heads.fault:
-            raise file.damaged(self.heads.fault)
+        if self.heads.fault or self.width % count:
+            raise file.damaged(self.heads.fault or f"its {count} heads cannot share a width of {self.width}")
         epsilon = file.number("clip.vision.attention.layer_norm_epsilon")
 
         def norm(name: str) -> Norm:
@@ -61,6 +66,7 @@ class VisionTransformer:
         """`windows` gives, for each block, the lengths of the runs of rows that attend to each other."""
         memory = aligned_bytes(max(Windows.bytes_needed(lengths, self.heads) for lengths in set(windows)))
         sequences = {lengths: Windows(lengths, self.heads, memory) for lengths in set(windows)}
+        program.show("patches", x)
         for block, lengths in zip(self.blocks, windows, strict=True):
             block.attention.add_to(program, x, Surroundings(self.heads, rotation, sequences[lengths]))
             block.feed_forward.add_to(program, x)
@@ -106,6 +112,7 @@ class Reading:
 class Projector:
     """An mmproj file: a vision transformer, and the layers that turn its patches into a language model's embeddings."""
 
+    families: ClassVar[tuple[str, ...]]
     decoder_architecture: ClassVar[str]
     placeholder: ClassVar[str]  # the token that embeddings stand in for
     marker: ClassVar[str]  # what a chat template writes for a picture
@@ -119,7 +126,7 @@ class Projector:
     def __init__(self, weights: Weights, compute: Compute) -> None:
         self.compute = compute
 
-    def read(self, picture: Image.Image, budget: Budget) -> Reading:
+    def read(self, picture: Picture, budget: Budget) -> Reading:
         raise NotImplementedError
 
     def encode(self, program: Program, pixels: Image.Image) -> np.ndarray:

@@ -1,5 +1,7 @@
 """A file's tensors by name. Kernels use raw addresses, so each is checked against the shape that the model expects."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from qvl.files.gguf import GgufFile, Tensor
@@ -7,8 +9,9 @@ from qvl_kernels import FORMATS, Matrix
 
 
 class Weights:
-    def __init__(self, file: GgufFile) -> None:
-        self.file, self._unused = file, set(file.tensor_names)
+    def __init__(self, file: GgufFile, advice: str = "", adapt: Callable[[str, Matrix], Matrix] | None = None) -> None:
+        """`advice` is for a tensor that does not fit, if damage is not the likely cause."""
+        self.file, self._advice, self._adapt, self._unused = file, advice, adapt, set(file.tensor_names)
 
     def __contains__(self, name: str) -> bool:
         return name in self.file
@@ -22,7 +25,8 @@ class Weights:
     def _take(self, name: str, shape: tuple[int, ...]) -> Tensor:
         tensor = self.file.tensor(name)
         if tensor.shape != shape:
-            raise self.file.damaged(f"tensor {name} has the shape {tensor.shape} where the model needs {shape}")
+            fault = f"tensor {name} has the shape {tensor.shape} where the model needs {shape}"
+            raise self.file.error(f"{fault}; {self._advice}") if self._advice else self.file.damaged(fault)
         self._unused.discard(name)
         return tensor
 
@@ -38,11 +42,12 @@ class Weights:
     def matrix(self, name: str, inputs: int, outputs: int) -> Matrix:
         """`name`.weight, with `name`.bias if there is one."""
         tensor = self._take(f"{name}.weight", (outputs, inputs))
-        return Matrix(tensor.type_name, tensor.data.reshape(outputs, -1), self.optional_floats(f"{name}.bias", outputs))
+        bias = self.optional_floats(f"{name}.bias", outputs)
+        matrix = Matrix(tensor.type_name, tensor.data.reshape(outputs, -1), bias)
+        return self._adapt(name, matrix) if self._adapt else matrix
 
     def refuse_unused(self, *ignored_prefixes: str) -> None:
         """A tensor that the model leaves out would mean wrong answers, and no error."""
         if unused := sorted(name for name in self._unused if not name.startswith(ignored_prefixes)):
-            raise self.file.error(
-                f"it is a variant that qvl does not know, with the tensor {unused[0]}; use another model"
-            )
+            advice = self._advice or "it is a variant that qvl does not know, so use another model"
+            raise self.file.error(f"the model has no place for its tensor {unused[0]}; {advice}")

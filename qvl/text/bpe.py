@@ -37,6 +37,8 @@ BYTE_OF = {chr(byte): bytes([byte]) for byte in _VISIBLE} | {
 
 
 class BytePairs:
+    prefix = ""  # what goes in front of a text
+
     def __init__(self, file: GgufFile, tokens: list[str]) -> None:
         pre = file.text("tokenizer.ggml.pre", "qwen2" if file.architecture.startswith("qwen") else "gpt-2")
         if pre not in PRE_TOKENIZERS:

@@ -27,7 +27,7 @@ class SentencePieces:
     def __init__(self, file: GgufFile, tokens: list[str], types: np.ndarray) -> None:
         import sentencepiece
 
-        prefixes_space = file.integer("tokenizer.ggml.add_space_prefix", 1, least=0)
+        self.prefix = " " if file.integer("tokenizer.ggml.add_space_prefix", 1, least=0) else ""
         try:
             # Field numbers are those of sentencepiece_model.proto, whose piece types GGUF shares.
             pieces = zip(tokens, file.array("tokenizer.ggml.scores").tolist(), types.tolist(), strict=True)
@@ -36,7 +36,7 @@ class SentencePieces:
                 for text, score, kind in pieces
             )
             model += _field(2, _field(3, 2) + _field(35, "<0x00>" in tokens))  # BPE; unknown characters become bytes
-            model += _field(3, _field(3, prefixes_space) + _field(4, False))  # runs of spaces are kept
+            model += _field(3, _field(3, False) + _field(4, False))  # no space is added or dropped
             self._encoder = sentencepiece.SentencePieceProcessor(model_proto=model)
         except (RuntimeError, ValueError) as error:
             raise file.damaged(f"its vocabulary is inconsistent ({error})") from None

@@ -1,16 +1,10 @@
-"""Chat templates, rendered in a Jinja sandbox with the settings and helpers that transformers gives them."""
+"""Chat templates: fitting messages to what each one expects."""
 
-import json
-import re
-from datetime import datetime
 from functools import cached_property
-from typing import Any, NoReturn
-
-import jinja2
-from jinja2.ext import loopcontrols
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from typing import Any
 
 from qvl.errors import QvlError
+from qvl.text.renderer import RENDERER
 
 CHATML = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content + '<|im_end|>\n' }}{% endfor %}"
@@ -22,42 +16,31 @@ _MARK = "\ufdd1mark\ufdd1"  # finds a message's text in the output
 Message = dict[str, Any]
 
 
-def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)  # Jinja's own filter escapes HTML
-
-
 class ChatTemplate:
     def __init__(self, source: str, origin: str, bos: str, eos: str) -> None:
-        self._origin = origin
-        environment = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols])
-        environment.filters["tojson"] = _to_json
-        environment.globals.update(bos_token=bos, eos_token=eos, raise_exception=_refuse, tools=None, documents=None)
-        environment.globals["strftime_now"] = lambda layout: datetime.now().strftime(layout)
-        # transformers' `generation` tag only marks text for training.
-        source = re.sub(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})", r"\1with\2", source)
-        try:
-            self._template = environment.from_string(source)
-        except (jinja2.TemplateError, RecursionError, SyntaxError) as error:
-            raise self.error(f"does not compile ({error})") from None
+        self._source, self._origin, self._tokens = source, origin, {"bos_token": bos, "eos_token": eos}
+        if fault := self._ask(None).get("error"):
+            raise self.error(f"does not compile ({fault})")
 
     def error(self, fault: str) -> QvlError:
         return QvlError(f"{self._origin} {fault}; --chat-template-file replaces it")
 
+    def _ask(self, messages: list[Message] | None, add_generation_prompt: bool = True) -> dict[str, str]:
+        variables = messages and {"messages": messages, "add_generation_prompt": add_generation_prompt, **self._tokens}
+        answer = RENDERER.render(self._source, variables or None)
+        if "excess" in answer:
+            verb = "writes" if answer["excess"] == "text" else "takes"
+            raise self.error(f"{verb} far more {answer['excess']} than a template should, and was stopped")
+        return answer
+
     def _render(self, messages: list[Message], add_generation_prompt: bool = True) -> str:
-        try:
-            return self._template.render(messages=messages, add_generation_prompt=add_generation_prompt)
-        except Exception as error:  # a template can raise anything that its expressions can
-            raise self.error(f"refused these messages ({error})") from None
+        answer = self._ask(messages, add_generation_prompt)
+        if "error" in answer:
+            raise self.error(f"refused these messages ({answer['error']})")
+        return answer["text"]
 
     def _try(self, content: Any) -> str:
-        try:
-            return self._render([{"role": "user", "content": content}])
-        except QvlError:
-            return ""
+        return self._ask([{"role": "user", "content": content}]).get("text", "")
 
     @cached_property
     def _takes_parts(self) -> bool:

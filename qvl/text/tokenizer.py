@@ -1,7 +1,7 @@
 """A tokenizer from a GGUF's metadata. Added tokens are found here; the text between them goes to BPE or SPM."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from enum import IntEnum
 
 import numpy as np
@@ -21,11 +21,16 @@ class TokenType(IntEnum):
     BYTE = 6
 
 
+ADDED_TYPES = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)  # found in text before any merging
 # Files name one end token at most; the others are known by their text.
 _END_TEXTS = (
     *("<|im_end|>", "<|endoftext|>", "<|fim_pad|>", "<|repo_name|>", "<|file_sep|>"),
     *("<end_of_utterance>", "<|eot_id|>", "<|end_of_text|>"),
 )
+
+
+_WORD_END = re.compile(r"[^\W_](?=[ \n\u3002\uff0c])")  # no token reaches across it; the last two are CJK's . and ,
+MOST_ADDED_CHARACTERS = 1 << 18  # they all go into one pattern
 
 
 def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
@@ -39,6 +44,8 @@ class Tokenizer:
     def __init__(self, file: GgufFile) -> None:
         self.tokens = file.texts("tokenizer.ggml.tokens")
         self._types = file.array("tokenizer.ggml.token_type")
+        if self._types.dtype.kind not in "iu" or not np.isin(self._types, range(len(TokenType) + 1)).all():
+            raise file.damaged("its token types are unknown ones")
         if len(self._types) != len(self.tokens):
             raise file.damaged("its vocabulary and its token types differ in length")
         kind = file.text("tokenizer.ggml.model")
@@ -53,6 +60,8 @@ class Tokenizer:
 
         controls, words = of_type(TokenType.CONTROL, TokenType.UNKNOWN), of_type(TokenType.USER_DEFINED)
         self.added = words | controls
+        if sum(map(len, self.added)) > MOST_ADDED_CHARACTERS:
+            raise file.damaged(f"it marks {len(self.added):,} tokens as special, too many to be true")
         self.control_pattern, self._word_pattern = _any_of(controls), _any_of(words)
 
         def named(role: str) -> int | None:
@@ -67,8 +76,8 @@ class Tokenizer:
     def __len__(self) -> int:
         return len(self.tokens)
 
-    def encode(self, text: str) -> list[int]:
-        """Plain text: what looks like a control token stays text."""
+    def encode(self, text: str, continues: bool = False) -> list[int]:
+        """Plain text: what looks like a control token stays text. `continues` says that other text comes before it."""
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -77,8 +86,24 @@ class Tokenizer:
         tokens: list[int] = []
         for position, piece in enumerate(self._word_pattern.split(text)):
             if piece:
-                tokens += [self.added[piece]] if position % 2 else self._model.encode(piece)
+                prefix = "" if continues and not position else self._model.prefix
+                tokens += [self.added[piece]] if position % 2 else self._model.encode(prefix + piece)
         return tokens
+
+    def encode_pieces(self, pieces: Iterable[str]) -> Iterator[list[int]]:
+        """The tokens of a text that comes in pieces, as if it had come whole."""
+        waiting, continues = "", False
+        for piece in pieces:
+            if cut := max((found.end() for found in _WORD_END.finditer(piece)), default=0):
+                yield self.encode(waiting + piece[:cut], continues)
+                waiting, continues = "", True
+            waiting += piece[cut:]
+        yield self.encode(waiting, continues)
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        """The inverse of `encode`. Control tokens are spelt out."""
+        text = b"".join(self.piece(token, show_special=True) for token in tokens).decode(errors="replace")
+        return text.removeprefix(self._model.prefix)
 
     def piece(self, token: int, show_special: bool = False) -> bytes:
         """A token's bytes, which may be part of a character."""

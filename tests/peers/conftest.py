@@ -9,13 +9,13 @@ import pytest
 
 @pytest.fixture(scope="session")
 def llama_tool():
-    def run(name, *arguments):
+    def run(name, *arguments, stderr=False):
         assert shutil.which(name), f"{name} is not on PATH: see docs/testing.md"
         done = subprocess.run(
             [name, *map(str, arguments)], capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL
         )
         assert done.returncode == 0, done.stderr[-2000:]
-        return done.stdout
+        return done.stdout + done.stderr * stderr
 
     return run
 

@@ -8,10 +8,20 @@ import sys
 
 import pytest
 
-from qvl_kernels.isa import FEATURES, INSTRUCTION_SETS
+from qvl_kernels.isa import FEATURES, INSTRUCTION_SETS, ISA
 from tests.support.files import ROOT
 
 X86 = [isa for isa in INSTRUCTION_SETS if "avx2" in isa.needs]
+# These types add no primitive and no range of codes to the others', and each takes long to compile.
+COMMON = " and ".join(
+    f"not {name}"
+    for name in ("Q4_0", "Q4_1", "Q5_1", "Q2_K", "Q3_K", "IQ4_XS", "MXFP4", "TQ", "IQ1", "IQ3", "IQ2_S", "IQ2_XS")
+)
+KERNEL_TESTS = [
+    *(f"tests/kernels/test_{name}.py" for name in ("matmul", "attention", "rowwise")),
+    *("tests/test_answers.py::test_logits", "tests/test_quantize.py::test_k_quants_as_the_gguf_package_reads_them"),
+    *("-q", "-x", "-k", COMMON),
+]
 
 
 def restricted_to(isa):
@@ -34,8 +44,12 @@ def test_kernels_and_answers(isa, qwen2):
     said = python("-m", "qvl", "-m", qwen2.model, "-p", "Hi", "-n", 0, environment=restricted_to(isa))
     assert f"[{isa.name}]" in said
     assert ("portable kernels are used" in said) == (isa.name == "portable")
-    tests = [f"tests/kernels/test_{name}.py" for name in ("matmul", "attention", "rowwise")]
-    python("-m", "pytest", "-q", "-x", *tests, "tests/test_answers.py::test_logits", environment=restricted_to(isa))
+    python("-m", "pytest", *KERNEL_TESTS, environment=restricted_to(isa))
+
+
+@pytest.mark.skipif(ISA.lanes == 16, reason="this CPU runs the real instructions")
+def test_the_logic_of_the_widest_kernels():
+    python("-m", "tests.support.wide", *KERNEL_TESTS, "-k", f"({COMMON}) and not exact", environment=os.environ)
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="on Arm the other tests run these kernels themselves")

@@ -1,10 +1,11 @@
-"""Compile the kernels of every tensor type for 64-bit Arm, and print the instructions of each. Nothing is run.
+"""Compile kernels for a CPU that this one is not, and print the instructions of each. Nothing is run.
 
-Start it with NUMBA_CPU_FEATURES=+dotprod, which makes the kernels take their NEON form.
+NUMBA_CPU_FEATURES decides the instruction set. The arguments are tensor types; without any, all are taken.
 """
 
 import json
 import re
+import sys
 from collections import Counter
 
 import numpy as np
@@ -28,16 +29,18 @@ from qvl_kernels import (
 from qvl_kernels.vector import I64
 
 
-def every_variant():
+def every_variant(type_names):
     program, x = Program(Compute(4)), np.zeros((64, 256), np.float32)
-    for name, format in FORMATS.items():
-        matrix = Matrix(name, np.zeros((64, format.bytes_of(256)), np.uint8))
+    for name in type_names:
+        matrix = Matrix(name, np.zeros((64, FORMATS[name].bytes_of(256)), np.uint8))
         look_up(program, matrix, np.arange(1))
         for rows, exact in ((x[:1], False), (x, False), (x, True)):
             matmul(program, rows, matrix, exact=exact)
     for kind in ("f32", "f16", "q8_0"):
         heads = Heads(2, 2, 128, kind, kind)
         attend(program, x[:1], x[:1], x[:1], heads, Sequences([1], heads, causal=True))
+    heads = Heads(2, 2, 128, "f16", "f16")
+    attend(program, x, x, x, heads, Sequences([64], heads, causal=True))
     normalize(program, x, x[0], x[0], 1e-6)
     rotate(program, x, Rotation(x[:, :128], 128))
     return {job.kernel for job in program._jobs}
@@ -57,11 +60,12 @@ def assembly(variant, machine):
 
 
 if __name__ == "__main__":
-    assert ISA.name == "neon-dot"
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
-    target = binding.Target.from_triple("aarch64-unknown-linux-gnu").create_target_machine("neoverse-n1", opt=3)
-    for each in every_variant():
+    triple, cpu = ("aarch64", "neoverse-n1") if ISA.name == "neon-dot" else ("x86_64", "x86-64")
+    features = ",".join(f"+{name}" for name in ISA.needs.split())
+    target = binding.Target.from_triple(f"{triple}-unknown-linux-gnu").create_target_machine(cpu, features, opt=3)
+    for each in every_variant(sys.argv[1:] or FORMATS):
         text = assembly(each, target)
         counts = Counter(re.findall(r"^\t([a-z]\w*)", text, re.MULTILINE))
-        print(each.name, json.dumps({**counts, "calls": re.findall(r"\tbl\t(\w+)", text)}))
+        print(each.name, json.dumps({**counts, "calls": re.findall(r"\t(?:bl|callq)\t(\S+)", text)}))

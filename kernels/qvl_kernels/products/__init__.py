@@ -55,7 +55,11 @@ def matmul(
     if not tokens:
         return rows
 
-    output = (rows, matrix.blocks if matrix.bias is None else matrix.bias, matrix.bias is not None, activation, join)
+    bias, bias_stride = matrix.bias, 0
+    if matrix.update:  # its product is a bias that differs for each token
+        bias = matmul(program, matmul(program, shared, matrix.update[0]), matrix.update[1])
+        bias_stride = bias.strides[0] // 4
+    output = (rows, matrix.blocks if bias is None else bias, bias_stride, bias is not None, activation, join)
     format, cost = matrix.format, 2.0 * max(tokens, 4) * width * matrix.height
     if form := _tiled_form(format, tokens, exact or program.compute.exact):
         multiply_in_tiles(program, shared.packed(program, form, form.tile[1]), form, matrix, output, cost)

@@ -25,6 +25,15 @@ class Matrix:
         if self.format.bytes_of(self.width) != row_bytes or (bias is not None and bias.shape != (self.height,)):
             raise ValueError(f"{blocks.shape} bytes and their bias do not make a {type_name} matrix")
         self.bias = None if bias is None else np.ascontiguousarray(bias, np.float32)
+        self.update: tuple[Matrix, Matrix] | None = None
+
+    def plus_low_rank(self, down: np.ndarray, up: np.ndarray) -> "Matrix":
+        """This matrix + up @ down, with the same blocks. The update takes over the bias."""
+        if down.shape[1:] != (self.width,) or up.shape != (self.height, len(down)) or self.update:
+            raise ValueError(f"{up.shape} times {down.shape} cannot update this matrix")
+        updated = Matrix(self.format.name, self.blocks)
+        updated.update = Matrix.from_floats(down), Matrix.from_floats(up, self.bias)
+        return updated
 
     @staticmethod
     def from_floats(weights: np.ndarray, bias: np.ndarray | None = None) -> "Matrix":

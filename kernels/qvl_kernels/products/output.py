@@ -17,6 +17,7 @@ class Join(IntEnum):
 class Output(NamedTuple):
     rows: Rows
     bias: Floats
+    bias_stride: Int  # from one token's to the next; 0 if they share one
     has_bias: Int
     activation: Int
     join: Int
@@ -27,7 +28,7 @@ class Output(NamedTuple):
         for offset, mask in vectors(minimum(self.rows.width - first_column, count), LANES):
             result = Variable(sums.load(offset, LANES))
             with when(self.has_bias > 0):
-                result.value += self.bias.load(first_column + offset, LANES, mask)
+                result.value += self.bias.load(token * self.bias_stride + first_column + offset, LANES, mask)
             with when(self.activation > Activation.NONE):
                 for activation in cases(self.activation, list(Activation)[1:]):
                     result.value = Activation(activation).apply(result.value)

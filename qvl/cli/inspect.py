@@ -1,0 +1,106 @@
+"""`qvl inspect`."""
+
+import argparse
+import json
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from qvl.cli.parser import Parser
+from qvl.errors import printable
+from qvl.progress import readable_size
+
+DESCRIPTION = """Say what a GGUF file is, which projector or model fits it, and how much memory it needs.
+
+  qvl inspect model.gguf -c 16384 --image-size 2480x3508"""
+
+
+def _size(text: str) -> tuple[int, int]:
+    if found := re.fullmatch(r"([1-9]\d{0,6})[xX]([1-9]\d{0,6})", text):
+        return int(found[1]), int(found[2])
+    raise argparse.ArgumentTypeError(f"write a width and a height, like 1280x720, not {text!r}")
+
+
+def build_parser() -> Parser:
+    parser = Parser("qvl inspect", DESCRIPTION)
+    add = parser.add_argument
+    add("file", metavar="FILE", nargs="?", help="a model, an mmproj or an adapter")
+    add("-m", "--model", help=argparse.SUPPRESS)
+    add("--tensors", action="store_true", help="list every tensor")
+    add("--template", action="store_true", help="print the chat template")
+    add("--json", action="store_true", help="print all of it as one JSON object")
+    add = parser.add_argument_group("for the memory").add_argument
+    add("-mm", "--mmproj", metavar="FILE", help="default: one in the same folder that fits")
+    add("-c", "--ctx-size", type=int, metavar="N", help="tokens in the conversation (default: 8192)")
+    add("--image-size", type=_size, default=(1240, 1754), metavar="WxH", help="default: 1240x1754, A4 at 150 dpi")
+    add("--image-max-tokens", type=int, metavar="N")
+    add("--image-min-tokens", type=int, metavar="N")
+    add("-ctk", "--cache-type-k", metavar="TYPE")
+    add("-ctv", "--cache-type-v", metavar="TYPE")
+    add("--precision", choices=("fast", "exact"), default="fast")
+    return parser
+
+
+def _lines(facts: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    parts = f" in {facts['parts']} parts" if facts["parts"] > 1 else ""
+    yield "file", f"{facts['path']}, {readable_size(facts['bytes'])}{parts}"
+    yield "kind", f"{facts['kind']}, architecture {facts['architecture']}"
+    for key in ("name", "family", "quantization", "parameters", "layers", "width", "heads", "kv_heads"):
+        yield key, facts[key]
+    yield from ((key, facts[key]) for key in ("patch_size", "context_length", "vocabulary", "tokenizer"))
+    types = sorted(facts["types"].items(), key=lambda item: -item[1]["bytes"])
+    yield "tensors", ", ".join(f"{each['tensors']} {name} ({readable_size(each['bytes'])})" for name, each in types)
+    if facts["kind"] == "model":
+        template = facts["chat_template"]
+        yield "chat template", f"{len(template):,} characters; --template prints it" if template else "none, so ChatML"
+    if fits := facts["fits"]:
+        if facts["kind"] == "model":
+            yield "projector", f"one for {facts['family']}, with embeddings of {fits['width']}"
+        else:
+            yield "model", f"a {fits['architecture']} of {facts['family']}, with a width of {fits['width']}"
+        yield "fitting files", ", ".join(fits["files"]) or "none in this folder"
+    elif facts["kind"] == "model" and not facts["fault"]:
+        yield "projector", "none: it reads only text"
+    if memory := facts["memory"]:
+        yield "memory", f"{readable_size(memory['total'])} for {memory['context']:,} tokens"
+        if picture := memory["picture"]:
+            sizes = ["x".join(map(str, picture[key])) for key in ("size", "read_at")]
+            yield (
+                "",
+                f"with {memory['mmproj']}; {sizes[0]} pixels are read at {sizes[1]}, as {picture['tokens']} tokens",
+            )
+        elif facts["fits"]:
+            yield "", "without pictures; --mmproj counts them"
+        names = {"weights": "mapped weights", "kv_cache": "KV cache", "working": "working", "program": "qvl itself"}
+        yield "", ", ".join(f"{name} {readable_size(memory[key])}" for key, name in names.items())
+    yield "cannot run", facts["fault"]
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = build_parser()
+    flags = parser.read(arguments)
+    if (flags.file is None) == (flags.model is None):
+        parser.error("give one GGUF file")
+
+    from qvl.engine.loading import checked_budget, checked_cache_type, positive_or_none
+    from qvl.evaluate.inspection import Use, inspect
+    from qvl.files.gguf import GgufFile
+    from qvl_kernels import Compute
+
+    compute, budget = (
+        Compute(exact=flags.precision == "exact"),
+        checked_budget(flags.image_min_tokens, flags.image_max_tokens),
+    )
+    cache_types = (checked_cache_type(each, compute.exact) for each in (flags.cache_type_k, flags.cache_type_v))
+    use = Use(positive_or_none("--ctx-size", flags.ctx_size), flags.image_size, budget, compute, *cache_types)
+    facts = inspect(GgufFile(flags.file or flags.model or ""), GgufFile(flags.mmproj) if flags.mmproj else None, use)
+    if flags.json:
+        print(json.dumps(facts))
+        return
+    for label, value in _lines(facts):
+        if value is not None:
+            print(f"{label.replace('_', ' '):15}", f"{value:,}" if isinstance(value, int) else printable(value))
+    for tensor in facts["tensors"] if flags.tensors else ():
+        print(f"{printable(tensor['name']):40} {tensor['type']:8} {' x '.join(map(str, tensor['shape']))}")
+    if flags.template and facts["chat_template"]:
+        print("", *map(printable, facts["chat_template"].split("\n")), sep="\n")

@@ -1,0 +1,190 @@
+"""`qvl perplexity`. The flags for text are llama-perplexity's."""
+
+import argparse
+import contextlib
+import itertools
+import json
+import logging
+import os
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from qvl.cli.model_flags import add_model_flags, load_model
+from qvl.cli.parser import Parser
+from qvl.errors import QvlError
+from qvl.files.plain import text_pieces, user_path
+from qvl.progress import counting
+
+if TYPE_CHECKING:
+    from qvl.engine.model import Model
+    from qvl.evaluate.passages import Passage
+    from qvl.evaluate.perplexity import Evaluation
+
+log = logging.getLogger("qvl")
+
+DESCRIPTION = """Measure how well a model predicts a text, or answers about pictures, and compare it with another.
+
+  qvl perplexity -m Q4_K_M.gguf -f wiki.test.raw
+  qvl perplexity -m Q4_K_M.gguf -f wiki.test.raw --base-model BF16.gguf
+  qvl perplexity -m BF16.gguf --mmproj Q8_0.gguf --base-mmproj F16.gguf --jsonl questions.jsonl
+
+For a text, -c is the size of a chunk (default: 512)."""
+
+
+def build_parser() -> Parser:
+    parser = Parser("qvl perplexity", DESCRIPTION, "qvl perplexity -m FILE (-f FILE | --jsonl FILE) [flags]")
+    add_model_flags(parser)
+    add = parser.add_argument_group("what to score").add_argument
+    add("-f", "--file", "-bf", "--binary-file", metavar="FILE", help="a text")
+    add("-p", "--prompt", metavar="TEXT", help="the text itself")
+    add("--jsonl", metavar="FILE", help='rows of {"image": PATH, "prompt": TEXT, "answer": TEXT}; answers are scored')
+    add("--chunks", type=int, default=-1, metavar="N", help="most chunks, or rows (default: all)")
+    add("--ppl-stride", type=int, default=0, metavar="N", help="start chunks N tokens apart, and score their last N")
+    add = parser.add_argument_group("comparing").add_argument
+    add("--base-model", metavar="FILE", help="compare with this model, or OWNER/REPO[:QUANT]; no file is written")
+    add("--base-mmproj", metavar="FILE", help="the base's projector (default: --mmproj)")
+    add("--base-precision", choices=("fast", "exact"), help="the base's (default: --precision)")
+    add("--kl-divergence-base", "--save-all-logits", metavar="FILE", help="save the logits, in llama.cpp's format")
+    add("--kl-divergence", action="store_true", help="compare with that file, on its own text, and do not write it")
+    add = parser.add_argument_group("output").add_argument
+    add("--diagnose", action="store_true", help="list the worst tokens and each layer's range, and compare layers")
+    add("--json", action="store_true", help="print only one JSON object")
+    add("--ppl-output-type", type=int, choices=(0, 1), default=0, help="1 gives a line to each chunk")
+    add("-s", "--seed", "-n", "--n-predict", "--predict", help=argparse.SUPPRESS)  # nothing is sampled
+    add("--no-escape", "-kvu", "--kv-unified", action="store_true", help=argparse.SUPPRESS)
+    return parser
+
+
+def _compares_directly(flags: argparse.Namespace) -> bool:
+    return bool(flags.base_model or flags.base_mmproj or flags.base_precision)
+
+
+def _check(flags: argparse.Namespace) -> None:
+    sources = [each for each in (flags.file, flags.prompt, flags.jsonl) if each is not None]
+    if flags.kl_divergence and (not flags.kl_divergence_base or _compares_directly(flags)):
+        raise QvlError("--kl-divergence compares with the file in --kl-divergence-base; --base-model needs neither")
+    if len(sources) > 1 or not (sources or flags.kl_divergence):
+        raise QvlError("give one thing to score: a text with -f or -p, or rows with --jsonl")
+    if flags.kl_divergence_base and (flags.jsonl or flags.ppl_stride):
+        raise QvlError("a file of logits holds plain chunks of text; with --jsonl or --ppl-stride, use --base-model")
+    if flags.base_mmproj and not flags.jsonl:
+        raise QvlError("a text never reaches the projector; to compare projectors, give pictures with --jsonl")
+    if flags.chunks < -1 or flags.chunks == 0:
+        raise QvlError(f"--chunks is {flags.chunks}; give 1 or more, or -1 for all")
+    if flags.file and flags.file.lower().endswith(".jsonl"):
+        log.warning("%s is scored as plain text; for rows of pictures and answers, give it with --jsonl", flags.file)
+
+
+def _base_model(flags: argparse.Namespace) -> "Model":
+    """The same but for what the --base flags change, without adapters, and with the default KV cache."""
+    from qvl.engine.sources import is_hub_name
+
+    changes: dict[str, Any] = {"lora": [], "cache_type_k": None, "cache_type_v": None, "ignored": []}
+    if flags.base_model:
+        named = is_hub_name(flags.base_model)
+        changes |= {
+            "model": None if named else flags.base_model,
+            "hf_repo": flags.base_model if named else None,
+            "hf_file": None,
+        }
+    changes |= {"mmproj": flags.base_mmproj or flags.mmproj, "precision": flags.base_precision or flags.precision}
+    return load_model(argparse.Namespace(**vars(flags) | changes))
+
+
+def _without_last_newline(pieces: Iterable[str]) -> Iterator[str]:
+    held = ""
+    for piece in filter(None, pieces):
+        yield held
+        held = piece
+    yield held.removesuffix("\n")
+
+
+def main(arguments: Sequence[str]) -> None:
+    flags = build_parser().read(arguments)
+    _check(flags)
+
+    from qvl.engine.scoring import CHUNK_TOKENS, Chunks
+    from qvl.evaluate.base_file import BaseFile, writing_base
+    from qvl.evaluate.passages import questions, text_chunks, text_passages
+    from qvl.evaluate.perplexity import Evaluation
+
+    # What can be wrong with the inputs is found before a model is downloaded.
+    most, saved = max(flags.chunks, 0), BaseFile(user_path(flags.kl_divergence_base)) if flags.kl_divergence else None
+    if flags.jsonl:
+        rows = [*itertools.islice(questions(flags.jsonl), most or None)]
+        if not rows:
+            raise QvlError(f"{flags.jsonl} has no rows; write one JSON object to a line")
+    else:
+        flags.ctx_size = saved.size if saved else CHUNK_TOKENS if flags.ctx_size is None else flags.ctx_size
+        flags.no_mmproj = True
+        if flags.ctx_size < 3 or not 0 <= flags.ppl_stride < flags.ctx_size:
+            raise QvlError("-c is the size of a chunk; give 3 or more, and a smaller --ppl-stride")
+        pieces = (
+            _without_last_newline(text_pieces(flags.file)) if flags.file and not saved else iter([flags.prompt or ""])
+        )
+        pieces = itertools.chain([next(pieces)], pieces)
+
+    model = load_model(flags)
+    evaluation = Evaluation(model, _base_model(flags) if _compares_directly(flags) else saved, flags.diagnose)
+    if flags.jsonl:
+        _run(flags, evaluation, (row.passage(model) for row in rows), len(rows), "row")
+        return
+    tokenizer, size = model._prompts.tokenizer, flags.ctx_size
+    if saved:
+        chunks = Chunks(saved.tokens[: most * size or None], size)
+    else:
+        chunks = text_chunks(pieces, flags.file or "the text", tokenizer, size, flags.ppl_stride, most)
+    log.info("scoring the last %d tokens of %d chunks of %d", chunks.scored, len(chunks), size)
+    with contextlib.ExitStack() as pending:
+        if flags.kl_divergence_base and not saved:
+            evaluation.save = pending.enter_context(
+                writing_base(user_path(flags.kl_divergence_base), chunks, len(tokenizer))
+            )
+        _run(flags, evaluation, text_passages(chunks), len(chunks), "chunk")
+
+
+def _run(
+    flags: argparse.Namespace, evaluation: "Evaluation", passages: Iterable["Passage"], count: int, unit: str
+) -> None:
+    from qvl.cli import perplexity_report as report
+    from qvl.engine.runner import NotFinite
+
+    failure, compares, step = None, evaluation.base is not None, flags.ppl_stride or flags.ctx_size or 1
+    if compares and not flags.json:
+        print(report.COMPARISON_HEADING)
+    try:
+        # A terminal that shows the running figures has its progress in them.
+        for number, passage in enumerate(counting(passages, count, unit, bar=flags.json or not sys.stdout.isatty())):
+            evaluation.add(passage)
+            if not flags.json:
+                position = number * step if flags.ppl_output_type else None
+                print(report.running_line(evaluation.tally, number + 1, position), end="", flush=True)
+    except NotFinite as error:
+        if not evaluation.diagnosis:
+            raise
+        failure = error
+
+    summary: dict[str, Any] = {"failure": str(failure)} if failure else {f"{unit}s": count} | evaluation.tally.summary()
+    if evaluation.diagnosis:
+        summary["diagnosis"] = evaluation.diagnosis.summary()
+    if flags.json:
+        print(json.dumps(summary))
+    else:
+        print()
+        if evaluation.diagnosis:
+            print(*report.diagnosis_lines(summary["diagnosis"], compares), "", sep="\n")
+        if compares and not failure:
+            print(*report.comparison_lines(summary), sep="\n")
+        elif not failure:
+            print(report.closing_line(summary), flush=True)
+            if not _one_destination():  # llama-perplexity has written it to stdout, and later to stderr
+                log.info("%s", report.closing_line(summary))
+    if failure:
+        raise QvlError(str(failure).partition(";")[0] + "; the diagnosis says where they first appear")
+
+
+def _one_destination() -> bool:
+    with contextlib.suppress(OSError, ValueError):
+        return os.path.sameopenfile(sys.stdout.fileno(), sys.stderr.fileno())
+    return False

@@ -1,0 +1,57 @@
+"""From one GGUF to another with other tensor types."""
+
+import functools
+import logging
+from pathlib import Path
+
+import numpy as np
+
+from qvl.convert.mixes import Mix, Type
+from qvl.convert.writer import Plan, Planned, write_plan
+from qvl.errors import QvlError
+from qvl.files.gguf import GgufFile
+from qvl.files.plain import check_disk, exists, replacing
+from qvl.models.adapters import is_adapter
+from qvl.models.decoder import family_of
+from qvl.progress import follow
+from qvl_kernels import FORMATS
+
+log = logging.getLogger("qvl")
+
+_NOT_COPIED = ("general.architecture", "general.alignment", "split.")
+
+
+def _plan(source: GgufFile, requantize: bool) -> Plan:
+    if is_adapter(source):
+        raise source.error("this is a LoRA adapter, which is used as it is; quantize the model")
+    if not source.tensor_names:
+        raise source.error("it holds no tensors; give a model or an mmproj")
+    if not source.is_projector:
+        family_of(source.architecture, str(source.path))  # others may have tensors that must stay as they are
+    tensors = []
+    for name in source.tensor_names:
+        shape, type_name, data = source.tensor(name)
+        if FORMATS[type_name].block_values > 1 and not requantize:
+            raise source.error(
+                f"it is already quantized ({name} is {type_name}), and a second rounding adds to the first; start from "
+                "the F16 or BF16 file, or give --allow-requantize"
+            )
+        tensors.append(Planned(name, shape, functools.partial(np.asarray, data), Type[type_name]))
+    metadata = {key: value for key, value in source.stored_metadata().items() if not key.startswith(_NOT_COPIED)}
+    return Plan(source.architecture, metadata, tensors)
+
+
+def quantize(source: GgufFile, target: Path, mix: Mix, threads: int, requantize: bool = False) -> None:
+    """A split source becomes one file."""
+    if exists(target) and any(target.samefile(path) for path in source.paths):
+        raise QvlError(f"{target} is the input itself, which would be lost; give another name for the output")
+    plan = _plan(source, requantize)
+    try:
+        check_disk(target, plan.bytes_in(mix), "free some space, or choose another folder")
+        with replacing(target) as temporary:
+            plan.report(mix)
+            follow(target.name, write_plan(temporary, plan, mix, threads))
+    except OSError as error:
+        raise QvlError(
+            f"cannot write {target}: {error.strerror or error}; check the folder and its free space"
+        ) from None

@@ -1,0 +1,153 @@
+"""Why a model scores badly: its worst tokens, what its layers hold, and where it parts from a base model."""
+
+import heapq
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from qvl.engine.model import Model
+from qvl.evaluate.passages import Passage
+from qvl_kernels.program import watching
+
+LARGEST_F16 = 65504
+WORST_TOKENS, CONTEXT_TOKENS = 10, 8
+SAMPLED_ROWS = 32  # of each passage, at each point where two models are compared
+_INSIDE_A_LAYER = ("keys and values", "hidden")  # their distances are noisier, and not comparable with the others'
+JUMP, LEAST_DISTANCE = 2.0, 0.03
+
+
+@dataclass
+class _Range:
+    lowest: float = math.inf  # of the finite values
+    highest: float = -math.inf
+    finite: bool = True
+
+    @property
+    def flag(self) -> str | None:
+        return (
+            "non-finite" if not self.finite else "past f16" if max(-self.lowest, self.highest) > LARGEST_F16 else None
+        )
+
+
+class _Probe:
+    """Watches one model."""
+
+    def __init__(self) -> None:
+        self.ranges: dict[str, _Range] = {}  # in the order of computing
+        self.samples: dict[str, np.ndarray] = {}
+
+    def __call__(self, point: str, rows: np.ndarray) -> None:
+        if not len(rows):
+            return
+        seen, finite = self.ranges.setdefault(point, _Range()), np.isfinite(rows)
+        seen.lowest = float(rows.min(where=finite, initial=seen.lowest))
+        seen.highest = float(rows.max(where=finite, initial=seen.highest))
+        seen.finite &= bool(finite.all())
+        if point not in self.samples and not point.endswith(_INSIDE_A_LAYER):
+            self.samples[point] = rows[np.linspace(0, len(rows) - 1, SAMPLED_ROWS).round().astype(int)]
+
+
+class Diagnosis:
+    def __init__(self, model: Model, base: Model | None) -> None:
+        self._model, self._base = model, base
+        self._probes = {each: _Probe() for each in (model, base) if each}
+        self._distances: dict[str, list[float]] = {}  # their sum and their number
+        self._worst: list[tuple[float, int, dict[str, Any]]] = []
+        self._tokens = 0
+
+    def rows(self, passage: Passage, model: Model) -> Iterator[np.ndarray]:
+        """The passage's, watched."""
+        rows = passage.rows(model)
+        while True:
+            with watching(self._probes[model]):
+                row = next(rows, None)
+            if row is None:
+                return
+            yield row
+
+    def add_token(self, passage: Passage, at: int, row: np.ndarray, badness: float) -> None:
+        self._tokens += 1
+        if len(self._worst) == WORST_TOKENS and badness <= self._worst[0][0]:
+            return
+        token, spell = passage.tokens[at], self._model.detokenize
+        entry = {
+            "place": f"{passage.name}, token {len(passage.before) + at + 1}",
+            "before": spell([*passage.before[-CONTEXT_TOKENS:], *passage.tokens[:at]][-CONTEXT_TOKENS:]),
+            "token": spell([token]),
+            "log_probability": float(row[token]),
+            "expected": spell([int(row.argmax())]),
+            "badness": badness,
+        }
+        add = heapq.heappush if len(self._worst) < WORST_TOKENS else heapq.heapreplace
+        add(self._worst, (badness, self._tokens, entry))
+
+    def end_passage(self) -> None:
+        ours, *others = (probe.samples for probe in self._probes.values())
+        for theirs in others:
+            for point in ours.keys() & theirs.keys():
+                if ours[point].shape == theirs[point].shape:
+                    total = self._distances.setdefault(point, [0.0, 0])
+                    total[:] = total[0] + _distance(ours[point], theirs[point]), total[1] + 1
+        for probe in self._probes.values():
+            probe.samples.clear()
+
+    def _parting(self, distances: dict[str, float]) -> str | None:
+        """Rounding builds up gradually, and to a level that the weights' bits explain. A fault is a jump above that."""
+        before, explained = 0.0, max(LEAST_DISTANCE, *(_rounding(model) for model in self._probes))
+        for point, distance in distances.items():
+            if distance > max(explained, JUMP * before):
+                return point
+            before = distance
+        return None
+
+    def summary(self) -> dict[str, Any]:
+        """All of it, for JSON."""
+        ours, *others = (probe.ranges for probe in self._probes.values())
+        distances = {
+            point: self._distances[point][0] / self._distances[point][1] for point in ours if point in self._distances
+        }
+
+        def finite(number: float | None) -> float | None:
+            return number if number is not None and math.isfinite(number) else None
+
+        def first_flagged(ranges: dict[str, _Range]) -> dict[str, str | None]:
+            firsts = {seen.flag: point for point, seen in reversed(ranges.items())}
+            return {"first_past_f16": firsts.get("past f16"), "first_non_finite": firsts.get("non-finite")}
+
+        points = [
+            {
+                "point": point,
+                "lowest": finite(seen.lowest),
+                "highest": finite(seen.highest),
+                "flag": seen.flag,
+                "distance": finite(distances.get(point)),
+            }
+            for point, seen in ours.items()
+        ]
+        result: dict[str, Any] = {
+            "worst_tokens": [entry for *_, entry in sorted(self._worst, reverse=True)],
+            "points": points,
+            **first_flagged(ours),
+        }
+        for theirs in others:
+            result |= {"base": first_flagged(theirs), "compared": bool(distances), "parts_at": self._parting(distances)}
+        return result
+
+
+def _distance(ours: np.ndarray, theirs: np.ndarray) -> float:
+    """The mean over rows, since a few tokens have far longer ones than the rest."""
+    with np.errstate(all="ignore"):
+        apart, length = (np.linalg.norm(each, axis=1) for each in (ours.astype(float) - theirs, theirs.astype(float)))
+        distance = float(np.mean(apart / (length + 1e-30)))
+    return distance if math.isfinite(distance) else math.inf
+
+
+def _rounding(model: Model) -> float:
+    """A generous bound on the distance that one layer's quantization can cause."""
+    runner = model._runner
+    blocks = runner.decoder.blocks + (runner.projector.tower.blocks if runner.projector else [])
+    bits = min(8 * block.attention.q.format.block_bytes / block.attention.q.format.block_values for block in blocks)
+    return float(2.0 ** (3 - bits))

@@ -1,0 +1,165 @@
+"""What a GGUF file is, from its header alone."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, cast
+
+from qvl.engine.pairing import FAMILY_KEY, check_pair, check_roles
+from qvl.engine.runner import working_bytes
+from qvl.errors import QvlError
+from qvl.files.gguf import SPLIT_NAME, GgufFile, type_name
+from qvl.files.header import architecture_of
+from qvl.media.pictures import Picture
+from qvl.media.sizes import Size
+from qvl.models.adapters import is_adapter
+from qvl.models.decoder import Decoder
+from qvl.models.projectors import PROJECTORS, load_projector
+from qvl.models.vision import Budget, Projector
+from qvl_kernels import FORMATS, Compute
+
+PROGRAM_BYTES = 300 << 20  # Python, Numba, the kernels and a large vocabulary
+_SETTINGS = {
+    "layers": "block_count",
+    "width": "embedding_length",
+    "heads": "attention.head_count",
+    "kv_heads": "attention.head_count_kv",
+    "context_length": "context_length",
+    "patch_size": "patch_size",
+}
+_MOST_NEIGHBOURS = 32
+
+
+@dataclass(frozen=True)
+class Use:
+    """What the memory is worked out for."""
+
+    context: int | None
+    picture: Size
+    budget: Budget
+    compute: Compute
+    key_type: str
+    value_type: str
+
+
+def _tensors(file: GgufFile) -> Iterator[dict[str, Any]]:
+    for name, entry in file.entries.items():
+        kind = type_name(entry)
+        size = FORMATS[kind].bytes_of(math.prod(entry.shape)) if kind in FORMATS else None
+        yield {"name": name, "shape": entry.shape, "type": kind, "bytes": size}
+
+
+def _quantization(file: GgufFile) -> str | None:
+    from gguf import LlamaFileType
+
+    stated = str(file.metadata.get("general.file_type"))
+    return next((each.name.partition("_")[2] for each in LlamaFileType if str(each.value) == stated), None)
+
+
+def _outline(file: GgufFile) -> dict[str, Any]:
+    """What can be said of any file, even one that qvl cannot run."""
+    tensors = [*_tensors(file)]
+    types: dict[str, dict[str, int]] = {}
+    for tensor in tensors:
+        totals = types.setdefault(tensor["type"], {"tensors": 0, "bytes": 0})
+        totals["tensors"] += 1
+        totals["bytes"] += tensor["bytes"] or 0
+    prefix = "clip.vision" if file.is_projector else file.architecture
+    settings = {name: file.metadata.get(f"{prefix}.{key}") for name, key in _SETTINGS.items()}
+    texts = {"name": "general.name", "tokenizer": "tokenizer.ggml.model", "chat_template": "tokenizer.chat_template"}
+    tokens = file.metadata.get("tokenizer.ggml.tokens")
+    return {
+        "path": str(file.path),
+        "kind": "adapter" if is_adapter(file) else "projector" if file.is_projector else "model",
+        "architecture": file.architecture,
+        "family": None,
+        "quantization": _quantization(file),
+        "bytes": file.size,
+        "parts": len(file.paths),
+        "parameters": sum(math.prod(tensor["shape"]) for tensor in tensors),
+        **{name: value if type(value) is int else None for name, value in settings.items()},
+        **{name: file.text(key, "") or None for name, key in texts.items()},
+        "vocabulary": len(tokens) if isinstance(tokens, list) else None,
+        "types": types,
+        "tensors": tensors,
+    }
+
+
+def _neighbours(file: GgufFile) -> Iterator[GgufFile]:
+    """The files of the other kind in the same folder."""
+    for path in sorted(file.path.absolute().parent.glob("*.gguf"))[:_MOST_NEIGHBOURS]:
+        split = SPLIT_NAME.fullmatch(path.name)
+        with contextlib.suppress(QvlError, OSError):
+            if path.is_file() and (not split or int(split["number"]) == 1):
+                with path.open("rb") as opened:
+                    if (architecture_of(opened.read(1 << 16)) == "clip") != file.is_projector:
+                        yield GgufFile(file.path.with_name(path.name))
+
+
+def _paired(model: GgufFile, mmproj: GgufFile, compute: Compute) -> Projector:
+    check_roles(model, mmproj)
+    projector = load_projector(mmproj, compute)
+    check_pair(model, model.integer(f"{model.architecture}.embedding_length"), mmproj, projector)
+    return projector
+
+
+def _fitting(file: GgufFile, compute: Compute) -> Iterator[GgufFile]:
+    for other in _neighbours(file):
+        with contextlib.suppress(QvlError):
+            _paired(other, file, compute) if file.is_projector else _paired(file, other, compute)
+            yield other
+
+
+def _memory(model: GgufFile, decoder: Decoder, mmproj: GgufFile | None, use: Use) -> dict[str, Any]:
+    context, projector, view_tokens = use.context or min(decoder.context_length, 8192), None, 0
+    facts: dict[str, Any] = {"context": context, "mmproj": None, "picture": None}
+    if mmproj:
+        projector = _paired(model, mmproj, use.compute)
+        reading = projector.read(Picture("", use.picture, b"", cast(Any, None)), use.budget)
+        view_tokens = max(view.rows * view.columns for view in reading.views)
+        facts |= {
+            "mmproj": str(mmproj.path),
+            "picture": {"size": use.picture, "read_at": reading.size, "tokens": reading.tokens},
+        }
+    parts = {
+        "weights": model.size + (mmproj.size if mmproj else 0),
+        "kv_cache": decoder.new_cache().bytes_to_hold(context),
+        "working": working_bytes(decoder, projector, context, view_tokens),
+        "program": PROGRAM_BYTES,
+    }
+    return facts | parts | {"total": sum(parts.values())}
+
+
+def inspect(file: GgufFile, mmproj: GgufFile | None, use: Use) -> dict[str, Any]:
+    """Without `mmproj`, a model's memory counts the first projector in its folder that fits."""
+    if mmproj:
+        _paired(file, mmproj, use.compute)
+    facts = _outline(file) | {"fault": None, "fits": None, "memory": None}
+    try:
+        if file.is_projector:
+            projector = load_projector(file, use.compute)
+            facts["family"] = projector.family
+            facts["fits"] = {"architecture": projector.decoder_architecture, "width": projector.output_width}
+        elif not is_adapter(file):
+            decoder, tokens = (
+                Decoder(file, use.compute, use.key_type, use.value_type),
+                file.texts("tokenizer.ggml.tokens"),
+            )
+            kinds = [
+                kind
+                for kind, each in PROJECTORS.items()
+                if each.decoder_architecture == file.architecture and each.placeholder in tokens
+            ]
+            facts["family"] = file.text(FAMILY_KEY, "") or (
+                " or ".join(PROJECTORS[kinds[0]].families) if kinds else None
+            )
+            facts["fits"] = {"projector_types": kinds, "width": decoder.width} if kinds else None
+        fitting = [*_fitting(file, use.compute)] if facts["fits"] else []
+        if facts["fits"]:
+            facts["fits"]["files"] = [str(each.path) for each in fitting]
+        if facts["kind"] == "model":
+            facts["memory"] = _memory(file, decoder, mmproj or next(iter(fitting), None), use)
+    except QvlError as error:
+        facts["fault"] = str(error)
+    return facts

@@ -1,0 +1,91 @@
+"""What `qvl perplexity` scores: chunks of a text, or answers about pictures."""
+
+import functools
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from qvl.engine.model import Model
+from qvl.engine.scoring import Chunks, opening
+from qvl.errors import QvlError
+from qvl.files.plain import exists, json_rows, user_path
+from qvl.media.pictures import open_picture
+from qvl.text.tokenizer import Tokenizer
+
+_PICTURE_KEYS = ("image", "images", "picture", "pictures")
+
+
+class Passage(NamedTuple):
+    name: str
+    before: Sequence[int]  # the last of the text that leads up to it
+    tokens: Sequence[int]  # the ones that are scored
+    rows: Callable[[Model], Iterator[np.ndarray]]  # a model's logits for each of them
+
+
+def text_chunks(pieces: Iterable[str], name: str, tokenizer: Tokenizer, size: int, stride: int, most: int) -> Chunks:
+    """The tokens wait in a temporary file, so that the text may have any size. `most` chunks, unless that is 0."""
+    enough, count = size + (most - 1) * (stride or size) if most else np.inf, 0
+    with tempfile.TemporaryFile() as spool:
+        count += spool.write(np.array(opening(tokenizer), np.int32).tobytes()) // 4
+        for tokens in tokenizer.encode_pieces(pieces):
+            count += spool.write(np.array(tokens, np.int32).tobytes()) // 4
+            if count >= enough:
+                break
+        if count < size:
+            raise QvlError(f"{name} has {count} tokens, too few for a chunk of {size}; give more text, or lower -c")
+        spool.flush()
+        return Chunks(np.memmap(spool, np.int32, "r", shape=int(min(count, enough))), size, stride)
+
+
+def text_passages(chunks: Chunks) -> Iterator[Passage]:
+    def rows(chunk: np.ndarray, model: Model) -> Iterator[np.ndarray]:
+        return chunks.rows(model._runner, model._prompts.tokenizer, chunk)
+
+    for number, chunk in enumerate(chunks, 1):
+        before, scored = (each.tolist() for each in np.split(chunk, [-chunks.scored]))
+        yield Passage(f"chunk {number}", before, scored, functools.partial(rows, chunk))
+
+
+class Question(NamedTuple):
+    place: str
+    pictures: list[str | Path]
+    prompt: str
+    answer: str
+
+    @staticmethod
+    def of_row(place: str, row: dict[str, Any], folder: Path) -> "Question":
+        keys = [key for key in _PICTURE_KEYS if key in row]
+        if len(keys) != 1:
+            raise QvlError(f'{place} needs one key "image": a path, a list of paths, or null for no picture')
+        named = row[keys[0]]
+        names = [] if named is None else named if isinstance(named, list) else [named]
+        if not all(isinstance(name, str) for name in names):
+            raise QvlError(f'{place} has a picture that is no path; give "image" as a string')
+        pictures = [name if name.startswith("data:") else folder / user_path(name) for name in names]
+        for picture in pictures:
+            if isinstance(picture, Path) and not exists(picture):
+                raise QvlError(f"{place} names {picture}, which does not exist; paths count from that file's folder")
+        if not isinstance(row.get("prompt"), str) or not isinstance(row.get("answer"), str) or not row["answer"]:
+            raise QvlError(f'{place} needs a "prompt" and an "answer", both strings, and the answer not empty')
+        return Question(place, pictures, row["prompt"], row["answer"])
+
+    def passage(self, model: Model) -> Passage:
+        """Every model must have this one's vocabulary."""
+        try:
+            pictures = [open_picture(each) for each in self.pictures]
+            _, [tokens] = model._prompts.build_with(self.prompt, pictures, False, False, [self.answer])
+        except QvlError as error:
+            raise QvlError(f"{self.place}: {error}") from None
+
+        def rows(model: Model) -> Iterator[np.ndarray]:
+            prompt, _ = model._prompts.build_with(self.prompt, pictures, False, False, [tokens])
+            return model._runner.continuation_rows(prompt, tokens)
+
+        return Passage(self.place, [], tokens, rows)
+
+
+def questions(path: str) -> Iterator[Question]:
+    return (Question.of_row(place, row, user_path(path).parent) for place, row in json_rows(path))

@@ -1,0 +1,83 @@
+"""From a decoded image to the upright RGB picture that a viewer would show."""
+
+import io
+from collections.abc import Callable, Iterator
+
+import numpy as np
+from PIL import ExifTags, Image
+
+_STRIP_PIXELS = 1 << 20  # converted at a time, so that a large picture has no large intermediates
+_TURNS = {  # by EXIF orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_UNMULTIPLIED = {"RGBa": "RGBA", "La": "LA"}
+
+
+def strips(image: Image.Image) -> Iterator[tuple[int, Image.Image]]:
+    """Each with its top row."""
+    rows = max(1, _STRIP_PIXELS // image.width)
+    for top in range(0, image.height, rows):
+        yield top, image.crop((0, top, image.width, min(top + rows, image.height)))
+
+
+def as_viewed(image: Image.Image, owned: bool) -> Image.Image:
+    """An `owned` image is used up. Any other is left alone, and the result shares nothing with it."""
+    image.load()  # some formats apply their orientation here, and clear the tag
+    # `ImageOps.exif_transpose` would also rewrite the other tags, and fails on a mistyped one.
+    turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    if image.mode == "RGB" and not image.has_transparency_data:
+        result = image if owned or turn is not None else image.copy()
+    else:
+        result, to_rgb = Image.new("RGB", image.size), _converter(image)
+        for top, strip in strips(image):
+            result.paste(to_rgb(strip), (0, top))
+        if owned:
+            image.close()
+    return result if turn is None else result.transpose(turn)
+
+
+def _converter(image: Image.Image) -> Callable[[Image.Image], Image.Image]:
+    if image.mode.startswith("I") or image.mode == "F":  # Pillow would clip these at 255
+        return _deep_grey(image)
+    if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):  # inks mean little without their profile
+        from PIL import ImageCms
+
+        try:
+            return ImageCms.buildTransform(io.BytesIO(profile), ImageCms.createProfile("sRGB"), "CMYK", "RGB").apply
+        except ImageCms.PyCMSError:  # viewers, too, go on without a broken one
+            pass
+    return _on_white
+
+
+def _on_white(strip: Image.Image) -> Image.Image:
+    strip = strip.convert(_UNMULTIPLIED[strip.mode]) if strip.mode in _UNMULTIPLIED else strip
+    if strip.has_transparency_data:
+        strip = Image.alpha_composite(Image.new("RGBA", strip.size, "white"), strip.convert("RGBA"))
+    return strip.convert("RGB")
+
+
+def _deep_grey(image: Image.Image) -> Callable[[Image.Image], Image.Image]:
+    tags = getattr(image, "tag_v2", {})
+    if image.mode.startswith("I;16"):
+        white = 4095.0 if tags.get(ExifTags.Base.BitsPerSample) == (12,) else 65535.0
+    elif image.format == "PPM" and image.mode == "I":
+        white = 65535.0
+    else:  # these state no range
+        highest = max(float(np.nan_to_num(np.asarray(strip), posinf=0).max()) for _, strip in strips(image))
+        white = next((top for top in (1, 255, 65535) if highest <= top), highest)
+    zero_is_white = tags.get(ExifTags.Base.PhotometricInterpretation) == 0
+
+    def to_rgb(strip: Image.Image) -> Image.Image:
+        values = np.nan_to_num(np.asarray(strip, np.float32))
+        grey = np.rint(values.clip(0, white) * (255 / white)).astype(np.uint8)
+        grey = 255 - grey if zero_is_white else grey
+        grey[values == image.info.get("transparency", np.nan)] = 255
+        return Image.fromarray(grey).convert("RGB")
+
+    return to_rgb

@@ -1,0 +1,56 @@
+"""LoRA adapters in llama.cpp's GGUF form. They stay beside the weights, which remain mapped and quantized.
+
+For a tensor NAME an adapter has NAME.lora_a, [rank, inputs], and NAME.lora_b, [outputs, rank]. The update is their
+product times alpha / rank. For the token embeddings, lora_a is stored the other way round: a row for each token.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from qvl.files.gguf import GgufFile
+from qvl.models.weights import Weights
+from qvl_kernels import Matrix
+
+EMBEDDINGS = "token_embd"
+
+
+def is_adapter(file: GgufFile) -> bool:
+    return file.text("general.type", "") == "adapter"
+
+
+class Adapters:
+    def __init__(self, model: GgufFile, scaled: Sequence[tuple[GgufFile, float]]) -> None:
+        for file, _ in scaled:
+            if not is_adapter(file) or file.text("adapter.type", "") != "lora" or not file.tensor_names:
+                raise file.error("this is not a LoRA adapter; give --lora an adapter's GGUF file")
+            if file.architecture != model.architecture:
+                raise file.error(
+                    f"it adapts a {file.architecture}, and {model.path} is a {model.architecture}; use the model that "
+                    "it was trained on"
+                )
+            if any(key.startswith("adapter.alora.") for key in file.metadata):
+                raise file.error("it is an activated LoRA, which qvl cannot apply; use a plain one")
+        advice = f"it does not fit {model.path}, so use the model that it was trained on"
+        self._scaled = [(Weights(file, advice), scale) for file, scale in scaled]
+
+    def factors(self, name: str, inputs: int, outputs: int) -> tuple[np.ndarray, np.ndarray] | None:
+        """[ranks, inputs] and [outputs, ranks]: those of all adapters side by side, scaled."""
+        downs, ups = [], []
+        for weights, scale in self._scaled:
+            down, up = f"{name}.weight.lora_a", f"{name}.weight.lora_b"
+            if up in weights:
+                rank, file = weights.shape(up)[1], weights.file
+                alpha = file.number("adapter.lora.alpha", zero_allowed=True, default=0.0) or rank
+                flipped = name == EMBEDDINGS
+                downs.append(weights.floats(down, inputs, rank).T if flipped else weights.floats(down, rank, inputs))
+                ups.append(weights.floats(up, outputs, rank) * np.float32(scale * alpha / rank))
+        return (np.concatenate(downs), np.concatenate(ups, axis=1)) if ups else None
+
+    def applied(self, name: str, matrix: Matrix) -> Matrix:
+        factors = None if name == EMBEDDINGS else self.factors(name, matrix.width, matrix.height)
+        return matrix.plus_low_rank(*factors) if factors else matrix
+
+    def refuse_unused(self) -> None:
+        for weights, _ in self._scaled:
+            weights.refuse_unused()

@@ -1,0 +1,90 @@
+import shutil
+from types import SimpleNamespace
+
+import gguf
+import numpy as np
+import pytest
+
+import qvl
+from qvl.cli.quantize import TYPES
+from qvl.convert.k_quants import K_QUANTS, quantize_k
+from qvl.convert.mixes import MIXES
+from tests.support.checkpoints import converted
+from tests.support.files import rewritten
+from tests.support.numbers import dequantize, relative_error
+
+
+def types_in(path):
+    return {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(path).tensors}
+
+
+@pytest.mark.parametrize(("name", "bound"), [("Q4_K", 0.072), ("Q5_K", 0.0365), ("Q6_K", 0.018)])
+def test_k_quants_as_the_gguf_package_reads_them(name, bound):
+    """Plain rounding between each run's extremes errs by 7.8%, 3.8% and 1.9% on these."""
+    values = np.random.default_rng(0).standard_normal((301, 768), np.float32)
+    assert relative_error(dequantize(name, quantize_k(values, name, 2)), values) < bound
+
+
+@pytest.mark.parametrize("name", K_QUANTS)
+def test_awkward_blocks(name):
+    noise = np.random.default_rng(0).standard_normal(256, np.float32)
+    rows = np.float32([np.ones(256), -np.ones(256), np.eye(256)[7], np.abs(noise), 1e-2 * noise, 1e4 * noise])
+    for got, want in zip(dequantize(name, quantize_k(rows, name, 1)), rows, strict=True):
+        assert relative_error(got, want) < 0.08
+    assert not dequantize(name, quantize_k(np.float32([0 * noise, 1e-30 * noise]), name, 1)).any()
+
+
+@pytest.mark.parametrize("name", MIXES)
+def test_every_type_keeps_the_weights_and_the_keys(qwen2, command, tmp_path, name):
+    assert name in TYPES
+    assert command("quantize", qwen2.model, tmp_path / "q.gguf", name.lower())[:2] == (0, f"{tmp_path / 'q.gguf'}\n")
+    before, after = gguf.GGUFReader(qwen2.model), gguf.GGUFReader(tmp_path / "q.gguf")
+    # Codes of n bits span a run's 4.2 to 4.8 standard deviations, and rounding errs by a step / sqrt(12).
+    bound = 1.45 * 2 ** -int(name[1]) if name.startswith("Q") else 2e-3
+    for old, new in zip(before.tensors, after.tensors, strict=True):
+        assert relative_error(gguf.dequantize(new.data, new.tensor_type), old.data) < bound
+    keys = [{key: (field.types, field.contents()) for key, field in each.fields.items()} for each in (before, after)]
+    assert keys[1].pop("general.file_type")[1] == gguf.LlamaFileType["ALL_F32" if name == "F32" else f"MOSTLY_{name}"]
+    del keys[0]["general.file_type"]
+    assert keys[0] == keys[1]
+
+
+def test_rows_that_do_not_divide_fall_back_and_are_reported(qwen25, command, tmp_path, png):
+    status, _, err = command("quantize", qwen25.mmproj, tmp_path / "p.gguf", "Q4_K_M")
+    types = types_in(tmp_path / "p.gguf")
+    names = ("v.blk.0.attn_q", "v.blk.2.attn_v", "v.blk.0.ffn_down", "mm.2", "v.patch_embd")
+    assert [types[f"{name}.weight"] for name in names] == ["Q5_0", "Q8_0", "F16", "Q6_K", "F32"]
+    assert status == 0 and "rows of 428" in err and "fall back to F16: ffn_down" in err
+    got, want = (qvl.load(qwen25.model, each).logits("Hi", [png]) for each in (tmp_path / "p.gguf", qwen25.mmproj))
+    assert relative_error(got, want) < 0.2
+
+
+def test_converting_equals_quantizing_whatever_the_threads_and_splits(qwen2, command, tmp_path):
+    files = converted(qwen2.folder, "q5_k_m")
+    assert (files.model.name, files.mmproj.name) == ("tiny-Q5_K_M.gguf", "mmproj-tiny-Q8_0.gguf")
+    rewritten(qwen2.model, tmp_path / "m.gguf", split_max_tensors=15)
+    assert command("quantize", min(tmp_path.glob("m-*")), tmp_path / "q.gguf", "Q5_K", 1).status == 0
+    assert (tmp_path / "q.gguf").read_bytes() == files.model.read_bytes()
+
+
+def test_nothing_is_lost(qwen2, command, tmp_path, monkeypatch):
+    def refused(*arguments):
+        before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+        status, out, err = command("quantize", *arguments)
+        assert (status, out) == (1, "")
+        assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+        return err
+
+    source, target = shutil.copy(qwen2.model, tmp_path / "in.gguf"), tmp_path / "out.gguf"
+    assert command("quantize", source, target, "Q8_0").status == 0
+    assert "input itself" in refused(source, source, "Q4_0")
+    assert "Q4_K_M" in refused(source, target, "IQ2_XS")
+    assert "--allow-requantize" in refused(target, source, "Q4_0")
+    assert "folder" in refused(source, tmp_path, "Q4_0")
+    assert "No such file" in refused(source, tmp_path / "absent" / "out.gguf", "Q4_0")
+    rewritten(qwen2.model, source, edit=lambda tensors: tensors["blk.2.ffn_up.weight"].put(9, np.nan))
+    assert "blk.2.ffn_up.weight holds NaN" in refused(source, target, "Q4_K_M")
+    assert command("quantize", "--allow-requantize", target, source, "Q4_0").status == 0
+    assert types_in(source)["blk.0.attn_q.weight"] == "Q4_0"
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1 << 20))
+    assert "1.0 MiB free" in refused(qwen2.model, target, "Q4_0")
