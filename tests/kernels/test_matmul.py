@@ -12,6 +12,12 @@ from tests.support.numbers import dequantize, relative_error
 from tools.random_weights import FACTORS, random_blocks
 
 QUANTIZED = [name for name, each in FORMATS.items() if each.block_values > 1]
+# The other types add no primitive and no range of codes to these, and take long to compile.
+TYPICAL = ("F32", "F16", "BF16", "Q8_0", "Q5_0", "IQ4_NL", "Q4_K", "Q5_K", "Q6_K", "IQ2_XXS")
+
+
+def in_tiers(names):
+    return [pytest.param(name, marks=() if name in TYPICAL else pytest.mark.peers) for name in names]
 
 
 def product(x, matrix, exact=False, threads=2, **options):
@@ -26,7 +32,7 @@ def widths(type_name):
     return {1: (37, 3420, 5121), 32: (96, 576, 4384), 256: (256, 1280, 11008)}[FORMATS[type_name].block_values]
 
 
-@pytest.mark.parametrize("type_name", FORMATS)
+@pytest.mark.parametrize("type_name", in_tiers(FORMATS))
 def test_dequantization_equals_the_gguf_package(type_name):
     rng = np.random.default_rng(0)
     for width in widths(type_name):
@@ -46,7 +52,7 @@ def test_every_f16_is_read_exactly():
 
 
 @pytest.mark.parametrize("exact", [True, False], ids=["exact", "fast"])
-@pytest.mark.parametrize("type_name", FORMATS)
+@pytest.mark.parametrize("type_name", in_tiers(FORMATS))
 def test_product_matches_numpy(type_name, exact):
     # Rounding a normal variable to int8 errs by 0.6%, and to bf16 by 0.17%. Both sides may round.
     tolerance = 3e-6 if exact else 1.2e-2 if type_name in QUANTIZED else 3e-3
@@ -67,7 +73,7 @@ def test_more_tokens_than_one_piece_holds():
 
 
 @pytest.mark.parametrize("tokens", [1, 8, 40])
-@pytest.mark.parametrize("type_name", QUANTIZED)
+@pytest.mark.parametrize("type_name", in_tiers(QUANTIZED))
 def test_extreme_codes_do_not_saturate(type_name, tokens):
     """Every byte of the block at once at an extreme, against inputs that all round to ±127."""
     rng = np.random.default_rng(3)
@@ -86,7 +92,7 @@ def test_extreme_codes_do_not_saturate(type_name, tokens):
 
 
 @pytest.mark.parametrize("tokens", [1, 40])
-@pytest.mark.parametrize("type_name", FORMATS)
+@pytest.mark.parametrize("type_name", in_tiers(FORMATS))
 def test_huge_tiny_zero_and_nan_inputs(type_name, tokens):
     rng = np.random.default_rng(4)
     blocks = random_blocks(type_name, 32, 512, rng)
@@ -160,7 +166,7 @@ def before_a_guard_page(array):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
-@pytest.mark.parametrize("type_name", FORMATS)
+@pytest.mark.parametrize("type_name", in_tiers(FORMATS))
 def test_nothing_is_read_past_the_end(type_name):
     rng, width = np.random.default_rng(7), widths(type_name)[1]
     blocks = before_a_guard_page(random_blocks(type_name, 19, width, rng))

@@ -9,18 +9,14 @@ import sys
 import pytest
 
 from qvl_kernels.isa import FEATURES, INSTRUCTION_SETS, ISA
+from tests.kernels.test_matmul import TYPICAL
 from tests.support.files import ROOT
 
 X86 = [isa for isa in INSTRUCTION_SETS if "avx2" in isa.needs]
-# These types add no primitive and no range of codes to the others', and each takes long to compile.
-COMMON = " and ".join(
-    f"not {name}"
-    for name in ("Q4_0", "Q4_1", "Q5_1", "Q2_K", "Q3_K", "IQ4_XS", "MXFP4", "TQ", "IQ1", "IQ3", "IQ2_S", "IQ2_XS")
-)
 KERNEL_TESTS = [
     *(f"tests/kernels/test_{name}.py" for name in ("matmul", "attention", "rowwise")),
     *("tests/test_answers.py::test_logits", "tests/test_quantize.py::test_k_quants_as_the_gguf_package_reads_them"),
-    *("-q", "-x", "-k", COMMON),
+    *("-q", "-x"),
 ]
 
 
@@ -49,19 +45,42 @@ def test_kernels_and_answers(isa, qwen2):
 
 @pytest.mark.skipif(ISA.lanes == 16, reason="this CPU runs the real instructions")
 def test_the_logic_of_the_widest_kernels():
-    python("-m", "tests.support.wide", *KERNEL_TESTS, "-k", f"({COMMON}) and not exact", environment=os.environ)
+    python("-m", "tests.support.wide", *KERNEL_TESTS, "-k", "not exact", environment=os.environ)
+
+
+def cross_compiled(isa, *types):
+    """Each kernel's instructions, counted."""
+    output = python("-m", "tests.support.cross_compile", *types, environment=restricted_to(isa))
+    counts = {line.split()[0]: json.loads(line.partition(" ")[2]) for line in output.splitlines() if line.endswith("}")}
+    assert len(counts) > 20
+    return counts
+
+
+@pytest.mark.parametrize(
+    ("name", "for_bytes", "for_floats"),
+    [
+        ("avx512-bf16", "vpdpbusd", "vdpbf16ps"),
+        ("avx512-vnni", "vpdpbusd", "vpdpwssd"),
+        ("avx512", "vpmaddubsw", "vpmaddwd"),
+        ("avx-vnni", "vpdpbusd", "vpdpwssd"),
+    ],
+)
+def test_x86_levels_that_cannot_run_here_compile_to_the_right_instructions(name, for_bytes, for_floats):
+    [isa] = [each for each in X86 if each.name == name]
+    if FEATURES.issuperset(isa.needs.split()):
+        pytest.skip("this CPU runs them")
+    counts = cross_compiled(isa, "F16", "Q5_0", "IQ4_NL")
+    assert counts["direct-Q5_0"][for_bytes] and counts["direct-IQ4_NL"]["vpshufb"]
+    assert any(instructions.get(for_floats) for name, instructions in counts.items() if name.startswith("tiled-F16"))
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="on Arm the other tests run these kernels themselves")
 def test_arm_kernels_cross_compile_to_the_right_instructions():
-    environment = os.environ | {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": "+dotprod"}
-    output = python("-m", "tests.support.cross_compile", environment=environment)
-    counts = {line.split()[0]: json.loads(line.partition(" ")[2]) for line in output.splitlines() if line.endswith("}")}
-    assert len(counts) > 20
+    counts = cross_compiled(INSTRUCTION_SETS[-2], *TYPICAL)
     for name, instructions in counts.items():
         assert not set(instructions["calls"]) - {"memset", "memcpy", "memmove"}, name  # a JIT may lack other routines
-        if name.startswith(("direct-Q", "tiled-Q")) and not name.endswith("f32"):
+        if name.startswith(("direct-Q", "direct-IQ", "tiled-Q", "tiled-IQ")) and not name.endswith("f32"):
             assert instructions["sdot"] >= 100, name
         elif name.startswith(("direct", "tiled", "attention")):
             assert instructions["fmla"] >= 16, name
-    assert counts["direct_floats-F16"]["fcvtl"]
+    assert counts["direct_floats-F16"]["fcvtl"] and counts["direct-IQ4_NL"]["tbl"]

@@ -67,5 +67,5 @@ if __name__ == "__main__":
     target = binding.Target.from_triple(f"{triple}-unknown-linux-gnu").create_target_machine(cpu, features, opt=3)
     for each in every_variant(sys.argv[1:] or FORMATS):
         text = assembly(each, target)
-        counts = Counter(re.findall(r"^\t([a-z]\w*)", text, re.MULTILINE))
+        counts = Counter(re.findall(r"^\t(?:{vex}\t)?([a-z]\w*)", text, re.MULTILINE))
         print(each.name, json.dumps({**counts, "calls": re.findall(r"\t(?:bl|callq)\t(\S+)", text)}))
