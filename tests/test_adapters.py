@@ -62,6 +62,7 @@ def test_merging(family, command, tmp_path, settings, scale):
 def test_the_flags():
     flags = build_parser().read(["--lora", "a,b", "--lora-scaled", "C:\\c:0.5,d:2", "--lora-scaled", "e", "-1.5"])
     assert flags.lora == [("a", 1), ("b", 1), ("C:\\c", 0.5), ("d", 2), ("e", -1.5)]
+    assert build_parser().read(["--lora-scaled", "a:0.5", "b:1"]).lora == [("a", 0.5), ("b", 1)]
 
 
 def test_adapters_that_do_not_fit(qwen2, command, tmp_path):
@@ -84,3 +85,6 @@ def test_adapters_that_do_not_fit(qwen2, command, tmp_path):
     assert "base model" in refused("convert", folder)
     folder, _ = write_peft(tmp_path / "pissa", Reference(qwen2.folder), IN_LAYERS, init_lora_weights="pissa_niter_4")
     assert "pissa" in refused("convert", qwen2.folder, "--lora", folder, "--outdir", tmp_path)
+    for number, odd in enumerate([{"lora_alpha": None}, {"alpha_pattern": {"*q_proj": 4}}, {"alpha_pattern": [1]}]):
+        folder, _ = write_peft(tmp_path / str(number), Reference(qwen2.folder), IN_LAYERS, **odd)
+        assert "alpha" in refused("convert", qwen2.folder, "--lora", folder, "--outdir", tmp_path)

@@ -31,3 +31,6 @@ def test_a_file_that_cannot_run_is_still_described(qwen2, command, tmp_path):
     status, out, _ = command("inspect", rewritten(qwen2.model, tmp_path / "m.gguf", keys), "--tensors", "--template")
     assert status == 0 and "\x1b" not in out
     assert all(fact in out for fact in ("cannot run", "mamba", "blk.2.ffn_up.weight", "768 x 512", "<|im_start|>"))
+    assert (
+        "cannot run" in command("inspect", rewritten(qwen2.model, tmp_path / "n.gguf", {"tokenizer.ggml.pre": "?"})).out
+    )

@@ -135,6 +135,8 @@ def test_base_files_that_cannot_be_used(qwen2, command, measure, text, tmp_path,
     path.write_bytes(whole)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
     assert "--base-model" in refused(*text)
+    both = ("--kl-divergence-base", path, "--base-model", qwen2.model)
+    assert "one model" in command("perplexity", "-m", qwen2.model, *text, *both).err
     assert path.read_bytes() == whole
 
 
@@ -184,6 +186,9 @@ def test_score_reads_the_prompt_once(qwen2, model, monkeypatch):
     np.testing.assert_allclose(model.score("What?", answers, images=pictures), want, 2e-5)
     assert model.generate("What?", pictures, max_tokens=1).usage.cached_tokens == len(model.logits("What?", pictures))
     assert len(encoded) == 2  # the second is for `logits`
+    ended = [*model.tokenize("b"), IDS["<|im_end|>"]]
+    assert model.score("a", ["b<|im_end|>"], parse_special=True) == model.score("a", [ended])
+    assert model.score("a", ["b<|im_end|>"]) == model.score("a", [model.tokenize("b<|im_end|>")])
     for continuations in ("a", [""], [[288]]):
         with pytest.raises(qvl.QvlError):
             model.score("What?", continuations)
@@ -234,6 +239,25 @@ def test_diagnosis_of_a_tower(qwen2, measure, tmp_path, png):
     assert measure("-m", qwen2.model, *flags)["diagnosis"]["parts_at"] == "v.blk.2 attention"
 
 
+def test_a_coarse_tower_hides_no_fault_in_the_decoder(qwen2, command, measure, tmp_path, png):
+    faulty = planted(qwen2.model, tmp_path, "blk.1.ffn_down.weight", lambda rows: 1.5 * rows)
+    assert command("quantize", qwen2.mmproj, tmp_path / "p.gguf", "Q4_0").status == 0
+    (tmp_path / "rows").write_text(json.dumps({"image": png.name, "prompt": "What?", "answer": "This."}))
+    flags = ("--mmproj", tmp_path / "p.gguf", "--base-model", qwen2.model, "--jsonl", tmp_path / "rows", "--diagnose")
+    assert measure("-m", faulty, *flags)["diagnosis"]["parts_at"] == "blk.1 feed-forward"
+
+
+def test_rows_are_checked_before_any_is_scored(qwen2, command, tmp_path, png):
+    png.with_name("cut.png").write_bytes(png.read_bytes()[:999])
+    rows = [json.dumps({"image": name, "prompt": "", "answer": "a"}) for name in (png.name, "cut.png")]
+    (tmp_path / "rows").write_text("\n".join(rows))
+    status, out, err = command("perplexity", *qwen2.flags, "--jsonl", tmp_path / "rows")
+    assert (status, out) == (1, "") and "line 2" in err
+    other = rewritten(qwen2.model, tmp_path / "m.gguf", {"tokenizer.chat_template": "{{ messages[0].content }}"})
+    flags = ("--jsonl", tmp_path / "rows", "--chunks", 1, "--base-model", other)
+    assert "chat templates differ" in command("perplexity", *qwen2.flags, *flags).err
+
+
 def test_diagnosis_of_ranges_and_worst_tokens(qwen2, model, command, measure, text, tmp_path):
     diagnosis = measure("-m", qwen2.model, *text, *EXACT, "--diagnose")["diagnosis"]
     np.testing.assert_allclose(
@@ -249,3 +273,5 @@ def test_diagnosis_of_ranges_and_worst_tokens(qwen2, model, command, measure, te
     assert status == 1
     assert "first passes f16's range at blk.1 keys and values" in out
     assert "first holds NaN or infinity at blk.1 attention" in out
+    out = command("perplexity", "-m", qwen2.model, "--base-model", faulty, *text, "--diagnose").out
+    assert "The model was not run" in out and "stays finite" not in out

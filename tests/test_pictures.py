@@ -78,6 +78,26 @@ def test_orientations(orientation, kind):
         assert_shows(Image.open(io.BytesIO(data)), CLEAN, within)
 
 
+@pytest.mark.parametrize("orientation", STORED)
+def test_a_tiff_that_pillow_opened_by_name(orientation, tmp_path):
+    (tmp_path / "scan").write_bytes(oriented(orientation, "TIFF", GREY))
+    with Image.open(tmp_path / "scan") as image:
+        assert_shows(image, GREY)
+        assert image.filename == str(tmp_path / "scan")
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP"])
+@pytest.mark.parametrize("tags", [b"garbagegarbage", b"II*\0\x08", b"II*\0\x08\0\0\0\x09\0\x12"])
+def test_broken_tags_cost_no_picture(kind, tags):
+    assert_shows(saved(CLEAN, kind, dpi=(72, 72), exif=b"Exif\0\0" + tags), CLEAN, 5)
+
+
+def test_postscript_is_not_run():
+    with pytest.raises(qvl.QvlError, match="PostScript"):
+        open_picture(saved(CLEAN, "EPS"))
+
+
 @pytest.mark.parametrize("kind", ["PNG", "WEBP", "TIFF", "AVIF", "HEIF"])
 def test_transparency_lies_on_white(kind):
     alpha = CLEAN[::-1, :, :1]

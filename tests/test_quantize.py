@@ -1,4 +1,6 @@
+import os
 import shutil
+import signal
 from types import SimpleNamespace
 
 import gguf
@@ -6,6 +8,7 @@ import numpy as np
 import pytest
 
 import qvl
+import qvl.convert.writer
 from qvl.cli.quantize import TYPES
 from qvl.convert.k_quants import K_QUANTS, quantize_k
 from qvl.convert.mixes import MIXES
@@ -78,6 +81,9 @@ def test_nothing_is_lost(qwen2, command, tmp_path, monkeypatch):
     source, target = shutil.copy(qwen2.model, tmp_path / "in.gguf"), tmp_path / "out.gguf"
     assert command("quantize", source, target, "Q8_0").status == 0
     assert "input itself" in refused(source, source, "Q4_0")
+    assert "another kind of file" in refused(source, shutil.copy(qwen2.mmproj, tmp_path), "Q4_0")
+    assert "IN OUT Q4_K" in refused(source, "Q4_K", 8)
+    assert "blk.3" in refused(rewritten(source, tmp_path / "short.gguf", {"qwen2vl.block_count": 5}), target, "Q4_0")
     assert "Q4_K_M" in refused(source, target, "IQ2_XS")
     assert "--allow-requantize" in refused(target, source, "Q4_0")
     assert "folder" in refused(source, tmp_path, "Q4_0")
@@ -88,3 +94,11 @@ def test_nothing_is_lost(qwen2, command, tmp_path, monkeypatch):
     assert types_in(source)["blk.0.attn_q.weight"] == "Q4_0"
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1 << 20))
     assert "1.0 MiB free" in refused(qwen2.model, target, "Q4_0")
+
+
+@pytest.mark.skipif(os.name == "nt", reason="there a killed process runs no more code")
+def test_a_killed_run_leaves_no_part_behind(qwen2, command, tmp_path, monkeypatch):
+    monkeypatch.setattr(qvl.convert.writer, "_add_key", lambda *_: signal.raise_signal(signal.SIGTERM))
+    monkeypatch.setattr(gguf.GGUFWriter, "add_architecture", lambda writer: writer.path.touch())
+    assert command("quantize", qwen2.model, tmp_path / "q.gguf", "Q8_0").status == 143
+    assert not [*tmp_path.iterdir()] and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL

@@ -11,6 +11,7 @@ import os
 import platform
 import sys
 import threading
+from queue import SimpleQueue
 from typing import Any
 
 import numpy as np
@@ -27,13 +28,13 @@ from qvl_kernels.vector import I32, I64, call, constant, emitting_into
 FUNCTION, ARGUMENTS, FIRST_PIECE, END_PIECE = range(4)
 # The shared state. Words that different threads write lie 128 bytes apart.
 LINE = 16
-THREADS, SCRATCH, YIELD, RUNNING = range(4)
+THREADS, SCRATCH, YIELD, RUNNING, CLOSED = range(5)
 JOB_FUNCTION, JOB_ARGUMENTS, JOBS_DEALT = range(LINE, LINE + 3)
 UNFINISHED = 2 * LINE
 RANGES = 3 * LINE  # one for each thread: its next piece in the low half, its end in the high half
 
 SPINS = 2_000  # about 40 us of waiting, after which each look yields the CPU
-LINGER = 8_000  # a few ms: enough to bridge the Python between two tokens
+LINGER = 8_000  # a few ms on an idle core: enough to bridge the Python between two tokens
 
 Words = Any  # a pointer to int64
 _WORDS = types.CPointer(types.int64)
@@ -123,7 +124,7 @@ def _take_pieces(state: Words, thread: int) -> None:
 
 def _work(state: Words, thread: int) -> None:
     seen, looks = -1, 0
-    while looks < LINGER or _load(state, RUNNING):
+    while (looks < LINGER or _load(state, RUNNING)) and not _load(state, CLOSED):
         dealt = _load(state, JOBS_DEALT)
         if dealt != seen:
             _take_pieces(state, thread)
@@ -177,6 +178,10 @@ def aligned_bytes(size: int, zeroed: bool = False) -> np.ndarray:
     return raw[-raw.ctypes.data % 64 :][:size]
 
 
+def _sleep(bell: SimpleQueue[None]) -> None:
+    bell.get()
+
+
 class Pool:
     def __init__(self, threads: int) -> None:
         self._loops = _native_loops()
@@ -185,8 +190,9 @@ class Pool:
         self._state[[THREADS, SCRATCH, YIELD]] = threads, self._scratch.ctypes.data, _yield_address()
         self._lead = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)(self._loops[0].address)
         self._work = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(self._loops[1].address)
-        self._lock, self._closed = threading.Lock(), False
-        self._bells = [threading.Event() for _ in range(1, threads)]
+        self._lock = threading.Lock()
+        # Not `threading.Event`: setting one is Python code, which Ctrl-C can cut short.
+        self._bells: list[SimpleQueue[None]] = [SimpleQueue() for _ in range(1, threads)]
         self._workers = [
             threading.Thread(target=self._serve, args=(thread, bell), name=f"qvl-{thread}", daemon=True)
             for thread, bell in enumerate(self._bells, 1)
@@ -194,11 +200,9 @@ class Pool:
         for worker in self._workers:
             worker.start()
 
-    def _serve(self, thread: int, bell: threading.Event) -> None:
-        while bell.wait():
-            bell.clear()
-            if self._closed:
-                return
+    def _serve(self, thread: int, bell: SimpleQueue[None]) -> None:
+        while not self._state[CLOSED]:
+            _sleep(bell)
             self._work(self._state.ctypes.data, thread)
 
     def run(self, jobs: np.ndarray) -> None:
@@ -207,27 +211,28 @@ class Pool:
             try:
                 self._state[RUNNING] = 1
                 for bell in self._bells:
-                    if not bell.is_set():
-                        bell.set()
+                    if bell.empty():
+                        bell.put(None)
                 self._lead(self._state.ctypes.data, jobs.ctypes.data, len(jobs))
             finally:
                 self._state[RUNNING] = 0
 
     def close(self) -> None:
         """Workers must have left the compiled code before the interpreter frees it."""
-        self._lock.acquire()
-        self._closed = True
-        for bell, worker in zip(self._bells, self._workers, strict=True):
-            bell.set()
-            worker.join()
-        self._lock.release()
+        with self._lock:
+            self._state[CLOSED] = 1
+            for bell, worker in zip(self._bells, self._workers, strict=True):
+                bell.put(None)
+                worker.join()
 
 
 _pools: dict[int, Pool] = {}
 
 
 def shared_pool(threads: int) -> Pool:
-    return _pools.get(threads) or _pools.setdefault(threads, Pool(threads))
+    if threads not in _pools and _pools.setdefault(threads, new := Pool(threads)) is not new:
+        new.close()  # another thread was first
+    return _pools[threads]
 
 
 @atexit.register

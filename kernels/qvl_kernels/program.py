@@ -164,7 +164,7 @@ class Program:
 
     def steps(self) -> Iterator[float]:
         """Run, pausing often to yield the share that is done. Between steps a caller may stop, or do other work."""
-        pool, profile, observer = shared_pool(self.compute.threads), _profile.get(), _observer.get()
+        profile, observer = _profile.get(), _observer.get()
 
         def show(jobs_done: int) -> None:
             for name, rows in self._shown.get(jobs_done, ()) if observer else ():
@@ -174,7 +174,7 @@ class Program:
         show(0)
         for number, jobs in enumerate(steps):
             start = time.perf_counter()
-            pool.run(jobs)
+            shared_pool(self.compute.threads).run(jobs)  # asked for each time: the process may have forked
             if profile:
                 job = self._jobs[number]
                 profile.seconds[job.kernel.name] += time.perf_counter() - start

@@ -28,7 +28,7 @@ def _sift_down(heap: Address, size: int, at: int, logits: Address, sign: float) 
 
 @njit(inline="always")
 def _keep_top(logits: Address, vocabulary: int, candidates: Address, count: int) -> None:
-    """Put the `count` likeliest tokens first in `candidates`. Of equal ones the lowest ids stay."""
+    """Put the `count` likeliest tokens first in `candidates`. If that is one, of equal ones the lowest id wins."""
     for token in range(count):
         candidates[token] = token
     if count < vocabulary:

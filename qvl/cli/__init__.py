@@ -4,9 +4,12 @@ import importlib
 import io
 import logging
 import os
+import signal
 import sys
+import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from qvl.errors import QvlError
 
@@ -18,6 +21,21 @@ SUBCOMMANDS = {
     "bench": "time each stage on your own files, against this machine's limits",
     "warmup": "compile a model's kernels ahead of time",
 }
+
+
+@contextmanager
+def _unwinding_when_killed() -> Iterator[None]:
+    """So that a half-written file, which may be many GB, is removed."""
+    ending = [each for each in signal.Signals if each.name in ("SIGTERM", "SIGHUP")]
+    in_main = threading.current_thread() is threading.main_thread()
+    taken = [each for each in ending if in_main and signal.getsignal(each) == signal.SIG_DFL]
+    for each in taken:
+        signal.signal(each, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        for each in taken:
+            signal.signal(each, signal.SIG_DFL)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -32,7 +50,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     try:
-        importlib.import_module(f"qvl.cli.{command}").main(arguments)
+        with _unwinding_when_killed():
+            importlib.import_module(f"qvl.cli.{command}").main(arguments)
         sys.stdout.flush()
     except QvlError as error:
         log.error("error: %s", error)

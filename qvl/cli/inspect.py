@@ -69,6 +69,8 @@ def _lines(facts: dict[str, Any]) -> Iterator[tuple[str, Any]]:
                 "",
                 f"with {memory['mmproj']}; {sizes[0]} pixels are read at {sizes[1]}, as {picture['tokens']} tokens",
             )
+            if picture["tokens"] >= memory["context"]:
+                yield "", "that picture does not fit this context; raise -c, or lower --image-max-tokens"
         elif facts["fits"]:
             yield "", "without pictures; --mmproj counts them"
         names = {"weights": "mapped weights", "kv_cache": "KV cache", "working": "working", "program": "qvl itself"}

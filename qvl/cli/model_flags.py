@@ -41,10 +41,12 @@ class _Adapters(argparse.Action):
     """Collects (path, scale). llama.cpp has spelt a scaled one both `FILE:SCALE` and `FILE SCALE`."""
 
     def __call__(self, parser: Any, flags: argparse.Namespace, value: Any, flag: str | None = None) -> None:
+        if not value:
+            parser.error(f"{flag} is empty; give an adapter's file")
         if isinstance(value, str):
             flags.lora = [*flags.lora, *((name, 1.0) for name in comma_separated(value))]
             return
-        for each in [":".join(value)] if len(value) > 1 else re.split(r"(?<=[\d.]),", value[0]):
+        for each in re.split(r"(?<=[\d.]),", (":" if len(value) == 2 and ":" not in value[1] else ",").join(value)):
             name, _, scale = each.rpartition(":")
             try:
                 flags.lora = [*flags.lora, (name, float(scale))]

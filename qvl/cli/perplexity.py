@@ -10,6 +10,7 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
+import qvl
 from qvl.cli.model_flags import add_model_flags, load_model
 from qvl.cli.parser import Parser
 from qvl.errors import QvlError
@@ -62,8 +63,14 @@ def _compares_directly(flags: argparse.Namespace) -> bool:
 
 def _check(flags: argparse.Namespace) -> None:
     sources = [each for each in (flags.file, flags.prompt, flags.jsonl) if each is not None]
-    if flags.kl_divergence and (not flags.kl_divergence_base or _compares_directly(flags)):
+    if "" in (flags.file, flags.jsonl, flags.base_model, flags.base_mmproj, flags.kl_divergence_base):
+        raise QvlError("a file's name is empty; check the flags, and any shell variable in them")
+    if flags.kl_divergence and not flags.kl_divergence_base:
         raise QvlError("--kl-divergence compares with the file in --kl-divergence-base; --base-model needs neither")
+    if flags.kl_divergence_base and _compares_directly(flags):
+        raise QvlError("--kl-divergence-base holds the logits of one model; to write it, give the base as -m, alone")
+    if flags.jsonl and flags.ppl_stride:
+        raise QvlError("--ppl-stride cuts a text, and rows are scored whole; leave it out")
     if len(sources) > 1 or not (sources or flags.kl_divergence):
         raise QvlError("give one thing to score: a text with -f or -p, or rows with --jsonl")
     if flags.kl_divergence_base and (flags.jsonl or flags.ppl_stride):
@@ -116,6 +123,8 @@ def main(arguments: Sequence[str]) -> None:
         if not rows:
             raise QvlError(f"{flags.jsonl} has no rows; write one JSON object to a line")
     else:
+        if saved and (flags.file or flags.prompt or flags.ctx_size not in (None, saved.size)):
+            log.info("note: %s brings its own text, in chunks of %d", saved.path, saved.size)
         flags.ctx_size = saved.size if saved else CHUNK_TOKENS if flags.ctx_size is None else flags.ctx_size
         flags.no_mmproj = True
         if flags.ctx_size < 3 or not 0 <= flags.ppl_stride < flags.ctx_size:
@@ -128,6 +137,10 @@ def main(arguments: Sequence[str]) -> None:
     model = load_model(flags)
     evaluation = Evaluation(model, _base_model(flags) if _compares_directly(flags) else saved, flags.diagnose)
     if flags.jsonl:
+        for row in rows:  # a bad picture must not come to light after hours of scoring
+            row.passage(model)
+        if isinstance(evaluation.base, qvl.Model) and evaluation.base.render("?") != model.render("?"):
+            log.warning("the chat templates differ, which adds to the divergence; --chat-template-file sets both")
         _run(flags, evaluation, (row.passage(model) for row in rows), len(rows), "row")
         return
     tokenizer, size = model._prompts.tokenizer, flags.ctx_size

@@ -82,7 +82,9 @@ def diagnosis_lines(diagnosis: dict[str, Any], compares: bool) -> Iterator[str]:
         yield f"{each['point']:26}{bounds}{distance:>12}  {each['flag'] or ''}".rstrip()
 
     yield "\n====== Findings ======"
-    for whose, flags in (("The model", diagnosis), ("The base model", diagnosis.get("base"))):
+    if not diagnosis["points"]:
+        yield "The model was not run, since its base failed first."
+    for whose, flags in (("The model", diagnosis["points"] and diagnosis), ("The base model", diagnosis.get("base"))):
         if flags and flags["first_past_f16"]:
             yield f"{whose} first passes f16's range at {flags['first_past_f16']}."
             yield "  That breaks an engine that keeps them in f16. In qvl only the KV cache does: see -ctk and -ctv."

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from qvl.cli.parser import Parser
+from qvl.errors import QvlError
 from qvl.files.plain import user_path
 
 TYPES = "Q8_0, Q6_K, Q5_K_M, Q5_K_S, Q5_1, Q5_0, Q4_K_M, Q4_K_S, Q4_1, Q4_0, BF16, F16 or F32"
@@ -26,11 +27,13 @@ def build_parser() -> Parser:
 def main(arguments: Sequence[str]) -> None:
     flags = build_parser().read(arguments)
 
-    from qvl.convert.mixes import mix_named
+    from qvl.convert.mixes import MIXES, mix_named
     from qvl.convert.quantize import quantize
     from qvl.engine.loading import checked_threads
     from qvl.files.gguf import GgufFile
 
+    if flags.target.upper() in {*MIXES, *(name.removesuffix("_M") for name in MIXES)}:
+        raise QvlError(f"{flags.target} stands where the output belongs; write `qvl quantize IN OUT {flags.target}`")
     mix, threads = mix_named(flags.type), checked_threads(flags.threads or flags.positional_threads)
     quantize(GgufFile(flags.source), user_path(flags.target), mix, threads, flags.allow_requantize)
     print(user_path(flags.target))

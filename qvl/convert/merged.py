@@ -26,6 +26,8 @@ class Merged(Checkpoint):
         super().__init__(folder, name)
         self._adapter, self._settings = adapter, read_json(adapter / "adapter_config.json")
         self._refuse_unmergeable()
+        if not (adapter / "adapter_model.safetensors").exists():
+            raise self._misfit("it has no adapter_model.safetensors; save it again with peft's safe_serialization=True")
         self._keys = {place_of(key): key for key in self.tensors}
         self._updates: dict[str, dict[str, Stored]] = {}  # by the tensor that they change: "A", "B" and so on
         self._modules: dict[str, str] = {}  # PEFT's name for that tensor's module
@@ -41,6 +43,10 @@ class Merged(Checkpoint):
             self._take(key, each)
         for key, parts in self._updates.items():
             self._check(key, parts)
+        try:
+            self._scales = {key: self._scale(module) for key, module in self._modules.items()}
+        except (TypeError, ValueError, AttributeError, KeyError, re.error) as error:
+            raise self._misfit(f"its lora_alpha or alpha_pattern is unusable ({error}); save it again") from None
 
     def _misfit(self, fault: str) -> QvlError:
         return QvlError(f"cannot merge {self._adapter} into {self.name}: {fault}")
@@ -116,7 +122,7 @@ class Merged(Checkpoint):
             role: self._load(each).astype(np.float32).reshape(each.shape[0], -1)
             for role, each in self._updates[key].items()
         }
-        merged, scale = super().read(key).astype(np.float32), np.float32(self._scale(self._modules[key]))
+        merged, scale = super().read(key).astype(np.float32), np.float32(self._scales[key])
         if "bias" in parts:
             return merged + scale * parts["bias"][:, 0]
         up, down = (parts["B"], parts["A"]) if "A" in parts else (parts["embedding_A"].T, parts["embedding_B"].T)

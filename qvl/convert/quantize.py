@@ -1,7 +1,6 @@
 """From one GGUF to another with other tensor types."""
 
 import functools
-import logging
 from pathlib import Path
 
 import numpy as np
@@ -10,13 +9,13 @@ from qvl.convert.mixes import Mix, Type
 from qvl.convert.writer import Plan, Planned, write_plan
 from qvl.errors import QvlError
 from qvl.files.gguf import GgufFile
+from qvl.files.header import architecture_of
 from qvl.files.plain import check_disk, exists, replacing
 from qvl.models.adapters import is_adapter
-from qvl.models.decoder import family_of
+from qvl.models.decoder import Decoder
+from qvl.models.projectors import load_projector
 from qvl.progress import follow
-from qvl_kernels import FORMATS
-
-log = logging.getLogger("qvl")
+from qvl_kernels import FORMATS, Compute
 
 _NOT_COPIED = ("general.architecture", "general.alignment", "split.")
 
@@ -26,8 +25,10 @@ def _plan(source: GgufFile, requantize: bool) -> Plan:
         raise source.error("this is a LoRA adapter, which is used as it is; quantize the model")
     if not source.tensor_names:
         raise source.error("it holds no tensors; give a model or an mmproj")
-    if not source.is_projector:
-        family_of(source.architecture, str(source.path))  # others may have tensors that must stay as they are
+    if source.is_projector:  # a file that qvl cannot run is damaged, or may have tensors that need other rules
+        load_projector(source, Compute())
+    else:
+        Decoder(source, Compute(), "f16", "f16")
     tensors = []
     for name in source.tensor_names:
         shape, type_name, data = source.tensor(name)
@@ -41,12 +42,22 @@ def _plan(source: GgufFile, requantize: bool) -> Plan:
     return Plan(source.architecture, metadata, tensors)
 
 
+def _check_replaceable(target: Path, source: GgufFile) -> None:
+    """`qvl quantize *.gguf Q8_0` must not put a model in its projector's place."""
+    if any(target.samefile(path) for path in source.paths):
+        raise QvlError(f"{target} is the input itself, which would be lost; give another name for the output")
+    if target.is_file() and target.stat().st_size:
+        with target.open("rb") as old:
+            if architecture_of(old.read(1 << 20)) != source.architecture:
+                raise QvlError(f"{target} is another kind of file, which would be lost; give another name")
+
+
 def quantize(source: GgufFile, target: Path, mix: Mix, threads: int, requantize: bool = False) -> None:
     """A split source becomes one file."""
-    if exists(target) and any(target.samefile(path) for path in source.paths):
-        raise QvlError(f"{target} is the input itself, which would be lost; give another name for the output")
     plan = _plan(source, requantize)
     try:
+        if exists(target):
+            _check_replaceable(target, source)
         check_disk(target, plan.bytes_in(mix), "free some space, or choose another folder")
         with replacing(target) as temporary:
             plan.report(mix)

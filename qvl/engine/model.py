@@ -100,7 +100,7 @@ class Model:
     def perplexity(self, text: str, *, chunk_size: int | None = None, chunks: int | None = None) -> float:
         """As `qvl perplexity` gives it. Of a text shorter than one chunk, every token after the first is scored."""
         tokenizer, context = self._prompts.tokenizer, self._prompts.context_size
-        size = min(CHUNK_TOKENS, context) if chunk_size is None else checked_integer("chunk_size", chunk_size, 3)
+        size = checked_integer("chunk_size", min(CHUNK_TOKENS, context) if chunk_size is None else chunk_size, 3)
         if size > context:
             raise QvlError(f"chunk_size is {size}, and the context only {context}; lower it, or raise ctx_size")
         tokens = np.array(opening(tokenizer) + self.tokenize(text))

@@ -145,10 +145,11 @@ class PromptBuilder:
     def answer_opening(self) -> str:
         """The space that some templates put before an answer, and leave to the model when they ask for one."""
         question: list[dict[str, Any]] = [{"role": "user", "content": "?"}]
-        asked, begun = (
-            self.render(each, [], False, False)[0] for each in (question, [*question, {"role": "assistant"}])
-        )
-        return " " if begun == asked + " " else ""
+        try:
+            begun = self.render([*question, {"role": "assistant"}], [], False, False)[0]
+        except QvlError:  # a template for one question only
+            return ""
+        return " " if begun == self.render(question, [], False, False)[0] + " " else ""
 
     def build_with(
         self,
@@ -166,7 +167,7 @@ class PromptBuilder:
         for each in continuations:
             if isinstance(each, str):
                 text = self.answer_opening + each if starts_answer and each[:1].strip() else each
-                tokens.append(self.tokenizer.encode(text, continues=True))
+                tokens.append(encode_markup(quote(text, self.tokenizer, parse_special), self.tokenizer, continues=True))
             else:
                 tokens.append(checked_tokens(each, len(self.tokenizer)))
             if not tokens[-1]:

@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from qvl.engine.model import Model
 from qvl.evaluate.passages import Passage
+from qvl.models.layers import Block
 from qvl_kernels.program import watching
 
 LARGEST_F16 = 65504
@@ -96,9 +97,12 @@ class Diagnosis:
 
     def _parting(self, distances: dict[str, float]) -> str | None:
         """Rounding builds up gradually, and to a level that the weights' bits explain. A fault is a jump above that."""
-        before, explained = 0.0, max(LEAST_DISTANCE, *(_rounding(model) for model in self._probes))
+        before, runners = 0.0, [model._runner for model in self._probes]
+        in_tower = _rounding(block for each in runners if each.projector for block in each.projector.tower.blocks)
+        in_decoder = _rounding(block for each in runners for block in each.decoder.blocks)
+        in_decoder = max(in_decoder, JUMP * distances.get("projector", 0))  # it inherits the tower's
         for point, distance in distances.items():
-            if distance > max(explained, JUMP * before):
+            if distance > max(in_tower if point.startswith(("v.", "projector")) else in_decoder, JUMP * before):
                 return point
             before = distance
         return None
@@ -145,9 +149,7 @@ def _distance(ours: np.ndarray, theirs: np.ndarray) -> float:
     return distance if math.isfinite(distance) else math.inf
 
 
-def _rounding(model: Model) -> float:
-    """A generous bound on the distance that one layer's quantization can cause."""
-    runner = model._runner
-    blocks = runner.decoder.blocks + (runner.projector.tower.blocks if runner.projector else [])
-    bits = min(8 * block.attention.q.format.block_bytes / block.attention.q.format.block_values for block in blocks)
-    return float(2.0 ** (3 - bits))
+def _rounding(blocks: Iterable[Block]) -> float:
+    """A generous bound on the distance that the quantization of one of these layers can cause."""
+    formats = (block.attention.q.format for block in blocks)
+    return max([LEAST_DISTANCE, *(2.0 ** (3 - 8 * each.block_bytes / each.block_values) for each in formats)])

@@ -1,6 +1,7 @@
 """What a GGUF file is, from its header alone."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from qvl.models.adapters import is_adapter
 from qvl.models.decoder import Decoder
 from qvl.models.projectors import PROJECTORS, load_projector
 from qvl.models.vision import Budget, Projector
+from qvl.text.tokenizer import tokenizer_kind
 from qvl_kernels import FORMATS, Compute
 
 PROGRAM_BYTES = 300 << 20  # Python, Numba, the kernels and a large vocabulary
@@ -88,7 +90,7 @@ def _outline(file: GgufFile) -> dict[str, Any]:
 
 def _neighbours(file: GgufFile) -> Iterator[GgufFile]:
     """The files of the other kind in the same folder."""
-    for path in sorted(file.path.absolute().parent.glob("*.gguf"))[:_MOST_NEIGHBOURS]:
+    for path in sorted(file.path.absolute().parent.glob("*.gguf")):
         split = SPLIT_NAME.fullmatch(path.name)
         with contextlib.suppress(QvlError, OSError):
             if path.is_file() and (not split or int(split["number"]) == 1):
@@ -105,7 +107,7 @@ def _paired(model: GgufFile, mmproj: GgufFile, compute: Compute) -> Projector:
 
 
 def _fitting(file: GgufFile, compute: Compute) -> Iterator[GgufFile]:
-    for other in _neighbours(file):
+    for other in itertools.islice(_neighbours(file), _MOST_NEIGHBOURS):
         with contextlib.suppress(QvlError):
             _paired(other, file, compute) if file.is_projector else _paired(file, other, compute)
             yield other
@@ -146,6 +148,7 @@ def inspect(file: GgufFile, mmproj: GgufFile | None, use: Use) -> dict[str, Any]
                 Decoder(file, use.compute, use.key_type, use.value_type),
                 file.texts("tokenizer.ggml.tokens"),
             )
+            tokenizer_kind(file)
             kinds = [
                 kind
                 for kind, each in PROJECTORS.items()

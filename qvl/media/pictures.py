@@ -80,6 +80,8 @@ def _picture(name: str, pixels: Image.Image) -> Picture:
 
 def _checked(image: Image.Image, name: str) -> Image.Image:
     """What its header tells, before any pixel is decoded."""
+    if image.format == "EPS":
+        raise QvlError(f"{name} is PostScript, a program that Pillow would run; save it as PNG or JPEG")
     if not all(image.size):
         raise QvlError(f"{name} has no pixels; give another picture")
     if image.width * image.height > MOST_PIXELS:
@@ -130,7 +132,9 @@ def _from_data_url(url: str, name: str) -> bytes:
 def _from_array(array: np.ndarray, name: str) -> Image.Image:
     if array.dtype.kind in "fb" and array.size and 0 <= array.min() <= array.max() <= 1:
         array = np.rint(array * 255).astype(np.uint8)
-    elif array.dtype == np.uint16 and array.size and array.max() > 255:  # else it may as well count to 255
+    elif array.dtype == np.uint16 and array.size:
+        if 0 < array.max() <= 255:
+            raise QvlError(f"{name} is uint16 with no value above 255, so its white is in doubt; give it as uint8")
         array = np.rint(array / np.float32(257)).astype(np.uint8)
     if array.dtype != np.uint8 or not (array.ndim == 2 or (array.ndim == 3 and array.shape[2] in (1, 2, 3, 4))):
         raise QvlError(

@@ -1,6 +1,7 @@
 """From a decoded image to the upright RGB picture that a viewer would show."""
 
 import io
+import struct
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -28,9 +29,8 @@ def strips(image: Image.Image) -> Iterator[tuple[int, Image.Image]]:
 
 def as_viewed(image: Image.Image, owned: bool) -> Image.Image:
     """An `owned` image is used up. Any other is left alone, and the result shares nothing with it."""
-    image.load()  # some formats apply their orientation here, and clear the tag
-    # `ImageOps.exif_transpose` would also rewrite the other tags, and fails on a mistyped one.
-    turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    _decode(image)  # some formats apply their orientation here, and clear the tag
+    turn = _turn(image)
     if image.mode == "RGB" and not image.has_transparency_data:
         result = image if owned or turn is not None else image.copy()
     else:
@@ -40,6 +40,25 @@ def as_viewed(image: Image.Image, owned: bool) -> Image.Image:
         if owned:
             image.close()
     return result if turn is None else result.transpose(turn)
+
+
+def _decode(image: Image.Image) -> None:
+    """Given a file's name, Pillow maps an uncompressed TIFF, and scrambles one that lies on its side."""
+    name = vars(image).get("filename")
+    if image.format == "TIFF" and name:
+        vars(image)["filename"] = ""
+    try:
+        image.load()
+    finally:
+        vars(image).update({"filename": name} if name else {})
+
+
+def _turn(image: Image.Image) -> Image.Transpose | None:
+    """`ImageOps.exif_transpose` would also rewrite the other tags, and fails on a mistyped one."""
+    try:
+        return _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except (SyntaxError, ValueError, TypeError, struct.error):  # viewers show a picture whose tags are broken
+        return None
 
 
 def _converter(image: Image.Image) -> Callable[[Image.Image], Image.Image]:

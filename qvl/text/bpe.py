@@ -36,15 +36,18 @@ BYTE_OF = {chr(byte): bytes([byte]) for byte in _VISIBLE} | {
 }
 
 
+def pre_tokenizer(file: GgufFile) -> str:
+    pre = file.text("tokenizer.ggml.pre", "qwen2" if file.architecture.startswith("qwen") else "gpt-2")
+    if pre not in PRE_TOKENIZERS:
+        raise file.error(f"its pre-tokenizer is {pre!r}, and qvl knows {', '.join(PRE_TOKENIZERS)}; use another model")
+    return pre
+
+
 class BytePairs:
     prefix = ""  # what goes in front of a text
 
     def __init__(self, file: GgufFile, tokens: list[str]) -> None:
-        pre = file.text("tokenizer.ggml.pre", "qwen2" if file.architecture.startswith("qwen") else "gpt-2")
-        if pre not in PRE_TOKENIZERS:
-            raise file.error(
-                f"its pre-tokenizer is {pre!r}, and qvl knows {', '.join(PRE_TOKENIZERS)}; use another model"
-            )
+        pre = pre_tokenizer(file)
         description: dict[str, Any] = {
             "version": "1.0",
             "added_tokens": [],

@@ -23,8 +23,11 @@ def unquote(markup: str, tokenizer: Tokenizer) -> str:
     return _QUOTED.sub(lambda found: tokenizer.tokens[int(found[1])] if found[1] else _QUOTE, markup)
 
 
-def encode_markup(markup: str, tokenizer: Tokenizer) -> list[int]:
+def encode_markup(markup: str, tokenizer: Tokenizer, continues: bool = False) -> list[int]:
     tokens: list[int] = []
     for position, piece in enumerate(tokenizer.control_pattern.split(markup)):
-        tokens += [tokenizer.added[piece]] if position % 2 else tokenizer.encode(unquote(piece, tokenizer))
+        if position % 2:
+            tokens.append(tokenizer.added[piece])
+        else:
+            tokens += tokenizer.encode(unquote(piece, tokenizer), continues and not position)
     return tokens

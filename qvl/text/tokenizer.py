@@ -8,7 +8,7 @@ import numpy as np
 
 from qvl.errors import QvlError
 from qvl.files.gguf import GgufFile
-from qvl.text.bpe import BytePairs
+from qvl.text.bpe import BytePairs, pre_tokenizer
 from qvl.text.spm import SentencePieces
 
 
@@ -40,6 +40,16 @@ def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
     )
 
 
+def tokenizer_kind(file: GgufFile) -> str:
+    """Refuses one that qvl does not know."""
+    kind = file.text("tokenizer.ggml.model")
+    if kind not in ("gpt2", "llama"):
+        raise file.error(f"its tokenizer is {kind!r}, and qvl reads 'gpt2' (BPE) and 'llama' (SPM); use another model")
+    if kind == "gpt2":
+        pre_tokenizer(file)
+    return kind
+
+
 class Tokenizer:
     def __init__(self, file: GgufFile) -> None:
         self.tokens = file.texts("tokenizer.ggml.tokens")
@@ -48,11 +58,7 @@ class Tokenizer:
             raise file.damaged("its token types are unknown ones")
         if len(self._types) != len(self.tokens):
             raise file.damaged("its vocabulary and its token types differ in length")
-        kind = file.text("tokenizer.ggml.model")
-        if kind not in ("gpt2", "llama"):
-            raise file.error(
-                f"its tokenizer is {kind!r}, and qvl reads 'gpt2' (BPE) and 'llama' (SPM); use another model"
-            )
+        kind = tokenizer_kind(file)
         self._model = BytePairs(file, self.tokens) if kind == "gpt2" else SentencePieces(file, self.tokens, self._types)
 
         def of_type(*types: TokenType) -> dict[str, int]:

@@ -114,3 +114,10 @@ def test_scores_that_keep_rising_or_falling(slope):
     q[:, ::128], k[:, 0] = 8, slope * np.arange(900)
     [got] = feed([(q, k, v)], [(500,), (399,), (1,)], heads, Compute(threads=2))
     assert relative_error(got, plain_attention(q, k, v, heads, causal=True)) < 1e-4
+
+
+def test_a_key_past_f16_is_not_taken_for_a_masked_one():
+    heads = Heads(8, 1, 128, "f16", "f16")
+    q, k, v = random_qkv(2, heads)
+    q[:, ::128], k[1, 0] = -1e-6, 7e4
+    assert np.isnan(feed([(q, k, v)], [[2]], heads, Compute())[0][1]).all()

@@ -3,6 +3,7 @@ import math
 import mmap
 import sys
 
+import gguf
 import ml_dtypes
 import numpy as np
 import pytest
@@ -64,6 +65,16 @@ def test_product_matches_numpy(type_name, exact):
             x = rng.standard_normal((tokens, width), np.float32)
             got = product(x, Matrix(type_name, blocks, bias), exact)
             assert relative_error(got, x @ weights.T + bias) < tolerance, (width, tokens)
+
+
+@pytest.mark.parametrize("type_name", ["TQ2_0", "Q3_K"])
+def test_few_levels_are_rounded_without_bias(type_name):
+    """Inputs of one sign add up whatever all weights err by in common."""
+    rng = np.random.default_rng(1)
+    blocks, x = random_blocks(type_name, 128, 2048, rng), np.abs(rng.standard_normal((30, 2048), np.float32))
+    if type_name == "TQ2_0":  # random bytes would also hold a fourth code
+        blocks = gguf.quantize(np.float32(rng.integers(-1, 2, (128, 2048))), gguf.GGMLQuantizationType.TQ2_0)
+    assert relative_error(product(x, Matrix(type_name, blocks)), x @ dequantize(type_name, blocks).T) < 1.2e-2
 
 
 def test_more_tokens_than_one_piece_holds():

@@ -30,7 +30,7 @@ def test_idle_workers_go_to_sleep():
     program.add(count_after_neighbour(), 2, counts, counts.copy())
     program.run()
     [worker], deadline = shared_pool(2)._workers, time.monotonic() + 30
-    while sys._current_frames()[worker.ident].f_code.co_name != "wait":
+    while sys._current_frames()[worker.ident].f_code.co_name != "_sleep":
         assert time.monotonic() < deadline
         time.sleep(0.01)
 

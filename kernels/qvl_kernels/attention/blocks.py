@@ -4,6 +4,7 @@ For each KV head a block holds its keys as [dimension][token], then its values a
 In bf16, two neighbours along the first axis share a word.
 """
 
+import math
 from dataclasses import dataclass
 
 from qvl_kernels.functions import round_to_int
@@ -60,12 +61,17 @@ class Halves(Storage):
     def narrow(self, floats: Value) -> Value:
         return ISA.to_half(floats)
 
+    def store_key(self, region: Pointer, slot: Value, head: Value) -> None:
+        """An overflow becomes NaN, since an infinite key could pass for a masked one."""
+        super().store_key(region, slot, select(abs(head) < 65520.0, head, math.nan))
+
     def widen(self, stored: Value) -> Value:
         return ISA.from_half(stored)
 
 
 class BrainPairs(Storage):
-    """Only where the CPU multiplies bf16. An even slot must be stored before the odd one that follows it."""
+    """Only where the CPU multiplies bf16. An even slot must be stored just before the odd one that follows it, by
+    the same thread. So this is for a tower's windows, and not for a cache."""
 
     name, operands = "bf16", Operands.BF16
 

@@ -57,7 +57,7 @@ def matmul(
 
     bias, bias_stride = matrix.bias, 0
     if matrix.update:  # its product is a bias that differs for each token
-        bias = matmul(program, matmul(program, shared, matrix.update[0]), matrix.update[1])
+        bias = matmul(program, matmul(program, shared, matrix.update[0], exact=exact), matrix.update[1], exact=exact)
         bias_stride = bias.strides[0] // 4
     output = (rows, matrix.blocks if bias is None else bias, bias_stride, bias is not None, activation, join)
     format, cost = matrix.format, 2.0 * max(tokens, 4) * width * matrix.height

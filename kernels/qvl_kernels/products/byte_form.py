@@ -41,8 +41,8 @@ class ByteForm(Form):
 
     @staticmethod
     def for_panels(format: QuantFormat) -> "ByteForm":
-        """Long slices are faster, since each ends by turning its sums into floats. K-quants have so few levels that
-        they can be rounded again, to bytes with one scale for 64. With one for 128 they were 3% faster on Zen 5, and
+        """Long slices are faster, since each ends by turning its sums into floats. Blocks of 256 are coarse enough
+        to be rounded again, to bytes with one scale for 64. With one for 128 they were 3% faster on Zen 5, and
         a quarter less accurate than llama.cpp on random weights."""
         if ISA.has_byte_dot and format.block_values == SPAN:
             return ByteForm(ROUNDED_SLICE, ROUNDED_SLICE // 4, 255, 128, False)
@@ -138,7 +138,10 @@ def _rounded_together(format: QuantFormat, runs: list[Run]) -> Run:
     for run in runs:
         for code in (0, format.largest_code):
             bound = maximum(bound, abs(format.value(run, code)).view(I32))
-    scale = maximum(bound.view(F32) * (1 / 127), 1e-30)
+    # With few levels, rounding errors would not cancel. So those of the largest run land on whole numbers.
+    reach = max(format.zero, format.largest_code - format.zero)
+    top = 127 - 127 % reach if reach < 10 and not format.has_minimums else 127
+    scale = maximum(bound.view(F32) * (1 / top), 1e-30)
     to_fixed, codes = 256.0 / scale, []
     middle = (format.largest_code + 1) // 2  # where the factor's rounding error, at most 1/512 a code, is made zero
     for run in runs:
