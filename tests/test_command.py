@@ -10,6 +10,7 @@ import time
 import pytest
 
 import qvl
+from qvl_kernels import FORMATS
 from tests.support.checkpoints import IDS, converted, picture
 from tests.support.command import COMMAND, run_qvl
 from tests.support.files import rewritten
@@ -151,6 +152,8 @@ def test_after_warmup_nothing_is_compiled(qwen25, png, tmp_path):
     status, _, err = run_qvl(*files.flags, "--image", png, "-p", "Hi", "-n", 5, QVL_CACHE=tmp_path)
     assert status == 0
     assert "compiling" not in err
+    compiled = {part for path in tmp_path.glob("kernels/*/*") for part in path.name.split("-")}
+    assert compiled & set(FORMATS) == {"Q8_0", "F16", "F32"}  # the files' own types
 
 
 def test_bench_reports_each_stage(command, qwen25, png):
