@@ -20,5 +20,7 @@ if __name__ == "__main__":
     logging.disable(logging.CRITICAL)
     with tempfile.TemporaryDirectory() as folder:
         files = specimens(Path(folder))
+        for number, each in enumerate(files):
+            Path(sys.argv[1], f"header-{number}").write_bytes(bytes([number]) + each.whole[: each.header.data_start])
         atheris.Setup(sys.argv, lambda data: try_damaged(files, data))
         atheris.Fuzz()

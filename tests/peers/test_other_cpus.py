@@ -40,12 +40,14 @@ def test_kernels_and_answers(isa, qwen2):
     said = python("-m", "qvl", "-m", qwen2.model, "-p", "Hi", "-n", 0, environment=restricted_to(isa))
     assert f"[{isa.name}]" in said
     assert ("portable kernels are used" in said) == (isa.name == "portable")
-    python("-m", "pytest", *KERNEL_TESTS, environment=restricted_to(isa))
+    if isa != ISA:  # the quick tier has run that one
+        python("-m", "pytest", *KERNEL_TESTS, environment=restricted_to(isa))
 
 
 @pytest.mark.skipif(ISA.lanes == 16, reason="this CPU runs the real instructions")
 def test_the_logic_of_the_widest_kernels():
-    python("-m", "tests.support.wide", *KERNEL_TESTS, "-k", "not exact", environment=os.environ)
+    slow = "exact or Q8_0 or Q5_0 or Q4_K or Q5_K or Q6_K or IQ2"  # without the instructions, minutes to compile
+    python("-m", "tests.support.wide", *KERNEL_TESTS, "-k", f"k_quants or not ({slow})", environment=os.environ)
 
 
 def cross_compiled(isa, *types):

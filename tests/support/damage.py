@@ -124,6 +124,10 @@ class Specimen:
         self.names = [*self.keys, *(key.replace("ARCH", architecture) for key in OPTIONAL_KEYS)]
 
     def damaged(self, orders):
+        """Orders that begin like a GGUF are a whole header, to take the place of the file's own."""
+        if (header := orders.getvalue()[orders.tell() :]).startswith(b"GGUF"):
+            return header + bytes(-len(header) % 32) + self.whole[self.header.data_start :]
+
         def byte():
             return (orders.read(1) or b"\0")[0]
 
