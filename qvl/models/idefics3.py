@@ -28,9 +28,8 @@ class Idefics3Projector(Projector):
         file = weights.file
         self.tower = tower = VisionTransformer(weights, Activation.TANH_GELU, compute)
         self.tile = file.integer("clip.vision.image_size", least=tower.patch)
-        self.longest_side = file.integer(
-            "clip.vision.preproc_image_size", 4 * self.tile, most=16 * self.tile
-        )  # as in every SmolVLM
+        usual = 4 * self.tile  # as in every SmolVLM
+        self.longest_side = file.integer("clip.vision.preproc_image_size", usual, most=4 * usual)
         self.merge = file.integer("clip.vision.projector.scale_factor")
         self.side = self.tile // tower.patch  # in patches
         if self.side % self.merge:
