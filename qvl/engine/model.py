@@ -13,7 +13,7 @@ from qvl.engine.prompt import PromptBuilder
 from qvl.engine.result import Result
 from qvl.engine.runner import Runner
 from qvl.engine.sampler import Sampler
-from qvl.engine.scoring import CHUNK_TOKENS, Chunks, log_probability, opening
+from qvl.engine.scoring import CHUNK_TOKENS, Chunks, log_probability
 from qvl.engine.settings import Options, Settings
 from qvl.errors import QvlError
 from qvl.media.pictures import PictureSource
@@ -103,7 +103,7 @@ class Model:
         size = checked_integer("chunk_size", min(CHUNK_TOKENS, context) if chunk_size is None else chunk_size, 3)
         if size > context:
             raise QvlError(f"chunk_size is {size}, and the context only {context}; lower it, or raise ctx_size")
-        tokens = np.array(opening(tokenizer) + self.tokenize(text))
+        tokens = np.array(tokenizer.opening + self.tokenize(text))
         if len(tokens) < 2:
             raise QvlError("the text has no token that follows another; give a longer one")
         most = None if chunks is None else checked_integer("chunks", chunks, 1) * size

@@ -84,11 +84,7 @@ class PromptBuilder:
         if not raw:
             return self.template.render(messages, marker), pictures
         markup = "".join(part.get("text", marker) for part in messages[0]["content"])
-        bos = (
-            self.tokenizer.tokens[self.tokenizer.bos]
-            if self.tokenizer.adds_bos and self.tokenizer.bos is not None
-            else ""
-        )
+        bos = "".join(self.tokenizer.tokens[token] for token in self.tokenizer.opening)
         return bos + markup.removeprefix(bos), pictures
 
     def _message(self, turn: Turn, parse_special: bool) -> dict[str, Any]:

@@ -23,11 +23,6 @@ def log_probability(rows: Iterable[np.ndarray], tokens: Iterable[int]) -> float:
     return sum(float(log_softmax(row)[token]) for row, token in zip(rows, tokens, strict=True))
 
 
-def opening(tokenizer: Tokenizer) -> list[int]:
-    """The token that the model wants before any text, if there is one."""
-    return [tokenizer.bos] if tokenizer.adds_bos and tokenizer.bos is not None else []
-
-
 @dataclass(frozen=True)
 class Chunks:
     """Each is read by itself, and only its end is scored, since the first tokens have little to go on."""
@@ -48,5 +43,5 @@ class Chunks:
 
     def rows(self, runner: Runner, tokenizer: Tokenizer, chunk: np.ndarray) -> Iterator[np.ndarray]:
         """The logits from which each of `chunk[-scored:]` would be chosen."""
-        first = opening(tokenizer)  # takes the place of the chunk's own first token
+        first = tokenizer.opening  # takes the place of the chunk's own first token
         return runner.logit_rows(Prompt.of_tokens([*first, *chunk[len(first) : -1]]), self.size - 1 - self.scored)

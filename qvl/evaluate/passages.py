@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qvl.engine.model import Model
-from qvl.engine.scoring import Chunks, opening
+from qvl.engine.scoring import Chunks
 from qvl.errors import QvlError
 from qvl.files.plain import exists, json_rows, user_path
 from qvl.media.pictures import open_picture
@@ -29,7 +29,7 @@ def text_chunks(pieces: Iterable[str], name: str, tokenizer: Tokenizer, size: in
     """The tokens wait in a temporary file, so that the text may have any size. `most` chunks, unless that is 0."""
     enough, count = size + (most - 1) * (stride or size) if most else np.inf, 0
     with tempfile.TemporaryFile() as spool:
-        count += spool.write(np.array(opening(tokenizer), np.int32).tobytes()) // 4
+        count += spool.write(np.array(tokenizer.opening, np.int32).tobytes()) // 4
         for tokens in tokenizer.encode_pieces(pieces):
             count += spool.write(np.array(tokens, np.int32).tobytes()) // 4
             if count >= enough:

@@ -75,7 +75,8 @@ class Tokenizer:
             return token if isinstance(token, int) and 0 <= token < len(self.tokens) else None
 
         self.bos, self.eos = named("bos"), named("eos")
-        self.adds_bos = bool(file.integer("tokenizer.ggml.add_bos_token", kind == "llama", least=0))
+        adds_bos = file.integer("tokenizer.ggml.add_bos_token", kind == "llama", least=0)
+        self.opening = [self.bos] if adds_bos and self.bos is not None else []  # what the model wants before any text
         ends = {self.eos, named("eot"), named("eom"), *(self.added.get(text) for text in _END_TEXTS)}
         self.end_tokens = frozenset(token for token in ends if token is not None)
 
