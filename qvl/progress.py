@@ -32,17 +32,24 @@ def follow(description: str, shares: Iterable[float]) -> None:
         pass
 
 
-def counting(items: Iterable[Item], count: int, unit: str, bar: bool) -> Iterator[Item]:
-    """Items that take long, with the time left: as a bar, or else in a line now and then."""
+def counting(items: Iterable[Item], count: int, unit: str, bar: bool, together: int = 1) -> Iterator[Item]:
+    """Items that take long, with the time left: as a bar, or else in a line now and then. If so many end `together`,
+    that time is known only after the last of them."""
     if bar and log.isEnabledFor(logging.INFO) and sys.stderr.isatty():
         from tqdm import tqdm
+        from tqdm.contrib.logging import logging_redirect_tqdm
 
-        yield from tqdm(items, total=count, unit=unit, leave=False)
+        with logging_redirect_tqdm([log]):
+            yield from tqdm(items, total=count, unit=unit, leave=False, smoothing=0, mininterval=0, miniters=1)
         return
     began = said = time.monotonic()
     for done, item in enumerate(items, 1):
         yield item
-        if (done == 1 or time.monotonic() > said + _SECONDS_BETWEEN_LINES) and done < count:
+        if (
+            (done == together or time.monotonic() > said + _SECONDS_BETWEEN_LINES)
+            and not done % together
+            and done < count
+        ):
             said = time.monotonic()
             left = timedelta(seconds=round((said - began) * (count - done) / done))
             log.info("%s %d of %d is done; about %s left", unit, done, count, left)

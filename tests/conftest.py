@@ -7,6 +7,7 @@ from qvl.cli import main
 from tests.support.checkpoints import converted, picture, write_qwen
 from tests.support.command import Outcome
 from tests.support.families import write_family
+from tests.support.omni import write_omni
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -30,6 +31,11 @@ def qwen2(tmp_path_factory):
 def generated(tmp_path_factory):
     """The files of one of `tests.support.families.KINDS`."""
     return functools.cache(lambda kind: converted(write_family(tmp_path_factory.mktemp(kind) / "tiny", kind)))
+
+
+@pytest.fixture(scope="session")
+def omni(tmp_path_factory):
+    return converted(write_omni(tmp_path_factory.mktemp("omni") / "tiny"))
 
 
 @pytest.fixture(scope="session")

@@ -153,7 +153,7 @@ FAULTS = {
     "picture positions as text": (
         prompt,
         "grid_positions",
-        lambda start, rows, columns: text_positions(start, rows * columns),
+        lambda start, rows, columns, time: text_positions(start, rows * columns),
     ),
     "tanh GELU in the merger": (
         vision,

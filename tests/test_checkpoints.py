@@ -8,7 +8,7 @@ import pytest
 
 import qvl
 from qvl.engine import runner
-from qvl.engine.prompt import Form
+from qvl.engine.builder import Form
 from qvl.engine.settings import Settings
 from qvl.models import states
 from qvl_kernels import Program

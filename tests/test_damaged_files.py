@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import qvl
 from qvl.files.gguf import GgufFile
 from qvl.files.header import parse_header
-from qvl.text import renderer
+from qvl.text import sandbox
 from tests.support.damage import specimens, try_damaged
 from tests.support.files import rewritten
 
@@ -97,11 +97,9 @@ def test_parts_of_different_splits(qwen2, qwen25, tmp_path):
     ],
     ids=range(9),
 )
-def test_hostile_templates(qwen2, model, tmp_path, monkeypatch, request, template, fact):
+def test_hostile_templates(qwen2, model, tmp_path, monkeypatch, template, fact):
     usual = model.render("Hi")
-    monkeypatch.setattr(renderer, "MOST_SECONDS", 1)
-    renderer.RENDERER.stop()
-    request.addfinalizer(renderer.RENDERER.stop)
+    monkeypatch.setattr(sandbox, "MOST_SECONDS", 1)
     message = refusal(rewritten(qwen2.model, tmp_path / "m.gguf", {"tokenizer.chat_template": template}))
     assert fact in message and len(message) < 1000
     assert model.render("Hi") == usual

@@ -14,8 +14,8 @@ import pytest
 from PIL import Image
 
 import qvl
-from qvl.media import pictures, viewing
-from qvl.media.pictures import open_picture
+from qvl.media import pictures, sources, viewing
+from qvl.media.sources import open_picture
 from tests.support.checkpoints import picture
 
 CLEAN = np.asarray(picture(84, 56))
@@ -66,7 +66,7 @@ def assert_shows(source, want, within=0):
 @pytest.fixture(autouse=True)
 def as_if_large(monkeypatch):
     monkeypatch.setattr(viewing, "_STRIP_PIXELS", 1000)
-    monkeypatch.setattr(pictures, "KEPT_PIXELS", 0)
+    monkeypatch.setattr(sources, "USUAL_CARE", pictures.Care(kept_pixels=0))
 
 
 @pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP", "TIFF", "AVIF", "HEIF"])
@@ -174,8 +174,8 @@ def test_extreme_shapes(model, size, read_at):
     np.testing.assert_array_equal(model.logits("", [saved(picture(*size), "PNG")]), model.logits("", [resized]))
 
 
-@pytest.mark.parametrize("kind", ["TIFF", "GIF", "WEBP", "PNG", "AVIF"])
-def test_further_pages_are_announced(caplog, kind):
+@pytest.mark.parametrize("kind", ["GIF", "WEBP", "PNG", "AVIF"])
+def test_further_frames_are_announced(caplog, kind):
     open_picture(saved(CLEAN, kind, save_all=True, append_images=[picture(84, 56, seed) for seed in (1, 2)]), "scan")
     assert "scan has 3 pages or frames, and only number 1 is read" in caplog.text
 
@@ -218,7 +218,7 @@ def test_photos_of_50_megapixels_take_the_memory_of_one(tmp_path):
     Image.new("RGB", (8660, 5774), "teal").save(tmp_path / "photo.jpg", exif=exif)
     program = """
 import sys
-from qvl.media.pictures import open_picture
+from qvl.media.sources import open_picture
 pictures = [open_picture(sys.argv[1]) for _ in range(3)]
 pictures[0].pixels().resize((28, 28))
 print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])

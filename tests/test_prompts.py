@@ -7,7 +7,7 @@ import pytest
 from PIL import Image, ImageOps
 
 import qvl
-from qvl.engine.prompt import Form
+from qvl.engine.builder import Form
 from qvl.media.sizes import fit_to_grid
 from tests.support.checkpoints import IDS, picture
 from tests.support.files import rewritten
@@ -160,7 +160,7 @@ def test_bad_templates(qwen2, template, message):
         ([], [], "at least one message"),
         ([{"content": "Hi"}], [], "role"),
         ([user(3)], [], "string or a list"),
-        ([user([{"type": "video"}])], [], "video"),
+        ([user([{"type": "smell"}])], [], "smell"),
         ([user([{"type": "image"}])], [], "for 0 pictures"),
         ([user([{"type": "image", "image": "a.png", "max_pixels": 9}])], [], "max_pixels"),
         ("", ["~nobody-at-all.png"], "No such file"),

@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from qvl.errors import QvlError
 
 SUBCOMMANDS = {
+    "batch": "ask about folders of files, in a run that resumes",
     "serve": "answer OpenAI's clients, and a chat page",
     "convert": "turn a safetensors model into GGUF files",
     "quantize": "make a model or an mmproj smaller",

@@ -42,6 +42,13 @@ def add_sampling_flags(parser: Parser, title: str, most_tokens: str) -> Callable
     add("-s", "--seed", type=int, metavar="N", help="default: a new one each time")
     add("-rea", "--reasoning", choices=_REASONING, default="auto", help="whether a thinking model thinks first")
     add("--reasoning-budget", dest="thinking_budget", type=int, metavar="N", help="most tokens of that; -1 is no limit")
+    add(
+        "--no-loop-guard",
+        dest="loop_guard",
+        action="store_false",
+        default=None,
+        help="let an answer repeat itself without end",
+    )
     return add
 
 

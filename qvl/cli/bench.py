@@ -28,13 +28,13 @@ def main(arguments: Sequence[str]) -> None:
 
     from qvl.engine.checks import checked_integer
     from qvl.evaluate.speed import Stages, noise
-    from qvl.media.pictures import open_picture
+    from qvl.media.sources import open_picture
     from qvl_kernels import ISA
     from qvl_kernels.limits import measure_limits
 
     for name in ("n_prompt", "n_gen", "repetitions"):
         checked_integer("--" + name.replace("_", "-"), getattr(flags, name), 1)
-    picture = open_picture(flags.image).pixels() if flags.image else noise((924, 616))
+    picture = open_picture(flags.image, pages=1).pixels() if flags.image else noise((924, 616))
     stages = Stages(load_model(flags))
     logging.getLogger("qvl").setLevel(logging.WARNING)
     print(f"{ISA.name}, {stages.threads} threads")

@@ -10,21 +10,25 @@ from qvl.engine.messages import read_turns
 from qvl.engine.model import Model
 from qvl.errors import QvlError
 from qvl.files.plain import exists
-from qvl.media.pictures import Picture, open_picture
+from qvl.media.pages import Pages
+from qvl.media.sources import Attachment, Opened, open_media
 
 log = logging.getLogger("qvl")
 
-HELP = """  /image PATH    add a picture to the next message
+HELP = """  /image PATH    add a picture, PDF or TIFF to the next message
+  /video PATH    add a video
+  /audio PATH    add sound
   /clear         start a new conversation
   /quit, /exit   leave (Ctrl-C stops an answer)"""
+_KINDS = {"/image": None, "/pdf": None, "/video": "video", "/audio": "audio"}
 
 
 class Chat:
     def __init__(
-        self, model: Model, opening: list[dict[str, Any]], pictures: list[Picture], options: dict[str, Any]
+        self, model: Model, opening: list[dict[str, Any]], files: list[Opened], pages: Pages, options: dict[str, Any]
     ) -> None:
-        self._model, self._opening, self._options = model, opening, options
-        self._messages, self._waiting = list(opening), pictures
+        self._model, self._opening, self._pages, self._options = model, opening, pages, options
+        self._messages, self._waiting = list(opening), files
 
     def run(self) -> None:
         self._model.render("", self._waiting)  # refuses pictures now if there is no projector
@@ -37,27 +41,27 @@ class Chat:
 
     def _handle(self, line: str) -> None:
         command, _, argument = line.partition(" ")
-        if command == "/image":
-            self._add_picture(argument.strip())
+        if command in _KINDS:
+            self._add_file(command, argument.strip())
         elif line == "/clear":
             self._messages, self._waiting = list(self._opening), []
             log.info("the conversation is cleared")
-        elif command == "/audio":
-            raise QvlError("this model takes no sound; /image adds a picture")
         elif command.startswith("/") and command[1:].isalpha() and not argument:
             print(HELP, file=sys.stderr)
         elif line or self._waiting:
             self._ask(line)
 
-    def _add_picture(self, typed: str) -> None:
+    def _add_file(self, command: str, typed: str) -> None:
         if not typed:
-            raise QvlError("/image needs a path, as in /image page.png")
+            raise QvlError(f"{command} needs a path, as in /image page.png")
         # Terminals quote or escape the name of a file that is dropped on them.
         forms = typed, typed.strip("'\""), typed.replace("\\", "")
-        picture = open_picture(next(filter(exists, forms), forms[1]))
-        self._model.render("", [picture])
-        self._waiting.append(picture)
-        log.info("%s goes with your next message", picture.name)
+        name, kind = next(filter(exists, forms), forms[1]), _KINDS[command]
+        self._model._prompts.marking(kind or "image", name)
+        file = open_media(Attachment(name, kind), pages=self._pages)
+        self._model.render("", [file])
+        self._waiting.append(file)
+        log.info("%s goes with your next message", name)
 
     def _ask(self, text: str) -> None:
         [turn] = read_turns(text, self._waiting)

@@ -80,6 +80,8 @@ def add_model_flags(parser: Parser) -> None:
     add("--vision-cache-ram", type=float, metavar="MIB", help="for encoded pictures (default: 256)")
     add("--image-max-tokens", type=int, metavar="N", help="for one picture (default: 4096, or the file's if fewer)")
     add("--image-min-tokens", type=int, metavar="N", help="smaller pictures are enlarged")
+    add("--video-max-tokens", type=int, metavar="N", help="for one video (default: 8192)")
+    add("--video-fps", type=float, metavar="X", help="frames that are read of each second (default: 2)")
     add("--chat-template", metavar="JINJA", help="in place of the file's own: a template's text, or chatml")
     add("--chat-template-file", metavar="FILE", help="the same, from a file")
     add("--log-disable", action="store_true", help="write only warnings and errors to stderr")
@@ -88,6 +90,11 @@ def add_model_flags(parser: Parser) -> None:
 
 
 def load_model(flags: argparse.Namespace) -> "Model":
+    return qvl.load(**model_arguments(flags))
+
+
+def model_arguments(flags: argparse.Namespace) -> dict[str, Any]:
+    """For `qvl.load`."""
     if flags.log_disable:
         log.setLevel(logging.WARNING)
     if bool(flags.model) == bool(flags.hf_repo) or (flags.hf_file and not flags.hf_repo):
@@ -104,6 +111,8 @@ def load_model(flags: argparse.Namespace) -> "Model":
         "precision",
         "image_max_tokens",
         "image_min_tokens",
+        "video_max_tokens",
+        "video_fps",
         "cache_type_k",
         "cache_type_v",
         "hf_file",
@@ -114,9 +123,9 @@ def load_model(flags: argparse.Namespace) -> "Model":
         "cache_ram",
         "vision_cache_ram",
     )
-    return qvl.load(  # the colon marks a repository, even where a folder has its name
-        Path(flags.model) if flags.model else flags.hf_repo + ("" if ":" in flags.hf_repo else ":"),
-        False if flags.no_mmproj else flags.mmproj,
-        chat_template=read_text(flags.chat_template_file) if flags.chat_template_file else flags.chat_template,
+    return {  # the colon marks a repository, even where a folder has its name
+        "model": Path(flags.model) if flags.model else flags.hf_repo + ("" if ":" in flags.hf_repo else ":"),
+        "mmproj": False if flags.no_mmproj else flags.mmproj,
+        "chat_template": read_text(flags.chat_template_file) if flags.chat_template_file else flags.chat_template,
         **{name: getattr(flags, name) for name in same_names},
-    )
+    }

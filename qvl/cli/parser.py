@@ -38,7 +38,8 @@ class Parser(argparse.ArgumentParser):
                 joined.append(f"{flag}={following}")
             else:
                 joined.append(flag + equals + value)
-        return self.parse_args(joined)
+        has_list = any(each.nargs == "*" for each in self._get_positional_actions())  # which flags may interrupt
+        return self.parse_intermixed_args(joined) if has_list else self.parse_args(joined)
 
     def _get_values(self, action: argparse.Action, texts: list[str]) -> Any:
         if action.option_strings and texts == ["--"]:  # before Python 3.13 argparse drops this value

@@ -2,29 +2,41 @@
 
 import argparse
 import contextlib
+import dataclasses
+import json
 import logging
 import os
-import re
 import stat
 import sys
 from collections.abc import Sequence
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import qvl
 from qvl.cli import SUBCOMMANDS
 from qvl.cli.answers import add_answer_flags, answer_options, print_answer
 from qvl.cli.model_flags import add_model_flags, load_model
 from qvl.cli.parser import Parser, comma_separated
+from qvl.cli.prompts import add_prompt_flags, read_wording
 from qvl.errors import QvlError
-from qvl.files.plain import decode_text, read_text
+from qvl.files.plain import decode_text, exists, user_path
+
+if TYPE_CHECKING:
+    from qvl.engine.result import Result
+    from qvl.media.sources import Medium
 
 log = logging.getLogger("qvl")
 
-DESCRIPTION = """Ask a vision-language model about pictures.
+DESCRIPTION = """Ask a vision-language model about pictures, documents, video or sound.
 With -p, -f or piped input it answers once; otherwise it chats.
 
   qvl -m model.gguf --mmproj mmproj.gguf --image page.png -p "What is the total?"
   qvl -hf ggml-org/Qwen2.5-VL-7B-Instruct-GGUF"""
+_MEDIA_FLAGS = (
+    (("--image", "--pdf"), None, "a picture, PDF or TIFF; repeat it, or use commas, for several"),
+    (("--video",), "video", "a video, without its sound"),
+    (("--audio",), "audio", "sound, or a video's sound, for Qwen2.5-Omni"),
+)
 
 
 def build_parser() -> Parser:
@@ -37,62 +49,39 @@ def build_parser() -> Parser:
     )
     parser.add_argument("--version", action="version", version=f"qvl {qvl.__version__}")
     add_model_flags(parser)
-    add = parser.add_argument_group("prompt").add_argument
-    add("-p", "--prompt", action="append", default=[], metavar="TEXT", help="pictures go first, or at each <__media__>")
-    add("-f", "--file", metavar="FILE", help="the prompt, from a file")
-    add("-sys", "--system-prompt", metavar="TEXT", help="a system message")
-    add("-sysf", "--system-prompt-file", metavar="FILE", help="the same, from a file")
-    add("--image", action="append", default=[], metavar="FILE", help="repeat it, or use commas, for several")
-    add("--audio", help=argparse.SUPPRESS)
-    add("--prefill", metavar="TEXT", help="the start of the answer, for the model to continue")
-    add("-e", "--escape", action="store_true", default=True, help=r"read \n, \t and the like in flags' text (default)")
-    add("--no-escape", dest="escape", action="store_false", help="leave backslashes as they are")
-    add("--raw", action="store_true", help="apply no chat template")
-    add("--parse-special", action="store_true", help="let text such as <|im_start|> become control tokens")
+    add = add_prompt_flags(parser)
+    for names, kind, what in _MEDIA_FLAGS:
+        add(
+            *names,
+            dest="media",
+            action="append",
+            default=[],
+            type=lambda value, kind=kind: (kind, value),
+            metavar="FILE",
+            help=what,
+        )
+    add("--boxes", action="store_true", help="print the answer's boxes and points as JSON, in the picture's own pixels")
+    add("--draw", metavar="FILE", help="save a copy of the picture with those on it")
     add("--print-prompt", action="store_true", help="print the prompt as the template renders it, and stop")
     add("--verbose-prompt", action="store_true", help="write that prompt to stderr, then answer")
     add_answer_flags(parser)
     return parser
 
 
-def _unescape(text: str) -> str:
-    def meaning(found: re.Match[bytes]) -> bytes:
-        code = found[1]
-        return (
-            bytes.fromhex(code[1:].decode())
-            if len(code) == 3
-            else {b"n": b"\n", b"r": b"\r", b"t": b"\t"}.get(code, code)
-        )
-
-    escaped = text.encode(errors="surrogateescape")
-    return re.sub(rb"""\\([nrt'"\\]|x[0-9a-fA-F]{2})""", meaning, escaped).decode(errors="surrogateescape")
-
-
-def _typed(text: str | None, flags: argparse.Namespace) -> str | None:
-    return _unescape(text) if text and flags.escape else text
-
-
-def _question(flags: argparse.Namespace) -> str | None:
+def _question(given: str | None, flags: argparse.Namespace) -> str | None:
     """None means a chat."""
-    if flags.prompt and flags.file:
-        raise QvlError("both -p and -f give a prompt; leave one out")
-    if len(flags.prompt) > 1:
-        log.warning("warning: -p was given %d times, and only the last is used", len(flags.prompt))
-    if (flags.prompt or flags.file) and not flags.log_disable and _input_is_waiting():
-        log.info("note: piped input is not read when -p or -f gives the prompt")
-    if flags.prompt:
-        return _typed(flags.prompt[-1], flags)
-    if flags.file is not None:
-        text = read_text(flags.file).removesuffix("\n")
-        if not text and not flags.image:
+    if given is not None:
+        if not flags.log_disable and _input_is_waiting():
+            log.info("note: piped input is not read when -p or -f gives the prompt")
+        if flags.file is not None and not given and not flags.media:
             raise QvlError(f"{flags.file} is empty; write the prompt in it")
-        return text
+        return given
     if sys.stdin is not None and sys.stdin.isatty():
-        if flags.raw or flags.print_prompt or flags.prefill:
-            raise QvlError("--raw, --prefill and --print-prompt need a prompt; give one with -p or -f")
+        if flags.raw or flags.print_prompt or flags.prefill or flags.boxes or flags.draw:
+            raise QvlError("--raw, --prefill, --print-prompt, --boxes and --draw need a prompt; give one with -p or -f")
         return None
     piped = decode_text(sys.stdin.buffer.read(), "the piped input").removesuffix("\n") if sys.stdin else ""
-    if not piped and not flags.image and (flags.model or flags.hf_repo):
+    if not piped and not flags.media and (flags.model or flags.hf_repo):
         raise QvlError("the piped input is empty; give a prompt with -p, or run in a terminal to chat")
     return piped
 
@@ -105,48 +94,70 @@ def _input_is_waiting() -> bool:
     return False
 
 
+def _drawing_path(flags: argparse.Namespace, names: list[str], media: list["Medium"]) -> Path | None:
+    from qvl.media.drawing import check_drawing_path
+
+    if (flags.boxes or flags.draw) and [each.kind for each in media if each.kind != "audio"] != ["image"]:
+        raise QvlError("--boxes and --draw are for one picture or one page; see --image and --pages")
+    if not flags.draw:
+        return None
+    path = check_drawing_path(user_path(flags.draw))
+    if exists(path) and any(exists(name) and path.samefile(user_path(name)) for name in names):
+        raise QvlError(f"{path} is the picture itself, which would be lost; give --draw another name")
+    return path
+
+
+def _show_marks(result: "Result", picture: "Medium", as_json: bool, drawing: Path | None) -> None:
+    from qvl.media.drawing import save_drawing
+
+    if as_json:
+        marks = [*map(dataclasses.asdict, result.boxes), *map(dataclasses.asdict, result.points)]
+        print(json.dumps([{key: each[key] for key in each if key != "picture"} for each in marks], ensure_ascii=False))
+    if drawing:
+        save_drawing(result.draw(picture), drawing)
+    if not result.boxes and not result.points:
+        log.warning("the answer has no boxes or points; ask for them, as in 'Locate each table, with bbox_2d in JSON'")
+
+
 def main(arguments: Sequence[str]) -> None:
     flags = build_parser().read(arguments)
-    if flags.audio:
-        raise QvlError(f"cannot use {flags.audio}: qvl takes no sound; --image gives a picture")
-    question = _question(flags)
-    system = (
-        read_text(flags.system_prompt_file).removesuffix("\n")
-        if flags.system_prompt_file
-        else _typed(flags.system_prompt, flags)
-    )
-    if flags.raw and (system or flags.prefill):
-        raise QvlError("--raw has no template to place a system prompt or a prefill in; write them into the prompt")
-    flags.stop = [_typed(stop, flags) for stop in flags.stop]
+    wording = read_wording(flags)
+    wording = wording._replace(question=_question(wording.question, flags))
 
     from qvl.engine.settings import Settings
-    from qvl.media.pictures import open_picture
+    from qvl.media.pages import page_ranges
+    from qvl.media.sources import Attachment, open_media
 
     # What can be wrong with these is found before a model is downloaded.
-    pictures = [open_picture(name) for value in flags.image for name in comma_separated(value)]
+    page_ranges(flags.pages)
+    given = [Attachment(name, kind) for kind, value in flags.media for name in comma_separated(value)]
+    files = [open_media(each, pages=flags.pages) for each in given]
+    media = [medium for file in files for medium in file]
+    drawing = _drawing_path(flags, [each.source for each in given], media)
     options = answer_options(flags)
     Settings().updated(options)
     model = load_model(flags)
-    messages: list[dict[str, Any]] = [{"role": "system", "content": system}] if system else []
-    if question is None:
+    if flags.boxes or drawing:
+        model._prompts.check_grounding()
+    if wording.question is None:
         from qvl.cli.chat import Chat
 
-        Chat(model, messages, pictures, options | {"parse_special": flags.parse_special}).run()
+        Chat(model, wording.opening, files, flags.pages, options | {"parse_special": flags.parse_special}).run()
         return
 
-    messages.append({"role": "user", "content": question})
-    if flags.prefill:
-        messages.append({"role": "assistant", "content": _typed(flags.prefill, flags)})
-    prompt, form = question if flags.raw else messages, {"raw": flags.raw, "parse_special": flags.parse_special}
     schema = options["json_schema"]
     if flags.print_prompt or flags.verbose_prompt:
         shown = {"json_schema": schema if flags.show_schema else None, "thinking": options["thinking"]}
-        rendered = model.render(prompt, pictures, **form, **shown)
+        rendered = model.render(images=files, **wording.arguments, **shown)
         print(rendered, file=sys.stdout if flags.print_prompt else sys.stderr)
     if flags.print_prompt:
         return
-    stream = model.stream(prompt, pictures, **form, **options)
+    stream = model.stream(images=files, **wording.arguments, **options)
     constrained = any(each is not None for each in (schema, flags.regex, flags.choices))
-    print_answer(stream, [], continues=flags.raw or bool(flags.prefill) or constrained)
-    if constrained and stream.result and stream.result.finish_reason == "length":
+    with contextlib.redirect_stdout(sys.stderr if flags.boxes else sys.stdout):
+        print_answer(stream, [], continues=flags.raw or bool(flags.prefill) or constrained)
+    assert stream.result
+    if flags.boxes or drawing:
+        _show_marks(stream.result, next(each for each in media if each.kind == "image"), flags.boxes, drawing)
+    if constrained and stream.result.finish_reason != "stop":
         raise QvlError("the answer was cut off, so it lacks the form asked for; see -n, --ctx-size and --stop")

@@ -26,7 +26,7 @@ _PACKAGES = ("anyio", "fastapi", "prometheus_client", "uvicorn")
 _LIMITS = {
     "max_body": ("MIB", "of a request, with the pictures that it names"),
     "max_pixels": ("N", "in one picture"),
-    "max_images": ("N", "in one request"),
+    "max_images": ("N", "pictures, pages, videos and sounds in one request"),
     "max_queue": ("N", "answers that may wait, beyond --parallel"),
 }
 

@@ -12,6 +12,7 @@ from qvl.convert.language import language_plan
 from qvl.convert.merged import Merged
 from qvl.convert.mixes import MIXES, mix_named
 from qvl.convert.names import split_towers
+from qvl.convert.omni import omni_plan
 from qvl.convert.projectors import idefics3_plan, qwen3_plan, qwen_plan
 from qvl.convert.writer import Plan, write_plan
 from qvl.engine.machine import default_threads
@@ -35,6 +36,8 @@ class Recipe(NamedTuple):
 RECIPES = {
     "qwen2_vl": Recipe("qwen2vl", "Qwen2-VL", qwen_plan),
     "qwen2_5_vl": Recipe("qwen2vl", "Qwen2.5-VL", qwen_plan),
+    "qwen2_5_omni": Recipe("qwen2vl", "Qwen2.5-Omni", omni_plan),
+    "qwen2_5_omni_thinker": Recipe("qwen2vl", "Qwen2.5-Omni", omni_plan),
     "qwen3_vl": Recipe("qwen3vl", "Qwen3-VL", qwen3_plan),
     "qwen3_vl_moe": Recipe("qwen3vlmoe", "Qwen3-VL", qwen3_plan),
     "qwen3_5": Recipe("qwen35", "Qwen3.5", qwen3_plan),

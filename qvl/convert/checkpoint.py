@@ -39,6 +39,8 @@ class Checkpoint:
                 raise self.error("it is a PEFT adapter; give its base model as the source, and this folder as --lora")
             raise self.error("it has no config.json; give the folder that transformers saved the model in")
         refuse_quantized(self.config, name)
+        if thinker := self.config.get("thinker_config"):  # the part of Omni that reads and writes
+            self.config = thinker | {"model_type": self.config.get("model_type")}
         names = [path.name for path in folder.iterdir()]
         files = [folder / name for name in weight_files(names, lambda name: folder / name)]
         if not files:

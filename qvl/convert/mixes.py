@@ -50,6 +50,8 @@ def choose_types(shapes: dict[str, tuple[int, ...]], mix: Mix) -> list[Choice]:
     for name, shape in shapes.items():
         if len(shape) == 1 or not re.search(r"\.weight(\.1)?$", name) or _NEVER_ROUNDED.search(name):
             wanted = Type.F32
+        elif name.startswith("a.conv1d."):  # llama.cpp convolves sound in no other type
+            wanted = Type.F16
         elif len(shape) > 2 and "_exps." not in name:  # convolutions
             wanted = Type.F16 if mix.usual == Type.F16 else Type.F32
         elif name == output or _PROJECTOR_OUTPUT.fullmatch(name):

@@ -8,10 +8,12 @@ from qvl.convert.checkpoint import Checkpoint
 from qvl.convert.writer import Planned
 
 _VISION = re.compile(
-    r"(?:model\.)?(?:(?:visual|vision_model|vision_tower|connector|multi_modal_projector)\.|(?=mlp1))(.*)"
+    r"(?:model\.|thinker\.)?"
+    r"(?:(?:visual|vision_model|vision_tower|connector|multi_modal_projector)\.|(?=mlp1|audio_tower))(.*)"
 )
+_SPEECH = ("talker.", "token2wav.")  # Omni's voice
 _NUMBER = re.compile(r"(?:(?<=layers\.|blocks\.)|(?<=layer\.)|(?<=experts\.))\d+")
-_TEXT_PREFIX = re.compile(r"^(?:model\.|language_model\.|text_model\.)*")
+_TEXT_PREFIX = re.compile(r"^(?:thinker\.|model\.|language_model\.|text_model\.)*")
 
 
 def place_of(key: str) -> tuple[bool, str]:
@@ -24,7 +26,7 @@ def split_towers(checkpoint: Checkpoint) -> tuple[dict[str, str], dict[str, str]
     """The language model's tensors and the projector's, each from a name without its prefixes to the stored name."""
     towers: tuple[dict[str, str], dict[str, str]] = {}, {}
     for key in checkpoint.tensors:
-        if not key.endswith("rotary_emb.inv_freq"):
+        if not key.endswith("rotary_emb.inv_freq") and not key.startswith(_SPEECH):
             is_vision, short = place_of(key)
             towers[is_vision][short] = key
     return towers

@@ -8,6 +8,7 @@ import numpy as np
 from qvl.convert.checkpoint import Checkpoint
 from qvl.convert.names import in_blocks, renamed
 from qvl.convert.writer import Plan, Planned
+from qvl.models.qwen_vision import TIME_KEY, USUAL_POSITIONS_PER_SECOND
 
 FEED_FORWARD_NAMES = {
     "mlp.fc1": "ffn_up",
@@ -26,6 +27,7 @@ QWEN_NAMES = {
         "v.blk",
         {"norm1": "ln1", "norm2": "ln2", "attn.qkv": "attn_qkv", "attn.proj": "attn_out"} | FEED_FORWARD_NAMES,
     ),
+    **in_blocks("blocks", "v.blk", {f"attn.{name}": f"attn_{name}" for name in "qkv"}),  # Omni's
 }
 QWEN3_NAMES = QWEN_NAMES | {
     "pos_embed": "v.position_embd",
@@ -101,7 +103,8 @@ def _qwen_keys(checkpoint: Checkpoint, activation: str) -> dict[str, Any]:
 
 
 def qwen_plan(checkpoint: Checkpoint, stored: dict[str, str]) -> Plan:
-    config, windowed = checkpoint.config.get("vision_config") or {}, checkpoint.config["model_type"] == "qwen2_5_vl"
+    config, kind = checkpoint.config.get("vision_config") or {}, checkpoint.config["model_type"]
+    windowed = kind != "qwen2_vl"
     vision = _qwen_keys(checkpoint, "silu" if windowed else "quick_gelu")
     tensors = [part for tensor in renamed(checkpoint, stored, QWEN_NAMES) for part in split_qkv(tensor)]
     tensors = [part for tensor in tensors for part in _split_frames(tensor)]
@@ -114,7 +117,10 @@ def qwen_plan(checkpoint: Checkpoint, stored: dict[str, str]) -> Plan:
     vision |= {"n_wa_pattern": period, "window_size": config.get("window_size", 112)}
     if [block for block in sorted(full) if block < depth] != list(range(period - 1, depth, period)):
         vision["fullatt_block_indexes"] = full
-    return projector_plan("qwen2.5vl_merger", tensors, "mm.2.weight", {"use_silu": True}, vision)
+    plan = projector_plan("qwen2.5vl_merger", tensors, "mm.2.weight", {"use_silu": True}, vision)
+    if kind == "qwen2_5_vl" and (rate := config.get("tokens_per_second", 4)) != USUAL_POSITIONS_PER_SECOND:
+        plan.metadata[TIME_KEY] = float(rate)
+    return plan
 
 
 def deepstack_blocks(checkpoint: Checkpoint) -> list[int]:

@@ -1,12 +1,13 @@
 """One answer as it grows: from each row of logits to a token, its text, and whether that was the last."""
 
 import logging
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from qvl.engine.constraints import Constraint
-from qvl.engine.result import Alternative, TokenLogprob
+from qvl.engine.loops import LoopGuard
+from qvl.engine.result import Alternative, FinishReason, TokenLogprob
 from qvl.engine.sampler import Sampler
 from qvl.engine.scoring import log_softmax
 from qvl.engine.settings import Settings
@@ -41,9 +42,12 @@ class Answer:
         self._sampler = Sampler(settings, tokenizer)
         self._text = TextStream(settings.stop, constraint.opening if constraint else "", settings.stops_until)
         self._after_thinking = False  # then new lines are only the gap before the answer
+        guarded = not settings.ignore_eos if settings.loop_guard is None else settings.loop_guard
+        self._guard = LoopGuard(tokenizer) if guarded else None
+        self._reasoning_tokens = 0
         self.tokens: list[int] = []
         self.pieces: list[Piece] = []
-        self.finish_reason: Literal["stop", "length"] | None = None
+        self.finish_reason: FinishReason | None = None
 
     def extend(self, logits: np.ndarray) -> Piece:
         if not self._limit:
@@ -60,12 +64,17 @@ class Answer:
             text = self._text.add(self._bytes_of(token))
             ends = ends or bool(self._constraint and self._constraint.take(token))
         else:
-            self._after_thinking = not self._constraint
+            self._after_thinking, self._reasoning_tokens = not self._constraint, len(self.tokens)
 
         if self._text.stopped and self.settings.constraints:  # it is cut off: it lacks the form that was asked for
             self.finish_reason = "length"
         elif ends or self._text.stopped:
             self.finish_reason = "stop"
+        elif self._guard and self._guard.trips_at(token):
+            self.finish_reason = "loop"
+            log.warning(
+                "an answer repeated itself, and was stopped after %d tokens; see --no-loop-guard", len(self.tokens)
+            )
         elif len(self.tokens) == self._limit:
             self.finish_reason = "length"
             if self._limit == self._room:
@@ -80,6 +89,10 @@ class Answer:
         if self._after_thinking:
             self._after_thinking = not (data := data.lstrip(b"\n"))
         return data
+
+    def with_control_tokens(self) -> str:
+        """Its text without the reasoning. Qwen2-VL writes its boxes between tokens that the usual text hides."""
+        return self._tokenizer.decode(self.tokens[self._reasoning_tokens :])
 
     def cut_off(self) -> Piece:
         self.finish_reason = "length"

@@ -7,12 +7,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
 from qvl.engine import machine
+from qvl.engine.builder import PromptBuilder
 from qvl.engine.caches import PrefixCache, VisionCache
 from qvl.engine.checks import checked_integer, checked_number
 from qvl.engine.memory import Memory
-from qvl.engine.model import Model
+from qvl.engine.messages import checked_fps
+from qvl.engine.model import Files, Model
 from qvl.engine.pairing import check_pair, check_roles
-from qvl.engine.prompt import PromptBuilder
 from qvl.engine.runner import Runner
 from qvl.engine.settings import Settings
 from qvl.engine.sources import from_hub, is_hub_name
@@ -24,7 +25,7 @@ from qvl.models.decoder import Decoder
 from qvl.models.projectors import load_projector
 from qvl.models.vision import Budget
 from qvl.progress import readable_size
-from qvl.text.renderer import RENDERER
+from qvl.text.sandbox import RENDERER
 from qvl.text.template import CHATML, ChatTemplate
 from qvl.text.tokenizer import Tokenizer
 from qvl_kernels import ISA, Compute
@@ -55,6 +56,8 @@ def load(
     parallel: int | None = None,
     cache_ram: float | None = None,
     vision_cache_ram: float | None = None,
+    video_max_tokens: int | None = None,
+    video_fps: float | None = None,
 ) -> Model:
     """Load a GGUF file, or `"owner/repo[:quant]"` from the hub. docs/library.md describes each keyword.
 
@@ -69,6 +72,9 @@ def load(
     compute = Compute(checked_threads(threads), exact=precision == "exact")
     cache_types = [checked_cache_type(each, compute.exact) for each in (cache_type_k, cache_type_v)]
     ctx_size, budget = positive_or_none("ctx_size", ctx_size), checked_budget(image_min_tokens, image_max_tokens)
+    budget = budget._replace(
+        video=positive_or_none("video_max_tokens", video_max_tokens), fps=checked_fps("video_fps", video_fps)
+    )
     adapters, parallel = _adapters(lora), positive_or_none("parallel", parallel) or PARALLEL
     prefix_bytes = _cache_bytes("cache_ram", cache_ram, CACHE_RAM)
     views = VisionCache(_cache_bytes("vision_cache_ram", vision_cache_ram, VISION_CACHE_RAM))
@@ -107,7 +113,10 @@ def load(
         str(file.path), tokenizer, template, projector, budget, bool(decoder.family.rope_axes), context_size, tags
     )
     memory = Memory(str(file.path), mapped, PrefixCache(prefix_bytes, decoder.new_cache), views)
-    return Model(Runner(decoder, projector, memory, str(file.path), str(mmproj)), prompts, defaults, parallel)
+    files = Files(
+        file.paths, projector_file.paths if projector_file else [], [(each.path, scale) for each, scale in adapters]
+    )
+    return Model(Runner(decoder, projector, memory, str(file.path), str(mmproj)), prompts, defaults, parallel, files)
 
 
 def _cache_bytes(name: str, mebibytes: float | None, default: int) -> int:

@@ -1,23 +1,31 @@
-"""From the forms in which callers give a prompt to one: messages whose parts are text and pictures, in order."""
+"""From the forms in which callers give a prompt to one: messages whose parts are text and media, in order."""
 
 import json
 import logging
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+from qvl.engine.checks import checked_number
 from qvl.errors import QvlError
-from qvl.media.pictures import Picture, PictureSource, open_picture
+from qvl.media.pages import Pages
+from qvl.media.sources import Attachment, MediaSource, Medium, open_media
 
 log = logging.getLogger("qvl")
 
 MEDIA_MARKER = "<__media__>"
 _SIZING_KEYS = {"min_pixels", "max_pixels", "resized_width", "resized_height"}  # of Qwen's own helper package
+_PART_KINDS = {  # None is whatever the content shows
+    **dict.fromkeys(("image", "image_url", "file")),
+    **dict.fromkeys(("video", "video_url"), "video"),
+    **dict.fromkeys(("audio", "audio_url", "input_audio"), "audio"),
+}
 PromptSource: TypeAlias = str | Sequence[Mapping[str, Any]]
+Given: TypeAlias = MediaSource | Mapping[str, Any]  # beside the messages: a source, or a part as in a message
 
 
 class Turn(NamedTuple):
     role: str
-    parts: list[str | Picture]  # no two strings are adjacent
+    parts: list[str | Medium]  # no two strings are adjacent
     extras: dict[str, Any]  # the message's other keys, for the template
 
 
@@ -25,7 +33,9 @@ class _Slot:
     """A place for the next of the pictures that were given beside the messages."""
 
 
-def read_turns(prompt: PromptSource, images: Sequence[PictureSource], markers: Sequence[str] = ()) -> list[Turn]:
+def read_turns(
+    prompt: PromptSource, images: Sequence[Given], markers: Sequence[str] = (), pages: Pages = None
+) -> list[Turn]:
     """`images` go where the text has `<__media__>` or one of `markers`, or else in front of the last user message."""
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     if not isinstance(messages, list | tuple) or not messages:
@@ -53,13 +63,42 @@ def read_turns(prompt: PromptSource, images: Sequence[PictureSource], markers: S
         for part in parts:
             if not isinstance(part, str):
                 count += 1
-                turn.parts.append(open_picture(next(waiting) if part is _Slot else part[0], f"picture {count}"))
+                turn.parts.extend(_opened(next(waiting) if part is _Slot else part, count, pages))
             elif turn.parts and isinstance(turn.parts[-1], str):
                 turn.parts[-1] += part
             elif part:
                 turn.parts.append(part)
         turns.append(turn)
     return turns
+
+
+def _opened(given: Given, count: int, pages: Pages) -> list[Medium]:
+    if isinstance(given, Mapping):
+        if not (attachment := _attachment(given, f"picture {count}")):
+            raise QvlError(f"picture {count} is a dict that names no file; give a part as in a message")
+        given = attachment
+    kind = given.kind if isinstance(given, Attachment) else None
+    return open_media(given, f"{kind or 'picture'} {count}", pages)
+
+
+def _attachment(part: Mapping[str, Any], place: str) -> Attachment | None:
+    """OpenAI's parts hold their source and settings under their type's name, and transformers' beside it."""
+    if sizing := sorted(_SIZING_KEYS.intersection(part)):
+        raise QvlError(f"{place} sets {sizing[0]}; resize the picture, or load with image_max_tokens")
+    if not isinstance(name := part.get("type"), str) or name not in _PART_KINDS:
+        return None
+    fields = {**part, **part[name], name: None} if isinstance(part.get(name), Mapping) else part
+    key = next((key for key in (name, "path", "url", "file_data", "data") if fields.get(key) is not None), None)
+    if key is None:
+        return None
+    source, fps = fields[key], fields.get("fps")
+    if key.endswith("data") and isinstance(source, str) and not source.startswith("data:"):
+        source = f"data:;base64,{source}"
+    return Attachment(source, _PART_KINDS[name], fields.get("pages"), checked_fps("fps", fps))
+
+
+def checked_fps(name: str, fps: Any) -> float | None:
+    return None if fps is None else checked_number(name, fps, 0.001, 1000)
 
 
 def open_message(prompt: Any) -> Mapping[str, Any] | None:
@@ -110,7 +149,7 @@ def _role(message: Any, number: int) -> str:
 
 
 def _parts(content: Any, number: int) -> list[Any]:
-    """Each is a string, `_Slot`, or a tuple of one picture source (which may itself be a string)."""
+    """Each is a string, `_Slot`, or an `Attachment`."""
     if content is None or isinstance(content, str):
         return [content or ""]
     if not isinstance(content, list | tuple):
@@ -119,24 +158,18 @@ def _parts(content: Any, number: int) -> list[Any]:
         )
     parts: list[Any] = []
     for part in content:
-        if isinstance(part, Mapping) and (sizing := sorted(_SIZING_KEYS.intersection(part))):
-            raise QvlError(f"message {number} sets {sizing[0]}; resize the picture, or load with image_max_tokens")
+        attachment = _attachment(part, f"message {number}") if isinstance(part, Mapping) else None
         match part:
             case {"type": "text", "text": str(text)}:
                 parts.append(text)
-            case {"type": "image_url", "image_url": {"url": source}} | {"type": "image_url", "image_url": source}:
-                parts.append((source,))
-            case (
-                {"type": "image", "image": source}
-                | {"type": "image", "path": source}
-                | {"type": "image", "url": source}
-            ):
-                parts.append((source,))
-            case {"type": "image"}:
+            case _ if attachment:
+                parts.append(attachment)
+            case {"type": "image" | "video" | "audio", **rest} if part["type"] not in rest:
                 parts.append(_Slot)
             case _:
                 raise QvlError(
-                    f'message {number} has the part {str(part)[:60]}; give parts of type "text" or "image_url"'
+                    f'message {number} has the part {str(part)[:60]}; give parts of type "text", "image_url", "file", '
+                    '"video_url" or "input_audio", each with its content'
                 )
     return parts
 

@@ -1,18 +1,21 @@
 """A loaded model, as the library's users see it."""
 
+import contextlib
 import functools
+import logging
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeAlias, Unpack
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias, Unpack
 
 import numpy as np
 
 from qvl.engine.answer import Answer
+from qvl.engine.builder import Form, PromptBuilder
 from qvl.engine.checks import Tokens, checked_integer, checked_tokens
 from qvl.engine.constraints import Grammars, answer_rule
-from qvl.engine.messages import PromptSource, open_message
-from qvl.engine.prompt import Form, PromptBuilder
+from qvl.engine.messages import Given, PromptSource, open_message
 from qvl.engine.request import Request
 from qvl.engine.result import Result
 from qvl.engine.runner import Runner
@@ -20,27 +23,39 @@ from qvl.engine.scheduler import Scheduler
 from qvl.engine.schemas import Schema
 from qvl.engine.scoring import CHUNK_TOKENS, Chunks, log_probability
 from qvl.engine.settings import Options, Settings
-from qvl.engine.stream import Stream, answer_all
+from qvl.engine.stream import Stream, as_answered
 from qvl.errors import QvlError
-from qvl.media.pictures import PictureSource
+from qvl.media.pages import Pages
 from qvl.text.markup import unquote
 
-Images: TypeAlias = Sequence[PictureSource] | PictureSource | None
+log = logging.getLogger("qvl")
+
+Images: TypeAlias = Sequence[Given] | Given | None
 
 
-def _listed(images: Images) -> Sequence[PictureSource]:
+def _listed(images: Images) -> Sequence[Given]:
     return [] if images is None else images if type(images) in (list, tuple) else [images]  # type: ignore[return-value, list-item]
+
+
+class Files(NamedTuple):
+    """What a model was loaded from."""
+
+    model: Sequence[Path]
+    projector: Sequence[Path]
+    adapters: Sequence[tuple[Path, float]]
 
 
 class Model:
     """Made by `qvl.load`. It may be called from several threads.
 
     A prompt is a string (one user turn), a list of OpenAI-style messages, or token ids. `images` go where the text has
-    `<__media__>`, or else in front of the last user message. `raw` leaves out the chat template, and `parse_special`
-    lets control-token text in the prompt become control tokens.
+    `<__media__>`, or else in front of the last user message. They may also be documents, whose `pages` can be
+    chosen, video and sound. `raw` leaves out the chat template, and `parse_special` lets control-token text in the
+    prompt become control tokens.
     """
 
-    def __init__(self, runner: Runner, prompts: PromptBuilder, defaults: Settings, parallel: int) -> None:
+    def __init__(self, runner: Runner, prompts: PromptBuilder, defaults: Settings, parallel: int, files: Files) -> None:
+        self._files = files
         self._runner, self._prompts, self._defaults = runner, prompts, defaults
         self._scheduler, self._grammars = Scheduler(runner, parallel), Grammars(prompts.tokenizer)
 
@@ -50,16 +65,19 @@ class Model:
         images: Images = None,
         raw: bool = False,
         parse_special: bool = False,
+        pages: Pages = None,
         **options: Any,
     ) -> Request:
         """Whatever can be wrong with it is found here, before any picture is encoded."""
         settings = self._defaults.updated(options)
-        return self._requests(prompt, _listed(images), Form(raw, parse_special), [settings], answer_rule(settings))[0]
+        return self._requests(
+            prompt, _listed(images), Form(raw, parse_special, pages=pages), [settings], answer_rule(settings)
+        )[0]
 
     def _requests(
         self,
         source: PromptSource | Tokens,
-        images: Sequence[PictureSource],
+        images: Sequence[Given],
         form: Form,
         each_settings: Sequence[Settings],
         rules: str | None,
@@ -86,10 +104,11 @@ class Model:
         *,
         raw: bool = False,
         parse_special: bool = False,
+        pages: Pages = None,
         **options: Unpack[Options],
     ) -> Result:
         """The whole answer."""
-        stream = Stream(self._scheduler, self._request(prompt, images, raw, parse_special, **options))
+        stream = Stream(self._scheduler, self._request(prompt, images, raw, parse_special, pages, **options))
         for _ in stream:
             pass
         assert stream.result is not None
@@ -102,10 +121,11 @@ class Model:
         *,
         raw: bool = False,
         parse_special: bool = False,
+        pages: Pages = None,
         **options: Unpack[Options],
     ) -> Stream:
         """The answer in pieces of text. At its end the stream's `result` is what `generate` returns."""
-        request = self._request(prompt, images, raw, parse_special, **options)
+        request = self._request(prompt, images, raw, parse_special, pages, **options)
         request.streams = True
         return Stream(self._scheduler, request)
 
@@ -116,6 +136,7 @@ class Model:
         *,
         raw: bool = False,
         parse_special: bool = False,
+        pages: Pages = None,
         **options: Unpack[Options],
     ) -> list[Result | QvlError]:
         """An answer for each prompt, in order, decoded together. One that fails has its error in its place.
@@ -128,12 +149,18 @@ class Model:
             raise QvlError(f"images must be a list of {len(prompts)}: for each prompt a picture, a list, or None")
         if rule := answer_rule(self._defaults.updated(options)):  # what all share is refused once
             self._grammars.compile(rule)
-        shared: dict[str, Any] = {"raw": raw, "parse_special": parse_special, **options}
+        shared: dict[str, Any] = {"raw": raw, "parse_special": parse_special, "pages": pages, **options}
         arguments: list[dict[str, Any]] = [
             shared | {"images": pictures} | (dict(each) if isinstance(each, Mapping) else {"prompt": each})
             for each, pictures in zip(prompts, images or [None] * len(prompts), strict=True)
         ]
-        return answer_all(self._scheduler, [functools.partial(self._request, **each) for each in arguments])
+        outcomes, makers = {}, (functools.partial(self._request, **each) for each in arguments)
+        with contextlib.closing(as_answered(self._scheduler, enumerate(makers))) as answered:
+            for number, outcome in answered:
+                outcomes[number] = outcome
+                if isinstance(outcome, QvlError):
+                    log.warning("prompt %d of %d failed: %s", number + 1, len(arguments), outcome)
+        return [outcomes[number] for number in range(len(arguments))]
 
     def logits(
         self,
@@ -142,11 +169,12 @@ class Model:
         *,
         raw: bool = False,
         parse_special: bool = False,
+        pages: Pages = None,
         last: int | None = None,
     ) -> np.ndarray:
         """float32 [prompt tokens, vocabulary]: row i scores the token after token i. `last` keeps only so many rows."""
         most = math.inf if last is None else checked_integer("last", last, 1)
-        built = self._prompts.build(prompt, _listed(images), Form(raw, parse_special), room=0)
+        built = self._prompts.build(prompt, _listed(images), Form(raw, parse_special, pages=pages), room=0)
         return self._runner.last_logits(built, int(min(len(built), most)))
 
     def score(
@@ -157,11 +185,14 @@ class Model:
         *,
         raw: bool = False,
         parse_special: bool = False,
+        pages: Pages = None,
     ) -> list[float]:
         """For each continuation, the natural logarithm of its probability after the prompt, which is read once."""
         if not isinstance(continuations, list | tuple):
             raise QvlError(f"continuations is a {type(continuations).__name__}; give a list of strings")
-        built, tokens = self._prompts.build_with(prompt, _listed(images), Form(raw, parse_special), continuations)
+        built, tokens = self._prompts.build_with(
+            prompt, _listed(images), Form(raw, parse_special, pages=pages), continuations
+        )
         return [log_probability(self._runner.continuation_rows(built, each), each) for each in tokens]
 
     def perplexity(self, text: str, *, chunk_size: int | None = None, chunks: int | None = None) -> float:
@@ -185,11 +216,12 @@ class Model:
         *,
         raw: bool = False,
         parse_special: bool = False,
+        pages: Pages = None,
         json_schema: Schema | None = None,
         thinking: bool | None = None,
     ) -> str:
         """The prompt after the chat template, with one placeholder for each picture."""
-        form = Form(raw, parse_special, Settings(json_schema=json_schema).instruction, thinking)
+        form = Form(raw, parse_special, Settings(json_schema=json_schema).instruction, thinking, pages=pages)
         return unquote(self._prompts.render(prompt, _listed(images), form)[0], self._prompts.tokenizer)
 
     def tokenize(self, text: str) -> list[int]:

@@ -6,6 +6,7 @@ from queue import SimpleQueue
 from typing import TypeAlias
 
 from qvl.engine.answer import Answer, Piece
+from qvl.engine.grounding import marks_in
 from qvl.engine.prompt import Prompt
 from qvl.engine.result import Result, Timings, Usage
 from qvl.engine.schemas import parsed
@@ -54,4 +55,5 @@ class Request:
             parsed(text, schema) if schema is not None and answer.finish_reason == "stop" else None,
             [each for piece in answer.pieces for each in piece.logprobs] if settings.logprobs else None,
             "".join(piece.reasoning for piece in answer.pieces),
+            *marks_in(answer.with_control_tokens(), self.prompt.canvases),
         )

@@ -15,6 +15,8 @@ from qvl.engine.prompt import Prompt, Span
 from qvl.engine.result import Timings
 from qvl.engine.steps import Steps, aside, finish, timed
 from qvl.errors import QvlError
+from qvl.media.pictures import Picture
+from qvl.media.sound import RATE, Sound
 from qvl.models.decoder import Decoder, Feed
 from qvl.models.positions import text_positions
 from qvl.models.states import LEAST_GAP
@@ -23,7 +25,7 @@ from qvl.progress import following
 from qvl_kernels import Program, ceil_div
 from qvl_kernels.sampling import compiled_sampler
 
-log = logging.getLogger("qvl")
+sizes_log = logging.getLogger("qvl.sizes")  # a batch silences it: its rows have the sizes
 
 LOGIT_ROWS = 256  # in one forward call, when every token's are wanted: 150 MB with Qwen's vocabulary
 
@@ -35,6 +37,19 @@ class NotFinite(QvlError):
 def _even_bounds(start: int, end: int, most: int) -> list[int]:
     count = ceil_div(end - start, most)
     return [start + (end - start) * each // count for each in range(count + 1)]
+
+
+def _announce(span: Span) -> None:
+    medium, reading = span.medium, span.reading
+    if isinstance(medium, Sound):
+        sizes_log.info("%s has %.1f seconds of sound (%d tokens)", medium.name, medium.length / RATE, reading.tokens)
+        return
+    frames = f"{len(reading.frames)} frames, " if reading.frames else ""
+    sizes = (medium.name, *medium.size, *reading.size, frames, reading.tokens, medium.kind)
+    if reading.shrunk:
+        sizes_log.warning("%s is shrunk from %dx%d to %dx%d (%s%d tokens); see --%s-max-tokens", *sizes)
+    else:
+        sizes_log.info("%s, %dx%d, is read at %dx%d (%s%d tokens)", *sizes[:-1])
 
 
 class Runner:
@@ -70,7 +85,8 @@ class Runner:
         read = len(conversation.keys)
         unread = [span for span in prompt.spans if span.end > read]
         largest = max((span.end - span.start for span in unread), default=0)
-        decoding = DECODING_BYTES_PER_PIXEL * max((math.prod(span.picture.size) for span in unread), default=0)
+        sizes = [span.medium.size for span in unread if isinstance(span.medium, Picture)]
+        decoding = DECODING_BYTES_PER_PIXEL * max(map(math.prod, sizes), default=0)
         return (
             conversation.cache.bytes_to_hold(len(prompt) + 1, self._marks(conversation, prompt))
             + 4 * largest * self.view_width
@@ -197,24 +213,18 @@ class Runner:
     def encode(self, span: Span, embeddings: np.ndarray) -> Iterator[object]:
         """Steps that fill `embeddings`."""
         assert self.projector is not None
-        picture, reading = span.picture, span.reading
-        number = reading.views.index(span.view) + 1
-        if number == 1:
-            sizes = (picture.name, *picture.size, *reading.size, reading.tokens)
-            if reading.shrunk:
-                log.warning("%s is shrunk from %dx%d to %dx%d (%d tokens); see --image-max-tokens", *sizes)
-            else:
-                log.info("%s, %dx%d, is read at %dx%d (%d tokens)", *sizes)
+        if span.number == 1:
+            _announce(span)
         self.decoder.release_scratch()
         program = Program(self.projector.compute)
-        output = self.projector.encode(program, (yield from aside(span.view.pixels)))
+        output = self.projector.encode(program, (yield from aside(span.view.content)))
         program.show("projector", output)
         yield None
-        tile = f", tile {number} of {len(reading.views)}" if len(reading.views) > 1 else ""
-        yield from following(f"encoding {picture.name}{tile}", program.steps())
+        part = f", part {span.number} of {len(span.reading.views)}" if len(span.reading.views) > 1 else ""
+        yield from following(f"encoding {span.medium.name}{part}", program.steps())
         if not np.isfinite(output).all():
             raise NotFinite(
-                f"{self._projector_name} gave NaN or infinity for {picture.name}; the file is probably damaged, "
+                f"{self._projector_name} gave NaN or infinity for {span.medium.name}; the file is probably damaged, "
                 "so download or convert it again"
             )
         embeddings[:] = output

@@ -40,6 +40,7 @@ class Options(TypedDict, total=False):
     choices: Sequence[str] | None
     thinking: bool | None
     thinking_budget: int | None
+    loop_guard: bool | None
 
 
 _FILE_KEYS = {
@@ -81,6 +82,7 @@ class Settings:
     choices: Sequence[str] | None = None
     thinking: bool | None = None  # as the template has it
     thinking_budget: int = -1
+    loop_guard: bool | None = None  # on, unless `ignore_eos` asks for an answer without an end
     stops_until: str = ""  # once the answer has this text, such as the start of a tool call, `stop` no longer holds
 
     def __post_init__(self) -> None:
@@ -106,6 +108,8 @@ class Settings:
         self.logprobs |= checked_integer("top_logprobs", self.top_logprobs, 0) > 0
         if not isinstance(self.thinking, bool | None):
             raise QvlError(f"thinking is {self.thinking!r}; give True or False, and a limit as thinking_budget")
+        if not isinstance(self.loop_guard, bool | None):
+            raise QvlError(f"loop_guard is {self.loop_guard!r}; give True or False")
         self._check_constraints()
 
     @property

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import logging
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable
 from queue import Empty, SimpleQueue
 from typing import TypeVar
 
@@ -66,43 +66,50 @@ class Stream:
         self._scheduler.wake()
 
 
-def answer_all(scheduler: Scheduler, makers: Sequence[Callable[[], Request]]) -> list[Result | QvlError]:
-    """A request is made only shortly before its turn, so that few pictures are open at a time."""
-    outcomes: dict[int, Result | QvlError] = {}
-    running: dict[int, Request] = {}
-    ended: SimpleQueue[int] = SimpleQueue()
+def _as_ours(error: Exception) -> QvlError:
+    """Without the traceback, whose frames hold pictures and scratch."""
+    if isinstance(error, MemoryError):
+        return QvlError("out of memory; shorten the prompt, lower image_max_tokens, or close other programs")
+    if isinstance(error, QvlError):
+        return QvlError(str(error))
+    log.warning("a request failed", exc_info=error)
+    return QvlError(repr(error))
 
-    def collect() -> None:
-        request = running.pop(number := _next(ended))
+
+def as_answered(
+    scheduler: Scheduler, makers: Iterable[tuple[Item, Callable[[], Request]]]
+) -> Generator[tuple[Item, Result | QvlError], None, None]:
+    """Each item with its outcome, as they end. A request is made shortly before its turn, while the others run, and its
+    pictures are decoded then. So few are open at a time, and the loop waits for none."""
+    running: dict[Request, Item] = {}
+    ended: SimpleQueue[Request] = SimpleQueue()
+
+    def collect() -> tuple[Item, Result | QvlError]:
+        item = running.pop(request := _next(ended))
+        request.notify = lambda: None  # or it would hold itself, and its pictures, until the garbage is collected
         try:
             if isinstance(ending := request.events.get(), BaseException):
                 raise ending
-            outcomes[number] = request.result()
+            return item, request.result()
         except Exception as error:  # a class's validator may raise anything
-            fail(number, error)
-
-    def fail(number: int, error: Exception) -> None:
-        """Without the traceback, whose frames hold pictures and scratch."""
-        if isinstance(error, MemoryError):
-            error = QvlError("out of memory; shorten the prompt, lower image_max_tokens, or close other programs")
-        expected = isinstance(error, QvlError)
-        outcomes[number] = QvlError(str(error) if expected else repr(error))
-        log.warning("prompt %d of %d failed: %s", number + 1, len(makers), outcomes[number], exc_info=not expected)
+            return item, _as_ours(error)
 
     try:
-        for number, make in enumerate(makers):
-            while len(running) > scheduler.parallel:
-                collect()
+        for item, make in makers:
+            while len(running) > scheduler.parallel or not ended.empty():
+                yield collect()
+            request = None
             try:
-                running[number] = request = make()
-                request.patient, request.notify = True, functools.partial(ended.put, number)
+                running[request := make()] = item
+                request.prompt = request.prompt.decoded()
+                request.patient, request.notify = True, functools.partial(ended.put, request)
                 scheduler.submit(request)
             except Exception as error:
-                running.pop(number, None)
-                fail(number, error)
+                if request:
+                    del running[request]
+                yield item, _as_ours(error)
         while running:
-            collect()
+            yield collect()
     finally:
-        for request in running.values():
+        for request in running:
             request.cancelled = True
-    return [outcomes[number] for number in range(len(makers))]

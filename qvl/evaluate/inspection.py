@@ -163,7 +163,7 @@ def inspect(file: GgufFile, mmproj: GgufFile | None, use: Use) -> dict[str, Any]
             families = {
                 kind: [name for name, architectures in each.families.items() if file.architecture in architectures]
                 for kind, each in PROJECTORS.items()
-                if each.placeholder in tokens
+                if each.markings["image"].token in tokens
             }
             kinds = [kind for kind, names in families.items() if names]
             facts["family"] = file.text(FAMILY_KEY, "") or (" or ".join(families[kinds[0]]) if kinds else None)

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from qvl.engine.builder import Form
 from qvl.engine.model import Model
-from qvl.engine.prompt import Form
 from qvl.engine.scoring import Chunks
 from qvl.errors import QvlError
 from qvl.files.plain import exists, json_rows, user_path
-from qvl.media.pictures import open_picture
+from qvl.media.sources import open_media
 from qvl.text.tokenizer import Tokenizer
 
 _PICTURE_KEYS = ("image", "images", "picture", "pictures")
@@ -76,7 +76,7 @@ class Question(NamedTuple):
     def passage(self, model: Model) -> Passage:
         """Every model must have this one's vocabulary."""
         try:
-            pictures = [open_picture(each) for each in self.pictures]
+            pictures = [medium for each in self.pictures for medium in open_media(each)]
             _, [tokens] = model._prompts.build_with(self.prompt, pictures, Form(), [self.answer])
         except QvlError as error:
             raise QvlError(f"{self.place}: {error}") from None

@@ -8,9 +8,10 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
+from qvl.engine.builder import Form
 from qvl.engine.conversation import Conversation
 from qvl.engine.model import Model
-from qvl.engine.prompt import Form, Prompt
+from qvl.engine.prompt import Prompt
 from qvl.engine.result import Timings
 from qvl.engine.steps import finish, timed
 from qvl.models.decoder import Feed

@@ -1,1 +1,1 @@
-"""Media: decoding pictures, and choosing the size they are read at."""
+"""Media: decoding pictures, documents, video and sound, and choosing the size that they are read at."""

@@ -1,72 +1,87 @@
-"""From whatever a caller has, a path, bytes, an image or an array, to a checked picture."""
+"""Pictures, from the files that Pillow reads, from its images, and from arrays."""
 
-import base64
-import binascii
+import contextlib
 import hashlib
+import importlib.util
 import io
 import logging
-import os
 import struct
-from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
-from urllib.request import url2pathname
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
-from PIL import Image
+from PIL import ExifTags, Image, ImageSequence
 
 from qvl.errors import QvlError
-from qvl.files.plain import user_path
+from qvl.media.decoders import in_worker
+from qvl.media.formats import format_of
 from qvl.media.sizes import Size
 from qvl.media.viewing import as_viewed, strips
 
 log = logging.getLogger("qvl")
 
+Value = TypeVar("Value")
 MOST_PIXELS = 178_956_970  # where Pillow, too, stops
-MOST_FILE_BYTES = 1 << 30
-KEPT_PIXELS = 1 << 22  # a larger picture is decoded again when its turn comes, so that only one at a time fills memory
-_HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
+MOST_PAGES = 10_000  # of a TIFF, whose pages can only be found one after another
+_PREVIEW_OR_MASK = 0b101  # in a TIFF's NewSubfileType
 
 
-class Picture(NamedTuple):
+@dataclass(frozen=True)
+class Picture:
     """As a viewer shows it: upright, in RGB, with transparency on white."""
+
+    kind: ClassVar[str] = "image"
 
     name: str  # for messages
     size: Size
-    digest: bytes  # of its size and pixels
+    digest: bytes  # equal digests mean equal pixels
     pixels: Callable[[], Image.Image]
+    page: int | None = None  # of a document
+    drawn_at: Callable[[Size], Image.Image] | None = None  # if it can be drawn at any size
+
+    def resized(self, resample: Image.Resampling, *sizes: Size) -> Image.Image:
+        """To each size in turn."""
+        if self.drawn_at:
+            return self.drawn_at(sizes[-1])
+        pixels = self.pixels()
+        for size in sizes:
+            pixels = pixels.resize(size, resample)
+        return pixels
 
 
-PictureSource: TypeAlias = str | os.PathLike[str] | bytes | Image.Image | np.ndarray | Picture
+@dataclass(frozen=True)
+class Document:
+    name: str
+    count: int
+    page: Callable[[int], Picture]  # from 1
 
 
-def open_picture(
-    source: PictureSource,
-    name: str = "the picture",
-    check: Callable[[Size], None] = lambda size: None,
-    kept_pixels: int = KEPT_PIXELS,
-) -> Picture:
-    """`name` stands in messages if the source has none of its own. `check` may refuse a file before it is decoded."""
-    if isinstance(source, Picture):
-        return source
-    if isinstance(source, str) and source.startswith(("http://", "https://")):
-        raise QvlError(f"{source} is a URL, and qvl fetches none; download the picture and give its path")
-    if isinstance(source, str) and source.startswith("data:"):
-        source = bytes_of_data_url(source, name)
+class Care(NamedTuple):
+    """How files are decoded."""
+
+    check: Callable[[Size], None] = lambda size: None  # may refuse a picture before it is decoded
+    kept_pixels: int = 1 << 22  # a larger one is decoded again in its turn, so that only one at a time fills memory
+    isolated: bool = False  # whether Pillow's decoders, too, run in a worker
+
+    def run(self, decode: Callable[..., Value], name: str, data: bytes, *arguments: Any) -> Value:
+        if self.isolated or format_of(data) == "heic":
+            return in_worker(decode, name, data, *arguments)
+        return decode(name, data, *arguments)
+
+
+def page_name(name: str, number: int, count: int) -> str:
+    return f"page {number} of {name}" if count > 1 else name
+
+
+@contextlib.contextmanager
+def decoding(name: str) -> Iterator[None]:
     try:
-        if isinstance(source, str) and source.startswith("file://"):
-            source = url2pathname(source.removeprefix("file://"))
-        if isinstance(source, str | os.PathLike):
-            name = os.fspath(source)
-            source = _read_file(name)
-        if isinstance(source, bytes | bytearray | memoryview):
-            return _from_bytes(bytes(source), name, check, kept_pixels)
-        if isinstance(source, np.ndarray):
-            source = _from_array(source, name)
-        elif not isinstance(source, Image.Image):
-            raise QvlError(f"{name} is a {type(source).__name__}; give a path, bytes, a PIL image or an array")
-        return _picture(name, as_viewed(_checked(source, name), owned=False))
+        yield
     except Image.UnidentifiedImageError:
-        raise QvlError(f"{name} is not a picture in a format that Pillow reads; save it as PNG or JPEG") from None
+        raise QvlError(
+            f"{name} is not a picture, PDF, video or sound in a format that qvl reads; save it as PNG or JPEG"
+        ) from None
     except Image.DecompressionBombError as error:
         raise QvlError(f"{name} is too large to decode ({error}); scale it down first") from None
     except AssertionError:  # how Pillow reports it
@@ -76,11 +91,83 @@ def open_picture(
         raise QvlError(f"cannot read {name}: {cause}; check the file") from None
 
 
-def _picture(name: str, pixels: Image.Image) -> Picture:
+def picture_of(source: Image.Image | np.ndarray, name: str) -> Picture:
+    with decoding(name):
+        image = _from_array(source, name) if isinstance(source, np.ndarray) else source
+        _announce_frames(_checked(image, name), name)
+        pixels = as_viewed(image, owned=False)
+    return Picture(name, pixels.size, _digest(pixels), lambda: pixels)
+
+
+def picture_in(data: bytes, name: str, care: Care) -> Picture:
+    if format_of(data) == "heic" and not importlib.util.find_spec("pillow_heif"):
+        raise QvlError(f"{name} is HEIC, which needs qvl's `heic` extra; run `pip install pillow-heif`")
+    care.check(care.run(_stored_size, name, data))
+    size, digest, kept = care.run(_decode_first, name, data, max(care.kept_pixels, len(data) // 4))
+    return Picture(name, size, digest, lambda: kept or care.run(_pixels, name, data))
+
+
+def open_tiff(data: bytes, name: str, care: Care) -> Document:
+    """Of several pages, none is decoded before its turn."""
+    pages, digest = care.run(_tiff_pages, name, data), hashlib.sha256(data).digest()
+
+    def page(number: int) -> Picture:
+        (frame, size), title = pages[number - 1], page_name(name, number, len(pages))
+        if len(pages) == 1 and not frame:
+            return picture_in(data, name, care)
+        care.check(size)
+        return Picture(title, size, digest + b"%d" % number, lambda: care.run(_pixels, title, data, frame), number)
+
+    return Document(name, len(pages), page)
+
+
+@contextlib.contextmanager
+def _opened(name: str, data: bytes) -> Iterator[Image.Image]:
+    with decoding(name):
+        if format_of(data) == "heic":
+            import pillow_heif
+
+            yield pillow_heif.HeifImageFile(io.BytesIO(data))
+        else:
+            yield Image.open(io.BytesIO(data))
+
+
+def _stored_size(name: str, data: bytes) -> Size:
+    with _opened(name, data) as image:
+        if _checked(image, name).format != "TIFF":
+            _announce_frames(image, name)
+        return image.size
+
+
+def _tiff_pages(name: str, data: bytes) -> list[tuple[int, Size]]:
+    """Each one's frame and upright size."""
+    frames = []
+    with _opened(name, data) as image:
+        for number, frame in enumerate(ImageSequence.Iterator(image)):
+            if number == MOST_PAGES:
+                raise QvlError(f"{name} has more than {MOST_PAGES:,} pages; split it")
+            aside = getattr(frame, "tag_v2", {}).get(ExifTags.Base.NewSubfileType, 0) & _PREVIEW_OR_MASK
+            frames.append((aside, number, _checked(frame, name).size))
+    return [(number, size) for aside, number, size in frames if not aside] or [frames[0][1:]]
+
+
+def _pixels(name: str, data: bytes, frame: int = 0) -> Image.Image:
+    with _opened(name, data) as image:
+        if frame:
+            image.seek(frame)
+        return as_viewed(_checked(image, name), owned=True)
+
+
+def _decode_first(name: str, data: bytes, kept_pixels: int) -> tuple[Size, bytes, Image.Image | None]:
+    pixels = _pixels(name, data)
+    return pixels.size, _digest(pixels), pixels if pixels.width * pixels.height <= kept_pixels else None
+
+
+def _digest(pixels: Image.Image) -> bytes:
     digest = hashlib.sha256(repr(pixels.size).encode())
     for _, strip in strips(pixels):
         digest.update(strip.tobytes())
-    return Picture(name, pixels.size, digest.digest(), lambda: pixels)
+    return digest.digest()
 
 
 def _checked(image: Image.Image, name: str) -> Image.Image:
@@ -91,49 +178,12 @@ def _checked(image: Image.Image, name: str) -> Image.Image:
         raise QvlError(f"{name} has no pixels; give another picture")
     if image.width * image.height > MOST_PIXELS:
         raise QvlError(f"{name} is {image.width}x{image.height}, above {MOST_PIXELS:,} pixels; scale it down first")
-    if (frames := getattr(image, "n_frames", 1)) > 1 and image.format != "MPO":  # an MPO's others are previews
-        log.warning("%s has %d pages or frames, and only number %d is read", name, frames, image.tell() + 1)
     return image
 
 
-def _read_file(name: str) -> bytes:
-    path, data = user_path(name), io.BytesIO()
-    with path.open("rb") as file:
-        if path.stat().st_size > MOST_FILE_BYTES:
-            raise QvlError(f"{name} is not a picture, or is above the limit of 1 GiB; check the file")
-        while data.tell() <= MOST_FILE_BYTES and data.write(file.read(1 << 20)):  # a pipe tells no size
-            pass
-    return data.getvalue()
-
-
-def _from_bytes(data: bytes, name: str, check: Callable[[Size], None], kept_pixels: int) -> Picture:
-    image = _opened(data, name)
-    check(image.size)
-    picture = _picture(name, as_viewed(_checked(image, name), owned=True))
-    if max(kept_pixels, len(data) // 4) < picture.size[0] * picture.size[1]:
-        return picture._replace(pixels=lambda: as_viewed(_opened(data, name), owned=True))
-    return picture
-
-
-def _opened(data: bytes, name: str) -> Image.Image:
-    """By its content, whatever its name says."""
-    try:
-        return Image.open(io.BytesIO(data))
-    except Image.UnidentifiedImageError:
-        if data[4:8] != b"ftyp" or data[8:12] not in _HEIF_BRANDS:
-            raise
-    try:
-        import pillow_heif
-    except ImportError:
-        raise QvlError(f"{name} is HEIC, which needs qvl's `heic` extra; run `pip install pillow-heif`") from None
-    return pillow_heif.HeifImageFile(io.BytesIO(data))
-
-
-def bytes_of_data_url(url: str, name: str) -> bytes:
-    try:
-        return base64.b64decode(url.partition(";base64,")[2])
-    except (binascii.Error, ValueError) as error:
-        raise QvlError(f"{name} is not a valid base64 data URL ({error}); encode it again") from None
+def _announce_frames(image: Image.Image, name: str) -> None:
+    if (frames := getattr(image, "n_frames", 1)) > 1 and image.format != "MPO":  # an MPO's others are previews
+        log.warning("%s has %d pages or frames, and only number %d is read", name, frames, image.tell() + 1)
 
 
 def _from_array(array: np.ndarray, name: str) -> Image.Image:

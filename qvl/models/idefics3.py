@@ -9,7 +9,7 @@ from PIL import Image
 from qvl.media.pictures import Picture
 from qvl.media.sizes import fit_to_tiles
 from qvl.models.tiles import TiledProjector
-from qvl.models.vision import Budget, Reading
+from qvl.models.vision import Budget, Marking, Reading
 from qvl.models.weights import Weights
 from qvl_kernels import Activation, Compute, Program, ceil_div, gather, matmul
 
@@ -19,8 +19,8 @@ LANCZOS = Image.Resampling.LANCZOS
 
 class Idefics3Projector(TiledProjector):
     families: ClassVar = {"SmolVLM": ("llama",)}
-    family = "SmolVLM"
-    placeholder = marker = "<image>"
+    family, grounds = "SmolVLM", False
+    markings: ClassVar = {"image": Marking("<image>", "<image>")}
 
     def __init__(self, weights: Weights, compute: Compute) -> None:
         super().__init__(weights, compute, Activation.TANH_GELU)
@@ -43,7 +43,7 @@ class Idefics3Projector(TiledProjector):
 
     def _tiled(self, picture: Picture, longest_side: int) -> Reading:
         scaled, size = fit_to_tiles(picture.size, longest_side, self.tile)
-        resized = functools.cache(lambda: picture.pixels().resize(scaled, LANCZOS).resize(size, LANCZOS))
+        resized = functools.cache(lambda: picture.resized(LANCZOS, scaled, size))
         markup, views, whole = "", [], (self.tile, self.tile)
         if size != whole:
             columns, rows = (range(1, side // self.tile + 1) for side in size)

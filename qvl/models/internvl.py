@@ -10,7 +10,7 @@ from qvl.media.pictures import Picture
 from qvl.media.sizes import closest_grid
 from qvl.models.layers import Attention, Block, FeedForward, Norm
 from qvl.models.tiles import TiledProjector
-from qvl.models.vision import Budget, Merger, Reading
+from qvl.models.vision import Budget, Marking, Merger, Reading
 from qvl.models.weights import Weights
 from qvl_kernels import Activation, Compute, Program, gather, matmul
 
@@ -22,8 +22,7 @@ USUAL_TILES, MOST_TILES = 12, 128
 class InternVlProjector(TiledProjector):
     families: ClassVar = {"InternVL": ("qwen2", "qwen3", "qwen3moe")}
     family = "InternVL"
-    placeholder = "<IMG_CONTEXT>"
-    marker = "<IMG_CONTEXT>\n"
+    markings: ClassVar = {"image": Marking("<IMG_CONTEXT>", "<IMG_CONTEXT>\n")}
 
     def __init__(self, weights: Weights, compute: Compute) -> None:
         file = weights.file
@@ -71,11 +70,9 @@ class InternVlProjector(TiledProjector):
             picture.size, self.tile, min(least if budget.least else self.least_tiles, most), most
         )
         size = columns * self.tile, rows * self.tile
-        views = self._tiles(size, lambda: picture.pixels().resize(size, BICUBIC))
+        views = self._tiles(size, lambda: picture.resized(BICUBIC, size))
         if len(views) > 1:
-            views += self._tiles(
-                (self.tile, self.tile), lambda: picture.pixels().resize((self.tile, self.tile), BICUBIC)
-            )
+            views += self._tiles((self.tile, self.tile), lambda: picture.resized(BICUBIC, (self.tile, self.tile)))
         shrunk = picture.size[0] * picture.size[1] > most * self.tile**2
         return Reading(size, shrunk, f"<img>{self.placeholder * len(views)}</img>", views)
 

@@ -8,10 +8,10 @@ def text_positions(start: int, count: int) -> np.ndarray:
     return np.broadcast_to(np.arange(start, start + count), (3, count))
 
 
-def grid_positions(start: int, rows: int, columns: int) -> np.ndarray:
-    """[3, rows * columns] for a picture's tokens, row by row: one time, and a place in the grid."""
+def grid_positions(start: int, rows: int, columns: int, time: int = 0) -> np.ndarray:
+    """[3, rows * columns] for a view's tokens, row by row: one time, and a place in the grid."""
     row, column = np.divmod(np.arange(rows * columns), columns)
-    return start + np.stack([np.zeros_like(row), row, column])
+    return start + np.stack([np.full_like(row, time), row, column])
 
 
 def base_frequencies(pairs: int, base: float) -> np.ndarray:

@@ -3,6 +3,7 @@
 from qvl.files.gguf import GgufFile
 from qvl.models.idefics3 import Idefics3Projector
 from qvl.models.internvl import InternVlProjector
+from qvl.models.omni import OmniProjector
 from qvl.models.qwen3_vision import Qwen3Projector
 from qvl.models.qwen_vision import QwenProjector
 from qvl.models.vision import Projector
@@ -12,6 +13,7 @@ from qvl_kernels import Compute
 PROJECTORS: dict[str, type[Projector]] = {
     "qwen2vl_merger": QwenProjector,
     "qwen2.5vl_merger": QwenProjector,
+    "qwen2.5o": OmniProjector,
     "qwen3vl_merger": Qwen3Projector,
     "internvl": InternVlProjector,
     "idefics3": Idefics3Projector,

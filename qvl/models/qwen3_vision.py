@@ -7,18 +7,20 @@ import math
 from typing import Any, ClassVar
 
 import numpy as np
-from PIL import Image
 
+from qvl.media.video import Video
 from qvl.models.layers import Norm
 from qvl.models.positions import resampled, squares
-from qvl.models.qwen_vision import MERGE, QwenProjector
-from qvl.models.vision import Merger
+from qvl.models.qwen_video import from_end_to_end, sample
+from qvl.models.qwen_vision import MERGE, Frames, QwenProjector
+from qvl.models.vision import Budget, Merger, Reading
 from qvl.models.weights import Weights
-from qvl_kernels import Activation, Program, gather, matmul
+from qvl_kernels import Activation, Program, gather
 
 
 class Qwen3Projector(QwenProjector):
     families: ClassVar = {"Qwen3-VL": ("qwen3vl", "qwen3vlmoe"), "Qwen3.5": ("qwen35", "qwen35moe")}
+    markings: ClassVar = QwenProjector.markings | {"video": QwenProjector.markings["video"]._replace(whole=True)}
     usual_least_tokens = 64
 
     def _variant(self, weights: Weights) -> tuple[str, Activation]:
@@ -41,8 +43,16 @@ class Qwen3Projector(QwenProjector):
         }
         self.deepstack = len(self.taps)
 
-    def encode(self, program: Program, pixels: Image.Image) -> np.ndarray:
-        rows, columns = pixels.height // self.tower.patch, pixels.width // self.tower.patch
+    def read_video(self, video: Video, budget: Budget) -> Reading:
+        """Each pair of frames is placed as a picture is, after its time in words."""
+        sampling = sample(video, budget, self.cell, from_end_to_end)
+        seconds = (np.array(sampling.frames) / video.rate).reshape(-1, 2).mean(axis=1)
+        markup = "".join(f"<{each:.1f} seconds>{self.markings['video'].marker}" for each in seconds)
+        views = self._pairs(video, sampling, [None] * len(seconds))
+        return Reading(sampling.size, sampling.reduced, markup, views, tuple(sampling.frames))
+
+    def encode(self, program: Program, frames: Frames) -> np.ndarray:
+        rows, columns = self._grid(frames)
         patch_order = squares(rows, columns, MERGE).ravel()  # token by token
         fours = np.arange(rows * columns).reshape(-1, self.patches_per_token)
         output = np.zeros((len(fours), (1 + self.deepstack) * self.output_width), np.float32)
@@ -53,8 +63,7 @@ class Qwen3Projector(QwenProjector):
                 norm, merger = self.taps[block]
                 merger(program, norm(program, gather(program, x, fours)), add_to=features.pop(0))
 
-        x = resampled(self.position_embd, rows, columns)[patch_order]
-        matmul(program, self.tower.patches(pixels, patch_order), self.patch_embd, add_to=x, exact=True)
+        x = self._embed(program, frames, patch_order, add_to=resampled(self.position_embd, rows, columns)[patch_order])
         rotation, reach = self._rotation(*np.divmod(patch_order, columns)), [(len(x),)] * len(self.tower.blocks)
         self.tower(program, x, rotation, reach, tap)
         self.merger(program, gather(program, self.post_ln(program, x), fours), add_to=embeddings)

@@ -1,27 +1,36 @@
 """Qwen2-VL's and Qwen2.5-VL's projector: the picture at its own shape, rotary positions, four patches to a token."""
 
+import functools
 import math
-from typing import ClassVar
+from collections.abc import Sequence
+from typing import ClassVar, TypeAlias
 
 import numpy as np
 from PIL import Image
 
 from qvl.media.pictures import Picture
-from qvl.media.sizes import fit_to_grid
+from qvl.media.sizes import Size, fit_to_grid
+from qvl.media.video import Video
 from qvl.models.positions import base_frequencies, rotation_table, squares, windows
-from qvl.models.vision import Budget, Merger, Projector, Reading, View, VisionTransformer
+from qvl.models.qwen_video import Sampling, from_the_start, sample
+from qvl.models.vision import Budget, Marking, Merger, Projector, Reading, View, VisionTransformer
 from qvl.models.weights import Weights
 from qvl_kernels import Activation, Compute, Matrix, Program, Rotation, gather, matmul
 
 MERGE = 2  # a token is a square of this many patches a side
 ROPE_BASE = 10000.0
 MOST_TOKENS = 4096
+TIME_KEY, USUAL_POSITIONS_PER_SECOND = "qvl.tokens_per_second", 2  # our converter's note of another rate
+
+Frames: TypeAlias = Image.Image | tuple[Image.Image, Image.Image]  # a still picture, or two frames of a video
 
 
 class QwenProjector(Projector):
     families: ClassVar = {"Qwen2-VL": ("qwen2vl",), "Qwen2.5-VL": ("qwen2vl",)}
-    placeholder = "<|image_pad|>"
-    marker = "<|vision_start|><|image_pad|><|vision_end|>"
+    markings: ClassVar = {
+        "image": Marking("<|image_pad|>", "<|vision_start|><|image_pad|><|vision_end|>"),
+        "video": Marking("<|video_pad|>", "<|vision_start|><|video_pad|><|vision_end|>"),
+    }
     patches_per_token = MERGE * MERGE
     usual_least_tokens = 4  # for a file that states none
 
@@ -37,13 +46,13 @@ class QwenProjector(Projector):
         self.cell = MERGE * tower.patch
         self.typical_sides = self.cell, 8 * self.cell
 
-        # The kernel spans two frames of video, and a still picture is both.
-        frames = [
-            weights.floats(f"v.patch_embd.weight{frame}", tower.width, 3, tower.patch, tower.patch)
-            for frame in ("", ".1")
-        ]
+        def kernel(name: str) -> np.ndarray:
+            return weights.floats(name, tower.width, 3, tower.patch, tower.patch).reshape(tower.width, -1)
+
+        # The kernel spans two frames: K0 a + K1 b = (K0 + K1) b + K0 (a - b). In a still picture a is b.
         bias = weights.optional_floats("v.patch_embd.bias", tower.width)
-        self.patch_embd = Matrix.from_floats((frames[0] + frames[1]).reshape(tower.width, -1), bias)
+        self.patch_embd = Matrix.from_floats(kernel("v.patch_embd.weight") + kernel("v.patch_embd.weight.1"), bias)
+        self._motion_embd = functools.cache(lambda: Matrix.from_floats(kernel("v.patch_embd.weight")))
         self.post_ln = tower.norm(weights, "v.post_ln")
         self.output_width = weights.shape("mm.2.weight")[0]
         self.merger = Merger.load(weights, "mm.0", "mm.2", self.patches_per_token * tower.width, self.output_width)
@@ -65,8 +74,9 @@ class QwenProjector(Projector):
         return "Qwen2-VL", next(stated, Activation.QUICK_GELU)
 
     def _load_own(self, weights: Weights) -> None:
-        """What only this class's `encode` needs."""
+        """What Qwen3's projector has no use for."""
         file = weights.file
+        self.positions_per_second = min(file.number(TIME_KEY, USUAL_POSITIONS_PER_SECOND), 1000)
         self.window = file.integer("clip.vision.window_size", 112, least=self.cell) // self.cell  # tokens a side
         if "clip.vision.fullatt_block_indexes" in file.metadata:
             self.full_blocks = set(file.array("clip.vision.fullatt_block_indexes").tolist())
@@ -78,20 +88,54 @@ class QwenProjector(Projector):
         most = budget.most or max(self.most_tokens, budget.least or 0)
         size = fit_to_grid(picture.size, self.cell, min(budget.least or self.least_tokens, most), most)
         shrunk = math.prod(round(side / self.cell) for side in picture.size) > most
-        view = View(
-            size[1] // self.cell, size[0] // self.cell, lambda: picture.pixels().resize(size, Image.Resampling.BICUBIC)
-        )
+        view = View(size[1] // self.cell, size[0] // self.cell, lambda: picture.resized(Image.Resampling.BICUBIC, size))
         return Reading(size, shrunk, self.placeholder, [view])
 
-    def encode(self, program: Program, pixels: Image.Image) -> np.ndarray:
+    def read_video(self, video: Video, budget: Budget) -> Reading:
+        sampling = sample(video, budget, self.cell, from_the_start)
+        views = self._pairs(video, sampling, self._times(video, sampling).astype(int).tolist())
+        markup = self.markings["video"].token * len(views)
+        return Reading(sampling.size, sampling.reduced, markup, views, tuple(sampling.frames))
+
+    def _times(self, video: Video, sampling: Sampling) -> np.ndarray:
+        """Each pair's position in time. In float32, as in transformers, since it is then rounded down."""
+        pairs = np.arange(len(sampling.frames) // 2, dtype=np.float32)
+        seconds = np.float32(2 / (len(sampling.frames) / video.count * video.rate))
+        return pairs if self.family == "Qwen2-VL" else pairs * (self.positions_per_second * seconds)
+
+    def _pairs(self, video: Video, sampling: Sampling, times: Sequence[int | None]) -> list[View]:
+        frames = functools.cache(lambda: video.frames(sampling.frames, sampling.size))
+
+        def pair(number: int) -> Frames:
+            return frames()[2 * number], frames()[2 * number + 1]
+
+        columns, rows = (side // self.cell for side in sampling.size)
+        return [View(rows, columns, functools.partial(pair, number), time) for number, time in enumerate(times)]
+
+    def coordinate_scale(self, reading: Reading) -> Size:
+        return reading.size if self.family.startswith("Qwen2.5") else super().coordinate_scale(reading)
+
+    def _grid(self, frames: Frames) -> tuple[int, int]:
+        """Rows and columns of patches."""
+        width, height = (frames[0] if isinstance(frames, tuple) else frames).size
+        return height // self.tower.patch, width // self.tower.patch
+
+    def _embed(
+        self, program: Program, frames: Frames, order: np.ndarray, add_to: np.ndarray | None = None
+    ) -> np.ndarray:
+        *first, last = (self.tower.patches(each, order) for each in (frames if isinstance(frames, tuple) else [frames]))
+        x = matmul(program, last, self.patch_embd, add_to=add_to, exact=True)
+        return matmul(program, first[0] - last, self._motion_embd(), add_to=x, exact=True) if first else x
+
+    def encode(self, program: Program, frames: Frames) -> np.ndarray:
         # Patches go through the tower window by window, and within a window token by token.
-        rows, columns = pixels.height // self.tower.patch, pixels.width // self.tower.patch
+        rows, columns = self._grid(frames)
         token_order, window_tokens = windows(rows // MERGE, columns // MERGE, self.window)
         patch_order = squares(rows, columns, MERGE)[token_order].ravel()
         windowed, whole = tuple((window_tokens * self.patches_per_token).tolist()), (rows * columns,)
         reach = [whole if block in self.full_blocks else windowed for block in range(len(self.tower.blocks))]
 
-        x = matmul(program, self.tower.patches(pixels, patch_order), self.patch_embd, exact=True)
+        x = self._embed(program, frames, patch_order)
         self.tower(program, x, self._rotation(*np.divmod(patch_order, columns)), reach)
         fours = np.arange(len(x)).reshape(-1, self.patches_per_token)[np.argsort(token_order)]
         return self.merger(program, gather(program, self.post_ln(program, x), fours))

@@ -1,23 +1,26 @@
 """The vision transformer, and what every family's projector has in common."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from PIL import Image
 
 from qvl.media.pictures import Picture
 from qvl.media.sizes import Size
-from qvl.models.layers import FEED_FORWARD_ROWS, Attention, Block, FeedForward, Norm, Surroundings
+from qvl.media.sound import Sound
+from qvl.media.video import Video
+from qvl.models.layers import FEED_FORWARD_ROWS
+from qvl.models.tower import Tower
 from qvl.models.weights import Weights
-from qvl_kernels import Activation, Compute, Heads, Matrix, Program, Rotation, Windows, aligned_bytes, matmul
+from qvl_kernels import Activation, Compute, Matrix, Program, matmul
 
 
-class VisionTransformer:
+class VisionTransformer(Tower):
     def __init__(self, weights: Weights, activation: Activation, compute: Compute) -> None:
+        super().__init__(weights, "vision", activation, compute)
         file = weights.file
-        self.width = file.integer("clip.vision.embedding_length")
         self.patch = file.integer("clip.vision.patch_size")
         self._mean, self._deviation = (
             file.array(f"clip.vision.image_{key}").astype(np.float32) for key in ("mean", "std")
@@ -28,25 +31,6 @@ class VisionTransformer:
             and (np.abs(np.log(np.abs(self._deviation) + 1e-30)) < 10).all()
         ):
             raise file.damaged("its mean and deviation of pixels are not one sensible number for each colour")
-        count, number_type = file.integer("clip.vision.attention.head_count"), Windows.number_type(compute.exact)
-        self.heads = Heads(count, count, self.width // count, number_type, number_type)
-        if self.heads.fault or self.width % count:
-            raise file.damaged(self.heads.fault or f"its {count} heads cannot share a width of {self.width}")
-        self.epsilon = file.number("clip.vision.attention.layer_norm_epsilon")
-
-        # Files from before May 2025 call the first layer `ffn_down`. Their keys do not tell; the shapes do.
-        outputs, inputs = weights.shape("v.blk.0.ffn_down.weight")
-        names = ("gate", "down", "up") if inputs == self.width != outputs else ("gate", "up", "down")
-        self.blocks = [
-            Block(
-                Attention.load(weights, block, "attn_out", self.norm(weights, f"{block}.ln1"), self.heads),
-                FeedForward.load(weights, block, self.norm(weights, f"{block}.ln2"), activation, names, gated=False),
-            )
-            for block in map("v.blk.{}".format, range(file.integer("clip.vision.block_count")))
-        ]
-
-    def norm(self, weights: Weights, name: str) -> Norm:
-        return Norm.load(weights, name, self.width, self.epsilon)
 
     def patches(self, pixels: Image.Image, order: np.ndarray | slice = np.s_[:]) -> np.ndarray:
         """Normalized, float32 [patches, channel * y * x]. `order` picks from the patches numbered row by row."""
@@ -58,23 +42,6 @@ class VisionTransformer:
         patches -= 255 * self._mean[:, None]
         patches /= 255 * self._deviation[:, None]
         return patches.reshape(len(patches), -1)
-
-    def __call__(
-        self,
-        program: Program,
-        x: np.ndarray,
-        rotation: Rotation | None,
-        windows: Sequence[tuple[int, ...]],
-        after_block: Callable[[int], None] = lambda number: None,
-    ) -> None:
-        """In place. `windows` gives, for each block, the lengths of the runs of rows that attend to each other."""
-        memory = aligned_bytes(max(Windows.bytes_needed(lengths, self.heads) for lengths in set(windows)))
-        sequences = {lengths: Windows(lengths, self.heads, memory) for lengths in set(windows)}
-        program.show("patches", x)
-        for number, (block, lengths) in enumerate(zip(self.blocks, windows, strict=True)):
-            block.mixer.add_to(program, x, Surroundings(rotation, sequences[lengths]))
-            block.feed_forward.add_to(program, x)
-            after_block(number)
 
     def working_bytes(self, patches: int) -> int:
         """The scratch of one picture, generously."""
@@ -100,28 +67,44 @@ class Merger(NamedTuple):
 
 
 class Budget(NamedTuple):
-    """A caller's bounds on one picture's tokens. None leaves the bound to the projector."""
+    """A caller's bounds on tokens. None leaves the choice to the projector."""
 
-    least: int | None = None
+    least: int | None = None  # of one picture, or one pair of frames
     most: int | None = None
+    video: int | None = None  # most of a whole video
+    fps: float | None = None
+
+
+class Marking(NamedTuple):
+    """How one kind of medium appears in a prompt's text."""
+
+    token: str  # that embeddings stand in for
+    marker: str  # what a chat template writes
+    whole: bool = False  # whether a reading's markup replaces all of the marker, or only the token
+
+    @property
+    def replaced(self) -> str:
+        return self.marker if self.whole else self.token
 
 
 class View(NamedTuple):
-    """A picture, or a tile of one, that the tower encodes by itself into a grid of tokens."""
+    """What a tower encodes by itself into a grid of tokens: a picture, a tile, two frames, or a stretch of sound."""
 
     rows: int
     columns: int
-    pixels: Callable[[], Image.Image]  # resizes only when called
+    content: Callable[[], Any]  # for `Projector.encode`. It decodes and resizes only when called.
+    time: int | None = None  # if it lies over its reading's first view, by how many positions it is later
 
 
 @dataclass(frozen=True)
 class Reading:
-    """How a picture enters a prompt. It is known before any pixel is touched."""
+    """How a medium enters a prompt. It is known before any pixel is touched."""
 
     size: Size
     shrunk: bool
-    markup: str  # takes the place of the projector's `placeholder`, and holds one for each view
+    markup: str  # with its marking's token for each view
     views: list[View]
+    frames: tuple[int, ...] = ()  # of a video
 
     @property
     def tokens(self) -> int:
@@ -132,13 +115,13 @@ class Projector:
     """An mmproj file: a vision transformer, and the layers that turn its patches into a language model's embeddings."""
 
     families: ClassVar[dict[str, tuple[str, ...]]]  # each with the architectures of its language models
-    placeholder: ClassVar[str]  # the token that embeddings stand in for
-    marker: ClassVar[str]  # what a chat template writes for a picture
+    markings: ClassVar[dict[str, Marking]]  # by the kinds of media that it takes
 
     family: str
     tower: VisionTransformer
     output_width: int
     deepstack = 0  # features as wide, that are added after the language model's first layers, one to each
+    grounds = True  # whether the family was trained to answer with boxes
     patches_per_token: int
     most_tokens: float  # of one picture, unless a budget says otherwise
     typical_sides: tuple[int, ...]  # of square views that between them need every kernel
@@ -150,16 +133,33 @@ class Projector:
     def architectures(self) -> tuple[str, ...]:
         return self.families[self.family]
 
+    @property
+    def placeholder(self) -> str:
+        return self.markings["image"].token
+
     def read(self, picture: Picture, budget: Budget) -> Reading:
         raise NotImplementedError
 
-    def encode(self, program: Program, pixels: Image.Image) -> np.ndarray:
+    def read_video(self, video: Video, budget: Budget) -> Reading:
+        raise NotImplementedError
+
+    def read_sound(self, sound: Sound) -> Reading:
+        raise NotImplementedError
+
+    def coordinate_scale(self, reading: Reading) -> Size:
+        """The width and height that the model gives a picture in its boxes and points."""
+        return 1000, 1000
+
+    def encode(self, program: Program, content: Any, /) -> np.ndarray:
         """A view's embeddings: [tokens, output width], row by row, and beside them any deepstack features."""
         raise NotImplementedError
 
+    def _typical_contents(self) -> list[Any]:
+        return [Image.new("RGB", (side, side)) for side in self.typical_sides]
+
     def compile(self) -> None:
-        """Get ready the kernels of a picture with few tokens, and of one with many."""
-        for side in self.typical_sides:
+        """Get ready the kernels of a view with few tokens, and of one with many."""
+        for content in self._typical_contents():
             program = Program(self.compute)
-            self.encode(program, Image.new("RGB", (side, side)))
+            self.encode(program, content)
             program.compile()

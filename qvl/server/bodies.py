@@ -43,16 +43,45 @@ class Sizing(Part):
     max_pixels: Count | None = None
 
 
-class ImageUrl(Sizing):
+class Link(Sizing):
+    """To a picture, a document, video or sound."""
+
     url: str
     detail: str = "auto"
+    pages: (
+        Annotated[str, Field(max_length=1000)] | StrictInt | Annotated[Many[StrictInt], Field(max_length=1000)] | None
+    ) = None
+    fps: Annotated[float, Field(ge=0.001, le=1000)] | None = None
+
+
+def _with_url_from(key: str) -> BeforeValidator:
+    """For a part that holds base64 under that key, bare or as a data URL."""
+
+    def with_url(given: Any) -> Any:
+        if not isinstance(given, dict) or not isinstance(data := given.get(key), str):
+            raise ValueError(f'give an object with the content as base64 in "{key}"; this server stores no files')
+        return given | {"url": data if data.startswith("data:") else f"data:;base64,{data}"}
+
+    return BeforeValidator(with_url)
+
+
+MEDIA_KINDS = {"image_url": None, "file": None, "video_url": "video", "audio_url": "audio", "input_audio": "audio"}
+Url = Annotated[Link | None, _string_as(lambda url: {"url": url})]
 
 
 class Content(Sizing):
-    type: Literal["text", "image_url", "refusal"]
+    type: Literal["text", "image_url", "file", "video_url", "audio_url", "input_audio", "refusal"]
     text: str = ""
     refusal: str = ""
-    image_url: Annotated[ImageUrl | None, _string_as(lambda url: {"url": url})] = None
+    image_url: Url = None
+    video_url: Url = None
+    audio_url: Url = None
+    file: Annotated[Link | None, _with_url_from("file_data")] = None
+    input_audio: Annotated[Link | None, _with_url_from("data")] = None
+
+    @property
+    def link(self) -> Link | None:
+        return getattr(self, self.type) if self.type in MEDIA_KINDS else None
 
     @model_validator(mode="after")
     def _has_what_its_type_names(self) -> "Content":
@@ -140,6 +169,7 @@ class Body(Part):
     choices: Any = _or_as_in_vllm("choices", "guided_choice")
     ignore_eos: bool | None = None
     show_schema: bool | None = None
+    loop_guard: bool | None = None
 
 
 class ChatBody(Body):
@@ -155,6 +185,7 @@ class ChatBody(Body):
     thinking_budget: Any = None
     image_max_tokens: Count | None = None
     image_min_tokens: Count | None = None
+    video_max_tokens: Count | None = None
     mm_processor_kwargs: Sizing = Sizing()
 
 

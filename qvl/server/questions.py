@@ -2,22 +2,24 @@
 
 import contextlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from qvl.engine.builder import Form
 from qvl.engine.calls import JsonCallee, TaggedCallee
 from qvl.engine.constraints import answer_rule, json_rule
 from qvl.engine.model import Model
-from qvl.engine.prompt import Form
 from qvl.engine.request import Request
 from qvl.engine.schemas import plain_schema
 from qvl.engine.settings import Options, Settings
 from qvl.errors import QvlError
+from qvl.media.sources import Attachment, Opened
+from qvl.models.qwen_video import USUAL_VIDEO_TOKENS
 from qvl.models.vision import Budget
-from qvl.server.bodies import Body, ChatBody, CompletionBody, Content, Function, Message, Tool
+from qvl.server.bodies import MEDIA_KINDS, Body, ChatBody, CompletionBody, Content, Function, Message, Tool
 from qvl.server.errors import Refusal
-from qvl.server.pictures import PictureLoader
+from qvl.server.media import MediaLoader
 from qvl.server.policy import CHARACTERS_PER_TOKEN, LEAST_TEXT_LIMIT, MOST_CHOICES, Policy
 from qvl.server.queue import Ticket
 from qvl.server.replies import ChatReply, CompletionReply, Reply
@@ -37,7 +39,7 @@ class Questions:
 
     def chat(self, body: ChatBody, ticket: Ticket) -> Reply:
         prompts, tools = self.model._prompts, self._tools(body)
-        self._check_text(body.model_dump(exclude={"messages": {"__all__": {"content": {"__all__": {"image_url"}}}}}))
+        self._check_text(body.model_dump(exclude={"messages": {"__all__": {"content": {"__all__": set(MEDIA_KINDS)}}}}))
         logprobs = {"logprobs": body.logprobs, "top_logprobs": body.top_logprobs}
         settings = self._settings(body, logprobs | _thinking(body))
         rules = own_rule = answer_rule(settings[0])
@@ -47,9 +49,8 @@ class Questions:
             settings = [replace(each, stops_until=CALL_START) for each in settings]
         ticket.take(answers=body.n - 1)
 
-        budgets = self._budgets(body)
-        loader = PictureLoader(self.policy, self.model._runner.memory, ticket)
-        messages = [_message(each, loader) for each in body.messages]
+        files, budgets = self._media(body, ticket)
+        messages = [_message(each, files) for each in body.messages]
         if body.add_generation_prompt and messages[-1]["role"] == "assistant":
             messages.append({"role": "assistant", "content": []})
         shown = [tool.model_dump(exclude_none=True) for tool in tools]
@@ -136,32 +137,45 @@ class Questions:
             return form(function.name, function.parameters or {}, enforced=False)
         return callee
 
-    def _budgets(self, body: ChatBody) -> list[Budget]:
-        parts = [part for message in body.messages for part in message.content if part.type == "image_url"]
-        if len(parts) > self.policy.max_images:
+    def _media(self, body: ChatBody, ticket: Ticket) -> tuple[Iterator[Opened], list[Budget]]:
+        """What each part holds, and a budget for each medium."""
+        parts = [(part, part.link) for message in body.messages for part in message.content if part.link]
+        self._check_count(len(parts))
+        loader, files = MediaLoader(self.policy, self.model._runner.memory, ticket), []
+        budgets: list[Budget] = []
+        for part, link in parts:
+            budget = self._budget(body, part)
+            files.append(loader.open(Attachment(link.url, MEDIA_KINDS[part.type], link.pages, link.fps)))
+            budgets += [budget] * len(files[-1])
+            self._check_count(len(budgets))
+        return iter(files), budgets
+
+    def _check_count(self, count: int) -> None:
+        if count > self.policy.max_images:
             raise Refusal(
-                f"the messages have {len(parts)} pictures, above this server's {self.policy.max_images}; start a new "
-                "chat, or raise --max-images",
+                f"the messages have {count} pictures or pages, above this server's {self.policy.max_images}; start a "
+                'new chat, choose "pages", or raise --max-images',
                 param="messages",
             )
-        return [self._budget(body, part) for part in parts]
 
     def _budget(self, body: ChatBody, part: Content) -> Budget:
         """The lowest of the maximums holds, the server's among them."""
         projector, own = self.model._prompts.projector, self.model._prompts.budget
         if not projector:
             raise Refusal("this server cannot see pictures; start it with the model's --mmproj", param="messages")
-        assert part.image_url
+        assert part.link
         area = projector.tower.patch**2 * projector.patches_per_token
-        sizings = part.image_url, part, body.mm_processor_kwargs
+        sizings = part.link, part, body.mm_processor_kwargs
         mosts = [max(1, each.max_pixels // area) for each in sizings if each.max_pixels]
-        mosts += [*filter(None, [body.image_max_tokens, (part.image_url.detail == "low") * LOW_DETAIL_PIXELS // area])]
+        mosts += [*filter(None, [body.image_max_tokens, (part.link.detail == "low") * LOW_DETAIL_PIXELS // area])]
         leasts = [*(-(-each.min_pixels // area) for each in sizings if each.min_pixels), body.image_min_tokens]
+        if body.video_max_tokens:
+            own = own._replace(video=min(body.video_max_tokens, own.video or USUAL_VIDEO_TOKENS))
         if not mosts and not any(leasts):
             return own
         most = min([own.most or max(int(projector.most_tokens), own.least or 0), *mosts])
         least = next(filter(None, leasts), own.least)
-        return Budget(least and min(least, most), most)
+        return own._replace(least=least and min(least, most), most=most)
 
 
 def _thinking(body: ChatBody) -> dict[str, Any]:
@@ -172,12 +186,10 @@ def _thinking(body: ChatBody) -> dict[str, Any]:
     }
 
 
-def _message(message: Message, loader: PictureLoader) -> dict[str, Any]:
+def _message(message: Message, files: Iterator[Opened]) -> dict[str, Any]:
     """Built anew from the checked parts, so that nothing in it can name a file."""
     content = [
-        {"type": "image", "image": loader.open(part.image_url.url)}
-        if part.type == "image_url" and part.image_url
-        else {"type": "text", "text": part.text or part.refusal}
+        {"type": "image", "image": next(files)} if part.link else {"type": "text", "text": part.text or part.refusal}
         for part in message.content
     ]
     calls = [{"id": call.id, "type": "function", "function": call.function.model_dump()} for call in message.tool_calls]

@@ -3,6 +3,7 @@
 import secrets
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import asdict
 from typing import Any, ClassVar, TypeAlias
 
 from qvl.engine.answer import Piece
@@ -18,6 +19,14 @@ CHUNK_CHARACTERS = 2000  # some clients fail on a long line
 
 def _slices(text: str) -> list[str]:
     return [text[at : at + CHUNK_CHARACTERS] for at in range(0, len(text), CHUNK_CHARACTERS)]
+
+
+def _finish(result: Result, calls: Sequence[Call] = ()) -> Json:
+    """Clients know only OpenAI's reasons. The other keys are ours, and come only when they have something to say."""
+    reason = "length" if result.finish_reason != "stop" else "tool_calls" if calls else "stop"
+    extras = {"finish_cause": "loop" * (result.finish_reason == "loop")}
+    marks = {"boxes": [*map(asdict, result.boxes)], "points": [*map(asdict, result.points)]}
+    return {"finish_reason": reason} | {key: value for key, value in (extras | marks).items() if value}
 
 
 class Reply:
@@ -124,9 +133,9 @@ class ChatReply(Reply):
             text, self._openings[index] = text.removeprefix(self._openings[index]), ""
         return reader.add(text) if (reader := self._readers[index]) else text
 
-    def _ending(self, index: int, result: Result) -> tuple[str, list[Call], str]:
+    def _ending(self, index: int, result: Result) -> tuple[str, list[Call], Json]:
         rest, calls = reader.finish() if (reader := self._readers[index]) else ("", [])
-        return rest, calls, "tool_calls" if calls and result.finish_reason == "stop" else result.finish_reason
+        return rest, calls, _finish(result, calls)
 
     def _opening_choice(self, index: int) -> Json:
         return {"delta": {"role": "assistant", "content": ""}}
@@ -138,24 +147,24 @@ class ChatReply(Reply):
         return {"delta": delta, "logprobs": _chat_logprobs(piece.logprobs) if piece.logprobs else None}
 
     def _closing_choices(self, index: int, result: Result) -> Iterator[Json]:
-        rest, calls, reason = self._ending(index, result)
+        rest, calls, finish = self._ending(index, result)
         for number, call in enumerate(calls):
             yield {"delta": {"tool_calls": [{"index": number} | _call(call._replace(arguments=""))]}}
             for text in _slices(call.arguments):
                 yield {"delta": {"tool_calls": [{"index": number, "function": {"arguments": text}}]}}
         yield from ({"delta": {"content": text}} for text in _slices(rest))
-        yield {"delta": {}, "finish_reason": reason}
+        yield {"delta": {}} | finish
 
     def _whole_choice(self, index: int, result: Result) -> Json:
         text = self._content(index, result.text)
-        rest, calls, reason = self._ending(index, result)
+        rest, calls, finish = self._ending(index, result)
         message: Json = {"role": "assistant", "content": text + rest, "refusal": None}
         if result.reasoning:
             message["reasoning_content"] = result.reasoning
         if calls:
             message |= {"content": text + rest or None, "tool_calls": [*map(_call, calls)]}
         logprobs = None if result.logprobs is None else _chat_logprobs(result.logprobs)
-        return {"message": message, "logprobs": logprobs, "finish_reason": reason}
+        return {"message": message, "logprobs": logprobs} | finish
 
 
 class CompletionReply(Reply):
@@ -186,8 +195,8 @@ class CompletionReply(Reply):
         return {"text": piece.text, "logprobs": self._logprobs(index, piece.logprobs) if piece.logprobs else None}
 
     def _closing_choices(self, index: int, result: Result) -> Iterator[Json]:
-        yield {"text": "", "finish_reason": result.finish_reason}
+        yield {"text": ""} | _finish(result)
 
     def _whole_choice(self, index: int, result: Result) -> Json:
         logprobs = None if result.logprobs is None else self._logprobs(index, result.logprobs)
-        return {"text": self._echoes[index] + result.text, "logprobs": logprobs, "finish_reason": result.finish_reason}
+        return {"text": self._echoes[index] + result.text, "logprobs": logprobs} | _finish(result)

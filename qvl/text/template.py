@@ -1,10 +1,11 @@
 """Chat templates: fitting messages to what each one expects."""
 
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
 from qvl.errors import QvlError
-from qvl.text.renderer import RENDERER
+from qvl.text import sandbox
 from qvl.text.tools import CALL_START
 
 CHATML = (
@@ -13,7 +14,7 @@ CHATML = (
 )
 _MARK = "\ufdd1mark\ufdd1"  # finds a message's text in the output
 
-# {"role": ..., "content": [{"type": "text", "text": ...} or {"type": "image"}, ...]}
+# {"role": ..., "content": [{"type": "text", "text": ...} or {"type": "image", "video" or "audio"}, ...]}
 Message = dict[str, Any]
 
 
@@ -31,7 +32,7 @@ class ChatTemplate:
 
     def _ask(self, messages: list[Message] | None, **others: Any) -> dict[str, str]:
         variables = messages and {"messages": messages, "add_generation_prompt": True, **self._tokens, **others}
-        answer = RENDERER.render(self._source, variables or None)
+        answer = sandbox.render(self._source, variables or None)
         if "excess" in answer:
             verb = "writes" if answer["excess"] == "text" else "takes"
             raise self.error(f"{verb} far more {answer['excess']} than a template should, and was stopped")
@@ -62,12 +63,12 @@ class ChatTemplate:
         """Qwen3-VL's drops them without a word, and Qwen3.5's refuses them."""
         turns = zip(("user", "assistant", "system", "user"), ("?", "!", _MARK, "?"), strict=True)
         messages = [{"role": role, "content": [{"type": "text", "text": text}]} for role, text in turns]
-        return _MARK in self._ask([self._adapt(each, "", False) for each in messages]).get("text", "")
+        return _MARK in self._ask([self._adapt(each, {}) for each in messages]).get("text", "")
 
     @cached_property
     def _with_a_tool(self) -> str:
         tool = {"type": "function", "function": {"name": "f", "description": _MARK, "parameters": {}}}
-        question = self._adapt({"role": "user", "content": [{"type": "text", "text": "?"}]}, "", False)
+        question = self._adapt({"role": "user", "content": [{"type": "text", "text": "?"}]}, {})
         return self._ask([question], tools=[tool]).get("text", "")
 
     @property
@@ -80,18 +81,25 @@ class ChatTemplate:
         """Whether that form is Qwen3.5's, and not JSON."""
         return self.takes_tools and "<parameter=" in self._with_a_tool
 
-    def _adapt(self, message: Message, marker: str, places_pictures: bool) -> Message:
+    def _adapt(self, message: Message, unplaced: Mapping[str, str]) -> Message:
+        """`unplaced` has the markers of the kinds of media that the template does not write itself."""
         parts = [
-            part if part["type"] == "text" or places_pictures else {"type": "text", "text": marker}
+            {"type": "text", "text": unplaced[part["type"]]} if part["type"] in unplaced else part
             for part in message["content"] or [{"type": "text", "text": ""}]  # templates may look at the first part
         ]
         if all(part["type"] == "text" for part in parts) and (self._takes_strings or not self._takes_parts):
             return message | {"content": "".join(part["text"] for part in parts)}
         return message | {"content": parts}
 
-    def render(self, messages: list[Message], marker: str = "", continues: bool = True, **variables: Any) -> str:
-        """Each picture appears as `marker`. A final assistant message is left open, if the answer `continues` it."""
-        places_pictures = self._takes_parts and marker in self._try([{"type": "image"}])
+    def render(
+        self, messages: list[Message], markers: Mapping[str, str], continues: bool = True, **variables: Any
+    ) -> str:
+        """Each medium appears as its kind's marker. A final assistant message stays open if the answer `continues`."""
+        unplaced = {
+            kind: marker
+            for kind, marker in markers.items()
+            if not (self._takes_parts and marker in self._try([{"type": kind}]))
+        }
         while [each["role"] for each in messages[:2]] == ["system"] * 2 and not self._shows_late_system_messages:
             first, second, *rest = messages  # such as a system and a developer message
             gap = {"type": "text", "text": "\n\n"}
@@ -99,7 +107,7 @@ class ChatTemplate:
         *earlier, last = messages
         # The mark shows where an open message ends, and that the template does not drop the last message's text.
         marked = last | {"content": [*last["content"], {"type": "text", "text": _MARK}]}
-        adapted = [self._adapt(message, marker, places_pictures) for message in (*earlier, marked)]
+        adapted = [self._adapt(message, unplaced) for message in (*earlier, marked)]
         if any(message["role"] == "system" for message in messages[1:]) and not self._shows_late_system_messages:
             raise self.error("has no place for a system message after the first message; move it to the start")
         before, found, _ = self._render(adapted, add_generation_prompt=False, **variables).rpartition(_MARK)
@@ -107,4 +115,4 @@ class ChatTemplate:
             raise self.error(f"leaves out the last message, whose role is {last['role']!r}")
         if last["role"] == "assistant" and continues:
             return before
-        return self._render([*adapted[:-1], self._adapt(last, marker, places_pictures)], **variables)
+        return self._render([*adapted[:-1], self._adapt(last, unplaced)], **variables)

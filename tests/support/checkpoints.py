@@ -24,7 +24,8 @@ You are a helpful assistant.<|im_end|>
 {% endif %}
 {% for message in messages %}<|im_start|>{{ message.role }}
 {% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content %}
-{{ '<|vision_start|><|image_pad|><|vision_end|>' if part.type == 'image' else part.text }}{% endfor %}
+{{ part.text if part.type == 'text' else '<|vision_start|><|video_pad|><|vision_end|>' if part.type == 'video'
+   else '<|vision_start|><|image_pad|><|vision_end|>' }}{% endfor %}
 {% endif %}<|im_end|>
 {% endfor %}
 {% if add_generation_prompt %}<|im_start|>assistant
@@ -71,7 +72,7 @@ def random_tensors(linear, norms, seed):
     return tensors
 
 
-def _qwen_tensors(config, seed):
+def qwen_tensors(config, seed):
     width, hidden, vision = config["hidden_size"], config["intermediate_size"], config["vision_config"]
     gated, kv_width, patch_width = config["model_type"] == "qwen2_5_vl", 128 * config["num_key_value_heads"], 320
     linear = {
@@ -174,7 +175,7 @@ def write_qwen(folder, kind="qwen2_5_vl", seed=0, **changes):
     images = {"image_processor_type": "Qwen2VLImageProcessor", "min_pixels": 3136, "max_pixels": 12845056}
     write_json(folder, {"config.json": config, "preprocessor_config.json": images})
     write_tokenizer(folder)
-    safetensors.numpy.save_file(_qwen_tensors(config, seed), folder / "model.safetensors", {"format": "pt"})
+    safetensors.numpy.save_file(qwen_tensors(config, seed), folder / "model.safetensors", {"format": "pt"})
     return folder
 
 

@@ -19,7 +19,9 @@ class Transformers:
             if hasattr(config, "vision_config")
             else transformers.AutoModelForCausalLM
         )
-        self.model = kind.from_pretrained(folder, dtype=torch.float32).eval()
+        if config.model_type == "qwen2_5_omni":
+            kind, config = transformers.Qwen2_5OmniThinkerForConditionalGeneration, config.thinker_config
+        self.model = kind.from_pretrained(folder, config=config, dtype=torch.float32).eval()
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
         self.folder = folder
 

@@ -136,7 +136,8 @@ async function ask(text, urls) {
           answer.append(choice.delta.content);
           note.textContent = "Writing…";
         }
-        const cut = choice.finish_reason === "length" ? "Cut off at the length limit · " : "";
+        const cause = choice.finish_cause === "loop" ? "Stopped because it repeated itself" : "Cut off at the length limit";
+        const cut = choice.finish_reason === "length" ? `${cause} · ` : "";
         if (timings) note.textContent = cut + figures(timings, firstTokenMs);
       });
     }

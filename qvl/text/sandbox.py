@@ -1,23 +1,24 @@
-"""The program that renders chat templates, with the settings and helpers that transformers gives them.
+"""Renders chat templates, with the settings and helpers that transformers gives them.
 
 A template is code from a stranger's file. Jinja's sandbox keeps it from the system, but not from looping or allocating
-without end, so it runs here, under limits. Each line of input is a JSON request, and gets a line of JSON back.
-It imports nothing of qvl's, so that it starts quickly.
+without end, so it runs in a worker.
 """
 
-import contextlib
-import faulthandler
 import functools
 import json
 import re
-import signal
-import sys
 from datetime import datetime
 from typing import Any, NoReturn
 
 import jinja2
 from jinja2.ext import loopcontrols
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from qvl.workers import Stopped, Workers
+
+MOST_SECONDS, MOST_BYTES = 4, 512 << 20
+MOST_ADDED = 256 << 10  # characters that a template may write, beyond a multiple of what it is given
+RENDERER = Workers(1, MOST_BYTES, __name__)
 
 
 def _refuse(message: str) -> NoReturn:
@@ -38,8 +39,8 @@ def _compiled(source: str) -> jinja2.Template:
     return environment.from_string(re.sub(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})", r"\1with\2", source))
 
 
-def _answer(source: str, variables: dict[str, Any] | None, longest: int) -> dict[str, str]:
-    """Without variables, the template is only compiled."""
+def _answer(source: str, given: str) -> dict[str, str]:
+    variables, longest = json.loads(given), MOST_ADDED + 16 * len(given)
     try:
         template = _compiled(source)
         text = template.render(variables) if variables else ""
@@ -50,18 +51,12 @@ def _answer(source: str, variables: dict[str, Any] | None, longest: int) -> dict
     return {"text": text} if len(text) <= longest else {"excess": "text"}
 
 
-def serve(most_seconds: int, most_bytes: int) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
-    with contextlib.suppress(ImportError, OSError, ValueError):  # not every system has this limit
-        import resource
+def render(source: str, variables: dict[str, Any] | None) -> dict[str, str]:
+    """One of {"text": ...}, {"error": what the template raised} and {"excess": "time", "memory" or "text"}.
 
-        resource.setrlimit(resource.RLIMIT_AS, (most_bytes, most_bytes))
-    for line in sys.stdin.buffer:
-        faulthandler.dump_traceback_later(most_seconds, exit=True)  # it needs no GIL, so it ends even one long call
-        answer = _answer(**json.loads(line))
-        faulthandler.cancel_dump_traceback_later()
-        print(json.dumps(answer), flush=True)
-
-
-if __name__ == "__main__":
-    serve(*map(int, sys.argv[1:]))
+    Without variables, the template is only compiled.
+    """
+    try:
+        return RENDERER.call(MOST_SECONDS, _answer, source, json.dumps(variables))
+    except Stopped as stopped:
+        return {"excess": "time" if stopped.cause == "time" else "memory"}

@@ -1,5 +1,6 @@
-"""Pictures in requests. Only data URLs are taken, unless a host or a folder has been allowed."""
+"""Pictures, documents, video and sound in requests. Only data is taken, unless a host or a folder has been allowed."""
 
+import contextlib
 import http.client
 import os
 import re
@@ -9,8 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from qvl.engine.memory import DECODING_BYTES_PER_PIXEL, Memory
-from qvl.media.pictures import Picture, bytes_of_data_url, open_picture
+from qvl.media.formats import format_of
+from qvl.media.pictures import Care
 from qvl.media.sizes import Size
+from qvl.media.sources import Attachment, Opened, bytes_of_data_url, open_media
 from qvl.server.errors import Refusal
 from qvl.server.fetching import fetching
 from qvl.server.policy import Policy
@@ -19,15 +22,17 @@ from qvl.server.queue import Ticket
 _decoding = threading.Semaphore(2)  # a large picture takes hundreds of MB while it is decoded
 
 
-class PictureLoader:
+class MediaLoader:
     """For one request."""
 
     def __init__(self, policy: Policy, memory: Memory, ticket: Ticket) -> None:
         self._policy, self._memory, self._ticket, self._count = policy, memory, ticket, 0
 
-    def open(self, url: str) -> Picture:
+    def open(self, given: Attachment) -> Opened:
+        """Its source is a URL."""
         self._count += 1
-        name, scheme = f"picture {self._count}", url[:8].partition(":")[0].lower()
+        url, name = given.source, f"{given.kind or 'picture'} {self._count}"
+        scheme = url[:8].partition(":")[0].lower()
         if scheme == "data":
             data = bytes_of_data_url(url, name)
         elif scheme in ("http", "https"):
@@ -36,9 +41,11 @@ class PictureLoader:
             data = self._read(url, name)
         else:
             raise Refusal(f"{name} is not a URL; send it as data:image/png;base64,...")
-        with _decoding:
+        in_this_process = not given.kind and format_of(data) in ("picture", "tiff", None)
+        with _decoding if in_this_process else contextlib.nullcontext():  # so a decoder that hangs holds up no PNG
             self._ticket.take()  # fails if the client has left
-            return open_picture(data, name, check=lambda size: self._check_size(size, name), kept_pixels=0)
+            care = Care(check=lambda size: self._check_size(size, name), kept_pixels=0)
+            return open_media(given._replace(source=data), name, care=care)
 
     def _check_size(self, size: Size, name: str) -> None:
         if (pixels := size[0] * size[1]) > self._policy.max_pixels:

@@ -1,0 +1,128 @@
+"""The results in other forms: a table, text files, and pictures with their boxes."""
+
+import csv
+import json
+import logging
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from qvl.batch.inputs import OUTPUT_MARK, head_of, in_natural_order, is_our_table
+from qvl.batch.items import Input, digest_of
+from qvl.batch.reading import ISOLATED
+from qvl.batch.results import Entry, Results, Row
+from qvl.errors import QvlError
+from qvl.files.plain import exists, replacing
+from qvl.media.drawing import save_drawing, with_marks
+from qvl.media.pictures import Picture
+from qvl.media.sources import open_media
+
+log = logging.getLogger("qvl")
+
+_FIRST = ("source", "id", "page")
+_LAST = ("finish_reason", "prompt_tokens", "completion_tokens", "error")
+_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
+
+
+class Exports(NamedTuple):
+    table: Path | None
+    texts: Path | None
+    drawings: Path | None
+
+    def check(self, results: Path) -> None:
+        """Before any work. Nothing that qvl did not write may be replaced, or hidden from later runs."""
+        if table := self.table:
+            if not table.absolute().parent.is_dir() or table.is_dir() or table.resolve() == results.resolve():
+                raise QvlError(f"cannot write {table}; give --csv a name of its own, in a folder that exists")
+            if head_of(table) and not (is_our_table(table) and not head_of(table).startswith(b"{")):
+                raise QvlError(f"{table} is not as qvl wrote it, and would be lost; give --csv another name")
+        for folder in filter(None, (self.texts, self.drawings)):
+            if exists(folder) and not exists(folder / OUTPUT_MARK) and (not folder.is_dir() or any(folder.iterdir())):
+                raise QvlError(f"{folder} holds other files; give a new or empty folder to write in")
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / OUTPUT_MARK).touch()
+
+    def write(self, results: Results, inputs: Sequence[Input]) -> None:
+        """In the inputs' order, and then whatever else the results hold."""
+        ids = dict.fromkeys([*(each.id for each in inputs), *sorted(results.entries, key=in_natural_order)])
+        groups = [sorted(results.entries[id], key=lambda each: each.page or 0) for id in ids if id in results.entries]
+        if self.table:
+            _write_table(results, [entry for group in groups for entry in group], self.table)
+        for group in groups:
+            if self.texts:
+                _write_text([*results.rows(group)], self.texts / f"{_file_name(group[0].id)}.txt")
+            for row in results.rows(group) if self.drawings else ():
+                assert self.drawings
+                _write_drawing(row, self.drawings)
+
+
+def _file_name(id: str) -> str:
+    """Safe on every system. The digest keeps apart ids that differ only in folder, case or what is left out here."""
+    readable = re.sub(r"[^\w-]+", "_", id.rpartition("/")[2]).strip("_-")
+    return f"{readable.encode()[:120].decode(errors='ignore') or 'item'}-{digest_of(id)}"
+
+
+def _flattened(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, dict) and value:
+        for key, inner in value.items():
+            yield from _flattened(inner, f"{name}.{key.replace('.', '..')}")
+    else:
+        yield name, value
+
+
+def _cells(row: Row) -> dict[str, Any]:
+    """A field of parsed JSON is under `parsed.`, so that none can take another column's place."""
+    answer = dict(_flattened(row["parsed"], "parsed")) if "parsed" in row else {"text": row.get("text")}
+    answer |= {name: row[name] for name in ("boxes", "points") if name in row}
+    return {name: value for name, value in answer.items() if value is not None}
+
+
+def _as_cell(value: Any) -> Any:
+    """A spreadsheet would run text that starts like a formula."""
+    if isinstance(value, bool | list | dict):
+        value = json.dumps(value, ensure_ascii=False)
+    return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
+
+
+def _write_table(results: Results, entries: Sequence[Entry], path: Path) -> None:
+    answers = dict.fromkeys(name for row in results.rows(entries) for name in _cells(row))
+    columns = [*_FIRST, *answers, *_LAST]
+    short = (name.removeprefix("parsed.") for name in columns)
+    titles = [
+        name if title in (*_FIRST, *_LAST, "text", "boxes", "points", "parsed") else title
+        for name, title in zip(columns, short, strict=True)
+    ]
+    # Without the byte order mark, Excel would not take it for UTF-8.
+    with replacing(path) as temporary, temporary.open("w", encoding="utf-8-sig", errors="replace", newline="") as file:
+        writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
+        writer.writerow(map(_as_cell, titles))
+        for row in results.rows(entries):
+            cells = {name: row.get(name) for name in (*_FIRST, *_LAST)} | _cells(row)
+            writer.writerow(_as_cell(cells.get(name)) for name in columns)
+
+
+def _write_text(rows: Sequence[Row], path: Path) -> None:
+    """Pages are parted by form feeds."""
+    if all("error" in row for row in rows):
+        path.unlink(missing_ok=True)
+        return
+    text = "\f".join(f"[page {row['page']} failed: {row['error']}]" if "error" in row else row["text"] for row in rows)
+    with replacing(path) as temporary:
+        temporary.write_text(text, "utf-8", "replace", newline="")
+
+
+def _write_drawing(row: Row, folder: Path) -> None:
+    path = folder / f"{_file_name(row['id'])}{'' if row['page'] is None else '-' + str(row['page'])}.png"
+    marks = [(each["label"], each.get("box") or each["point"]) for each in row.get("boxes", []) + row.get("points", [])]
+    if not marks:
+        path.unlink(missing_ok=True)
+        return
+    try:
+        read, *others = row["pictures"]
+        picture = None if others else open_media(row["source"], pages=read.get("page"), care=ISOLATED)[0]
+        if not isinstance(picture, Picture) or list(picture.size) != read["original"]:
+            raise QvlError("it is not one picture, or no longer the one that was read")
+        save_drawing(with_marks(picture.pixels(), marks), path)
+    except QvlError as error:
+        log.warning("warning: the boxes of %s are not drawn: %s", ascii(row["id"]), error)

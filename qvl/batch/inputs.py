@@ -1,0 +1,122 @@
+"""From the folders, patterns, files and manifests that a user names to a list of inputs."""
+
+import contextlib
+import glob
+import logging
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from qvl.batch import manifest
+from qvl.batch.items import Input
+from qvl.errors import QvlError, printable
+from qvl.files.plain import exists, user_path
+from qvl.media import formats
+
+log = logging.getLogger("qvl")
+
+OUTPUT_MARK = ".qvl-output"  # in each folder that a batch writes
+_OUTPUT_STARTS = (b'{"source": ', b'\xef\xbb\xbf"source","id","page"')  # of results, and of their CSV
+_SPREADSHEETS = (".xlsx", ".xls", ".ods", ".numbers")
+
+
+def in_natural_order(name: str) -> list[str | int]:
+    """So that scan2 comes before scan10."""
+    return [int(part) if at % 2 else part for at, part in enumerate(re.split(r"([0-9]{1,18})", name))]
+
+
+def head_of(path: str | Path) -> bytes:
+    """Empty if it cannot be read."""
+    with contextlib.suppress(OSError, ValueError):
+        if Path(path).is_file():
+            with Path(path).open("rb") as file:
+                return file.read(formats.HEAD_BYTES)
+    return b""
+
+
+def is_our_table(path: str | Path) -> bool:
+    return head_of(path).startswith(_OUTPUT_STARTS)
+
+
+def _is_output(path: str) -> bool:
+    real = Path(os.path.realpath(path))
+    return exists(real / OUTPUT_MARK) or exists(real.parent / OUTPUT_MARK) or is_our_table(real)
+
+
+def _walk(folder: str) -> Iterator[str]:
+    """Without hidden files. Links are followed, to each folder once."""
+
+    def warn(error: OSError) -> None:
+        log.warning("warning: %s is left out: %s", printable(error.filename), error.strerror)
+
+    seen = set()
+    for place, folders, files in os.walk(folder, onerror=warn, followlinks=True):
+        if (real := os.path.realpath(place)) in seen:
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        yield from (str(Path(place, name)) for name in files if not name.startswith("."))
+
+
+def _media_among(paths: Iterator[str], where: str) -> list[str]:
+    media: list[str] = []
+    others: list[str] = []
+    for path in sorted(paths, key=in_natural_order):
+        if not _is_output(path):
+            is_media = Path(path).suffix.lower() in formats.SUFFIXES or formats.format_of(head_of(path))
+            (media if is_media else others).append(path)
+    if others:
+        count, first = len(others), printable(others[0])
+        log.info("left out of %s, as no picture, PDF, video or sound: %d, such as %s", where, count, first)
+    return media
+
+
+def _matches(pattern: str) -> Iterator[str]:
+    if not (matches := glob.glob(pattern, recursive=True)):  # noqa: PTH207
+        raise QvlError(f"{pattern} is no file or folder, and matches none; check the path")
+    return (path for match in matches for path in (_walk(match) if Path(match).is_dir() else [match]))
+
+
+def _named_by(argument: str) -> list[tuple[str, Input]]:
+    path = str(user_path(argument))
+    suffix = Path(path).suffix.lower()
+    if not exists(path):
+        files = _media_among(_matches(path), argument)
+    elif Path(path).is_dir():
+        files = _media_among(_walk(path), argument)
+    elif _is_output(path):  # a shell's * takes them in
+        files = []
+    elif suffix in _SPREADSHEETS:
+        raise QvlError(f"{path} is a spreadsheet; save it as CSV, in UTF-8")
+    elif suffix in manifest.SUFFIXES:
+        return [*manifest.read_manifest(path)]
+    else:
+        if suffix == ".txt":  # what spreadsheets call a table with tabs
+            with contextlib.suppress(manifest.NoHeader):
+                return [*manifest.read_manifest(path)]
+        files = [path]
+    return [("", Input(name, (name,))) for name in (str(Path(each)) for each in files)]
+
+
+def list_inputs(arguments: Sequence[str], outputs: Sequence[Path]) -> list[Input]:
+    """A file that is named twice counts once."""
+    inputs: dict[str, tuple[str, Input]] = {}
+    seen, own = set(), {os.path.realpath(each) for each in outputs}
+    for argument in dict.fromkeys(arguments):
+        if os.path.realpath(user_path(argument)) in own:
+            continue
+        for place, each in _named_by(argument):
+            if not place:
+                file = Path(each.files[0])
+                if (where := (os.path.realpath(file.parent), file.name)) in seen or os.path.realpath(file) in own:
+                    continue
+                seen.add(where)
+            if each.id in inputs:
+                first, second = (at or "a file" for at in (inputs[each.id][0], place))
+                raise QvlError(f"{first} and {second} both have the id {each.id}; give each row an id of its own")
+            inputs[each.id] = place, each
+    if not inputs:
+        raise QvlError(f"there is nothing to read in {', '.join(arguments)}; give folders, files or a manifest")
+    return [each for _, each in inputs.values()]

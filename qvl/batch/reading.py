@@ -1,0 +1,89 @@
+"""From items to their rows, on one engine."""
+
+import contextlib
+import functools
+import json
+import logging
+from collections.abc import Generator, Iterable, Iterator
+from dataclasses import asdict
+from typing import Any
+
+from qvl.batch.items import Input, Item
+from qvl.batch.job import Job
+from qvl.batch.results import FORMAT, Row
+from qvl.engine.model import Model
+from qvl.engine.request import Request
+from qvl.engine.result import Result
+from qvl.engine.stream import as_answered
+from qvl.errors import QvlError
+from qvl.media.pictures import Care, Document
+from qvl.media.sources import Attachment, Medium, Opened, open_file, open_media
+
+ISOLATED = Care(isolated=True)
+
+
+@contextlib.contextmanager
+def _without_sizes_logged() -> Iterator[None]:
+    log = logging.getLogger("qvl.sizes")
+    log.disabled = True
+    try:
+        yield
+    finally:
+        log.disabled = False
+
+
+def _open(given: Input, fingerprint: str, by_page: bool) -> Document | list[Opened]:
+    if given.fingerprint(by_page) != fingerprint:
+        raise QvlError(f"{given.id} has changed since the run began; the same command reads it anew")
+    if not by_page:
+        return [open_media(each, pages=given.pages, care=ISOLATED) for each in given.files]
+    opened: Document | Medium = open_file(Attachment(given.files[0]), given.id, ISOLATED)
+    return opened if isinstance(opened, Document) else [Opened([opened])]
+
+
+def _answer_fields(result: Result, job: Job, opening: str) -> dict[str, Any]:
+    constrained = any(job.options.get(name) is not None for name in ("json_schema", "regex", "choices"))
+    fields: dict[str, Any] = {
+        "text": result.text if constrained or job.wording.prefill else result.text.removeprefix(opening)
+    }
+    if constrained and result.finish_reason != "stop":
+        fields["error"] = "the answer was cut off, so it lacks the form asked for; see -n, --ctx-size and --stop"
+    elif job.options.get("json_schema") is not None:
+        # JSON has no word for a number beyond the floats' range.
+        fields["parsed"] = json.loads(json.dumps(result.parsed), parse_constant=str)
+    fields |= {
+        "finish_reason": result.finish_reason,
+        "prompt_tokens": result.usage.prompt_tokens,
+        "completion_tokens": result.usage.completion_tokens,
+        "pictures": [*map(asdict, result.pictures)],
+    }
+    rarer = {
+        "reasoning": result.reasoning,
+        "boxes": [*map(asdict, result.boxes)],
+        "points": [*map(asdict, result.points)],
+    }
+    return fields | {name: value for name, value in rarer.items() if value}
+
+
+def answered_rows(model: Model, job: Job, items: Iterable[Item]) -> Generator[Row, None, None]:
+    """In the order in which they end."""
+    open_input = functools.lru_cache(1)(_open)  # a document's pages come one after another
+    opening = "" if job.wording.raw else model._prompts._answer_opening
+
+    def request(item: Item) -> Request:
+        if item.fault:
+            raise QvlError(item.fault)
+        opened = open_input(item.input, item.fingerprint, item.by_page)
+        media = [opened.page(item.page or 1)] if isinstance(opened, Document) else opened
+        wording = job.wording._replace(question=item.input.prompt or job.wording.question)
+        options: dict[str, Any] = job.options | {"seed": item.seed(job.run["seed"])}
+        return model._request(images=media, **wording.arguments, **options)
+
+    makers = ((item, functools.partial(request, item)) for item in items)
+    with _without_sizes_logged(), contextlib.closing(as_answered(model._scheduler, makers)) as answered:
+        for item, outcome in answered:
+            if isinstance(outcome, QvlError) and model._scheduler.fault:  # it is not this item's
+                raise model._scheduler.fault
+            row: Row = {"source": item.input.source, "id": item.input.id, "page": item.page, "pages": item.pages}
+            row |= {"error": str(outcome)} if isinstance(outcome, QvlError) else _answer_fields(outcome, job, opening)
+            yield row | {"input": item.fingerprint, "format": FORMAT, "run": job.run}

@@ -1,0 +1,174 @@
+"""The file of results: a line of JSON for each item. docs/batch.md has the format.
+
+Each row says how it was made, so the file needs no other beside it. A new row is appended and synced. A kill or a
+full disk can leave part of one at the end, which is cut away. Any other change writes the file anew, atomically.
+"""
+
+import contextlib
+import glob
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+import filelock
+
+from qvl.errors import QvlError
+from qvl.files.plain import exists, replacing
+
+Row: TypeAlias = dict[str, Any]
+
+FORMAT = 1
+_START = b'{"source": '
+_TYPES: dict[str, Any] = {"source": str | list, "id": str, "page": int | None, "input": str, "run": dict}
+
+
+class Entry(NamedTuple):
+    """What is held in memory of a row."""
+
+    id: str
+    page: int | None
+    pages: int | None
+    fingerprint: str
+    error: str | None
+    finish_reason: str | None
+    offset: int
+    length: int
+
+    def gives_way_to(self, row: Row) -> bool:
+        """To a new row of the same id."""
+        return self.fingerprint != row["input"] or self.page == row["page"] or None in (self.page, row["page"])
+
+
+def _line(row: Row) -> bytes:
+    """Some readers end a line at these characters. A file's name may hold bytes that are no UTF-8."""
+    text = re.sub("[\x85\u2028\u2029]", lambda found: f"\\u{ord(found[0]):04x}", json.dumps(row, ensure_ascii=False))
+    return text.encode(errors="backslashreplace") + b"\n"
+
+
+class Results:
+    def __init__(self, path: Path) -> None:
+        """Only one may be open on a path: see `locked_results`."""
+        self.path = path
+        self._load()
+
+    def _load(self) -> None:
+        self.entries: dict[str, list[Entry]] = {}  # by id
+        self.run: dict[str, Any] | None = None
+        self._size, self._unfinished = 0, b""
+        if exists(self.path):
+            with self.path.open("rb") as file:
+                for number, line in enumerate(file, 1):
+                    if not self._take(line, f"{self.path}, line {number},"):
+                        os.truncate(self.path, self._size)
+
+    def _take(self, line: bytes, place: str) -> bool:
+        """False for the torn end of the file. After a power cut that may have zeros in it."""
+        try:
+            row = json.loads(line) if line.strip() else None
+        except (ValueError, RecursionError):
+            start = line.partition(b"\0")[0][: len(_START)]
+            if not line.endswith(b"\n") and _START.startswith(start) and (start or not line.strip(b"\0") or self.run):
+                return False
+            row = ()
+        if row is not None:
+            self._check(row, place)
+            self._note(row, len(line))
+        self._size, self._unfinished = self._size + len(line), b"" if line.endswith(b"\n") else b"\n"
+        return True
+
+    def _check(self, row: Any, place: str) -> None:
+        version = row.get("format") if isinstance(row, dict) else None
+        if isinstance(version, int) and version > FORMAT:
+            raise QvlError(f"{place} has format {version}, from a later qvl; upgrade qvl, or give -o another name")
+        if version != FORMAT or not all(isinstance(row.get(key, ()), kind) for key, kind in _TYPES.items()):
+            remedy = "delete that line, and its item is redone" if self.run else "give -o another name"
+            raise QvlError(f"{place} is no row of qvl's results; {remedy}")
+        if self.run not in (None, row["run"]):
+            raise QvlError(f"{place} is from another run than the lines before it; keep each run in a file of its own")
+
+    def _note(self, row: Row, length: int) -> None:
+        facts = row["id"], row["page"], row.get("pages"), row["input"], row.get("error"), row.get("finish_reason")
+        self.entries.setdefault(row["id"], []).append(Entry(*facts, self._size, length))
+        self.run = row["run"]
+
+    def rows(self, entries: Iterable[Entry]) -> Iterator[Row]:
+        for entry in entries:
+            with self.path.open("rb") as file:
+                file.seek(entry.offset)
+                yield json.loads(file.read(entry.length))
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        if (self.path.stat().st_size if exists(self.path) else 0) != self._size:
+            raise QvlError(f"another program has changed {self.path}; the same command goes on from what is there")
+        try:
+            yield
+        except OSError as error:
+            raise QvlError(
+                f"cannot write {self.path}: {error.strerror}; free some space, and the same command goes on"
+            ) from None
+
+    def put(self, row: Row) -> None:
+        line = _line(row)
+        if old := [each for each in self.entries.get(row["id"], ()) if each.gives_way_to(row)]:
+            self._rewrite(dict.fromkeys(old, b"") | {old[0]: line})
+            return
+        with self._writing(), self.path.open("ab", buffering=0) as file:
+            try:
+                rest = self._unfinished + line
+                while rest:
+                    rest = rest[file.write(rest) :]
+                os.fsync(file.fileno())
+            except OSError:
+                file.truncate(self._size)
+                raise
+        self._size, self._unfinished = self._size + len(self._unfinished), b""
+        self._note(row, len(line))
+        self._size += len(line)
+
+    def rename(self, names: Mapping[str, tuple[str, str | Sequence[str]]]) -> None:
+        """From an id to its new id and source."""
+        changes = {
+            entry: _line(row | {"id": new, "source": source})
+            for old, (new, source) in names.items()
+            for entry, row in zip(self.entries[old], self.rows(self.entries[old]), strict=True)
+        }
+        if changes:
+            self._rewrite(changes)
+
+    def _rewrite(self, changes: Mapping[Entry, bytes]) -> None:
+        lines, offset = {entry.offset: line for entry, line in changes.items()}, 0
+        with (
+            self._writing(),
+            replacing(self.path) as temporary,
+            self.path.open("rb") as old,
+            temporary.open("wb") as new,
+        ):
+            temporary.chmod(self.path.stat().st_mode)
+            for line in old:
+                new.write(lines.get(offset, line))
+                offset += len(line)
+        self._load()
+
+
+@contextlib.contextmanager
+def locked_results(path: Path) -> Iterator[Results]:
+    """The lock is on a file of its own, since the results' is replaced at times. It ends with the process."""
+    real = Path(os.path.realpath(path))
+    if not real.parent.is_dir() or (exists(real) and not real.is_file()):
+        raise QvlError(f"cannot write {path}; give -o the name of a file, in a folder that exists")
+    lock = filelock.FileLock(real.with_name(f".{real.name}.lock"), timeout=0)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise QvlError(f"another run is writing {path}; wait for its end, or give -o another name") from None
+    try:
+        for left in real.parent.glob(f".{glob.escape(real.name)}.*.part"):  # by a run that was killed
+            if left.name.removeprefix(f".{real.name}.").removesuffix(".part").isdecimal():
+                left.unlink()
+        yield Results(path)
+    finally:
+        lock.release()

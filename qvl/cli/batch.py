@@ -1,0 +1,158 @@
+"""`qvl batch`."""
+
+import argparse
+import contextlib
+import importlib.util
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import qvl
+from qvl.cli.answers import add_answer_flags, answer_options
+from qvl.cli.model_flags import add_model_flags, model_arguments
+from qvl.cli.parser import Parser
+from qvl.cli.prompts import add_prompt_flags, read_wording
+from qvl.errors import QvlError, printable
+from qvl.files.plain import exists, user_path
+from qvl.progress import counting
+
+if TYPE_CHECKING:
+    from qvl.batch.items import Input
+    from qvl.batch.job import Job
+    from qvl.batch.plan import Plan
+    from qvl.batch.results import Results
+    from qvl.engine.model import Model
+
+log = logging.getLogger("qvl")
+
+DESCRIPTION = """Ask about many files, and write a line of JSON for each. The same command resumes.
+Without INPUTS it only exports.
+
+  qvl batch scans -o results.jsonl -m model.gguf --mmproj mmproj.gguf -p "Read this page."
+  qvl batch -o results.jsonl --csv results.csv"""
+SOME_FAILED = 3  # the exit status
+SHOWN_FAILURES = 5
+SHARED_START_MIB = 64  # enough for a long system prompt, which is all that different files share
+
+
+def build_parser() -> Parser:
+    parser = Parser(
+        "qvl batch", DESCRIPTION, "qvl batch INPUTS -o FILE (-m FILE --mmproj FILE | -hf OWNER/REPO) -p TEXT"
+    )
+    add = parser.add_argument_group("batch").add_argument
+    add(
+        "inputs",
+        nargs="*",
+        metavar="INPUTS",
+        help="folders, files, patterns like 'scans/**/*.pdf', CSV or JSONL manifests",
+    )
+    add("-o", "--output", required=True, metavar="FILE", help="the results, as JSONL")
+    add("--per", choices=("page", "document"), default="page", help="what gets one answer (default: page)")
+    add("--retry-failed", action="store_true", help="redo the rows that have an error")
+    add("--ray", nargs="?", const="", metavar="ADDRESS", help="run on a Ray cluster (default: one on this machine)")
+    add = parser.add_argument_group("exports").add_argument
+    add("--csv", metavar="FILE", help="a table, with a column for each field of a JSON answer")
+    add("--text-dir", metavar="FOLDER", help="a text file for each input")
+    add("--draw", metavar="FOLDER", help="a copy of each picture whose answer has boxes or points, with those on it")
+    add_model_flags(parser)
+    add_prompt_flags(parser)
+    add_answer_flags(parser)
+    return parser
+
+
+def _prepare(flags: argparse.Namespace, inputs: Sequence["Input"], results: "Results") -> tuple["Model", "Job"]:
+    """What would fail for every item fails here."""
+    from qvl.batch.job import Job, describe_files, describe_settings, settle_run
+    from qvl.engine.constraints import answer_rule
+    from qvl.engine.settings import Settings
+
+    wording, options, loading = read_wording(flags), answer_options(flags), model_arguments(flags)
+    if not wording.question and (unasked := [each.id for each in inputs if not each.prompt]):
+        raise QvlError(f"there is no prompt for {unasked[0]}; give one with -p or -f, or in a manifest's column")
+    if flags.ray is not None and not importlib.util.find_spec("ray"):
+        raise QvlError('--ray needs qvl\'s `ray` extra; run `pip install "ray[data]"`')
+    Settings().updated(options)
+    if len({each.files for each in inputs}) == len(inputs):  # then the caches would fill memory, and spare nothing
+        caches = {"cache_ram": SHARED_START_MIB, "vision_cache_ram": 0}
+        loading |= {name: size for name, size in caches.items() if loading[name] is None}
+
+    model = qvl.load(**loading)
+    model._prompts.marking("image", inputs[0].id)
+    if flags.draw:
+        model._prompts.check_grounding()
+    settings = model._defaults.updated(options)
+    if rule := answer_rule(settings):
+        model._grammars.compile(rule)
+    model._request(**wording._replace(question="?").arguments, **options)
+    described = describe_files(model) | describe_settings(loading, wording, settings, flags.per)
+    return model, Job(loading, wording, options, settle_run(described, settings, results.run, flags.output))
+
+
+def _work(flags: argparse.Namespace, inputs: Sequence["Input"], results: "Results") -> "Plan":
+    from qvl.batch.cluster import rows_from_ray
+    from qvl.batch.plan import plan
+    from qvl.batch.reading import answered_rows
+
+    model, job = _prepare(flags, inputs, results)
+    planned = plan(inputs, results, flags.per == "page", flags.retry_failed)
+    pending, parallel = planned.pending, model._scheduler.parallel
+    changed = f"; changed inputs: {planned.changed}" if planned.changed else ""
+    log.info("items: %d, already done: %d%s", len(planned.items), len(planned.items) - len(pending), changed)
+    if pending:
+        local = flags.ray is None
+        rows = answered_rows(model, job, pending) if local else rows_from_ray(flags.ray, job, pending, parallel)
+        try:
+            with contextlib.closing(rows):
+                for row in counting(rows, len(pending), "item", bar=True, together=parallel):
+                    results.put(row)
+        except KeyboardInterrupt:
+            log.info("what is finished is in %s, and the same command goes on from there", flags.output)
+            raise
+    return planned
+
+
+def _summarize(planned: "Plan", results: "Results") -> int:
+    """Returns how many have failed, in this run or an earlier one."""
+    keys = {(each.input.id, each.page) for each in planned.items}
+    entries = [each for group in results.entries.values() for each in group]
+    own = [each for each in entries if (each.id, each.page) in keys]
+    failed, endings = [each for each in own if each.error], Counter(each.finish_reason for each in own)
+    for each in failed[:SHOWN_FAILURES]:
+        log.warning(
+            "failed: %s%s: %s", printable(each.id), f", page {each.page}" * bool(each.page), printable(each.error or "")
+        )
+    counts = {
+        "answered": len(own) - len(failed),
+        "failed": len(failed),
+        "cut off at a limit": endings["length"],
+        "stopped in a loop": endings["loop"],
+        "kept from other inputs": len(entries) - len(own),
+    }
+    summary = ", ".join(f"{count} {what}" for what, count in counts.items() if count or what == "answered")
+    advice = "; --retry-failed redoes the failures" * bool(failed)
+    log.log(logging.WARNING if failed else logging.INFO, "%s: %s%s", results.path, summary, advice)
+    return len(failed)
+
+
+def main(arguments: Sequence[str]) -> None:
+    flags = build_parser().read(arguments)
+
+    from qvl.batch.exports import Exports
+    from qvl.batch.inputs import list_inputs
+    from qvl.batch.results import locked_results
+    from qvl.media.pages import page_ranges
+
+    page_ranges(flags.pages)
+    path = user_path(flags.output)
+    exports = Exports(*(user_path(each) if each else None for each in (flags.csv, flags.text_dir, flags.draw)))
+    if not flags.inputs and not (any(exports) and exists(path)):
+        raise QvlError("give the folders, files or manifests to read; or results that exist, and an export like --csv")
+    with locked_results(path) as results:
+        exports.check(path)
+        listed = list_inputs(flags.inputs, [path, *filter(None, exports)]) if flags.inputs else []
+        inputs = [each._replace(pages=each.pages or flags.pages) for each in listed]
+        failures = _summarize(_work(flags, inputs, results), results) if inputs else 0
+        exports.write(results, inputs)
+    if failures:
+        raise SystemExit(SOME_FAILED)

@@ -1,0 +1,66 @@
+"""The flags that make a prompt, for one answer or for a batch."""
+
+import argparse
+import logging
+import re
+from collections.abc import Callable
+
+from qvl.cli.parser import Parser
+from qvl.engine.wording import Wording
+from qvl.errors import QvlError
+from qvl.files.plain import read_text
+
+log = logging.getLogger("qvl")
+
+
+def add_prompt_flags(parser: Parser) -> Callable[..., object]:
+    """Returns the function that adds a flag to their group."""
+    add = parser.add_argument_group("prompt").add_argument
+    add("-p", "--prompt", action="append", default=[], metavar="TEXT", help="pictures go first, or at each <__media__>")
+    add("-f", "--file", metavar="FILE", help="the prompt, from a file")
+    add("-sys", "--system-prompt", metavar="TEXT", help="a system message")
+    add("-sysf", "--system-prompt-file", metavar="FILE", help="the same, from a file")
+    add("--pages", metavar="RANGES", help="of each PDF or TIFF, like 1-3,7 or 2- (default: all)")
+    add("--prefill", metavar="TEXT", help="the start of the answer, for the model to continue")
+    add("-e", "--escape", action="store_true", default=True, help=r"read \n, \t and the like in flags' text (default)")
+    add("--no-escape", dest="escape", action="store_false", help="leave backslashes as they are")
+    add("--raw", action="store_true", help="apply no chat template")
+    add("--parse-special", action="store_true", help="let text such as <|im_start|> become control tokens")
+    return add
+
+
+def _unescape(text: str) -> str:
+    def meaning(found: re.Match[bytes]) -> bytes:
+        code = found[1]
+        return (
+            bytes.fromhex(code[1:].decode())
+            if len(code) == 3
+            else {b"n": b"\n", b"r": b"\r", b"t": b"\t"}.get(code, code)
+        )
+
+    escaped = text.encode(errors="surrogateescape")
+    return re.sub(rb"""\\([nrt'"\\]|x[0-9a-fA-F]{2})""", meaning, escaped).decode(errors="surrogateescape")
+
+
+def _typed(text: str | None, flags: argparse.Namespace) -> str | None:
+    return _unescape(text) if text and flags.escape else text
+
+
+def _from_file(path: str) -> str:
+    return read_text(path).removesuffix("\n")
+
+
+def read_wording(flags: argparse.Namespace) -> Wording:
+    """It also reads the escapes in the stop strings."""
+    if flags.prompt and flags.file:
+        raise QvlError("both -p and -f give a prompt; leave one out")
+    if len(flags.prompt) > 1:
+        log.warning("warning: -p was given %d times, and only the last is used", len(flags.prompt))
+    question = (
+        _typed(flags.prompt[-1], flags) if flags.prompt else None if flags.file is None else _from_file(flags.file)
+    )
+    system = _from_file(flags.system_prompt_file) if flags.system_prompt_file else _typed(flags.system_prompt, flags)
+    if flags.raw and (system or flags.prefill):
+        raise QvlError("--raw has no template to place a system prompt or a prefill in; write them into the prompt")
+    flags.stop = [_typed(stop, flags) for stop in flags.stop]
+    return Wording(question, system or None, _typed(flags.prefill, flags) or None, flags.raw, flags.parse_special)

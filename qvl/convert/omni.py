@@ -1,0 +1,57 @@
+"""The plan of Qwen2.5-Omni's mmproj, which holds both towers."""
+
+import numpy as np
+
+from qvl.convert.checkpoint import Checkpoint
+from qvl.convert.names import in_blocks, renamed
+from qvl.convert.projectors import qwen_plan
+from qvl.convert.writer import Plan, Planned
+from qvl.models.omni import PIECE_FRAMES, POSITIONS_PER_SECOND
+
+_TOWER = "audio_tower."
+NAMES = {"conv1": "a.conv1d.1", "conv2": "a.conv1d.2", "ln_post": "a.post_ln", "proj": "mm.a.fc"} | in_blocks(
+    "layers",
+    "a.blk",
+    {"self_attn_layer_norm": "ln1", "final_layer_norm": "ln2", "fc1": "ffn_up", "fc2": "ffn_down"}
+    | {f"self_attn.{name}_proj": f"attn_{name}" for name in ("q", "k", "v", "out")},
+)
+
+
+def _sinusoids(count: int, width: int) -> Planned:
+    """transformers computes them, and llama.cpp reads them from the file."""
+    angles = np.arange(count)[:, None] * np.geomspace(1, 1e-4, width // 2)
+    return Planned("a.position_embd.weight", (count, width), lambda: np.hstack([np.sin(angles), np.cos(angles)]))
+
+
+def omni_plan(checkpoint: Checkpoint, stored: dict[str, str]) -> Plan:
+    config = checkpoint.config | (checkpoint.config.get("audio_config") or {})
+    usual = {
+        "n_window": PIECE_FRAMES // 2,
+        "activation_function": "gelu",
+        "position_id_per_seconds": POSITIONS_PER_SECOND,
+    }
+    for key, value in usual.items():
+        if config.get(key, value) != value:
+            raise checkpoint.error(f"it has {key} {config[key]}, and an mmproj can only describe {value}")
+    audio = {short.removeprefix(_TOWER): key for short, key in stored.items() if short.startswith(_TOWER)}
+    plan = qwen_plan(checkpoint, {short: key for short, key in stored.items() if not short.startswith(_TOWER)})
+    audio.pop("audio_bos_eos_token.weight", None)  # no forward pass uses it
+    tensors = [
+        each.part(each.name, np.s_[:, None]) if "conv1d" in each.name and len(each.shape) == 1 else each
+        for each in renamed(checkpoint, audio, NAMES)
+    ]
+    shapes = {each.name: each.shape for each in tensors}
+    width, bands, _ = shapes["a.conv1d.1.weight"]
+    keys = {
+        "embedding_length": width,
+        "feed_forward_length": shapes["a.blk.0.ffn_up.weight"][0],
+        "block_count": sum(name.endswith("ln1.weight") for name in shapes),
+        "projection_dim": shapes["mm.a.fc.weight"][0],
+        "attention.head_count": config.get("encoder_attention_heads", 20),
+        "attention.layer_norm_epsilon": 1e-5,
+        "num_mel_bins": bands,
+    }
+    metadata = {"clip.projector_type": "qwen2.5o", "clip.has_audio_encoder": True}
+    metadata |= {f"clip.audio.{key}": value for key, value in keys.items()}
+    positions = _sinusoids(config.get("max_source_positions", 1500), width)
+    return Plan("clip", plan.metadata | metadata, [*plan.tensors, *tensors, positions])

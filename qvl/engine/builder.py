@@ -1,0 +1,250 @@
+"""From what a caller gives to a prompt. Its length is known, and can be refused, before any picture is resized."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from enum import Enum
+from functools import cached_property
+from typing import Any, cast
+
+from qvl.engine.checks import Tokens, are_tokens, checked_tokens
+from qvl.engine.grounding import Canvas
+from qvl.engine.messages import Given, PromptSource, Turn, begun_text, open_message, read_turns, with_parsed_arguments
+from qvl.engine.prompt import Placed, Prompt, lay_out
+from qvl.engine.settings import Settings
+from qvl.engine.thinking import END, LAST_TAGS, START, Tags, Thinking, is_unfinished, last_tag
+from qvl.errors import QvlError
+from qvl.media.pages import Pages
+from qvl.media.sound import Sound
+from qvl.media.sources import Medium
+from qvl.media.video import Video
+from qvl.models.vision import Budget, Marking, Projector, Reading
+from qvl.text.markup import encode_markup, quote
+from qvl.text.template import ChatTemplate
+from qvl.text.tokenizer import Tokenizer
+
+
+class TooLong(QvlError):
+    pass
+
+
+@dataclass(frozen=True)
+class Form:
+    """How what a caller gives becomes a prompt."""
+
+    raw: bool = False
+    parse_special: bool = False
+    instruction: str = ""  # goes after the last user message, unless the prompt is raw
+    thinking: bool | None = None  # None leaves it to the template
+    tools: Sequence[Mapping[str, Any]] = ()  # for the template
+    budgets: Sequence[Budget] = ()  # one for each medium, in place of the model's
+    pages: Pages = None  # of each document that does not name its own
+
+
+@dataclass(frozen=True)
+class PromptBuilder:
+    model_name: str
+    tokenizer: Tokenizer
+    template: ChatTemplate
+    projector: Projector | None
+    budget: Budget
+    grid_positions: bool  # whether a picture's tokens have rows and columns, or count on like text
+    context_size: int
+    thinking_tags: Tags | None  # if the model thinks
+
+    def marking(self, kind: str, name: str) -> Marking:
+        """Or the reason why the model cannot take the medium that has this name."""
+        if not self.projector:
+            raise QvlError(
+                f"{self.model_name} cannot {'hear' if kind == 'audio' else 'see'} {name} without a projector; give "
+                "its mmproj file with --mmproj (in Python, mmproj=...)"
+            )
+        marking = self.projector.markings.get(kind)
+        if not marking or marking.token not in self.tokenizer.added:
+            sort, able = ("sound", "Qwen2.5-Omni") if kind == "audio" else ("video", "a Qwen model")
+            raise QvlError(f"cannot use {name}: this {self.projector.family} takes no {sort}; use {able}")
+        return marking
+
+    def check_grounding(self) -> None:
+        if self.projector and not self.projector.grounds:
+            raise QvlError(
+                f"{self.projector.family} was not trained to answer with boxes; use a Qwen model or InternVL"
+            )
+
+    def render(self, source: PromptSource, images: Sequence[Given], form: Form) -> tuple[str, list[list[Medium]]]:
+        """The prompt's markup, with one marker for each medium, and the media of each turn."""
+        if form.raw and not isinstance(source, str):
+            raise QvlError("a raw prompt has no template to join messages with; give one string")
+        markings = self.projector.markings.values() if self.projector and form.parse_special else ()
+        turns = read_turns(source, images, [each.marker for each in markings], form.pages)
+        media = [[part for part in turn.parts if not isinstance(part, str)] for turn in turns]
+        markers = {each.kind: self.marking(each.kind, each.name).marker for turn in media for each in turn}
+        if any(turn.extras.get("tool_calls") for turn in turns) and self.template.tags_parameters:
+            turns = [with_parsed_arguments(turn, number) for number, turn in enumerate(turns, 1)]
+        messages = [self._message(turn, form.parse_special) for turn in turns]
+        if not form.raw:
+            if form.instruction and (asked := [each["content"] for each in messages if each["role"] == "user"]):
+                text = "\n\n" * any("text" in part for part in asked[-1][-1:]) + form.instruction
+                asked[-1].append({"type": "text", "text": self._quoted(text, parse_special=False)})
+            variables = {"tools": self._quoted(form.tools, parse_special=False) or None}
+            variables |= {} if form.thinking is None else {"enable_thinking": form.thinking}
+            # A template would show an open message as one whose reasoning is over.
+            if (begun := self._before_an_answer(source)) is not None:
+                markup = self.template.render(messages[:-1], markers, continues=False, **variables)
+                if begun:
+                    return LAST_TAGS.sub("", markup) + self._quoted(begun.lstrip(), form.parse_special), media
+            else:
+                markup = self.template.render(messages, markers, continues=True, **variables)
+            if self.thinking_tags and form.thinking is False and markup.rstrip().endswith(START):
+                markup += f"\n{END}\n\n"  # a template that has no switch
+            return markup, media
+        markup = "".join(markers.get(part["type"]) or part["text"] for part in messages[0]["content"])
+        bos = "".join(self.tokenizer.tokens[token] for token in self.tokenizer.opening)
+        return bos + markup.removeprefix(bos), media
+
+    def _before_an_answer(self, source: PromptSource | Tokens) -> str | None:
+        """A thinking model's open message, if it is empty or holds only the start of its reasoning."""
+        text = begun_text(source) if self.thinking_tags and len(source) > 1 else None
+        return text if text is not None and (not text or is_unfinished(text)) else None
+
+    def _quoted(self, value: Any, parse_special: bool) -> Any:
+        """As plain JSON, with every string quoted."""
+        if isinstance(value, Mapping):
+            return {
+                self._quoted(str(key), parse_special): self._quoted(each, parse_special) for key, each in value.items()
+            }
+        if isinstance(value, list | tuple):
+            return [self._quoted(each, parse_special) for each in value]
+        if value is None or isinstance(value, int | float):
+            return value
+        if not isinstance(value, str | Enum) and hasattr(value, "__dict__"):  # such as a client's tool call
+            return self._quoted(vars(value), parse_special)
+        return quote(value if isinstance(value, str) else str(value), self.tokenizer, parse_special)
+
+    def _message(self, turn: Turn, parse_special: bool) -> dict[str, Any]:
+        content = [
+            {"type": "text", "text": self._quoted(part, parse_special)}
+            if isinstance(part, str)
+            else {"type": part.kind}
+            for part in turn.parts
+        ]
+        return {**self._quoted(turn.extras, parse_special), "role": turn.role, "content": content}
+
+    def build(self, source: PromptSource | Tokens, images: Sequence[Given], form: Form, room: int) -> Prompt:
+        """`room` is how many more tokens must fit in the context after it."""
+        if are_tokens(source):
+            if images:
+                raise QvlError("token ids cannot go with pictures; give the prompt as text, with raw=True if need be")
+            self._check_length(len(source), 0, room)
+            return Prompt.of_tokens(checked_tokens(source, len(self.tokenizer)))
+        markup, turns = self.render(cast(PromptSource, source), images, form)
+        media = [each for turn in turns for each in turn]
+        readings = [*map(self._reading, media, form.budgets or [self.budget] * len(media))]
+        tokens = encode_markup(self._with_readings(markup, media, readings), self.tokenizer)
+
+        picture_tokens = sum(reading.tokens for reading in readings)
+        self._check_length(
+            len(tokens) - sum(len(reading.views) for reading in readings) + picture_tokens, picture_tokens, room
+        )
+        latest = next(filter(None, reversed(turns)), [])
+        placeholders = [self.tokenizer.added[self.marking(each.kind, each.name).token] for each in media]
+        placed = [*map(Placed, media, readings, placeholders)]
+        prompt = lay_out(tokens, placed, self.tokenizer.end_tokens, self.grid_positions)
+        return replace(prompt, canvases=self._canvases(media, readings, len(latest)))
+
+    def _reading(self, medium: Medium, budget: Budget) -> Reading:
+        assert self.projector
+        if isinstance(medium, Sound):
+            return self.projector.read_sound(medium)
+        return (
+            self.projector.read_video(medium, budget)
+            if isinstance(medium, Video)
+            else self.projector.read(medium, budget)
+        )
+
+    def _with_readings(self, markup: str, media: Sequence[Medium], readings: Sequence[Reading]) -> str:
+        if not self.projector:
+            return markup
+        wanted = [self.projector.markings[each.kind].replaced for each in media]
+        signs = {self.projector.placeholder, *wanted, *(self.projector.markings[each.kind].token for each in media)}
+        pieces = re.split(f"({'|'.join(map(re.escape, sorted(signs, key=len, reverse=True)))})", markup)
+        if (found := pieces[1::2]) != wanted:
+            sign = max(sorted(signs), key=lambda each: found.count(each) != wanted.count(each))
+            raise QvlError(
+                f"the rendered prompt has {found.count(sign)} {sign} for {wanted.count(sign)} pictures; put pictures "
+                "in user messages, and see --print-prompt"
+            )
+        pieces[1::2] = [reading.markup for reading in readings]
+        return "".join(pieces)
+
+    def _canvases(self, media: Sequence[Medium], readings: Sequence[Reading], latest: int) -> list[Canvas]:
+        """An answer is taken to be about the last message that has media: the `latest` of these."""
+        first = len(media) - latest
+        seen = [(at, each, readings[at]) for at, each in enumerate(media) if not isinstance(each, Sound)]
+        return [
+            Canvas(number, medium.size, self.projector.coordinate_scale(reading))
+            for number, (at, medium, reading) in enumerate(seen)
+            if at >= first and self.projector and self.projector.grounds
+        ]
+
+    @cached_property
+    def _answer_opening(self) -> str:
+        """The space that some templates put before an answer, and leave to the model when they ask for one."""
+        question: list[dict[str, Any]] = [{"role": "user", "content": "?"}]
+        try:
+            begun = self.render([*question, {"role": "assistant"}], [], Form())[0]
+        except QvlError:  # a template for one question only
+            return ""
+        return " " if begun == self.render(question, [], Form())[0] + " " else ""
+
+    def answer_opening(self, source: PromptSource | Tokens, form: Form) -> str:
+        """What the model is expected to write first, after this prompt."""
+        return "" if form.raw or are_tokens(source) or open_message(source) else self._answer_opening
+
+    def thinking(
+        self, source: PromptSource | Tokens, form: Form, prompt: Prompt, settings: Settings, constrained: bool
+    ) -> Thinking | None:
+        """For one answer to this prompt, if that may start with reasoning."""
+        if not self.thinking_tags or form.raw or are_tokens(source):
+            return None
+        last = last_tag(self.thinking_tags, self.tokenizer, prompt.keys)
+        begun = last == self.thinking_tags.start or bool(self._before_an_answer(source))
+        if not begun and (last is not None or (open_message(source) or {}).get("content")):
+            return None
+        budget, call = (
+            0 if form.thinking is False else settings.thinking_budget,
+            self.tokenizer.added.get(settings.stops_until),
+        )
+        return Thinking(self.thinking_tags, self.tokenizer, begun, budget, constrained, call)
+
+    def build_with(
+        self,
+        source: PromptSource | Tokens,
+        images: Sequence[Given],
+        form: Form,
+        continuations: Sequence[str | Tokens],
+    ) -> tuple[Prompt, list[list[int]]]:
+        """A prompt, and the tokens of each text that might follow it."""
+        prompt, tokens = self.build(source, images, form, room=0), []
+        for each in continuations:
+            if isinstance(each, str):
+                text = self.answer_opening(source, form) + each if each[:1].strip() else each
+                tokens.append(encode_markup(self._quoted(text, form.parse_special), self.tokenizer, continues=True))
+            else:
+                tokens.append(checked_tokens(each, len(self.tokenizer)))
+            if not tokens[-1]:
+                raise QvlError("a continuation is empty, so there is nothing to score; leave it out")
+            self._check_length(len(prompt) + len(tokens[-1]), sum(size.tokens for size in prompt.pictures), room=0)
+        return prompt, tokens
+
+    def _check_length(self, length: int, picture_tokens: int, room: int) -> None:
+        if not length:
+            raise QvlError("the prompt has no tokens; give some text or a picture")
+        if length + room > self.context_size:
+            pictures = f" ({picture_tokens} for pictures)" if picture_tokens else ""
+            raise TooLong(
+                f"the prompt has {length} tokens{pictures} and leaves no room in the context of {self.context_size} "
+                f"that {self.model_name} was loaded with; raise --ctx-size, "
+                + ("give fewer pages, lower --image-max-tokens or --video-max-tokens, " if picture_tokens else "")
+                + "or shorten the prompt"
+            )

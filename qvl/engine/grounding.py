@@ -1,0 +1,103 @@
+"""The boxes and points in an answer, from a family's own forms and scale to the pixels of the user's picture."""
+
+import json
+import logging
+import math
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from qvl.engine.result import Box, Point
+from qvl.media.sizes import Size
+
+log = logging.getLogger("qvl")
+
+_KEYS = {"bbox_2d": 4, "bbox": 4, "point_2d": 2, "point": 2}
+_NUMBER = re.compile(r"-?\d+(?:\.\d+)?")
+_LABEL = r"[^<>]{0,500}"
+_IN_BRACKETS = r"[-\d\s.,()\[\]]+"
+_TAGGED = re.compile(  # Qwen2-VL's and InternVL's. A label holds for every box up to the next label.
+    rf"(?:<\|object_ref_start\|>|<ref>)(?P<label>{_LABEL})(?:<\|object_ref_end\|>|</ref>)"
+    rf"|(?:<\|box_start\|>|<box>)(?P<boxes>{_IN_BRACKETS})(?:<\|box_end\|>|</box>)"
+)
+_HTML = re.compile(rf'<(?P<label>\w+)\s[^<>]*?data-bbox="(?P<box>{_IN_BRACKETS})"')  # Qwen's layout of a document
+_XML = re.compile(rf'<points?(?P<points>(?:\s+[xy]\d*="[-\d.]+")+)[^<>]*>(?P<label>{_LABEL})')
+
+
+class Canvas(NamedTuple):
+    """A picture that an answer may be about."""
+
+    number: int  # in the result's `pictures`
+    size: Size
+    scale: Size  # the width and height that the model counts in
+
+
+class _Found(NamedTuple):
+    label: str
+    numbers: Sequence[float]
+
+
+def _numbers(text: str) -> list[float]:
+    return [float(each) for each in _NUMBER.findall(text)]
+
+
+def _groups(label: str, numbers: Sequence[float], length: int) -> Iterator[_Found]:
+    if not len(numbers) % length:
+        yield from (_Found(label, numbers[at : at + length]) for at in range(0, len(numbers), length))
+
+
+def _in_value(value: Any) -> Iterator[_Found]:
+    if isinstance(value, dict):
+        label = next((value[key] for key in ("label", "text_content", "text") if isinstance(value.get(key), str)), "")
+        for key, length in _KEYS.items():
+            if isinstance(given := value.get(key), list):
+                numbers = [number for each in given for number in (each if isinstance(each, list) else [each])]
+                if all(type(each) is float and math.isfinite(each) for each in numbers):
+                    yield from _groups(label, numbers, length)
+    for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        yield from _in_value(inner)
+
+
+def _in_json(text: str) -> Iterator[_Found]:
+    """Every whole object, wherever it stands: in a fence, among prose, or in a list that was cut off."""
+    decoder, end = json.JSONDecoder(parse_int=float, strict=False), 0
+    for opening in re.finditer(r'\{\s*"', text) if any(f'"{key}"' in text for key in _KEYS) else ():
+        if opening.start() >= end:
+            try:
+                value, end = decoder.raw_decode(text, opening.start())
+                yield from _in_value(value)
+            except (ValueError, RecursionError):
+                continue
+
+
+def _in_tags(text: str) -> Iterator[_Found]:
+    label = ""
+    for found in _TAGGED.finditer(text):
+        label = label if found["label"] is None else found["label"]
+        numbers = _numbers(found["boxes"] or "")
+        yield from _groups(label, numbers, 2 if len(numbers) == 2 else 4)
+    for found in _HTML.finditer(text):
+        yield from _groups(found["label"], _numbers(found["box"]), 4)
+    for found in _XML.finditer(text):
+        yield from _groups(found["label"], _numbers(" ".join(found["points"].split('"')[1::2])), 2)
+
+
+def marks_in(answer: str, canvases: Sequence[Canvas]) -> tuple[list[Box], list[Point]]:
+    """`answer` has its control tokens. No form says which of several pictures is meant, so those must be alike."""
+    found = [*_in_json(answer), *_in_tags(answer)] if canvases else []
+    if found and len({each[1:] for each in canvases}) > 1:
+        log.warning("the answer has boxes or points, and does not say on which picture; ask about one at a time")
+        return [], []
+    boxes, points = [], []
+    for label, numbers in found:
+        (number, size, scale), others = canvases[0], canvases[1:]
+        xs, ys = (
+            sorted(round(min(max(each / scale[axis], 0), 1) * size[axis]) for each in numbers[axis::2])
+            for axis in (0, 1)
+        )
+        picture = None if others else number
+        if len(numbers) == 4:
+            boxes.append(Box(label, (xs[0], ys[0], xs[1], ys[1]), picture))
+        else:
+            points.append(Point(label, (xs[0], ys[0]), picture))
+    return boxes, points

@@ -1,0 +1,29 @@
+"""What a file is, going by its first bytes and whatever its name says."""
+
+import re
+from typing import Literal, TypeAlias
+
+Format: TypeAlias = Literal["pdf", "tiff", "heic", "picture", "recording"]
+
+HEAD_BYTES = 1024
+_SIGNATURES: dict[Format, bytes] = {
+    "tiff": rb"II[*+]\0|MM\0[*+]",
+    "picture": rb"\x89PNG|\xff\xd8\xff|GIF8|BM....\0\0\0\0|RIFF....WEBP|....ftypavi[fs]|....ftypm[is]f1.{4,28}avif",
+    "heic": rb"....ftyp(he[iv][cx]|hei[ms]|m[is]f1)",
+    "recording": (  # video or sound
+        rb"....(ftyp|moov|mdat|wide|free)|\x1aE\xdf\xa3|R(IFF|F64)....(AVI |WAVE)|FORM....AIF|OggS|fLaC|caff|FLV\x01"
+        rb"|ID3[\x02-\x04]|\xff[\xe2\xe3\xf0-\xf5\xf8-\xfd]|#!AMR|0&\xb2\x75|\0\0\x01\xba|(G.{187}){5}|(....G.{187}){5}"
+    ),
+    "pdf": rb"[^\0]*?%PDF-",  # readers allow some text before it
+}
+SUFFIXES = frozenset(
+    f".{each}"
+    for each in """png jpg jpeg jfif jpe jp2 webp avif gif bmp pbm pgm ppm tif tiff heic heif pdf
+    mp4 m4v mov mkv webm avi mpg mpeg mts m2ts wmv flv 3gp ogv wav mp3 m4a aac flac ogg oga opus aif aiff wma amr
+    """.split()  # noqa: SIM905
+)
+
+
+def format_of(data: bytes) -> Format | None:
+    """None may still be one of the rarer pictures that Pillow reads."""
+    return next((each for each, start in _SIGNATURES.items() if re.match(start, data[:HEAD_BYTES], re.DOTALL)), None)

@@ -1,0 +1,106 @@
+"""Qwen2.5-Omni's projector: Qwen2.5-VL's, and beside it a tower for sound, which is Whisper's encoder in short pieces.
+
+llama.cpp attends across 30 seconds and pads with silence. This follows transformers, which does neither.
+"""
+
+import functools
+from typing import Any, ClassVar
+
+import numpy as np
+
+from qvl.errors import QvlError
+from qvl.media.sound import HOP, RATE, Sound, log_mel
+from qvl.media.video import Video
+from qvl.models.qwen_video import Sampling
+from qvl.models.qwen_vision import QwenProjector
+from qvl.models.tower import Tower
+from qvl.models.vision import Marking, Reading, View
+from qvl.models.weights import Weights
+from qvl_kernels import Activation, Compute, Matrix, Program, add, gather, matmul
+
+PIECE_FRAMES = 200  # 2 seconds, which are convolved, numbered and attended to by themselves
+VIEW_FRAMES = 15 * PIECE_FRAMES  # bounds the memory
+POSITIONS_PER_SECOND = 25
+
+
+def _tokens(frames: int) -> int:
+    return (frames + 1) // 2 // 2
+
+
+def _taps(frames: int, stride: int) -> np.ndarray:
+    """[outputs, 3]: the frames under a convolution. Beyond a piece's edge it is number `frames`, a row of zeros."""
+    centres = np.arange(0, frames, stride)[:, None]
+    taps = centres + np.arange(-1, 2)
+    return np.where((taps // PIECE_FRAMES == centres // PIECE_FRAMES) & (taps < frames), taps, frames)
+
+
+class AudioTower(Tower):
+    def __init__(self, weights: Weights, compute: Compute, output_width: int) -> None:
+        super().__init__(weights, "audio", Activation.GELU, compute)
+        self.bands = weights.file.integer("clip.audio.num_mel_bins")
+        self.conv1, self.conv2 = self._convolution(weights, 1, self.bands), self._convolution(weights, 2, self.width)
+        rows = max(PIECE_FRAMES // 2, weights.shape("a.position_embd.weight")[0])
+        self.position_embd = weights.floats("a.position_embd.weight", rows, self.width)[: PIECE_FRAMES // 2].copy()
+        # The norm of two rows' mean is that of their sum, with four times the epsilon.
+        self.post_ln = self.norm(weights, "a.post_ln", 4 * self.epsilon)
+        self.fc = weights.matrix("mm.a.fc", self.width, output_width)
+
+    def _convolution(self, weights: Weights, number: int, channels: int) -> Matrix:
+        """For three frames side by side."""
+        kernel = weights.floats(f"a.conv1d.{number}.weight", self.width, channels, 3)
+        bias = weights.floats(f"a.conv1d.{number}.bias", self.width, 1)
+        return Matrix.from_floats(kernel.transpose(0, 2, 1).reshape(self.width, -1), bias.ravel())
+
+    def encode(self, program: Program, mel: np.ndarray) -> np.ndarray:
+        frames, hidden = len(mel), np.zeros((len(mel) + 1, self.width), np.float32)
+        mel = gather(program, np.pad(mel, ((0, 1), (0, 0))), _taps(frames, 1))
+        matmul(program, mel, self.conv1, Activation.GELU, add_to=hidden[:-1], exact=True)
+
+        piece, position = np.divmod(np.arange((frames + 1) // 2), PIECE_FRAMES // 2)
+        x = self.position_embd[position]
+        matmul(program, gather(program, hidden, _taps(frames, 2)), self.conv2, Activation.GELU, add_to=x, exact=True)
+        self(program, x, None, [tuple(np.bincount(piece).tolist())] * len(self.blocks))
+
+        firsts = 2 * np.arange(_tokens(frames))
+        pairs = gather(program, x, firsts)
+        add(program, gather(program, x, firsts + 1), to=pairs)
+        return matmul(program, self.post_ln(program, pairs), self.fc)
+
+
+class OmniProjector(QwenProjector):
+    families: ClassVar = {"Qwen2.5-Omni": ("qwen2vl",)}
+    markings: ClassVar = {
+        "image": Marking("<|IMAGE|>", "<|vision_bos|><|IMAGE|><|vision_eos|>"),
+        "video": Marking("<|VIDEO|>", "<|vision_bos|><|VIDEO|><|vision_eos|>"),
+        "audio": Marking("<|AUDIO|>", "<|audio_bos|><|AUDIO|><|audio_eos|>"),
+    }
+
+    def _load_own(self, weights: Weights) -> None:
+        super()._load_own(weights)
+        self.family, self.audio = "Qwen2.5-Omni", AudioTower(weights, self.compute, self.output_width)
+
+    def _times(self, video: Video, sampling: Sampling) -> np.ndarray:
+        return np.arange(len(sampling.frames) // 2, dtype=np.float32) * (2 / sampling.fps) * POSITIONS_PER_SECOND
+
+    def read_sound(self, sound: Sound) -> Reading:
+        if not _tokens(sound.frames):
+            raise QvlError(f"{sound.name} has no more than {2000 * HOP // RATE} ms of sound; give a longer one")
+        mel = functools.cache(lambda: log_mel(sound, self.audio.bands))  # whole: its floor depends on its peak
+
+        def frames_from(start: int) -> np.ndarray:
+            return mel()[start : start + VIEW_FRAMES]
+
+        views = [
+            View(1, tokens, functools.partial(frames_from, start))
+            for start in range(0, sound.frames, VIEW_FRAMES)
+            if (tokens := _tokens(min(VIEW_FRAMES, sound.frames - start)))
+        ]
+        return Reading((0, 0), False, self.markings["audio"].token * len(views), views)
+
+    def encode(self, program: Program, content: Any) -> np.ndarray:
+        is_sound = isinstance(content, np.ndarray)
+        return self.audio.encode(program, content) if is_sound else super().encode(program, content)
+
+    def _typical_contents(self) -> list[Any]:
+        sounds = [np.zeros((frames, self.audio.bands), np.float32) for frames in (4, 2 * PIECE_FRAMES)]
+        return [*super()._typical_contents(), *sounds]

@@ -1,0 +1,52 @@
+"""A transformer whose rows attend to each other both ways: the body of every tower, for pictures or for sound."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from qvl.models.layers import Attention, Block, FeedForward, Norm, Surroundings
+from qvl.models.weights import Weights
+from qvl_kernels import Activation, Compute, Heads, Program, Rotation, Windows, aligned_bytes
+
+
+class Tower:
+    def __init__(self, weights: Weights, sense: str, activation: Activation, compute: Compute) -> None:
+        """`sense` is "vision" or "audio": its keys are under that, and its tensors under the first letter."""
+        file, blocks = weights.file, f"{sense[0]}.blk"
+        self.width = file.integer(f"clip.{sense}.embedding_length")
+        count, number_type = file.integer(f"clip.{sense}.attention.head_count"), Windows.number_type(compute.exact)
+        self.heads = Heads(count, count, self.width // count, number_type, number_type)
+        if self.heads.fault or self.width % count:
+            raise file.damaged(self.heads.fault or f"its {count} heads cannot share a width of {self.width}")
+        self.epsilon = file.number(f"clip.{sense}.attention.layer_norm_epsilon")
+
+        # Files from before May 2025 call the first layer `ffn_down`. Their keys do not tell; the shapes do.
+        outputs, inputs = weights.shape(f"{blocks}.0.ffn_down.weight")
+        names = ("gate", "down", "up") if inputs == self.width != outputs else ("gate", "up", "down")
+        self.blocks = [
+            Block(
+                Attention.load(weights, block, "attn_out", self.norm(weights, f"{block}.ln1"), self.heads),
+                FeedForward.load(weights, block, self.norm(weights, f"{block}.ln2"), activation, names, gated=False),
+            )
+            for block in (f"{blocks}.{number}" for number in range(file.integer(f"clip.{sense}.block_count")))
+        ]
+
+    def norm(self, weights: Weights, name: str, epsilon: float | None = None) -> Norm:
+        return Norm.load(weights, name, self.width, epsilon or self.epsilon)
+
+    def __call__(
+        self,
+        program: Program,
+        x: np.ndarray,
+        rotation: Rotation | None,
+        windows: Sequence[tuple[int, ...]],
+        after_block: Callable[[int], None] = lambda number: None,
+    ) -> None:
+        """In place. `windows` gives, for each block, the lengths of the runs of rows that attend to each other."""
+        memory = aligned_bytes(max(Windows.bytes_needed(lengths, self.heads) for lengths in set(windows)))
+        sequences = {lengths: Windows(lengths, self.heads, memory) for lengths in set(windows)}
+        program.show("patches", x)
+        for number, (block, lengths) in enumerate(zip(self.blocks, windows, strict=True)):
+            block.mixer.add_to(program, x, Surroundings(rotation, sequences[lengths]))
+            block.feed_forward.add_to(program, x)
+            after_block(number)
