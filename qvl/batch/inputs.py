@@ -10,6 +10,7 @@ from pathlib import Path
 
 from qvl.batch import manifest
 from qvl.batch.items import Input
+from qvl.batch.results import START
 from qvl.errors import QvlError, printable
 from qvl.files.plain import exists, user_path
 from qvl.media import formats
@@ -17,7 +18,7 @@ from qvl.media import formats
 log = logging.getLogger("qvl")
 
 OUTPUT_MARK = ".qvl-output"  # in each folder that a batch writes
-_OUTPUT_STARTS = (b'{"source": ', b'\xef\xbb\xbf"source","id","page"')  # of results, and of their CSV
+_OUTPUT_STARTS = (START, b'\xef\xbb\xbf"source","id","page"')  # of results, and of their CSV
 _SPREADSHEETS = (".xlsx", ".xls", ".ods", ".numbers")
 
 

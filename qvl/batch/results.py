@@ -21,7 +21,7 @@ from qvl.files.plain import exists, replacing
 Row: TypeAlias = dict[str, Any]
 
 FORMAT = 1
-_START = b'{"source": '
+START = b'{"source": '
 _TYPES: dict[str, Any] = {"source": str | list, "id": str, "page": int | None, "input": str, "run": dict}
 
 
@@ -65,12 +65,11 @@ class Results:
                         os.truncate(self.path, self._size)
 
     def _take(self, line: bytes, place: str) -> bool:
-        """False for the torn end of the file. After a power cut that may have zeros in it."""
+        """False for the torn end of the file. After a power cut that may end in zeros."""
         try:
             row = json.loads(line) if line.strip() else None
         except (ValueError, RecursionError):
-            start = line.partition(b"\0")[0][: len(_START)]
-            if not line.endswith(b"\n") and _START.startswith(start) and (start or not line.strip(b"\0") or self.run):
+            if not line.endswith(b"\n") and START.startswith(line.rstrip(b"\0")[: len(START)]):
                 return False
             row = ()
         if row is not None:

@@ -8,14 +8,17 @@ import pytest
 
 import qvl
 from qvl.engine import prompt
+from qvl.files.gguf import GgufFile
 from qvl.media.sound import log_mel, sound_of
 from qvl.models import omni as omni_model
 from qvl.models import qwen3_vision, qwen_vision
 from tests.peers.test_families import EXACT, check_gap
 from tests.peers.test_qwen import ENDS, FAST, llama_cpp
 from tests.support.checkpoints import picture
+from tests.support.files import rewritten
 from tests.support.media import chirp, frames_of, video_of, wav_of
 from tests.support.numbers import relative_error
+from tests.support.omni import SPELLINGS
 from tests.support.truth_in_time import TransformersInTime
 
 truth_of = functools.cache(TransformersInTime)
@@ -79,9 +82,16 @@ def test_the_spectrogram_is_whispers(omni, samples):
     np.testing.assert_allclose(log_mel(sound_of(chirp(samples), ""), 128), want, atol=1e-4)
 
 
-def test_llama_cpp_loads_our_omni_and_agrees_on_a_picture(omni):
+def test_llama_cpp_loads_our_omni_and_agrees_on_a_picture(omni, tmp_path):
+    """It writes Qwen2.5-VL's markers around a picture, so it gets a vocabulary that spells them so."""
     truth, parts, still = truth_of(omni.folder), [{"type": "image"}, QUESTION], picture(224, 112)
-    with llama_cpp(omni.model, omni.mmproj) as peer:
+    usual, key = {new: old for old, new in SPELLINGS.items()}, "tokenizer.ggml.tokens"
+    respelt = rewritten(
+        omni.model, tmp_path / "m.gguf", {key: [usual.get(x, x) for x in GgufFile(omni.model).texts(key)]}
+    )
+    with llama_cpp(omni.model, omni.mmproj):
+        pass
+    with llama_cpp(respelt, omni.mmproj) as peer:
         from llama_cpp import mtmd_cpp
 
         assert mtmd_cpp.mtmd_support_audio(peer._projector)

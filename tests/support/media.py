@@ -82,3 +82,7 @@ def hanging(*_):
 
 def swelling(*_):
     return bytearray(64 << 30)
+
+
+def three_pages(*_):
+    return [(84, 56)] * 3

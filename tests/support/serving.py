@@ -39,8 +39,10 @@ def until(condition):
 def script(monkeypatch, model, text):
     """The model wants to say this, and then to end. A constraint can still forbid it."""
     from qvl.engine.answer import Answer
+    from qvl.text.markup import encode_markup
 
-    tokens, extend = [*model.tokenize(text), model._prompts.tokenizer.eos], Answer.extend
+    tokenizer = model._prompts.tokenizer
+    tokens, extend = [*encode_markup(text, tokenizer), tokenizer.eos], Answer.extend
 
     def scripted(answer, logits):
         logits = logits.copy()

@@ -1,0 +1,97 @@
+"""Manifests, as spreadsheets and people save them."""
+
+from pathlib import Path
+
+import pytest
+
+import qvl
+from qvl.batch.inputs import list_inputs
+from qvl.batch.items import Input
+from tests.support.checkpoints import picture
+from tests.support.piles import rows_in
+
+CLEAN = 'id,file,prompt\n007,é.png,"Total, net?"\nb,sub/b.png|é.png,\n'
+FIRST, SECOND = str(Path("in/é.png")), str(Path("in/sub/b.png"))
+WANT = [Input("007", (FIRST,), "Total, net?"), Input("b", (SECOND, FIRST))]
+
+
+@pytest.fixture
+def read(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("in/sub").mkdir(parents=True)
+    picture(56, 56).save(FIRST), picture(84, 56).save(SECOND)
+
+    def read(content, name="m.csv"):
+        Path("in", name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return list_inputs([f"in/{name}"], [])
+
+    return read
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN,
+        CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+        CLEAN.replace("\n", "\r").rstrip(),
+        'sep=;\nID;File;Prompt\n007;é.png;Total, net?\nb;"sub\\b.png; é.png";\n',
+        "Id\tFILE\tprompt\n007\té.png\tTotal, net?\nb\tsub/b.png|é.png\n".encode("utf-16"),
+        "Files,,\nMarch; all\n\n,,\n" + CLEAN.replace("\nb", "\n,,\n \nid,file,prompt\nb") + ",,\n",
+        ',Prompt , File 1, File 2, ID,\n,"Total, net?", é.png ,, 007,\n,,sub/b.png,é.png,b,\n',
+    ],
+    ids=range(7),
+)
+@pytest.mark.parametrize("name", ["m.csv", "M.TSV", "m.txt"])
+def test_tables(read, content, name):
+    assert read(content, name) == WANT
+
+
+def test_json_lines(read):
+    lines = '{"ID": "007", "image": "é.png", "prompt": "Total, net?"}\r\n\r\n'
+    lines += '{"id": "b", "files": ["sub/b.png", "é.png"], "prompt": null}'
+    assert read(lines, "m.jsonl") == WANT
+
+
+def test_without_ids_and_with_other_columns(read, caplog):
+    assert read("file,pages,promt\né.png,2-3,Why?\n") == [Input("é.png", (FIRST,), None, "2-3")]
+    assert "not used: promt" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("content", "name", "fact"),
+    [
+        (CLEAN.encode("cp1252"), "m.csv", "save it as UTF-8"),
+        ("a,é.png\n", "m.csv", "no header with a column named file"),
+        (CLEAN.replace('"', ""), "m.csv", "line 2 has more cells"),
+        (CLEAN.replace('?"', "?"), "m.csv", "check its quotes"),
+        (CLEAN + "007,é.png,\n", "m.csv", "line 2 and .*line 4 both have the id 007"),
+        (CLEAN + "c,,\n", "m.csv", "line 4 names no file"),
+        ("file,pages\né.png,3-Jan\n", "m.csv", "line 2: the pages"),
+        ("id,file\n", "m.csv", "nothing to read"),
+        ('{"file": {"a": 1}}', "m.jsonl", "line 1 has .* as its file"),
+        (b"PK", "m.xlsx", "save it as CSV"),
+    ],
+    ids=range(10),
+)
+def test_what_cannot_be_read_says_why(read, content, name, fact):
+    with pytest.raises(qvl.QvlError, match=fact):
+        read(content, name)
+
+
+def test_rows_have_their_own_prompts_and_files(read, command, qwen2, model):
+    def run():
+        done = command(
+            "batch", "in/m.csv", "-o", "r", *qwen2.flags, "--precision", "exact", "-p", "Usual", "-n", 8, "--temp", 0
+        )
+        return done, {id: row.get("text", row.get("error")) for (id, _), row in rows_in(Path("r")).items()}
+
+    def answer(*given):
+        return model.generate(*given, max_tokens=8, temperature=0).text
+
+    read(CLEAN + "c,gone.png,\n")
+    rows = run()[1]
+    assert (rows["007"], rows["b"]) == (answer("Total, net?", FIRST), answer("Usual", [SECOND, FIRST]))
+    assert "gone.png: No such file" in rows["c"]
+    read(CLEAN.replace("net", "gross"))
+    done, rows = run()
+    assert "changed inputs: 1" in done.err and rows["007"] == answer("Total, gross?", FIRST)

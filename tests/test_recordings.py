@@ -1,0 +1,192 @@
+"""Decoding video and sound, and their budgets. The peers tier holds the models' use of them to transformers."""
+
+import base64
+import io
+import sys
+from fractions import Fraction
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import qvl
+from qvl.media.sources import Attachment, open_media
+from tests.support.checkpoints import picture
+from tests.support.media import chirp, frames_of, video_of, wav_of, with_display_matrix
+from tests.support.serving import server_in_thread
+
+FRAMES = frames_of(12, (84, 56))
+CLIP = video_of(FRAMES, 3)
+
+
+def opened(source, kind=None):
+    return open_media(Attachment(source, kind), "clip")[0]
+
+
+def greys(count):
+    """Each frame's brightness tells its number, after any lossy codec."""
+    return [Image.new("RGB", (64, 48), (4 * number,) * 3) for number in range(count)]
+
+
+def numbers_of(video, wanted):
+    return [round(np.asarray(each).mean() / 4) for each in video.frames(wanted, video.size)]
+
+
+@pytest.mark.parametrize(
+    ("container", "codec", "options"),
+    [
+        ("mp4", "libx264", {"x264-params": "keyint=12:bframes=3:b-adapt=0:scenecut=0:open-gop=1:qp=4"}),
+        ("mpegts", "libx264", {"x264-params": "keyint=12:bframes=2:b-adapt=0:scenecut=0:qp=4"}),
+        ("matroska", "libx264", {"qp": "4"}),
+        ("webm", "libvpx-vp9", {"lossless": "1", "g": "10"}),
+        ("avi", "mpeg4", {"qmax": "1", "qmin": "1"}),
+    ],
+)
+def test_the_frames_asked_for_come(container, codec, options):
+    video = opened(video_of(greys(60), Fraction(30000, 1001), container, codec, options=options))
+    assert (video.count, video.size, round(video.rate, 2)) == (60, (64, 48), 29.97)
+    for wanted in ([0, 1, 11, 12, 13, 35, 59, 59], [23], [10, 47, 58]):
+        assert numbers_of(video, wanted) == wanted
+
+
+def test_a_varying_rate_is_sampled_by_time():
+    video = opened(video_of(greys(11), 10, times=[*range(0, 900, 100), 7000, 10000]))
+    assert video.rate == 1 and numbers_of(video, [0, 1, 6, 7, 9, 10]) == [5, 8, 8, 9, 9, 10]
+
+
+@pytest.mark.parametrize(
+    "matrix", [(0, 1, -1, 0), (-1, 0, 0, -1), (0, -1, 1, 0), (-1, 0, 0, 1), (1, 0, 0, -1), (0, 1, 1, 0), (0, -1, -1, 0)]
+)
+def test_frames_are_upright(matrix):
+    (a, b, c, d), (y, x) = matrix, np.indices((56, 84))
+    across, down = a * x + c * y, b * x + d * y
+    want = np.zeros((np.ptp(down) + 1, np.ptp(across) + 1, 3), np.uint8)
+    want[down - down.min(), across - across.min()] = FRAMES[4]
+    video = opened(with_display_matrix(CLIP, *matrix))
+    np.testing.assert_array_equal(video.frames([4], video.size)[0], want)
+
+
+def test_wide_pixels_are_made_square():
+    assert opened(video_of(greys(4), 2, "mp4", "libx264", sar=Fraction(3, 2))).size == (96, 48)
+
+
+def test_a_gif_is_a_video_when_given_as_one():
+    greys(8)[0].save(data := io.BytesIO(), "GIF", save_all=True, append_images=greys(8)[1:], duration=500)
+    video = opened(data.getvalue(), "video")
+    assert video.rate == 2 and numbers_of(video, [1, 6]) == [1, 6]
+
+
+def test_frames_may_be_given_as_pictures(model):
+    sampled = [FRAMES[each] for each in (0, 1, 3, 4, 6, 7, 9, 10)]
+    np.testing.assert_array_equal(model.logits("?", CLIP), model.logits("?", [{"type": "video", "video": sampled}]))
+
+
+def test_two_equal_frames_are_a_still_picture(model):
+    np.testing.assert_array_equal(model.logits("?", video_of(FRAMES[:1] * 2, 2)), model.logits("?", FRAMES[0]))
+
+
+@pytest.mark.parametrize(
+    ("size", "tokens", "frames", "read_at"),
+    [
+        ((560, 420), None, 20, (560, 420)),
+        ((560, 420), 1500, 20, (392, 280)),
+        ((560, 420), 400, 6, (364, 252)),
+        ((56, 56), 20, 10, (56, 56)),
+        ((560, 420), 1, 2, (28, 28)),
+    ],
+)
+def test_a_video_keeps_within_its_budget(qwen2, size, tokens, frames, read_at):
+    from qvl.engine.builder import Form
+
+    model = qvl.load(qwen2.model, qwen2.mmproj, video_max_tokens=tokens)
+    [read] = model._prompts.build("", [video_of([Image.new("RGB", size)] * 30, 3)], Form(), 0).pictures
+    assert (read.frames, read.read_at) == (frames, read_at) and read.tokens <= (tokens or 8192)
+
+
+def test_another_sampling_is_not_taken_from_the_cache(qwen25):
+    def first_logprob(model, fps):
+        part = {"type": "video", "video": CLIP, "fps": fps}
+        return model.generate("?", [part], max_tokens=1, logprobs=True, temperature=0).logprobs[0].logprob
+
+    used, fresh = (qvl.load(qwen25.model, qwen25.mmproj, precision="exact") for _ in range(2))
+    assert first_logprob(used, 2) != first_logprob(used, 1) == first_logprob(fresh, 1)
+
+
+def test_sound_is_the_mean_of_its_channels_at_16_khz():
+    tone = np.sin(2 * np.pi * 440 * np.arange(44100) / 44100)
+    samples = opened(wav_of(0.6 * tone, 0.2 * tone, rate=44100)).samples()
+    assert len(samples) == 16000
+    np.testing.assert_allclose(samples[50:-50], 0.4 * np.sin(2 * np.pi * 440 * np.arange(50, 15950) / 16000), atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("given", "fact"),
+    [
+        (CLIP[: len(CLIP) // 2], "cannot read"),
+        (video_of(frames_of(60, (64, 48)), 5, "matroska", "libx264")[:30_000], "cut off"),
+        ({"type": "video", "video": wav_of(chirp(4000))}, "has no video"),
+        ({"type": "audio", "audio": CLIP}, "has no sound"),
+        (wav_of(chirp(200)), "ms of sound"),
+        ({"type": "audio", "audio": np.zeros((2, 500))}, "one row of floats"),
+        ({"type": "video", "video": [picture(56, 56), picture(84, 56)]}, "several sizes"),
+        ({"type": "video", "video": CLIP, "fps": 0}, "fps is 0"),
+    ],
+    ids=range(8),
+)
+def test_bad_recordings(omni, given, fact):
+    with pytest.raises(qvl.QvlError, match=fact):
+        qvl.load(omni.model, omni.mmproj).logits("?", [given])
+
+
+def test_a_playlist_opens_no_other_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "own.mov").write_bytes(CLIP)
+    (tmp_path / "list.ffconcat").write_text("ffconcat version 1.0\nfile own.mov\n")
+    with pytest.raises(qvl.QvlError, match="cannot read"):
+        opened("list.ffconcat", "video")
+
+
+def test_a_file_that_changes_after_it_was_opened(tmp_path):
+    (path := tmp_path / "a.mov").write_bytes(CLIP)
+    video = opened(path)
+    path.write_bytes(video_of(FRAMES[:6], 3))
+    with pytest.raises(qvl.QvlError, match="has changed"):
+        video.frames([0], video.size)
+
+
+def test_a_model_says_what_it_cannot_take(model, generated, monkeypatch):
+    with pytest.raises(qvl.QvlError, match=r"takes no sound; use Qwen2\.5-Omni"):
+        model.generate("?", wav_of(chirp(4000)))
+    with pytest.raises(qvl.QvlError, match="InternVL takes no video"):
+        qvl.load(generated("internvl").model, generated("internvl").mmproj).generate("?", CLIP)
+    monkeypatch.setitem(sys.modules, "av", None)
+    with pytest.raises(qvl.QvlError, match="pip install av"):
+        model.generate("?", CLIP)
+
+
+def test_the_command_the_chat_and_the_server_answer_as_the_library(omni, command, tmp_path, monkeypatch):
+    sound, model = wav_of(chirp(9000)), qvl.load(omni.model, omni.mmproj, precision="exact")
+    want = model.generate("?", [{"type": "audio", "audio": chirp(9000)}, CLIP], max_tokens=10, temperature=0)
+    assert want.text != model.generate("?", [CLIP, sound], max_tokens=10, temperature=0).text
+
+    (tmp_path / "a").write_bytes(sound), (tmp_path / "v").write_bytes(CLIP)
+    flags = [*omni.flags, "--precision", "exact", "-n", 10, "--temp", 0]
+    assert (
+        command(*flags, "--audio", tmp_path / "a", "--video", tmp_path / "v", "-p", "?").out.strip()
+        == want.text.strip()
+    )
+    typed = io.StringIO(f"/audio {tmp_path / 'a'}\n/video {tmp_path / 'v'}\n?\n")
+    typed.isatty = lambda: True
+    monkeypatch.setattr(sys, "stdin", typed)
+    assert command(*flags).out.strip() == want.text.strip()
+
+    parts = [
+        {"type": "input_audio", "input_audio": {"data": base64.b64encode(sound).decode(), "format": "wav"}},
+        {"type": "video_url", "video_url": {"url": "data:video/quicktime;base64," + base64.b64encode(CLIP).decode()}},
+        {"type": "text", "text": "?"},
+    ]
+    messages = [{"role": "user", "content": parts}]
+    assert model.generate(messages, max_tokens=10, temperature=0).text == want.text
+    with server_in_thread(model) as client:
+        _, answer = client.ask("/v1/chat/completions", {"messages": messages, "max_tokens": 10, "temperature": 0})
+    assert answer["choices"][0]["message"]["content"] == want.text
