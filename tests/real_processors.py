@@ -1,9 +1,11 @@
 """From a file to the logits, against transformers' own processors. They need torchvision: see docs/testing.md."""
 
+import copy
 import json
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import qvl
 from tests.support.checkpoints import IDS
@@ -37,30 +39,43 @@ def processor_of(truth):
     return transformers.Qwen2_5OmniProcessor(feature_extractor=extractor, **parts)
 
 
-def check(files, kind, path, bound, **inputs):
-    truth = Transformers(files.folder)
-    inputs = processor_of(truth)(text=truth.prompt([{"type": kind}, QUESTION]), return_tensors="pt", **inputs)
+def inputs_of(truth, kind, **media):
+    return processor_of(truth)(text=truth.prompt([{"type": kind}, QUESTION]), return_tensors="pt", **media)
+
+
+def check(files, truth, path, inputs):
     with truth.torch.no_grad():
         want = np.asarray(truth.model(**inputs).logits[0])
     got = qvl.load(files.model, files.mmproj, precision="exact").logits(QUESTION["text"], [path])
     print(f"relative error: {relative_error(got, want):.1e}")
-    assert relative_error(got, want) < bound
+    assert relative_error(got, want) < 2e-5
 
 
-# torchvision and Pillow round a resized pixel differently.
-@pytest.mark.parametrize(("size", "bound"), [((224, 448), 2e-5), ((150, 100), 1e-2)])
+@pytest.mark.parametrize("size", [(224, 448), (150, 100)])
 @pytest.mark.parametrize(("count", "rate"), [(43, 12), (100, 30), (5, 25)])
 @pytest.mark.parametrize("kind", ["qwen2", "qwen25", "omni", "qwen3_vl", "qwen3_5"])
-def test_video(request, generated, tmp_path, kind, count, rate, size, bound):
+def test_video(request, generated, tmp_path, kind, count, rate, size):
+    """torchvision and Pillow round a resized pixel differently. So the pixels are compared first, and then the logits
+    for Pillow's."""
     from transformers.video_utils import load_video
 
     (path := tmp_path / "clip.mp4").write_bytes(video_of(frames_of(count, size), rate, "mp4", "libx264"))
     frames, metadata = load_video(str(path), backend="pyav")
     files = generated(kind) if "_" in kind else request.getfixturevalue(kind)
     sampling = {"fps": 2, "do_sample_frames": True, "size": {"shortest_edge": 3136, "longest_edge": 25165824}}
-    check(files, "video", path, bound, videos=[frames], video_metadata=[metadata], **sampling)
+    truth = Transformers(files.folder)
+    own = inputs_of(truth, "video", videos=[frames], video_metadata=[copy.copy(metadata)], **sampling)
+    read_at = (own["video_grid_thw"][0, [2, 1]] * (16 if "_" in kind else 14)).tolist()
+    resized = np.stack([Image.fromarray(each).resize(read_at, Image.Resampling.BICUBIC) for each in frames])
+    inputs = inputs_of(truth, "video", videos=[resized], video_metadata=[metadata], **sampling)
+    levels = (
+        (own["pixel_values_videos"] - inputs["pixel_values_videos"]).abs().max() * 255 * (0.5 if "_" in kind else 0.26)
+    )
+    assert round(float(levels)) <= 2  # one for each direction of resizing
+    check(files, truth, path, inputs)
 
 
 def test_sound(omni, tmp_path):
     (path := tmp_path / "chirp.wav").write_bytes(wav_of(chirp(83_333)))
-    check(omni, "audio", path, 2e-5, audio=[chirp(83_333)])
+    truth = Transformers(omni.folder)
+    check(omni, truth, path, inputs_of(truth, "audio", audio=[chirp(83_333)]))

@@ -12,6 +12,7 @@ from pathlib import Path
 from PIL import Image, ImageDraw, ImageFont
 
 ITEMS = (("Oak desk", 420), ("Reading lamp", 85), ("Bookshelf", 232))
+GOODS = ("Oak desk", "Reading lamp", "Bookshelf", "Wool rug", "Wall clock", "Armchair", "Mirror", "Kettle")
 
 
 def draw_invoice(number: int = 4817, items: tuple[tuple[str, int], ...] = ITEMS) -> Image.Image:
@@ -30,13 +31,16 @@ def draw_invoice(number: int = 4817, items: tuple[tuple[str, int], ...] = ITEMS)
     return picture
 
 
+def random_items(rng: random.Random) -> tuple[tuple[str, int], ...]:
+    return tuple((name, rng.randrange(10, 900)) for name in rng.sample(GOODS, 3))
+
+
 def write_questions(path: Path, count: int) -> None:
     """For `qvl perplexity --jsonl`."""
     rng, rows = random.Random(0), []
-    goods = ("Oak desk", "Reading lamp", "Bookshelf", "Wool rug", "Wall clock", "Armchair", "Mirror", "Kettle")
     path.parent.mkdir(parents=True, exist_ok=True)
     for number in rng.sample(range(1000, 10000), count):
-        items = tuple((name, rng.randrange(10, 900)) for name in rng.sample(goods, 3))
+        items = random_items(rng)
         draw_invoice(number, items).save(path.with_name(f"{number}.png"))
         listed = ", ".join(f"{name} ${price}.00" for name, price in items)
         answers = {
