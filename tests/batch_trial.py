@@ -31,7 +31,7 @@ def main(folder, count, kills):
     with running(*arguments, "-o", stopped) as process:
         process.wait()
     print(f"stopped {hits} times; the rows are {'equal' if rows_in(stopped) == want else 'DIFFERENT'}")
-    sys.exit(rows_in(stopped) != want)
+    sys.exit(rows_in(stopped) != want or hits < kills)
 
 
 if __name__ == "__main__":

@@ -134,7 +134,33 @@ def test_rows_outlast_their_files_and_follow_them(batch):
     batch(inputs=["m.csv"])
     before = RESULTS.read_bytes()
     shutil.rmtree("filed")
-    assert "earlier rows of one are kept" in batch(inputs=["m.csv"]).err and RESULTS.read_bytes() == before
+    done = batch(inputs=["m.csv"])
+    assert done.status == 3 and "earlier rows of one are kept" in done.err and RESULTS.read_bytes() == before
+    Path("m.csv").write_text("id,file\none,other.png\n")
+    assert batch(inputs=["m.csv"]).status == 3 and "other.png" in rows_in(RESULTS)["one", None]["error"]
+
+
+def test_a_renamed_or_respelt_file_has_one_row(batch):
+    batch()
+    Path(B).rename("scans/acme.pdf")
+    PAGES[1].save(A)
+    assert "already done: 4; changed inputs: 1" in batch(inputs=[Path("scans").absolute()]).err
+    assert len(rows_in(RESULTS)) == 5
+
+
+def test_a_retry_may_raise_the_limit_on_tokens(batch):
+    batch("-n", 12, "--seed", 1)
+    want = rows_in(RESULTS)
+    RESULTS.unlink()
+    batch("--seed", 1)
+    assert "another sampling" in batch("-n", 4, "--retry-failed").err
+    assert batch("-n", 12, "--retry-failed").status == 3 and rows_in(RESULTS) == want
+
+
+def test_a_text_file_tells_of_pages_that_it_lacks(batch):
+    batch("--pages", 3, "--text-dir", "texts", inputs=[B])
+    [text] = Path("texts").glob("*.txt")
+    assert text.read_bytes().decode() == "[not read: page 1 to 2]\f" + rows_in(RESULTS)[B, 3]["text"]
 
 
 @pytest.mark.parametrize(

@@ -40,9 +40,10 @@ def marks(text):
         ('<points x1="10" y1="20" x2="30.0" y2="40" alt="2 eyes">eye</points>', [("eye", (20, 10)), ("eye", (60, 20))]),
         ('<div class="a" data-bbox="10 20 30 40">', [("div", (20, 10, 60, 20))]),
         ('[1, 2, 3, 4] {"bbox_2d": [1, 2, 3]} {"bbox_2d": [1, 2, "3", 4]} {"point": [NaN, 1e999]} {"point": 3}', []),
+        ('[{"bbox": [0.1, 0.2, 0.5, 0.6]}, {"bbox": [1500, 100, 1900, 400]}]', []),
         ('{"bbox_2d": ' + '[{"a": ' * 2000, []),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_forms(text, want):
     assert marks(text) == want
@@ -74,6 +75,12 @@ def test_each_familys_scale(request, generated, monkeypatch, photo, kind, box, p
 def test_qwen2_vls_hidden_tokens(model, monkeypatch, photo):
     script(monkeypatch, model, "<|object_ref_start|>a<|object_ref_end|><|box_start|>(0,500),(250,1000)<|box_end|>")
     assert model.generate("?", photo).boxes == [Box("a", (0, 140, 140, 280), 0)]
+
+
+def test_a_box_that_a_prefill_begins(model, monkeypatch, photo):
+    script(monkeypatch, model, "0, 500, 250, 1000]}")
+    messages = [{"role": "user", "content": "?"}, {"role": "assistant", "content": '{"bbox_2d": ['}]
+    assert model.generate(messages, photo).boxes == [Box("", (0, 140, 140, 280), 0)]
 
 
 def test_which_picture_is_meant(model, monkeypatch, caplog):

@@ -126,6 +126,23 @@ def test_bad_documents(data, fact):
         [each.pixels() for each in open_media(data, "scan")]
 
 
+def test_a_scan_that_cannot_be_decoded_is_no_blank_page():
+    def saved(page):
+        page.save(data := io.BytesIO(), "PDF")
+        return data.getvalue()
+
+    assert ink(saved(Image.new("RGB", (84, 56), "white"))) == 0
+    at = (data := saved(PAGES[0])).index(b"\xff\xd8")
+    with pytest.raises(qvl.QvlError, match="damaged"):
+        ink(data[:at] + bytes(600) + data[at + 600 :])
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_fax_has_its_true_height(count):
+    page = open_media(tiff_of([PAGES[0].convert("1")] * count, dpi=(204, 98), compression="group3"))[-1]
+    assert page.size == page.pixels().size == (84, 117)
+
+
 def test_a_pdf_that_only_forbids_changes_is_read():
     from reportlab.lib.pdfencrypt import StandardEncryption
 

@@ -47,13 +47,13 @@ def test_tables(read, content, name):
 
 
 def test_json_lines(read):
-    lines = '{"ID": "007", "image": "é.png", "prompt": "Total, net?"}\r\n\r\n'
+    lines = '{"source": "mail", "ID": "007", "image": "é.png", "prompt": "Total, net?"}\r\n\r\n'
     lines += '{"id": "b", "files": ["sub/b.png", "é.png"], "prompt": null}'
     assert read(lines, "m.jsonl") == WANT
 
 
 def test_without_ids_and_with_other_columns(read, caplog):
-    assert read("file,pages,promt\né.png,2-3,Why?\n") == [Input("é.png", (FIRST,), None, "2-3")]
+    assert read("file,pages,promt\né.png,2-3,Why?\n") == [Input(FIRST, (FIRST,), None, "2-3")]
     assert "not used: promt" in caplog.text
 
 

@@ -5,6 +5,7 @@ import io
 import sys
 from fractions import Fraction
 
+import av
 import numpy as np
 import pytest
 from PIL import Image
@@ -37,7 +38,7 @@ def numbers_of(video, wanted):
     [
         ("mp4", "libx264", {"x264-params": "keyint=12:bframes=3:b-adapt=0:scenecut=0:open-gop=1:qp=4"}),
         ("mpegts", "libx264", {"x264-params": "keyint=12:bframes=2:b-adapt=0:scenecut=0:qp=4"}),
-        ("matroska", "libx264", {"qp": "4"}),
+        ("matroska", "libx264", {"x264-params": "intra-refresh=1:keyint=12:qp=4"}),
         ("webm", "libvpx-vp9", {"lossless": "1", "g": "10"}),
         ("avi", "mpeg4", {"qmax": "1", "qmin": "1"}),
     ],
@@ -51,7 +52,14 @@ def test_the_frames_asked_for_come(container, codec, options):
 
 def test_a_varying_rate_is_sampled_by_time():
     video = opened(video_of(greys(11), 10, times=[*range(0, 900, 100), 7000, 10000]))
-    assert video.rate == 1 and numbers_of(video, [0, 1, 6, 7, 9, 10]) == [5, 8, 8, 9, 9, 10]
+    assert (video.rate, video.count) == (30, 301) and numbers_of(video, [0, 15, 30, 209, 210, 300]) == [
+        0,
+        5,
+        8,
+        8,
+        9,
+        10,
+    ]
 
 
 @pytest.mark.parametrize(
@@ -130,12 +138,30 @@ def test_sound_is_the_mean_of_its_channels_at_16_khz():
         ({"type": "audio", "audio": np.zeros((2, 500))}, "one row of floats"),
         ({"type": "video", "video": [picture(56, 56), picture(84, 56)]}, "several sizes"),
         ({"type": "video", "video": CLIP, "fps": 0}, "fps is 0"),
+        ({"type": "video", "video": CLIP, "video_end": 1}, "sets video_end"),
+        ({"type": "audio", "audio": chirp(4000), "sampling_rate": 44100}, "resample it"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_bad_recordings(omni, given, fact):
     with pytest.raises(qvl.QvlError, match=fact):
         qvl.load(omni.model, omni.mmproj).logits("?", [given])
+
+
+def test_an_mp3_with_junk_in_it_and_one_that_is_cut_off(caplog):
+    with av.open(data := io.BytesIO(), "w", "mp3") as file:
+        stream, frame = file.add_stream("mp3", 16000), av.AudioFrame.from_ndarray(chirp(64000)[None], "flt", "mono")
+        frame.sample_rate = 16000
+        file.mux([*stream.encode(frame), *stream.encode()])
+    mp3 = data.getvalue()
+    assert 8 <= opened(mp3 + mp3 + bytes(2000)).length / 16000 < 8.3 and not caplog.text
+    assert opened(mp3[: len(mp3) // 2]).length < 32000 and "seconds that clip states" in caplog.text
+
+
+def test_a_place_in_a_message_gives_its_kind_and_rate(model):
+    message = {"role": "user", "content": [{"type": "video", "fps": 1}]}
+    assert model.generate([message], [FRAMES[:6]], max_tokens=0).pictures[0].frames == 6
+    assert model.generate([message], [CLIP], max_tokens=0).pictures[0].frames == 4
 
 
 def test_a_playlist_opens_no_other_file(tmp_path, monkeypatch):

@@ -20,7 +20,8 @@ log = logging.getLogger("qvl")
 
 
 class Reader:
-    """One engine. Items and rows travel as JSON, which Arrow leaves as it is."""
+    """One engine. Items and rows travel as JSON, which Arrow leaves as it is. A string in a row's place is a
+    message that ends the run: Ray would wrap an exception in pages of its own."""
 
     def __init__(self, job: Job, folder: Path) -> None:
         self._job, self._folder = job, folder
@@ -47,6 +48,7 @@ class Reader:
 @contextlib.contextmanager
 def _connected(address: str) -> Iterator[Any]:
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")  # Ray Data's own way of starting actors sets off an error
     import ray
 
     try:

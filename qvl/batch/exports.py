@@ -1,6 +1,8 @@
 """The results in other forms: a table, text files, and pictures with their boxes."""
 
+import contextlib
 import csv
+import itertools
 import json
 import logging
 import re
@@ -8,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from qvl.batch.inputs import OUTPUT_MARK, head_of, in_natural_order, is_our_table
+from qvl.batch.inputs import OUTPUT_MARK, TABLE_START, head_of, in_natural_order
 from qvl.batch.items import Input, digest_of
 from qvl.batch.reading import ISOLATED
 from qvl.batch.results import Entry, Results, Row
@@ -35,26 +37,42 @@ class Exports(NamedTuple):
         if table := self.table:
             if not table.absolute().parent.is_dir() or table.is_dir() or table.resolve() == results.resolve():
                 raise QvlError(f"cannot write {table}; give --csv a name of its own, in a folder that exists")
-            if head_of(table) and not (is_our_table(table) and not head_of(table).startswith(b"{")):
-                raise QvlError(f"{table} is not as qvl wrote it, and would be lost; give --csv another name")
+            if head_of(table) and not head_of(table).startswith(TABLE_START):
+                raise QvlError(f"{table} is no export of qvl's, and would be lost; give --csv another name")
+        own = {each.resolve() for each in (results, *filter(None, self))}
         for folder in filter(None, (self.texts, self.drawings)):
-            if exists(folder) and not exists(folder / OUTPUT_MARK) and (not folder.is_dir() or any(folder.iterdir())):
+            foreign = folder.is_file() or any(each.resolve() not in own for each in folder.glob("[!.]*"))
+            if foreign and not exists(folder / OUTPUT_MARK):
                 raise QvlError(f"{folder} holds other files; give a new or empty folder to write in")
             folder.mkdir(parents=True, exist_ok=True)
-            (folder / OUTPUT_MARK).touch()
 
     def write(self, results: Results, inputs: Sequence[Input]) -> None:
         """In the inputs' order, and then whatever else the results hold."""
         ids = dict.fromkeys([*(each.id for each in inputs), *sorted(results.entries, key=in_natural_order)])
         groups = [sorted(results.entries[id], key=lambda each: each.page or 0) for id in ids if id in results.entries]
+        entries = [entry for group in groups for entry in group]
         if self.table:
-            _write_table(results, [entry for group in groups for entry in group], self.table)
-        for group in groups:
-            if self.texts:
-                _write_text([*results.rows(group)], self.texts / f"{_file_name(group[0].id)}.txt")
-            for row in results.rows(group) if self.drawings else ():
-                assert self.drawings
-                _write_drawing(row, self.drawings)
+            with _exporting(self.table):
+                _write_table(results, entries, self.table)
+        if self.texts:
+            with _exporting(self.texts):
+                for group in groups:
+                    _write_text([*results.rows(group)], self.texts / f"{_file_name(group[0].id)}.txt")
+        if self.drawings:
+            with _exporting(self.drawings):
+                for row in results.rows(entries):
+                    _write_drawing(row, self.drawings)
+
+
+@contextlib.contextmanager
+def _exporting(path: Path) -> Iterator[None]:
+    try:
+        if path.is_dir():
+            (path / OUTPUT_MARK).touch()
+        yield
+    except OSError as error:
+        raise QvlError(f"cannot write {path}: {error.strerror}; the results are whole, so export them again") from None
+    log.info("exported to %s", path)
 
 
 def _file_name(id: str) -> str:
@@ -107,7 +125,14 @@ def _write_text(rows: Sequence[Row], path: Path) -> None:
     if all("error" in row for row in rows):
         path.unlink(missing_ok=True)
         return
-    text = "\f".join(f"[page {row['page']} failed: {row['error']}]" if "error" in row else row["text"] for row in rows)
+    pages = {
+        row["page"] or 1: f"[page {row['page']} failed: {row['error']}]" if "error" in row else row["text"]
+        for row in rows
+    }
+    for before, after in itertools.pairwise([0, *pages, 1 + (rows[0].get("pages") or 1)]):
+        if after - before > 1:
+            pages[before + 1] = f"[not read: page {before + 1}{f' to {after - 1}' * (after - before > 2)}]"
+    text = "\f".join(pages[number] for number in sorted(pages))
     with replacing(path) as temporary:
         temporary.write_text(text, "utf-8", "replace", newline="")
 

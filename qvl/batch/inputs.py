@@ -5,6 +5,7 @@ import glob
 import logging
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -18,7 +19,8 @@ from qvl.media import formats
 log = logging.getLogger("qvl")
 
 OUTPUT_MARK = ".qvl-output"  # in each folder that a batch writes
-_OUTPUT_STARTS = (START, b'\xef\xbb\xbf"source","id","page"')  # of results, and of their CSV
+TABLE_START = b'\xef\xbb\xbf"source","id","page"'
+_RESULTS_START = re.compile(re.escape(START) + rb'.*, "id": .*, "page": (null|\d+), "pages": ')
 _SPREADSHEETS = (".xlsx", ".xls", ".ods", ".numbers")
 
 
@@ -36,13 +38,10 @@ def head_of(path: str | Path) -> bytes:
     return b""
 
 
-def is_our_table(path: str | Path) -> bool:
-    return head_of(path).startswith(_OUTPUT_STARTS)
-
-
 def _is_output(path: str) -> bool:
-    real = Path(os.path.realpath(path))
-    return exists(real / OUTPUT_MARK) or exists(real.parent / OUTPUT_MARK) or is_our_table(real)
+    real, head = Path(os.path.realpath(path)), head_of(path)
+    in_our_folder = exists(real / OUTPUT_MARK) or exists(real.parent / OUTPUT_MARK)
+    return in_our_folder or head.startswith(TABLE_START) or bool(_RESULTS_START.match(head))
 
 
 def _walk(folder: str) -> Iterator[str]:
@@ -62,21 +61,24 @@ def _walk(folder: str) -> Iterator[str]:
 
 
 def _media_among(paths: Iterator[str], where: str) -> list[str]:
-    media: list[str] = []
-    others: list[str] = []
+    media, left_out = [], defaultdict(list)
     for path in sorted(paths, key=in_natural_order):
-        if not _is_output(path):
-            is_media = Path(path).suffix.lower() in formats.SUFFIXES or formats.format_of(head_of(path))
-            (media if is_media else others).append(path)
-    if others:
-        count, first = len(others), printable(others[0])
-        log.info("left out of %s, as no picture, PDF, video or sound: %d, such as %s", where, count, first)
+        if _is_output(path):
+            left_out["a batch's output"].append(path)
+        elif Path(path).suffix.lower() in formats.SUFFIXES or formats.format_of(head_of(path)):
+            media.append(path)
+        else:
+            left_out["no picture, PDF, video or sound"].append(path)
+    for reason, files in left_out.items():
+        log.info("left out of %s, as %s: %d, such as %s", where, reason, len(files), printable(files[0]))
     return media
 
 
 def _matches(pattern: str) -> Iterator[str]:
     if not (matches := glob.glob(pattern, recursive=True)):  # noqa: PTH207
-        raise QvlError(f"{pattern} is no file or folder, and matches none; check the path")
+        raise QvlError(
+            f"{pattern} is no file or folder, and matches none; check the path, and write [ as [[] in a pattern"
+        )
     return (path for match in matches for path in (_walk(match) if Path(match).is_dir() else [match]))
 
 
@@ -88,7 +90,7 @@ def _named_by(argument: str) -> list[tuple[str, Input]]:
     elif Path(path).is_dir():
         files = _media_among(_walk(path), argument)
     elif _is_output(path):  # a shell's * takes them in
-        files = []
+        files = _media_among(iter([path]), "the inputs")
     elif suffix in _SPREADSHEETS:
         raise QvlError(f"{path} is a spreadsheet; save it as CSV, in UTF-8")
     elif suffix in manifest.SUFFIXES:

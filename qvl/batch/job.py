@@ -2,10 +2,12 @@
 
 import dataclasses
 import json
+import math
 import secrets
 from typing import Any, NamedTuple
 
 from qvl.batch.items import digest_of, file_digest
+from qvl.batch.results import Results
 from qvl.engine.model import Model
 from qvl.engine.schemas import plain_schema
 from qvl.engine.settings import Settings
@@ -13,7 +15,13 @@ from qvl.engine.wording import Wording
 from qvl.errors import QvlError
 
 _CONSTRAINTS = ("json_schema", "show_schema", "regex", "choices")
-_MEANINGS = {"model": "model or adapter", "prompt": "prompt or chat template", "budget": "budget of tokens"}
+_MEANINGS = {
+    "model": "model or adapter",
+    "prompt": "prompt or chat template",
+    "budget": "budget of tokens",
+    "per": "--per",
+}
+_DIGESTED = ("model", "projector", "prompt", "schema")
 
 
 class Job(NamedTuple):
@@ -60,18 +68,34 @@ def describe_settings(loading: dict[str, Any], wording: Wording, settings: Setti
     }
 
 
-def settle_run(
-    described: dict[str, Any], settings: Settings, stored: dict[str, Any] | None, name: str
-) -> dict[str, Any]:
-    """With its seed: the one given, the one stored, or a new one. It must be the stored run, if there is one."""
-    seed = 0 if not settings.temperature else settings.seed
-    run = described | {"seed": seed if seed >= 0 else stored.get("seed") if stored else secrets.randbits(32)}
-    for key, value in run.items() if stored else ():
-        if stored and stored.get(key) != value:
-            digested = key in ("model", "projector", "prompt", "schema")
-            values = "" if digested else f" ({json.dumps(stored.get(key))} there, {json.dumps(value)} now)"
+def _raises_the_limit(old: dict[str, Any], new: dict[str, Any]) -> bool:
+    """Of two samplings, whether the new one only allows longer answers."""
+    before, now = (each.get("max_tokens", math.inf) for each in (old, new))
+    return now > before and old | {"max_tokens": 0} == new | {"max_tokens": 0}
+
+
+def settle_run(described: dict[str, Any], settings: Settings, results: Results, retry: bool) -> dict[str, Any]:
+    """With its seed: the one given, the one stored, or a new one. It must be the stored run, if there is one.
+
+    A `retry` may raise the limit on tokens, which changes no answer that ended by itself. The others become failures.
+    """
+    stored, seed = results.run, settings.seed if settings.temperature else 0
+    if not stored:
+        return described | {"seed": seed if seed >= 0 else secrets.randbits(32)}
+    run = described | {"seed": seed if seed >= 0 else stored.get("seed")}
+    longer = retry and _raises_the_limit(stored.get("sampling", {}), described["sampling"])
+    for key, value in run.items():
+        if stored.get(key) != value and not (longer and key == "sampling"):
+            values = "" if key in _DIGESTED else f" ({json.dumps(stored.get(key))} there, {json.dumps(value)} now)"
             raise QvlError(
-                f"{name} holds results from another {_MEANINGS.get(key, key if key != 'per' else '--per')}{values}; "
-                "give the earlier command to go on with it, or give -o another name"
+                f"{results.path} holds results from another {_MEANINGS.get(key, key)}{values}; give the earlier "
+                "command to go on with it, or give -o another name"
             )
+    if longer:
+        entries, cut_off = results.all_entries(), {"error": "the answer was cut off under a lower -n"}
+        rows = (
+            row | {"run": run} | (cut_off if row.get("finish_reason") == "length" else {})
+            for row in results.rows(entries)
+        )
+        results.replace(dict(zip(entries, rows, strict=True)))
     return run

@@ -25,7 +25,7 @@ _COLUMNS = {
     "id": "id",
     "file": r"(file|filename|filepath|path|image)s?\d*",
     "prompt": "prompt|question",
-    "pages": "pages",
+    "pages": "pages?",
 }
 _MOST_TITLE_ROWS = 50
 
@@ -65,7 +65,7 @@ def _table_rows(path: str) -> Iterator[tuple[str, Cells]]:
                 raise QvlError(
                     f"{place} has more cells than the header; put quotes around a cell that holds {separator!r}"
                 )
-            if [*map(_role, row)] != [*map(_role, header)]:  # tables that were joined repeat it
+            if row != header:  # tables that were joined repeat it
                 yield place, [*zip(header, row, strict=False)]
     except (csv.Error, StopIteration) as error:
         raise QvlError(f"{path}, line {rows.line_num}, is not valid CSV ({error}); check its quotes") from None
@@ -98,7 +98,7 @@ def _input(place: str, cells: Cells, folder: Path) -> Input:
         files = tuple(path for cell in given["file"] for path in _paths(cell, folder))
     except QvlError as error:
         raise QvlError(f"{place}: {error}") from None
-    return Input("|".join(given["id"] or given["file"]), files, "".join(given["prompt"]) or None, pages)
+    return Input("|".join(given["id"] or files), files, "".join(given["prompt"]) or None, pages)
 
 
 def read_manifest(path: str) -> Iterator[tuple[str, Input]]:

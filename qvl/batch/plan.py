@@ -1,6 +1,6 @@
 """Which items a run has, and which of them its results still lack."""
 
-import logging
+import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -18,13 +18,12 @@ from qvl.media.pictures import Document
 from qvl.media.sources import Attachment, open_file
 from qvl.progress import following
 
-log = logging.getLogger("qvl")
-
 
 class Plan(NamedTuple):
     items: list[Item]
     pending: list[Item]
-    changed: int  # inputs that have rows from an earlier content
+    changed: list[str]  # the ids that have rows from an earlier content
+    unreadable: list[Item]  # now, though they have answers from before. Those are kept.
 
 
 def _whole(given: Input, per_page: bool) -> Item:
@@ -35,19 +34,33 @@ def _whole(given: Input, per_page: bool) -> Item:
         return Item(given, "", by_page, fault=str(error))
 
 
+def _file_key(path: str) -> str:
+    """The same however its folder is spelt."""
+    return str(Path(os.path.realpath(Path(path).parent), Path(path).name))
+
+
 def _follow_moves(wholes: Sequence[Item], results: Results) -> None:
-    """A file whose folder has moved, or is spelt another way, keeps its rows: it has its old name and content."""
-    ids, strays, names = {each.input.id for each in wholes}, defaultdict(list), {}
+    """A file keeps its rows if its path is spelt another way, or if its content has gone from an earlier path."""
+    ids, changes = {each.input.id for each in wholes}, {}
+    strays: dict[str, list[list[Entry]]] = defaultdict(list)
     for old, entries in results.entries.items():
-        if old not in ids:
-            strays[entries[0].fingerprint, Path(old).name].append(old)
+        if old not in ids and entries[0].source == (old,):
+            strays[_file_key(old) if exists(old) or not entries[0].fingerprint else entries[0].fingerprint].append(
+                entries
+            )
     for given, fingerprint in ((each.input, each.fingerprint) for each in wholes):
-        if given.id == given.source and given.id not in results.entries:
-            for old in strays.get((fingerprint, Path(given.id).name), ()):
-                if old not in names and (not exists(old) or (fingerprint and Path(old).samefile(given.id))):
-                    names[old] = given.id, given.source
-                    break
-    results.rename(names)
+        entries = [
+            each
+            for each in results.entries.get(given.id, ())
+            if each.fingerprint == fingerprint and each.source != given.files
+        ]
+        if given.files == (given.id,) and given.id not in results.entries:
+            found = strays[_file_key(given.id)] or strays[fingerprint]
+            found.sort(key=lambda each: Path(each[0].id).name != Path(given.id).name)  # of equals, the namesake
+            entries = found.pop(0) if found else []
+        for entry, row in zip(entries, results.rows(entries), strict=True):
+            changes[entry] = row | {"source": given.source, "id": given.id}
+    results.replace(changes)
 
 
 def _split(whole: Item, rows: Sequence[Entry], retry: bool) -> list[Item]:
@@ -71,16 +84,17 @@ def plan(inputs: Sequence[Input], results: Results, per_page: bool, retry: bool)
 
     wholes = [_whole(each, per_page) for _, each in zip(with_progress("checking the files"), inputs, strict=True)]
     _follow_moves(wholes, results)
-    items, pending, changed = [], [], 0
+    planned = Plan([], [], [], [])
     for _, whole in zip(with_progress("counting pages"), wholes, strict=True):
         old = results.entries.get(whole.input.id, [])
         rows = {each.page: each for each in old if each.fingerprint == whole.fingerprint}
         parts = _split(whole, [*rows.values()], retry)
-        lost = old if whole.fault else [*rows.values()] if parts[0].fault else []
-        if any(not each.error for each in lost):  # such as a drive that is not mounted
-            log.warning("warning: the earlier rows of %s are kept: %s", whole.input.id, parts[0].fault)
+        # An error must not replace answers that may still hold, as when a drive is not mounted.
+        valid = [each for each in old if each.source == whole.input.files] if whole.fault else rows.values()
+        if parts[0].fault and any(not each.error for each in valid):
+            planned.unreadable.append(parts[0])
             continue
-        items += parts
-        pending += [each for each in parts if each.page not in rows or (retry and rows[each.page].error)]
-        changed += len(rows) < len(old)
-    return Plan(items, pending, changed)
+        planned.items.extend(parts)
+        planned.pending.extend(each for each in parts if each.page not in rows or (retry and rows[each.page].error))
+        planned.changed.extend([whole.input.id] * (len(rows) < len(old)))
+    return planned

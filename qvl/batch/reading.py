@@ -47,7 +47,9 @@ def _answer_fields(result: Result, job: Job, opening: str) -> dict[str, Any]:
         "text": result.text if constrained or job.wording.prefill else result.text.removeprefix(opening)
     }
     if constrained and result.finish_reason != "stop":
-        fields["error"] = "the answer was cut off, so it lacks the form asked for; see -n, --ctx-size and --stop"
+        fields["error"] = (
+            "the answer was cut off, so it lacks the form asked for; raise -n or --ctx-size, with --retry-failed"
+        )
     elif job.options.get("json_schema") is not None:
         # JSON has no word for a number beyond the floats' range.
         fields["parsed"] = json.loads(json.dumps(result.parsed), parse_constant=str)

@@ -9,7 +9,7 @@ import glob
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -28,6 +28,7 @@ _TYPES: dict[str, Any] = {"source": str | list, "id": str, "page": int | None, "
 class Entry(NamedTuple):
     """What is held in memory of a row."""
 
+    source: tuple[str, ...]
     id: str
     page: int | None
     pages: int | None
@@ -35,7 +36,7 @@ class Entry(NamedTuple):
     error: str | None
     finish_reason: str | None
     offset: int
-    length: int
+    length: int  # with its newline, even if the file's last is missing
 
     def gives_way_to(self, row: Row) -> bool:
         """To a new row of the same id."""
@@ -52,9 +53,6 @@ class Results:
     def __init__(self, path: Path) -> None:
         """Only one may be open on a path: see `locked_results`."""
         self.path = path
-        self._load()
-
-    def _load(self) -> None:
         self.entries: dict[str, list[Entry]] = {}  # by id
         self.run: dict[str, Any] | None = None
         self._size, self._unfinished = 0, b""
@@ -74,7 +72,7 @@ class Results:
             row = ()
         if row is not None:
             self._check(row, place)
-            self._note(row, len(line))
+            self._note(row, len(line) + (not line.endswith(b"\n")))
         self._size, self._unfinished = self._size + len(line), b"" if line.endswith(b"\n") else b"\n"
         return True
 
@@ -89,9 +87,21 @@ class Results:
             raise QvlError(f"{place} is from another run than the lines before it; keep each run in a file of its own")
 
     def _note(self, row: Row, length: int) -> None:
-        facts = row["id"], row["page"], row.get("pages"), row["input"], row.get("error"), row.get("finish_reason")
+        source = tuple(row["source"]) if isinstance(row["source"], list) else (row["source"],)
+        facts = (
+            source,
+            row["id"],
+            row["page"],
+            row.get("pages"),
+            row["input"],
+            row.get("error"),
+            row.get("finish_reason"),
+        )
         self.entries.setdefault(row["id"], []).append(Entry(*facts, self._size, length))
         self.run = row["run"]
+
+    def all_entries(self) -> list[Entry]:
+        return [each for group in self.entries.values() for each in group]
 
     def rows(self, entries: Iterable[Entry]) -> Iterator[Row]:
         for entry in entries:
@@ -111,10 +121,10 @@ class Results:
             ) from None
 
     def put(self, row: Row) -> None:
-        line = _line(row)
         if old := [each for each in self.entries.get(row["id"], ()) if each.gives_way_to(row)]:
-            self._rewrite(dict.fromkeys(old, b"") | {old[0]: line})
+            self.replace({each: row if each is old[0] else None for each in old})
             return
+        line = _line(row)
         with self._writing(), self.path.open("ab", buffering=0) as file:
             try:
                 rest = self._unfinished + line
@@ -128,18 +138,12 @@ class Results:
         self._note(row, len(line))
         self._size += len(line)
 
-    def rename(self, names: Mapping[str, tuple[str, str | Sequence[str]]]) -> None:
-        """From an id to its new id and source."""
-        changes = {
-            entry: _line(row | {"id": new, "source": source})
-            for old, (new, source) in names.items()
-            for entry, row in zip(self.entries[old], self.rows(self.entries[old]), strict=True)
-        }
-        if changes:
-            self._rewrite(changes)
-
-    def _rewrite(self, changes: Mapping[Entry, bytes]) -> None:
-        lines, offset = {entry.offset: line for entry, line in changes.items()}, 0
+    def replace(self, changes: Mapping[Entry, Row | None]) -> None:
+        """All at once. None removes a row."""
+        if not changes:
+            return
+        entries = sorted(self.all_entries(), key=lambda each: each.offset)
+        lines = {entry: _line(row) for entry, row in changes.items() if row}
         with (
             self._writing(),
             replacing(self.path) as temporary,
@@ -147,10 +151,17 @@ class Results:
             temporary.open("wb") as new,
         ):
             temporary.chmod(self.path.stat().st_mode)
-            for line in old:
-                new.write(lines.get(offset, line))
-                offset += len(line)
-        self._load()
+            for entry in entries:
+                old.seek(entry.offset)
+                new.write(lines.get(entry, b"") if entry in changes else old.read(entry.length - 1) + b"\n")
+        self.entries, self._size, self._unfinished = {}, 0, b""
+        for entry in entries:
+            if entry not in changes:
+                self.entries.setdefault(entry.id, []).append(entry._replace(offset=self._size))
+                self._size += entry.length
+            elif row := changes[entry]:
+                self._note(row, len(lines[entry]))
+                self._size += len(lines[entry])
 
 
 @contextlib.contextmanager

@@ -86,7 +86,7 @@ def _prepare(flags: argparse.Namespace, inputs: Sequence["Input"], results: "Res
         model._grammars.compile(rule)
     model._request(**wording._replace(question="?").arguments, **options)
     described = describe_files(model) | describe_settings(loading, wording, settings, flags.per)
-    return model, Job(loading, wording, options, settle_run(described, settings, results.run, flags.output))
+    return model, Job(loading, wording, options, settle_run(described, settings, results, flags.retry_failed))
 
 
 def _work(flags: argparse.Namespace, inputs: Sequence["Input"], results: "Results") -> "Plan":
@@ -97,7 +97,9 @@ def _work(flags: argparse.Namespace, inputs: Sequence["Input"], results: "Result
     model, job = _prepare(flags, inputs, results)
     planned = plan(inputs, results, flags.per == "page", flags.retry_failed)
     pending, parallel = planned.pending, model._scheduler.parallel
-    changed = f"; changed inputs: {planned.changed}" if planned.changed else ""
+    changed = (
+        f"; changed inputs: {len(planned.changed)}, such as {printable(planned.changed[0])}" if planned.changed else ""
+    )
     log.info("items: %d, already done: %d%s", len(planned.items), len(planned.items) - len(pending), changed)
     if pending:
         local = flags.ray is None
@@ -115,24 +117,27 @@ def _work(flags: argparse.Namespace, inputs: Sequence["Input"], results: "Result
 def _summarize(planned: "Plan", results: "Results") -> int:
     """Returns how many have failed, in this run or an earlier one."""
     keys = {(each.input.id, each.page) for each in planned.items}
-    entries = [each for group in results.entries.values() for each in group]
+    entries = results.all_entries()
     own = [each for each in entries if (each.id, each.page) in keys]
     failed, endings = [each for each in own if each.error], Counter(each.finish_reason for each in own)
     for each in failed[:SHOWN_FAILURES]:
         log.warning(
             "failed: %s%s: %s", printable(each.id), f", page {each.page}" * bool(each.page), printable(each.error or "")
         )
+    for item in planned.unreadable[:SHOWN_FAILURES]:
+        log.warning("the earlier rows of %s are kept: %s", printable(item.input.id), item.fault)
     counts = {
         "answered": len(own) - len(failed),
         "failed": len(failed),
+        "unreadable now": len(planned.unreadable),
         "cut off at a limit": endings["length"],
         "stopped in a loop": endings["loop"],
-        "kept from other inputs": len(entries) - len(own),
+        "rows kept from earlier runs": len(entries) - len(own),
     }
     summary = ", ".join(f"{count} {what}" for what, count in counts.items() if count or what == "answered")
     advice = "; --retry-failed redoes the failures" * bool(failed)
     log.log(logging.WARNING if failed else logging.INFO, "%s: %s%s", results.path, summary, advice)
-    return len(failed)
+    return len(failed) + len(planned.unreadable)
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -148,6 +153,10 @@ def main(arguments: Sequence[str]) -> None:
     exports = Exports(*(user_path(each) if each else None for each in (flags.csv, flags.text_dir, flags.draw)))
     if not flags.inputs and not (any(exports) and exists(path)):
         raise QvlError("give the folders, files or manifests to read; or results that exist, and an export like --csv")
+    if not flags.inputs and (flags.model or flags.hf_repo or flags.ray is not None):
+        raise QvlError(
+            "there are no inputs for the model; name them first, as in `qvl batch scans -o results.jsonl ...`"
+        )
     with locked_results(path) as results:
         exports.check(path)
         listed = list_inputs(flags.inputs, [path, *filter(None, exports)]) if flags.inputs else []

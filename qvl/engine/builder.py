@@ -150,7 +150,7 @@ class PromptBuilder:
         placeholders = [self.tokenizer.added[self.marking(each.kind, each.name).token] for each in media]
         placed = [*map(Placed, media, readings, placeholders)]
         prompt = lay_out(tokens, placed, self.tokenizer.end_tokens, self.grid_positions)
-        return replace(prompt, canvases=self._canvases(media, readings, len(latest)))
+        return replace(prompt, canvases=self._canvases(media, readings, len(latest)), begun=begun_text(source) or "")
 
     def _reading(self, medium: Medium, budget: Budget) -> Reading:
         assert self.projector

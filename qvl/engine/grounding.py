@@ -12,6 +12,7 @@ from qvl.media.sizes import Size
 
 log = logging.getLogger("qvl")
 
+MARGIN = 0.25  # of the picture: so far beyond its edge, a mark is moved onto it
 _KEYS = {"bbox_2d": 4, "bbox": 4, "point_2d": 2, "point": 2}
 _NUMBER = re.compile(r"-?\d+(?:\.\d+)?")
 _LABEL = r"[^<>]{0,500}"
@@ -91,6 +92,10 @@ def marks_in(answer: str, canvases: Sequence[Canvas]) -> tuple[list[Box], list[P
     boxes, points = [], []
     for label, numbers in found:
         (number, size, scale), others = canvases[0], canvases[1:]
+        fractions = 0 < max(numbers) <= 1 and any(each % 1 for each in numbers)
+        if fractions or not all(-MARGIN < each / scale[at % 2] < 1 + MARGIN for at, each in enumerate(numbers)):
+            log.warning("%s is left out: it is not on this model's scale, %dx%d", [*numbers], *scale)
+            continue
         xs, ys = (
             sorted(round(min(max(each / scale[axis], 0), 1) * size[axis]) for each in numbers[axis::2])
             for axis in (0, 1)

@@ -5,15 +5,19 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+
 from qvl.engine.checks import checked_number
 from qvl.errors import QvlError
 from qvl.media.pages import Pages
+from qvl.media.sound import RATE
 from qvl.media.sources import Attachment, MediaSource, Medium, open_media
 
 log = logging.getLogger("qvl")
 
 MEDIA_MARKER = "<__media__>"
 _SIZING_KEYS = {"min_pixels", "max_pixels", "resized_width", "resized_height"}  # of Qwen's own helper package
+_CUTTING_KEYS = {"video_start", "video_end", "nframes", "num_frames", "min_frames", "max_frames", "total_pixels"}
 _PART_KINDS = {  # None is whatever the content shows
     **dict.fromkeys(("image", "image_url", "file")),
     **dict.fromkeys(("video", "video_url"), "video"),
@@ -29,8 +33,11 @@ class Turn(NamedTuple):
     extras: dict[str, Any]  # the message's other keys, for the template
 
 
-class _Slot:
-    """A place for the next of the pictures that were given beside the messages."""
+_SLOT = Attachment(None)  # without a source, it is a place for the next of those that were given beside the messages
+
+
+def _is_slot(part: Any) -> bool:
+    return isinstance(part, Attachment) and part.source is None
 
 
 def read_turns(
@@ -47,11 +54,11 @@ def read_turns(
     elif any(isinstance(part, str) and MEDIA_MARKER in part for part in contents[-1]):
         log.warning("the prompt has %s and no picture was given, so it is read as text", MEDIA_MARKER)
 
-    slots = sum(part is _Slot for parts in contents for part in parts)
+    slots = sum(_is_slot(part) for parts in contents for part in parts)
     if images and not slots:
         if "user" not in roles:
             raise QvlError("pictures were given, and no message is the user's; add one")
-        contents[len(roles) - 1 - roles[::-1].index("user")][:0] = [_Slot] * len(images)
+        contents[len(roles) - 1 - roles[::-1].index("user")][:0] = [_SLOT] * len(images)
     elif slots != len(images):
         raise QvlError(
             f"the prompt has {slots} {MEDIA_MARKER} markers for {len(images)} pictures; give one for each, or none"
@@ -63,7 +70,7 @@ def read_turns(
         for part in parts:
             if not isinstance(part, str):
                 count += 1
-                turn.parts.extend(_opened(next(waiting) if part is _Slot else part, count, pages))
+                turn.parts.extend(_opened(part, next(waiting) if _is_slot(part) else part.source, count, pages))
             elif turn.parts and isinstance(turn.parts[-1], str):
                 turn.parts[-1] += part
             elif part:
@@ -72,13 +79,20 @@ def read_turns(
     return turns
 
 
-def _opened(given: Given, count: int, pages: Pages) -> list[Medium]:
-    if isinstance(given, Mapping):
-        if not (attachment := _attachment(given, f"picture {count}")):
-            raise QvlError(f"picture {count} is a dict that names no file; give a part as in a message")
-        given = attachment
-    kind = given.kind if isinstance(given, Attachment) else None
-    return open_media(given, f"{kind or 'picture'} {count}", pages)
+def _opened(part: Attachment, given: Given, count: int, pages: Pages) -> list[Medium]:
+    """What is said beside the source itself wins over what its place in the message says."""
+    name = f"{part.kind or 'picture'} {count}"
+    own = (
+        _attachment(given, name)
+        if isinstance(given, Mapping)
+        else given
+        if isinstance(given, Attachment)
+        else Attachment(given)
+    )
+    if own is None or (own.source is None and given is not None):
+        raise QvlError(f"{name} is a dict that names no file; give a part as in a message")
+    merged = part._replace(**{key: value for key, value in own._asdict().items() if value is not None})
+    return open_media(merged, f"{merged.kind or 'picture'} {count}", pages)
 
 
 def _attachment(part: Mapping[str, Any], place: str) -> Attachment | None:
@@ -88,13 +102,21 @@ def _attachment(part: Mapping[str, Any], place: str) -> Attachment | None:
     if not isinstance(name := part.get("type"), str) or name not in _PART_KINDS:
         return None
     fields = {**part, **part[name], name: None} if isinstance(part.get(name), Mapping) else part
-    key = next((key for key in (name, "path", "url", "file_data", "data") if fields.get(key) is not None), None)
-    if key is None:
+    if cutting := sorted(_CUTTING_KEYS.intersection(fields)):
+        raise QvlError(f"{place} sets {cutting[0]}; cut the video first, give fps, or load with video_max_tokens")
+    key = next(
+        (key for key in (name, "audio_url", "path", "url", "file_data", "data") if fields.get(key) is not None), ""
+    )
+    if not key and (name in part or name not in ("image", "video", "audio")):
         return None
-    source, fps = fields[key], fields.get("fps")
+    source = fields.get(key)
     if key.endswith("data") and isinstance(source, str) and not source.startswith("data:"):
         source = f"data:;base64,{source}"
-    return Attachment(source, _PART_KINDS[name], fields.get("pages"), checked_fps("fps", fps))
+    if isinstance(source, np.ndarray) and fields.get("sampling_rate", RATE) != RATE:
+        raise QvlError(
+            f"{place} has a sampling_rate of {fields['sampling_rate']}; resample it to {RATE}, or give a file"
+        )
+    return Attachment(source, _PART_KINDS[name], fields.get("pages"), checked_fps("fps", fields.get("fps")))
 
 
 def checked_fps(name: str, fps: Any) -> float | None:
@@ -149,7 +171,7 @@ def _role(message: Any, number: int) -> str:
 
 
 def _parts(content: Any, number: int) -> list[Any]:
-    """Each is a string, `_Slot`, or an `Attachment`."""
+    """Each is a string or an `Attachment`."""
     if content is None or isinstance(content, str):
         return [content or ""]
     if not isinstance(content, list | tuple):
@@ -164,8 +186,6 @@ def _parts(content: Any, number: int) -> list[Any]:
                 parts.append(text)
             case _ if attachment:
                 parts.append(attachment)
-            case {"type": "image" | "video" | "audio", **rest} if part["type"] not in rest:
-                parts.append(_Slot)
             case _:
                 raise QvlError(
                     f'message {number} has the part {str(part)[:60]}; give parts of type "text", "image_url", "file", '
@@ -179,4 +199,4 @@ def _split(part: Any, markers: Sequence[str]) -> list[Any]:
         return [part]
     for marker in markers:
         part = part.replace(marker, MEDIA_MARKER)
-    return [piece for text in part.split(MEDIA_MARKER) for piece in (_Slot, text)][1:]
+    return [piece for text in part.split(MEDIA_MARKER) for piece in (_SLOT, text)][1:]

@@ -40,6 +40,7 @@ class Prompt:
     pictures: list[PictureSize]
     seams: Sequence[int] = ()  # how many tokens there are up to the end of each medium and of each turn
     canvases: Sequence[Canvas] = ()  # the pictures that boxes in the answer may be on
+    begun: str = ""  # the text that the answer continues
 
     def __len__(self) -> int:
         return len(self.keys)

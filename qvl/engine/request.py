@@ -55,5 +55,5 @@ class Request:
             parsed(text, schema) if schema is not None and answer.finish_reason == "stop" else None,
             [each for piece in answer.pieces for each in piece.logprobs] if settings.logprobs else None,
             "".join(piece.reasoning for piece in answer.pieces),
-            *marks_in(answer.with_control_tokens(), self.prompt.canvases),
+            *marks_in(self.prompt.begun + answer.with_control_tokens(), self.prompt.canvases),
         )

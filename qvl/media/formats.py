@@ -11,8 +11,9 @@ _SIGNATURES: dict[Format, bytes] = {
     "picture": rb"\x89PNG|\xff\xd8\xff|GIF8|BM....\0\0\0\0|RIFF....WEBP|....ftypavi[fs]|....ftypm[is]f1.{4,28}avif",
     "heic": rb"....ftyp(he[iv][cx]|hei[ms]|m[is]f1)",
     "recording": (  # video or sound
-        rb"....(ftyp|moov|mdat|wide|free)|\x1aE\xdf\xa3|R(IFF|F64)....(AVI |WAVE)|FORM....AIF|OggS|fLaC|caff|FLV\x01"
-        rb"|ID3[\x02-\x04]|\xff[\xe2\xe3\xf0-\xf5\xf8-\xfd]|#!AMR|0&\xb2\x75|\0\0\x01\xba|(G.{187}){5}|(....G.{187}){5}"
+        rb"\0...(ftyp|moov|wide|free)|....mdat|\x1aE\xdf\xa3|R(IFF|F64)....(AVI |WAVE)|FORM....AIF|OggS|fLaC"
+        rb"|caff|FLV\x01|ID3[\x02-\x04]|\xff[\xe2\xe3\xf0-\xf5\xf8-\xfd]|#!AMR"
+        rb"|0&\xb2\x75|\0\0\x01\xba|(G.{187}){5}|(....G.{187}){5}"
     ),
     "pdf": rb"[^\0]*?%PDF-",  # readers allow some text before it
 }

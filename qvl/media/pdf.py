@@ -76,9 +76,13 @@ def _draw(name: str, data: bytes, number: int, size: Size) -> Image.Image:
         pdf.init_forms()
         bitmap = PdfBitmap.new_native(*size, raw.FPDFBitmap_BGRx)
         bitmap.fill_rect((255, 255, 255, 255), 0, 0, *size)
-        target = bitmap, pdf[number - 1], 0, 0, *size, 0, raw.FPDF_ANNOT
+        target = bitmap, (page := pdf[number - 1]), 0, 0, *size, 0, raw.FPDF_ANNOT
         raw.FPDF_RenderPageBitmap(*target)
         if pdf.formenv:
             raw.FPDF_RemoveFormFieldHighlight(pdf.formenv)
             raw.FPDF_FFLDraw(pdf.formenv, *target)
-        return bitmap.to_pil().convert("RGB")
+        pixels = bitmap.to_pil().convert("RGB")
+        if pixels.getcolors(1):  # PDFium leaves out a scan that it cannot decode. Asked for it alone, it fails.
+            for scan in page.get_objects([raw.FPDF_PAGEOBJ_IMAGE]):
+                scan.get_bitmap()
+        return pixels

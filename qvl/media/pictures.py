@@ -147,7 +147,7 @@ def _tiff_pages(name: str, data: bytes) -> list[tuple[int, Size]]:
             if number == MOST_PAGES:
                 raise QvlError(f"{name} has more than {MOST_PAGES:,} pages; split it")
             aside = getattr(frame, "tag_v2", {}).get(ExifTags.Base.NewSubfileType, 0) & _PREVIEW_OR_MASK
-            frames.append((aside, number, _checked(frame, name).size))
+            frames.append((aside, number, _size_shown(_checked(frame, name))))
     return [(number, size) for aside, number, size in frames if not aside] or [frames[0][1:]]
 
 
@@ -155,7 +155,17 @@ def _pixels(name: str, data: bytes, frame: int = 0) -> Image.Image:
     with _opened(name, data) as image:
         if frame:
             image.seek(frame)
-        return as_viewed(_checked(image, name), owned=True)
+        stored, shown = image.size, _size_shown(image)
+        pixels = as_viewed(_checked(image, name), owned=True)
+        return pixels if shown == stored else pixels.resize(shown, Image.Resampling.BICUBIC)
+
+
+def _size_shown(image: Image.Image) -> Size:
+    """A fax's usual rows are twice as high as its columns are wide."""
+    tags = getattr(image, "tag_v2", {})
+    across, down = (float(tags.get(each) or 1) for each in (ExifTags.Base.XResolution, ExifTags.Base.YResolution))
+    is_fax = image.mode == "1" and 1.9 < across / down < 2.2 and tags.get(ExifTags.Base.Orientation, 1) < 5
+    return (image.width, round(image.height * across / down)) if is_fax else image.size
 
 
 def _decode_first(name: str, data: bytes, kept_pixels: int) -> tuple[Size, bytes, Image.Image | None]:

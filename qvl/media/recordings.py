@@ -56,7 +56,9 @@ class Recording:
             ):
                 yield container
         except (av.FFmpegError, OSError) as error:
-            raise QvlError(f"cannot read {name} as video or sound: {error.strerror}; check the file") from None
+            raise QvlError(
+                f"cannot read {name} as video or sound: {error.strerror}; check it, and give a picture as an image"
+            ) from None
 
 
 def picture_stream(container: Any) -> Any:

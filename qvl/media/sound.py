@@ -1,16 +1,20 @@
 """Sound, as one channel of 16,000 samples a second, and Whisper's log-mel spectrogram of that."""
 
+import contextlib
 import hashlib
 import itertools
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
 from qvl.errors import QvlError
 from qvl.media.decoders import in_worker
 from qvl.media.recordings import Recording
+
+log = logging.getLogger("qvl")
 
 RATE, WINDOW, HOP = 16000, 400, 160  # samples
 MOST_MINUTES = 30  # 45,000 tokens, which is beyond Qwen2.5-Omni's context
@@ -49,25 +53,44 @@ def sound_of(array: np.ndarray, name: str) -> Sound:
 
 
 def _length(name: str, recording: Recording) -> int:
-    return len(_samples(name, recording))
+    samples, stated = _decoded(name, recording)
+    if (seconds := len(samples) / RATE) < 0.95 * stated - 0.2:
+        log.warning("only %.1f of the %.1f seconds that %s states can be decoded", seconds, stated, name)
+    return len(samples)
 
 
 def _samples(name: str, recording: Recording) -> np.ndarray:
-    """The mean of the channels."""
+    return _decoded(name, recording)[0]
+
+
+def _frames(container: Any, stream: Any) -> Iterator[Any]:
+    """As a player does, it passes over what is no sound, such as a tag in the middle of an MP3."""
     import av
 
-    pieces, length, resampler = [np.empty(0, np.float32)], 0, av.AudioResampler("flt", rate=RATE)
+    for packet in container.demux(stream):
+        with contextlib.suppress(av.InvalidDataError):
+            yield from packet.decode()
+
+
+def _decoded(name: str, recording: Recording) -> tuple[np.ndarray, float]:
+    """The mean of the channels, and the seconds that the file says it has."""
+    import av
+
+    pieces, length = [np.empty(0, np.float32)], 0
     with recording.opened(name) as container:
         if not container.streams.audio:
             raise QvlError(f"{name} has no sound; if it is a silent video, give it as video")
-        for decoded in itertools.chain(container.decode(container.streams.best("audio")), [None]):
-            for frame in resampler.resample(decoded):
+        stream = container.streams.best("audio")
+        stated = float((stream.duration or 0) * stream.time_base)
+        for _, alike in itertools.groupby(_frames(container, stream), lambda each: (each.rate, each.layout.name)):
+            resampler = av.AudioResampler("flt", rate=RATE)
+            for frame in itertools.chain.from_iterable(map(resampler.resample, itertools.chain(alike, [None]))):
                 pieces.append(frame.to_ndarray().reshape(frame.samples, -1).mean(axis=1))
                 if (length := length + frame.samples) > MOST_MINUTES * 60 * RATE:
                     raise QvlError(f"{name} is longer than {MOST_MINUTES} minutes; cut it into pieces")
     if not np.isfinite(samples := np.concatenate(pieces)).all():
         raise QvlError(f"{name} is damaged: some of its samples are no numbers; check the file")
-    return samples
+    return samples, stated
 
 
 def _mel_filters(bands: int) -> np.ndarray:

@@ -74,7 +74,7 @@ def open_file(given: Attachment, name: str, care: Care) -> Medium | Document:
     source = given.source
     if isinstance(source, Medium):
         return source
-    if given.kind == "video" and isinstance(source, list | tuple | np.ndarray):
+    if given.kind == "video" and isinstance(source, list | tuple | np.ndarray) and np.iterable(source):
         frames = [open_picture(each, f"frame {number} of {name}") for number, each in enumerate(source, 1)]
         return video_of(frames, name, given.fps)
     if given.kind == "audio" and isinstance(source, np.ndarray):

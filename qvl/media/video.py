@@ -3,7 +3,7 @@
 import bisect
 import hashlib
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -16,6 +16,7 @@ from qvl.media.recordings import Recording, picture_stream
 from qvl.media.sizes import Size
 
 USUAL_FPS = 2.0
+UNEVEN_SECONDS, UNEVEN_RATE = 0.25, 30.0  # a video whose frames stray so far from an even rate is taken at this one
 SECONDS_PER_FRAME = 2  # of a worker's time: each may lie at the end of a long run from a key frame
 BICUBIC = Image.Resampling.BICUBIC
 _TURNS = {  # by a display matrix's a, b, c, d, which show the point (x, y) at (ax + cy, bx + dy)
@@ -72,6 +73,10 @@ class _Timeline(NamedTuple):
     rate: float
     unit: float  # in seconds
 
+    @property
+    def frames(self) -> int:
+        return round((self.shown[-1] - self.shown[0]) * self.unit * self.rate) + 1
+
     def time_of(self, number: int) -> int:
         """Phones and screen recorders vary their rate, so a frame is found by its time and not by counting."""
         return self.shown[bisect.bisect(self.shown, self.shown[0] + (number + 0.5) / self.rate / self.unit) - 1]
@@ -108,6 +113,8 @@ def _timeline(name: str, recording: Recording) -> _Timeline:
     shown.sort()
     steps, span = len(shown) - 1, (shown[-1] - shown[0]) * unit
     rate = steps / span if span and abs(stated * span - steps) > 0.25 else stated or USUAL_FPS
+    if any(abs((time - shown[0]) * unit - number / rate) > UNEVEN_SECONDS for number, time in enumerate(shown)):
+        rate = UNEVEN_RATE
     return _Timeline(times, keys, shown, rate, unit)
 
 
@@ -121,7 +128,7 @@ def _turn(frame: Any) -> Image.Transpose | None:
 
 def _survey(name: str, recording: Recording) -> tuple[Size, int, float]:
     timeline = _timeline(name, recording)
-    return _decoded(name, recording, timeline, [0], None)[0].size, len(timeline.shown), timeline.rate
+    return _decoded(name, recording, timeline, [0], None)[0].size, timeline.frames, timeline.rate
 
 
 def _frames(name: str, recording: Recording, numbers: Sequence[int], size: Size) -> list[Image.Image]:
@@ -131,24 +138,35 @@ def _frames(name: str, recording: Recording, numbers: Sequence[int], size: Size)
 def _decoded(
     name: str, recording: Recording, timeline: _Timeline, numbers: Sequence[int], size: Size | None
 ) -> list[Image.Image]:
-    """Skipping packets is exact in every container, and seeking is not."""
+    """Skipping packets is exact in every container, and seeking is not. Some streams' key frames are no whole picture,
+    and then nothing can be skipped."""
     times = [*map(timeline.time_of, numbers)]
-    needed, found = timeline.packets_for(set(times)), {}
-    with recording.opened(name) as container:
-        stream = picture_stream(container)
-        packets, stretch = (each for each in container.demux(stream) if each.size), stream.sample_aspect_ratio or 1
-        for number, packet in zip(range(max(needed) + 1), packets, strict=False):
-            frames = stream.decode(packet) if number in needed else []
-            if number in needed and number + 1 not in needed:
-                frames += stream.decode(None)  # those that it holds back for reordering
+    needed = timeline.packets_for(set(times))
+    for packets in (needed, range(max(needed) + 1)):
+        with recording.opened(name) as container:
+            stream = picture_stream(container)
+            frames = (
+                each for each in _frames_in(container, stream, packets) if each.pts in times and not each.is_corrupt
+            )
+            found = {each.pts: _as_shown(each, stream.sample_aspect_ratio or 1, size) for each in frames}
+        if not (lost := [time for time in times if time not in found]):
+            return [found[time] for time in times]
+    seconds = (lost[0] - timeline.shown[0]) * timeline.unit
+    raise QvlError(f"{name} is damaged: its frame at {seconds:.1f} seconds cannot be decoded; check the file")
+
+
+def _frames_in(container: Any, stream: Any, needed: Collection[int]) -> Iterator[Any]:
+    packets = (each for each in container.demux(stream) if each.size)
+    for number, packet in zip(range(max(needed) + 1), packets, strict=False):
+        if number in needed:
+            yield from stream.decode(packet)
+            if number + 1 not in needed:
+                yield from stream.decode(None)  # those that it holds back for reordering
                 stream.codec_context.flush_buffers()
-            for frame in frames:
-                if frame.pts in times and not frame.is_corrupt:
-                    image, turn = frame.to_image(), _turn(frame)
-                    image = image.resize((max(1, round(image.width * stretch)), image.height), BICUBIC)
-                    image = image if turn is None else image.transpose(turn)
-                    found[frame.pts] = image.resize(size or image.size, BICUBIC)
-    if lost := [time for time in times if time not in found]:
-        seconds = (lost[0] - timeline.shown[0]) * timeline.unit
-        raise QvlError(f"{name} is damaged: its frame at {seconds:.1f} seconds cannot be decoded; check the file")
-    return [found[time] for time in times]
+
+
+def _as_shown(frame: Any, pixel_width: float, size: Size | None) -> Image.Image:
+    image, turn = frame.to_image(), _turn(frame)
+    image = image.resize((max(1, round(image.width * pixel_width)), image.height), BICUBIC)
+    image = image if turn is None else image.transpose(turn)
+    return image.resize(size or image.size, BICUBIC)

@@ -38,7 +38,7 @@ class Sampling(NamedTuple):
 def sample(video: Video, budget: Budget, cell: int, spread: Spread) -> Sampling:
     """A long video first gets smaller frames, and once those would be hard to read, fewer."""
     tokens, own = budget.video or USUAL_VIDEO_TOKENS, math.prod(round(side / cell) for side in video.size)
-    largest = budget.most or max(LARGEST_PAIR, budget.least or 0)
+    largest = min(budget.most or tokens, max(LARGEST_PAIR, budget.least or 0))
     least = budget.least or SMALLEST_PAIR
     most_frames = min(MOST_FRAMES, 2 * max(1, tokens // min(largest, max(least, min(own, LEGIBLE_PAIR)))))
 

@@ -39,8 +39,14 @@ class Part(BaseModel):
 
 
 class Sizing(Part):
+    """How much of a medium is read."""
+
     min_pixels: Count | None = None
     max_pixels: Count | None = None
+    pages: (
+        Annotated[str, Field(max_length=1000)] | StrictInt | Annotated[Many[StrictInt], Field(max_length=1000)] | None
+    ) = None
+    fps: Annotated[float, Field(ge=0.001, le=1000)] | None = None
 
 
 class Link(Sizing):
@@ -48,10 +54,6 @@ class Link(Sizing):
 
     url: str
     detail: str = "auto"
-    pages: (
-        Annotated[str, Field(max_length=1000)] | StrictInt | Annotated[Many[StrictInt], Field(max_length=1000)] | None
-    ) = None
-    fps: Annotated[float, Field(ge=0.001, le=1000)] | None = None
 
 
 def _with_url_from(key: str) -> BeforeValidator:

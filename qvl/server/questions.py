@@ -145,7 +145,11 @@ class Questions:
         budgets: list[Budget] = []
         for part, link in parts:
             budget = self._budget(body, part)
-            files.append(loader.open(Attachment(link.url, MEDIA_KINDS[part.type], link.pages, link.fps)))
+            pages, fps = (
+                part.pages if link.pages is None else link.pages,
+                link.fps or part.fps or body.mm_processor_kwargs.fps,
+            )
+            files.append(loader.open(Attachment(link.url, MEDIA_KINDS[part.type], pages, fps)))
             budgets += [budget] * len(files[-1])
             self._check_count(len(budgets))
         return iter(files), budgets

@@ -49,7 +49,9 @@ def lines_in(path):
 
 @contextlib.contextmanager
 def running(*arguments):
-    with subprocess.Popen([*COMMAND, "batch", *map(str, arguments)], stderr=subprocess.DEVNULL) as process:
+    """It takes Ctrl-C, even if a shell has started the tests in the background."""
+    command, heeding = [*COMMAND, "batch", *map(str, arguments)], lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL, preexec_fn=heeding) as process:
         try:
             yield process
         finally:
@@ -64,7 +66,7 @@ def wait_for_lines(process, path, count):
 def interrupt(arguments, path, rows, times, seed=0):
     """Stop the command at random moments of its work on so many rows. Returns how often it was still running."""
     rng, hits = random.Random(seed), 0
-    for number, mark in enumerate(sorted(rng.sample(range(1, rows * 3 // 4), times))):
+    for number, mark in enumerate(sorted(rng.sample(range(1, rows * 2 // 3), times))):
         before = path.read_bytes().rpartition(b"\n")[0] if path.exists() else b""
         with running(*arguments, "-o", path) as process:
             starting = number % 5 == 4
