@@ -16,7 +16,7 @@ import qvl
 from qvl.engine.machine import default_threads
 from qvl.engine.scoring import log_softmax
 from qvl.files.plain import read_text
-from qvl.models.decoder import Feed
+from qvl.models.passes import Feed
 from qvl.models.positions import text_positions
 from tools.llama_peer import LlamaCpp
 

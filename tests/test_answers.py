@@ -9,7 +9,7 @@ import pytest
 import qvl
 from qvl.engine import prompt, runner
 from qvl.models import layers, qwen_vision, vision
-from qvl.models.decoder import Feed
+from qvl.models.passes import Feed
 from qvl.models.positions import text_positions
 from qvl_kernels import Activation, Sequences
 from tests.support.checkpoints import CASES, case, converted, write_qwen

@@ -233,7 +233,7 @@ def test_an_exception_in_a_shared_step_fails_its_own_request_alone(model, alone,
     want, step = alone("Hi", **GREEDY, logit_bias={5: -100}).tokens, Runner.step
 
     def fragile(runner, conversations, tokens):
-        if 5 in tokens:
+        if any(5 in each for each in tokens):
             raise MemoryError
         return step(runner, conversations, tokens)
 

@@ -13,7 +13,7 @@ from PIL import Image
 _SILENCE = lc.llama_log_callback(lambda level, text, data: None)
 
 
-def _check(status: int) -> None:
+def check(status: int) -> None:
     if status:
         raise RuntimeError(f"llama.cpp returned {status}")
 
@@ -29,15 +29,16 @@ class LlamaCpp:
         repack: bool = True,
         batch: int = 512,
         sequences: int = 1,
+        mtp: bool = False,
     ) -> None:
         lc.llama_log_set(_SILENCE, None)
         mtmd.mtmd_helper_log_set(_SILENCE, None)
         lc.llama_backend_init()
         attention = lc.LLAMA_FLASH_ATTN_TYPE_ENABLED if flash else lc.LLAMA_FLASH_ATTN_TYPE_DISABLED
         options = lc.llama_model_default_params()
-        options.use_extra_bufts = repack
+        options.use_extra_bufts, options.load_mtp = repack, mtp
         self._model = lc.llama_model_load_from_file(str(model).encode(), options)
-        _check(not self._model)
+        check(not self._model)
         options = lc.llama_context_default_params()
         options.n_ctx, options.n_batch, options.n_ubatch, options.flash_attn_type = context, context, batch, attention
         options.n_seq_max = sequences
@@ -53,7 +54,7 @@ class LlamaCpp:
                 False,
             )
             self._projector = mtmd.mtmd_init_from_file(str(mmproj).encode(), self._model, options)
-            _check(not self._projector)
+            check(not self._projector)
         self.vocabulary = lc.llama_vocab_n_tokens(lc.llama_model_get_vocab(self._model))
         self.position, self.encode_seconds = 0, 0.0
 
@@ -68,8 +69,8 @@ class LlamaCpp:
 
     def adapt(self, path: Path) -> None:
         adapter = lc.llama_adapter_lora_init(self._model, str(path).encode())
-        _check(not adapter)
-        _check(lc.llama_set_adapters_lora(self._context, (type(adapter) * 1)(adapter), 1, (ctypes.c_float * 1)(1)))
+        check(not adapter)
+        check(lc.llama_set_adapters_lora(self._context, (type(adapter) * 1)(adapter), 1, (ctypes.c_float * 1)(1)))
 
     def roll_back(self, position: int) -> None:
         """A recurrent model goes back to the start only, and otherwise stays where it is."""
@@ -85,9 +86,9 @@ class LlamaCpp:
     def copy_cache_of(self, other: "LlamaCpp") -> None:
         size = lc.llama_state_seq_get_size(other._context, 0)
         state = (ctypes.c_uint8 * size)()
-        _check(not lc.llama_state_seq_get_data(other._context, state, size, 0))
+        check(not lc.llama_state_seq_get_data(other._context, state, size, 0))
         self.roll_back(0)
-        _check(not lc.llama_state_seq_set_data(self._context, state, size, 0))
+        check(not lc.llama_state_seq_set_data(self._context, state, size, 0))
         self.position = other.position
 
     def _logits(self, row: int) -> np.ndarray:
@@ -103,7 +104,7 @@ class LlamaCpp:
             batch.n_seq_id[row], batch.seq_id[row][0] = 1, sequence
             batch.logits[row] = at >= tokens.shape[1] - wanted
             rows += [row] * batch.logits[row]
-        _check(lc.llama_decode(self._context, batch))
+        check(lc.llama_decode(self._context, batch))
         lc.llama_batch_free(batch)
         self.position += tokens.shape[1]
         return np.stack([self._logits(row) for row in rows])
@@ -115,7 +116,7 @@ class LlamaCpp:
             bitmaps[at] = mtmd.mtmd_bitmap_init(*picture.size, (ctypes.c_uint8 * len(pixels)).from_buffer_copy(pixels))
         encoded, chunks = text.encode(), mtmd.mtmd_input_chunks_init()
         prompt = mtmd.mtmd_input_text(encoded, len(encoded), False, True)
-        _check(mtmd.mtmd_tokenize(self._projector, chunks, ctypes.byref(prompt), bitmaps, len(pictures)))
+        check(mtmd.mtmd_tokenize(self._projector, chunks, ctypes.byref(prompt), bitmaps, len(pictures)))
         for bitmap in bitmaps:
             mtmd.mtmd_bitmap_free(bitmap)
         return chunks
@@ -128,16 +129,16 @@ class LlamaCpp:
             chunk = mtmd.mtmd_input_chunks_get(chunks, at)
             subject, place = (self._projector, self._context, chunk), (position.value, 0, self._batch)
             if mtmd.mtmd_input_chunk_get_type(chunk) != mtmd.MTMD_INPUT_CHUNK_TYPE_IMAGE:
-                _check(mtmd.mtmd_helper_eval_chunk_single(*subject, *place, True, ctypes.byref(position)))
+                check(mtmd.mtmd_helper_eval_chunk_single(*subject, *place, True, ctypes.byref(position)))
                 continue
             began = time.perf_counter()
-            _check(mtmd.mtmd_encode_chunk(self._projector, chunk))
+            check(mtmd.mtmd_encode_chunk(self._projector, chunk))
             self.encode_seconds += time.perf_counter() - began
             embeddings, no_callback = (
                 mtmd.mtmd_get_output_embd(self._projector),
                 mtmd.mtmd_helper_post_decode_callback(),
             )
-            _check(
+            check(
                 mtmd.mtmd_helper_decode_image_chunk(
                     *subject, embeddings, *place, ctypes.byref(position), no_callback, None
                 )

@@ -7,15 +7,16 @@ from qvl_kernels.formats import FORMATS, Format
 from qvl_kernels.functions import Activation
 from qvl_kernels.isa import ISA
 from qvl_kernels.pool import aligned_bytes
-from qvl_kernels.products import Shared, matmul
+from qvl_kernels.products import DIRECT_TOKENS, Shared, matmul
 from qvl_kernels.products.matrix import Matrix, look_up
 from qvl_kernels.program import Compute, Program, ceil_div
 from qvl_kernels.recurrence import MOST_TAPS, DeltaHeads, Legs, Stops, convolution_bytes, convolve, delta_rule
 from qvl_kernels.routing import MOST_EXPERTS, add_shares, route
-from qvl_kernels.rowwise import Rotation, add, apply_gates, gather, normalize, rotate, without_gates
+from qvl_kernels.rowwise import Rotation, add, apply_gates, copy, gather, normalize, rotate, without_gates
 
 __all__ = [
     "BLOCK",
+    "DIRECT_TOKENS",
     "FORMATS",
     "ISA",
     "MOST_EXPERTS",
@@ -42,6 +43,7 @@ __all__ = [
     "ceil_div",
     "convolution_bytes",
     "convolve",
+    "copy",
     "delta_rule",
     "gather",
     "look_up",

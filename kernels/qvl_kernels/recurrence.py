@@ -50,8 +50,9 @@ Stops: TypeAlias = Sequence[tuple[int, np.ndarray]]  # states, each after so man
 class Legs:
     """Which rows of a batch belong to which sequence, and where its states are. It may be placed again."""
 
-    def __init__(self, lengths: Sequence[int]) -> None:
-        self.lengths, self.bytes_needed = lengths, 0
+    def __init__(self, lengths: Sequence[int], stepwise: bool = False) -> None:
+        """`stepwise` takes one token at a time, as decoding does."""
+        self.lengths, self.bytes_needed, self.stepwise = lengths, 0, stepwise or max(lengths) == 1
         self.table = np.zeros((len(lengths), 2), np.int64)  # how many stops, and the address of their (row, state)
         self._kept: list[np.ndarray] = []
 
@@ -276,7 +277,7 @@ def delta_rule(
     if heads.fault or shapes != ((tokens, heads.channels), (tokens, count), (tokens, count), (count,)):
         raise ValueError(f"{shapes} do not fit {tokens} tokens of {heads}")
     output = program.rows(tokens, count * heads.size)
-    variant = gated_delta_rule(size=heads.size, chunk=1 if program.compute.exact or max(legs.lengths) == 1 else CHUNK)
+    variant = gated_delta_rule(size=heads.size, chunk=1 if program.compute.exact or legs.stepwise else CHUNK)
     arguments = qkv, (alpha, beta, rates), legs.at(program, offset, heads.state_bytes), output
     program.add(variant, len(legs.lengths) * count, *arguments, cost=6.0 * tokens * count * heads.size**2)
     return output

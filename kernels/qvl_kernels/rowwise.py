@@ -178,3 +178,9 @@ def gather(program: Program, x: np.ndarray, numbers: np.ndarray) -> np.ndarray:
     output = program.rows(len(numbers), x.shape[1] * (numbers.shape[1] if numbers.ndim == 2 else 1))
     program.add(copy_rows(), ceil_div(len(numbers), PIECE_ROWS), x, np.array(numbers, np.int64, order="C"), output)
     return output
+
+
+def copy(program: Program, x: np.ndarray, to: np.ndarray) -> None:
+    if x.shape != to.shape:
+        raise ValueError(f"cannot copy {x.shape} to {to.shape}")
+    program.add(copy_rows(), ceil_div(len(x), PIECE_ROWS), x, np.arange(len(x), dtype=np.int64), to)

@@ -65,6 +65,7 @@ def add_answer_flags(parser: Parser) -> None:
     )
     add("--ignore-eos", action="store_true", help="never choose a token that ends the answer")
     add("-sp", "--special", dest="show_special", action="store_true", help="show control tokens in the answer")
+    add("--prediction-file", metavar="FILE", help="text that the answer will be much like; it only makes it quicker")
     add = parser.add_argument_group("structured output").add_argument
     add("-j", "--json-schema", metavar="SCHEMA", help="answer in JSON that follows it; {} is any JSON")
     add("-jf", "--json-schema-file", metavar="FILE", help="the same, from a file")
@@ -82,6 +83,9 @@ def answer_options(flags: argparse.Namespace) -> dict[str, Any]:
         if flags.json_schema is not None:
             raise QvlError("both --json-schema and --json-schema-file give a schema; leave one out")
         options["json_schema"] = read_text(flags.json_schema_file)
+    if getattr(flags, "prediction_file", None) is not None:
+        options["prediction"] = read_text(flags.prediction_file)
+    options.pop("draft_tokens", None)  # the model is loaded with it
     return options | {
         "logit_bias": dict(flags.logit_bias),
         "thinking": _REASONING[flags.reasoning],
@@ -135,5 +139,9 @@ def _timings(result: "Result") -> str:
         f"prompt {new} tokens{rate(new, timings.prefill)}"
         + (f" ({usage.cached_tokens} more cached)" if usage.cached_tokens else "")
     )
-    stages.append(f"answer {usage.completion_tokens} tokens{rate(timings.decode_steps, timings.decode)}")
+    stages.append(
+        f"answer {usage.completion_tokens} tokens{rate(timings.decode_steps + result.accepted, timings.decode)}"
+    )
+    if result.drafted:
+        stages.append(f"{result.accepted} of {result.drafted} guesses right ({result.accepted / result.drafted:.0%})")
     return f"{', '.join(stages)} [{ISA.name}]"

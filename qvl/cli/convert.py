@@ -31,6 +31,11 @@ def build_parser() -> Parser:
     add("--outdir", type=Path, default=Path(), metavar="DIR", help="default: the current folder")
     add("--outtype", type=_type, default="auto", metavar="TYPE", help=f"auto keeps the source's (default); or {TYPES}")
     add("--lora", metavar="DIR", help="a PEFT adapter to merge into the weights")
+    add(
+        "--target",
+        metavar="FILE",
+        help="for an EAGLE-3 head: the GGUF model that it guesses for, which llama.cpp needs",
+    )
     add("-t", "--threads", type=int, metavar="N", help="default: the cores that this process may use")
     add_hub_flags(parser)
     return parser
@@ -42,17 +47,19 @@ def main(arguments: Sequence[str]) -> None:
     from qvl.convert import convert, download_checkpoint
     from qvl.engine.loading import checked_threads
     from qvl.engine.sources import is_hub_name
+    from qvl.files.gguf import GgufFile
     from qvl.files.hub import Repository
 
     folder, threads = user_path(flags.source), checked_threads(flags.threads)
     adapter = None if flags.lora is None else user_path(flags.lora)
     if adapter and not exists(adapter / "adapter_config.json"):
         raise QvlError(f"{adapter} has no adapter_config.json; give --lora the folder that PEFT saved the adapter in")
+    target = None if flags.target is None else GgufFile(flags.target)
     if exists(folder) and folder.is_dir():
         name = str(folder.resolve())
     elif is_hub_name(flags.source):
         name, folder = flags.source, download_checkpoint(Repository(flags.source, flags.hf_token, flags.offline))
     else:
         raise QvlError(f"{flags.source} is neither a folder nor owner/repo; give the folder that holds config.json")
-    for path in convert(folder, name, user_path(flags.outdir), flags.outtype, adapter, threads):
+    for path in convert(folder, name, user_path(flags.outdir), flags.outtype, adapter, threads, target):
         print(path)

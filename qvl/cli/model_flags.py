@@ -22,7 +22,10 @@ _IGNORED = {
         --split-mode -ts --tensor-split -mg --main-gpu -ot --override-tensor -ncmoe --n-cpu-moe --numa -C --cpu-mask -Cr
         --cpu-range --cpu-strict --prio --poll -Cb --cpu-mask-batch -Crb --cpu-range-batch --cpu-strict-batch
         --prio-batch --poll-batch -dt --defrag-thold -fitt --fit-target -fitc --fit-ctx --keep -lv
-        --verbosity --log-verbosity""",
+        --verbosity --log-verbosity --draft-min --draft-n-min --spec-draft-n-min --draft-p-min --spec-draft-p-min
+        --draft-p-split --spec-draft-p-split -ngld --gpu-layers-draft --n-gpu-layers-draft --spec-draft-ngl -devd
+        --device-draft -td --threads-draft -tbd --threads-batch-draft -cd --ctx-size-draft -ctkd --cache-type-k-draft
+        -ctvd --cache-type-v-draft""",
     "?": "-fa --flash-attn -fit --fit --log-colors",
     0: """--mlock --mmap --no-mmap --warmup --no-warmup --mmproj-offload --no-mmproj-offload -kvo --kv-offload -nkvo
         --no-kv-offload --repack -nr --no-repack --no-host --op-offload --no-op-offload -cmoe --cpu-moe -dio --direct-io
@@ -85,8 +88,36 @@ def add_model_flags(parser: Parser) -> None:
     add("--chat-template", metavar="JINJA", help="in place of the file's own: a template's text, or chatml")
     add("--chat-template-file", metavar="FILE", help="the same, from a file")
     add("--log-disable", action="store_true", help="write only warnings and errors to stderr")
+    add = parser.add_argument_group("speculation (it changes no answer)").add_argument
+    add(
+        "-md",
+        "--model-draft",
+        "--spec-draft-model",
+        metavar="FILE",
+        help="a small model, or an EAGLE-3 head, to guess with",
+    )
+    add(
+        "-hfd", "-hfrd", "--hf-repo-draft", "--spec-draft-hf", metavar="OWNER/REPO[:QUANT]", help="the same, downloaded"
+    )
+    add(
+        "--draft-max",
+        "--draft",
+        "--draft-n",
+        "--spec-draft-n-max",
+        dest="draft_max_tokens",
+        type=int,
+        metavar="N",
+        help="most guesses in a step; 0 is none (default: 15)",
+    )
+    add("--draft-tokens", type=int, metavar="N", help="always so many (default: as many as pay)")
+    add("--spec-type", metavar="none", help="none switches it off; otherwise qvl chooses the drafters")
     for count, flags in _IGNORED.items():
         add(*flags.split(), nargs=count, action=_Ignore, dest="ignored", default=[], help=argparse.SUPPRESS)
+
+
+def _source(file: str | None, repository: str | None) -> Path | str | None:
+    """The colon marks a repository, even where a folder has its name."""
+    return Path(file) if file else repository and repository + ("" if ":" in repository else ":")
 
 
 def load_model(flags: argparse.Namespace) -> "Model":
@@ -120,11 +151,16 @@ def model_arguments(flags: argparse.Namespace) -> dict[str, Any]:
         "offline",
         "lora",
         "parallel",
+        "draft_max_tokens",
         "cache_ram",
         "vision_cache_ram",
     )
-    return {  # the colon marks a repository, even where a folder has its name
-        "model": Path(flags.model) if flags.model else flags.hf_repo + ("" if ":" in flags.hf_repo else ":"),
+    if flags.model_draft and flags.hf_repo_draft:
+        raise QvlError("both -md and -hfd give a draft; leave one out")
+    return {
+        "model": _source(flags.model, flags.hf_repo),
+        "draft": _source(flags.model_draft, flags.hf_repo_draft),
+        "draft_tokens": 0 if flags.spec_type == "none" else flags.draft_tokens,
         "mmproj": False if flags.no_mmproj else flags.mmproj,
         "chat_template": read_text(flags.chat_template_file) if flags.chat_template_file else flags.chat_template,
         **{name: getattr(flags, name) for name in same_names},

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from qvl.convert.checkpoint import Checkpoint, read_json, refuse_quantized, weight_files
+from qvl.convert.eagle3 import eagle3_plan, is_eagle3
 from qvl.convert.internvl import internvl_plan
 from qvl.convert.language import language_plan
 from qvl.convert.merged import Merged
@@ -18,8 +19,10 @@ from qvl.convert.writer import Plan, write_plan
 from qvl.engine.machine import default_threads
 from qvl.engine.pairing import FAMILY_KEY
 from qvl.errors import QvlError
+from qvl.files.gguf import GgufFile
 from qvl.files.hub import Repository
 from qvl.files.plain import check_disk, replacing
+from qvl.models.families import EAGLE3
 from qvl.progress import follow
 
 log = logging.getLogger("qvl")
@@ -56,6 +59,8 @@ RECIPES = {
 
 
 def _recipe(config: dict[str, Any], name: str) -> Recipe:
+    if is_eagle3(config):
+        return Recipe(EAGLE3)
     kind = str(config.get("model_type"))
     if kind not in RECIPES:
         raise QvlError(f"cannot convert {name}: its model type is {kind!r}, and qvl converts {', '.join(RECIPES)}")
@@ -88,9 +93,18 @@ def download_checkpoint(repository: Repository) -> Path:
 
 
 def convert(
-    folder: Path, name: str, outdir: Path, outtype: str, adapter: Path | None = None, threads: int | None = None
+    folder: Path,
+    name: str,
+    outdir: Path,
+    outtype: str,
+    adapter: Path | None = None,
+    threads: int | None = None,
+    target: GgufFile | None = None,
 ) -> list[Path]:
-    """Write the model, then its mmproj if it has one. "auto" keeps the checkpoint's own number type."""
+    """Write the model, then its mmproj if it has one. "auto" keeps the checkpoint's own number type.
+
+    `target` is the model that an EAGLE-3 head is for.
+    """
     checkpoint = Merged(folder, name, adapter) if adapter else Checkpoint(folder, name)
     recipe, title = (
         _recipe(checkpoint.config, name),
@@ -101,12 +115,19 @@ def convert(
         raise checkpoint.error(
             f"it is a {recipe.family} without its vision tower; save the whole model, and convert that"
         )
+    if target and recipe.architecture != EAGLE3:
+        raise checkpoint.error("it is no EAGLE-3 head, so it has no target; leave out --target")
     try:
-        plans = {title: language_plan(checkpoint, recipe.architecture, text)}
+        is_head = recipe.architecture == EAGLE3
+        plans = {
+            title: eagle3_plan(checkpoint, text, target)
+            if is_head
+            else language_plan(checkpoint, recipe.architecture, text)
+        }
         if recipe.projector_plan:
             plans[title].metadata[FAMILY_KEY] = recipe.family
             plans[f"mmproj-{title}"] = recipe.projector_plan(checkpoint, vision)
-        typical = text.get("layers.0.mlp.up_proj.weight") or text["embed_tokens.weight"]
+        typical = text.get("layers.0.mlp.up_proj.weight") or text["fc.weight" if is_head else "embed_tokens.weight"]
     except KeyError as error:
         raise checkpoint.error(f"its config or its tensors lack {error}; download it again") from None
     mix = mix_named(checkpoint.tensors[typical].dtype if outtype == "auto" else outtype)

@@ -72,7 +72,7 @@ class Checkpoint:
             return {key: Stored(path, key, tuple(each.get_shape()), each.get_dtype()) for key, each in pieces.items()}
 
     def _load(self, stored: Stored) -> np.ndarray:
-        if stored.dtype not in ("F32", "F16", "BF16"):
+        if stored.dtype not in (("I32", "I64") if stored.key.endswith("d2t") else ("F32", "F16", "BF16")):
             raise self.error(f"tensor {stored.key} is {stored.dtype}; use a checkpoint in f32, f16 or bf16")
         with self._opened(stored.path) as file:
             return np.asarray(file.get_tensor(stored.key))

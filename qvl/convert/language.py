@@ -37,7 +37,7 @@ NAMES = {"embed_tokens": "token_embd", "norm": "output_norm", "lm_head": "output
 Rewrite: TypeAlias = Callable[[Checkpoint, dict[str, Any], dict[str, Planned]], dict[str, Any]]
 
 
-def _pair_neighbours(checkpoint: Checkpoint, config: dict[str, Any], tensors: dict[str, Planned]) -> dict[str, Any]:
+def pair_neighbours(checkpoint: Checkpoint, config: dict[str, Any], tensors: dict[str, Planned]) -> dict[str, Any]:
     """Within each head of Q and K, rows j and j + size / 2 become rows 2j and 2j + 1."""
 
     def paired(tensor: Planned) -> np.ndarray:
@@ -74,7 +74,7 @@ DIALECTS = {
     "qwen3": Dialect({}),
     "qwen3moe": Dialect({"norm_topk_prob": False}, NAMES | EXPERT_NAMES, (stack_experts,)),
     "qwen2": Dialect({}),
-    "llama": Dialect({"max_position_embeddings": 2048, "num_attention_heads": 32}, NAMES, (_pair_neighbours,)),
+    "llama": Dialect({"max_position_embeddings": 2048, "num_attention_heads": 32}, NAMES, (pair_neighbours,)),
 }
 _SAMPLING = {"temperature": "temp", "top_p": "top_p", "min_p": "min_p", "repetition_penalty": "penalty_repeat"}
 
@@ -114,32 +114,39 @@ def language_plan(checkpoint: Checkpoint, architecture: str, stored: dict[str, s
         "attention.head_count_kv": kv_width // head_size,
         "attention.layer_norm_rms_epsilon": float(config["rms_norm_eps"]),
     }
-    rope = {
-        "rope_theta": config["rope_theta"],
-        "partial_rotary_factor": config.get("partial_rotary_factor"),
-        **(config.get("rope_parameters") or {}),
-        **(config.get("rope_scaling") or {}),
-    }
-    turned = (
-        int(head_size * rope["partial_rotary_factor"]) if "partial_rotary_factor" in dialect.defaults else head_size
-    )
+    share = _rope_settings(config)["partial_rotary_factor"] if "partial_rotary_factor" in dialect.defaults else 1
+    turned = int(head_size * share)
     if head_size * heads != width or turned != head_size:
         keys |= {"attention.key_length": head_size, "attention.value_length": head_size, "rope.dimension_count": turned}
-    keys["rope.freq_base"] = float(rope["rope_theta"])
-    if "sections" in dialect.defaults:
-        keys["rope.dimension_sections"] = [*rope.get("mrope_section", config["sections"]), 0][:4]
-    if (kind := rope.get("rope_type", rope.get("type", "default"))) == "llama3":
-        tensors["rope_freqs.weight"] = Planned(
-            "rope_freqs.weight", (turned // 2,), functools.partial(_llama3_divisors, rope, turned)
-        )
-    elif kind not in ("default", "mrope", "dynamic"):  # the last changes nothing within the context that is stated
-        keys |= _scaling_keys(checkpoint, kind, rope, config["max_position_embeddings"])
+    keys |= rope_keys(checkpoint, config, turned, tensors)
     for rewrite in dialect.rewrites:
         keys |= rewrite(checkpoint, config | {"head_dim": head_size, "num_hidden_layers": layers}, tensors)
 
     metadata = _sampling_keys(checkpoint) | {f"{architecture}.{key}": value for key, value in keys.items()}
     metadata |= vocabulary_metadata(checkpoint, vocabulary, architecture)
     return Plan(architecture, metadata, in_block_order(tensors.values()))
+
+
+def _rope_settings(config: dict[str, Any]) -> dict[str, Any]:
+    usual = {key: config.get(key) for key in ("rope_theta", "partial_rotary_factor")}
+    return usual | (config.get("rope_parameters") or {}) | (config.get("rope_scaling") or {})
+
+
+def rope_keys(
+    checkpoint: Checkpoint, config: dict[str, Any], turned: int, tensors: dict[str, Planned]
+) -> dict[str, Any]:
+    """For so many `turned` dimensions of a head. Llama 3's scaling is a tensor, which is added."""
+    rope = _rope_settings(config)
+    keys: dict[str, Any] = {"rope.freq_base": float(rope["rope_theta"])}
+    if sections := rope.get("mrope_section", config.get("sections")):
+        keys["rope.dimension_sections"] = [*sections, 0][:4]
+    if (kind := rope.get("rope_type", rope.get("type", "default"))) == "llama3":
+        tensors["rope_freqs.weight"] = Planned(
+            "rope_freqs.weight", (turned // 2,), functools.partial(_llama3_divisors, rope, turned)
+        )
+    elif kind not in ("default", "mrope", "dynamic"):  # the last changes nothing within the context that is stated
+        keys |= _scaling_keys(checkpoint, kind, rope, config["max_position_embeddings"])
+    return keys
 
 
 def _llama3_divisors(rope: dict[str, Any], head_size: int) -> np.ndarray:

@@ -48,7 +48,9 @@ def choose_types(shapes: dict[str, tuple[int, ...]], mix: Mix) -> list[Choice]:
     output = "output.weight" if "output.weight" in shapes else "token_embd.weight"
     choices = []
     for name, shape in shapes.items():
-        if len(shape) == 1 or not re.search(r"\.weight(\.1)?$", name) or _NEVER_ROUNDED.search(name):
+        if name == "d2t":  # token ids
+            wanted = Type.I64
+        elif len(shape) == 1 or not re.search(r"\.weight(\.1)?$", name) or _NEVER_ROUNDED.search(name):
             wanted = Type.F32
         elif name.startswith("a.conv1d."):  # llama.cpp convolves sound in no other type
             wanted = Type.F16

@@ -49,6 +49,24 @@ class Answer:
         self.pieces: list[Piece] = []
         self.finish_reason: FinishReason | None = None
 
+    @property
+    def room(self) -> int:
+        """How many more tokens it may have."""
+        return self._limit - len(self.tokens)
+
+    @property
+    def _rule(self) -> Constraint | None:
+        """The constraint, unless reasoning may still come first."""
+        return None if self._thinking and not self._thinking.over else self._constraint
+
+    def forced_tokens(self) -> list[int]:
+        return self._rule.forced_tokens() if self._rule else []
+
+    def possible(self, guesses: list[int]) -> int:
+        """How many of these could come next, with the answer going on after them."""
+        count = next((at for at, each in enumerate(guesses) if each in self._tokenizer.end_tokens), len(guesses))
+        return self._rule.possible(guesses[:count]) if self._rule and count else count
+
     def extend(self, logits: np.ndarray) -> Piece:
         if not self._limit:
             return self.cut_off()

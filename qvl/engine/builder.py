@@ -15,6 +15,7 @@ from qvl.engine.settings import Settings
 from qvl.engine.thinking import END, LAST_TAGS, START, Tags, Thinking, is_unfinished, last_tag
 from qvl.errors import QvlError
 from qvl.media.pages import Pages
+from qvl.media.pictures import Picture
 from qvl.media.sound import Sound
 from qvl.media.sources import Medium
 from qvl.media.video import Video
@@ -22,6 +23,8 @@ from qvl.models.vision import Budget, Marking, Projector, Reading
 from qvl.text.markup import encode_markup, quote
 from qvl.text.template import ChatTemplate
 from qvl.text.tokenizer import Tokenizer
+
+MOST_HINT_CHARACTERS = 1 << 18
 
 
 class TooLong(QvlError):
@@ -216,6 +219,12 @@ class PromptBuilder:
             self.tokenizer.added.get(settings.stops_until),
         )
         return Thinking(self.thinking_tags, self.tokenizer, begun, budget, constrained, call)
+
+    def hints(self, prompt: Prompt, prediction: str) -> list[list[int]]:
+        """What the caller expects, and the text that documents hold. The model reads neither."""
+        pages = (span.medium.text() for span in prompt.spans if span.number == 1 and isinstance(span.medium, Picture))
+        texts = (prediction, "\n".join(filter(None, pages)))
+        return [self.tokenizer.encode(text[:MOST_HINT_CHARACTERS], continues=True) for text in texts if text]
 
     def build_with(
         self,

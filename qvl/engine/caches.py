@@ -10,7 +10,7 @@ import numpy as np
 from qvl.engine.conversation import Conversation
 from qvl.engine.prompt import Prompt
 from qvl.models.cache import KvCache
-from qvl_kernels import BLOCK
+from qvl_kernels import BLOCK, ceil_div
 
 log = logging.getLogger("qvl")
 
@@ -51,7 +51,7 @@ class PrefixCache:
     def bytes(self) -> int:
         """A block or a state that several share counts once."""
         held = [each.conversation for each in list(self._stored)]
-        memory = {address: size for each in held for address, size in each.cache.memory.items()}
+        memory = {address: size for each in held for cache in each.caches for address, size in cache.memory.items()}
         logits = sum(each.prompt_logits.nbytes for each in held if each.prompt_logits is not None)
         return sum(memory.values()) + logits
 
@@ -67,16 +67,20 @@ class PrefixCache:
     def keep(self, conversation: Conversation) -> None:
         """As it is now: it may go on growing."""
         room = self.most_bytes - (0 if conversation.prompt_logits is None else conversation.prompt_logits.nbytes)
-        cache = conversation.cache
-        length = cache.resumable((room - cache.state_bytes) // cache.block_bytes * BLOCK)
+        cache, *others = conversation.caches
+        blocks = (room - sum(each.state_bytes for each in (cache, *others))) // sum(
+            each.block_bytes for each in (cache, *others)
+        )
+        length = cache.resumable(blocks * BLOCK)
+        room -= sum(each.state_bytes + each.block_bytes * ceil_div(length, BLOCK) for each in others)
         if self.most_bytes and length < len(conversation.keys):
             log.info("only the first %d tokens of this conversation stay cached; see --cache-ram", max(length, 0))
         if length <= 0:
             return
         with _lock:
             new = _Stored(conversation.fork(length, room))
-            others = [each for each in self._stored if each.shared_with(new.keys) < len(each.keys)]
-            self._stored = [*others, new][-MOST_CONVERSATIONS:]
+            distinct = [each for each in self._stored if each.shared_with(new.keys) < len(each.keys)]
+            self._stored = [*distinct, new][-MOST_CONVERSATIONS:]
             while self.bytes > self.most_bytes:
                 self.drop_oldest()
 

@@ -54,6 +54,13 @@ class Constraint:
         self._check()
         return np.where(np.unpackbits(bits, count=len(logits), bitorder="little").view(bool), logits, -np.inf)
 
+    def forced_tokens(self) -> list[int]:
+        return self._matcher.compute_ff_tokens()
+
+    def possible(self, tokens: list[int]) -> int:
+        """How many of these may come next."""
+        return self._matcher.validate_tokens(tokens)
+
     def take(self, token: int) -> bool:
         """Whether the answer is complete, and nothing more may follow."""
         self._matcher.consume_token(token)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from qvl.engine.drafting.trail import Trail
 from qvl.models.cache import KvCache
 
 
@@ -15,10 +16,24 @@ class Conversation:
     position: int = 0  # of the next token, once a whole prompt is read
     prompt_length: int = 0
     prompt_logits: np.ndarray | None = None  # after that many tokens: asking again needs no forward call
+    trail: Trail | None = None
+
+    @property
+    def caches(self) -> list[KvCache]:
+        return [self.cache, self.trail.cache] if self.trail else [self.cache]
+
+    def take_back(self, count: int) -> None:
+        """After a step with guesses: so many were wrong."""
+        del self.keys[len(self.keys) - count :]
+        self.cache.cut_back(len(self.keys))
+        self.position -= count
+        if self.trail:
+            self.trail.settle(self.keys)
 
     def fork(self, length: int, most_bytes: float = math.inf) -> "Conversation":
         """Its first `length` tokens, to go on from. The cache must be `resumable` there."""
         start = Conversation(self.cache.fork(length, most_bytes), self.keys[:length])
+        start.trail = self.trail and self.trail.fork(length)
         if length >= self.prompt_length:
             start.prompt_length, start.prompt_logits = self.prompt_length, self.prompt_logits
         return start

@@ -10,11 +10,14 @@ from qvl.engine import machine
 from qvl.engine.builder import PromptBuilder
 from qvl.engine.caches import PrefixCache, VisionCache
 from qvl.engine.checks import checked_integer, checked_number
+from qvl.engine.drafting.loading import load_drafter
+from qvl.engine.drafting.speculator import Speculator
 from qvl.engine.memory import Memory
 from qvl.engine.messages import checked_fps
 from qvl.engine.model import Files, Model
 from qvl.engine.pairing import check_pair, check_roles
 from qvl.engine.runner import Runner
+from qvl.engine.scheduler import Scheduler
 from qvl.engine.settings import Settings
 from qvl.engine.sources import from_hub, is_hub_name
 from qvl.engine.thinking import START, Tags
@@ -58,6 +61,9 @@ def load(
     vision_cache_ram: float | None = None,
     video_max_tokens: int | None = None,
     video_fps: float | None = None,
+    draft: PathName | None = None,
+    draft_tokens: int | None = None,
+    draft_max_tokens: int | None = None,
 ) -> Model:
     """Load a GGUF file, or `"owner/repo[:quant]"` from the hub. docs/library.md describes each keyword.
 
@@ -79,6 +85,14 @@ def load(
     prefix_bytes = _cache_bytes("cache_ram", cache_ram, CACHE_RAM)
     views = VisionCache(_cache_bytes("vision_cache_ram", vision_cache_ram, VISION_CACHE_RAM))
 
+    if not isinstance(draft, str | os.PathLike | None):
+        raise QvlError("the draft must be a path, or owner/repo")
+    most_guesses = None if draft_max_tokens is None else checked_integer("draft_max_tokens", draft_max_tokens, 0)
+    guessing = {"draft_tokens": 0 if most_guesses == 0 else draft_tokens}
+    Settings().updated(guessing)
+
+    if draft and is_hub_name(draft):
+        draft = from_hub(str(draft), None, False, hf_token, offline, as_draft=True)[0]
     if hf_file or is_hub_name(model):
         model, published = from_hub(str(model), hf_file, mmproj is None, hf_token, offline)
         mmproj = mmproj or published
@@ -93,12 +107,14 @@ def load(
     if projector_file:
         projector = load_projector(projector_file, compute)
         check_pair(file, decoder.width, projector_file, projector)
-    template, defaults = _template(file, tokenizer, chat_template), Settings.of_file(file)
+    template, defaults = _template(file, tokenizer, chat_template), Settings.of_file(file).updated(guessing)
+    draft_file = GgufFile(draft) if draft else None
+    drafter = load_drafter(file, decoder, draft_file) if draft_file or defaults.draft_tokens != 0 else None
 
     context_size = ctx_size or decoder.context_length
     if context_size > decoder.context_length:
         log.warning("%s was trained for %d tokens, and may answer badly beyond them", file.path, decoder.context_length)
-    mapped = file.size + (projector_file.size if projector_file else 0)
+    mapped = sum(each.size for each in (file, projector_file, draft_file) if each)
     if mapped > (available := machine.available_memory()):
         sizes = readable_size(mapped), readable_size(available)
         log.warning(
@@ -116,7 +132,8 @@ def load(
     files = Files(
         file.paths, projector_file.paths if projector_file else [], [(each.path, scale) for each, scale in adapters]
     )
-    return Model(Runner(decoder, projector, memory, str(file.path), str(mmproj)), prompts, defaults, parallel, files)
+    runner = Runner(decoder, projector, drafter, memory, str(file.path), str(mmproj))
+    return Model(runner, prompts, defaults, Scheduler(runner, Speculator(drafter, most_guesses), parallel), files)
 
 
 def _cache_bytes(name: str, mebibytes: float | None, default: int) -> int:

@@ -35,9 +35,12 @@ class Memory:
     def obtainable(self) -> int:
         return available_memory() + self.prefixes.bytes + self.views.bytes
 
+    def has(self, needed: int) -> bool:
+        return available_memory() >= needed
+
     def free(self, needed: int, leaving: int = 0) -> bool:
         """Whether so many bytes are free, once enough is dropped. Views go last: they cost far more for their size."""
-        while available_memory() < needed:
+        while not self.has(needed):
             if not (self.prefixes.drop_oldest(leaving) or self.views.drop_oldest(leaving)):
                 return False
         return True

@@ -54,10 +54,12 @@ class Model:
     prompt become control tokens.
     """
 
-    def __init__(self, runner: Runner, prompts: PromptBuilder, defaults: Settings, parallel: int, files: Files) -> None:
+    def __init__(
+        self, runner: Runner, prompts: PromptBuilder, defaults: Settings, scheduler: Scheduler, files: Files
+    ) -> None:
         self._files = files
         self._runner, self._prompts, self._defaults = runner, prompts, defaults
-        self._scheduler, self._grammars = Scheduler(runner, parallel), Grammars(prompts.tokenizer)
+        self._scheduler, self._grammars = scheduler, Grammars(prompts.tokenizer)
 
     def _request(
         self,
@@ -95,7 +97,8 @@ class Model:
             room = prompts.context_size - len(prompt)
             return Answer(prompts.tokenizer, settings, constraint and constraint.copy(), thinking, room)
 
-        return [Request(prompt, answer(settings)) for settings in each_settings]
+        hints = [] if shared.draft_tokens == 0 else prompts.hints(prompt, shared.prediction)
+        return [Request(prompt, answer(settings), hints) for settings in each_settings]
 
     def generate(
         self,

@@ -1,6 +1,6 @@
 """A request, as it passes between the generation loop and whoever asked."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from queue import SimpleQueue
 from typing import TypeAlias
@@ -21,11 +21,14 @@ Event: TypeAlias = Piece | BaseException | None
 class Request:
     prompt: Prompt
     answer: Answer
+    hints: Sequence[Sequence[int]] = ()  # texts that the answer may well follow
     streams: bool = False  # whether pieces are sent, or only the end
     patient: bool = False  # nobody watches it grow, so it decodes when that is cheapest: in as large a batch as can be
     notify: Callable[[], None] = lambda: None  # called by the loop after each event
     cancelled: bool = False  # the asker sets it, and the loop looks between steps
     cached_tokens: int = 0
+    drafted: int = 0
+    accepted: int = 0
     first_token_time: float = 0.0  # by `time.monotonic`
     timings: Timings = field(default_factory=Timings)
     events: SimpleQueue[Event] = field(default_factory=SimpleQueue)
@@ -56,4 +59,6 @@ class Request:
             [each for piece in answer.pieces for each in piece.logprobs] if settings.logprobs else None,
             "".join(piece.reasoning for piece in answer.pieces),
             *marks_in(self.prompt.begun + answer.with_control_tokens(), self.prompt.canvases),
+            self.drafted,
+            self.accepted,
         )

@@ -30,7 +30,7 @@ class Timings:
     encode: float = 0.0  # resizing pictures, and the vision tower
     prefill: float = 0.0
     decode: float = 0.0
-    decode_steps: int = 0  # forward calls; the first token needs none
+    decode_steps: int = 0  # forward calls; the first token needs none, nor does one that was guessed
 
 
 @dataclass(frozen=True)
@@ -95,6 +95,8 @@ class Result:
     reasoning: str = ""  # what a thinking model wrote first. It is in `tokens`, and not in `text`.
     boxes: list[Box] = field(default_factory=list)
     points: list[Point] = field(default_factory=list)
+    drafted: int = 0  # tokens that were guessed, and checked
+    accepted: int = 0  # of those, the ones that were right. Each spared a step.
 
     def draw(self, picture: MediaSource) -> Image.Image:
         """An upright copy of the picture that was asked about, with the boxes and points on it."""

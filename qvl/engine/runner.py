@@ -9,6 +9,7 @@ from itertools import pairwise
 import numpy as np
 
 from qvl.engine.conversation import Conversation
+from qvl.engine.drafting.drafters import Drafter
 from qvl.engine.machine import return_freed_memory
 from qvl.engine.memory import DECODING_BYTES_PER_PIXEL, PREFILL_TOKENS, Memory, working_bytes
 from qvl.engine.prompt import Prompt, Span
@@ -17,7 +18,8 @@ from qvl.engine.steps import Steps, aside, finish, timed
 from qvl.errors import QvlError
 from qvl.media.pictures import Picture
 from qvl.media.sound import RATE, Sound
-from qvl.models.decoder import Decoder, Feed
+from qvl.models.decoder import Decoder
+from qvl.models.passes import Feed
 from qvl.models.positions import text_positions
 from qvl.models.states import LEAST_GAP
 from qvl.models.vision import Projector
@@ -54,18 +56,24 @@ def _announce(span: Span) -> None:
 
 class Runner:
     def __init__(
-        self, decoder: Decoder, projector: Projector | None, memory: Memory, model_name: str, projector_name: str
+        self,
+        decoder: Decoder,
+        projector: Projector | None,
+        drafter: Drafter | None,
+        memory: Memory,
+        model_name: str,
+        projector_name: str,
     ) -> None:
-        self.decoder, self.projector, self.memory = decoder, projector, memory
+        self.decoder, self.projector, self.drafter, self.memory = decoder, projector, drafter, memory
         self._model_name, self._projector_name = model_name, projector_name
         self.view_width = (1 + decoder.deepstack) * decoder.width
-        self._compiled: list[Decoder | Projector] = []
+        self._compiled: list[Decoder | Projector | Drafter] = []
         self.done: Counter[str] = Counter()  # "views" encoded, and tokens "prefilled" and "decoded"
 
     def compile(self, with_projector: bool) -> None:
         """Kernels compile when first needed. Doing it beforehand keeps that out of the timings, and out of the loop."""
         compiled_sampler()
-        for part in (self.decoder, self.projector if with_projector else None):
+        for part in (self.decoder, self.drafter, self.projector if with_projector else None):
             if part and part not in self._compiled:
                 part.compile()
                 self._compiled.append(part)
@@ -89,6 +97,7 @@ class Runner:
         decoding = DECODING_BYTES_PER_PIXEL * max(map(math.prod, sizes), default=0)
         return (
             conversation.cache.bytes_to_hold(len(prompt) + 1, self._marks(conversation, prompt))
+            + (conversation.trail.cache.bytes_to_hold(len(prompt) + 1) if conversation.trail else 0)
             + 4 * largest * self.view_width
             + 4 * logit_rows * self.decoder.vocabulary
             + max(decoding, working_bytes(self.decoder, self.projector, len(prompt) - read, largest))
@@ -116,24 +125,45 @@ class Runner:
                 else:
                     conversation.prompt_logits, conversation.prompt_length = logits[0], len(prompt)
             self.keep(conversation)
+        else:  # the draft's cache may not have reached as far back
+            yield from timed(self._catch_up(conversation))
         conversation.position = int(prompt.positions.max()) + 1
         assert conversation.prompt_logits is not None
         return conversation.prompt_logits
 
-    def step(self, conversations: Sequence[Conversation], tokens: Sequence[int]) -> np.ndarray:
-        """Give each conversation its token. Returns a row of logits for each, which may not be `finite`."""
-        logits = np.empty((len(tokens), self.decoder.vocabulary), np.float32)
+    def step(self, conversations: Sequence[Conversation], tokens: Sequence[Sequence[int]]) -> list[np.ndarray]:
+        """Give each conversation its token, and any guesses after that, which it may `take_back`.
+
+        Returns each one's logits, a row for each token. They may not be `finite`.
+        """
+        embeddings, ends = self.decoder.embed(np.concatenate(tokens)), np.cumsum([*map(len, tokens)])
         feeds = [
-            Feed(each.cache, embedding[None], text_positions(each.position, 1))
-            for each, embedding in zip(conversations, self.decoder.embed(np.array(tokens)), strict=True)
+            Feed(each.cache, rows, text_positions(each.position, len(rows)), len(rows), tentative=len(rows) > 1)
+            for each, rows in zip(conversations, np.split(embeddings, ends[:-1]), strict=True)
         ]
-        for _ in self.decoder.forward(feeds, logits):
+        logits, features = (
+            np.empty((ends[-1], self.decoder.vocabulary), np.float32),
+            self._features_for(conversations, ends[-1]),
+        )
+        for _ in self.decoder.forward(feeds, logits, features):
             pass
-        for conversation, token in zip(conversations, tokens, strict=True):
-            conversation.keys.append(token)
-            conversation.position += 1
-        self.done["decoded"] += len(tokens)
-        return logits
+        for conversation, own, feed, end in zip(conversations, tokens, feeds, ends, strict=True):
+            conversation.keys += own
+            conversation.position += len(own)
+            if self.drafter and conversation.trail:
+                rows = None if features is None else features[end - len(own) : end].copy()
+                self.drafter.note(conversation.trail, conversation.keys, feed, rows)
+        self.done["decoded"] += len(conversations)
+        return np.split(logits, ends[:-1])
+
+    def _catch_up(self, conversation: Conversation) -> Iterator[object]:
+        if self.drafter and conversation.trail:
+            yield from self.drafter.catch_up(conversation.trail, conversation.keys)
+            conversation.trail.settle(conversation.keys)
+
+    def _features_for(self, conversations: Sequence[Conversation], tokens: int) -> np.ndarray | None:
+        needed = self.decoder.taps and any(each.trail for each in conversations)
+        return np.empty((tokens, len(self.decoder.taps) * self.decoder.width), np.float32) if needed else None
 
     def finite(self, logits: np.ndarray) -> np.ndarray:
         if not np.isfinite(logits).all():
@@ -196,8 +226,12 @@ class Runner:
             logits = np.empty((rows, self.decoder.vocabulary), np.float32)
             feed = Feed(conversation.cache, embeddings, prompt.positions[:, start:end], rows, marks)
             description = f"reading tokens {start + 1}-{end} of {len(prompt)}"
-            timings.prefill += yield from timed(following(description, self.decoder.forward([feed], logits)))
+            features = self._features_for([conversation], end - start)
+            timings.prefill += yield from timed(following(description, self.decoder.forward([feed], logits, features)))
             conversation.keys += prompt.keys[start:end].tolist()
+            if self.drafter and conversation.trail:
+                self.drafter.note(conversation.trail, conversation.keys, feed, features)
+                timings.prefill += yield from timed(self._catch_up(conversation))
             self.done["prefilled"] += end - start
             if rows:
                 yield self.finite(logits)

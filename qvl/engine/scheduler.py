@@ -1,6 +1,6 @@
 """The generation loop. Every answer comes from here, and requests join and leave between its steps.
 
-    waiting -> reading (pictures and prompt, in steps) -> writing (a token a step, all in one batch) -> ended
+    waiting -> reading (pictures and prompt, in steps) -> writing (a token or more a step, in one batch) -> ended
         ^---------------------- set aside, when memory runs short ----'
 
 It runs on a thread of its own, which lives only while there is work. So Ctrl-C reaches a caller that is merely
@@ -21,6 +21,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from qvl.engine.conversation import Conversation
+from qvl.engine.drafting.speculator import Draft, Guesser, Speculator
 from qvl.engine.request import Request
 from qvl.engine.runner import Runner
 from qvl.engine.steps import Steps
@@ -41,6 +42,7 @@ class _Job:
     """The loop's own record of a request."""
 
     request: Request
+    guesser: Guesser
     brief: bool = False
     conversation: Conversation | None = None  # None while it waits
     reading: Steps[np.ndarray] | None = None
@@ -52,7 +54,8 @@ class _Job:
 
 
 class Scheduler:
-    def __init__(self, runner: Runner, parallel: int) -> None:
+    def __init__(self, runner: Runner, speculator: Speculator, parallel: int) -> None:
+        self._speculator = speculator
         self._runner, self._memory, self.parallel = runner, runner.memory, parallel
         self.fault: LoopDied | None = None
         self._arrivals: deque[Request] = deque()
@@ -149,7 +152,7 @@ class Scheduler:
 
     def _take_arrivals(self) -> None:
         while self._arrivals:
-            self._jobs.append(job := _Job(self._arrivals[0]))
+            self._jobs.append(job := _Job(self._arrivals[0], Guesser(self._arrivals[0])))
             self._arrivals.popleft()
             with self._guarding(job):
                 prompt = job.request.prompt
@@ -172,6 +175,8 @@ class Scheduler:
         request = job.request
         prompt = request.prompt.followed_by(request.answer.tokens)  # it has some if it was set aside
         conversation = self._memory.prefixes.resume(prompt)
+        if (drafter := self._runner.drafter) and job.guesser.fixed != 0:
+            conversation.trail = conversation.trail or drafter.new_trail()
         needed = self._runner.bytes_to_read(conversation, prompt)
         held = sum(each.conversation.cache.bytes + each.reserved for each in self._jobs if each.conversation)
         possible = needed <= self._memory.obtainable + held
@@ -219,13 +224,17 @@ class Scheduler:
             except StopIteration as end:
                 job.reading, job.reserved = None, 0
                 self._extend(job, end.value)
+                self._end_if_finished(job)
 
     def _write(self, jobs: list[_Job]) -> None:
         if not jobs:
             return
         began, conversations = time.perf_counter(), [job.conversation for job in jobs if job.conversation]
         try:
-            rows = self._runner.step(conversations, [job.request.answer.tokens[-1] for job in jobs])
+            drafts = self._drafts(jobs, conversations)
+            tokens = [[job.request.answer.tokens[-1], *draft.tokens] for job, draft in zip(jobs, drafts, strict=True)]
+            stepping = time.perf_counter()
+            rows = self._runner.step(conversations, tokens)
         except BaseException:  # each cache is as it was, or knows that it is spoilt, so each can try alone
             if len(jobs) == 1:
                 with self._guarding(jobs[0]):
@@ -234,12 +243,38 @@ class Scheduler:
                 for job in jobs:
                     self._write([job])
             return
-        seconds = time.perf_counter() - began
-        for job, logits in zip(jobs, rows, strict=True):
-            job.request.timings.decode += seconds
+        ended, count = time.perf_counter(), sum(map(len, tokens))
+        self._speculator.costs.record(count, ended - stepping, plain=count == len(jobs))
+        for job, draft, logits in zip(jobs, drafts, rows, strict=True):
+            job.request.timings.decode += ended - began
             job.request.timings.decode_steps += 1
             with self._guarding(job):
-                self._extend(job, self._runner.finite(logits))
+                self._speculator.learn(job.guesser, draft, self._check(job, draft.tokens, logits), len(jobs))
+                self._end_if_finished(job)
+
+    def _drafts(self, jobs: list[_Job], conversations: list[Conversation]) -> list[Draft]:
+        """Nothing gives way to a guess when memory is short."""
+        drafts = self._speculator.drafts([job.guesser for job in jobs], conversations)
+        pairs = zip(conversations, drafts, strict=True)
+        needed = sum(each.cache.bytes_to_try(1 + draft.length) for each, draft in pairs if draft.length)
+        if needed and not self._memory.has(2 * needed + sum(job.reserved for job in self._jobs)):
+            for draft in drafts:
+                draft.length = 0
+        return drafts
+
+    def _check(self, job: _Job, guesses: list[int], rows: np.ndarray) -> list[int]:
+        """Choose tokens for as long as they are the ones guessed, and return them."""
+        assert job.conversation
+        request, known, right = job.request, len(job.request.answer.tokens), 0
+        self._extend(job, self._runner.finite(rows[0]))
+        while right < len(guesses) and not request.answer.finish_reason and request.answer.tokens[-1] == guesses[right]:
+            right += 1
+            self._extend(job, self._runner.finite(rows[right]))
+        job.conversation.take_back(len(guesses) - right)
+        request.drafted += len(guesses)
+        request.accepted += right
+        self._runner.done["decoded"] += right
+        return request.answer.tokens[known:]
 
     def _extend(self, job: _Job, logits: np.ndarray) -> None:
         request, began = job.request, time.perf_counter()
@@ -247,7 +282,9 @@ class Scheduler:
         request.timings.decode += time.perf_counter() - began
         request.first_token_time = request.first_token_time or time.monotonic()
         request.send(piece)
-        if request.answer.finish_reason:
+
+    def _end_if_finished(self, job: _Job) -> None:
+        if job.request.answer.finish_reason:
             self._end(job)
 
     def _cut_off(self, job: _Job) -> None:

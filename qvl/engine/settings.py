@@ -41,6 +41,8 @@ class Options(TypedDict, total=False):
     thinking: bool | None
     thinking_budget: int | None
     loop_guard: bool | None
+    prediction: str | None
+    draft_tokens: int | None
 
 
 _FILE_KEYS = {
@@ -83,6 +85,8 @@ class Settings:
     thinking: bool | None = None  # as the template has it
     thinking_budget: int = -1
     loop_guard: bool | None = None  # on, unless `ignore_eos` asks for an answer without an end
+    prediction: str = ""
+    draft_tokens: int | None = None  # as many as pay
     stops_until: str = ""  # once the answer has this text, such as the start of a tool call, `stop` no longer holds
 
     def __post_init__(self) -> None:
@@ -110,6 +114,10 @@ class Settings:
             raise QvlError(f"thinking is {self.thinking!r}; give True or False, and a limit as thinking_budget")
         if not isinstance(self.loop_guard, bool | None):
             raise QvlError(f"loop_guard is {self.loop_guard!r}; give True or False")
+        if not isinstance(self.prediction, str):
+            raise QvlError(f"prediction is a {type(self.prediction).__name__}; give the text that you expect")
+        if self.draft_tokens is not None:
+            self.draft_tokens = checked_integer("draft_tokens", self.draft_tokens, 0)
         self._check_constraints()
 
     @property

@@ -20,7 +20,7 @@ def is_hub_name(source: str | os.PathLike[str]) -> bool:
 
 
 def from_hub(
-    name: str, file: str | None, with_projector: bool, token: str | None, offline: bool
+    name: str, file: str | None, with_projector: bool, token: str | None, offline: bool, as_draft: bool = False
 ) -> tuple[Path, Path | None]:
     """The model and its projector. A repository without GGUF files is converted."""
     from qvl.files import choice
@@ -34,7 +34,7 @@ def from_hub(
                 f"{name} has no file {file}; choose among {', '.join(choice.gguf_files(repository)) or 'none'}"
             )
         chosen = file or choice.choose_model(repository, quant or None)
-        if header := repository.header(chosen):  # refuse now what would be refused after gigabytes
+        if not as_draft and (header := repository.header(chosen)):  # refuse now what would be refused after gigabytes
             family_of(str(header.metadata.get("general.architecture")), chosen)
             for tensor, entry in header.tensors.items():
                 format_of(entry, tensor, chosen)

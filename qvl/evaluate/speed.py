@@ -14,7 +14,7 @@ from qvl.engine.model import Model
 from qvl.engine.prompt import Prompt
 from qvl.engine.result import Timings
 from qvl.engine.steps import finish, timed
-from qvl.models.decoder import Feed
+from qvl.models.passes import Feed
 from qvl.models.positions import text_positions
 from qvl_kernels.limits import Limits
 from qvl_kernels.program import Profile, profiling
@@ -87,7 +87,7 @@ class Stages:
 
     def decode(self, steps: int) -> float:
         """For one step, through the runner."""
-        return self._time_steps(steps, lambda: self._runner.step(self._conversations[:1], self._tokens(1).tolist()))
+        return self._time_steps(steps, lambda: self._runner.step(self._conversations[:1], [self._tokens(1).tolist()]))
 
     def batch(self, steps: int, sequences: int, new_tokens: int) -> float:
         """For one forward call that gives each sequence `new_tokens`, and wants all their logits."""

@@ -200,6 +200,15 @@ class GgufFile:
         size = format.bytes_of(math.prod(entry.shape))
         return Tensor(entry.shape, format.name, np.frombuffer(data, np.uint8, size, header.data_start + entry.offset))
 
+    def integers(self, name: str) -> np.ndarray:
+        """A tensor of one row of I64, which no kernel reads."""
+        _, header, data = self._homes[name]
+        entry = header.tensors[name]
+        start = header.data_start + entry.offset
+        if type_name(entry) != "I64" or len(entry.shape) != 1 or not start < start + 8 * entry.shape[0] <= len(data):
+            raise self.damaged(f"tensor {name} is not a whole row of I64")
+        return np.frombuffer(data, "<i8", entry.shape[0], start)
+
 
 def type_name(entry: TensorEntry) -> str:
     if entry.type_id in _FORMAT_OF_ID:

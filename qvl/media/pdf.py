@@ -15,6 +15,7 @@ from qvl.media.sizes import Size
 
 PIXELS_PER_POINT = 2  # 144 to the inch
 LONGEST_SIDE = 8192
+MOST_CHARACTERS = 1 << 16  # of a page's text
 
 
 def open_pdf(data: bytes, name: str) -> Document:
@@ -32,7 +33,12 @@ def open_pdf(data: bytes, name: str) -> Document:
         def drawn_at(size: Size) -> Image.Image:
             return in_worker(_draw, title, data, number, size)
 
-        return Picture(title, size, digest + b"%d" % number, lambda: drawn_at(size), number, drawn_at)
+        def text() -> str:
+            with contextlib.suppress(QvlError):  # it only helps to guess
+                return in_worker(_text_layer, title, data, number)
+            return ""
+
+        return Picture(title, size, digest + b"%d" % number, lambda: drawn_at(size), number, drawn_at, text)
 
     return Document(name, len(sizes), page)
 
@@ -66,6 +72,11 @@ def _page_sizes(name: str, data: bytes) -> list[Size | None]:
 
     with _opened(name, data) as pdf:
         return [size_of(index) for index in range(len(pdf))]
+
+
+def _text_layer(name: str, data: bytes, number: int) -> str:
+    with _opened(name, data) as pdf:
+        return str(pdf[number - 1].get_textpage().get_text_bounded())[:MOST_CHARACTERS].replace("\r\n", "\n")
 
 
 def _draw(name: str, data: bytes, number: int, size: Size) -> Image.Image:

@@ -39,6 +39,7 @@ class Picture:
     pixels: Callable[[], Image.Image]
     page: int | None = None  # of a document
     drawn_at: Callable[[Size], Image.Image] | None = None  # if it can be drawn at any size
+    text: Callable[[], str] = str  # that its file holds for it
 
     def resized(self, resample: Image.Resampling, *sizes: Size) -> Image.Image:
         """To each size in turn."""

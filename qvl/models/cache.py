@@ -57,8 +57,12 @@ class KvCache:
         """Beyond what it has already."""
         return max(0, ceil_div(tokens, BLOCK) - self._blocks_kept()) * self.block_bytes
 
-    def prepare(self, tokens: int, marks: Sequence[int] = ()) -> Stops:
-        """Make room for so many more. Nothing is lost if they never come."""
+    def bytes_to_try(self, tokens: int) -> int:
+        """For so many more that are tentative."""
+        return KvCache.bytes_to_hold(self, self.length + tokens)
+
+    def prepare(self, tokens: int, marks: Sequence[int] = (), tentative: bool = False) -> Stops:
+        """Make room for so many more. Nothing is lost if they never come. `tentative` ones can then be cut back."""
         kept, needed = self._blocks_kept(), ceil_div(self.length + tokens, BLOCK)
         if needed > kept:
             new = [new_block(self.block_bytes) for _ in range(kept, needed)]
@@ -73,6 +77,13 @@ class KvCache:
 
     def advance(self, tokens: int) -> None:
         self.length += tokens
+
+    def cut_back(self, length: int) -> None:
+        """To a length that is `resumable`, or among the tentative tokens that came last."""
+        self.length = length
+
+    def checkpoint(self) -> None:
+        """So that the present length stays `resumable`."""
 
     def resumable(self, length: int) -> int:
         """The longest fork that there can be, up to this length."""

@@ -44,6 +44,7 @@ class Family:
         )
 
 
+EAGLE3 = "eagle3"  # the architecture of a head: see `heads.py`
 FAMILIES = {
     "qwen35": Family(hybrid, swiglu, "post_attention_norm", in_turns),
     "qwen35moe": Family(hybrid, ExpertsWithShared.load, "post_attention_norm", in_turns),
@@ -58,6 +59,11 @@ FAMILIES = {
 
 
 def family_of(architecture: str, file: str) -> Family:
+    if architecture == EAGLE3:
+        raise QvlError(
+            f"{file} is an EAGLE-3 draft, which only guesses for another model; give that model with -m, and this "
+            "with -md (in Python, draft=...)"
+        )
     if architecture not in FAMILIES:
         raise QvlError(
             f"{file}: its architecture is {architecture!r}; use a model that qvl runs: {', '.join(FAMILIES)}"

@@ -112,14 +112,25 @@ class Attention(Mixer):
 
     @classmethod
     def load(
-        cls, weights: Weights, block: str, output_name: str, norm: Norm, heads: Heads, qk_norms: Sequence[Norm] = ()
+        cls,
+        weights: Weights,
+        block: str,
+        output_name: str,
+        norm: Norm,
+        heads: Heads,
+        qk_norms: Sequence[Norm] = (),
+        inputs: int = 0,
     ) -> Self:
+        """`inputs` is the width that it reads, if that is not the one that it writes."""
         width, q_width, kv_width = len(norm.weight), heads.count * heads.size, heads.kv_count * heads.size
         heights = cls.q_parts * q_width, kv_width, kv_width
         if f"{block}.attn_qkv.weight" in weights and f"{block}.attn_q.weight" not in weights:
-            q, k, v = weights.matrix(f"{block}.attn_qkv", width, sum(heights)).split(heights)
+            q, k, v = weights.matrix(f"{block}.attn_qkv", inputs or width, sum(heights)).split(heights)
         else:
-            q, k, v = (weights.matrix(f"{block}.attn_{x}", width, rows) for x, rows in zip("qkv", heights, strict=True))
+            q, k, v = (
+                weights.matrix(f"{block}.attn_{x}", inputs or width, rows)
+                for x, rows in zip("qkv", heights, strict=True)
+            )
         return cls(block, norm, heads, q, k, v, weights.matrix(f"{block}.{output_name}", q_width, width), qk_norms)
 
     @property
@@ -127,7 +138,9 @@ class Attention(Mixer):
         return self.heads.block_bytes
 
     def add_to(self, program: Program, x: np.ndarray, around: Surroundings) -> None:
-        normed = Shared(self.norm(program, x))
+        self.add_from(program, Shared(self.norm(program, x)), x, around)
+
+    def add_from(self, program: Program, normed: Shared, x: np.ndarray, around: Surroundings) -> None:
         q, k, v = (matmul(program, normed, matrix) for matrix in (self.q, self.k, self.v))
         matmul(program, self._attend(program, q, k, v, around), self.output, add_to=x)
         program.show(f"{self.name} attention", x)

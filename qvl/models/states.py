@@ -21,6 +21,7 @@ class _Feeding(NamedTuple):
     in_place: bool
     checkpoints: dict[int, np.ndarray]
     own: np.ndarray | None
+    trials: dict[int, np.ndarray]
 
 
 class HybridCache(KvCache):
@@ -32,10 +33,12 @@ class HybridCache(KvCache):
         self._checkpoints: dict[int, np.ndarray] = {}  # by the tokens that each has read, fewest first
         self._own: np.ndarray | None = None  # after `length` tokens, unless that is a checkpoint or is being written
         self._feeding: _Feeding | None = None
+        self._trials: dict[int, np.ndarray] = {}  # after each tentative token
+        self._spares: list[np.ndarray] = []  # for those: new memory takes longer to get than to fill
 
     @property
     def memory(self) -> dict[int, int]:
-        states = [*self._checkpoints.values(), *([] if self._own is None else [self._own])]
+        states = [*self._checkpoints.values(), *self._spares, *([] if self._own is None else [self._own])]
         return super().memory | {state.ctypes.data: self.state_bytes for state in states}
 
     def _in_place(self, tokens: int) -> bool:
@@ -56,7 +59,13 @@ class HybridCache(KvCache):
         states = passing + min(len(self._worthwhile(marks, tokens)), MOST_CHECKPOINTS)
         return super().bytes_to_hold(tokens) + states * self.state_bytes
 
-    def prepare(self, tokens: int, marks: Sequence[int] = ()) -> Stops:
+    def bytes_to_try(self, tokens: int) -> int:
+        return super().bytes_to_try(tokens) + max(0, tokens - self._in_place(1) - len(self._spares)) * self.state_bytes
+
+    def _spare(self) -> np.ndarray:
+        return self._spares.pop() if self._spares else new_block(self.state_bytes, whole=True)
+
+    def prepare(self, tokens: int, marks: Sequence[int] = (), tentative: bool = False) -> Stops:
         super().prepare(tokens)
         end, start = self.length + tokens, self._checkpoints.get(self.length, self._own)
         if start is None and self.length:
@@ -64,12 +73,18 @@ class HybridCache(KvCache):
         start = new_block(self.state_bytes) if start is None else start  # zeros that are only read take no memory
         kept = _thinned([*self._checkpoints, *self._worthwhile(marks, end)], MOST_CHECKPOINTS)
         self._checkpoints = {at: state for at, state in self._checkpoints.items() if at in (*kept, self.length)}
-        if in_place := self._in_place(tokens):
-            new = {end: start}
+        in_place = self._in_place(1 if tentative else tokens)
+        if tentative or tokens == 1:
+            new = {
+                at: start if in_place and at == self.length + 1 else self._spare()
+                for at in range(self.length + 1, end + 1)
+            }
         else:
             new = {at: new_block(self.state_bytes, whole=True) for at in sorted({*kept, end}) if at > self.length}
         states = self._checkpoints | new
-        self._feeding = _Feeding(in_place, {at: states[at] for at in kept}, None if end in kept else new[end])
+        self._feeding = _Feeding(
+            in_place, {at: states[at] for at in kept}, None if end in kept else new[end], new if tentative else {}
+        )
         return [(0, start), *((at - self.length, state) for at, state in new.items())]
 
     def begin(self) -> None:
@@ -79,7 +94,23 @@ class HybridCache(KvCache):
     def advance(self, tokens: int) -> None:
         assert self._feeding
         super().advance(tokens)
-        self._checkpoints, self._own, self._feeding = self._feeding.checkpoints, self._feeding.own, None
+        _, self._checkpoints, self._own, self._trials = self._feeding
+        self._feeding = None
+
+    def cut_back(self, length: int) -> None:
+        if length != self.length:
+            if length not in self._trials and self.resumable(length) != length:
+                raise ValueError(f"there is no state after {length} tokens")
+            self._own, self._checkpoints = (
+                self._trials.get(length),
+                {at: state for at, state in self._checkpoints.items() if at <= length},
+            )
+        self._spares += [state for at, state in self._trials.items() if at != length]
+        self.length, self._trials = length, {}
+
+    def checkpoint(self) -> None:
+        if self._own is not None:
+            self._checkpoints, self._own = self._checkpoints | {self.length: self._own}, None
 
     def resumable(self, length: int) -> int:
         present = [] if self._own is None else [self.length]
@@ -88,8 +119,8 @@ class HybridCache(KvCache):
     def fork(self, length: int, most_bytes: float = math.inf) -> "HybridCache":
         if self.resumable(length) != length:
             raise ValueError(f"there is no checkpoint after {length} tokens")
-        if length == self.length and self._own is not None:
-            self._checkpoints, self._own = self._checkpoints | {length: self._own}, None
+        if length == self.length:
+            self.checkpoint()
         other = HybridCache(self.block_bytes, self.state_bytes)
         self._share(length, other)
         room = int(min(MOST_CHECKPOINTS, (most_bytes - other.bytes) / self.state_bytes))

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from qvl.errors import QvlError
 from qvl.files.gguf import GgufFile, Tensor
 from qvl_kernels import FORMATS, Matrix
 
@@ -22,11 +23,13 @@ class Weights:
             raise self.file.damaged(f"tensor {name} has {len(shape)} dimensions, not {rank}")
         return shape
 
+    def misfit(self, fault: str) -> QvlError:
+        return self.file.error(f"{fault}; {self._advice}") if self._advice else self.file.damaged(fault)
+
     def _take(self, name: str, shape: tuple[int, ...]) -> Tensor:
         tensor = self.file.tensor(name)
         if tensor.shape != shape:
-            fault = f"tensor {name} has the shape {tensor.shape} where the model needs {shape}"
-            raise self.file.error(f"{fault}; {self._advice}") if self._advice else self.file.damaged(fault)
+            raise self.misfit(f"tensor {name} has the shape {tensor.shape} where the model needs {shape}")
         self._unused.discard(name)
         return tensor
 
@@ -35,6 +38,10 @@ class Weights:
         if FORMATS[tensor.type_name].block_values > 1:
             raise self.file.damaged(f"tensor {name} is {tensor.type_name}, and must not be quantized")
         return tensor.floats()
+
+    def integers(self, name: str) -> np.ndarray:
+        self._unused.discard(name)
+        return self.file.integers(name)
 
     def optional_floats(self, name: str, *shape: int) -> np.ndarray | None:
         return self.floats(name, *shape) if name in self else None

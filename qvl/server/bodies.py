@@ -92,6 +92,9 @@ class Content(Sizing):
         return self
 
 
+Contents = Annotated[Many[Content], _string_as(lambda text: [{"type": "text", "text": text}])]
+
+
 class Called(Part):
     name: str
     arguments: Any = "{}"
@@ -104,7 +107,7 @@ class ToolCall(Part):
 
 class Message(Part):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[Many[Content], _string_as(lambda text: [{"type": "text", "text": text}])] = []
+    content: Contents = []
     tool_calls: Many[ToolCall] = []
     name: str | None = None
     tool_call_id: str | None = None
@@ -131,6 +134,10 @@ class ResponseFormat(Part):
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: NamedSchema | None = None
     inline_schema: dict[str, Any] | None = Field(default=None, alias="schema")  # llama.cpp's form
+
+
+class Prediction(Part):
+    content: Contents = []
 
 
 class StreamOptions(Part):
@@ -172,6 +179,7 @@ class Body(Part):
     ignore_eos: bool | None = None
     show_schema: bool | None = None
     loop_guard: bool | None = None
+    prediction: Prediction = Prediction()
 
 
 class ChatBody(Body):

@@ -97,6 +97,7 @@ class Questions:
         options = {name: value for name, value in body if name in Options.__annotations__} | own
         asked = [each for each in (body.max_tokens, body.max_completion_tokens) if each is not None and each >= 0]
         options["max_tokens"] = min([self.policy.max_tokens, *asked])
+        options["prediction"] = "".join(part.text for part in body.prediction.content)
         options["stop"] = body.stop and [*filter(None, body.stop)]
         options["seed"] = body.seed and (body.seed % 2**64 if body.seed < -1 else body.seed)
         if (form := body.response_format).type != "text":

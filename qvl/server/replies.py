@@ -88,11 +88,19 @@ class Reply:
         read, cached = sum(each.prompt_tokens for each in prompts), sum(each.cached_tokens for each in prompts)
         written = sum(result.usage.completion_tokens for result in self.results.values())
         counts = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
-        return counts | {"prompt_tokens_details": {"cached_tokens": cached}}
+        details = {"prompt_tokens_details": {"cached_tokens": cached}}
+        if self.requests[0].answer.settings.prediction:
+            right, all_of_them = (
+                sum(getattr(each, name) for each in self.results.values()) for name in ("accepted", "drafted")
+            )
+            guesses = {"accepted_prediction_tokens": right, "rejected_prediction_tokens": all_of_them - right}
+            details["completion_tokens_details"] = guesses
+        return counts | details
 
     def timings(self) -> Json:
         """Of the first choice, with llama.cpp's names."""
-        usage, timings = self.results[0].usage, self.results[0].timings
+        result = self.results[0]
+        usage, timings = result.usage, result.timings
         new = usage.prompt_tokens - usage.cached_tokens
         figures = {
             "cache_n": usage.cached_tokens,
@@ -102,7 +110,9 @@ class Reply:
             "prompt_per_second": timings.prefill and new / timings.prefill,
             "predicted_n": usage.completion_tokens,
             "predicted_ms": 1000 * timings.decode,
-            "predicted_per_second": timings.decode and timings.decode_steps / timings.decode,
+            "predicted_per_second": timings.decode and (timings.decode_steps + result.accepted) / timings.decode,
+            "draft_n": result.drafted,
+            "draft_n_accepted": result.accepted,
         }
         return {name: round(value, 2) for name, value in figures.items()}
 

@@ -118,9 +118,13 @@ def test_2000_steps_of_decoding_do_not_drift(generated, precision, bound):
     import torch
 
     (text, pictures, parts), files = case("one picture"), generated("qwen3_5")
-    model, truth, rows = qvl.load(files.model, files.mmproj, precision=precision), truth_of(files.folder), []
+    model, truth, rows = (
+        qvl.load(files.model, files.mmproj, precision=precision, draft_tokens=0),
+        truth_of(files.folder),
+        [],
+    )
     step = model._runner.step
-    model._runner.step = lambda *given: rows.append(step(*given)) or rows[-1]
+    model._runner.step = lambda *given: rows.extend(step(*given)) or rows[-1:]
     tokens = model.generate(text, pictures, regex="[a-z ]{3000}", max_tokens=2001, temperature=1, seed=0).tokens
     inputs = truth.inputs(parts, pictures)
     more = {"input_ids": tokens[:-1], "attention_mask": [1] * 2000, "mm_token_type_ids": [0] * 2000}

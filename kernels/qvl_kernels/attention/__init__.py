@@ -44,16 +44,20 @@ class Heads:
 class Sequences:
     """Which rows of a batch belong to which sequence. Programs read it as they run, so it may be placed again."""
 
-    def __init__(self, lengths: Sequence[int], heads: Heads, causal: bool, pasts: Sequence[int] = ()) -> None:
-        """`pasts` is roughly what they will be placed with, so that work over many keys is cut into short steps."""
+    def __init__(
+        self, lengths: Sequence[int], heads: Heads, causal: bool, pasts: Sequence[int] = (), apart: bool = False
+    ) -> None:
+        """`pasts` is roughly what they will be placed with, so that work over many keys is cut into short steps.
+        Tokens that are `apart` share their keys among threads as each would alone, so that their sums round alike."""
         self.lengths, self.causal = lengths, causal
         self.pairs = sum(length**2 for length in lengths) / (1 + causal) + sum(map(operator.mul, lengths, pasts))
-        run_tokens = PIECE_ROWS // (heads.count // heads.kv_count)
+        run_tokens = 1 if apart else PIECE_ROWS // (heads.count // heads.kv_count)
         self._runs = [
             (sequence, start, min(run_tokens, length - start))
             for sequence, length in enumerate(lengths)
             for start in range(0, length, run_tokens)
         ]
+        self.shares = len(lengths) if apart else len(self._runs)  # of the work, for each KV head
         self.table = np.zeros((len(self._runs), 5), np.int64)  # see `kernels.Run`
         self._blocks: Sequence[np.ndarray] = ()
 
@@ -111,7 +115,7 @@ def attend(
     program.add(store_kv(layout=heads.layout), pieces, k, v, runs)
 
     # Too few pieces for the threads, as in decoding: split the keys as well.
-    splits = 1 if program.compute.exact else ceil_div(program.compute.threads, pieces)
+    splits = 1 if program.compute.exact else ceil_div(program.compute.threads, sequences.shares * heads.kv_count)
     partials = program.rows(tokens * heads.count * splits if splits > 1 else 1, 2 + heads.size)
     cost = 4.0 * q.shape[1] * sequences.pairs  # of a query and a key
     arguments = (q, runs, heads.count // heads.kv_count, sequences.causal, splits, partials)

@@ -17,7 +17,7 @@ from qvl_kernels.isa import ISA, LANES, ByteSums
 from qvl_kernels.lanes import reduce_each, reduce_groups
 from qvl_kernels.products.forms import SPAN, Form, Totals
 from qvl_kernels.products.matrix import blocks_of
-from qvl_kernels.vector import F32, I8, I16, I32, Index, Pointer, Value, constant, fma, keep_order, maximum
+from qvl_kernels.vector import F32, I8, I16, I32, Index, Pointer, Value, constant, fma, index, keep_order, maximum
 
 GROUP = 16  # the fewest inputs that share a scale
 ROUNDED_SLICE = 64
@@ -59,6 +59,15 @@ class ByteForm(Form):
     @property
     def _zero_to_cancel(self) -> int:
         return self.zero - 128 * self._signed
+
+    def slice_at(self, format: Format, turn: Value) -> Value:
+        """With the format's own codes, the direct product's order. Then both round alike, whatever the tokens."""
+        assert isinstance(format, QuantFormat)
+        order = [*format.run_numbers]
+        if self != ByteForm.exactly(format) or order == sorted(order):
+            return turn
+        digits = sum(number << 4 * at for at, number in enumerate(order))  # a table in one word: at most 16 runs
+        return turn - turn % len(order) + (index(digits) >> turn % len(order) * 4 & 15)
 
     def codes_for_dot(self, run: Run) -> list[Value]:
         return [word ^ 0x80808080 if self._signed else word for word in run.codes]

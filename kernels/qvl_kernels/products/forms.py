@@ -57,6 +57,10 @@ class Form:
         """What so many values, a whole number of slices, take for each token or row."""
         return values // self.slice_values * (self.steps + self.extra_words)
 
+    def slice_at(self, format: Format, turn: Value) -> Value:
+        """The order in which a row's slices are summed."""
+        return turn
+
     def pack(self, span: Pointer, slices: Pointer, token: Value, tokens: Value) -> None:
         """Write a span of one token's inputs into its tile."""
         raise NotImplementedError

@@ -36,14 +36,21 @@ INPUT_PREFETCH = 512  # words ahead
 
 
 def _multiply_tile(
-    form: Form, panel: Pointer, inputs: Pointer, slices: Value, sums: Pointer, each_slice: Callable[[], None]
+    format: Format,
+    form: Form,
+    panel: Pointer,
+    inputs: Pointer,
+    slices: Value,
+    sums: Pointer,
+    each_slice: Callable[[], None],
 ) -> None:
     """sums[token][row] += the products of that many slices."""
     (strips, tokens), words = form.tile, form.words(form.slice_values)
     places = [[sums + (token * strips + strip) * LANES for strip in range(strips)] for token in range(tokens)]
     in_registers = not form.extra_words or 2 * strips * tokens + 4 <= ISA.registers  # beside the integer sums
     totals = [[Variable(place.load(0, LANES), None if in_registers else place) for place in row] for row in places]
-    for number in loop(0, slices):
+    for turn in loop(0, slices):
+        number = form.slice_at(format, turn)
         tile_slice = inputs + number * (words * tokens)
         (tile_slice + INPUT_PREFETCH).prefetch(4 * words * tokens)
         each_slice()
@@ -90,7 +97,7 @@ def _multiply_panel(
                 for token in range(tokens):
                     (output.rows.row(first_token + token) + first_row).prefetch(4 * height)
             inputs = packed + tile * tile_words(form, weights.width, tokens) + form.words(start) * tokens
-            _multiply_tile(form, panel, inputs, slices, sums, fetch_upcoming)
+            _multiply_tile(format, form, panel, inputs, slices, sums, fetch_upcoming)
             with when(is_last):
                 for each in loop(0, minimum(output.rows.height - first_token, tokens)):
                     output.write(first_token + each, first_row, height, sums + each * height)

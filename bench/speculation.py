@@ -1,0 +1,111 @@
+"""Decoding with guesses against plain decoding, on SmolLM2-1.7B with the 135M as its draft, beside llama.cpp's.
+
+    python -m bench.speculation [--rounds 3] [--tokens 128] [--quant q4_k_m]
+
+Answers are greedy. llama.cpp runs its own rule for a draft model: up to 16 guesses, for as long as the draft is 75%
+sure. Its loop is written out here, because `llama-cpp-python` compiles the library and not the tools.
+"""
+
+import argparse
+import sys
+import time
+from collections import defaultdict
+from statistics import median
+
+import numpy as np
+
+import qvl
+from qvl.engine.builder import Form
+from qvl.engine.machine import default_threads
+from qvl.engine.sources import from_hub
+from qvl_kernels import ISA
+from tools.llama_peer import LlamaCpp
+
+TARGET, DRAFT = "HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct:q8_0"
+LETTER = (
+    "Dear customer, thank you for your order of 14 March. The oak desk and the reading lamp will leave our warehouse on "
+    "Monday, and should reach you within four working days. The bookshelf is out of stock untill the end of the month, so "
+    "we will send it separately at no extra cost. If nobody is at home, the driver will leave a card with a number that "
+    "you can call to agree on another day. Please check each parcel before you sign for it, and tell us within a week if "
+    "anything is damaged. You may return any item within thirty days, provided that it is unused and in its own box."
+)
+TASKS = {
+    "copy": f"Correct the spelling in this letter, and write out the whole letter.\n\n{LETTER}",
+    "code": "Write a Python class for a stack, with the methods push, pop, peek, is_empty and size, and docstrings.",
+    "JSON": "Write a JSON list of the eight planets. Give each an id, a name, a type and has_rings.",
+    "story": "Write an unusual, surreal story about a lighthouse keeper.",
+    "failing": "Write an unusual, surreal story about a lighthouse keeper.",  # at random, so that guesses fail
+}
+AT_RANDOM = {"temperature": 2.0, "top_k": 40, "top_p": 1.0, "min_p": 0.0, "seed": 0}
+PEER_MOST, PEER_SURE, PEER_TOP_K = 16, 0.75, 10
+
+
+def peer_guesses(draft: LlamaCpp, tokens: list[int]) -> list[int]:
+    guesses: list[int] = []
+    while len(guesses) < PEER_MOST:
+        logits = draft.feed(guesses[-1:] or tokens[draft.position :])[0]
+        if 1 / np.exp(np.partition(logits, -PEER_TOP_K)[-PEER_TOP_K:] - logits.max()).sum() < PEER_SURE:
+            break
+        guesses.append(int(logits.argmax()))
+    return guesses
+
+
+def peer_rate(target: LlamaCpp, draft: LlamaCpp | None, prompt: list[int], count: int) -> float:
+    """The prompt stays in the caches from one call to the next."""
+    for each in filter(None, (draft, target)):
+        each.roll_back(min(each.position, len(prompt) - 1))
+        logits = each.feed(prompt[each.position :])[0]
+    tokens = [*prompt, int(logits.argmax())]
+    began = time.perf_counter()
+    while len(tokens) < len(prompt) + count:
+        guesses = peer_guesses(draft, tokens) if draft else []
+        chosen = target.feed([tokens[-1], *guesses], 1 + len(guesses)).argmax(1).tolist()
+        tokens += chosen[: 1 + next((at for at, each in enumerate(guesses) if each != chosen[at]), len(guesses))]
+        for each in filter(None, (target, draft)):
+            each.roll_back(min(each.position, len(tokens) - 1))
+    return (len(tokens) - len(prompt) - 1) / (time.perf_counter() - began)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--tokens", type=int, default=128)
+    parser.add_argument("--quant", default="q4_k_m")
+    parser.add_argument("--only", type=lambda text: text.split(","), default=[*TASKS])
+    parser.add_argument("--no-peer", action="store_true")
+    flags = parser.parse_args()
+    sys.stdout.reconfigure(line_buffering=True)
+    files = [from_hub(each, None, False, None, False)[0] for each in (f"{TARGET}:{flags.quant}", DRAFT)]
+    models = {
+        "plain": qvl.load(files[0], draft_tokens=0),
+        "lookup": qvl.load(files[0]),
+        "draft": qvl.load(files[0], draft=files[1]),
+    }
+    target, draft = (LlamaCpp(each, threads=default_threads()) for each in files)
+    print(f"{flags.quant}, {default_threads()} threads, {ISA.name}; tokens a second, as medians of {flags.rounds}")
+    for model in models.values():
+        model.generate("Count to ten.", max_tokens=16)
+    for task in flags.only:
+        rates, results, sampling = defaultdict(list), {}, AT_RANDOM if task == "failing" else {"temperature": 0}
+        prompt = models["plain"]._prompts.build(TASKS[task], [], Form(), 0).keys.tolist()
+        target.roll_back(0), draft.roll_back(0)
+        for _ in range(flags.rounds):
+            for name, model in models.items():
+                results[name] = result = model.generate(TASKS[task], max_tokens=flags.tokens, **sampling)
+                assert result.tokens == results["plain"].tokens
+                rates[name].append((result.timings.decode_steps + result.accepted) / result.timings.decode)
+            for name, guessing in () if flags.no_peer or task == "failing" else (("peer", None), ("peer draft", draft)):
+                rates[name].append(peer_rate(target, guessing, prompt, len(result.tokens)))
+        medians = {name: median(each) for name, each in rates.items()}
+        print(f"{task}, {len(result.tokens)} tokens: plain {medians['plain']:.1f}")
+        for name in ("lookup", "draft"):
+            ratios, result = np.divide(rates[name], rates["plain"]), results[name]
+            spread, right = f"{ratios.min():.2f}-{ratios.max():.2f}", f"{result.accepted} of {result.drafted} right"
+            print(f"  {name} {medians[name]:.1f}: {medians[name] / medians['plain']:.2f}x ({spread}), {right}")
+        if "peer" in medians:
+            plain, guessing = medians["peer"], medians["peer draft"]
+            print(f"  llama.cpp {plain:.1f}, and with the draft {guessing:.1f}: {guessing / plain:.2f}x")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,93 @@
+"""The plan of an EAGLE-3 head. Its checkpoint calls itself a llama, and says little of the model that it is for."""
+
+from typing import Any
+
+import numpy as np
+
+from qvl.convert.checkpoint import Checkpoint
+from qvl.convert.language import NAMES, pair_neighbours, rope_keys
+from qvl.convert.mixes import Type
+from qvl.convert.names import in_block_order, in_blocks, renamed
+from qvl.convert.writer import Plan, Planned
+from qvl.files.gguf import GgufFile
+from qvl.models.blueprint import Blueprint
+from qvl.models.families import EAGLE3
+from qvl.models.heads import TARGET_KEY, usual_taps
+from qvl.models.weights import Weights
+
+_NAMES = NAMES | {"fc": "fc"} | in_blocks("layers", "blk", {"hidden_norm": "attn_norm_2"})
+
+
+def is_eagle3(config: dict[str, Any]) -> bool:
+    return "draft_vocab_size" in config
+
+
+def _taps(config: dict[str, Any]) -> list[int] | None:
+    """vLLM's key counts the layer that the features enter, and AngelSlim's the one that they leave."""
+    entered = (config | (config.get("eagle_config") or {})).get("eagle_aux_hidden_state_layer_ids")
+    return entered or [each + 1 for each in config.get("aux_hidden_states_layer_ids") or ()] or None
+
+
+def _token_map(checkpoint: Checkpoint, key: str) -> Planned:
+    """The checkpoint has each token's distance to the target's, and the file has the target's."""
+    offsets = checkpoint.read(key).astype("<i8")
+    return Planned("d2t", offsets.shape, lambda: (offsets + np.arange(len(offsets))).view(np.uint8), Type.I64)
+
+
+def _target_keys(checkpoint: Checkpoint, target: GgufFile, width: int) -> tuple[list[int], dict[str, Any]]:
+    """llama.cpp wants the layers and a tokenizer in the head's own file."""
+    plan = Blueprint(Weights(target), "f16", "f16")
+    if plan.width != width:
+        raise checkpoint.error(
+            f"its target's width is {width}, and that of {target.path} is {plan.width}; check --target"
+        )
+    tokenizer = {key: value for key, value in target.stored_metadata().items() if key.startswith("tokenizer.ggml.")}
+    return usual_taps(plan.layers), tokenizer | {TARGET_KEY: target.architecture}
+
+
+def eagle3_plan(checkpoint: Checkpoint, stored: dict[str, str], target: GgufFile | None) -> Plan:
+    config: dict[str, Any] = {"rope_theta": 1e4, "rms_norm_eps": 1e-6, "max_position_embeddings": 2048}
+    config |= checkpoint.text_config
+    config |= config.get("transformer_layer_config") or {}
+    if config.get("num_hidden_layers", 1) != 1 or config.get("hidden_act", "silu") != "silu":
+        raise checkpoint.error(
+            "it is an EAGLE-3 head of several layers or without SiLU, which its GGUF cannot describe"
+        )
+    weights = {
+        short.replace("midlayer.", "layers.0."): key for short, key in stored.items() if short not in ("d2t", "t2d")
+    }
+    tensors = {each.name: each for each in renamed(checkpoint, weights, _NAMES)}
+    (width, features), heads = tensors["fc.weight"].shape, config["num_attention_heads"]
+    head_size = tensors["blk.0.attn_q.weight"].shape[0] // heads
+    pair_neighbours(checkpoint, {"head_dim": head_size}, tensors)
+    if "d2t" in stored:
+        tensors["d2t"] = _token_map(checkpoint, stored["d2t"])
+
+    keys = {
+        "block_count": 1,
+        "context_length": config["max_position_embeddings"],
+        "embedding_length": width,
+        "feed_forward_length": tensors["blk.0.ffn_up.weight"].shape[0],
+        "attention.head_count": heads,
+        "attention.head_count_kv": tensors["blk.0.attn_k.weight"].shape[0] // head_size,
+        "attention.key_length": head_size,
+        "attention.value_length": head_size,
+        "attention.layer_norm_rms_epsilon": float(config["rms_norm_eps"]),
+        "vocab_size": config["vocab_size"],
+        "target_hidden_size": features // 3,
+        "norm_before_residual": bool(config.get("norm_before_residual")),
+    } | rope_keys(checkpoint, config, head_size, tensors)
+    metadata: dict[str, Any] = {}
+    if "rope.dimension_sections" in keys:
+        interleaved = any(
+            (config.get(key) or {}).get("mrope_interleaved") for key in ("rope_scaling", "rope_parameters")
+        )
+        metadata[TARGET_KEY] = "qwen3vl" if interleaved else "qwen2vl"
+    taps = _taps(config)
+    if target:
+        usual, theirs = _target_keys(checkpoint, target, features // 3)
+        taps, metadata = taps or usual, theirs | metadata
+    keys |= {"target_layers": taps} if taps else {}
+    return Plan(
+        EAGLE3, metadata | {f"{EAGLE3}.{key}": value for key, value in keys.items()}, in_block_order(tensors.values())
+    )

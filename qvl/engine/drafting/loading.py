@@ -1,0 +1,51 @@
+"""Which drafter a model gets, and whether it fits."""
+
+import numpy as np
+
+from qvl.engine.drafting.drafters import Drafter, DraftHead, DraftModel
+from qvl.errors import QvlError
+from qvl.files.gguf import GgufFile
+from qvl.models.adapters import is_adapter
+from qvl.models.blueprint import Blueprint
+from qvl.models.decoder import Decoder
+from qvl.models.families import EAGLE3
+from qvl.models.heads import TARGET_KEY, Eagle3, MultiTokenPrediction
+from qvl.models.weights import Weights
+from qvl.text.tokenizer import TokenType
+
+
+def _ordinary_tokens(file: GgufFile) -> list[tuple[int, str]]:
+    """Models of one family differ in their control tokens, and in how far they are padded."""
+    tokens, types = file.texts("tokenizer.ggml.tokens"), file.array("tokenizer.ggml.token_type")
+    return [(each, tokens[each]) for each in np.flatnonzero(types[: len(tokens)] == TokenType.NORMAL).tolist()]
+
+
+def load_drafter(file: GgufFile, target: Decoder, draft: GgufFile | None) -> Drafter | None:
+    """`file` is the target's. Without a `draft` it may have a block for multi-token prediction."""
+    cache_types = target.heads.key_type, target.heads.value_type
+    if not draft:
+        plan = Blueprint(Weights(file), *cache_types)
+        has_block = f"blk.{plan.draft_layers.start}.nextn.eh_proj.weight" in file
+        return DraftHead(MultiTokenPrediction(plan, target), target) if has_block else None
+
+    advice = f"it is a draft for another model than {file.path}, so use one that was made for that"
+    if draft.is_projector or is_adapter(draft):
+        raise draft.error("this is a projector or an adapter; a draft is a small language model, or an EAGLE-3 head")
+    is_head = draft.architecture == EAGLE3
+    if (not is_head or "tokenizer.ggml.tokens" in draft.metadata) and _ordinary_tokens(draft) != _ordinary_tokens(file):
+        raise QvlError(f"{draft.path} has another vocabulary; {advice}")
+    if not is_head:
+        return DraftModel(Decoder(draft, target.compute, *cache_types), target.vocabulary)
+
+    wanted = {
+        "architecture": (
+            draft.text(TARGET_KEY, file.architecture).removesuffix("moe"),
+            file.architecture.removesuffix("moe"),
+        ),
+        "width": (draft.integer(f"{EAGLE3}.target_hidden_size"), target.width),
+        "vocabulary": (draft.integer(f"{EAGLE3}.vocab_size", target.vocabulary), target.vocabulary),
+    }
+    for name, (theirs, ours) in wanted.items():
+        if theirs != ours:
+            raise draft.error(f"its target's {name} is {theirs}, and the model's is {ours}; {advice}")
+    return DraftHead(Eagle3(Blueprint(Weights(draft, advice), *cache_types), target), target)

@@ -1,0 +1,48 @@
+"""The drafter that needs no model: what followed the last time that the answer's latest tokens occurred."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from qvl.engine.drafting.drafters import Guess
+
+LONGEST_MATCH = 16
+# How often a guess is right, by the length of the match before it. Each answer corrects these for itself.
+_CONFIDENCE = np.interp(range(LONGEST_MATCH + 1), (1, 2, 3, 4, 6, 10, 16), (0.1, 0.25, 0.4, 0.5, 0.65, 0.8, 0.95))
+_GAP = np.full(LONGEST_MATCH, -1)
+
+
+class Lookup:
+    def __init__(self, prompt: np.ndarray, hints: Sequence[Sequence[int]]) -> None:
+        """`hints` are texts that the answer may follow. Each is put after the prompt's end, where it would begin."""
+        expected = [part for hint in hints for part in (prompt[-3:], np.array(hint, np.int64), _GAP)]
+        self._text = np.concatenate([_GAP, *expected, prompt])
+        self._answer_start = self._length = len(self._text)
+        self._copying = 0  # where the last long match ended. Among equals the next from there wins, as in a table.
+
+    def _extend(self, answer: Sequence[int]) -> None:
+        new = answer[self._length - self._answer_start :]
+        if self._length + len(new) > len(self._text):
+            self._text = np.pad(self._text, (0, len(new) + 1024))
+        self._text[self._length : self._length + len(new)] = new
+        self._length += len(new)
+
+    def guesses(self, answer: Sequence[int], after: Sequence[int] = ()) -> Iterator[Guess]:
+        """For what follows the answer so far, and then the tokens `after` it."""
+        self._extend(answer)
+        text, tail = (
+            self._text[: self._length],
+            [*self._text[self._length - LONGEST_MATCH : self._length].tolist(), *after],
+        )
+        ends, matched = np.flatnonzero(text[:-1] == tail[-1]) + 1, 1
+        while matched < LONGEST_MATCH and len(longer := ends[text[ends - matched - 1] == tail[-matched - 1]]):
+            ends, matched = longer, matched + 1
+        if not len(ends):
+            return
+        onward = ends[ends > (self._copying or len(text))]
+        start = int(onward[0] if len(onward) else ends[-1])
+        self._copying = start if matched > 3 else self._copying
+        for step in range(4 * LONGEST_MATCH):
+            if (token := int(text[start + step % (len(text) - start)])) < 0:  # at its end, a repetition goes on
+                return
+            yield Guess(token, _CONFIDENCE[min(matched + step, LONGEST_MATCH)])

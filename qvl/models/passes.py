@@ -1,0 +1,129 @@
+"""One forward call takes a ragged batch: prefill, decoding, batching and checking guesses are all that call.
+
+A pass is recorded once for each shape of batch, and then only has its inputs refilled.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from qvl.models.cache import KvCache
+from qvl.models.layers import Block, Surroundings
+from qvl.models.rope import Rope
+from qvl.models.states import HybridCache
+from qvl_kernels import DIRECT_TOKENS, Compute, Heads, Legs, Program, Rotation, Sequences
+
+KEPT_TOKENS = 96  # in all the small passes that are kept
+
+
+class Feed(NamedTuple):
+    """New tokens for one sequence."""
+
+    cache: KvCache
+    embeddings: np.ndarray  # [tokens, width]. Beside them stand a picture's deepstack features, or a head's.
+    positions: np.ndarray  # [3, tokens]
+    wanted: int = 1  # how many of the last tokens need logits
+    marks: Sequence[int] = ()  # see `KvCache`
+    tentative: bool = False  # all but the first may be cut back, and each is computed as it would be by itself
+
+
+class Shape(NamedTuple):
+    """All that a recorded pass knows of a feed."""
+
+    tokens: int
+    wanted: int
+    past: int  # rounded down
+    columns: int
+    tentative: bool = False
+
+
+class Outputs(NamedTuple):
+    logits: np.ndarray
+    features: np.ndarray | None
+
+
+class _Pass(NamedTuple):
+    program: Program
+    embeddings: np.ndarray
+    around: Surroundings
+    outputs: Outputs
+
+
+class CausalTransformer:
+    """The decoder, or a head that guesses for it."""
+
+    def __init__(
+        self, compute: Compute, blocks: Sequence[Block], heads: Heads, rope: Rope, neighbour_pairs: bool
+    ) -> None:
+        self.compute, self.blocks, self.heads, self.rope = compute, blocks, heads, rope
+        self._neighbour_pairs = neighbour_pairs
+        # Where each layer's part of a cache begins: in a block, and in a state. The last row has their sizes.
+        needs = [(block.mixer.block_bytes, block.mixer.state_bytes) for block in blocks]
+        self._offsets: list[list[int]] = np.cumsum([(0, 0), *needs], axis=0).tolist()
+        self._passes: dict[tuple[tuple[Shape, ...], bool], _Pass] = {}
+
+    def _layers(
+        self, program: Program, inputs: np.ndarray, around: Sequence[Surroundings], wanted: np.ndarray, tapped: bool
+    ) -> Outputs:
+        """The architecture. `wanted` numbers the rows that need logits, and features are needed only if `tapped`."""
+        raise NotImplementedError
+
+    def _record(self, shape: Sequence[Shape], tapped: bool) -> _Pass:
+        program, lengths = Program(self.compute), [each.tokens for each in shape]
+        embeddings, stepwise = program.input(sum(lengths), shape[0].columns), any(each.tentative for each in shape)
+        rotation = Rotation(
+            program.input(sum(lengths), 2 * len(self.rope.axes)), self.heads.size, self._neighbour_pairs
+        )
+        apart = stepwise and self.compute.threads > len(shape) * self.heads.kv_count
+        sequences = Sequences(lengths, self.heads, causal=True, pasts=[each.past for each in shape], apart=apart)
+        legs = Legs(lengths, stepwise)
+        around = [Surroundings(rotation, sequences, legs, *offsets) for offsets in self._offsets[:-1]]
+        ends = np.cumsum(lengths)
+        wanted = np.concatenate([np.arange(end - each.wanted, end) for end, each in zip(ends, shape, strict=True)])
+        return _Pass(program, embeddings, around[0], self._layers(program, embeddings, around, wanted, tapped))
+
+    def forward(self, feeds: Sequence[Feed], logits: np.ndarray, features: np.ndarray | None = None) -> Iterator[float]:
+        """Extend each cache, and fill `logits` and `features`. Yields the share done; if it is not run to its end, the
+        caches are as they were, unless a state was being written in place."""
+        key = tuple(map(_shape_of, feeds)), features is not None
+        recorded = self._passes.pop(key, None) or self._record(*key)  # taken out, so no two threads share it
+        rotation, sequences, legs = recorded.around[:3]
+        assert rotation and legs
+        np.concatenate([feed.embeddings for feed in feeds], out=recorded.embeddings)
+        rotation.table[:] = self.rope.table(np.concatenate([feed.positions for feed in feeds], axis=1))
+        legs.place([feed.cache.prepare(len(feed.embeddings), feed.marks, feed.tentative) for feed in feeds])
+        sequences.place([feed.cache.length for feed in feeds], [feed.cache.addresses for feed in feeds])
+        for feed in feeds:
+            feed.cache.begin()
+        yield from recorded.program.steps()
+        logits[:] = recorded.outputs.logits
+        if features is not None:
+            features[:] = recorded.outputs.features
+        for feed in feeds:
+            feed.cache.advance(len(feed.embeddings))
+        legs.release()
+        self.release_scratch()
+        self._passes[key] = recorded
+
+    def new_cache(self) -> KvCache:
+        block_bytes, state_bytes = self._offsets[-1]
+        return HybridCache(block_bytes, state_bytes) if state_bytes else KvCache(block_bytes)
+
+    def release_scratch(self) -> None:
+        """Keep only the latest small passes: those of decoding, whose shape changes with requests and guesses."""
+        kept = 0
+        for key in reversed(list(self._passes)):  # in place: a copy could bring back one that another thread took
+            tokens = sum(each.tokens for each in key[0])
+            kept += max(tokens, 4) if tokens <= DIRECT_TOKENS else 0
+            if tokens > DIRECT_TOKENS or kept > KEPT_TOKENS:
+                self._passes.pop(key, None)
+
+    def _compile(self, columns: int, tapped: bool) -> None:
+        for tokens in (1, 64):  # between them they need every kernel
+            self._record([Shape(tokens, 1, 0, columns)], tapped).program.compile()
+
+
+def _shape_of(feed: Feed) -> Shape:
+    tokens, columns = feed.embeddings.shape
+    return Shape(tokens, feed.wanted, feed.cache.length // 1024 * 1024, columns, feed.tentative)
