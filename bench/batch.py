@@ -43,7 +43,7 @@ def speed(invoices: Path, flags: argparse.Namespace) -> None:
     mmproj, rng, count = projectors[flags.mmproj == "q8_0"], random.Random(0), flags.pages or 16
     for number in range(count):
         draw_invoice(1000 + number, random_items(rng)).resize(PICTURE).save(invoices / f"{number}.png")
-    files = ["-m", model, "--mmproj", mmproj]
+    files = ["-m", model, "--mmproj", mmproj, "--draft-max", "0"]  # random weights loop, which a lookup would guess
     subprocess.run([sys.executable, "-m", "qvl", "warmup", *files], check=True)
 
     def theirs(setting: Setting) -> float:

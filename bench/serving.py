@@ -143,7 +143,8 @@ def main() -> None:
     flags = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)
     model, mmproj, _ = ensure_files(flags.folder, "3B")
-    with serving("-m", model, "--mmproj", mmproj, "-t", flags.threads, "-n", -1) as (client, _):
+    no_guesses = "--draft-max", 0  # random weights loop, which a lookup would guess
+    with serving("-m", model, "--mmproj", mmproj, "-t", flags.threads, "-n", -1, *no_guesses) as (client, _):
         _first_token(client, noise((112, 112)), "Hi")  # compiles, and maps the weights
         for name in flags.only:
             parts[name](client, model, flags)

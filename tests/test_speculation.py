@@ -78,6 +78,17 @@ def test_a_model_that_drafts_for_itself_is_always_right(generated, kind):
         turns.append({"role": "assistant", "content": "Yes."})
 
 
+def test_a_file_that_holds_only_the_mtp_block(generated, tmp_path):
+    def only_the_block(tensors):
+        for name in [name for name in tensors if name.startswith("blk.") and not name.startswith("blk.6.")]:
+            del tensors[name]
+
+    whole, options = generated("qwen3_5").model, {"temperature": 0, "max_tokens": 200, "ignore_eos": True}
+    part = rewritten(whole, tmp_path / "mtp-tiny.gguf", edit=only_the_block)
+    own, apart = (qvl.load(whole, draft=each, draft_tokens=2).generate("Hi", **options) for each in (None, part))
+    assert (apart.drafted, apart.accepted) == (own.drafted, own.accepted) and own.drafted > 300
+
+
 def with_mistakes(text):
     return "".join("#" if at % 13 == 12 else each for at, each in enumerate(text))
 

@@ -1,9 +1,12 @@
 """A request, as it passes between the generation loop and whoever asked."""
 
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from queue import SimpleQueue
 from typing import TypeAlias
+
+import numpy as np
 
 from qvl.engine.answer import Answer, Piece
 from qvl.engine.grounding import marks_in
@@ -41,6 +44,19 @@ class Request:
         if self.streams or not isinstance(event, Piece):
             self.events.put(event)
             self.notify()
+
+    def extend(self, rows: Iterable[np.ndarray], guesses: Sequence[int] = ()) -> int:
+        """Choose a token from each row of logits, for as long as the one before was guessed. Returns how many were."""
+        answer, began = self.answer, time.perf_counter()
+        for right, logits in enumerate(rows):
+            piece = answer.extend(logits)
+            self.first_token_time = self.first_token_time or time.monotonic()
+            self.send(piece)
+            if answer.finish_reason or [*guesses[right : right + 1]] != answer.tokens[-1:]:
+                break
+        self.drafted, self.accepted = self.drafted + len(guesses), self.accepted + right
+        self.timings.decode += time.perf_counter() - began
+        return right
 
     def result(self) -> Result:
         """After its end. For the asker to call, since parsing may run the validators of their class."""

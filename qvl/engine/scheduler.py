@@ -223,7 +223,7 @@ class Scheduler:
                 next(job.reading)
             except StopIteration as end:
                 job.reading, job.reserved = None, 0
-                self._extend(job, end.value)
+                job.request.extend([end.value])
                 self._end_if_finished(job)
 
     def _write(self, jobs: list[_Job]) -> None:
@@ -249,8 +249,7 @@ class Scheduler:
             job.request.timings.decode += ended - began
             job.request.timings.decode_steps += 1
             with self._guarding(job):
-                self._speculator.learn(job.guesser, draft, self._check(job, draft.tokens, logits), len(jobs))
-                self._end_if_finished(job)
+                self._check(job, draft, logits, len(jobs))
 
     def _drafts(self, jobs: list[_Job], conversations: list[Conversation]) -> list[Draft]:
         """Nothing gives way to a guess when memory is short."""
@@ -262,26 +261,14 @@ class Scheduler:
                 draft.length = 0
         return drafts
 
-    def _check(self, job: _Job, guesses: list[int], rows: np.ndarray) -> list[int]:
-        """Choose tokens for as long as they are the ones guessed, and return them."""
+    def _check(self, job: _Job, draft: Draft, rows: np.ndarray, batch: int) -> None:
         assert job.conversation
-        request, known, right = job.request, len(job.request.answer.tokens), 0
-        self._extend(job, self._runner.finite(rows[0]))
-        while right < len(guesses) and not request.answer.finish_reason and request.answer.tokens[-1] == guesses[right]:
-            right += 1
-            self._extend(job, self._runner.finite(rows[right]))
-        job.conversation.take_back(len(guesses) - right)
-        request.drafted += len(guesses)
-        request.accepted += right
+        request, known = job.request, len(job.request.answer.tokens)
+        right = request.extend(map(self._runner.finite, rows), draft.tokens)
+        job.conversation.take_back(draft.length - right)
         self._runner.done["decoded"] += right
-        return request.answer.tokens[known:]
-
-    def _extend(self, job: _Job, logits: np.ndarray) -> None:
-        request, began = job.request, time.perf_counter()
-        piece = request.answer.extend(logits)
-        request.timings.decode += time.perf_counter() - began
-        request.first_token_time = request.first_token_time or time.monotonic()
-        request.send(piece)
+        self._speculator.learn(job.guesser, draft, request.answer.tokens[known:], batch)
+        self._end_if_finished(job)
 
     def _end_if_finished(self, job: _Job) -> None:
         if job.request.answer.finish_reason:

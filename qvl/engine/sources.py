@@ -33,7 +33,7 @@ def from_hub(
             raise QvlError(
                 f"{name} has no file {file}; choose among {', '.join(choice.gguf_files(repository)) or 'none'}"
             )
-        chosen = file or choice.choose_model(repository, quant or None)
+        chosen = file or choice.choose_model(repository, quant or None, as_draft)
         if not as_draft and (header := repository.header(chosen)):  # refuse now what would be refused after gigabytes
             family_of(str(header.metadata.get("general.architecture")), chosen)
             for tensor, entry in header.tensors.items():

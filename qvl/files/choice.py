@@ -30,8 +30,9 @@ def _has_quant(name: str, quant: str) -> bool:
     return bool(re.search(rf"(?<![a-z0-9]){re.escape(quant)}[.\-/]", name, re.IGNORECASE))
 
 
-def choose_model(repository: Repository, quant: str | None) -> str:
-    names = [name for name in gguf_files(repository) if not _DRAFT.match(PurePosixPath(name).name)]
+def choose_model(repository: Repository, quant: str | None, as_draft: bool = False) -> str:
+    drafts = [name for name in gguf_files(repository) if _DRAFT.match(PurePosixPath(name).name)]
+    names = drafts if as_draft and drafts else [name for name in gguf_files(repository) if name not in drafts]
     wanted = [name for each in ([quant] if quant else _DEFAULT_QUANTS) for name in names if _has_quant(name, each)]
     for name in wanted if quant else wanted + names:
         if not _is_projector(repository, name):

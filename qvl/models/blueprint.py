@@ -32,7 +32,7 @@ class Blueprint:
     def layers(self) -> int:
         if self.draft_layers and "blk.0.attn_norm.weight" not in self.weights:
             raise self.weights.file.error(
-                "it holds only a model's block for multi-token prediction; give the model itself"
+                "it holds only a model's block for multi-token prediction; give the model itself, and this with -md"
             )
         return self.draft_layers.start
 

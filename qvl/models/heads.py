@@ -101,7 +101,7 @@ class Eagle3(Head):
 
 class MultiTokenPrediction(Head):
     def __init__(self, plan: Blueprint, target: Decoder) -> None:
-        """`plan` is of the target's own file."""
+        """`plan` is of the target's file, or of one that holds only this block."""
         weights, name = plan.weights, f"blk.{plan.draft_layers.start}"
         self.width, self.taps, self.tokens = target.width, [len(target.blocks)], np.arange(target.vocabulary)
         self.embedding_norm, self.feature_norm = plan.norm(f"{name}.nextn.enorm"), plan.norm(f"{name}.nextn.hnorm")

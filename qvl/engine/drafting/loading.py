@@ -34,6 +34,8 @@ def load_drafter(file: GgufFile, target: Decoder, draft: GgufFile | None) -> Dra
     is_head = draft.architecture == EAGLE3
     if (not is_head or "tokenizer.ggml.tokens" in draft.metadata) and _ordinary_tokens(draft) != _ordinary_tokens(file):
         raise QvlError(f"{draft.path} has another vocabulary; {advice}")
+    if not is_head and "blk.0.attn_norm.weight" not in draft and draft.architecture == file.architecture:
+        return DraftHead(MultiTokenPrediction(Blueprint(Weights(draft, advice), *cache_types), target), target)
     if not is_head:
         return DraftModel(Decoder(draft, target.compute, *cache_types), target.vocabulary)
 

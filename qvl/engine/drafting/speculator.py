@@ -55,7 +55,7 @@ class Guesser:
 
 class Speculator:
     def __init__(self, drafter: Drafter | None, most: int | None) -> None:
-        self.drafter, self._most, self.costs = drafter, most, StepCosts()
+        self._drafter, self._most, self.costs = drafter, most, StepCosts()
 
     def drafts(self, guessers: Sequence[Guesser], conversations: Sequence[Conversation]) -> list[Draft]:
         drafts = [self._draft(*each, len(guessers)) for each in zip(guessers, conversations, strict=True)]
@@ -89,10 +89,10 @@ class Speculator:
         suffices = forced or (
             guesser.fixed is None and (guesser.credit <= 0 or max(draft.chances, default=0) >= SURE_ENOUGH)
         )
-        if self.drafter and conversation.trail and not suffices:
+        if self._drafter and conversation.trail and not suffices:
             began = time.perf_counter()
             conversation.trail.settle(conversation.keys)
-            guesses = self.drafter.guesses(conversation.trail, conversation.keys, answer.tokens[-1])
+            guesses = self._drafter.guesses(conversation.trail, conversation.keys, answer.tokens[-1])
             modelled = self._while_it_pays(guesser, itertools.islice(guesses, room), batch)
             draft = modelled if modelled.guesses else draft
             draft.seconds = time.perf_counter() - began
