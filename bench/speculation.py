@@ -23,11 +23,11 @@ from tools.llama_peer import LlamaCpp
 
 TARGET, DRAFT = "HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct:q8_0"
 LETTER = (
-    "Dear customer, thank you for your order of 14 March. The oak desk and the reading lamp will leave our warehouse on "
-    "Monday, and should reach you within four working days. The bookshelf is out of stock untill the end of the month, so "
-    "we will send it separately at no extra cost. If nobody is at home, the driver will leave a card with a number that "
-    "you can call to agree on another day. Please check each parcel before you sign for it, and tell us within a week if "
-    "anything is damaged. You may return any item within thirty days, provided that it is unused and in its own box."
+    "Dear customer, thank you for your order of 14 March. The oak desk and the reading lamp will leave our warehouse "
+    "on Monday, and should reach you within four working days. The bookshelf is out of stock untill the end of the "
+    "month, so we will send it separately at no extra cost. If nobody is at home, the driver will leave a card with a "
+    "number that you can call to agree on another day. Please check each parcel before you sign for it, and tell us "
+    "within a week if anything is damaged. You may return any item within thirty days, provided that it is unused."
 )
 TASKS = {
     "copy": f"Correct the spelling in this letter, and write out the whole letter.\n\n{LETTER}",

@@ -120,6 +120,27 @@ def test_a_batch_with_guesses_equals_solo_runs_without(generated, kind):
     assert sum(each.drafted for each in results) > 20
 
 
+def test_in_fast_mode_a_neighbours_guesses_change_no_bit(tmp_path):
+    """They decide when it leaves the batch."""
+    files = converted(write_qwen(tmp_path / "tiny", "qwen2_vl", num_key_value_heads=1), "f16")
+    model, options = qvl.load(files.model, cache_ram=0), LETTERS | {"temperature": 1, "max_tokens": 120}
+    wants = [model.generate("Hi", **options, seed=seed, draft_tokens=0) for seed in range(5)]
+    asked = [{"prompt": "Hi", "seed": seed, "prediction": want.text * (seed % 2)} for seed, want in enumerate(wants)]
+    for result, want in zip(model.generate_batch(asked, **options, draft_tokens=9), wants, strict=True):
+        same(result, want)
+
+
+@pytest.mark.parametrize("method", ["note", "catch_up", "guesses"])
+def test_an_answer_outlives_its_drafting_model(generated, monkeypatch, caplog, method):
+    model, calls = qvl.load(generated("qwen3_5").model, precision="exact", cache_ram=0), itertools.count()
+    want, own = model.generate("Hi", **LETTERS, temperature=0, draft_tokens=0), getattr(model._runner.drafter, method)
+    monkeypatch.setattr(
+        model._runner.drafter, method, lambda *given: own(*given) if next(calls) < 3 * (method != "catch_up") else 1 / 0
+    )
+    same(model.generate("Hi", **LETTERS, temperature=0, draft_tokens=3), want)
+    assert "goes on without the drafting model" in caplog.text
+
+
 def test_sampled_tokens_have_the_models_own_distribution(qwen2):
     """Against probabilities from `logits`, which guesses nothing. 45.6 is chi-squared's 1% point at 26 degrees."""
     model, tokens, runs = qvl.load(qwen2.model, precision="exact", draft_tokens=2), [5, 6, 7], 800
@@ -214,8 +235,7 @@ def test_guesses_stay_within_the_context_and_the_memory(qwen2, monkeypatch):
         Runner, "step", lambda self, each, fed: longest.append(len(each[0].keys) + len(fed[0])) or step(self, each, fed)
     )
     assert len(model.generate([5] * 10, ignore_eos=True, temperature=0).tokens) == 54 and max(longest) == 63
-    monkeypatch.setattr(Memory, "has", lambda self, needed: False)
-    monkeypatch.setattr(Memory, "free", lambda self, needed, leaving=0: True)
+    monkeypatch.setattr(Memory, "can_spare", lambda self, needed: False)
     result = qvl.load(qwen2.model, draft=qwen2.model, draft_tokens=20).generate([5] * 64, max_tokens=3, ignore_eos=True)
     assert (len(result.tokens), result.drafted) == (3, 0)
 

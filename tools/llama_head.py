@@ -11,16 +11,12 @@ import numpy as np
 from tools.llama_peer import LlamaCpp, check
 
 _FLOATS = ctypes.POINTER(ctypes.c_float)
-# These are not in its C interface, and go by their C++ names.
-_keep_features = lc.llama_cpp._lib["_Z26llama_set_embeddings_nextnP13llama_contextbb"]
-_keep_features.argtypes, _keep_features.restype = [ctypes.c_void_p, ctypes.c_bool, ctypes.c_bool], None
-_features = lc.llama_cpp._lib["_Z26llama_get_embeddings_nextnP13llama_context"]
-_features.argtypes, _features.restype = [ctypes.c_void_p], _FLOATS
 
 
 class LlamaHead(LlamaCpp):
     def __init__(self, model: Path, mtp: bool = False) -> None:
         super().__init__(model, flash=False, mtp=mtp)
+        self._mtp = mtp
         self._width, self._head = lc.llama_model_n_embd(self._model), self._context
         if mtp:
             options = lc.llama_context_default_params()
@@ -28,7 +24,7 @@ class LlamaHead(LlamaCpp):
             self._head = lc.llama_init_from_model(self._model, options)
             check(not self._head)
         for context in (self._context, self._head):
-            _keep_features(context, True, False)
+            lc.llama_set_embeddings_nextn(context, True, False)
 
     def __exit__(self, *given: object) -> None:
         if self._head != self._context:
@@ -36,7 +32,7 @@ class LlamaHead(LlamaCpp):
         super().__exit__(*given)
 
     def _rows(self, context: Any, count: int) -> np.ndarray:
-        return np.ctypeslib.as_array(_features(context), (count, self._width)).copy()
+        return np.ctypeslib.as_array(lc.llama_get_embeddings_nextn(context), (count, self._width)).copy()
 
     def _process(self, kind: int, tokens: Sequence[int] | None, features: np.ndarray, first: int) -> np.ndarray:
         batch, features = lc.llama_batch_ext_init(self._head), np.ascontiguousarray(features, np.float32)
@@ -46,7 +42,8 @@ class LlamaHead(LlamaCpp):
                 check(lc.llama_batch_ext_add_embd(batch, 0, embedding) < 0)
             else:
                 check(lc.llama_batch_ext_add_token(batch, 0, tokens[at]) < 0)
-                check(not lc.llama_batch_ext_set_embd_token(batch, at, embedding))
+                attach = lc.llama_batch_ext_set_embd_state if self._mtp else lc.llama_batch_ext_set_embd_token
+                check(not attach(batch, at, embedding))
             lc.llama_batch_ext_set_pos(batch, at, (lc.llama_pos * 4)(*[first + at] * 4))
             lc.llama_batch_ext_set_output_logits(batch, at, True)
         check(lc.llama_process(self._head, kind, batch))

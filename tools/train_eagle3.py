@@ -127,7 +127,7 @@ def accuracy(head: Eagle3, target: torch.nn.Module, data: list[Example]) -> tupl
 
 
 def acceptance(draft: Path, questions: list[str]) -> float:
-    model = qvl.load(TARGET, draft=draft, draft_tokens=1, cache_ram=0)
+    model = qvl.load(TARGET, draft=draft, draft_tokens=1, parallel=12, cache_ram=0)
     results = model.generate_batch(questions, temperature=0, max_tokens=ANSWER_TOKENS)
     return sum(each.accepted for each in results) / sum(each.drafted for each in results)
 

@@ -57,6 +57,12 @@ class _Adapters(argparse.Action):
                 parser.error(f"{flag} takes FILE:SCALE, not {each!r}")
 
 
+def _speculation(kinds: str) -> str:
+    if not re.fullmatch(r"none|(draft|ngram)[\w,-]*", kinds):
+        raise argparse.ArgumentTypeError(f"write none, or llama.cpp's names such as draft-simple, not {kinds!r}")
+    return kinds
+
+
 def add_hub_flags(group: Any) -> None:
     group.add_argument("-hft", "--hf-token", metavar="TOKEN", help="for private repositories (default: HF_TOKEN)")
     group.add_argument("--offline", action="store_true", help="use only what is already downloaded")
@@ -107,10 +113,15 @@ def add_model_flags(parser: Parser) -> None:
         dest="draft_max_tokens",
         type=int,
         metavar="N",
-        help="most guesses in a step; 0 is none (default: 15)",
+        help="most guesses in a step; 0 is none (default: 15, in Qwen3.5 5)",
     )
     add("--draft-tokens", type=int, metavar="N", help="always so many (default: as many as pay)")
-    add("--spec-type", metavar="none", help="none switches it off; otherwise qvl chooses the drafters")
+    add(
+        "--spec-type",
+        type=_speculation,
+        metavar="none",
+        help="none switches it off; otherwise qvl chooses the drafters",
+    )
     for count, flags in _IGNORED.items():
         add(*flags.split(), nargs=count, action=_Ignore, dest="ignored", default=[], help=argparse.SUPPRESS)
 

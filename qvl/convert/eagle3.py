@@ -11,8 +11,8 @@ from qvl.convert.names import in_block_order, in_blocks, renamed
 from qvl.convert.writer import Plan, Planned
 from qvl.files.gguf import GgufFile
 from qvl.models.blueprint import Blueprint
+from qvl.models.draft_heads import TARGET_KEY, usual_taps
 from qvl.models.families import EAGLE3
-from qvl.models.heads import TARGET_KEY, usual_taps
 from qvl.models.weights import Weights
 
 _NAMES = NAMES | {"fc": "fc"} | in_blocks("layers", "blk", {"hidden_norm": "attn_norm_2"})
@@ -22,10 +22,15 @@ def is_eagle3(config: dict[str, Any]) -> bool:
     return "draft_vocab_size" in config
 
 
-def _taps(config: dict[str, Any]) -> list[int] | None:
+def _taps(checkpoint: Checkpoint, config: dict[str, Any]) -> list[int] | None:
     """vLLM's key counts the layer that the features enter, and AngelSlim's the one that they leave."""
-    entered = (config | (config.get("eagle_config") or {})).get("eagle_aux_hidden_state_layer_ids")
-    return entered or [each + 1 for each in config.get("aux_hidden_states_layer_ids") or ()] or None
+    nested = config.get("eagle_config")
+    for key, offset in (("eagle_aux_hidden_state_layer_ids", 0), ("aux_hidden_states_layer_ids", 1)):
+        if layers := (config | nested if isinstance(nested, dict) else config).get(key):
+            if not isinstance(layers, list) or [*map(type, layers)] != [int] * 3:
+                raise checkpoint.error(f"its {key} is not a list of three layers; check config.json")
+            return [each + offset for each in layers]
+    return None
 
 
 def _token_map(checkpoint: Checkpoint, key: str) -> Planned:
@@ -58,6 +63,8 @@ def eagle3_plan(checkpoint: Checkpoint, stored: dict[str, str], target: GgufFile
     }
     tensors = {each.name: each for each in renamed(checkpoint, weights, _NAMES)}
     (width, features), heads = tensors["fc.weight"].shape, config["num_attention_heads"]
+    if type(heads) is not int or heads < 1 or tensors["blk.0.attn_q.weight"].shape[0] % (2 * heads):
+        raise checkpoint.error("its num_attention_heads does not fit its tensors; check config.json")
     head_size = tensors["blk.0.attn_q.weight"].shape[0] // heads
     pair_neighbours(checkpoint, {"head_dim": head_size}, tensors)
     if "d2t" in stored:
@@ -83,10 +90,10 @@ def eagle3_plan(checkpoint: Checkpoint, stored: dict[str, str], target: GgufFile
             (config.get(key) or {}).get("mrope_interleaved") for key in ("rope_scaling", "rope_parameters")
         )
         metadata[TARGET_KEY] = "qwen3vl" if interleaved else "qwen2vl"
-    taps = _taps(config)
+    taps = _taps(checkpoint, config)
     if target:
         usual, theirs = _target_keys(checkpoint, target, features // 3)
-        taps, metadata = taps or usual, theirs | metadata
+        taps, metadata = taps or usual, metadata | theirs
     keys |= {"target_layers": taps} if taps else {}
     return Plan(
         EAGLE3, metadata | {f"{EAGLE3}.{key}": value for key, value in keys.items()}, in_block_order(tensors.values())

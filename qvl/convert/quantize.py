@@ -13,6 +13,7 @@ from qvl.files.header import architecture_of
 from qvl.files.plain import check_disk, exists, replacing
 from qvl.models.adapters import is_adapter
 from qvl.models.decoder import Decoder
+from qvl.models.families import EAGLE3
 from qvl.models.projectors import load_projector
 from qvl.progress import follow
 from qvl_kernels import FORMATS, Compute
@@ -23,6 +24,8 @@ _NOT_COPIED = ("general.architecture", "general.alignment", "split.")
 def _plan(source: GgufFile, requantize: bool) -> Plan:
     if is_adapter(source):
         raise source.error("this is a LoRA adapter, which is used as it is; quantize the model")
+    if source.architecture == EAGLE3:
+        raise source.error("this is an EAGLE-3 head; convert its checkpoint again, with that type as --outtype")
     if not source.tensor_names:
         raise source.error("it holds no tensors; give a model or an mmproj")
     if source.is_projector:  # a file that qvl cannot run is damaged, or may have tensors that need other rules

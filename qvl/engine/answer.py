@@ -19,7 +19,7 @@ log = logging.getLogger("qvl")
 
 
 class Piece(NamedTuple):
-    """What one step added. Any of them may be empty."""
+    """What one token added. Any of them may be empty."""
 
     text: str
     logprobs: list[TokenLogprob]
@@ -50,27 +50,28 @@ class Answer:
         self.finish_reason: FinishReason | None = None
 
     @property
-    def room(self) -> int:
-        """How many more tokens it may have."""
+    def tokens_left(self) -> int:
         return self._limit - len(self.tokens)
 
     @property
-    def _rule(self) -> Constraint | None:
-        """The constraint, unless reasoning may still come first."""
-        return None if self._thinking and not self._thinking.over else self._constraint
+    def _open_thinking(self) -> Thinking | None:
+        """While reasoning may still come."""
+        return self._thinking if self._thinking and not self._thinking.over else None
 
     def forced_tokens(self) -> list[int]:
-        return self._rule.forced_tokens() if self._rule else []
+        return self._constraint.forced_tokens() if self._constraint and not self._open_thinking else []
 
-    def possible(self, guesses: list[int]) -> int:
+    def count_possible(self, guesses: list[int]) -> int:
         """How many of these could come next, with the answer going on after them."""
         count = next((at for at, each in enumerate(guesses) if each in self._tokenizer.end_tokens), len(guesses))
-        return self._rule.possible(guesses[:count]) if self._rule and count else count
+        if self._constraint and count and not self._open_thinking:
+            return self._constraint.count_possible(guesses[:count])
+        return count
 
     def extend(self, logits: np.ndarray) -> Piece:
         if not self._limit:
             return self.cut_off()
-        thinking = self._thinking if self._thinking and not self._thinking.over else None
+        thinking = self._open_thinking
         allowed = self._constraint.masked(logits) if self._constraint else logits
         token = self._sampler.choose(thinking.masked(logits, allowed) if thinking else allowed)
         ends, logprobs, text, reasoning = token in self._tokenizer.end_tokens, [], "", None

@@ -67,12 +67,10 @@ class PrefixCache:
     def keep(self, conversation: Conversation) -> None:
         """As it is now: it may go on growing."""
         room = self.most_bytes - (0 if conversation.prompt_logits is None else conversation.prompt_logits.nbytes)
-        cache, *others = conversation.caches
-        blocks = (room - sum(each.state_bytes for each in (cache, *others))) // sum(
-            each.block_bytes for each in (cache, *others)
-        )
-        length = cache.resumable(blocks * BLOCK)
-        room -= sum(each.state_bytes + each.block_bytes * ceil_div(length, BLOCK) for each in others)
+        caches = conversation.caches
+        blocks = (room - sum(each.state_bytes for each in caches)) // sum(each.block_bytes for each in caches)
+        length = conversation.cache.resumable(blocks * BLOCK)
+        room -= sum(each.state_bytes + each.block_bytes * ceil_div(length, BLOCK) for each in caches[1:])
         if self.most_bytes and length < len(conversation.keys):
             log.info("only the first %d tokens of this conversation stay cached; see --cache-ram", max(length, 0))
         if length <= 0:

@@ -57,7 +57,7 @@ class Constraint:
     def forced_tokens(self) -> list[int]:
         return self._matcher.compute_ff_tokens()
 
-    def possible(self, tokens: list[int]) -> int:
+    def count_possible(self, tokens: list[int]) -> int:
         """How many of these may come next."""
         return self._matcher.validate_tokens(tokens)
 

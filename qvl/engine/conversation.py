@@ -1,12 +1,17 @@
 """What the decoder has read of one sequence."""
 
+import contextlib
+import logging
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from qvl.engine.drafting.trail import Trail
 from qvl.models.cache import KvCache
+
+log = logging.getLogger("qvl")
 
 
 @dataclass
@@ -21,6 +26,15 @@ class Conversation:
     @property
     def caches(self) -> list[KvCache]:
         return [self.cache, self.trail.cache] if self.trail else [self.cache]
+
+    @contextlib.contextmanager
+    def drafting(self) -> Iterator[None]:
+        """If the drafting model fails, as for want of memory, the answer goes on without it."""
+        try:
+            yield
+        except Exception as error:
+            log.warning("an answer goes on without the drafting model, which failed with %r", error)
+            self.trail = None
 
     def take_back(self, count: int) -> None:
         """After a step with guesses: so many were wrong."""

@@ -133,7 +133,9 @@ def load(
         file.paths, projector_file.paths if projector_file else [], [(each.path, scale) for each, scale in adapters]
     )
     runner = Runner(decoder, projector, drafter, memory, str(file.path), str(mmproj))
-    return Model(runner, prompts, defaults, Scheduler(runner, Speculator(drafter, most_guesses), parallel), files)
+    return Model(
+        runner, prompts, defaults, Scheduler(runner, Speculator(drafter, most_guesses, compute.exact), parallel), files
+    )
 
 
 def _cache_bytes(name: str, mebibytes: float | None, default: int) -> int:

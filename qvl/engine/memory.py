@@ -35,12 +35,13 @@ class Memory:
     def obtainable(self) -> int:
         return available_memory() + self.prefixes.bytes + self.views.bytes
 
-    def has(self, needed: int) -> bool:
-        return available_memory() >= needed
+    def can_spare(self, needed: int) -> bool:
+        """For what is not needed: without dropping anything, or pushing the weights out."""
+        return available_memory() >= needed + self._weight_bytes
 
     def free(self, needed: int, leaving: int = 0) -> bool:
         """Whether so many bytes are free, once enough is dropped. Views go last: they cost far more for their size."""
-        while not self.has(needed):
+        while available_memory() < needed:
             if not (self.prefixes.drop_oldest(leaving) or self.views.drop_oldest(leaving)):
                 return False
         return True

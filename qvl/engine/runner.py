@@ -141,25 +141,27 @@ class Runner:
             Feed(each.cache, rows, text_positions(each.position, len(rows)), len(rows), tentative=len(rows) > 1)
             for each, rows in zip(conversations, np.split(embeddings, ends[:-1]), strict=True)
         ]
-        logits, features = (
-            np.empty((ends[-1], self.decoder.vocabulary), np.float32),
-            self._features_for(conversations, ends[-1]),
-        )
+        logits = np.empty((len(embeddings), self.decoder.vocabulary), np.float32)
+        features = self._features_for(conversations, len(embeddings))
         for _ in self.decoder.forward(feeds, logits, features):
             pass
         for conversation, own, feed, end in zip(conversations, tokens, feeds, ends, strict=True):
             conversation.keys += own
             conversation.position += len(own)
-            if self.drafter and conversation.trail:
-                rows = None if features is None else features[end - len(own) : end].copy()
-                self.drafter.note(conversation.trail, conversation.keys, feed, rows)
+            self._note(conversation, feed, None if features is None else features[end - len(own) : end])
         self.done["decoded"] += len(conversations)
         return np.split(logits, ends[:-1])
 
+    def _note(self, conversation: Conversation, feed: Feed, features: np.ndarray | None) -> None:
+        if self.drafter and conversation.trail:
+            with conversation.drafting():
+                self.drafter.note(conversation.trail, conversation.keys, feed, features)
+
     def _catch_up(self, conversation: Conversation) -> Iterator[object]:
         if self.drafter and conversation.trail:
-            yield from self.drafter.catch_up(conversation.trail, conversation.keys)
-            conversation.trail.settle(conversation.keys)
+            with conversation.drafting():
+                yield from self.drafter.catch_up(conversation.trail, conversation.keys)
+                conversation.trail.settle(conversation.keys)
 
     def _features_for(self, conversations: Sequence[Conversation], tokens: int) -> np.ndarray | None:
         needed = self.decoder.taps and any(each.trail for each in conversations)
@@ -229,9 +231,8 @@ class Runner:
             features = self._features_for([conversation], end - start)
             timings.prefill += yield from timed(following(description, self.decoder.forward([feed], logits, features)))
             conversation.keys += prompt.keys[start:end].tolist()
-            if self.drafter and conversation.trail:
-                self.drafter.note(conversation.trail, conversation.keys, feed, features)
-                timings.prefill += yield from timed(self._catch_up(conversation))
+            self._note(conversation, feed, features)
+            timings.prefill += yield from timed(self._catch_up(conversation))
             self.done["prefilled"] += end - start
             if rows:
                 yield self.finite(logits)

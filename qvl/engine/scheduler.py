@@ -17,6 +17,7 @@ import weakref
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -42,11 +43,14 @@ class _Job:
     """The loop's own record of a request."""
 
     request: Request
-    guesser: Guesser
     brief: bool = False
     conversation: Conversation | None = None  # None while it waits
     reading: Steps[np.ndarray] | None = None
     reserved: int = 0  # bytes that its reading may take. The system counts them only once they are touched.
+
+    @cached_property
+    def guesser(self) -> Guesser:
+        return Guesser(self.request)
 
     @property
     def active(self) -> bool:
@@ -152,7 +156,7 @@ class Scheduler:
 
     def _take_arrivals(self) -> None:
         while self._arrivals:
-            self._jobs.append(job := _Job(self._arrivals[0], Guesser(self._arrivals[0])))
+            self._jobs.append(job := _Job(self._arrivals[0]))
             self._arrivals.popleft()
             with self._guarding(job):
                 prompt = job.request.prompt
@@ -175,8 +179,8 @@ class Scheduler:
         request = job.request
         prompt = request.prompt.followed_by(request.answer.tokens)  # it has some if it was set aside
         conversation = self._memory.prefixes.resume(prompt)
-        if (drafter := self._runner.drafter) and job.guesser.fixed != 0:
-            conversation.trail = conversation.trail or drafter.new_trail()
+        drafter = self._runner.drafter if request.answer.settings.draft_tokens != 0 else None
+        conversation.trail = (conversation.trail or drafter.new_trail()) if drafter else None
         needed = self._runner.bytes_to_read(conversation, prompt)
         held = sum(each.conversation.cache.bytes + each.reserved for each in self._jobs if each.conversation)
         possible = needed <= self._memory.obtainable + held
@@ -199,7 +203,12 @@ class Scheduler:
             raise self._memory.refusal(needed, len(prompt))
 
     def _free(self, needed: int) -> bool:
-        return self._memory.free(needed + sum(job.reserved for job in self._jobs))
+        needed += sum(job.reserved for job in self._jobs)
+        if not self._memory.can_spare(needed):
+            for job in self._jobs:
+                if job.conversation:
+                    job.conversation.cache.drop_spares()
+        return self._memory.free(needed)
 
     def _with_room(self, writers: list[_Job]) -> list[_Job]:
         """Those that memory allows one more token. The oldest request is the last to give way, so it always goes on."""
@@ -256,7 +265,7 @@ class Scheduler:
         drafts = self._speculator.drafts([job.guesser for job in jobs], conversations)
         pairs = zip(conversations, drafts, strict=True)
         needed = sum(each.cache.bytes_to_try(1 + draft.length) for each, draft in pairs if draft.length)
-        if needed and not self._memory.has(2 * needed + sum(job.reserved for job in self._jobs)):
+        if needed and not self._memory.can_spare(2 * needed + sum(job.reserved for job in self._jobs)):
             for draft in drafts:
                 draft.length = 0
         return drafts

@@ -82,6 +82,9 @@ class KvCache:
         """To a length that is `resumable`, or among the tentative tokens that came last."""
         self.length = length
 
+    def drop_spares(self) -> None:
+        """Give back the memory that it keeps for tentative tokens."""
+
     def checkpoint(self) -> None:
         """So that the present length stays `resumable`."""
 

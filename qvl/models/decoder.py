@@ -29,9 +29,8 @@ class Decoder(CausalTransformer):
         weights = Weights(file, adapt=adapters.applied)
         plan = Blueprint(weights, key_type, value_type)
         self.width, self.context_length = plan.width, plan.integer("context_length")
-        self.taps: Sequence[
-            int
-        ] = ()  # the layers whose inputs a head reads. One past the last is the final norm's output.
+        # The layers whose inputs a head reads. One past the last is the final norm's output.
+        self.taps: Sequence[int] = ()
 
         self.vocabulary = weights.shape("token_embd.weight")[0]
         self.token_embd = weights.matrix("token_embd", self.width, self.vocabulary)

@@ -44,7 +44,7 @@ class Family:
         )
 
 
-EAGLE3 = "eagle3"  # the architecture of a head: see `heads.py`
+EAGLE3 = "eagle3"  # the architecture of a head: see `draft_heads.py`
 FAMILIES = {
     "qwen35": Family(hybrid, swiglu, "post_attention_norm", in_turns),
     "qwen35moe": Family(hybrid, ExpertsWithShared.load, "post_attention_norm", in_turns),

@@ -71,11 +71,12 @@ class CausalTransformer:
 
     def _record(self, shape: Sequence[Shape], tapped: bool) -> _Pass:
         program, lengths = Program(self.compute), [each.tokens for each in shape]
-        embeddings, stepwise = program.input(sum(lengths), shape[0].columns), any(each.tentative for each in shape)
+        embeddings = program.input(sum(lengths), shape[0].columns)
+        stepwise = all(each.tentative or each.tokens == 1 for each in shape)  # decoding
         rotation = Rotation(
             program.input(sum(lengths), 2 * len(self.rope.axes)), self.heads.size, self._neighbour_pairs
         )
-        apart = stepwise and self.compute.threads > len(shape) * self.heads.kv_count
+        apart = stepwise and self.compute.threads > self.heads.kv_count
         sequences = Sequences(lengths, self.heads, causal=True, pasts=[each.past for each in shape], apart=apart)
         legs = Legs(lengths, stepwise)
         around = [Surroundings(rotation, sequences, legs, *offsets) for offsets in self._offsets[:-1]]

@@ -108,6 +108,9 @@ class HybridCache(KvCache):
         self._spares += [state for at, state in self._trials.items() if at != length]
         self.length, self._trials = length, {}
 
+    def drop_spares(self) -> None:
+        self._spares = []
+
     def checkpoint(self) -> None:
         if self._own is not None:
             self._checkpoints, self._own = self._checkpoints | {self.length: self._own}, None

@@ -48,7 +48,7 @@ class Sequences:
         self, lengths: Sequence[int], heads: Heads, causal: bool, pasts: Sequence[int] = (), apart: bool = False
     ) -> None:
         """`pasts` is roughly what they will be placed with, so that work over many keys is cut into short steps.
-        Tokens that are `apart` share their keys among threads as each would alone, so that their sums round alike."""
+        Each token that is `apart` splits its keys among the threads as it would alone, so its sums round alike."""
         self.lengths, self.causal = lengths, causal
         self.pairs = sum(length**2 for length in lengths) / (1 + causal) + sum(map(operator.mul, lengths, pasts))
         run_tokens = 1 if apart else PIECE_ROWS // (heads.count // heads.kv_count)
@@ -57,7 +57,7 @@ class Sequences:
             for sequence, length in enumerate(lengths)
             for start in range(0, length, run_tokens)
         ]
-        self.shares = len(lengths) if apart else len(self._runs)  # of the work, for each KV head
+        self.shares = 1 if apart else len(self._runs)  # of the work, for each KV head
         self.table = np.zeros((len(self._runs), 5), np.int64)  # see `kernels.Run`
         self._blocks: Sequence[np.ndarray] = ()
 

@@ -1,24 +1,19 @@
 """Drafters that are models: a small decoder that reads the text, or a head that reads the target's features."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
+from qvl.engine.drafting.estimates import Guess
 from qvl.engine.drafting.trail import NO_TOKEN, Seen, Trail
 from qvl.engine.memory import PREFILL_TOKENS
 from qvl.models.decoder import Decoder
-from qvl.models.heads import Head
+from qvl.models.draft_heads import Head
 from qvl.models.passes import CausalTransformer, Feed
 from qvl.models.positions import text_positions
 
 MOST_BEHIND = 32  # tokens that are read after a pause. Reading them all would cost what the pause had saved.
 _NEGLIGIBLE = 6.0  # below the highest logit
-
-
-class Guess(NamedTuple):
-    token: int
-    confidence: float  # the drafter's own, from 0 to 1
 
 
 def _likeliest(logits: np.ndarray) -> Guess:
@@ -51,37 +46,37 @@ class Drafter:
 
 
 class DraftModel(Drafter):
-    """It passes over pictures."""
+    """A small language model with the same vocabulary. It reads the text, and passes over pictures."""
+
+    model: Decoder
 
     def __init__(self, decoder: Decoder, target_vocabulary: int) -> None:
-        self.model = self._decoder = decoder
+        self.model = decoder
         self._shared = min(decoder.vocabulary, target_vocabulary)
 
     def compile(self) -> None:
-        self._decoder.compile()
+        self.model.compile()
 
     def _text(self, keys: Sequence[int], start: int) -> list[tuple[int, int]]:
         return [(at, key) for at, key in enumerate(keys, start) if 0 <= key < self._shared]
 
     def _read(self, trail: Trail, slots: list[tuple[int, int]], logits: np.ndarray) -> Iterator[object]:
-        embeddings = self._decoder.embed(np.array([key for _, key in slots]))
+        embeddings = self.model.embed(np.array([key for _, key in slots]))
         yield from self.model.forward(
             [Feed(trail.cache, embeddings, text_positions(trail.cache.length, len(slots)), len(logits))], logits
         )
         trail.slots += slots
 
     def catch_up(self, trail: Trail, keys: list[int]) -> Iterator[object]:
-        unread, no_logits = (
-            self._text(keys[trail.end :], trail.end),
-            np.empty((0, self._decoder.vocabulary), np.float32),
-        )
+        unread = self._text(keys[trail.end :], trail.end)[: max(0, self.model.context_length - trail.cache.length)]
+        no_logits = np.empty((0, self.model.vocabulary), np.float32)
         for start in range(0, len(unread), PREFILL_TOKENS):
             yield from self._read(trail, unread[start : start + PREFILL_TOKENS], no_logits)
 
     def guesses(self, trail: Trail, keys: list[int], newest: int) -> Iterator[Guess]:
-        start, logits = max(trail.end, len(keys) - MOST_BEHIND), np.empty((1, self._decoder.vocabulary), np.float32)
+        start, logits = max(trail.end, len(keys) - MOST_BEHIND), np.empty((1, self.model.vocabulary), np.float32)
         unread = self._text([*keys[start:], newest], start)
-        while unread and trail.cache.length < self._decoder.context_length:
+        while unread and trail.cache.length < self.model.context_length:
             for _ in self._read(trail, unread, logits):
                 pass
             if trail.end == len(keys) + 1:
@@ -91,21 +86,26 @@ class DraftModel(Drafter):
 
 
 class DraftHead(Drafter):
+    """It makes the target keep the features that it reads."""
+
+    model: Head
+
     def __init__(self, head: Head, target: Decoder) -> None:
-        self.model = self._head = head
-        self._target_width, target.taps = target.width, head.taps
+        self.model, self._target_width = head, target.width
+        target.taps = head.taps
 
     def compile(self) -> None:
-        self._head.compile(len(self._head.taps) * self._target_width)
+        self.model.compile(len(self.model.taps) * self._target_width)
 
     def note(self, trail: Trail, keys: list[int], feed: Feed, features: np.ndarray | None) -> None:
         assert features is not None
+        features = features.copy()  # not a view of the whole batch's
         del trail.seen[:-MOST_BEHIND]
-        takes_pictures = self._head.width == self._target_width
+        takes_pictures = self.model.width == self._target_width
         for row, at in enumerate(range(len(keys) - len(features), len(keys))):
             picture = feed.embeddings[row, : self._target_width] if keys[at] < 0 and takes_pictures else None
             trail.seen.append(
-                Seen(at, picture, features[row], feed.positions[:, row] if self._head.in_grids else np.full(3, at))
+                Seen(at, picture, features[row], feed.positions[:, row] if self.model.in_grids else np.full(3, at))
             )
 
     def _feed(self, trail: Trail, keys: list[int], wanted: int) -> tuple[Feed, list[tuple[int, int]]] | None:
@@ -113,11 +113,9 @@ class DraftHead(Drafter):
         rows = [each for each in trail.seen if trail.end <= each.at + 1 < len(keys)]
         if not rows:
             return None
-        slots, pictures = (
-            [(each.at + 1, keys[each.at + 1]) for each in rows],
-            {each.at: each.picture for each in trail.seen},
-        )
-        embeddings = self._head.embed(np.array([max(key, 0) for _, key in slots]))
+        slots = [(each.at + 1, keys[each.at + 1]) for each in rows]
+        pictures = {each.at: each.picture for each in trail.seen}
+        embeddings = self.model.embed(np.array([max(key, 0) for _, key in slots]))
         for row, (at, _) in enumerate(slots):
             if (picture := pictures.get(at)) is not None:
                 embeddings[row] = picture
@@ -125,7 +123,7 @@ class DraftHead(Drafter):
         return Feed(trail.cache, inputs, np.stack([each.position for each in rows], axis=1), wanted), slots
 
     def _outputs(self, rows: int) -> tuple[np.ndarray, np.ndarray]:
-        return np.empty((rows, len(self._head.tokens)), np.float32), np.empty((rows, self._head.width), np.float32)
+        return np.empty((rows, len(self.model.tokens)), np.float32), np.empty((rows, self.model.width), np.float32)
 
     def catch_up(self, trail: Trail, keys: list[int]) -> Iterator[object]:
         if pending := self._feed(trail, keys, wanted=0):
@@ -147,6 +145,6 @@ class DraftHead(Drafter):
                 pass
             trail.slots += slots
             row, confidence = _likeliest(logits[0])
-            yield Guess(token := int(self._head.tokens[row]), confidence)
-            inputs = np.hstack([self._head.embed(np.array([token])), features])
+            yield Guess(token := int(self.model.tokens[row]), confidence)
+            inputs = np.hstack([self.model.embed(np.array([token])), features])
             feed, slots = Feed(trail.cache, inputs, feed.positions[:, -1:] + 1), [(trail.end, NO_TOKEN)]

@@ -1,11 +1,18 @@
 """What is measured while answers are written: how long a step takes, and how often guesses are right."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from qvl_kernels import DIRECT_TOKENS
 
 _USUAL_SLOPE = 0.12  # of one more token in a step. Measured: 0.02 with AVX-512, 0.23 with AVX2.
 _LEVELS, _PRIOR_WEIGHT, _MEMORY = 10, 4.0, 0.97
+
+
+class Guess(NamedTuple):
+    token: int
+    confidence: float  # the drafter's own, from 0 to 1
 
 
 class StepCosts:
@@ -29,9 +36,8 @@ class StepCosts:
         surprise = min(max(seconds / self.of(tokens), 0.5), 1.5)
         if plain:
             self._unit *= surprise**0.3
-            self._multiples *= (
-                self._usual / self._multiples
-            ) ** 0.001  # so that a busy spell stops no guesses for good
+            # Slowly back, so that a busy spell stops no guesses for good.
+            self._multiples *= (self._usual / self._multiples) ** 0.001
         if tokens > 1:  # other sizes learn from it too
             shares = np.minimum(self._extra / (tokens - 1), 1) + (self._extra == tokens - 1)
             self._multiples = np.maximum(self._multiples * surprise ** (0.12 * shares), 1)

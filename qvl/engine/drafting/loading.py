@@ -1,5 +1,7 @@
 """Which drafter a model gets, and whether it fits."""
 
+import logging
+
 import numpy as np
 
 from qvl.engine.drafting.drafters import Drafter, DraftHead, DraftModel
@@ -8,10 +10,12 @@ from qvl.files.gguf import GgufFile
 from qvl.models.adapters import is_adapter
 from qvl.models.blueprint import Blueprint
 from qvl.models.decoder import Decoder
+from qvl.models.draft_heads import TARGET_KEY, Eagle3, MultiTokenPrediction
 from qvl.models.families import EAGLE3
-from qvl.models.heads import TARGET_KEY, Eagle3, MultiTokenPrediction
 from qvl.models.weights import Weights
 from qvl.text.tokenizer import TokenType
+
+log = logging.getLogger("qvl")
 
 
 def _ordinary_tokens(file: GgufFile) -> list[tuple[int, str]]:
@@ -20,13 +24,21 @@ def _ordinary_tokens(file: GgufFile) -> list[tuple[int, str]]:
     return [(each, tokens[each]) for each in np.flatnonzero(types[: len(tokens)] == TokenType.NORMAL).tolist()]
 
 
+def _own_block(plan: Blueprint, target: Decoder) -> Drafter | None:
+    if f"blk.{plan.draft_layers.start}.nextn.eh_proj.weight" not in plan.weights:
+        return None
+    try:
+        return DraftHead(MultiTokenPrediction(plan, target), target)
+    except QvlError as error:  # the model does not need it
+        log.warning("its block for multi-token prediction is not used: %s", error)
+        return None
+
+
 def load_drafter(file: GgufFile, target: Decoder, draft: GgufFile | None) -> Drafter | None:
     """`file` is the target's. Without a `draft` it may have a block for multi-token prediction."""
     cache_types = target.heads.key_type, target.heads.value_type
     if not draft:
-        plan = Blueprint(Weights(file), *cache_types)
-        has_block = f"blk.{plan.draft_layers.start}.nextn.eh_proj.weight" in file
-        return DraftHead(MultiTokenPrediction(plan, target), target) if has_block else None
+        return _own_block(Blueprint(Weights(file), *cache_types), target)
 
     advice = f"it is a draft for another model than {file.path}, so use one that was made for that"
     if draft.is_projector or is_adapter(draft):

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from qvl.engine.drafting.drafters import Guess
+from qvl.engine.drafting.estimates import Guess
 
 LONGEST_MATCH = 16
 # How often a guess is right, by the length of the match before it. Each answer corrects these for itself.
@@ -30,10 +30,8 @@ class Lookup:
     def guesses(self, answer: Sequence[int], after: Sequence[int] = ()) -> Iterator[Guess]:
         """For what follows the answer so far, and then the tokens `after` it."""
         self._extend(answer)
-        text, tail = (
-            self._text[: self._length],
-            [*self._text[self._length - LONGEST_MATCH : self._length].tolist(), *after],
-        )
+        text = self._text[: self._length]
+        tail = [*text[-LONGEST_MATCH:].tolist(), *after]
         ends, matched = np.flatnonzero(text[:-1] == tail[-1]) + 1, 1
         while matched < LONGEST_MATCH and len(longer := ends[text[ends - matched - 1] == tail[-matched - 1]]):
             ends, matched = longer, matched + 1

@@ -1,4 +1,7 @@
-"""Which guesses a step checks: as many as promise the most tokens for their time, which may be none."""
+"""Which guesses a step checks: as many as promise the most tokens for their time, which may be none.
+
+The `Speculator` belongs to the model and a `Guesser` to one answer. For each step they make that answer a `Draft`.
+"""
 
 import itertools
 import time
@@ -8,8 +11,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from qvl.engine.conversation import Conversation
-from qvl.engine.drafting.drafters import Drafter, Guess
-from qvl.engine.drafting.estimates import Calibration, StepCosts
+from qvl.engine.drafting.drafters import Drafter
+from qvl.engine.drafting.estimates import Calibration, Guess, StepCosts
 from qvl.engine.drafting.lookup import Lookup
 from qvl.engine.request import MOST_UNREAD, Request
 from qvl_kernels import DIRECT_TOKENS
@@ -54,7 +57,8 @@ class Guesser:
 
 
 class Speculator:
-    def __init__(self, drafter: Drafter | None, most: int | None) -> None:
+    def __init__(self, drafter: Drafter | None, most: int | None, exact: bool) -> None:
+        self._exact = exact
         self._drafter, self._most, self.costs = drafter, most, StepCosts()
 
     def drafts(self, guessers: Sequence[Guesser], conversations: Sequence[Conversation]) -> list[Draft]:
@@ -69,13 +73,17 @@ class Speculator:
         return drafts
 
     def _room(self, guesser: Guesser, conversation: Conversation, batch: int) -> int:
-        usual = USUAL_MOST_WITH_STATES if conversation.cache.state_bytes else USUAL_MOST
-        adaptive = min(self._most or usual, DIRECT_TOKENS - batch) if self.costs.of(batch) else 0
+        """The most guesses that this answer may have. In fast mode the whole step must fit the direct path."""
         request = guesser.request
+        if guesser.fixed is not None:
+            wanted = guesser.fixed if self._exact else min(guesser.fixed, DIRECT_TOKENS // batch - 1)
+        elif self.costs.of(batch):
+            usual = USUAL_MOST_WITH_STATES if conversation.cache.state_bytes else USUAL_MOST
+            wanted = min(self._most or usual, DIRECT_TOKENS - batch)
+        else:
+            wanted = 0
         unread = MOST_UNREAD - 1 - request.events.qsize()
-        return max(
-            0, min(adaptive if guesser.fixed is None else guesser.fixed, MOST_GUESSES, request.answer.room - 1, unread)
-        )
+        return max(0, min(wanted, self._most or MOST_GUESSES, MOST_GUESSES, request.answer.tokens_left - 1, unread))
 
     def _draft(self, guesser: Guesser, conversation: Conversation, batch: int) -> Draft:
         """What a schema forces, and then what a lookup finds; or else what the drafting model expects."""
@@ -86,17 +94,16 @@ class Speculator:
             draft.add(Guess(token, 1.0), None)
         for guess in itertools.islice(guesser.lookup.guesses(answer.tokens, forced), room - len(forced)):
             draft.add(guess, guesser.of_lookup)
-        suffices = forced or (
-            guesser.fixed is None and (guesser.credit <= 0 or max(draft.chances, default=0) >= SURE_ENOUGH)
-        )
-        if self._drafter and conversation.trail and not suffices:
+        can_spare = guesser.fixed is None and (guesser.credit <= 0 or max(draft.chances, default=0) >= SURE_ENOUGH)
+        if self._drafter and conversation.trail and not forced and not can_spare:
             began = time.perf_counter()
-            conversation.trail.settle(conversation.keys)
-            guesses = self._drafter.guesses(conversation.trail, conversation.keys, answer.tokens[-1])
-            modelled = self._while_it_pays(guesser, itertools.islice(guesses, room), batch)
-            draft = modelled if modelled.guesses else draft
+            with conversation.drafting():
+                conversation.trail.settle(conversation.keys)
+                guesses = self._drafter.guesses(conversation.trail, conversation.keys, answer.tokens[-1])
+                modelled = self._while_it_pays(guesser, itertools.islice(guesses, room), batch)
+                draft = modelled if modelled.guesses else draft
             draft.seconds = time.perf_counter() - began
-        possible = answer.possible([guess.token for guess, _ in draft.guesses])
+        possible = answer.count_possible([guess.token for guess, _ in draft.guesses])
         del draft.guesses[possible:], draft.chances[possible:]
         return draft
 
@@ -129,7 +136,6 @@ class Speculator:
                 calibration.record(guess.confidence, guess.token == token)
         gain = ALLOWANCE
         if draft.seconds and (plain := self.costs.of(batch)):
-            gain += (
-                max(0, len(chosen) - 1) - (draft.seconds + self.costs.of(batch + draft.length) - plain) * batch / plain
-            )
+            extra_seconds = draft.seconds + self.costs.of(batch + draft.length) - plain
+            gain += max(0, len(chosen) - 1) - extra_seconds * batch / plain
         guesser.credit = min(guesser.credit + gain, MOST_CREDIT)

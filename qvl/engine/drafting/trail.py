@@ -37,9 +37,9 @@ class Trail:
     def settle(self, keys: list[int]) -> None:
         """Drop whatever the conversation does not have."""
         right = self.settled
-        while right < len(self.slots) and keys[self.slots[right][0] : self.slots[right][0] + 1] == [
-            self.slots[right][1]
-        ]:
+        for at, key in self.slots[right:]:
+            if at >= len(keys) or keys[at] != key:
+                break
             right += 1
         self.settled = self.cache.resumable(right)
         self.cache.cut_back(self.settled)
