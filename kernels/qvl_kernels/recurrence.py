@@ -52,7 +52,7 @@ class Legs:
 
     def __init__(self, lengths: Sequence[int], stepwise: bool = False) -> None:
         """`stepwise` takes one token at a time, as decoding does."""
-        self.lengths, self.bytes_needed, self.stepwise = lengths, 0, stepwise
+        self.lengths, self.bytes_needed, self.stepwise = lengths, 0, stepwise or max(lengths) == 1
         self.table = np.zeros((len(lengths), 2), np.int64)  # how many stops, and the address of their (row, state)
         self._kept: list[np.ndarray] = []
 
