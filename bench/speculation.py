@@ -30,7 +30,8 @@ LETTER = (
     "within a week if anything is damaged. You may return any item within thirty days, provided that it is unused."
 )
 TASKS = {
-    "copy": f"Correct the spelling in this letter, and write out the whole letter.\n\n{LETTER}",
+    "copy": f"{LETTER}\n\nRepeat this letter word for word, but change the date to 2 April.",
+    "rewording": f"Correct the spelling in this letter, and write out the whole letter.\n\n{LETTER}",
     "code": "Write a Python class for a stack, with the methods push, pop, peek, is_empty and size, and docstrings.",
     "JSON": "Write a JSON list of the eight planets. Give each an id, a name, a type and has_rings.",
     "story": "Write an unusual, surreal story about a lighthouse keeper.",

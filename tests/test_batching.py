@@ -16,7 +16,7 @@ import qvl
 from qvl.engine import memory, scheduler
 from qvl.engine.request import MOST_UNREAD
 from qvl.engine.runner import Runner
-from qvl.models.decoder import _Shape
+from qvl.models.passes import Shape
 from qvl_kernels import program
 from tests.support.checkpoints import IDS, picture
 from tests.support.files import rewritten
@@ -159,7 +159,7 @@ def test_streams_go_on_while_a_picture_is_read_and_a_brief_question_overtakes_it
 
 
 def test_attention_over_a_long_past_is_cut_into_more_steps(model):
-    short, long = (model._runner.decoder._record([_Shape(1024, 1, past)]).program for past in (0, 100_000))
+    short, long = (model._runner.decoder._record([Shape(1024, 1, past, 512)], False).program for past in (0, 100_000))
     assert len(long._steps) > 5 * len(short._steps)
 
 
@@ -194,7 +194,7 @@ def test_a_pass_that_one_thread_has_taken_is_not_put_back_by_another(model):
         def __iter__(self):
             return iter([self.popitem()[0]])  # just after it was seen
 
-    model.generate("Hi", **GREEDY)
+    model.generate("Hi", **GREEDY, draft_tokens=0)
     decoder = model._runner.decoder
     decoder._passes = Taken(decoder._passes)
     decoder.release_scratch()

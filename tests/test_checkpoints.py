@@ -87,11 +87,11 @@ def test_states_are_few_and_count_against_the_cache(load, ask, monkeypatch):
     monkeypatch.setattr(states, "new_block", counted)
     monkeypatch.setattr(runner, "PREFILL_TOKENS", 300)
     chat = [{"role": role, "content": f"{number} {LONG}"} for number in range(10) for role in ("user", "assistant")]
-    for mebibytes, most in ((2048, states.MOST_CHECKPOINTS), (15, 3)):
+    for mebibytes, most, guesses in ((2048, states.MOST_CHECKPOINTS, 0), (15, 3, 0), (15, 3, 4)):
         model = load(cache_ram=mebibytes)
         counts.clear()
-        model.generate([*chat, {"role": "user", "content": "So?"}], **OPTIONS)
-        assert max(counts) <= states.MOST_CHECKPOINTS + 2  # as is reserved
+        model.generate([*chat, {"role": "user", "content": "So?"}], **OPTIONS, draft_tokens=guesses)
+        assert max(counts) <= states.MOST_CHECKPOINTS + 2 + guesses  # as is reserved, and a state for each guess
         until(lambda: 0 < len(live) <= most)  # noqa: B023
         assert len(live) * size < model._runner.memory.prefixes.bytes <= mebibytes << 20
         assert ask(model, *chat, "So?")[1] == 0

@@ -187,6 +187,8 @@ def test_lookup():
     assert guessed([1, 2, -5, -5, 3], [1])[-1] == [2]  # never a picture
     assert guessed([1], [5, 6, 5])[-1] == [6, 5, 6, 5]
     assert guessed([1, 2], [7], [[7, 8, 7, 9]])[-1] == [8, 7, 9]
+    letter = [*range(100, 120), 7, 8, 9, 1, 2, 7, 3]
+    assert guessed(letter, [*range(100, 119), 55, 56, 7])[-1] == [8, 9, 1, 2]  # where the copy was, after a change
     rows = [token for row in range(3) for token in (*range(100, 120), row)]  # equal rows, each with its own end
     assert [each[0] for each in guessed([50, 51], rows[:-1], [rows])] == rows[1:]
 
@@ -208,9 +210,7 @@ def test_the_length_follows_acceptance_and_cost(model, monkeypatch, slope, right
     options = LETTERS | {"temperature": 1, "seed": 0, "max_tokens": 300}
     text, record, sizes = model.generate("?", **options, draft_tokens=0).text, StepCosts.record, []
     model._scheduler._speculator.costs = StepCosts()
-    monkeypatch.setattr(
-        StepCosts, "record", lambda self, n, _, plain: sizes.append(n) or record(self, n, 1 + slope * (n - 1), plain)
-    )
+    monkeypatch.setattr(StepCosts, "record", lambda self, n, _: sizes.append(n) or record(self, n, 1 + slope * (n - 1)))
     for _ in range(2):
         sizes.clear()
         model.generate("?", **options, prediction=text if right else text[::-1])

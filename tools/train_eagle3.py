@@ -1,6 +1,6 @@
 """Train a small EAGLE-3 head for SmolLM2-135M on that model's own answers, and check qvl's use of it.
 
-    python -m tools.train_eagle3 FOLDER [--answers 600] [--epochs 6]
+    python -m tools.train_eagle3 FOLDER [--answers 400] [--epochs 6]
 
 Random weights cannot show that qvl pairs features and tokens as training does. This head can: on prompts that it has
 not seen, qvl must accept its first guesses about as often as they are right here, and far less often when the features
@@ -145,7 +145,7 @@ def one_late(drafter: DraftHead, trail, keys, wanted, feed=DraftHead._feed):  # 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--answers", type=int, default=600)
+    parser.add_argument("--answers", type=int, default=400)
     parser.add_argument("--epochs", type=int, default=6)
     flags, (known, fresh) = parser.parse_args(), prompts()
     sys.stdout.reconfigure(line_buffering=True)

@@ -10,7 +10,7 @@ import numpy as np
 from qvl.engine.conversation import Conversation
 from qvl.engine.prompt import Prompt
 from qvl.models.cache import KvCache
-from qvl_kernels import BLOCK, ceil_div
+from qvl_kernels import BLOCK
 
 log = logging.getLogger("qvl")
 
@@ -67,18 +67,18 @@ class PrefixCache:
     def keep(self, conversation: Conversation) -> None:
         """As it is now: it may go on growing."""
         room = self.most_bytes - (0 if conversation.prompt_logits is None else conversation.prompt_logits.nbytes)
-        caches = conversation.caches
-        blocks = (room - sum(each.state_bytes for each in caches)) // sum(each.block_bytes for each in caches)
-        length = conversation.cache.resumable(blocks * BLOCK)
-        room -= sum(each.state_bytes + each.block_bytes * ceil_div(length, BLOCK) for each in caches[1:])
+        cache = conversation.cache
+        length = cache.resumable((room - cache.state_bytes) // cache.block_bytes * BLOCK)
         if self.most_bytes and length < len(conversation.keys):
             log.info("only the first %d tokens of this conversation stay cached; see --cache-ram", max(length, 0))
         if length <= 0:
             return
         with _lock:
             new = _Stored(conversation.fork(length, room))
-            distinct = [each for each in self._stored if each.shared_with(new.keys) < len(each.keys)]
-            self._stored = [*distinct, new][-MOST_CONVERSATIONS:]
+            if sum(each.bytes for each in new.conversation.caches) > room:
+                new.conversation.trail = None  # it only helps to guess
+            others = [each for each in self._stored if each.shared_with(new.keys) < len(each.keys)]
+            self._stored = [*others, new][-MOST_CONVERSATIONS:]
             while self.bytes > self.most_bytes:
                 self.drop_oldest()
 

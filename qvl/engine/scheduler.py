@@ -252,8 +252,8 @@ class Scheduler:
                 for job in jobs:
                     self._write([job])
             return
-        ended, count = time.perf_counter(), sum(map(len, tokens))
-        self._speculator.costs.record(count, ended - stepping, plain=count == len(jobs))
+        ended = time.perf_counter()
+        self._speculator.costs.record(sum(map(len, tokens)), ended - stepping)
         for job, draft, logits in zip(jobs, drafts, rows, strict=True):
             job.request.timings.decode += ended - began
             job.request.timings.decode_steps += 1

@@ -12,7 +12,8 @@ from qvl.models.draft_heads import Head
 from qvl.models.passes import CausalTransformer, Feed
 from qvl.models.positions import text_positions
 
-MOST_BEHIND = 32  # tokens that are read after a pause. Reading them all would cost what the pause had saved.
+# Tokens that are read after a pause. Reading them all would cost what the pause had saved.
+MOST_BEHIND, MOST_BEHIND_FOR_A_HEAD = 8, 32
 _NEGLIGIBLE = 6.0  # below the highest logit
 
 
@@ -100,7 +101,7 @@ class DraftHead(Drafter):
     def note(self, trail: Trail, keys: list[int], feed: Feed, features: np.ndarray | None) -> None:
         assert features is not None
         features = features.copy()  # not a view of the whole batch's
-        del trail.seen[:-MOST_BEHIND]
+        del trail.seen[:-MOST_BEHIND_FOR_A_HEAD]
         takes_pictures = self.model.width == self._target_width
         for row, at in enumerate(range(len(keys) - len(features), len(keys))):
             picture = feed.embeddings[row, : self._target_width] if keys[at] < 0 and takes_pictures else None

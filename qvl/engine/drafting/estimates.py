@@ -1,12 +1,14 @@
 """What is measured while answers are written: how long a step takes, and how often guesses are right."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
 from qvl_kernels import DIRECT_TOKENS
 
-_USUAL_SLOPE = 0.12  # of one more token in a step. Measured: 0.02 with AVX-512, 0.23 with AVX2.
+_NOISE, _MOST_SURPRISE = 0.12, 0.4  # in the logarithm of a step's time. A longer one was disturbed.
+_USUAL_SLOPE = 0.15  # of one more token in a step. Measured: 0.02 with AVX-512, 0.23 with AVX2.
 _LEVELS, _PRIOR_WEIGHT, _MEMORY = 10, 4.0, 0.97
 
 
@@ -16,31 +18,33 @@ class Guess(NamedTuple):
 
 
 class StepCosts:
-    """The seconds of a step, by its tokens. A machine's speed drifts, so they are kept as multiples of one unit."""
+    """The seconds of a step, by its tokens.
+
+    A machine's speed drifts, and the cost of one size against another does not. A Kalman filter on the logarithms
+    tells the two apart: the drift moves all sizes together, and a surprise in one size also tells of the slope.
+    """
 
     def __init__(self) -> None:
-        self._unit, self._extra = 0.0, np.arange(-1, DIRECT_TOKENS).clip(0)  # tokens beyond the first
-        self._usual = 1 + _USUAL_SLOPE * self._extra
-        self._multiples = self._usual.copy()
+        extra = np.arange(-1, DIRECT_TOKENS).clip(0)  # tokens beyond the first
+        self._logarithms, self._timed = np.log1p(_USUAL_SLOPE * extra), False
+        slope = np.outer(*2 * [1 - np.exp(-self._logarithms)])
+        self._doubt = 1 + slope + 0.1**2 * np.diag(extra > 0)  # their covariance
+        self._drift = 0.03**2 + 0.01**2 * slope  # that each step adds
 
     def of(self, tokens: int) -> float:
         """Zero until a step has been timed."""
-        return float(self._unit * self._multiples[min(tokens, DIRECT_TOKENS)])
+        return math.exp(self._logarithms[min(tokens, DIRECT_TOKENS)]) * self._timed
 
-    def record(self, tokens: int, seconds: float, plain: bool) -> None:
-        """A `plain` step had no guesses, so it says more of the machine than of their cost."""
+    def record(self, tokens: int, seconds: float) -> None:
         if tokens > DIRECT_TOKENS:
             return
-        if not self._unit or (plain and seconds < self.of(tokens) / 2):  # the first steps also map the weights
-            self._unit = seconds / self._multiples[tokens]
-        surprise = min(max(seconds / self.of(tokens), 0.5), 1.5)
-        if plain:
-            self._unit *= surprise**0.3
-            # Slowly back, so that a busy spell stops no guesses for good.
-            self._multiples *= (self._usual / self._multiples) ** 0.001
-        if tokens > 1:  # other sizes learn from it too
-            shares = np.minimum(self._extra / (tokens - 1), 1) + (self._extra == tokens - 1)
-            self._multiples = np.maximum(self._multiples * surprise ** (0.12 * shares), 1)
+        surprise = math.log(seconds) - self._logarithms[tokens]
+        if not self._timed or surprise < -_MOST_SURPRISE * 2:  # the first steps also map the weights
+            self._logarithms, self._timed, surprise = self._logarithms + surprise, True, 0
+        self._doubt += self._drift
+        gains = self._doubt[tokens] / (self._doubt[tokens, tokens] + _NOISE**2)
+        self._logarithms += gains * min(surprise, _MOST_SURPRISE)
+        self._doubt -= np.outer(gains, self._doubt[tokens])
 
 
 class Calibration:

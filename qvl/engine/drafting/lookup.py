@@ -6,7 +6,7 @@ import numpy as np
 
 from qvl.engine.drafting.estimates import Guess
 
-LONGEST_MATCH = 16
+LONG_MATCH, LONGEST_MATCH, NEARBY = 7, 16, 4  # tokens
 # How often a guess is right, by the length of the match before it. Each answer corrects these for itself.
 _CONFIDENCE = np.interp(range(LONGEST_MATCH + 1), (1, 2, 3, 4, 6, 10, 16), (0.1, 0.25, 0.4, 0.5, 0.65, 0.8, 0.95))
 _GAP = np.full(LONGEST_MATCH, -1)
@@ -18,7 +18,7 @@ class Lookup:
         expected = [part for hint in hints for part in (prompt[-3:], np.array(hint, np.int64), _GAP)]
         self._text = np.concatenate([_GAP, *expected, prompt])
         self._answer_start = self._length = len(self._text)
-        self._copying = 0  # where the last long match ended. Among equals the next from there wins, as in a table.
+        self._lag = 0  # how far back the source of the last long match lay
 
     def _extend(self, answer: Sequence[int]) -> None:
         new = answer[self._length - self._answer_start :]
@@ -27,19 +27,32 @@ class Lookup:
         self._text[self._length : self._length + len(new)] = new
         self._length += len(new)
 
+    def _match(self, text: np.ndarray, tail: list[int], here: int) -> tuple[int, int]:
+        """Where to go on from, and how many tokens speak for that. A copy that has changed a word resumes nearby, and
+        of equal rows in a table it takes the next."""
+
+        def nearest(ends: np.ndarray) -> int:
+            return int(ends[np.abs(here - self._lag - ends).argmin()])
+
+        ends, matched = np.flatnonzero(text[:-1] == tail[-1]) + 1, 1
+        if not len(ends):
+            return 0, 0
+        resumed = nearest(ends)
+        while matched < LONGEST_MATCH and len(longer := ends[text[ends - matched - 1] == tail[-matched - 1]]):
+            ends, matched = longer, matched + 1
+        if matched >= LONG_MATCH:
+            self._lag = here - (resumed := nearest(ends))
+        if self._lag and abs(here - self._lag - resumed) <= NEARBY:
+            return resumed, matched + LONG_MATCH
+        return nearest(ends), matched
+
     def guesses(self, answer: Sequence[int], after: Sequence[int] = ()) -> Iterator[Guess]:
         """For what follows the answer so far, and then the tokens `after` it."""
         self._extend(answer)
         text = self._text[: self._length]
-        tail = [*text[-LONGEST_MATCH:].tolist(), *after]
-        ends, matched = np.flatnonzero(text[:-1] == tail[-1]) + 1, 1
-        while matched < LONGEST_MATCH and len(longer := ends[text[ends - matched - 1] == tail[-matched - 1]]):
-            ends, matched = longer, matched + 1
-        if not len(ends):
+        start, matched = self._match(text, [*text[-LONGEST_MATCH:].tolist(), *after], len(text) + len(after))
+        if not matched:
             return
-        onward = ends[ends > (self._copying or len(text))]
-        start = int(onward[0] if len(onward) else ends[-1])
-        self._copying = start if matched > 3 else self._copying
         for step in range(4 * LONGEST_MATCH):
             if (token := int(text[start + step % (len(text) - start)])) < 0:  # at its end, a repetition goes on
                 return

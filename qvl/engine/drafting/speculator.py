@@ -20,9 +20,9 @@ from qvl_kernels import DIRECT_TOKENS
 MOST_GUESSES = DIRECT_TOKENS - 1  # a larger step would round otherwise than a single token's
 USUAL_MOST, USUAL_MOST_WITH_STATES = 15, 5  # for a recurrent model each guess needs a state of its own
 STEP_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24)  # for one answer: those that the kernels' batches fill
-SURE_ENOUGH = 0.75  # a lookup's first guess with this chance spares the drafting model
-# A drafting model has an account, in tokens' time. It pauses while in debt, and a small allowance lets it try again.
-FIRST_CREDIT, MOST_CREDIT, ALLOWANCE = 2.0, 6.0, 0.01
+SURE_ENOUGH = 0.65  # a lookup's first guess with this chance spares the drafting model
+# A drafting model has an account, in tokens' time. In debt it pauses, until an allowance has paid for a new try.
+FIRST_CREDIT, NEW_TRY, MOST_CREDIT, ALLOWANCE = 1.5, 0.7, 4.0, 0.01
 
 
 @dataclass
@@ -50,6 +50,7 @@ class Guesser:
     def __init__(self, request: Request) -> None:
         self.request, self.lookup = request, Lookup(request.prompt.keys, request.hints)
         self.of_lookup, self.of_model, self.credit = Calibration(), Calibration(), FIRST_CREDIT
+        self.paused = False
 
     @property
     def fixed(self) -> int | None:
@@ -94,7 +95,7 @@ class Speculator:
             draft.add(Guess(token, 1.0), None)
         for guess in itertools.islice(guesser.lookup.guesses(answer.tokens, forced), room - len(forced)):
             draft.add(guess, guesser.of_lookup)
-        can_spare = guesser.fixed is None and (guesser.credit <= 0 or max(draft.chances, default=0) >= SURE_ENOUGH)
+        can_spare = guesser.fixed is None and (guesser.paused or max(draft.chances, default=0) >= SURE_ENOUGH)
         if self._drafter and conversation.trail and not forced and not can_spare:
             began = time.perf_counter()
             with conversation.drafting():
@@ -139,3 +140,4 @@ class Speculator:
             extra_seconds = draft.seconds + self.costs.of(batch + draft.length) - plain
             gain += max(0, len(chosen) - 1) - extra_seconds * batch / plain
         guesser.credit = min(guesser.credit + gain, MOST_CREDIT)
+        guesser.paused = guesser.credit < (NEW_TRY if guesser.paused else 0)
