@@ -7,7 +7,9 @@ import numpy as np
 
 from qvl_kernels import DIRECT_TOKENS
 
-_NOISE, _MOST_SURPRISE = 0.12, 0.4  # in the logarithm of a step's time. A longer one was disturbed.
+_NOISE = 0.12  # in the logarithm of a step's time
+_MOST_SURPRISE = 3  # deviations. A slower step was disturbed.
+_FIRST_STEPS = 3  # they also map the weights
 _USUAL_SLOPE = 0.15  # of one more token in a step. Measured: 0.02 with AVX-512, 0.23 with AVX2.
 _LEVELS, _PRIOR_WEIGHT, _MEMORY = 10, 4.0, 0.97
 
@@ -26,24 +28,26 @@ class StepCosts:
 
     def __init__(self) -> None:
         extra = np.arange(-1, DIRECT_TOKENS).clip(0)  # tokens beyond the first
-        self._logarithms, self._timed = np.log1p(_USUAL_SLOPE * extra), False
+        self._logarithms, self._steps = np.log1p(_USUAL_SLOPE * extra), 0
         slope = np.outer(*2 * [1 - np.exp(-self._logarithms)])
         self._doubt = 1 + slope + 0.1**2 * np.diag(extra > 0)  # their covariance
         self._drift = 0.03**2 + 0.01**2 * slope  # that each step adds
 
     def of(self, tokens: int) -> float:
         """Zero until a step has been timed."""
-        return math.exp(self._logarithms[min(tokens, DIRECT_TOKENS)]) * self._timed
+        return math.exp(self._logarithms[min(tokens, DIRECT_TOKENS)]) * bool(self._steps)
 
     def record(self, tokens: int, seconds: float) -> None:
         if tokens > DIRECT_TOKENS:
             return
         surprise = math.log(seconds) - self._logarithms[tokens]
-        if not self._timed or surprise < -_MOST_SURPRISE * 2:  # the first steps also map the weights
-            self._logarithms, self._timed, surprise = self._logarithms + surprise, True, 0
+        if not self._steps or (self._steps < _FIRST_STEPS and surprise < 0):
+            self._logarithms, surprise = self._logarithms + surprise, 0
+        self._steps += 1
         self._doubt += self._drift
-        gains = self._doubt[tokens] / (self._doubt[tokens, tokens] + _NOISE**2)
-        self._logarithms += gains * min(surprise, _MOST_SURPRISE)
+        variance = self._doubt[tokens, tokens] + _NOISE**2
+        gains = self._doubt[tokens] / variance
+        self._logarithms += gains * min(surprise, _MOST_SURPRISE * math.sqrt(variance))
         self._doubt -= np.outer(gains, self._doubt[tokens])
 
 

@@ -20,6 +20,7 @@ from qvl_kernels import DIRECT_TOKENS
 MOST_GUESSES = DIRECT_TOKENS - 1  # a larger step would round otherwise than a single token's
 USUAL_MOST, USUAL_MOST_WITH_STATES = 15, 5  # for a recurrent model each guess needs a state of its own
 STEP_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24)  # for one answer: those that the kernels' batches fill
+PLAIN_EVERY = 32  # steps. Guessing is measured against plain decoding, so that must be timed now and then.
 SURE_ENOUGH = 0.65  # a lookup's first guess with this chance spares the drafting model
 # A drafting model has an account, in tokens' time. In debt it pauses, until an allowance has paid for a new try.
 FIRST_CREDIT, NEW_TRY, MOST_CREDIT, ALLOWANCE = 1.5, 0.7, 4.0, 0.01
@@ -59,7 +60,7 @@ class Guesser:
 
 class Speculator:
     def __init__(self, drafter: Drafter | None, most: int | None, exact: bool) -> None:
-        self._exact = exact
+        self._exact, self._steps_with_guesses = exact, 0
         self._drafter, self._most, self.costs = drafter, most, StepCosts()
 
     def drafts(self, guessers: Sequence[Guesser], conversations: Sequence[Conversation]) -> list[Draft]:
@@ -71,6 +72,7 @@ class Speculator:
             else:
                 draft.length = len(draft.guesses)
         self._choose_lengths(free, len(drafts) + sum(each.length for each in drafts), alone=len(drafts) == 1)
+        self._steps_with_guesses = self._steps_with_guesses + 1 if any(each.length for each in drafts) else 0
         return drafts
 
     def _room(self, guesser: Guesser, conversation: Conversation, batch: int) -> int:
@@ -78,7 +80,7 @@ class Speculator:
         request = guesser.request
         if guesser.fixed is not None:
             wanted = guesser.fixed if self._exact else min(guesser.fixed, DIRECT_TOKENS // batch - 1)
-        elif self.costs.of(batch):
+        elif self.costs.of(batch) and self._steps_with_guesses < PLAIN_EVERY:
             usual = USUAL_MOST_WITH_STATES if conversation.cache.state_bytes else USUAL_MOST
             wanted = min(self._most or usual, DIRECT_TOKENS - batch)
         else:
