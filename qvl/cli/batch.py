@@ -64,7 +64,6 @@ def build_parser() -> Parser:
 def _prepare(flags: argparse.Namespace, inputs: Sequence["Input"], results: "Results") -> tuple["Model", "Job"]:
     """What would fail for every item fails here."""
     from qvl.batch.job import Job, describe_files, describe_settings, settle_run
-    from qvl.engine.constraints import answer_rule
     from qvl.engine.settings import Settings
 
     wording, options, loading = read_wording(flags), answer_options(flags), model_arguments(flags)
@@ -82,9 +81,7 @@ def _prepare(flags: argparse.Namespace, inputs: Sequence["Input"], results: "Res
     if flags.draw:
         model._prompts.check_grounding()
     settings = model._defaults.updated(options)
-    if rule := answer_rule(settings):
-        model._grammars.compile(rule)
-    model._request(**wording._replace(question="?").arguments, **options)
+    model._request(**wording._replace(question="?").arguments, **options)  # tries the template and the schema
     described = describe_files(model) | describe_settings(loading, wording, settings, flags.per)
     return model, Job(loading, wording, options, settle_run(described, settings, results, flags.retry_failed))
 
