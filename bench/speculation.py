@@ -76,7 +76,7 @@ def main() -> None:
     parser.add_argument("--no-peer", action="store_true")
     flags = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)
-    files = [from_hub(each, None, False, None, False)[0] for each in (f"{TARGET}:{flags.quant}", DRAFT)]
+    files = [from_hub(each)[0] for each in (f"{TARGET}:{flags.quant}", DRAFT)]
     models = {
         "plain": qvl.load(files[0], draft_tokens=0),
         "lookup": qvl.load(files[0]),

@@ -7,12 +7,15 @@ import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from types import SimpleNamespace
+from urllib.parse import unquote
 
 import pytest
 
 from qvl.errors import QvlError
 from qvl.files.choice import choose_model, choose_projector
+from qvl.progress import readable_size
 from qvl_kernels import cache_folder
 from tests.support.command import run_qvl
 from tests.support.files import rewritten
@@ -23,7 +26,7 @@ QUESTION = ["-p", "Hi", "-n", 8, "--temp", 0]
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, headers, status = self.server, {"X-Repo-Commit": self.server.revision}, 200
-        file = re.fullmatch(r"/owner/repo/resolve/\w+/(.*)", self.path)
+        file = re.fullmatch(r"/owner/repo/resolve/\w+/(.*)", unquote(self.path))
         if self.path.partition("?")[0] == "/api/models/owner/repo":
             body = json.dumps(
                 {"id": "owner/repo", "sha": hub.revision, "siblings": [{"rfilename": name} for name in hub.files]}
@@ -86,6 +89,77 @@ def test_a_gguf_repository_online_and_offline(hub, command, qwen2, qwen25, png, 
     hub.shutdown()
     hub.server_close()
     assert hub.run(*flags).out == want
+
+
+def test_a_repository_by_its_other_names(hub, command, qwen2, png):
+    hub.files = {"tiny-Q4_K_M.gguf": qwen2.model, "sub/tiny b.gguf": qwen2.model, "mmproj-f16.gguf": qwen2.mmproj}
+    want = command(*qwen2.flags, "--image", png, *QUESTION).out
+    assert hub.run("-m", "owner/repo", "--image", png, *QUESTION).out == want
+    assert hub.run("-m", "hf.co/owner/repo:q4_k_m", "--image", png, *QUESTION).out == want
+    address = "https://huggingface.co/owner/repo/resolve/main/sub/tiny%20b.gguf?download=true"
+    assert hub.run("-hf", address, "--image", png, *QUESTION).out == want
+    assert hub.downloads[:2] == ["tiny-Q4_K_M.gguf", "mmproj-f16.gguf"]
+    error = hub.run("-m", "models/absent", *QUESTION).err
+    assert "No such file" in error and "was not found on the hub" in error
+
+
+def test_headers_alone_describe_a_model_or_refuse_it(hub, command, qwen2, qwen25, tmp_path):
+    large = {"general.description": "x" * 500_000}  # more than the first request fetches
+    rewritten(qwen2.model, tmp_path / "tiny-Q4_K_M.gguf", large, split_max_tensors=20)
+    parts = {path.name: path for path in sorted(tmp_path.glob("tiny-*"))}
+    rotated = rewritten(qwen2.model, tmp_path / "r.gguf", {"prism.hadamard.version": 1})
+    hub.files = parts | {"tiny-Q2_K.gguf": rotated, "tiny-Q8_0.gguf": qwen25.model, "mmproj-f16.gguf": qwen2.mmproj}
+    remote = json.loads(hub.run("inspect", "-hf", "owner/repo", "--json").out)
+    local = json.loads(command("inspect", min(parts.values()), "--mmproj", qwen2.mmproj, "--json").out)
+    assert all(remote[key] == local[key] for key in ("fault", "types", "bytes", "parts", "family", "chat_template"))
+    assert remote["memory"]["total"] == local["memory"]["total"]
+    assert "Hadamard" in hub.run("inspect", "-hf", "owner/repo:Q2_K").out
+    assert "Hadamard" in hub.run("-hf", "owner/repo:Q2_K", *QUESTION).err
+    assert "another family" in hub.run("pull", "owner/repo:Q8_0").err
+    assert hub.downloads == []
+
+    hub.files = {path.name: path for path in qwen2.folder.iterdir() if path.is_file()}
+    hub.files["hadamard_packing.json"] = hub.files["config.json"]
+    assert "Hadamard" in hub.run("pull", "owner/repo").err
+    assert "model.safetensors" not in hub.downloads
+
+
+def test_pull_list_and_remove(hub, qwen2, tmp_path):
+    other = rewritten(qwen2.model, tmp_path / "other.gguf", {"general.name": "other"})
+    hub.files = {"tiny-Q4_K_M.gguf": qwen2.model, "tiny-Q8_0.gguf": other, "mmproj-f16.gguf": qwen2.mmproj}
+    model, projector = (each.stat().st_size for each in (qwen2.model, qwen2.mmproj))
+
+    def run(*arguments):
+        outcome = hub.run(*arguments, QVL_CACHE=tmp_path / "cache")
+        assert outcome.status == 0, outcome.err
+        return outcome.out
+
+    def listed():
+        models = json.loads(run("models", "--json"))
+        return [(each["name"], each["store"]) for each in models if str(tmp_path) in each["path"]]
+
+    def stored():
+        files = (path for folder in ("hf", "cache") for path in (tmp_path / folder).rglob("*"))
+        return sum(path.stat().st_size for path in files if path.is_file() and not path.is_symlink())
+
+    paths = run("pull", "owner/repo").splitlines()
+    assert [Path(each).read_bytes() for each in paths] == [qwen2.model.read_bytes(), qwen2.mmproj.read_bytes()]
+    run("pull", "hf.co/owner/repo:Q8_0")
+    assert listed() == [("owner/repo:Q4_K_M", "Hugging Face"), ("owner/repo:Q8_0", "Hugging Face")]
+    before = stored()
+    assert hub.run("rm", "owner/repo:Q4_K_M", "owner/repo:Q2_K").status == 1
+    assert "would free" in run("rm", "owner/repo", "--dry-run") and stored() == before
+    assert f"freed {readable_size(model)}" in run("rm", "owner/repo:q4_k_m") and before - stored() == model
+    assert f"freed {readable_size(model + projector)}" in run("rm", "owner/repo:Q8_0") and stored() < 1000
+
+    hub.files = {path.name: path for path in qwen2.folder.iterdir() if path.is_file()}
+    hub.revision = "b" * 40
+    run("pull", "owner/repo")
+    run("pull", "owner/repo:q8_0")
+    assert listed() == [("owner/repo", "qvl"), ("owner/repo:Q8_0", "qvl"), ("owner/repo", "Hugging Face")]
+    run("rm", "owner/repo:Q8_0")
+    assert listed() == [("owner/repo", "qvl"), ("owner/repo", "Hugging Face")]
+    assert run("rm", "owner/repo").count("freed") == 2 and stored() < 1000
 
 
 def test_a_safetensors_repository_is_converted_once(hub, command, qwen2, png, tmp_path):

@@ -1,11 +1,14 @@
 """Reasoning, on a model that is told what to say."""
 
+import json
+import shutil
+
 import gguf
 import pytest
 
 import qvl
 from tests.support.checkpoints import IDS, TEMPLATE
-from tests.support.files import rewritten
+from tests.support.files import keys_of, rewritten
 from tests.support.serving import script, server_in_thread
 from tools.client import CHAT, user
 
@@ -109,3 +112,80 @@ def test_an_open_message_that_has_not_got_past_its_reasoning(file, monkeypatch, 
     script(monkeypatch, model, SAID)
     result = model.generate(begun("<think>\nWell"))
     assert (result.reasoning, result.text) == ("Hm, é.\n\nSo.", "42")
+
+
+def test_a_thinking_model_gets_its_makers_sampling(file, tmp_path):
+    def sampling(path, source):
+        settings = qvl.load(path, chat_template=source)._defaults
+        return settings.temperature, settings.top_p, settings.top_k, settings.min_p
+
+    assert sampling(file, template("prompt")) == (0.6, 0.95, 20, 0)
+    assert sampling(file, template("prompt") + "{# reasoning_effort #}") == (1.0, 0.95, 20, 0)
+    assert sampling(file, TEMPLATE) == (0.2, 0.95, 40, 0.05)
+    stated = rewritten(file, tmp_path / "m.gguf", {"general.sampling.temp": 0.5})
+    assert sampling(stated, template("prompt")) == (0.5, 0.95, 40, 0.05)
+
+
+def test_a_batch_that_began_without_that_advice_goes_on_without_it(file, qwen3, command, png, tmp_path):
+    flags = ["-m", file, "--mmproj", qwen3.mmproj, "--chat-template", template("prompt"), "-p", "Hi", "-n", 2]
+    second = shutil.copy(png, tmp_path / "y.png")
+    for name, earlier in {"old": ["--temp", 0.2, "--top-k", 40, "--min-p", 0.05], "new": []}.items():
+        assert command("batch", png, "-o", tmp_path / name, *flags, *earlier).status == 0
+        assert command("batch", png, second, "-o", tmp_path / name, *flags).status == 0
+        rows = [*map(json.loads, (tmp_path / name).read_bytes().splitlines())]
+        assert [row["run"]["sampling"].get("temperature") for row in rows] == [None if earlier else 0.6] * 2
+
+
+@pytest.fixture(scope="module", params=["spelt", "in longer pieces", "tokens"])
+def fine_tune(request, qwen2, tmp_path_factory):
+    """A Qwen2-VL whose template says nothing of thinking. Qwen's vocabulary joins a tag's ends to their neighbours."""
+    stored, first = keys_of(gguf.GGUFReader(qwen2.model)), len(IDS)
+    keys = {key: stored[key] for key in (f"tokenizer.ggml.{each}" for each in ("tokens", "token_type"))}
+    pieces = {"spelt": [], "in longer pieces": ["<th", ">\n\n", ">Hm", "\n</"], "tokens": ["<think>", "</think>"]}
+    for token, text in enumerate(pieces[request.param], first):
+        keys["tokenizer.ggml.tokens"][token], keys["tokenizer.ggml.token_type"][token] = text, 4
+    return rewritten(qwen2.model, tmp_path_factory.mktemp("fine-tune") / "m.gguf", keys)
+
+
+@pytest.mark.parametrize(
+    ("said", "reasoning", "text"),
+    [
+        (f"<think>\n{SAID}", "Hm, é.\n\nSo.", "42"),
+        ("<think>Hm, 1 < 2 </b></think><answer>42</answer>", "Hm, 1 < 2 </b>", "<answer>42</answer>"),
+        ("<thead>x</think>", "", "<thead>x</think>"),
+        ("<thin", "", "<thin"),
+        ("\nNo <think>", "", "\nNo <think>"),
+    ],
+)
+def test_a_fine_tune_that_thinks_unannounced(fine_tune, monkeypatch, said, reasoning, text):
+    model = qvl.load(fine_tune)
+    script(monkeypatch, model, said)
+    stream = model.stream("Hi")
+    assert ("".join(stream), stream.result.reasoning) == (text, reasoning)
+    assert model.generate("Hi", raw=True).text == said
+
+
+@pytest.mark.parametrize(
+    ("said", "want"), [(f"<think>\n{SAID}", ("Hm, é.\n\nSo.", "42")), ("<thead>", (None, "<thead>"))]
+)
+def test_such_a_fine_tune_with_tools_attached(fine_tune, monkeypatch, said, want):
+    model = qvl.load(fine_tune)
+    script(monkeypatch, model, said)
+    with server_in_thread(model) as server:
+        [choice] = server.ask(CHAT, {"messages": [user("Hi")], "tools": [{"function": {"name": "f"}}]})[1]["choices"]
+    assert (choice["message"].get("reasoning_content"), choice["message"]["content"]) == want
+
+
+def test_such_a_fine_tune_under_a_budget_a_stop_string_or_a_constraint(fine_tune, monkeypatch):
+    model = qvl.load(fine_tune)
+    script(monkeypatch, model, f"<think>\n{SAID}")
+    assert model.generate("Hi", stop=["<", "\n"]).text == "42"
+    assert model.generate("Hi", choices=["42", "x"]).text in ("42", "x")
+    short = model.generate("Hi", thinking_budget=3, max_tokens=30)
+    assert short.reasoning == "Hm" and "Hm\n</think>" in model.detokenize(short.tokens)
+
+    monkeypatch.undo()
+    opened = qvl.load(fine_tune, chat_template=template("always"))
+    script(monkeypatch, opened, SAID)
+    result = opened.generate("Hi", json_schema={"type": "integer"})
+    assert (result.reasoning, result.parsed) == ("Hm, é.\n\nSo.", 42)

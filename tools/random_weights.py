@@ -51,6 +51,10 @@ FACTORS = {
 def random_blocks(type_name: str, height: int, width: int, rng: np.random.Generator, scale: float = 1.0) -> np.ndarray:
     """uint8 [height, bytes in a row]."""
     kind = Type[type_name]
+    if type_name == "NVFP4":  # the package cannot write it either. Its scales are E4M3: 8 codes to an octave, 56 for 1.
+        blocks = rng.integers(0, 256, (height, width // 64, 36), np.uint8)
+        blocks[..., :4] = np.clip(56 + 8 * math.log2(scale / 3) + rng.uniform(-4, 4, blocks[..., :4].shape), 1, 126)
+        return blocks.reshape(height, -1)
     if type_name not in FACTORS:
         return gguf.quantize(rng.standard_normal((height, width), np.float32) * np.float32(scale), kind).view(np.uint8)
     values, size = gguf.GGML_QUANT_SIZES[kind]

@@ -40,20 +40,22 @@ def describe_files(model: Model) -> dict[str, str | None]:
     """By their content, wherever they lie."""
     files = model._files
     adapters = [(file_digest(path), scale) for path, scale in files.adapters]
+    preamble = [(turn.role, turn.parts) for turn in model._prompts.preamble]  # from Ollama's store
     return {
-        "model": digest_of([*map(file_digest, files.model), *adapters]),
+        "model": digest_of([*map(file_digest, files.model), *adapters, *preamble]),
         "projector": digest_of([*map(file_digest, files.projector)]) if files.projector else None,
     }
 
 
 def describe_settings(loading: dict[str, Any], wording: Wording, settings: Settings, per: str) -> dict[str, Any]:
     """Guesses change no answer, so they are no part of it."""
-    usual = vars(Settings(stop=[]))
+    usual = vars(Settings())
     given = {
         name: value
         for name, value in vars(dataclasses.replace(settings, seed=-1, prediction="", draft_tokens=None)).items()
         if value != usual[name]
     }
+    variables = given.pop("chat_template_kwargs", None)
     schema = {name: given.pop(name) for name in _CONSTRAINTS if name in given}
     if "json_schema" in schema:
         schema["json_schema"] = json.dumps(plain_schema(schema["json_schema"]))  # the order of its fields counts
@@ -62,13 +64,22 @@ def describe_settings(loading: dict[str, Any], wording: Wording, settings: Setti
     words = {name: value for name, value in wording._asdict().items() if value}
     budget = ("image_min_tokens", "image_max_tokens", "video_max_tokens", "video_fps")
     return {
-        "prompt": digest_of(words | _stated(template=loading["chat_template"])),
+        "prompt": digest_of(words | _stated(template=loading["chat_template"], variables=variables)),
         "schema": digest_of(schema) if schema else None,
         "budget": {name: loading[name] for name in budget if (loading[name] or 0) > 0},
         "sampling": given,
         "precision": "/".join(filter(None, [loading["precision"], loading["cache_type_k"], loading["cache_type_v"]])),
         "per": per,
     }
+
+
+def without_advice(model: Model, options: dict[str, Any], results: Results) -> dict[str, Any]:
+    """The options with which to go on from stored results.
+
+    A run that began before qvl followed the makers' advice on sampling keeps the defaults that it began with.
+    """
+    plain = {name: getattr(Settings(), name) for name in model._advised if options.get(name) is None}
+    return options | plain if results.run and not plain.keys() & results.run.get("sampling", {}).keys() else options
 
 
 def _raises_the_limit(old: dict[str, Any], new: dict[str, Any]) -> bool:

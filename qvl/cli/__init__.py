@@ -16,6 +16,9 @@ from qvl.errors import QvlError
 SUBCOMMANDS = {
     "batch": "ask about folders of files, in a run that resumes",
     "serve": "answer OpenAI's clients, and a chat page",
+    "models": "list the models on this machine, Ollama's and LM Studio's among them",
+    "pull": "download a model",
+    "rm": "remove a downloaded or converted model",
     "convert": "turn a safetensors model into GGUF files",
     "quantize": "make a model or an mmproj smaller",
     "inspect": "say what a file is, what fits it, and the memory it needs",

@@ -1,6 +1,7 @@
 """The flags that shape an answer, and printing one."""
 
 import argparse
+import json
 import logging
 import re
 import sys
@@ -26,6 +27,15 @@ def _bias(text: str) -> tuple[int, float]:
     raise argparse.ArgumentTypeError(f"write a token id and a signed bias, like 15043+1 or 15043-inf, not {text!r}")
 
 
+def _variables(text: str) -> dict[str, Any]:
+    try:
+        if isinstance(variables := json.loads(text), dict):
+            return variables
+    except (ValueError, RecursionError):
+        pass
+    raise argparse.ArgumentTypeError(f"""write a JSON object, like '{{"add_vision_id": true}}', not {text!r}""")
+
+
 def add_sampling_flags(parser: Parser, title: str, most_tokens: str) -> Callable[..., object]:
     """Returns the function that adds a flag to their group."""
     add = parser.add_argument_group(f"{title} (the model's file may have other sampling defaults)").add_argument
@@ -42,6 +52,7 @@ def add_sampling_flags(parser: Parser, title: str, most_tokens: str) -> Callable
     add("-s", "--seed", type=int, metavar="N", help="default: a new one each time")
     add("-rea", "--reasoning", choices=_REASONING, default="auto", help="whether a thinking model thinks first")
     add("--reasoning-budget", dest="thinking_budget", type=int, metavar="N", help="most tokens of that; -1 is no limit")
+    add("--chat-template-kwargs", type=_variables, metavar="JSON", help="variables for the chat template")
     add(
         "--no-loop-guard",
         dest="loop_guard",
@@ -88,6 +99,7 @@ def answer_options(flags: argparse.Namespace) -> dict[str, Any]:
     options.pop("draft_tokens", None)  # the model is loaded with it
     return options | {
         "logit_bias": dict(flags.logit_bias),
+        "stop": options.get("stop") or None,  # or it would replace the model's own
         "thinking": _REASONING[flags.reasoning],
         "max_tokens": -1 if flags.max_tokens == -2 else flags.max_tokens,  # llama.cpp's "until the context is full"
     }

@@ -63,7 +63,7 @@ def build_parser() -> Parser:
 
 def _prepare(flags: argparse.Namespace, inputs: Sequence["Input"], results: "Results") -> tuple["Model", "Job"]:
     """What would fail for every item fails here."""
-    from qvl.batch.job import Job, describe_files, describe_settings, settle_run
+    from qvl.batch.job import Job, describe_files, describe_settings, settle_run, without_advice
     from qvl.engine.settings import Settings
 
     wording, options, loading = read_wording(flags), answer_options(flags), model_arguments(flags)
@@ -80,6 +80,7 @@ def _prepare(flags: argparse.Namespace, inputs: Sequence["Input"], results: "Res
     model._prompts.marking("image", inputs[0].id)
     if flags.draw:
         model._prompts.check_grounding()
+    options = without_advice(model, options, results)
     settings = model._defaults.updated(options)
     model._request(**wording._replace(question="?").arguments, **options)  # tries the template and the schema
     described = describe_files(model) | describe_settings(loading, wording, settings, flags.per)

@@ -71,8 +71,10 @@ class Chat:
         ]
         question = {"role": "user", "content": content}
         pieces: list[str] = []
+        stream = None
         try:
-            print_answer(self._model.stream([*self._messages, question], **self._options), pieces)
+            stream = self._model.stream([*self._messages, question], **self._options)
+            print_answer(stream, pieces)
         except KeyboardInterrupt:
             log.info("stopped")
             if not pieces:  # nothing was said, so the pictures go on waiting
@@ -80,7 +82,10 @@ class Chat:
         answer = "".join(pieces)
         if self._options["show_special"]:  # they were for the eye; the template writes its own
             answer = self._model._prompts.tokenizer.control_pattern.sub("", answer)
-        self._messages += [question, {"role": "assistant", "content": answer}]
+        reply = {"role": "assistant", "content": answer}
+        if stream and stream.result and stream.result.reasoning:  # for a template that preserves it
+            reply["reasoning_content"] = stream.result.reasoning
+        self._messages += [question, reply]
         self._waiting = []
 
 

@@ -8,6 +8,7 @@ from qvl.cli.model_flags import add_hub_flags
 from qvl.cli.parser import Parser
 from qvl.cli.quantize import TYPES
 from qvl.errors import QvlError
+from qvl.files.names import parse_hub_name
 from qvl.files.plain import exists, user_path
 
 DESCRIPTION = """Turn a safetensors model into GGUF files in llama.cpp's format, and print their paths.
@@ -46,7 +47,6 @@ def main(arguments: Sequence[str]) -> None:
 
     from qvl.convert import convert, download_checkpoint
     from qvl.engine.loading import checked_threads
-    from qvl.engine.sources import is_hub_name
     from qvl.files.gguf import GgufFile
     from qvl.files.hub import Repository
 
@@ -57,8 +57,9 @@ def main(arguments: Sequence[str]) -> None:
     target = None if flags.target is None else GgufFile(flags.target)
     if exists(folder) and folder.is_dir():
         name = str(folder.resolve())
-    elif is_hub_name(flags.source):
-        name, folder = flags.source, download_checkpoint(Repository(flags.source, flags.hf_token, flags.offline))
+    elif not exists(folder) and (parsed := parse_hub_name(flags.source)) and not (parsed.quant or parsed.file):
+        name = parsed.repository
+        folder = download_checkpoint(Repository(name, flags.hf_token, flags.offline))
     else:
         raise QvlError(f"{flags.source} is neither a folder nor owner/repo; give the folder that holds config.json")
     for path in convert(folder, name, user_path(flags.outdir), flags.outtype, adapter, threads, target):

@@ -4,15 +4,20 @@ import argparse
 import json
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from qvl.cli.model_flags import add_hub_flags, named_source
 from qvl.cli.parser import Parser
 from qvl.errors import printable
 from qvl.progress import readable_size
 
+if TYPE_CHECKING:
+    from qvl.files.gguf import GgufFile
+
 DESCRIPTION = """Say what a GGUF file is, which projector or model fits it, and how much memory it needs.
 
-  qvl inspect model.gguf -c 16384 --image-size 2480x3508"""
+  qvl inspect model.gguf -c 16384 --image-size 2480x3508
+  qvl inspect -hf owner/repo:Q8_0    (of GGUF files it downloads only the headers)"""
 
 
 def _size(text: str) -> tuple[int, int]:
@@ -24,8 +29,11 @@ def _size(text: str) -> tuple[int, int]:
 def build_parser() -> Parser:
     parser = Parser("qvl inspect", DESCRIPTION)
     add = parser.add_argument
-    add("file", metavar="FILE", nargs="?", help="a model, an mmproj or an adapter")
+    add("file", metavar="FILE", nargs="?", help="a model, an mmproj or an adapter; or a name, as -m takes it")
     add("-m", "--model", help=argparse.SUPPRESS)
+    add("-hf", "-hfr", "--hf-repo", metavar="OWNER/REPO[:QUANT]", help="a model on Hugging Face")
+    add("-hff", "--hf-file", metavar="FILE", help="the repository's model file, in place of QUANT")
+    add_hub_flags(parser)
     add("--tensors", action="store_true", help="list every tensor")
     add("--template", action="store_true", help="print the chat template")
     add("--json", action="store_true", help="print all of it as one JSON object")
@@ -82,15 +90,35 @@ def _lines(facts: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     yield "cannot run", facts["fault"]
 
 
+def _open_files(flags: argparse.Namespace) -> tuple["GgufFile", "GgufFile | None"]:
+    """The file to describe, and the projector that comes with it or that --mmproj names."""
+    from qvl.engine.pairing import load_paired
+    from qvl.engine.sources import HubModel, HubOptions, locate
+    from qvl.files.gguf import GgufFile
+    from qvl.models.normalize import as_projector, normalized
+    from qvl_kernels import Compute
+
+    name = named_source(flags.file or flags.model, flags.hf_repo) or ""
+    found = locate(name, HubOptions(flags.hf_file, not flags.mmproj, flags.hf_token, flags.offline))
+    if isinstance(found, HubModel) and found.files:
+        file, *projectors = found.headers()
+    else:  # safetensors have no GGUF header until they are converted
+        source = found.fetch() if isinstance(found, HubModel) else found
+        file, *projectors = (GgufFile(path) for path in (source.model, source.projector) if path)
+    if flags.mmproj:
+        projectors = [GgufFile(flags.mmproj)]
+        load_paired(normalized(file), as_projector(projectors[0]), Compute())
+    return file, next(iter(projectors), None)
+
+
 def main(arguments: Sequence[str]) -> None:
     parser = build_parser()
     flags = parser.read(arguments)
-    if (flags.file is None) == (flags.model is None):
-        parser.error("give one GGUF file")
+    if sum(map(bool, (flags.file, flags.model, flags.hf_repo))) != 1:
+        parser.error("give one GGUF file, or one repository with -hf")
 
     from qvl.engine.loading import checked_budget, checked_cache_type, positive_or_none
     from qvl.evaluate.inspection import Use, inspect
-    from qvl.files.gguf import GgufFile
     from qvl_kernels import Compute
 
     compute, budget = (
@@ -99,7 +127,7 @@ def main(arguments: Sequence[str]) -> None:
     )
     cache_types = (checked_cache_type(each, compute.exact) for each in (flags.cache_type_k, flags.cache_type_v))
     use = Use(positive_or_none("--ctx-size", flags.ctx_size), flags.image_size, budget, compute, *cache_types)
-    facts = inspect(GgufFile(flags.file or flags.model or ""), GgufFile(flags.mmproj) if flags.mmproj else None, use)
+    facts = inspect(*_open_files(flags), use)
     if flags.json:
         print(json.dumps(facts))
         return

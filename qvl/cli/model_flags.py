@@ -3,12 +3,12 @@
 import argparse
 import logging
 import re
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import qvl
 from qvl.cli.parser import Parser, comma_separated
 from qvl.errors import QvlError
+from qvl.files.names import HubOnly, parse_hub_name
 from qvl.files.plain import read_text
 
 if TYPE_CHECKING:
@@ -71,8 +71,8 @@ def add_hub_flags(group: Any) -> None:
 def add_model_flags(parser: Parser) -> None:
     group = parser.add_argument_group("model")
     add = group.add_argument
-    add("-m", "--model", metavar="FILE", help="a GGUF model; of a split one, the first part")
-    add("-mm", "--mmproj", metavar="FILE", help="its projector, needed for pictures")
+    add("-m", "--model", metavar="MODEL", help="a GGUF file, OWNER/REPO[:QUANT], or a name from `qvl models`")
+    add("-mm", "--mmproj", metavar="FILE", help="its projector, for pictures (default: the one that fits beside it)")
     add("-hf", "-hfr", "--hf-repo", metavar="OWNER/REPO[:QUANT]", help="download both from Hugging Face")
     add("-hff", "--hf-file", metavar="FILE", help="the repository's model file, in place of QUANT")
     add("--no-mmproj", "--no-mmproj-auto", action="store_true", help="load no projector")
@@ -126,9 +126,15 @@ def add_model_flags(parser: Parser) -> None:
         add(*flags.split(), nargs=count, action=_Ignore, dest="ignored", default=[], help=argparse.SUPPRESS)
 
 
-def _source(file: str | None, repository: str | None) -> Path | str | None:
-    """The colon marks a repository, even where a folder has its name."""
-    return Path(file) if file else repository and repository + ("" if ":" in repository else ":")
+def named_source(name: str | None, repository: str | None) -> str | None:
+    """What -m or -hf names, or their like for a draft."""
+    if name or not repository:
+        return name
+    if not parse_hub_name(repository):
+        raise QvlError(
+            f"-hf takes owner/repo or owner/repo:quant, not {repository}; a file in it is named with --hf-file"
+        )
+    return HubOnly(repository)
 
 
 def load_model(flags: argparse.Namespace) -> "Model":
@@ -139,12 +145,8 @@ def model_arguments(flags: argparse.Namespace) -> dict[str, Any]:
     """For `qvl.load`."""
     if flags.log_disable:
         log.setLevel(logging.WARNING)
-    if bool(flags.model) == bool(flags.hf_repo) or (flags.hf_file and not flags.hf_repo):
-        raise QvlError("give either a model file with -m, or a repository with -hf; see `qvl --help`")
-    if flags.hf_repo and (flags.hf_repo.count("/") != 1 or flags.hf_repo.endswith(".gguf")):
-        raise QvlError(
-            f"-hf takes owner/repo or owner/repo:quant, not {flags.hf_repo}; a file in it is named with --hf-file"
-        )
+    if bool(flags.model) == bool(flags.hf_repo) or (flags.hf_file and not parse_hub_name(flags.model or flags.hf_repo)):
+        raise QvlError("give either a model with -m, or a repository with -hf; `qvl` alone says which to take")
     if flags.ignored:
         log.info("note: these flags have no effect here: %s", " ".join(dict.fromkeys(flags.ignored)))
     same_names = (
@@ -169,8 +171,8 @@ def model_arguments(flags: argparse.Namespace) -> dict[str, Any]:
     if flags.model_draft and flags.hf_repo_draft:
         raise QvlError("both -md and -hfd give a draft; leave one out")
     return {
-        "model": _source(flags.model, flags.hf_repo),
-        "draft": _source(flags.model_draft, flags.hf_repo_draft),
+        "model": named_source(flags.model, flags.hf_repo),
+        "draft": named_source(flags.model_draft, flags.hf_repo_draft),
         "draft_tokens": 0 if flags.spec_type == "none" else flags.draft_tokens,
         "mmproj": False if flags.no_mmproj else flags.mmproj,
         "chat_template": read_text(flags.chat_template_file) if flags.chat_template_file else flags.chat_template,

@@ -85,16 +85,9 @@ def _check(flags: argparse.Namespace) -> None:
 
 def _base_model(flags: argparse.Namespace) -> "Model":
     """The same but for what the --base flags change, without adapters, and with the default KV cache."""
-    from qvl.engine.sources import is_hub_name
-
     changes: dict[str, Any] = {"lora": [], "cache_type_k": None, "cache_type_v": None, "ignored": []}
     if flags.base_model:
-        named = is_hub_name(flags.base_model)
-        changes |= {
-            "model": None if named else flags.base_model,
-            "hf_repo": flags.base_model if named else None,
-            "hf_file": None,
-        }
+        changes |= {"model": flags.base_model, "hf_repo": None, "hf_file": None}
     changes |= {"mmproj": flags.base_mmproj or flags.mmproj, "precision": flags.base_precision or flags.precision}
     return load_model(argparse.Namespace(**vars(flags) | changes))
 

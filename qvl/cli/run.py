@@ -31,7 +31,8 @@ DESCRIPTION = """Ask a vision-language model about pictures, documents, video or
 With -p, -f or piped input it answers once; otherwise it chats.
 
   qvl -m model.gguf --mmproj mmproj.gguf --image page.png -p "What is the total?"
-  qvl -hf ggml-org/Qwen2.5-VL-7B-Instruct-GGUF"""
+  qvl -hf ggml-org/Qwen2.5-VL-7B-Instruct-GGUF
+  qvl -m qwen3-vl:8b    (a model that Ollama has pulled)"""
 _MEDIA_FLAGS = (
     (("--image", "--pdf"), None, "a picture, PDF or TIFF; repeat it, or use commas, for several"),
     (("--video",), "video", "a video, without its sound"),
@@ -120,6 +121,11 @@ def _show_marks(result: "Result", picture: "Medium", as_json: bool, drawing: Pat
 
 
 def main(arguments: Sequence[str]) -> None:
+    if not arguments:
+        from qvl.cli.welcome import welcome
+
+        print(welcome())
+        return
     flags = build_parser().read(arguments)
     wording = read_wording(flags)
     wording = wording._replace(question=_question(wording.question, flags))
@@ -147,7 +153,8 @@ def main(arguments: Sequence[str]) -> None:
 
     schema = options["json_schema"]
     if flags.print_prompt or flags.verbose_prompt:
-        shown = {"json_schema": schema if flags.show_schema else None, "thinking": options["thinking"]}
+        shown = {name: options[name] for name in ("thinking", "chat_template_kwargs")}
+        shown["json_schema"] = schema if flags.show_schema else None
         rendered = model.render(images=files, **wording.arguments, **shown)
         print(rendered, file=sys.stdout if flags.print_prompt else sys.stderr)
     if flags.print_prompt:

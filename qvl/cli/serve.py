@@ -14,7 +14,7 @@ from qvl.cli.answers import add_sampling_flags, answer_options
 from qvl.cli.model_flags import add_model_flags, load_model
 from qvl.cli.parser import Parser
 from qvl.errors import QvlError
-from qvl.files.plain import user_path
+from qvl.files.plain import exists, user_path
 from qvl.server.policy import Policy
 
 log = logging.getLogger("qvl")
@@ -109,7 +109,7 @@ def main(arguments: Sequence[str]) -> None:
         if not ipaddress.ip_address(address).is_loopback and not policy.api_key:
             log.warning("warning: whoever can reach this machine can use this server; give it an --api-key")
         model = load_model(flags)
-        name = flags.alias or flags.hf_repo or Path(flags.model).stem
+        name = flags.alias or flags.hf_repo or (Path(flags.model).stem if exists(flags.model) else flags.model)
         app = create_app(model, name, model._defaults.updated(options), policy)
         print(f"serving {name} at http://{f'[{address}]' if ':' in address else address}:{port}", flush=True)
         serve(app, listener)

@@ -6,23 +6,22 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from qvl.convert.checkpoint import Checkpoint, read_json, refuse_quantized, weight_files
+from qvl.convert.checkpoint import Checkpoint, read_json, refuse_quantized, refuse_rotated, weight_files
 from qvl.convert.eagle3 import eagle3_plan, is_eagle3
 from qvl.convert.internvl import internvl_plan
 from qvl.convert.language import language_plan
 from qvl.convert.merged import Merged
-from qvl.convert.mixes import MIXES, mix_named
+from qvl.convert.mixes import mix_named, tower_mix
 from qvl.convert.names import split_towers
 from qvl.convert.omni import omni_plan
 from qvl.convert.projectors import idefics3_plan, qwen3_plan, qwen_plan
 from qvl.convert.writer import Plan, write_plan
 from qvl.engine.machine import default_threads
-from qvl.engine.pairing import FAMILY_KEY
 from qvl.errors import QvlError
 from qvl.files.gguf import GgufFile
 from qvl.files.hub import Repository
 from qvl.files.plain import check_disk, replacing
-from qvl.models.families import EAGLE3
+from qvl.models.families import EAGLE3, FAMILY_KEY
 from qvl.progress import follow
 
 log = logging.getLogger("qvl")
@@ -72,6 +71,14 @@ def _recipe(config: dict[str, Any], name: str) -> Recipe:
     return RECIPES[kind]._replace(architecture=RECIPES[inner].architecture)
 
 
+def is_convertible(folder: Path) -> bool:
+    """Whether it holds all the weights of a checkpoint of a model that qvl converts."""
+    try:
+        return _recipe(Checkpoint(folder, folder.name).config, folder.name).architecture != EAGLE3
+    except QvlError:
+        return False
+
+
 def download_checkpoint(repository: Repository) -> Path:
     """Its config is checked before its weights are fetched."""
     weights = weight_files(repository.files, repository.fetch)
@@ -81,6 +88,7 @@ def download_checkpoint(repository: Repository) -> Path:
     config_path = repository.fetch("config.json")
     config = read_json(config_path)
     refuse_quantized(config, repository.name)
+    refuse_rotated(repository.files, repository.name)
     _recipe(config, repository.name)
     small = [
         file
@@ -131,7 +139,7 @@ def convert(
     except KeyError as error:
         raise checkpoint.error(f"its config or its tensors lack {error}; download it again") from None
     mix = mix_named(checkpoint.tensors[typical].dtype if outtype == "auto" else outtype)
-    mixes = [mix, max(mix, MIXES["Q8_0"], key=lambda each: each.bits)][: len(plans)]  # a tower is small, and sensitive
+    mixes = [mix, tower_mix(mix)][: len(plans)]
 
     paths = [outdir / f"{stem}-{each.name}.gguf" for stem, each in zip(plans, mixes, strict=True)]
     try:

@@ -3,8 +3,10 @@
 import hashlib
 import json
 import logging
+import re
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import filelock
 
@@ -43,17 +45,32 @@ def _intact_files(folder: Path) -> list[Path]:
     return []
 
 
+def conversions_of(repository: str) -> Path:
+    """The folder that has a folder for each revision and type."""
+    return cache_folder() / "converted" / repository.replace("/", "--")
+
+
+class Conversion(NamedTuple):
+    repository: str
+    revision: str
+    version: int  # of the converter
+    outtype: str
+    files: list[Path]  # the model, then any projector
+
+
+def conversions() -> Iterator[Conversion]:
+    """Those that are whole."""
+    for folder in sorted(conversions_of("").glob("*/*")):
+        if (found := re.fullmatch(r"(\w+)-v(\d+)-(\w+)", folder.name)) and (files := _intact_files(folder)):
+            yield Conversion(folder.parent.name.replace("--", "/", 1), found[1], int(found[2]), found[3], files)
+
+
 def converted(repository: Repository, outtype: str) -> tuple[Path, Path | None]:
     try:
         outtype = outtype if outtype == "auto" else mix_named(outtype).name.lower()
     except QvlError as error:
         raise QvlError(f"{repository.name} has no GGUF files, and {error}") from None
-    folder = (
-        cache_folder()
-        / "converted"
-        / repository.name.replace("/", "--")
-        / f"{repository.revision}-v{VERSION}-{outtype}"
-    )
+    folder = conversions_of(repository.name) / f"{repository.revision}-v{VERSION}-{outtype}"
     files = _intact_files(folder)
     if not files:
         source = download_checkpoint(repository)

@@ -42,6 +42,7 @@ class Checkpoint:
         if thinker := self.config.get("thinker_config"):  # the part of Omni that reads and writes
             self.config = thinker | {"model_type": self.config.get("model_type")}
         names = [path.name for path in folder.iterdir()]
+        refuse_rotated(names, name)
         files = [folder / name for name in weight_files(names, lambda name: folder / name)]
         if not files:
             raise self.error("it has no model.safetensors; save the model with transformers' save_pretrained")
@@ -131,3 +132,12 @@ def refuse_quantized(config: dict[str, Any], name: str) -> None:
             if method == "compressed-tensors" and settings.get("format") == "float-quantized":
                 method = "FP8 (compressed-tensors)"
             raise _quantized(name, _QUANTIZERS.get(method.lower().removeprefix("fbgemm_"), method))
+
+
+def refuse_rotated(files: Sequence[str], name: str) -> None:
+    """Only this file shows it: the config and the tensors' names are those of an ordinary model."""
+    if "hadamard_packing.json" in files:
+        raise QvlError(
+            f"cannot convert {name}: its weights are rotated by a Hadamard transform (hadamard_packing.json), which "
+            "qvl cannot compute; convert a model without that"
+        )

@@ -26,7 +26,7 @@ MIXES = {
     for name in _NAMES.split()
 }
 _FALLBACKS = {Type.Q4_K: Type.Q5_0, Type.Q5_K: Type.Q5_1, Type.Q6_K: Type.Q8_0}  # with blocks of 32, and no coarser
-_NEVER_ROUNDED = re.compile(r"position_embd|ffn_gate_inp|ssm_conv1d")
+_NEVER_ROUNDED = re.compile(r"position_embd|pos_embed|ffn_gate_inp|ssm_conv1d")
 _PROJECTOR_OUTPUT = re.compile(r"mm\..*|v\.deepstack\..*")
 
 
@@ -38,13 +38,20 @@ def mix_named(name: str) -> Mix:
     raise QvlError(f"qvl does not write the type {name!r}; choose from {', '.join(MIXES)}")
 
 
+def tower_mix(mix: Mix) -> Mix:
+    """The mix of the tower that goes with a language model. A tower is small and sensitive, so it keeps 8 bits."""
+    return max(mix, MIXES["Q8_0"], key=lambda each: each.bits)
+
+
 class Choice(NamedTuple):
     wanted: Type
     stored: Type  # another, if rows are no multiple of the wanted type's block
 
 
 def choose_types(shapes: dict[str, tuple[int, ...]], mix: Mix) -> list[Choice]:
-    layers = 1 + max((int(found[1]) for name in shapes if (found := re.search(r"blk\.(\d+)\.", name))), default=0)
+    is_language_model = "token_embd.weight" in shapes
+    blocks = r"blk\.(\d+)\." if is_language_model else r".*blk\.(\d+)\."
+    layers = 1 + max((int(found[1]) for name in shapes if (found := re.match(blocks, name))), default=0)
     output = "output.weight" if "output.weight" in shapes else "token_embd.weight"
     choices = []
     for name, shape in shapes.items():
@@ -56,6 +63,8 @@ def choose_types(shapes: dict[str, tuple[int, ...]], mix: Mix) -> list[Choice]:
             wanted = Type.F16
         elif len(shape) > 2 and "_exps." not in name:  # convolutions
             wanted = Type.F16 if mix.usual == Type.F16 else Type.F32
+        elif is_language_model and name.startswith("v."):  # a tower within the model's file, as Ollama stores it
+            wanted = tower_mix(mix).usual
         elif name == output or _PROJECTOR_OUTPUT.fullmatch(name):
             wanted = mix.usual if mix.bits > 8 else Type.Q6_K
         else:
@@ -69,7 +78,7 @@ def choose_types(shapes: dict[str, tuple[int, ...]], mix: Mix) -> list[Choice]:
 
 def _in_block(name: str, layers: int, mix: Mix) -> Type:
     """The values' and the down projections are the most sensitive, above all in the first and last layers."""
-    found = re.search(r"blk\.(\d+)\.(attn_v\.|attn_qkv\.|ffn_down)", name)
+    found = re.search(r"blk\.(\d+)\.(attn_v\.|attn_qkv(?:_gate)?\.|ffn_down)", name)
     if not found:
         return mix.usual
     layer, is_values, eighth = int(found[1]), found[2] != "ffn_down", layers // 8

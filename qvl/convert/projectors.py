@@ -8,7 +8,7 @@ import numpy as np
 from qvl.convert.checkpoint import Checkpoint
 from qvl.convert.names import in_blocks, renamed
 from qvl.convert.writer import Plan, Planned
-from qvl.models.qwen_vision import TIME_KEY, USUAL_POSITIONS_PER_SECOND
+from qvl.models.qwen_vision import CLIP_MEAN, CLIP_STD, TIME_KEY, USUAL_POSITIONS_PER_SECOND
 
 FEED_FORWARD_NAMES = {
     "mlp.fc1": "ffn_up",
@@ -46,7 +46,6 @@ IDEFICS3_NAMES = {
         "encoder.layers", "v.blk", {f"self_attn.{name}_proj": f"attn_{name}" for name in ("q", "k", "v", "out")}
     ),
 }
-CLIP_MEAN, CLIP_STD = [0.48145466, 0.4578275, 0.40821073], [0.26862954, 0.26130258, 0.27577711]
 
 
 def projector_plan(

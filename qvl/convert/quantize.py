@@ -9,11 +9,11 @@ from qvl.convert.mixes import Mix, Type
 from qvl.convert.writer import Plan, Planned, write_plan
 from qvl.errors import QvlError
 from qvl.files.gguf import GgufFile
-from qvl.files.header import architecture_of
+from qvl.files.header import architecture_at
 from qvl.files.plain import check_disk, exists, replacing
-from qvl.models.adapters import is_adapter
 from qvl.models.decoder import Decoder
 from qvl.models.families import EAGLE3
+from qvl.models.normalize import normalized
 from qvl.models.projectors import load_projector
 from qvl.progress import follow
 from qvl_kernels import FORMATS, Compute
@@ -22,16 +22,16 @@ _NOT_COPIED = ("general.architecture", "general.alignment", "split.")
 
 
 def _plan(source: GgufFile, requantize: bool) -> Plan:
-    if is_adapter(source):
+    if source.is_adapter:
         raise source.error("this is a LoRA adapter, which is used as it is; quantize the model")
     if source.architecture == EAGLE3:
         raise source.error("this is an EAGLE-3 head; convert its checkpoint again, with that type as --outtype")
     if not source.tensor_names:
         raise source.error("it holds no tensors; give a model or an mmproj")
-    if source.is_projector:  # a file that qvl cannot run is damaged, or may have tensors that need other rules
-        load_projector(source, Compute())
+    if source.is_projector:  # a file that qvl cannot run may have tensors that need other rules
+        load_projector(normalized(source), Compute())
     else:
-        Decoder(source, Compute(), "f16", "f16")
+        Decoder(normalized(source), Compute(), "f16", "f16")
     tensors = []
     for name in source.tensor_names:
         shape, type_name, data = source.tensor(name)
@@ -49,14 +49,12 @@ def _check_replaceable(target: Path, source: GgufFile) -> None:
     """`qvl quantize *.gguf Q8_0` must not put a model in its projector's place."""
     if any(target.samefile(path) for path in source.paths):
         raise QvlError(f"{target} is the input itself, which would be lost; give another name for the output")
-    if target.is_file() and target.stat().st_size:
-        with target.open("rb") as old:
-            if architecture_of(old.read(1 << 20)) != source.architecture:
-                raise QvlError(f"{target} is another kind of file, which would be lost; give another name")
+    if target.is_file() and target.stat().st_size and architecture_at(target) != source.architecture:
+        raise QvlError(f"{target} is another kind of file, which would be lost; give another name")
 
 
 def quantize(source: GgufFile, target: Path, mix: Mix, threads: int, requantize: bool = False) -> None:
-    """A split source becomes one file."""
+    """A split source becomes one file. Tensors keep their names, and merged ones stay merged."""
     plan = _plan(source, requantize)
     try:
         if exists(target):

@@ -29,10 +29,8 @@ def vocabulary_metadata(checkpoint: Checkpoint, size: int, architecture: str) ->
         if token not in vocabulary or vocabulary[token][1] != TokenType.UNKNOWN:
             is_control = entry.get("special") or (text.startswith("<|") and text.endswith("|>"))
             vocabulary[token] = text, TokenType.CONTROL if is_control else TokenType.USER_DEFINED
-    if max(vocabulary) >= size:
-        raise checkpoint.error(
-            f"its tokenizer has ids up to {max(vocabulary)} and it has {size} embeddings; resize them"
-        )
+    template = _chat_template(checkpoint, settings)
+    _drop_tokens_without_embeddings(checkpoint, vocabulary, size, template or "")
     entries = [vocabulary.get(token) or (f"[PAD{token}]", TokenType.UNUSED) for token in range(size)]
     metadata |= {"tokens": [text for text, _ in entries], "token_type": [int(kind) for _, kind in entries]}
 
@@ -55,10 +53,22 @@ def vocabulary_metadata(checkpoint: Checkpoint, size: int, architecture: str) ->
     metadata |= dict(zip(("eot_token_id", "eom_token_id"), others, strict=False))
     metadata["add_bos_token"] = bool(settings.get("add_bos_token", is_spm or metadata.get("pre") == "llama-bpe"))
 
-    template = _chat_template(checkpoint, settings)
     return {f"tokenizer.ggml.{key}": value for key, value in metadata.items()} | (
         {"tokenizer.chat_template": template} if template else {}
     )
+
+
+def _drop_tokens_without_embeddings(checkpoint: Checkpoint, vocabulary: Vocabulary, size: int, template: str) -> None:
+    """A processor may add a token that the model can neither read nor write, as Granite-Docling's does."""
+    beyond = {token: vocabulary.pop(token) for token in sorted(vocabulary) if token >= size}
+    for text, kind in beyond.values():
+        if kind == TokenType.NORMAL or text in template:
+            raise checkpoint.error(
+                f"its tokenizer has ids up to {max(beyond)} and it has {size} embeddings, so it cannot read {text!r}; "
+                "resize them"
+            )
+    if beyond:
+        log.info("left out, as added tokens without embeddings: %s", " ".join(text for text, _ in beyond.values()))
 
 
 def _byte_pairs(

@@ -117,7 +117,7 @@ def _add_key(writer: gguf.GGUFWriter, key: str, value: Any) -> None:
     if isinstance(value, Stored):
         content = value.value.tolist() if isinstance(value.value, np.ndarray) else value.value
         element = None if value.element_type_id is None else gguf.GGUFValueType(value.element_type_id)
-        if content != []:  # the package writes no empty array
+        if content != [] and element != gguf.GGUFValueType.ARRAY:  # the package keeps neither of these
             writer.add_key_value(key, content, gguf.GGUFValueType(value.type_id), element)
     elif isinstance(value, np.int32):
         writer.add_int32(key, int(value))

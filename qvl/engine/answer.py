@@ -80,10 +80,12 @@ class Answer:
             logprobs = [self._logprob(logits, token)] if self.settings.logprobs else []
             reasoning = thinking.take(token) if thinking else None
         if reasoning is None:
-            text = self._text.add(self._bytes_of(token))
+            text = self._text.add(self._answer_bytes(self._bytes_of(token)))
             ends = ends or bool(self._constraint and self._constraint.take(token))
-        else:
+        elif thinking and thinking.begun:
             self._after_thinking, self._reasoning_tokens = not self._constraint, len(self.tokens)
+        elif self._constraint:  # what is held back as a possible tag may yet be the answer's start
+            self._constraint.take(token)
 
         if self._text.stopped and self.settings.constraints:  # it is cut off: it lacks the form that was asked for
             self.finish_reason = "length"
@@ -104,7 +106,11 @@ class Answer:
         show_special = self.settings.show_special
         if token in self._tokenizer.end_tokens and (self._constraint or not show_special):
             return b""
-        data = self._tokenizer.piece(token, show_special)
+        return self._tokenizer.piece(token, show_special)
+
+    def _answer_bytes(self, data: bytes) -> bytes:
+        """With what was held back as a possible tag, and without the gap after the reasoning."""
+        data = self._thinking.release() + data if self._thinking else data
         if self._after_thinking:
             self._after_thinking = not (data := data.lstrip(b"\n"))
         return data
@@ -118,7 +124,7 @@ class Answer:
         return self._add(Piece("", []))
 
     def _add(self, piece: Piece) -> Piece:
-        rest = self._text.add(b"", last=True) if self.finish_reason else ""
+        rest = self._text.add(self._answer_bytes(b""), last=True) if self.finish_reason else ""
         self.pieces.append(piece._replace(text=piece.text + rest))
         return self.pieces[-1]
 

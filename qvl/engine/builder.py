@@ -1,10 +1,12 @@
 """From what a caller gives to a prompt. Its length is known, and can be refused, before any picture is resized."""
 
+import logging
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from enum import Enum
-from functools import cached_property
+from functools import cache, cached_property
+from pathlib import Path
 from typing import Any, cast
 
 from qvl.engine.checks import Tokens, are_tokens, checked_tokens
@@ -12,7 +14,7 @@ from qvl.engine.grounding import Canvas
 from qvl.engine.messages import Given, PromptSource, Turn, begun_text, open_message, read_turns, with_parsed_arguments
 from qvl.engine.prompt import Placed, Prompt, lay_out
 from qvl.engine.settings import Settings
-from qvl.engine.thinking import END, LAST_TAGS, START, Tags, Thinking, is_unfinished, last_tag
+from qvl.engine.thinking import END, LAST_TAGS, START, SpeltThinking, Tags, Thinking, is_unfinished, last_tag
 from qvl.errors import QvlError
 from qvl.media.pages import Pages
 from qvl.media.pictures import Picture
@@ -23,6 +25,8 @@ from qvl.models.vision import Budget, Marking, Projector, Reading
 from qvl.text.markup import encode_markup, quote
 from qvl.text.template import ChatTemplate
 from qvl.text.tokenizer import Tokenizer
+
+log = logging.getLogger("qvl")
 
 MOST_HINT_CHARACTERS = 1 << 18
 
@@ -41,7 +45,14 @@ class Form:
     thinking: bool | None = None  # None leaves it to the template
     tools: Sequence[Mapping[str, Any]] = ()  # for the template
     budgets: Sequence[Budget] = ()  # one for each medium, in place of the model's
+    variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
     pages: Pages = None  # of each document that does not name its own
+
+    def following(self, settings: Settings) -> "Form":
+        """With the settings that shape a prompt."""
+        return replace(
+            self, instruction=settings.instruction, thinking=settings.thinking, variables=settings.chat_template_kwargs
+        )
 
 
 @dataclass(frozen=True)
@@ -53,20 +64,30 @@ class PromptBuilder:
     budget: Budget
     grid_positions: bool  # whether a picture's tokens have rows and columns, or count on like text
     context_size: int
-    thinking_tags: Tags | None  # if the model thinks
+    thinking_tags: Tags | None  # if the model may think
+    preamble: Sequence[Turn] = ()  # opens every conversation. A caller's system message replaces its own.
+    projectors_beside: Sequence[Path] = ()  # that fit, if none was named. A single one is the `projector`.
 
     def marking(self, kind: str, name: str) -> Marking:
         """Or the reason why the model cannot take the medium that has this name."""
         if not self.projector:
+            fitting = f"; several beside it fit: {', '.join(map(str, self.projectors_beside))}"
             raise QvlError(
                 f"{self.model_name} cannot {'hear' if kind == 'audio' else 'see'} {name} without a projector; give "
-                "its mmproj file with --mmproj (in Python, mmproj=...)"
+                "its mmproj file with --mmproj (in Python, mmproj=...)" + fitting * bool(self.projectors_beside)
             )
+        self._announce_projector()
         marking = self.projector.markings.get(kind)
         if not marking or marking.token not in self.tokenizer.added:
             sort, able = ("sound", "Qwen2.5-Omni") if kind == "audio" else ("video", "a Qwen model")
             raise QvlError(f"cannot use {name}: this {self.projector.family} takes no {sort}; use {able}")
         return marking
+
+    @cached_property
+    def _announce_projector(self) -> Callable[[], None]:
+        """Says once, when a medium first needs it, which projector was found beside the model."""
+        found = self.projectors_beside
+        return cache(lambda: log.info("using the projector beside the model: %s", found[0]) if found else None)
 
     def check_grounding(self) -> None:
         if self.projector and not self.projector.grounds:
@@ -84,20 +105,28 @@ class PromptBuilder:
         markers = {each.kind: self.marking(each.kind, each.name).marker for turn in media for each in turn}
         if any(turn.extras.get("tool_calls") for turn in turns) and self.template.tags_parameters:
             turns = [with_parsed_arguments(turn, number) for number, turn in enumerate(turns, 1)]
+        if self.preamble and not form.raw:
+            system = turns[:1] if turns[0].role == "system" else []
+            turns = [
+                *system,
+                *(each for each in self.preamble if not system or each.role != "system"),
+                *turns[len(system) :],
+            ]
         messages = [self._message(turn, form.parse_special) for turn in turns]
         if not form.raw:
             if form.instruction and (asked := [each["content"] for each in messages if each["role"] == "user"]):
                 text = "\n\n" * any("text" in part for part in asked[-1][-1:]) + form.instruction
                 asked[-1].append({"type": "text", "text": self._quoted(text, parse_special=False)})
-            variables = {"tools": self._quoted(form.tools, parse_special=False) or None}
+            variables = self.template.fitted(self._quoted(form.variables, form.parse_special))
+            variables["tools"] = self._quoted(form.tools, parse_special=False) or None
             variables |= {} if form.thinking is None else {"enable_thinking": form.thinking}
             # A template would show an open message as one whose reasoning is over.
             if (begun := self._before_an_answer(source)) is not None:
-                markup = self.template.render(messages[:-1], markers, continues=False, **variables)
+                markup = self.template.render(messages[:-1], markers, variables, continues=False)
                 if begun:
                     return LAST_TAGS.sub("", markup) + self._quoted(begun.lstrip(), form.parse_special), media
             else:
-                markup = self.template.render(messages, markers, continues=True, **variables)
+                markup = self.template.render(messages, markers, variables, continues=True)
             if self.thinking_tags and form.thinking is False and markup.rstrip().endswith(START):
                 markup += f"\n{END}\n\n"  # a template that has no switch
             return markup, media
@@ -210,15 +239,16 @@ class PromptBuilder:
         """For one answer to this prompt, if that may start with reasoning."""
         if not self.thinking_tags or form.raw or are_tokens(source):
             return None
-        last = last_tag(self.thinking_tags, self.tokenizer, prompt.keys)
-        begun = last == self.thinking_tags.start or bool(self._before_an_answer(source))
+        last = last_tag(self.tokenizer, prompt.keys)
+        begun = last == START or bool(self._before_an_answer(source))
         if not begun and (last is not None or (open_message(source) or {}).get("content")):
             return None
-        budget, call = (
-            0 if form.thinking is False else settings.thinking_budget,
-            self.tokenizer.added.get(settings.stops_until),
-        )
-        return Thinking(self.thinking_tags, self.tokenizer, begun, budget, constrained, call)
+        kind = SpeltThinking if self.thinking_tags.start is None else Thinking
+        if kind is SpeltThinking and settings.constraints and not begun:  # the form holds from the first token
+            return None
+        budget = 0 if form.thinking is False else settings.thinking_budget
+        call = self.tokenizer.added.get(settings.stops_until)
+        return kind(self.thinking_tags, self.tokenizer, begun, budget, constrained, call)
 
     def hints(self, prompt: Prompt, prediction: str) -> list[list[int]]:
         """What the caller expects, and the text that documents hold. The model reads neither."""

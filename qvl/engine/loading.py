@@ -10,26 +10,29 @@ from qvl.engine import machine
 from qvl.engine.builder import PromptBuilder
 from qvl.engine.caches import PrefixCache, VisionCache
 from qvl.engine.checks import checked_integer, checked_number
+from qvl.engine.defaults import default_sampling
 from qvl.engine.drafting.loading import load_drafter
 from qvl.engine.drafting.speculator import Speculator
 from qvl.engine.memory import Memory
-from qvl.engine.messages import checked_fps
+from qvl.engine.messages import checked_fps, read_turns
 from qvl.engine.model import Files, Model
-from qvl.engine.pairing import check_pair, check_roles
+from qvl.engine.pairing import check_roles, fitting_neighbours, load_paired
 from qvl.engine.runner import Runner
 from qvl.engine.scheduler import Scheduler
 from qvl.engine.settings import Settings
-from qvl.engine.sources import from_hub, is_hub_name
-from qvl.engine.thinking import START, Tags
+from qvl.engine.sources import HubOptions, find_model
+from qvl.engine.thinking import Tags
 from qvl.errors import QvlError
 from qvl.files.gguf import GgufFile
 from qvl.files.plain import exists, user_path
 from qvl.models.decoder import Decoder
-from qvl.models.projectors import load_projector
+from qvl.models.features import unknown_keys
+from qvl.models.normalize import as_projector, normalized, open_model, own_projector
 from qvl.models.vision import Budget
 from qvl.progress import readable_size
+from qvl.stores.source import Source
 from qvl.text.sandbox import RENDERER
-from qvl.text.template import CHATML, ChatTemplate
+from qvl.text.template import CHATML, THINKING_CHATML, ChatTemplate
 from qvl.text.tokenizer import Tokenizer
 from qvl_kernels import ISA, Compute
 
@@ -65,9 +68,10 @@ def load(
     draft_tokens: int | None = None,
     draft_max_tokens: int | None = None,
 ) -> Model:
-    """Load a GGUF file, or `"owner/repo[:quant]"` from the hub. docs/library.md describes each keyword.
+    """Load a GGUF file, `"owner/repo[:quant]"` from the hub, or a name that `qvl models` lists, such as Ollama's.
 
-    A repository brings its own projector unless `mmproj` names another, or is False.
+    Unless `mmproj` names a projector or is False, the model brings its own: the repository's, the one inside its file,
+    or the only one beside it that fits. docs/library.md describes each keyword.
     """
     if not isinstance(model, str | os.PathLike) or not (
         mmproj in (None, False) or isinstance(mmproj, str | os.PathLike)
@@ -91,25 +95,26 @@ def load(
     guessing = {"draft_tokens": 0 if most_guesses == 0 else draft_tokens}
     Settings().updated(guessing)
 
-    if draft and is_hub_name(draft):
-        draft = from_hub(str(draft), None, False, hf_token, offline, as_draft=True)[0]
-    if hf_file or is_hub_name(model):
-        model, published = from_hub(str(model), hf_file, mmproj is None, hf_token, offline)
-        mmproj = mmproj or published
-    file, projector_file = GgufFile(model), GgufFile(mmproj) if mmproj else None
-    check_roles(file, projector_file)
+    hub = HubOptions(hf_file, mmproj is None, hf_token, offline)
+    draft_source = find_model(draft, HubOptions(None, False, hf_token, offline, as_draft=True)) if draft else None
+    source = find_model(model, hub)
+    adapters = [*((GgufFile(path), 1.0) for path in source.adapters), *adapters]
+    file, projector_file, beside = _open_pair(source, mmproj)
     decoder = Decoder(file, compute, cache_types[0], cache_types[1], adapters)
+    if unknown := unknown_keys(file):
+        log.warning(
+            "%s has keys that qvl does not know, so its answers may be wrong: %s", file.path, ", ".join(unknown)
+        )
     RENDERER.start()
     tokenizer = Tokenizer(file)
     if len(tokenizer) != decoder.vocabulary:
-        raise file.damaged(f"it has {len(tokenizer)} tokens and {decoder.vocabulary} embeddings")
-    projector = None
-    if projector_file:
-        projector = load_projector(projector_file, compute)
-        check_pair(file, decoder.width, projector_file, projector)
-    template, defaults = _template(file, tokenizer, chat_template), Settings.of_file(file).updated(guessing)
-    draft_file = GgufFile(draft) if draft else None
-    drafter = load_drafter(file, decoder, draft_file) if draft_file or defaults.draft_tokens != 0 else None
+        raise file.unsupported(f"it has {len(tokenizer)} tokens and {decoder.vocabulary} embeddings")
+    projector = load_paired(file, projector_file, compute) if projector_file else None
+    template = _template(file, source, tokenizer, chat_template)
+    tags = Tags.of(tokenizer, template, decoder.family.thinking_shown_by)
+    defaults = default_sampling(file, source, template, tags)
+    draft_file = open_model(draft_source.model) if draft_source else None
+    drafter = load_drafter(file, decoder, draft_file) if draft_file or guessing["draft_tokens"] != 0 else None
 
     context_size = ctx_size or decoder.context_length
     if context_size > decoder.context_length:
@@ -123,19 +128,38 @@ def load(
     if ISA.name == "portable":
         log.warning("this CPU has neither AVX2 nor NEON with dot product, so the slower portable kernels are used")
 
-    # Models that do not think have the tags in their vocabulary too. Only the template tells.
-    tags = Tags.of(tokenizer) if decoder.family.may_think and template.mentions(START) else None
     prompts = PromptBuilder(
-        str(file.path), tokenizer, template, projector, budget, bool(decoder.family.rope_axes), context_size, tags
+        str(file.path),
+        tokenizer,
+        template,
+        projector,
+        budget,
+        bool(decoder.family.rope_axes),
+        context_size,
+        tags,
+        read_turns(source.messages, []) if source.messages else (),
+        [each.path for each in beside],
     )
     memory = Memory(str(file.path), mapped, PrefixCache(prefix_bytes, decoder.new_cache), views)
     files = Files(
         file.paths, projector_file.paths if projector_file else [], [(each.path, scale) for each, scale in adapters]
     )
-    runner = Runner(decoder, projector, drafter, memory, str(file.path), str(mmproj))
-    return Model(
-        runner, prompts, defaults, Scheduler(runner, Speculator(drafter, most_guesses, compute.exact), parallel), files
-    )
+    runner = Runner(decoder, projector, drafter, memory, str(file.path), str(projector_file and projector_file.path))
+    scheduler = Scheduler(runner, Speculator(drafter, most_guesses, compute.exact), parallel)
+    return Model(runner, prompts, defaults.settings.updated(guessing), scheduler, files, defaults.advised)
+
+
+def _open_pair(
+    source: Source, mmproj: PathName | Literal[False] | None
+) -> tuple[GgufFile, GgufFile | None, list[GgufFile]]:
+    """The model, its projector, and the projectors that fit beside it if nothing else named one."""
+    whole = GgufFile(source.model)
+    model = normalized(whole)
+    named = source.projector if mmproj is None else mmproj
+    projector = as_projector(GgufFile(named)) if named else own_projector(whole) if mmproj is None else None
+    check_roles(model, projector)
+    beside = fitting_neighbours(model) if mmproj is None and not projector else []
+    return model, beside[0] if len(beside) == 1 else projector, beside
 
 
 def _cache_bytes(name: str, mebibytes: float | None, default: int) -> int:
@@ -185,11 +209,16 @@ def checked_cache_type(asked: str | None, exact: bool) -> str:
     return asked or ("f32" if exact else "f16")
 
 
-def _template(file: GgufFile, tokenizer: Tokenizer, given: str | None) -> ChatTemplate:
+def _template(file: GgufFile, source: Source, tokenizer: Tokenizer, given: str | None) -> ChatTemplate:
     if given not in (None, "chatml") and not (isinstance(given, str) and ("{{" in given or "{%" in given)):
         raise QvlError(f"the chat template {str(given)[:40]!r} is not Jinja; give a template's text, or 'chatml'")
+    ollama_uses_chatml = "<|im_start|>" in source.go_template
     if given is None and "tokenizer.chat_template" not in file.metadata:
-        log.warning("%s has no chat template, so ChatML is used; --chat-template-file gives another", file.path)
-    source = CHATML if given == "chatml" else given or file.text("tokenizer.chat_template", CHATML)
+        if not (source.thinks or ollama_uses_chatml):
+            log.warning("%s has no chat template, so ChatML is used; --chat-template-file gives another", file.path)
+    elif given is None and not ollama_uses_chatml and source.go_template.strip() not in ("", "{{ .Prompt }}"):
+        log.info("note: Ollama's template for %s is in Go's language, so the file's own is used", source.name)
+    fallback = THINKING_CHATML if source.thinks else CHATML
+    text = CHATML if given == "chatml" else given or file.text("tokenizer.chat_template", fallback)
     bos, eos = ("" if token is None else tokenizer.tokens[token] for token in (tokenizer.bos, tokenizer.eos))
-    return ChatTemplate(source, "the given chat template" if given else f"the chat template of {file.path}", bos, eos)
+    return ChatTemplate(text, "the given chat template" if given else f"the chat template of {file.path}", bos, eos)

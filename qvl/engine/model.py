@@ -5,7 +5,6 @@ import functools
 import logging
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias, Unpack
 
@@ -37,6 +36,11 @@ def _listed(images: Images) -> Sequence[Given]:
     return [] if images is None else images if type(images) in (list, tuple) else [images]  # type: ignore[return-value, list-item]
 
 
+def _form(raw: bool, parse_special: bool, pages: Pages, **options: Any) -> Form:
+    """For a call that takes some of the settings that shape a prompt, and generates nothing."""
+    return Form(raw, parse_special, pages=pages).following(Settings().updated(options))
+
+
 class Files(NamedTuple):
     """What a model was loaded from."""
 
@@ -55,9 +59,16 @@ class Model:
     """
 
     def __init__(
-        self, runner: Runner, prompts: PromptBuilder, defaults: Settings, scheduler: Scheduler, files: Files
+        self,
+        runner: Runner,
+        prompts: PromptBuilder,
+        defaults: Settings,
+        scheduler: Scheduler,
+        files: Files,
+        advised: Sequence[str] = (),
     ) -> None:
         self._files = files
+        self._advised = advised  # the names of the defaults that follow the makers' advice
         self._runner, self._prompts, self._defaults = runner, prompts, defaults
         self._scheduler, self._grammars = scheduler, Grammars(prompts.tokenizer)
 
@@ -86,7 +97,7 @@ class Model:
     ) -> list[Request]:
         """Several answers to one prompt."""
         prompts, shared = self._prompts, each_settings[0]
-        form = replace(form, instruction=shared.instruction, thinking=shared.thinking)
+        form = form.following(shared)
         prompt = prompts.build(source, images, form, room=1)
         if shared.json_schema is not None and (open_message(source) or {}).get("content"):
             raise QvlError("a schema is for a whole answer, and this one is already begun; leave out one or the other")
@@ -174,10 +185,12 @@ class Model:
         parse_special: bool = False,
         pages: Pages = None,
         last: int | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> np.ndarray:
         """float32 [prompt tokens, vocabulary]: row i scores the token after token i. `last` keeps only so many rows."""
         most = math.inf if last is None else checked_integer("last", last, 1)
-        built = self._prompts.build(prompt, _listed(images), Form(raw, parse_special, pages=pages), room=0)
+        form = _form(raw, parse_special, pages, chat_template_kwargs=chat_template_kwargs)
+        built = self._prompts.build(prompt, _listed(images), form, room=0)
         return self._runner.last_logits(built, int(min(len(built), most)))
 
     def score(
@@ -189,13 +202,13 @@ class Model:
         raw: bool = False,
         parse_special: bool = False,
         pages: Pages = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[float]:
         """For each continuation, the natural logarithm of its probability after the prompt, which is read once."""
         if not isinstance(continuations, list | tuple):
             raise QvlError(f"continuations is a {type(continuations).__name__}; give a list of strings")
-        built, tokens = self._prompts.build_with(
-            prompt, _listed(images), Form(raw, parse_special, pages=pages), continuations
-        )
+        form = _form(raw, parse_special, pages, chat_template_kwargs=chat_template_kwargs)
+        built, tokens = self._prompts.build_with(prompt, _listed(images), form, continuations)
         return [log_probability(self._runner.continuation_rows(built, each), each) for each in tokens]
 
     def perplexity(self, text: str, *, chunk_size: int | None = None, chunks: int | None = None) -> float:
@@ -222,9 +235,17 @@ class Model:
         pages: Pages = None,
         json_schema: Schema | None = None,
         thinking: bool | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> str:
         """The prompt after the chat template, with one placeholder for each picture."""
-        form = Form(raw, parse_special, Settings(json_schema=json_schema).instruction, thinking, pages=pages)
+        form = _form(
+            raw,
+            parse_special,
+            pages,
+            json_schema=json_schema,
+            thinking=thinking,
+            chat_template_kwargs=chat_template_kwargs,
+        )
         return unquote(self._prompts.render(prompt, _listed(images), form)[0], self._prompts.tokenizer)
 
     def tokenize(self, text: str) -> list[int]:

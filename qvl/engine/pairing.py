@@ -1,25 +1,34 @@
 """Whether a model and a projector belong together. A wrong pair would answer fluently, and wrongly."""
 
+import contextlib
+import itertools
 import logging
 import re
+from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 
 from qvl.errors import QvlError
-from qvl.files.gguf import GgufFile
-from qvl.models.adapters import is_adapter
+from qvl.files.gguf import GgufFile, is_later_part
+from qvl.files.header import architecture_at
+from qvl.models.decoder import Decoder
+from qvl.models.families import FAMILY_KEY
+from qvl.models.normalize import as_projector, normalized, open_model, own_projector
+from qvl.models.projectors import load_projector
 from qvl.models.vision import Projector
-from qvl.text.tokenizer import ADDED_TYPES
+from qvl.text.tokenizer import ADDED_TYPES, tokenizer_kind
+from qvl_kernels import Compute
 
 log = logging.getLogger("qvl")
 
-FAMILY_KEY = "qvl.vision_family"  # our converter's note, in the model's file
+_MOST_NEIGHBOURS = 32
 _PUBLISHED_CONTEXT = {"Qwen2-VL": 32768, "Qwen2.5-VL": 128000}
 
 
 def check_roles(model: GgufFile, mmproj: GgufFile | None) -> None:
     for file in (model, mmproj):
-        if file and is_adapter(file):
+        if file and file.is_adapter:
             raise file.error("this is a LoRA adapter; give it with --lora, beside the model that it was trained on")
     if model.is_projector:
         if mmproj and not mmproj.is_projector:
@@ -32,7 +41,12 @@ def check_roles(model: GgufFile, mmproj: GgufFile | None) -> None:
         raise mmproj.error(f"this is {what}, not a projector; give --mmproj the model's mmproj-*.gguf file")
 
 
-def check_pair(model: GgufFile, width: int, mmproj: GgufFile, projector: Projector) -> None:
+def load_paired(model: GgufFile, mmproj: GgufFile, compute: Compute, strict: bool = False) -> Projector:
+    """The projector, if it fits the model. A doubt from the model's name alone is an error only when `strict`."""
+    check_roles(model, mmproj)
+    projector = load_projector(mmproj, compute)
+    width = model.integer(f"{model.architecture}.embedding_length")
+
     def mismatch(cause: str) -> QvlError:
         return QvlError(
             f"{mmproj.path} does not fit {model.path}: {cause}; use the mmproj that was published with the model"
@@ -62,8 +76,40 @@ def check_pair(model: GgufFile, width: int, mmproj: GgufFile, projector: Project
     if family != projector.family:
         error = mismatch(f"it is of another family, {projector.family}, and the model is a {family}")
         if (
-            FAMILY_KEY in model.metadata
+            strict
+            or FAMILY_KEY in model.metadata
             or model.integer(f"{model.architecture}.context_length") == _PUBLISHED_CONTEXT[family]
         ):
             raise error
         log.warning("going by the model's name, %s", error)
+    return projector
+
+
+def check_runs(file: GgufFile, mmproj: GgufFile | None = None) -> Projector | None:
+    """Refuse what `load` would refuse of these files, as far as that shows without building the tokenizer."""
+    model = normalized(file)
+    mmproj = as_projector(mmproj) if mmproj else own_projector(file)
+    check_roles(model, mmproj)
+    Decoder(model, Compute(), "f16", "f16")
+    tokenizer_kind(model)
+    return load_paired(model, mmproj, Compute()) if mmproj else None
+
+
+def _neighbours(file: GgufFile) -> Iterator[Path]:
+    """The files of the other kind in the same folder."""
+    if file.has_weights:
+        for path in sorted(file.path.absolute().parent.glob("*.[gG][gG][uU][fF]")):
+            if not is_later_part(path.name) and (architecture_at(path) == "clip") != file.is_projector:
+                yield file.path.with_name(path.name)
+
+
+def fitting_neighbours(file: GgufFile) -> list[GgufFile]:
+    """The projectors beside a model that fit it, or the models beside a projector."""
+    fitting = []
+    for path in itertools.islice(_neighbours(file), _MOST_NEIGHBOURS):
+        with contextlib.suppress(QvlError):
+            other = open_model(path)
+            model, mmproj = (other, file) if file.is_projector else (file, other)
+            load_paired(model, mmproj, Compute(), strict=True)
+            fitting.append(other)
+    return fitting

@@ -10,9 +10,10 @@ from typing import Any, TypedDict
 from qvl.engine.checks import checked_integer, checked_number
 from qvl.engine.schemas import Schema, instruction, plain_schema
 from qvl.errors import QvlError
-from qvl.files.gguf import GgufFile
 
 log = logging.getLogger("qvl")
+
+_OWN_VARIABLES = {"messages", "tools", "add_generation_prompt"}
 
 
 class Options(TypedDict, total=False):
@@ -40,19 +41,10 @@ class Options(TypedDict, total=False):
     choices: Sequence[str] | None
     thinking: bool | None
     thinking_budget: int | None
+    chat_template_kwargs: Mapping[str, Any] | None
     loop_guard: bool | None
     prediction: str | None
     draft_tokens: int | None
-
-
-_FILE_KEYS = {
-    "temperature": "temp",
-    "top_k": "top_k",
-    "top_p": "top_p",
-    "min_p": "min_p",
-    "repeat_penalty": "penalty_repeat",
-    "repeat_last_n": "penalty_last_n",
-}
 
 
 def _number_in(key: Any) -> Any:
@@ -84,6 +76,7 @@ class Settings:
     choices: Sequence[str] | None = None
     thinking: bool | None = None  # as the template has it
     thinking_budget: int = -1
+    chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)  # variables for the chat template
     loop_guard: bool | None = None  # on, unless `ignore_eos` asks for an answer without an end
     prediction: str = ""
     draft_tokens: int | None = None  # as many as pay
@@ -99,6 +92,7 @@ class Settings:
             self.stop = [self.stop]
         if not isinstance(self.stop, Sequence) or not all(isinstance(stop, str) and stop for stop in self.stop):
             raise QvlError(f"stop is {self.stop!r}; give a string or a list of strings, none of them empty")
+        self.stop = list(self.stop)
         if not isinstance(self.logit_bias, Mapping):
             raise QvlError(f"logit_bias is {self.logit_bias!r}; give a mapping from token ids to numbers")
         self.logit_bias = {
@@ -145,22 +139,31 @@ class Settings:
         """What is added to the last user message."""
         return instruction(self.json_schema) if self.json_schema is not None and self.show_schema else ""
 
-    @staticmethod
-    def of_file(file: GgufFile) -> "Settings":
-        stated = {name: file.metadata.get(f"general.sampling.{key}") for name, key in _FILE_KEYS.items()}
-        try:
-            settings = Settings().updated(stated)
-        except QvlError as error:
-            raise file.damaged(f"its sampling defaults are unusable ({error})") from None
-        if listed := [f"{name} {value:g}" for name, value in stated.items() if value is not None]:
-            log.info("the file's sampling defaults: %s", ", ".join(listed))
-        return settings
-
     def updated(self, options: Mapping[str, Any]) -> "Settings":
         if unknown := options.keys() - Options.__annotations__.keys():
             raise QvlError(f"{min(unknown)!r} is no setting; choose from {', '.join(Options.__annotations__)}")
         given = {name: value for name, value in options.items() if value is not None}
+        if "chat_template_kwargs" in given:
+            given = self._with_template_variables(given.pop("chat_template_kwargs")) | given
         settings = dataclasses.replace(self, **given)
         if given.get("temperature") and settings.top_k == 1 and "top_k" not in given:
             log.warning("the temperature has no effect, since the file's top_k is 1; set top_k and top_p as well")
         return settings
+
+    def _with_template_variables(self, given: Any) -> dict[str, Any]:
+        """The settings that `chat_template_kwargs` changes. Its variables join those that are set already."""
+        if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
+            raise QvlError(f'chat_template_kwargs is {given!r:.60}; give a mapping such as {{"add_vision_id": true}}')
+        variables = {name: value for name, value in given.items() if value is not None}
+        for name in variables.keys() & _OWN_VARIABLES:
+            log.warning("chat_template_kwargs cannot set %s, which comes from the prompt, so it is left out", name)
+            del variables[name]
+        changes: dict[str, Any] = {}
+        if variables.get("reasoning_effort") == "none":  # no template takes it as a level
+            del variables["reasoning_effort"]
+            changes["thinking"] = False
+        if "enable_thinking" in variables:
+            changes["thinking"] = variables.pop("enable_thinking")
+            if not isinstance(changes["thinking"], bool):
+                raise QvlError(f"enable_thinking is {changes['thinking']!r:.60}; give true or false, without quotes")
+        return changes | {"chat_template_kwargs": {**self.chat_template_kwargs, **variables}}

@@ -1,52 +1,128 @@
-"""From what a caller named, a path or a hub repository, to files on this machine."""
+"""From what a caller named to files on this machine: a path, a model in another program's store, or a repository."""
 
+import contextlib
 import logging
 import os
-import re
 from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
+from qvl.engine.pairing import check_runs
 from qvl.errors import QvlError
-from qvl.files.gguf import format_of
-from qvl.files.plain import exists
-from qvl.models.families import family_of
+from qvl.files import choice
+from qvl.files.gguf import GgufFile, part_names
+from qvl.files.names import HubName, HubOnly, parse_hub_name
+from qvl.files.plain import exists, user_path
+from qvl.stores import ollama
+from qvl.stores.source import Source
+
+if TYPE_CHECKING:  # the hub's client takes a while to import, and a path has no use for it
+    pass
 
 log = logging.getLogger("qvl")
 
 
-def is_hub_name(source: str | os.PathLike[str]) -> bool:
-    """A path that exists wins, and so does anything that ends like a file's name."""
-    looks_so = isinstance(source, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+(:[\w.-]*)?", source)
-    return bool(looks_so) and not str(source).endswith(".gguf") and not exists(source)
+class HubOptions(NamedTuple):
+    file: str | None = None  # in place of a quant
+    with_projector: bool = True
+    token: str | None = None
+    offline: bool = False
+    as_draft: bool = False
 
 
-def from_hub(
-    name: str, file: str | None, with_projector: bool, token: str | None, offline: bool, as_draft: bool = False
-) -> tuple[Path, Path | None]:
-    """The model and its projector. A repository without GGUF files is converted."""
-    from qvl.files import choice
-    from qvl.files.hub import Repository
+def find_model(name: str | os.PathLike[str], options: HubOptions) -> Source:
+    """Downloads it if it is on the hub."""
+    found = locate(name, options)
+    return found if isinstance(found, Source) else found.fetch()
 
-    name, _, quant = name.partition(":")
-    repository = Repository(name, token, offline)
-    if file or choice.gguf_files(repository):
-        if file and file not in repository.files:
-            raise QvlError(
-                f"{name} has no file {file}; choose among {', '.join(choice.gguf_files(repository)) or 'none'}"
-            )
-        chosen = file or choice.choose_model(repository, quant or None, as_draft)
-        if not as_draft and (header := repository.header(chosen)):  # refuse now what would be refused after gigabytes
-            family_of(str(header.metadata.get("general.architecture")), chosen)
-            for tensor, entry in header.tensors.items():
-                format_of(entry, tensor, chosen)
-        companion = choice.choose_projector(repository, chosen) if with_projector else None
-        log.info("from %s: %s with %s", name, chosen, companion or "no projector")
-        return choice.fetch_all_parts(repository, chosen), choice.fetch_all_parts(
-            repository, companion
-        ) if companion else None
 
-    from qvl.convert.cached import converted
+def locate(name: str | os.PathLike[str], options: HubOptions) -> "Source | HubModel":
+    """A path that exists comes first, then Ollama's store, then the hub, then the other stores. Nothing is fetched."""
+    if isinstance(name, HubOnly) or options.file:
+        if not (parsed := parse_hub_name(os.fspath(name))):
+            raise QvlError(f"{name} is no repository; write owner/repo or owner/repo:quant, and a file as --hf-file")
+        return HubModel(parsed, options)
+    if not isinstance(name, str) or exists(name):
+        return ollama.of_blob(user_path(name)) or Source(user_path(name))
 
-    model, projector = converted(repository, quant.lower() or "auto")
-    projector = projector if with_projector else None
-    log.info("from %s, converted: %s with %s", name, model.name, projector.name if projector else "no projector")
-    return model, projector
+    from qvl.files.hub import NoRepository
+    from qvl.stores.listing import local_models, means_the_cache
+
+    source = None if means_the_cache(name) else ollama.find(name)
+    if not source and (parsed := parse_hub_name(name)):
+        try:
+            return HubModel(parsed, options)
+        except NoRepository as error:
+            raise QvlError(f"cannot open {name}: No such file or directory, and {error}") from None
+    source = source or next((each for each in local_models() if each.name.lower() == name.lower()), None)
+    if not source:
+        fetching = f", or fetch it with `ollama pull {name}`" if ":" in name and not {"/", "\\"} & set(name) else ""
+        raise QvlError(
+            f"cannot open {name}: No such file or directory; check the path, or take a name from `qvl models`{fetching}"
+        )
+    if source.fault:
+        raise QvlError(source.fault)
+    log.info("from %s: %s", source.store, source.model)
+    return source
+
+
+class HubModel:
+    """The files of a repository that a name means. A repository without GGUF files has none, and is converted."""
+
+    def __init__(self, name: HubName, options: HubOptions) -> None:
+        from qvl.files.hub import Repository
+
+        self._repository: Repository = Repository(name.repository, options.token, options.offline)
+        self._quant = name.quant
+        self._options = options
+        self.files: list[str] = []  # the model, then any projector
+        listed = choice.gguf_files(self._repository)
+        if (file := options.file or name.file) and file not in self._repository.files:
+            raise QvlError(f"{name.repository} has no file {file}; choose among {', '.join(listed) or 'none'}")
+        if file or listed:
+            model = file or choice.choose_model(self._repository, name.quant, options.as_draft)
+            projector = choice.choose_projector(self._repository, model) if options.with_projector else None
+            self.files = [model, projector] if projector else [model]
+
+    def headers(self) -> list[GgufFile]:
+        """The `files`, without the weights of those that are not in the cache."""
+        from qvl.files.remote import RemoteGguf
+
+        return [
+            GgufFile(self._repository.fetch(file)) if self._is_cached(file) else RemoteGguf(self._repository, file)
+            for file in self.files
+        ]
+
+    def _is_cached(self, file: str) -> bool:
+        return all(map(self._repository.cached, part_names(file)))
+
+    def fetch(self) -> Source:
+        if not self.files:
+            return self._convert()
+        from qvl.files.remote import NoHeader
+
+        if not self._options.as_draft and not self._repository.offline and not all(map(self._is_cached, self.files)):
+            with contextlib.suppress(NoHeader):  # refuse now what would be refused after gigabytes
+                check_runs(*self.headers())
+        projector = self.files[1] if self.files[1:] else "no projector"
+        log.info("from %s: %s with %s", self._repository.name, self.files[0], projector)
+        paths = [self._fetch_all_parts(file) for file in self.files]
+        return Source(paths[0], next(iter(paths[1:]), None))
+
+    def _fetch_all_parts(self, file: str) -> Path:
+        paths = [self._repository.fetch(part) for part in part_names(file)]
+        return paths[0]
+
+    def _convert(self) -> Source:
+        from qvl.convert.cached import converted
+
+        model, projector = converted(self._repository, (self._quant or "auto").lower())
+        projector = projector if self._options.with_projector else None
+        name = self._repository.name
+        log.info("from %s, converted: %s with %s", name, model.name, projector.name if projector else "no projector")
+        return Source(model, projector)
+
+
+def from_hub(name: str) -> tuple[Path, Path | None]:
+    """The model and the projector of a repository."""
+    source = find_model(HubOnly(name), HubOptions())
+    return source.model, source.projector

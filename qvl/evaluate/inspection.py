@@ -1,25 +1,23 @@
 """What a GGUF file is, from its header alone."""
 
-import contextlib
-import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, cast
 
 from qvl.engine.memory import working_bytes
-from qvl.engine.pairing import FAMILY_KEY, check_pair, check_roles
+from qvl.engine.pairing import fitting_neighbours, load_paired
 from qvl.errors import QvlError
-from qvl.files.gguf import SPLIT_NAME, GgufFile, type_name
-from qvl.files.header import architecture_of
+from qvl.files.gguf import GgufFile
 from qvl.media.pictures import Picture
 from qvl.media.sizes import Size
-from qvl.models.adapters import is_adapter
 from qvl.models.decoder import Decoder
+from qvl.models.families import FAMILY_KEY
+from qvl.models.normalize import as_projector, normalized, own_projector
 from qvl.models.projectors import PROJECTORS, load_projector
-from qvl.models.vision import Budget, Projector
+from qvl.models.vision import Budget
 from qvl.text.tokenizer import tokenizer_kind
-from qvl_kernels import FORMATS, Compute
+from qvl_kernels import Compute
 
 PROGRAM_BYTES = 300 << 20  # Python, Numba, the kernels and a large vocabulary
 _SETTINGS = {
@@ -34,7 +32,6 @@ _SETTINGS = {
     "context_length": "context_length",
     "patch_size": "patch_size",
 }
-_MOST_NEIGHBOURS = 32
 
 
 @dataclass(frozen=True)
@@ -50,10 +47,8 @@ class Use:
 
 
 def _tensors(file: GgufFile) -> Iterator[dict[str, Any]]:
-    for name, entry in file.entries.items():
-        kind = type_name(entry)
-        size = FORMATS[kind].bytes_of(math.prod(entry.shape)) if kind in FORMATS else None
-        yield {"name": name, "shape": entry.shape, "type": kind, "bytes": size}
+    for name, tensor in file.tensors.items():
+        yield {"name": name, "shape": tensor.shape, "type": tensor.type_name, "bytes": tensor.data.size or None}
 
 
 def _quantization(file: GgufFile) -> str | None:
@@ -63,16 +58,17 @@ def _quantization(file: GgufFile) -> str | None:
     return next((each.name.partition("_")[2] for each in LlamaFileType if str(each.value) == stated), None)
 
 
-def _outline(file: GgufFile) -> dict[str, Any]:
-    """What can be said of any file, even one that qvl cannot run."""
+def _outline(file: GgufFile, view: GgufFile) -> dict[str, Any]:
+    """What can be said of any file, even one that qvl cannot run. The tensors are listed as they are stored."""
     tensors = [*_tensors(file)]
     types: dict[str, dict[str, int]] = {}
     for tensor in tensors:
         totals = types.setdefault(tensor["type"], {"tensors": 0, "bytes": 0})
         totals["tensors"] += 1
         totals["bytes"] += tensor["bytes"] or 0
-    prefix = "clip.vision" if file.is_projector else file.architecture
-    settings = {name: file.metadata.get(f"{prefix}.{key}") for name, key in _SETTINGS.items()}
+    architecture = file.text("general.architecture", "none")
+    prefix = "clip.vision" if architecture == "clip" else view.text("general.architecture", "")
+    settings = {name: view.metadata.get(f"{prefix}.{key}") for name, key in _SETTINGS.items()}
     settings = {name: value if type(value) is int else None for name, value in settings.items()}
     if settings["layers"] and settings["draft_layers"]:
         settings["layers"] -= settings["draft_layers"]
@@ -80,8 +76,8 @@ def _outline(file: GgufFile) -> dict[str, Any]:
     tokens = file.metadata.get("tokenizer.ggml.tokens")
     return {
         "path": str(file.path),
-        "kind": "adapter" if is_adapter(file) else "projector" if file.is_projector else "model",
-        "architecture": file.architecture,
+        "kind": "adapter" if file.is_adapter else "projector" if architecture == "clip" else "model",
+        "architecture": architecture,
         "family": None,
         "quantization": _quantization(file),
         "bytes": file.size,
@@ -95,36 +91,11 @@ def _outline(file: GgufFile) -> dict[str, Any]:
     }
 
 
-def _neighbours(file: GgufFile) -> Iterator[GgufFile]:
-    """The files of the other kind in the same folder."""
-    for path in sorted(file.path.absolute().parent.glob("*.gguf")):
-        split = SPLIT_NAME.fullmatch(path.name)
-        with contextlib.suppress(QvlError, OSError):
-            if path.is_file() and (not split or int(split["number"]) == 1):
-                with path.open("rb") as opened:
-                    if (architecture_of(opened.read(1 << 16)) == "clip") != file.is_projector:
-                        yield GgufFile(file.path.with_name(path.name))
-
-
-def _paired(model: GgufFile, mmproj: GgufFile, compute: Compute) -> Projector:
-    check_roles(model, mmproj)
-    projector = load_projector(mmproj, compute)
-    check_pair(model, model.integer(f"{model.architecture}.embedding_length"), mmproj, projector)
-    return projector
-
-
-def _fitting(file: GgufFile, compute: Compute) -> Iterator[GgufFile]:
-    for other in itertools.islice(_neighbours(file), _MOST_NEIGHBOURS):
-        with contextlib.suppress(QvlError):
-            _paired(other, file, compute) if file.is_projector else _paired(file, other, compute)
-            yield other
-
-
 def _memory(model: GgufFile, decoder: Decoder, mmproj: GgufFile | None, use: Use) -> dict[str, Any]:
     context, projector, view_tokens = use.context or min(decoder.context_length, 8192), None, 0
     facts: dict[str, Any] = {"context": context, "mmproj": None, "picture": None}
     if mmproj:
-        projector = _paired(model, mmproj, use.compute)
+        projector = load_paired(model, mmproj, use.compute)
         reading = projector.read(Picture("", use.picture, b"", cast(Any, None)), use.budget)
         view_tokens = max(view.rows * view.columns for view in reading.views)
         facts |= {
@@ -140,11 +111,14 @@ def _memory(model: GgufFile, decoder: Decoder, mmproj: GgufFile | None, use: Use
     return facts | parts | {"total": sum(parts.values())}
 
 
-def inspect(file: GgufFile, mmproj: GgufFile | None, use: Use) -> dict[str, Any]:
-    """Without `mmproj`, a model's memory counts the first projector in its folder that fits."""
-    if mmproj:
-        _paired(file, mmproj, use.compute)
-    facts = _outline(file) | {"fault": None, "fits": None, "memory": None}
+def inspect(stored: GgufFile, mmproj: GgufFile | None, use: Use) -> dict[str, Any]:
+    """Without `mmproj`, a model's memory counts the tower inside it, or the first projector in its folder that fits."""
+    unknown = {"fault": None, "fits": None, "memory": None}
+    try:
+        file = normalized(stored)
+    except QvlError as error:
+        return _outline(stored, stored) | unknown | {"fault": str(error)}
+    facts = _outline(stored, file) | unknown
     try:
         if file.is_projector:
             projector = load_projector(file, use.compute)
@@ -154,7 +128,7 @@ def inspect(file: GgufFile, mmproj: GgufFile | None, use: Use) -> dict[str, Any]
                 "architectures": projector.architectures,
                 "width": projector.output_width,
             }
-        elif not is_adapter(file):
+        elif not file.is_adapter:
             decoder, tokens = (
                 Decoder(file, use.compute, use.key_type, use.value_type),
                 file.texts("tokenizer.ggml.tokens"),
@@ -168,11 +142,15 @@ def inspect(file: GgufFile, mmproj: GgufFile | None, use: Use) -> dict[str, Any]
             kinds = [kind for kind, names in families.items() if names]
             facts["family"] = file.text(FAMILY_KEY, "") or (" or ".join(families[kinds[0]]) if kinds else None)
             facts["fits"] = {"projector_types": kinds, "width": decoder.width} if kinds else None
-        fitting = [*_fitting(file, use.compute)] if facts["fits"] else []
+        own = own_projector(stored)
+        fitting = [own] if own else fitting_neighbours(file) if facts["fits"] else []
+        if mmproj and not fitting:  # it came with the model, from a repository or a store
+            load_paired(file, as_projector(mmproj), use.compute)
+            fitting = [mmproj]
         if facts["fits"]:
             facts["fits"]["files"] = [str(each.path) for each in fitting]
         if facts["kind"] == "model":
-            facts["memory"] = _memory(file, decoder, mmproj or next(iter(fitting), None), use)
+            facts["memory"] = _memory(file, decoder, as_projector(mmproj) if mmproj else next(iter(fitting), None), use)
     except QvlError as error:
         facts["fault"] = str(error)
     return facts

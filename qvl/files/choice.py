@@ -1,15 +1,25 @@
 """Which model and projector of a repository `-hf owner/repo[:quant]` means. The order of preference is llama.cpp's."""
 
 import re
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
+from typing import Protocol
 
 from qvl.errors import QvlError
-from qvl.files.gguf import SPLIT_NAME, part_name
-from qvl.files.hub import Repository
+from qvl.files.gguf import is_later_part
 
 _DEFAULT_QUANTS = ("Q4_K_M", "Q8_0")
 _DRAFT = re.compile("(mtp|eagle3)-")  # llama.cpp's names for a model's drafts
 _PROJECTOR_HINT = re.compile("mmproj|projector|vision", re.IGNORECASE)
+
+
+class Repository(Protocol):
+    """A repository on the hub, or a folder that holds a copy of one."""
+
+    name: str
+    files: list[str]
+    offline: bool
+
+    def architecture(self, file: str) -> str | None: ...
 
 
 def gguf_files(repository: Repository) -> list[str]:
@@ -17,10 +27,10 @@ def gguf_files(repository: Repository) -> list[str]:
     names = [
         name for name in repository.files if name.lower().endswith(".gguf") and not re.search(r"imatrix[^-_]*$", name)
     ]
-    return [name for name in names if not (split := SPLIT_NAME.fullmatch(name)) or int(split["number"]) == 1]
+    return [name for name in names if not is_later_part(name)]
 
 
-def _is_projector(repository: Repository, name: str) -> bool:
+def is_projector(repository: Repository, name: str) -> bool:
     architecture = repository.architecture(name)
     return architecture == "clip" if architecture else "mmproj" in name.lower()
 
@@ -35,7 +45,7 @@ def choose_model(repository: Repository, quant: str | None, as_draft: bool = Fal
     names = drafts if as_draft and drafts else [name for name in gguf_files(repository) if name not in drafts]
     wanted = [name for each in ([quant] if quant else _DEFAULT_QUANTS) for name in names if _has_quant(name, each)]
     for name in wanted if quant else wanted + names:
-        if not _is_projector(repository, name):
+        if not is_projector(repository, name):
             return name
     place = f"the cached copy of {repository.name}" if repository.offline else repository.name
     raise QvlError(f"{place} has no {quant or 'language'} model; choose among its files: {', '.join(names)}")
@@ -54,13 +64,5 @@ def choose_projector(repository: Repository, model: str) -> str | None:
 
     beside = [name for name in gguf_files(repository) if PurePosixPath(name).parent in PurePosixPath(model).parents]
     return next(
-        (name for name in sorted(beside, key=preference) if name != model and _is_projector(repository, name)), None
+        (name for name in sorted(beside, key=preference) if name != model and is_projector(repository, name)), None
     )
-
-
-def fetch_all_parts(repository: Repository, name: str) -> Path:
-    first = repository.fetch(name)
-    if split := SPLIT_NAME.fullmatch(name):
-        for number in range(2, int(split["count"]) + 1):
-            repository.fetch(part_name(split["prefix"], number, int(split["count"])))
-    return first

@@ -1,20 +1,22 @@
 """A GGUF model, whole or split: checked metadata, and tensors that stay memory-mapped."""
 
+import copy
 import math
 import mmap
 import os
 import re
+import reprlib
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from qvl.errors import QvlError
 from qvl.files.header import Header, Stored, TensorEntry, parse_header, stored_metadata
 from qvl.files.plain import exists, user_path
-from qvl_kernels import FORMATS, Format
+from qvl.files.tensor import Tensor, type_name
+from qvl_kernels import FORMATS
 
-_FORMAT_OF_ID = {each.type_id: each for each in FORMATS.values()}
 _MOST_PADDING = 16 << 20
 SPLIT_NAME = re.compile(r"(?P<prefix>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf")
 
@@ -23,44 +25,35 @@ def part_name(prefix: str, number: int, count: int) -> str:
     return f"{prefix}-{number:05}-of-{count:05}.gguf"
 
 
-class Tensor(NamedTuple):
-    shape: tuple[int, ...]  # in NumPy's order
-    type_name: str
-    data: np.ndarray  # uint8, flat, read-only
-
-    def floats(self) -> np.ndarray:
-        """An F32, F16 or BF16 tensor as float32. The first stays mapped, and so is read-only."""
-        if self.type_name == "BF16":
-            return (self.data.view("<u2").astype(np.uint32) << 16).view(np.float32).reshape(self.shape)
-        return (
-            self.data.view({"F32": "<f4", "F16": "<f2"}[self.type_name])
-            .astype(np.float32, copy=False)
-            .reshape(self.shape)
-        )
+def part_names(first: str) -> list[str]:
+    """The names of all the parts of a split model, or else the one name."""
+    split = SPLIT_NAME.fullmatch(first)
+    count = int(split["count"]) if split else 1
+    return [first, *(part_name(split["prefix"], number, count) for number in range(2, count + 1) if split)]
 
 
-class _Part(NamedTuple):
+def is_later_part(name: str) -> bool:
+    split = SPLIT_NAME.fullmatch(name)
+    return bool(split and int(split["number"]) != 1)
+
+
+class Part(NamedTuple):
+    """One file of a model."""
+
     path: Path
     header: Header
     data: bytes | mmap.mmap
+    size: int
 
 
-def _open_part(path: Path) -> _Part:
-    if exists(path) and path.is_dir():
-        raise QvlError(f"{path} is a folder; give a .gguf file, or convert a safetensors folder with `qvl convert`")
-    if exists(path) and not path.is_file():
-        raise QvlError(f"{path} is a pipe or a device, which cannot be memory-mapped; save the model to a file")
-    try:
-        with path.open("rb") as file:
-            data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if path.stat().st_size else b""
-    except OSError as error:
-        raise QvlError(f"cannot open {path}: {error.strerror}; check the path") from None
-    part = _Part(path, parse_header(data, str(path)), data)
-    _check_layout(part)
-    return part
+def tensor_bytes(entry: TensorEntry) -> int:
+    """0 for a type whose layout qvl does not know."""
+    kind = type_name(entry.type_id)
+    values = math.prod(entry.shape)
+    return FORMATS[kind].bytes_of(values) if kind in FORMATS else 8 * values * (kind == "I64")
 
 
-def _check_layout(part: _Part) -> None:
+def _check_layout(part: Part) -> None:
     """Tensors follow one another, with only padding between them, and the last ends within the file."""
     header, end, end_is_known = part.header, 0, True
     for name, entry in sorted(header.tensors.items(), key=lambda item: item[1].offset):
@@ -73,33 +66,69 @@ def _check_layout(part: _Part) -> None:
                 f"{part.path} is damaged: tensor {name[:80]} has the offset {entry.offset:,}, where the data before it "
                 f"ends at {end:,}; download it again"
             )
-        format = _FORMAT_OF_ID.get(entry.type_id)
+        format = FORMATS.get(type_name(entry.type_id))
         if format and (entry.shape[-1] % format.block_values or 0 in entry.shape):
             raise QvlError(
                 f"{part.path} is damaged: tensor {name[:80]} has the shape {entry.shape}, which {format.name} cannot "
                 "hold; download it again"
             )
-        end, end_is_known = entry.offset + (format.bytes_of(math.prod(entry.shape)) if format else 0), bool(format)
-    if end and (expected := header.data_start + end) > len(part.data):
+        end, end_is_known = entry.offset + tensor_bytes(entry), bool(format)
+    if header.tensors and (expected := header.data_start + end) > part.size:
         raise QvlError(
-            f"{part.path} is cut off: it should have {expected:,} bytes and has {len(part.data):,}; download it again"
+            f"{part.path} is cut off: it should have {expected:,} bytes and has {part.size:,}; download it again"
         )
 
 
 class GgufFile:
+    has_weights = True  # False where only the header has been downloaded, and every weight reads as zero
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = user_path(path)
-        first = _open_part(self.path)
+        first = self._open_part(self.path)
         self.metadata = first.header.metadata
         self._parts = [first, *self._later_parts()]
-        self._homes = {name: part for part in self._parts for name in part.header.tensors}
+        self.size = sum(part.size for part in self._parts)
+        # Every tensor, also those of types that qvl cannot run. `tensor` refuses those.
+        self.tensors = {
+            name: Tensor(entry.shape, type_name(entry.type_id), self._bytes_of(part, entry))
+            for part in self._parts
+            for name, entry in part.header.tensors.items()
+        }
         listed = sum(len(part.header.tensors) for part in self._parts)
-        if len(self._parts) > 1 and not listed == len(self._homes) == self.integer("split.tensors.count", listed):
+        if len(self._parts) > 1 and not listed == len(self.tensors) == self.integer("split.tensors.count", listed):
             raise self.error(
                 "its parts come from different splits, so tensors are missing or doubled; download all the parts again"
             )
 
-    def _later_parts(self) -> list[_Part]:
+    def _open_part(self, path: Path) -> Part:
+        if exists(path) and path.is_dir():
+            raise QvlError(f"{path} is a folder; give a .gguf file, or convert a safetensors folder with `qvl convert`")
+        if exists(path) and not path.is_file():
+            raise QvlError(f"{path} is a pipe or a device, which cannot be memory-mapped; save the model to a file")
+        try:
+            with path.open("rb") as file:
+                data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if path.stat().st_size else b""
+        except OSError as error:
+            raise QvlError(f"cannot open {path}: {error.strerror}; check the path") from None
+        part = Part(path, parse_header(data, str(path)), data, len(data))
+        _check_layout(part)
+        return part
+
+    def _has_part(self, path: Path) -> bool:
+        return exists(path)
+
+    def _bytes_of(self, part: Part, entry: TensorEntry) -> np.ndarray:
+        return np.frombuffer(part.data, np.uint8, tensor_bytes(entry), part.header.data_start + entry.offset)
+
+    def view(self, metadata: dict[str, Any], tensors: dict[str, Tensor], size: int | None = None) -> Self:
+        """The same file under other keys and tensor names. `size` is its share of the bytes, if it lacks some."""
+        view = copy.copy(self)
+        view.metadata = metadata
+        view.tensors = tensors
+        view.size = self.size if size is None else size
+        return view
+
+    def _later_parts(self) -> list[Part]:
         count = self.integer("split.count", 1, least=0)
         if count <= 1:
             return []
@@ -112,9 +141,9 @@ class GgufFile:
         parts = []
         for number in range(2, count + 1):
             path = self.path.with_name(part_name(name["prefix"], number, count))
-            if not exists(path):
+            if not self._has_part(path):
                 raise self.error(f"part {number} of {count} is missing; put {path.name} in the same folder")
-            parts.append(_open_part(path))
+            parts.append(self._open_part(path))
             stated = [parts[-1].header.metadata.get(f"split.{key}") for key in ("no", "count", "tensors.count")]
             if str(stated) != str([number - 1, count, self.metadata.get("split.tensors.count")]):
                 raise QvlError(
@@ -127,27 +156,32 @@ class GgufFile:
         return QvlError(f"{self.path}: {message}")
 
     def damaged(self, fault: str) -> QvlError:
+        """The error for values that no working converter writes."""
         return self.error(f"{fault}; download or convert the file again")
+
+    def unsupported(self, fault: str) -> QvlError:
+        """The error for a file that may be valid, but is not of a form that qvl runs."""
+        return self.error(f"{fault}; qvl cannot run this variant, so use another conversion or another model")
 
     def _value(self, key: str, default: Any, kinds: tuple[type, ...]) -> Any:
         value = self.metadata.get(key, default)
         if value is None:
-            raise self.damaged(f"the key {key} is missing")
+            raise self.unsupported(f"it has no key {key}")
         if not isinstance(value, kinds):
-            raise self.damaged(f"the key {key} has the wrong type")
+            raise self.unsupported(f"its key {key} is {describe_value(value)}")
         return value
 
     def integer(self, key: str, default: int | None = None, least: int = 1, most: int = 2**32) -> int:
         value = int(self._value(key, default, (int,)))
         if not least <= value <= most:
-            raise self.damaged(f"{key} is {value}")
+            raise self.unsupported(f"its key {key} is {value}")
         return value
 
     def number(self, key: str, default: float | None = None, zero_allowed: bool = False) -> float:
         """Above zero, and within float32's range."""
         value = float(self._value(key, default, (int, float)))
         if not (1e-30 < value < 1e30 or (zero_allowed and value == 0)):
-            raise self.damaged(f"{key} is {value}")
+            raise self.unsupported(f"its key {key} is {value}")
         return value
 
     def text(self, key: str, default: str | None = None) -> str:
@@ -171,8 +205,8 @@ class GgufFile:
         return self.architecture == "clip"
 
     @property
-    def size(self) -> int:
-        return sum(len(part.data) for part in self._parts)
+    def is_adapter(self) -> bool:
+        return self.text("general.type", "") == "adapter"
 
     @property
     def paths(self) -> list[Path]:
@@ -180,49 +214,35 @@ class GgufFile:
 
     @property
     def entries(self) -> dict[str, TensorEntry]:
-        """Every tensor, also those of types that qvl cannot run."""
-        return {name: part.header.tensors[name] for name, part in self._homes.items()}
+        """The tensors as the headers list them."""
+        return {name: entry for part in self._parts for name, entry in part.header.tensors.items()}
 
     @property
     def tensor_names(self) -> list[str]:
-        return list(self._homes)
+        return list(self.tensors)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._homes
+        return name in self.tensors
 
     def tensor(self, name: str) -> Tensor:
-        """Its bytes are sure to lie within the file."""
-        if name not in self._homes:
-            raise self.damaged(f"the tensor {name} is missing")
-        path, header, data = self._homes[name]
-        entry = header.tensors[name]
-        format = format_of(entry, name, str(path))
-        size = format.bytes_of(math.prod(entry.shape))
-        return Tensor(entry.shape, format.name, np.frombuffer(data, np.uint8, size, header.data_start + entry.offset))
+        """A tensor of a type that the kernels read. Its bytes are sure to lie within the file."""
+        if name not in self.tensors:
+            raise self.unsupported(f"it has no tensor {name}")
+        if (tensor := self.tensors[name]).type_name not in FORMATS:
+            raise self.error(
+                f"tensor {name} has the type {tensor.type_name}, which qvl does not run; "
+                "use another quantization, such as Q4_K_M or Q8_0"
+            )
+        return tensor
 
     def integers(self, name: str) -> np.ndarray:
         """A tensor of one row of I64, which no kernel reads."""
-        _, header, data = self._homes[name]
-        entry = header.tensors[name]
-        start = header.data_start + entry.offset
-        if type_name(entry) != "I64" or len(entry.shape) != 1 or not start < start + 8 * entry.shape[0] <= len(data):
-            raise self.damaged(f"tensor {name} is not a whole row of I64")
-        return np.frombuffer(data, "<i8", entry.shape[0], start)
+        tensor = self.tensors[name]
+        if tensor.type_name != "I64" or len(tensor.shape) != 1 or not tensor.data.size:
+            raise self.unsupported(f"tensor {name} is not one row of I64")
+        return tensor.data.view("<i8")
 
 
-def type_name(entry: TensorEntry) -> str:
-    if entry.type_id in _FORMAT_OF_ID:
-        return _FORMAT_OF_ID[entry.type_id].name
-
-    from gguf import GGMLQuantizationType
-
-    return next((each.name for each in GGMLQuantizationType if each == entry.type_id), f"{entry.type_id} (unknown)")
-
-
-def format_of(entry: TensorEntry, name: str, file: str) -> Format:
-    if entry.type_id not in _FORMAT_OF_ID:
-        raise QvlError(
-            f"{file}: tensor {name} has the type {type_name(entry)}, which qvl does not run; "
-            "use another quantization, such as Q4_K_M or Q8_0"
-        )
-    return _FORMAT_OF_ID[entry.type_id]
+def describe_value(value: Any) -> str:
+    """A key's value, shortened for a message."""
+    return reprlib.repr(value[:7].tolist() if isinstance(value, np.ndarray) else value)

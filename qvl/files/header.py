@@ -14,6 +14,7 @@ import mmap
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +25,9 @@ _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: 
 _STRING, _ARRAY = 8, 9
 # Far above any published file's. They bound the time and memory that a damaged header can take.
 MOST_HEADER_BYTES, MOST_STRINGS, MOST_TENSORS, MOST_KEYS = 128 << 20, 2 << 20, 1 << 16, 1 << 14
+ARCHITECTURE_BYTES = 1 << 16  # it is among the first keys
+MOST_NESTING = 8  # of arrays within arrays
+MOST_DIMENSIONS = 8  # ggml has 4, and image generators' files have more
 
 
 class TensorEntry(NamedTuple):
@@ -97,8 +101,7 @@ class _Cursor:
         self.at, self.strings_read = at, self.strings_read + count
         return [each.decode("utf-8", "replace") for each in result] if self.decodes else result
 
-    def value(self) -> Stored:
-        kind = self.number("I")
+    def value(self, kind: int, depth: int = 0) -> Stored:
         if kind in _NUMBERS:
             return Stored(self.number(_NUMBERS[kind]), kind, None)
         if kind == _STRING:
@@ -107,6 +110,10 @@ class _Cursor:
             kind = self.number("I")
             if kind == _STRING:
                 return Stored(self.strings(self.count(8, MOST_STRINGS - self.strings_read)), _ARRAY, kind)
+            if kind == _ARRAY and depth < MOST_NESTING:  # a tuple, so that nobody takes it for a list of strings
+                count = self.count(12, MOST_STRINGS - self.strings_read)
+                self.strings_read += count
+                return Stored(tuple(self.value(_ARRAY, depth + 1).value for _ in range(count)), _ARRAY, kind)
             if kind in _NUMBERS:
                 dtype = np.dtype("<" + _NUMBERS[kind])
                 return Stored(
@@ -116,7 +123,7 @@ class _Cursor:
 
     def keys_and_values(self) -> Iterator[tuple[Any, Stored]]:
         for _ in range(self.key_count):
-            yield self.strings(1)[0], self.value()
+            yield self.strings(1)[0], self.value(self.number("I"))
 
 
 def _what_instead(start: bytes) -> str:
@@ -126,6 +133,8 @@ def _what_instead(start: bytes) -> str:
         return "it is a Git LFS pointer; run `git lfs pull`, or use -hf"
     if start.removeprefix(codecs.BOM_UTF8).lstrip().startswith((b"<", b'{"error')):
         return "it is a web page; download the file itself, or use -hf"
+    if start[:4] in (b"lmgg", b"fmgg", b"tjgg"):
+        return "it is in one of the GGML formats that came before GGUF; use a newer conversion"
     return "give a .gguf file, or make one from a safetensors folder with `qvl convert`"
 
 
@@ -137,9 +146,9 @@ def parse_header(data: bytes | mmap.mmap, name: str) -> Header:
     tensors = {}
     for _ in range(cursor.tensor_count):
         tensor, rank = cursor.strings(1)[0], cursor.number("I")
-        if not 1 <= rank <= 4 or tensor in tensors:
+        if rank > MOST_DIMENSIONS or tensor in tensors:
             raise cursor.damaged(f"tensor {tensor[:80]!r} is listed twice, or has {rank} dimensions")
-        shape = tuple([cursor.number("Q") for _ in range(rank)][::-1])
+        shape = tuple([cursor.number("Q") for _ in range(rank)][::-1]) or (1,)
         tensors[tensor] = TensorEntry(shape, cursor.number("I"), cursor.number("Q"))
     alignment = metadata.get("general.alignment", 32)
     if not isinstance(alignment, int) or alignment < 1 or alignment & (alignment - 1):
@@ -159,4 +168,13 @@ def architecture_of(start: bytes) -> str | None:
             (str(each.value) for key, each in _Cursor(start, "").keys_and_values() if key == "general.architecture"),
             None,
         )
+    return None
+
+
+def architecture_at(path: Path) -> str | None:
+    """The same for a file on disk. None if it cannot be read, or is no GGUF."""
+    with contextlib.suppress(OSError):
+        if path.is_file():  # opening a pipe might never end
+            with path.open("rb") as file:
+                return architecture_of(file.read(ARCHITECTURE_BYTES))
     return None

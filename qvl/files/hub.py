@@ -10,11 +10,18 @@ import huggingface_hub as hub
 from huggingface_hub import constants, errors, utils
 
 from qvl.errors import QvlError
-from qvl.files.header import Header, architecture_of, parse_header
+from qvl.files.header import ARCHITECTURE_BYTES, architecture_of
 
 log = logging.getLogger("qvl")
-_ARCHITECTURE_BYTES = 1 << 16  # it is among the first keys
-_HEADER_BYTES = 12 << 20  # Qwen's vocabulary takes 6 MB
+
+
+def cache_of(repository: str) -> Path:
+    """A repository's folder in the hub's cache."""
+    return Path(constants.HF_HUB_CACHE, "models--" + repository.replace("/", "--"))
+
+
+class NoRepository(QvlError):
+    """Neither the hub nor its cache gave a repository of this name."""
 
 
 class Repository:
@@ -22,7 +29,7 @@ class Repository:
         if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII):
             raise QvlError(f"{name!r} is no repository name; write owner/repo or owner/repo:quant")
         self.name, self._token, self.offline = name, token, offline or constants.HF_HUB_OFFLINE
-        self._cache = Path(constants.HF_HUB_CACHE, "models--" + name.replace("/", "--"))
+        self._cache = cache_of(name)
         failure = f"{name} is not in the cache, and qvl is offline; run once with a connection"
         if not self.offline:
             try:
@@ -35,7 +42,7 @@ class Repository:
         try:
             self.revision = (self._cache / "refs" / "main").read_text().strip()
         except OSError:
-            raise QvlError(failure) from None
+            raise NoRepository(failure) from None
         log.info("using the cached copy of %s", name)
         self.files = sorted(
             path.relative_to(self._snapshot).as_posix() for path in self._snapshot.rglob("*") if path.is_file()
@@ -67,29 +74,29 @@ class Repository:
             if file not in self.files:
                 raise QvlError(f"{file} of {self.name} is not in the cache; run once with a connection")
             return self._snapshot / file
-        if not (self._snapshot / file).exists():
+        if not self.cached(file):
             log.info("downloading %s from %s", file, self.name)
         with self._explaining(f"{file} from {self.name}"):
             return Path(hub.hf_hub_download(self.name, file, token=self._token))
 
-    def _first_bytes(self, file: str, count: int) -> bytes:
-        if (self._snapshot / file).exists():
-            with (self._snapshot / file).open("rb") as cached:
+    def cached(self, file: str) -> Path | None:
+        return self._snapshot / file if (self._snapshot / file).exists() else None
+
+    def first_bytes(self, file: str, count: int) -> bytes:
+        """Without downloading the rest."""
+        if path := self.cached(file):
+            with path.open("rb") as cached:
                 return cached.read(count)
         headers = utils.build_hf_headers(token=self._token) | {"Range": f"bytes=0-{count - 1}"}
         request = hub.get_session().stream(
             "GET", hub.hf_hub_url(self.name, file), headers=headers, follow_redirects=True, timeout=20
         )
         with self._explaining(f"{file} from {self.name}"), request as response:
+            utils.hf_raise_for_status(response)
             return next(response.iter_bytes(count), b"")
 
     def architecture(self, file: str) -> str | None:
         """What a GGUF's header says, without downloading the rest. None if that cannot be told."""
-        return architecture_of(self._first_bytes(file, _ARCHITECTURE_BYTES))
-
-    def header(self, file: str) -> Header | None:
-        """The whole header of a GGUF that is still to be downloaded, if it can be had."""
-        if not (self._snapshot / file).exists():
-            with suppress(QvlError):
-                return parse_header(self._first_bytes(file, _HEADER_BYTES), file)
+        with suppress(QvlError):
+            return architecture_of(self.first_bytes(file, ARCHITECTURE_BYTES))
         return None

@@ -9,20 +9,17 @@ from collections.abc import Sequence
 import numpy as np
 
 from qvl.files.gguf import GgufFile
+from qvl.models.normalize.merged import unmerged
 from qvl.models.weights import Weights
 from qvl_kernels import Matrix
 
 EMBEDDINGS = "token_embd"
 
 
-def is_adapter(file: GgufFile) -> bool:
-    return file.text("general.type", "") == "adapter"
-
-
 class Adapters:
     def __init__(self, model: GgufFile, scaled: Sequence[tuple[GgufFile, float]]) -> None:
         for file, _ in scaled:
-            if not is_adapter(file) or file.text("adapter.type", "") != "lora" or not file.tensor_names:
+            if not file.is_adapter or file.text("adapter.type", "") != "lora" or not file.tensor_names:
                 raise file.error("this is not a LoRA adapter; give --lora an adapter's GGUF file")
             if file.architecture != model.architecture:
                 raise file.error(
@@ -34,7 +31,7 @@ class Adapters:
             if any("_exps." in name or "_inp_shexp." in name for name in file.tensor_names):
                 raise file.error("it adapts experts, which qvl cannot do as it runs; merge it into the model first")
         advice = f"it does not fit {model.path}, so use the model that it was trained on"
-        self._scaled = [(Weights(file, advice), scale) for file, scale in scaled]
+        self._scaled = [(Weights(unmerged(file, model), advice), scale) for file, scale in scaled]
 
     def factors(self, name: str, inputs: int, outputs: int) -> tuple[np.ndarray, np.ndarray] | None:
         """[ranks, inputs] and [outputs, ranks]: those of all adapters side by side, scaled."""

@@ -43,7 +43,7 @@ class Blueprint:
         size = self.integer("attention.key_length", self.width // count)
         heads = Heads(count, kv_count, size, self.key_type, self.value_type)
         if heads.fault:
-            raise self.weights.file.damaged(heads.fault)
+            raise self.weights.file.unsupported(heads.fault)
         return heads
 
     def norm(self, name: str, width: int | None = None) -> Norm:

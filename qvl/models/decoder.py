@@ -33,7 +33,7 @@ class Decoder(CausalTransformer):
         self.taps: Sequence[int] = ()
 
         self.vocabulary = weights.shape("token_embd.weight")[0]
-        self.token_embd = weights.matrix("token_embd", self.width, self.vocabulary)
+        self.token_embd = weights.embeddings("token_embd", self.width, self.vocabulary)
         factors = adapters.factors("token_embd", self.vocabulary, self.width)
         self.embedding_update = factors and (Matrix.from_floats(factors[0].T), Matrix.from_floats(factors[1]))
         blocks = [self.family.block(plan, f"blk.{layer}") for layer in range(plan.layers)]
@@ -48,7 +48,7 @@ class Decoder(CausalTransformer):
         weights.refuse_unused(*(f"blk.{layer}." for layer in plan.draft_layers))
         adapters.refuse_unused()
         if not any(block.mixer.block_bytes for block in blocks):
-            raise file.damaged("none of its layers has attention")
+            raise file.unsupported("none of its layers has attention")
         super().__init__(compute, blocks, plan.heads, rope, self.family.neighbour_pairs)
 
     def _layers(

@@ -72,7 +72,7 @@ class Eagle3(Head):
         self.token_embd = (
             target.token_embd
             if borrows and "token_embd.weight" not in weights
-            else weights.matrix("token_embd", self.width, target.vocabulary)
+            else weights.embeddings("token_embd", self.width, target.vocabulary)
         )
         self.output = (
             target.output
@@ -109,10 +109,10 @@ class MultiTokenPrediction(Head):
         own_norm = f"{name}.nextn.shared_head_norm"
         self.output_norm = plan.norm(own_norm) if f"{own_norm}.weight" in weights else target.output_norm
         self.token_embd, self.output = (
-            weights.matrix(own, self.width, target.vocabulary) if f"{own}.weight" in weights else shared
-            for own, shared in (
-                (f"{name}.nextn.embed_tokens", target.token_embd),
-                (f"{name}.nextn.shared_head_head", target.output),
+            load(own, self.width, target.vocabulary) if f"{own}.weight" in weights else shared
+            for load, own, shared in (
+                (weights.embeddings, f"{name}.nextn.embed_tokens", target.token_embd),
+                (weights.matrix, f"{name}.nextn.shared_head_head", target.output),
             )
         )
         super().__init__(

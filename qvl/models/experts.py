@@ -21,10 +21,7 @@ class Experts(Tokenwise):
     def load(plan: Blueprint, block: str, norm: Norm) -> "Experts":
         weights, width, count = plan.weights, plan.width, plan.integer("expert_count", most=MOST_EXPERTS)
         hidden = weights.shape(f"{block}.ffn_down_exps.weight", rank=3)[2]
-        if f"{block}.ffn_gate_up_exps.weight" in weights:
-            gate, up = weights.stack(f"{block}.ffn_gate_up_exps", count, width, 2 * hidden).split([hidden, hidden])
-        else:
-            gate, up = (weights.stack(f"{block}.ffn_{name}_exps", count, width, hidden) for name in ("gate", "up"))
+        gate, up = (weights.stack(f"{block}.ffn_{name}_exps", count, width, hidden) for name in ("gate", "up"))
         router, used = (
             weights.matrix(f"{block}.ffn_gate_inp", width, count),
             plan.integer("expert_used_count", most=count),

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from qvl.errors import QvlError
 from qvl.models.blueprint import Blueprint
@@ -24,7 +25,7 @@ def swiglu(plan: Blueprint, block: str, norm: Norm) -> FeedForward:
     part = FeedForward.load(plan.weights, block, norm, Activation.SILU)
     if (stated := plan.integer("feed_forward_length", part.up.height)) != part.up.height:
         fault = f"tensor {block}.ffn_up.weight has {part.up.height} rows, and its metadata says {stated}"
-        raise plan.weights.file.damaged(fault)
+        raise plan.weights.file.unsupported(fault)
     return part
 
 
@@ -35,7 +36,8 @@ class Family:
     second_norm: str = "ffn_norm"
     rope_axes: Axes | None = None  # M-RoPE: how a head's pairs are shared among time, row and column
     neighbour_pairs: bool = False  # the converter permuted Q and K, so that pair i is elements 2i and 2i + 1
-    may_think: bool = True  # some of its models reason before they answer
+    # How a model that reasons between <think> tags is known: by its chat template, or only by its answer.
+    thinking_shown_by: Literal["template", "answer"] | None = "template"
 
     def block(self, plan: Blueprint, name: str) -> Block:
         return Block(
@@ -44,17 +46,18 @@ class Family:
         )
 
 
+FAMILY_KEY = "qvl.vision_family"  # our converter's note, in the model's file, of the family whose projector fits
 EAGLE3 = "eagle3"  # the architecture of a head: see `draft_heads.py`
 FAMILIES = {
     "qwen35": Family(hybrid, swiglu, "post_attention_norm", in_turns),
     "qwen35moe": Family(hybrid, ExpertsWithShared.load, "post_attention_norm", in_turns),
     "qwen3vl": Family(attention_with_head_norms, rope_axes=in_turns),
     "qwen3vlmoe": Family(attention_with_head_norms, Experts.load, rope_axes=in_turns),
-    "qwen2vl": Family(rope_axes=in_runs, may_think=False),
+    "qwen2vl": Family(rope_axes=in_runs, thinking_shown_by="answer"),
     "qwen3": Family(attention_with_head_norms),
     "qwen3moe": Family(attention_with_head_norms, Experts.load),
     "qwen2": Family(),
-    "llama": Family(neighbour_pairs=True, may_think=False),
+    "llama": Family(neighbour_pairs=True, thinking_shown_by=None),
 }
 
 

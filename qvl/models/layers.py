@@ -37,7 +37,7 @@ class Norm:
     @staticmethod
     def load(weights: Weights, name: str, width: int, epsilon: float) -> "Norm":
         weight = weights.floats(f"{name}.weight", width)
-        if not weight.any():  # downloaders reserve a file's whole size first
+        if weights.file.has_weights and not weight.any():  # downloaders reserve a file's whole size first
             raise weights.file.damaged(f"tensor {name}.weight is all zeros, as in a download that has not finished")
         return Norm(weight, weights.optional_floats(f"{name}.bias", width), epsilon)
 
@@ -124,13 +124,9 @@ class Attention(Mixer):
         """`inputs` is the width that it reads, if that is not the one that it writes."""
         width, q_width, kv_width = len(norm.weight), heads.count * heads.size, heads.kv_count * heads.size
         heights = cls.q_parts * q_width, kv_width, kv_width
-        if f"{block}.attn_qkv.weight" in weights and f"{block}.attn_q.weight" not in weights:
-            q, k, v = weights.matrix(f"{block}.attn_qkv", inputs or width, sum(heights)).split(heights)
-        else:
-            q, k, v = (
-                weights.matrix(f"{block}.attn_{x}", inputs or width, rows)
-                for x, rows in zip("qkv", heights, strict=True)
-            )
+        q, k, v = (
+            weights.matrix(f"{block}.attn_{x}", inputs or width, rows) for x, rows in zip("qkv", heights, strict=True)
+        )
         return cls(block, norm, heads, q, k, v, weights.matrix(f"{block}.{output_name}", q_width, width), qk_norms)
 
     @property

@@ -40,7 +40,7 @@ class GatedDeltaNet(Mixer):
         heads = DeltaHeads(*(plan.integer(f"ssm.{key}") for key in ("group_count", "time_step_rank", "state_size")))
         count, value_width = heads.value_count, heads.value_count * heads.size
         if heads.fault:
-            raise weights.file.damaged(heads.fault)
+            raise weights.file.unsupported(heads.fault)
         if not ((rates := weights.floats(f"{block}.ssm_a", count)) <= 0).all():
             raise weights.file.damaged(f"tensor {block}.ssm_a is not -exp(A_log), and would make the state grow")
         return GatedDeltaNet(

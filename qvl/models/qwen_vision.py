@@ -21,6 +21,8 @@ MERGE = 2  # a token is a square of this many patches a side
 ROPE_BASE = 10000.0
 MOST_TOKENS = 4096
 TIME_KEY, USUAL_POSITIONS_PER_SECOND = "qvl.tokens_per_second", 2  # our converter's note of another rate
+CLIP_MEAN = [0.48145466, 0.4578275, 0.40821073]
+CLIP_STD = [0.26862954, 0.26130258, 0.27577711]
 
 Frames: TypeAlias = Image.Image | tuple[Image.Image, Image.Image]  # a still picture, or two frames of a video
 
@@ -40,7 +42,7 @@ class QwenProjector(Projector):
         self.family, activation = self._variant(weights)
         self.tower = tower = VisionTransformer(weights, activation, compute)
         if tower.heads.size % 4:
-            raise file.damaged(f"its head size, {tower.heads.size}, cannot be shared between rows and columns")
+            raise file.unsupported(f"its head size, {tower.heads.size}, cannot be shared between rows and columns")
         if (merge := file.integer("clip.vision.spatial_merge_size", MERGE)) != MERGE:
             raise file.error(f"it merges squares of {merge} patches a side, and qvl only of {MERGE}; use another model")
         self.cell = MERGE * tower.patch

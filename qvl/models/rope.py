@@ -46,7 +46,7 @@ class Rope:
         file, prefix = weights.file, f"{weights.file.architecture}.rope"
         pairs = file.integer(f"{prefix}.dimension_count", head_size, least=2) // 2
         if 2 * pairs > head_size:
-            raise file.damaged(f"it rotates {2 * pairs} dimensions of a head of {head_size}")
+            raise file.unsupported(f"it rotates {2 * pairs} dimensions of a head of {head_size}")
         base = file.number(
             f"{prefix}.freq_base", 10000.0 if file.architecture == "llama" else None
         )  # early llama files lack it
@@ -54,6 +54,8 @@ class Rope:
             raise file.damaged(f"{prefix}.freq_base is {base}")
         frequencies = base_frequencies(pairs, base)
         if (divisors := weights.optional_floats("rope_freqs.weight", pairs)) is not None:  # Llama 3's scaling
+            if not file.has_weights:
+                divisors = np.ones(pairs)
             if not (divisors > 1e-6).all():
                 raise file.damaged("its rope_freqs are not all above zero")
             frequencies = frequencies / divisors
@@ -62,7 +64,7 @@ class Rope:
             sections = file.array(f"{prefix}.dimension_sections")[:8].tolist()
             whole = len(sections) >= 3 and all(type(each) is int and each >= 0 for each in sections)
             if not whole or not sum(sections[:3]) == sum(sections) == pairs:
-                raise file.damaged(f"its M-RoPE sections {sections} do not share {pairs} pairs among three axes")
+                raise file.unsupported(f"its M-RoPE sections {sections} do not share {pairs} pairs among three axes")
             axes = rope_axes(sections[:3])
         return Rope(axes, *_scaled(file, frequencies, base))
 
@@ -73,6 +75,8 @@ class Rope:
 def _scaled(file: GgufFile, frequencies: np.ndarray, base: float) -> tuple[np.ndarray, float]:
     prefix = f"{file.architecture}.rope.scaling."
     for key in file.metadata:
+        if key == f"{prefix}yarn_truncate" and file.metadata[key] is True:  # which is what follows here
+            continue
         if key.startswith(prefix) and key.removeprefix(prefix) not in _SCALING_KEYS:
             raise file.error(f"qvl cannot honour its key {key}; use a conversion without that scaling")
     kind = file.text(prefix + "type", "linear")

@@ -25,7 +25,9 @@ class TiledProjector(Projector):
         self.merge = file.integer("clip.vision.projector.scale_factor", usual_merge)
         self.side = self.tile // tower.patch  # in patches
         if self.side % self.merge:
-            raise file.damaged(f"its tiles of {self.side} patches a side cannot be merged in squares of {self.merge}")
+            raise file.unsupported(
+                f"its tiles of {self.side} patches a side cannot be merged in squares of {self.merge}"
+            )
         self.patches_per_token, self.typical_sides = self.merge**2, (self.tile,)
         self.tile_tokens = (self.side // self.merge) ** 2
 

@@ -17,16 +17,12 @@ class Tower:
         count, number_type = file.integer(f"clip.{sense}.attention.head_count"), Windows.number_type(compute.exact)
         self.heads = Heads(count, count, self.width // count, number_type, number_type)
         if self.heads.fault or self.width % count:
-            raise file.damaged(self.heads.fault or f"its {count} heads cannot share a width of {self.width}")
+            raise file.unsupported(self.heads.fault or f"its {count} heads cannot share a width of {self.width}")
         self.epsilon = file.number(f"clip.{sense}.attention.layer_norm_epsilon")
-
-        # Files from before May 2025 call the first layer `ffn_down`. Their keys do not tell; the shapes do.
-        outputs, inputs = weights.shape(f"{blocks}.0.ffn_down.weight")
-        names = ("gate", "down", "up") if inputs == self.width != outputs else ("gate", "up", "down")
         self.blocks = [
             Block(
                 Attention.load(weights, block, "attn_out", self.norm(weights, f"{block}.ln1"), self.heads),
-                FeedForward.load(weights, block, self.norm(weights, f"{block}.ln2"), activation, names, gated=False),
+                FeedForward.load(weights, block, self.norm(weights, f"{block}.ln2"), activation, gated=False),
             )
             for block in (f"{blocks}.{number}" for number in range(file.integer(f"clip.{sense}.block_count")))
         ]

@@ -144,7 +144,7 @@ class StreamOptions(Part):
     include_usage: bool = False
 
 
-class TemplateKeywords(Part):
+class TemplateKeywords(Part, extra="allow"):
     enable_thinking: bool | None = None
 
 

@@ -41,7 +41,7 @@ class Questions:
         prompts, tools = self.model._prompts, self._tools(body)
         self._check_text(body.model_dump(exclude={"messages": {"__all__": {"content": {"__all__": set(MEDIA_KINDS)}}}}))
         logprobs = {"logprobs": body.logprobs, "top_logprobs": body.top_logprobs}
-        settings = self._settings(body, logprobs | _thinking(body))
+        settings = self._settings(body, logprobs | _thinking(body, prompts.template.mentions("reasoning_effort")))
         rules = own_rule = answer_rule(settings[0])
         if callees := [self._callee(tool.function) for tool in tools]:
             several = body.parallel_tool_calls and not isinstance(body.tool_choice, Tool)
@@ -183,11 +183,18 @@ class Questions:
         return own._replace(least=least and min(least, most), most=most)
 
 
-def _thinking(body: ChatBody) -> dict[str, Any]:
-    effort, switch = body.reasoning_effort, body.chat_template_kwargs.enable_thinking
+def _thinking(body: ChatBody, template_takes_effort: bool) -> dict[str, Any]:
+    """`reasoning_effort` goes to a template that reads it. For any other it sets a budget of tokens."""
+    effort = body.reasoning_effort
+    variables = body.chat_template_kwargs.model_dump(exclude_none=True)
+    budget = None if template_takes_effort else THINKING_BUDGETS.get(effort)
+    if effort:
+        variables.setdefault("enable_thinking", effort != "none")
+    if effort not in ("", "none") and template_takes_effort:
+        variables.setdefault("reasoning_effort", effort)
     return {
-        "thinking": effort != "none" if effort and switch is None else switch,
-        "thinking_budget": THINKING_BUDGETS.get(effort) if body.thinking_budget is None else body.thinking_budget,
+        "chat_template_kwargs": variables,
+        "thinking_budget": budget if body.thinking_budget is None else body.thinking_budget,
     }
 
 

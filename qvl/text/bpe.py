@@ -29,6 +29,7 @@ PRE_TOKENIZERS = {
     "smollm": [{"type": "Digits", "individual_digits": True}, _bytes(True)],
     "gpt-2": [_bytes(True)],
 }
+_SAME_AS = {"deepseek-r1-qwen": "qwen2", "granite-docling": "gpt-2", "llama3": "llama-bpe", "llama-v3": "llama-bpe"}
 
 # Tokens spell bytes as printable characters: the visible ones of Latin-1 as themselves, the others from U+0100 on.
 _VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -46,6 +47,7 @@ def usual_pre_tokenizer(architecture: str) -> str:
 
 def pre_tokenizer(file: GgufFile) -> str:
     pre = file.text("tokenizer.ggml.pre", usual_pre_tokenizer(file.architecture))
+    pre = _SAME_AS.get(pre, pre)
     if pre not in PRE_TOKENIZERS:
         raise file.error(f"its pre-tokenizer is {pre!r}, and qvl knows {', '.join(PRE_TOKENIZERS)}; use another model")
     return pre
@@ -56,10 +58,11 @@ class BytePairs:
 
     def __init__(self, file: GgufFile, tokens: list[str]) -> None:
         pre = pre_tokenizer(file)
+        composes = file.integer("tokenizer.ggml.normalizer.nfc", pre.startswith("qwen"), least=0)  # as in transformers
         description: dict[str, Any] = {
             "version": "1.0",
             "added_tokens": [],
-            "normalizer": {"type": "NFC"} if pre.startswith("qwen") else None,  # as transformers, unlike llama.cpp
+            "normalizer": {"type": "NFC"} if composes else None,
             "pre_tokenizer": {"type": "Sequence", "pretokenizers": PRE_TOKENIZERS[pre]},
             "model": {
                 "type": "BPE",
@@ -71,8 +74,10 @@ class BytePairs:
         try:
             built = tokenizers.Tokenizer.from_str(json.dumps(description, ensure_ascii=False))
             self._encoder = built.compile() if hasattr(built, "compile") else built  # a step of its own from 1.0 on
-        except Exception as error:  # the library raises nothing narrower
-            raise file.damaged(f"its vocabulary is inconsistent ({error})") from None
+        except BaseException as error:  # the library raises nothing narrower, and a panic in it is no Exception
+            if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
+                raise
+            raise file.unsupported(f"the tokenizers library does not take its vocabulary ({error})") from None
 
     def encode(self, text: str) -> list[int]:
         return list(self._encoder.encode(text, add_special_tokens=False).ids)

@@ -39,7 +39,7 @@ class SentencePieces:
             model += _field(3, _field(3, False) + _field(4, False))  # no space is added or dropped
             self._encoder = sentencepiece.SentencePieceProcessor(model_proto=model)
         except (RuntimeError, ValueError) as error:
-            raise file.damaged(f"its vocabulary is inconsistent ({error})") from None
+            raise file.unsupported(f"the sentencepiece library does not take its vocabulary ({error})") from None
 
     def encode(self, text: str) -> list[int]:
         return list(self._encoder.encode(text))

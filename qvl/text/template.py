@@ -1,21 +1,31 @@
 """Chat templates: fitting messages to what each one expects."""
 
+import logging
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from qvl.errors import QvlError
 from qvl.text import sandbox
 from qvl.text.tools import CALL_START
 
+log = logging.getLogger("qvl")
+
 CHATML = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content + '<|im_end|>\n' }}{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
 )
+THINKING_CHATML = CHATML + "{% if add_generation_prompt %}{{ '<think>\n' }}{% endif %}"
+_NEAREST_EFFORTS = {"high": "xhigh", "max": "xhigh", "minimal": "low"}  # from OpenAI's and Ollama's to Qwen3.8's
 _MARK = "\ufdd1mark\ufdd1"  # finds a message's text in the output
 
 # {"role": ..., "content": [{"type": "text", "text": ...} or {"type": "image", "video" or "audio"}, ...]}
 Message = dict[str, Any]
+
+
+@lru_cache(64)
+def _warn_once(message: str) -> None:
+    log.warning("%s", message)
 
 
 class ChatTemplate:
@@ -30,7 +40,7 @@ class ChatTemplate:
     def error(self, fault: str) -> QvlError:
         return QvlError(f"{self._origin} {fault}; --chat-template-file replaces it")
 
-    def _ask(self, messages: list[Message] | None, **others: Any) -> dict[str, str]:
+    def _ask(self, messages: list[Message] | None, /, **others: Any) -> dict[str, str]:
         variables = messages and {"messages": messages, "add_generation_prompt": True, **self._tokens, **others}
         answer = sandbox.render(self._source, variables or None)
         if "excess" in answer:
@@ -38,7 +48,7 @@ class ChatTemplate:
             raise self.error(f"{verb} far more {answer['excess']} than a template should, and was stopped")
         return answer
 
-    def _render(self, messages: list[Message], **others: Any) -> str:
+    def _render(self, messages: list[Message], /, **others: Any) -> str:
         answer = self._ask(messages, **others)
         if "error" in answer:
             raise self.error(f"refused these messages ({answer['error']})")
@@ -65,11 +75,14 @@ class ChatTemplate:
         messages = [{"role": role, "content": [{"type": "text", "text": text}]} for role, text in turns]
         return _MARK in self._ask([self._adapt(each, {}) for each in messages]).get("text", "")
 
+    @property
+    def _question(self) -> Message:
+        return self._adapt({"role": "user", "content": [{"type": "text", "text": "?"}]}, {})
+
     @cached_property
     def _with_a_tool(self) -> str:
         tool = {"type": "function", "function": {"name": "f", "description": _MARK, "parameters": {}}}
-        question = self._adapt({"role": "user", "content": [{"type": "text", "text": "?"}]}, {})
-        return self._ask([question], tools=[tool]).get("text", "")
+        return self._ask([self._question], tools=[tool]).get("text", "")
 
     @property
     def takes_tools(self) -> bool:
@@ -91,8 +104,22 @@ class ChatTemplate:
             return message | {"content": "".join(part["text"] for part in parts)}
         return message | {"content": parts}
 
+    def fitted(self, variables: Mapping[str, Any]) -> dict[str, Any]:
+        """A caller's variables, with a `reasoning_effort` that the template refuses changed to its nearest level."""
+        for name in variables:
+            if not self.mentions(name):
+                _warn_once(f"the chat template does not read {name!r:.60}, so it has no effect")
+        effort = variables.get("reasoning_effort")
+        if (
+            isinstance(effort, str)
+            and effort in _NEAREST_EFFORTS
+            and "error" in self._ask([self._question], **variables)
+        ):
+            return {**variables, "reasoning_effort": _NEAREST_EFFORTS[effort]}
+        return dict(variables)
+
     def render(
-        self, messages: list[Message], markers: Mapping[str, str], continues: bool = True, **variables: Any
+        self, messages: list[Message], markers: Mapping[str, str], variables: Mapping[str, Any], continues: bool
     ) -> str:
         """Each medium appears as its kind's marker. A final assistant message stays open if the answer `continues`."""
         unplaced = {

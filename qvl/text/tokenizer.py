@@ -67,7 +67,9 @@ class Tokenizer:
         controls, words = of_type(TokenType.CONTROL, TokenType.UNKNOWN), of_type(TokenType.USER_DEFINED)
         self.added = words | controls
         if sum(map(len, self.added)) > MOST_ADDED_CHARACTERS:
-            raise file.damaged(f"it marks {len(self.added):,} tokens as special, too many to be true")
+            raise file.unsupported(
+                f"its {len(self.added):,} special tokens have more than {MOST_ADDED_CHARACTERS:,} characters in all"
+            )
         self.control_pattern, self._word_pattern = _any_of(controls), _any_of(words)
 
         def named(role: str) -> int | None:
@@ -78,7 +80,9 @@ class Tokenizer:
         adds_bos = file.integer("tokenizer.ggml.add_bos_token", kind == "llama", least=0)
         self.opening = [self.bos] if adds_bos and self.bos is not None else []  # what the model wants before any text
         ends = {self.eos, named("eot"), named("eom"), *(self.added.get(text) for text in _END_TEXTS)}
-        self.end_tokens = frozenset(token for token in ends if token is not None)
+        if "tokenizer.ggml.eos_token_ids" in file.metadata:  # Ollama's list
+            ends.update(file.array("tokenizer.ggml.eos_token_ids").astype(np.int64).tolist())
+        self.end_tokens = frozenset(token for token in ends if token is not None and 0 <= token < len(self.tokens))
 
     def __len__(self) -> int:
         return len(self.tokens)

@@ -30,7 +30,9 @@ def product(x, matrix, exact=False, threads=2, **options):
 
 def widths(type_name):
     """Short, ragged, and longer than one panel's chunk."""
-    return {1: (37, 3420, 5121), 32: (96, 576, 4384), 256: (256, 1280, 11008)}[FORMATS[type_name].block_values]
+    return {1: (37, 3420, 5121), 32: (96, 576, 4384), 64: (192, 576, 4416), 256: (256, 1280, 11008)}[
+        FORMATS[type_name].block_values
+    ]
 
 
 @pytest.mark.parametrize("type_name", in_tiers(FORMATS))
@@ -77,16 +79,18 @@ def test_few_levels_are_rounded_without_bias(type_name):
     assert relative_error(product(x, Matrix(type_name, blocks)), x @ dequantize(type_name, blocks).T) < 1.2e-2
 
 
-def test_a_split_matrix_keeps_its_bias_and_its_update():
-    rng = np.random.default_rng(0)
-    weights, x, down, up = (
-        rng.integers(-4, 5, shape).astype(np.float32) for shape in ((9, 40), (3, 40), (2, 40), (9, 2))
-    )
-    plain, bias = Matrix.from_floats(weights, np.arange(9)), np.arange(9)
-    for matrix, whole in ((plain, weights), (plain.plus_low_rank(down, up), weights + up @ down)):
-        np.testing.assert_array_equal(
-            np.hstack([product(x, part) for part in matrix.split([5, 2, 2])]), x @ whole.T + bias
-        )
+def test_every_type_that_the_gguf_package_dequantizes_is_read():
+    dequantized = {kind.name: kind.value for kind in gguf.quants._type_traits} | {"F32": 0, "F16": 1}
+    assert {name: each.type_id for name, each in FORMATS.items()} == dequantized
+
+
+def test_every_scale_of_nvfp4():
+    blocks = np.random.default_rng(0).integers(0, 256, (64, 36), np.uint8)
+    blocks[:, :4] = np.arange(256).reshape(64, 4)
+    program = Program(Compute())
+    rows = look_up(program, Matrix("NVFP4", blocks), np.arange(64))
+    program.run()
+    np.testing.assert_array_equal(rows, dequantize("NVFP4", blocks))
 
 
 def test_more_tokens_than_one_piece_holds():
@@ -102,7 +106,7 @@ def test_extreme_codes_do_not_saturate(type_name, tokens):
     rng = np.random.default_rng(3)
     size = FORMATS[type_name].block_bytes
     blocks = random_blocks(type_name, 4, 512, rng).reshape(4, -1, size)
-    places = {"Q4_1": [0, 2], "Q5_1": [0, 2], "TQ1_0": [52], "TQ2_0": [64], **FACTORS, "IQ1_M": [54]}
+    places = {"Q4_1": [0, 2], "Q5_1": [0, 2], "TQ1_0": [52], "TQ2_0": [64], "NVFP4": [0, 2], **FACTORS, "IQ1_M": [54]}
     factors = [offset + byte for offset in places.get(type_name, [0]) for byte in (0, 1)]
     codes = np.setdiff1d(np.arange(size), factors)
     for row, byte in enumerate((0xFF, 0x80, 0x7F, 0x81)):

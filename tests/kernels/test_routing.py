@@ -29,7 +29,7 @@ def test_each_token_meets_its_own_experts(type_name, exact, tokens):
     want = np.einsum("tc,tch->th", shares / shares.sum(1, keepdims=True), products[np.arange(tokens)[:, None], chosen])
 
     blocks[np.setdiff1d(np.arange(EXPERTS), chosen)] = 0xFF  # NaN, if they were read
-    stack = Matrix(type_name, blocks).split([HEIGHT, HEIGHT])[1]
+    stack = Matrix(type_name, blocks[:, HEIGHT:])
     assert np.shares_memory(stack.blocks, blocks)
     got = mixed(stack, x, scores, exact)
     assert max(map(relative_error, got, want)) < (2e-6 if exact else 0.02)

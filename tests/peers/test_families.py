@@ -31,13 +31,11 @@ def check_gap(logits, want, bound=0.02):
     assert gap < bound
 
 
-@pytest.mark.parametrize(
-    ("kind", "name"), [(kind, name) for kind in KINDS for name in (CASES if kind in WITH_PICTURES else ["no picture"])]
-)
-def test_qvl_agrees_with_transformers(generated, kind, name):
-    (text, pictures, parts), files = case(name), generated(kind)
-    truth = truth_of(files.folder)
-    exact, fast = (qvl.load(files.model, files.mmproj, precision=each) for each in ("exact", "fast"))
+def check_agreement(folder, name, *files, **options):
+    """Between transformers on the checkpoint in `folder`, and qvl on these files, in one of the `CASES`."""
+    text, pictures, parts = case(name)
+    truth = truth_of(folder)
+    exact, fast = (qvl.load(*files, precision=each, **options) for each in ("exact", "fast"))
     plain, scores = truth.logits(parts, pictures), defaultdict(list)
     errors = [relative_error(exact.logits(text, pictures), plain)]
     with watching(lambda point, rows: point.endswith("router") and scores[point].append(rows.copy())):
@@ -51,6 +49,14 @@ def test_qvl_agrees_with_transformers(generated, kind, name):
     assert exact.generate(text, pictures, temperature=0, max_tokens=24).tokens == truth.greedy(
         parts, pictures, 24, ENDS
     )
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"), [(kind, name) for kind in KINDS for name in (CASES if kind in WITH_PICTURES else ["no picture"])]
+)
+def test_qvl_agrees_with_transformers(generated, kind, name):
+    files = generated(kind)
+    check_agreement(files.folder, name, files.model, files.mmproj)
 
 
 # llama.cpp resizes in its own way, and knows the 6B tower by its exact width.

@@ -95,7 +95,7 @@ def test_the_int8_tower_on_real_activations(published):
 def test_llama_cpp_reads_our_smolvlm():
     from tools.llama_peer import LlamaCpp
 
-    files = from_hub(f"HuggingFaceTB/{SMOLVLM}", None, True, None, False)
+    files = from_hub(f"HuggingFaceTB/{SMOLVLM}")
     tokenizer = qvl.load(files[0])._prompts.tokenizer
     with LlamaCpp(*files) as peer:
         prompt = "<|im_start|>User:<__media__>What is the invoice number?<end_of_utterance>\nAssistant:"
@@ -106,7 +106,7 @@ def test_llama_cpp_reads_our_smolvlm():
 
 
 def test_an_early_smolvlm_mmproj(tmp_path):
-    model, mmproj = from_hub(f"HuggingFaceTB/{SMOLVLM}:f16", None, True, None, False)
+    model, mmproj = from_hub(f"HuggingFaceTB/{SMOLVLM}:f16")
     early = rewritten(mmproj, tmp_path / "early.gguf", {"clip.vision.preproc_image_size": None}, swap_up_and_down)
     current, older = (qvl.load(model, each, image_max_tokens=200).logits("Hi", [INVOICE]) for each in (mmproj, early))
     np.testing.assert_array_equal(older, current)
@@ -135,7 +135,7 @@ def test_smollm2_three_ways(published):
     want, model = truth.logits(parts), qvl.load(f"HuggingFaceTB/{SMOLLM}:f32", precision="exact")
     assert relative_error(model.logits(parts[0]["text"]), want) < 1e-3
     assert model.generate(parts[0]["text"], temperature=0, max_tokens=30).tokens == truth.greedy(parts, [], 30, [2])
-    with LlamaCpp(from_hub(f"HuggingFaceTB/{SMOLLM}:f32", None, False, None, False)[0], flash=False) as peer:
+    with LlamaCpp(from_hub(f"HuggingFaceTB/{SMOLLM}:f32")[0], flash=False) as peer:
         logits = peer.feed(truth.inputs(parts, [])["input_ids"][0].tolist())[0]
     assert np.abs(np.exp(log_softmax(logits)) - np.exp(log_softmax(want[-1]))).max() < 0.005
 

@@ -84,7 +84,7 @@ def test_llama_cpp_reads_each_type_as_we_do(name):
 
 @pytest.mark.parametrize("which", ["SmolLM2", "Qwen2.5-VL"])
 def test_perplexity(qwen25, llama_tool, command, text, which):
-    path = from_hub(f"{SMOLLM}:f32", None, False, None, False)[0] if which == "SmolLM2" else qwen25.model
+    path = from_hub(f"{SMOLLM}:f32")[0] if which == "SmolLM2" else qwen25.model
     outputs = (
         command("perplexity", "-m", path, *text).out,
         llama_tool("llama-perplexity", "-m", path, *text, stderr=True),

@@ -36,13 +36,40 @@ def rewritten(source, target, keys=None, edit=None, **writer_options):
     tensors = {tensor.name: np.array(tensor.data) for tensor in reader.tensors}
     if edit:
         edit(tensors)
-    for name, data in tensors.items():
-        writer.add_tensor(name, data)
+    return _finished(writer, tensors, target)
+
+
+def _finished(writer, tensors, path):
+    """A tensor is an array, or the bytes of another type and that type."""
+    for name, tensor in tensors.items():
+        data, kind = tensor if isinstance(tensor, tuple) else (tensor, None)
+        writer.add_tensor(name, np.ascontiguousarray(data), raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    return target
+    return path
+
+
+def keys_of(reader):
+    return {name: field.contents() for name, field in reader.fields.items() if not name.startswith("GGUF.")}
+
+
+def write_gguf(path, architecture, keys, tensors):
+    """Keys that are None or empty are left out."""
+    writer = gguf.GGUFWriter(path, architecture)
+    for name, value in keys.items():
+        if value is not None and value != [] and name != "general.architecture":
+            writer.add_key_value(name, value, gguf.GGUFValueType.get_type(value))
+    return _finished(writer, tensors, path)
+
+
+def merge(tensors, merged, *parts, axis=0):
+    """Join these matrices of each block that has them all, with their biases, as llama.cpp's converter can."""
+    for name in [name for name in tensors if f".{parts[0]}." in name]:
+        names = [name.replace(parts[0], part) for part in parts]
+        if all(each in tensors for each in names):
+            tensors[name.replace(parts[0], merged)] = np.concatenate([tensors.pop(each) for each in names], axis)
 
 
 def swap_up_and_down(tensors):

@@ -13,6 +13,7 @@ def _signed(*magnitudes: int) -> tuple[int, ...]:
 
 
 _IQ4 = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+_FP4 = _signed(0, 1, 2, 3, 4, 6, 8, 12)
 _IQ2 = _signed(8, 25, 43)
 _IQ1 = (-7, 1, 9, 0, 0, 0, 0, 0, -9, -1, 7, 0, 0, 0, 0, 0)
 
@@ -29,7 +30,8 @@ FORMATS: dict[str, Format] = {
         simple.Q4_1("Q4_1", 3, 32, 20, largest_code=15, has_minimums=True),
         simple.Q4_0("Q4_0", 2, 32, 18, largest_code=15, zero=8),
         simple.IQ4_NL("IQ4_NL", 20, 32, 18, largest_code=255, zero=128, levels=_IQ4),
-        simple.MXFP4("MXFP4", 39, 32, 17, largest_code=24, zero=12, levels=_signed(0, 1, 2, 3, 4, 6, 8, 12)),
+        simple.MXFP4("MXFP4", 39, 32, 17, largest_code=24, zero=12, levels=_FP4),
+        simple.NVFP4("NVFP4", 40, 64, 36, largest_code=24, zero=12, run_values=16, levels=_FP4),
         k_quants.Q6_K("Q6_K", 14, 256, 210, largest_code=63, zero=32, run_values=16),
         k_quants.Q5_K("Q5_K", 13, 256, 176, largest_code=31, has_minimums=True),
         k_quants.Q4_K("Q4_K", 12, 256, 144, largest_code=15, has_minimums=True),

@@ -1,8 +1,8 @@
-"""Blocks of 32 values with one scale. In 16 bytes of nibbles, the first 16 values are the low ones."""
+"""Blocks of 32 values with one scale, and NVFP4. In 16 bytes of nibbles, the first 16 values are the low ones."""
 
 from collections.abc import Iterator
 
-from qvl_kernels.formats.base import Block, QuantFormat, Run, Words, half, nibbles, spread
+from qvl_kernels.formats.base import Block, QuantFormat, Run, Words, field, half, nibbles, spread
 from qvl_kernels.vector import F32, Value, select
 
 
@@ -62,3 +62,21 @@ class MXFP4(QuantFormat):
         exponent = block.words(0, 1)[0] & 0xFF
         scale = select(exponent < 2, exponent + 1 << 21, exponent - 1 << 23)  # the first two are subnormal
         yield Run(self.codes_of(nibbles(block.words(1, 4))), scale.view(F32))
+
+
+class NVFP4(QuantFormat):
+    """36 bytes for 64 values: four scales as unsigned E4M3 floats, then 8 bytes of nibbles for each run of 16."""
+
+    def unpack(self, block: Block) -> Iterator[Run]:
+        scales = block.words(0, 1)
+        packed = block.words(4, 8)
+        for run in range(4):
+            yield Run(self.codes_of(nibbles(packed[2 * run : 2 * run + 2])), _half_of_e4m3(field(scales, run, 8)))
+
+
+def _half_of_e4m3(byte: Value) -> Value:
+    """Halved, because the levels are the FP4 values doubled. 0x7F would be NaN, and counts as 0."""
+    magnitude = byte & 0x7F
+    normal = ((magnitude << 20) + (119 << 23)).view(F32)  # 119 is f32's bias less E4M3's 7, less 1 for the halving
+    scale = select(magnitude < 8, magnitude.to(F32) * 2.0**-10, normal)
+    return select(byte.equals(0x7F), 0.0 * scale, scale)

@@ -1,8 +1,7 @@
 """A weight matrix, as Python holds it and as kernels see it."""
 
-import copy
-from collections.abc import Iterator, Sequence
-from itertools import accumulate, islice, pairwise
+from collections.abc import Iterator
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -19,8 +18,13 @@ from qvl_kernels.vector import Bytes, Index, Int, Ints, Pointer, Rows, Value, lo
 class Matrix:
     """[height, width] weights in a file's own blocks, and a bias for each row: `width` inputs, `height` outputs."""
 
-    def __init__(self, type_name: str, blocks: np.ndarray, bias: np.ndarray | None = None) -> None:
-        """`blocks` is uint8 [height, bytes in a row], or a stack of those, such as a layer's experts."""
+    def __init__(
+        self, type_name: str, blocks: np.ndarray, bias: np.ndarray | None = None, scale: np.ndarray | None = None
+    ) -> None:
+        """`blocks` is uint8 [height, bytes in a row], or a stack of those, such as a layer's experts.
+
+        `scale` multiplies the weights, and not the bias. It is broadcast to [matrices, height].
+        """
         self.format, self.count = FORMATS[type_name], len(blocks) if blocks.ndim == 3 else 1
         self.height, row_bytes = blocks.shape[-2:]
         self.blocks = blocks if blocks.strides[-2:] == (row_bytes, 1) else np.ascontiguousarray(blocks)
@@ -28,33 +32,23 @@ class Matrix:
         if self.format.bytes_of(self.width) != row_bytes or (bias is not None and bias.shape != (self.height,)):
             raise ValueError(f"{blocks.shape} bytes and their bias do not make a {type_name} matrix")
         self.bias = None if bias is None else np.ascontiguousarray(bias, np.float32)
+        self.scale = None if scale is None else np.full((self.count, self.height), scale, np.float32)
         self.update: tuple[Matrix, Matrix] | None = None
-        self.scale: np.ndarray | None = None
 
     def scaled(self, factors: np.ndarray) -> "Matrix":
-        """With each output, bias included, multiplied by its factor."""
-        if (factors.shape, factors.dtype) != ((self.height,), np.float32) or self.scale is not None:
-            raise ValueError(f"{factors.shape} factors cannot scale this matrix")
-        scaled = copy.copy(self)
-        scaled.scale = np.ascontiguousarray(factors)
+        """With each output, bias and low-rank update included, multiplied by its factor."""
+        bias = None if self.bias is None else self.bias * factors
+        scaled = Matrix(self.format.name, self.blocks, bias, factors if self.scale is None else self.scale * factors)
+        scaled.update = self.update and (self.update[0], self.update[1].scaled(factors))
         return scaled
 
     def plus_low_rank(self, down: np.ndarray, up: np.ndarray) -> "Matrix":
         """This matrix + up @ down, with the same blocks. The update takes over the bias."""
         if down.shape[1:] != (self.width,) or up.shape != (self.height, len(down)) or self.update:
             raise ValueError(f"{up.shape} times {down.shape} cannot update this matrix")
-        updated = Matrix(self.format.name, self.blocks)
+        updated = Matrix(self.format.name, self.blocks, scale=self.scale)
         updated.update = Matrix.from_floats(down), Matrix.from_floats(up, self.bias)
         return updated
-
-    def split(self, heights: Sequence[int]) -> list["Matrix"]:
-        """Its rows, as matrices of these heights, with the same blocks."""
-        parts = []
-        for start, end in pairwise(accumulate(heights, initial=0)):
-            bias = None if self.bias is None else self.bias[start:end]
-            parts.append(Matrix(self.format.name, self.blocks[..., start:end, :], bias))
-            parts[-1].update = self.update and (self.update[0], self.update[1].split([start, end - start])[1])
-        return parts
 
     @staticmethod
     def from_floats(weights: np.ndarray, bias: np.ndarray | None = None) -> "Matrix":
@@ -110,6 +104,8 @@ def look_up(program: Program, matrix: Matrix, numbers: np.ndarray) -> np.ndarray
     numbers = np.array(numbers, np.int64)
     if numbers.size and not 0 <= numbers.min() <= numbers.max() < matrix.height:
         raise ValueError(f"row numbers lie outside a matrix of {matrix.height}")
+    if matrix.scale is not None:
+        raise ValueError("rows of a scaled matrix cannot be looked up")
     output = program.rows(len(numbers), matrix.width)
     program.add(dequantize(format=matrix.format), ceil_div(len(numbers), LANES), matrix.weights, numbers, output)
     return output

@@ -1,4 +1,4 @@
-"""What happens to a product's sums on their way out: bias, scale, activation, and joining what is already there."""
+"""What happens to a product's sums on their way out: scale, bias, activation, and joining what is already there."""
 
 from enum import IntEnum
 from typing import NamedTuple
@@ -20,24 +20,25 @@ class Output(NamedTuple):
     bias: Floats
     bias_stride: Int  # from one token's to the next; 0 if they share one
     has_bias: Int
-    scale: Floats
+    scale: Floats  # [matrices of the stack, outputs]
     has_scale: Int
     activation: Int
     join: Int
 
     def of(self, group: Group) -> "Output":
         rows = self.rows._replace(data=self.rows.row(group.first), height=group.tokens)
-        return self._replace(rows=rows, bias=self.bias + group.first * self.bias_stride)
+        bias = self.bias + group.first * self.bias_stride
+        return self._replace(rows=rows, bias=bias, scale=self.scale + group.matrix * self.rows.width)
 
     def write(self, token: Value, first_column: Value, count: int, sums: Pointer) -> None:
         """Finish `count` sums of one token. Those past the last column are dropped."""
         target = self.rows.row(token) + first_column
         for offset, mask in vectors(minimum(self.rows.width - first_column, count), LANES):
             result = Variable(sums.load(offset, LANES))
-            with when(self.has_bias > 0):
-                result.value += self.bias.load(token * self.bias_stride + first_column + offset, LANES, mask)
             with when(self.has_scale > 0):
                 result.value *= self.scale.load(first_column + offset, LANES, mask)
+            with when(self.has_bias > 0):
+                result.value += self.bias.load(token * self.bias_stride + first_column + offset, LANES, mask)
             with when(self.activation > Activation.NONE):
                 for activation in cases(self.activation, list(Activation)[1:]):
                     result.value = Activation(activation).apply(result.value)

@@ -7,7 +7,6 @@ import numpy as np
 from qvl.engine.drafting.drafters import Drafter, DraftHead, DraftModel
 from qvl.errors import QvlError
 from qvl.files.gguf import GgufFile
-from qvl.models.adapters import is_adapter
 from qvl.models.blueprint import Blueprint
 from qvl.models.decoder import Decoder
 from qvl.models.draft_heads import TARGET_KEY, Eagle3, MultiTokenPrediction
@@ -41,7 +40,7 @@ def load_drafter(file: GgufFile, target: Decoder, draft: GgufFile | None) -> Dra
         return _own_block(Blueprint(Weights(file), *cache_types), target)
 
     advice = f"it is a draft for another model than {file.path}, so use one that was made for that"
-    if draft.is_projector or is_adapter(draft):
+    if draft.is_projector or draft.is_adapter:
         raise draft.error("this is a projector or an adapter; a draft is a small language model, or an EAGLE-3 head")
     is_head = draft.architecture == EAGLE3
     if (not is_head or "tokenizer.ggml.tokens" in draft.metadata) and _ordinary_tokens(draft) != _ordinary_tokens(file):

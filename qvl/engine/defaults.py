@@ -1,0 +1,49 @@
+"""A model's default sampling: what its store and its file state, or else what its makers advise for thinking."""
+
+import logging
+from typing import Any, NamedTuple
+
+from qvl.engine.settings import Settings
+from qvl.engine.thinking import START, Tags
+from qvl.errors import QvlError
+from qvl.files.gguf import GgufFile
+from qvl.stores.source import Source
+from qvl.text.template import ChatTemplate
+
+log = logging.getLogger("qvl")
+
+_FILE_KEYS = {
+    "temperature": "temp",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repeat_penalty": "penalty_repeat",
+    "repeat_last_n": "penalty_last_n",
+}
+# Qwen's advice for precise work. Its other advice has a presence penalty, which would change a copied text.
+_THINKING_ADVICE = {"temperature": 0.6, "top_k": 20, "top_p": 0.95, "min_p": 0.0}
+_QWEN38_ADVICE = _THINKING_ADVICE | {"temperature": 1.0}
+
+
+class Defaults(NamedTuple):
+    settings: Settings
+    advised: list[str]  # the names of the settings that follow the makers' advice
+
+
+def default_sampling(file: GgufFile, source: Source, template: ChatTemplate, tags: Tags | None) -> Defaults:
+    in_file = {name: file.metadata.get(f"general.sampling.{key}") for name, key in _FILE_KEYS.items()}
+    stated: dict[str, Any] = {name: value for name, value in in_file.items() if value is not None} | {**source.sampling}
+    advice = {}
+    if tags and (tags.start is not None or template.mentions(START)) and not stated.keys() & _THINKING_ADVICE.keys():
+        advice = _QWEN38_ADVICE if template.mentions("reasoning_effort") else _THINKING_ADVICE  # only its template does
+    if stated.get("max_tokens") == -2:  # Ollama's "until the context is full"
+        del stated["max_tokens"]
+    try:
+        settings = Settings().updated(stated | advice)
+    except QvlError as error:
+        raise file.unsupported(f"its sampling defaults are unusable ({error})") from None
+    origins = {"Ollama's" if source.sampling else "the file's": stated, "as Qwen advises for thinking, the": advice}
+    for origin, values in origins.items():
+        if listed := [f"{name} {value:g}" for name, value in values.items() if name != "stop"]:
+            log.info("%s sampling defaults: %s", origin, ", ".join(listed))
+    return Defaults(settings, [*advice])

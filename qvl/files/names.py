@@ -1,0 +1,30 @@
+"""The ways in which people write the name of a repository on the Hugging Face hub."""
+
+import re
+from typing import NamedTuple
+from urllib.parse import unquote
+
+_HOST = r"(?:https?://)?(?:www\.)?(?:hf|huggingface)\.co/"
+_REPOSITORY = r"(?P<repository>\w[\w.-]*/[\w.-]+)"
+_QUANT = r"(?::(?P<quant>[\w.-]*))?"
+_PAGE = r"(?:/tree/main|/(?:blob|resolve)/main/(?P<file>[^?#]+))?/?(?:[?#].*)?"
+
+
+class HubOnly(str):
+    """A name given with -hf. It means the hub, even where a folder or another program's model has that name."""
+
+
+class HubName(NamedTuple):
+    repository: str
+    quant: str | None = None
+    file: str | None = None
+
+
+def parse_hub_name(name: str) -> HubName | None:
+    """From owner/repo[:quant], the same after hf.co/, or the address of a repository's page or file."""
+    if found := re.fullmatch(_HOST + _REPOSITORY + _QUANT + _PAGE, name, re.IGNORECASE):
+        quant = None if found["quant"] == "latest" else found["quant"]  # Ollama's word for no choice
+        return HubName(found["repository"], quant or None, found["file"] and unquote(found["file"]))
+    if (found := re.fullmatch(_REPOSITORY + _QUANT, name)) and not name.endswith(".gguf"):
+        return HubName(found["repository"], found["quant"] or None)
+    return None

@@ -1,0 +1,115 @@
+"""The stores that keep GGUF files under their own names: the Hugging Face cache, llama.cpp's cache and LM Studio's."""
+
+import contextlib
+import json
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import platformdirs
+from huggingface_hub import CachedRepoInfo, CacheNotFound, constants, scan_cache_dir
+
+from qvl.convert import is_convertible
+from qvl.errors import QvlError
+from qvl.files.choice import choose_model, choose_projector, gguf_files, is_projector
+from qvl.files.header import architecture_at
+from qvl.files.plain import exists, read_text, user_path
+from qvl.stores.source import Source, Store
+
+_QUANT = re.compile(r"(?<![a-z0-9])(?:[it]?q\d|b?f\d\d|[a-z]{2}fp4)[a-z0-9_]*", re.IGNORECASE)
+
+
+class Folder:
+    """A copy of a repository, or of some of its files."""
+
+    offline = True
+
+    def __init__(self, name: str, path: Path, pattern: str = "**/*") -> None:
+        self.name = name
+        self.path = path
+        self.files = sorted(each.relative_to(path).as_posix() for each in path.glob(pattern) if exists(each))
+
+    def architecture(self, file: str) -> str | None:
+        return architecture_at(self.path / file)
+
+    def models(self, store: Store) -> Iterator[Source]:
+        """Each is named owner/repo/file.gguf, and has the projector that -hf would choose for it."""
+        for file in gguf_files(self):
+            if not is_projector(self, file):
+                projector = choose_projector(self, file)
+                yield Source(
+                    self.path / file, self.path / projector if projector else None, f"{self.name}/{file}", store
+                )
+
+
+def _repositories(root: str | Path) -> list[CachedRepoInfo]:
+    with contextlib.suppress(CacheNotFound, ValueError, OSError):
+        models = (each for each in scan_cache_dir(root).repos if each.repo_type == "model")
+        return sorted(models, key=lambda each: each.repo_id)
+    return []
+
+
+def _snapshots(repository: CachedRepoInfo) -> list[tuple[Folder, bool]]:
+    """Each with whether it is the main branch's. That one comes first, and then the newest."""
+    revisions = sorted(repository.revisions, key=lambda each: ("main" not in each.refs, -each.last_modified))
+    return [(Folder(repository.repo_id, each.snapshot_path), "main" in each.refs) for each in revisions]
+
+
+def _with_quant_name(source: Source, snapshot: Folder) -> Source:
+    """Named owner/repo:quant, if -hf would choose this file by that name."""
+    file = source.model.relative_to(snapshot.path).as_posix()
+    for quant in _QUANT.findall(source.model.name)[-1:]:
+        with contextlib.suppress(QvlError):
+            if choose_model(snapshot, quant) == file:
+                return replace(source, name=f"{snapshot.name}:{quant}")
+    return source
+
+
+def hugging_face() -> Iterator[Source]:
+    for repository in _repositories(constants.HF_HUB_CACHE):
+        seen = set()  # snapshots share their files
+        for snapshot, is_main in _snapshots(repository):
+            for source in snapshot.models(Store.HUGGING_FACE):
+                if source.model.resolve() not in seen:
+                    seen.add(source.model.resolve())
+                    yield _with_quant_name(source, snapshot) if is_main else source
+            if is_main and not gguf_files(snapshot) and is_convertible(snapshot.path):
+                yield Source(snapshot.path, name=snapshot.name, store=Store.HUGGING_FACE)
+
+
+def llama_cpp() -> Iterator[Source]:
+    """Unless LLAMA_CACHE is set, current builds use the Hugging Face cache. Older ones kept flat files."""
+    root = user_path(
+        os.environ.get("LLAMA_CACHE") or platformdirs.user_cache_path("", False, opinion=False) / "llama.cpp"
+    )
+    if root.resolve() != Path(constants.HF_HUB_CACHE).resolve():
+        for repository in _repositories(root):
+            for snapshot, _ in _snapshots(repository):
+                yield from snapshot.models(Store.LLAMA_CPP)
+
+    # A file is owner_repo_file.gguf, and only manifest=owner=repo=tag.json tells where its repository's name ends.
+    prefixes = {"_".join(each.name.split("=")[1:3]) + "_" for each in root.glob("manifest=*=*=*.json")}
+    flat = Folder("", root, "*.gguf")
+    for file in gguf_files(flat):
+        if not is_projector(flat, file):
+            prefix = max((each for each in prefixes if file.startswith(each)), key=len, default=None)
+            projector = prefix and choose_projector(Folder("", root, f"{prefix}*.gguf"), file)
+            yield Source(root / file, root / projector if projector else None, file, Store.LLAMA_CPP)
+
+
+def _lm_studio_root() -> Path:
+    with contextlib.suppress(QvlError, ValueError, KeyError, TypeError):
+        settings = platformdirs.user_config_path("LM Studio", False, roaming=True) / "settings.json"
+        if chosen := json.loads(read_text(settings))["downloadsFolder"]:
+            return user_path(chosen)
+    home = os.environ.get("LMSTUDIO_HOME")
+    with contextlib.suppress(QvlError):
+        home = home or read_text("~/.lmstudio-home-pointer").strip()
+    return user_path(home or ("~/.cache/lm-studio" if exists("~/.cache/lm-studio") else "~/.lmstudio")) / "models"
+
+
+def lm_studio() -> Iterator[Source]:
+    for path in sorted(_lm_studio_root().glob("*/*/")):
+        yield from Folder(f"{path.parent.name}/{path.name}", path).models(Store.LM_STUDIO)

@@ -1,0 +1,46 @@
+"""A model's files, with what its store says about running it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from pathlib import Path
+from typing import Any
+
+from qvl.files.gguf import part_names
+
+
+class Store(StrEnum):
+    QVL = "qvl"
+    HUGGING_FACE = "Hugging Face"
+    OLLAMA = "Ollama"
+    LM_STUDIO = "LM Studio"
+    LLAMA_CPP = "llama.cpp"
+
+
+def all_parts(first: Path) -> list[Path]:
+    return [first.with_name(name) for name in part_names(first.name)]
+
+
+@dataclass(frozen=True)
+class Source:
+    model: Path  # a GGUF, or the first part of one. In a listing it may be a folder of safetensors.
+    projector: Path | None = None
+    name: str = ""  # by which -m finds it
+    store: Store | None = None
+    fault: str | None = None  # why it cannot run, if the store alone shows that
+
+    # Only Ollama keeps these beside a model.
+    adapters: Sequence[Path] = ()
+    sampling: Mapping[str, Any] = field(default_factory=dict)  # keywords of `generate`
+    messages: Sequence[Mapping[str, str]] = ()  # that open every conversation
+    thinks: bool = False  # whether its answers start in <think>, should the file have no chat template
+    go_template: str = ""
+
+    @property
+    def files(self) -> list[Path]:
+        model = [*self.model.rglob("*")] if self.model.is_dir() else all_parts(self.model)
+        return [*model, *(all_parts(self.projector) if self.projector else ()), *self.adapters]
+
+    @property
+    def size(self) -> int:
+        return sum(path.stat().st_size for path in set(self.files) if path.is_file())
