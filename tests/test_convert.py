@@ -10,7 +10,7 @@ import safetensors.numpy
 
 import qvl
 from qvl.files.gguf import GgufFile
-from tests.support.checkpoints import IDS, MERGES, ORDINARY, converted, write_json, write_qwen
+from tests.support.checkpoints import IDS, MERGES, ORDINARY, TEMPLATE, VOCABULARY, converted, write_json, write_qwen
 
 
 @pytest.fixture
@@ -190,3 +190,11 @@ def test_one_tensor_is_in_memory_at_a_time(tmp_path):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < (folder / "model.safetensors").stat().st_size / 5
+
+
+def test_an_added_token_without_an_embedding_is_left_out_unless_the_template_writes_it(folder):
+    write_json(folder, {"added_tokens.json": {"<end_of_utterance>": VOCABULARY}})
+    assert qvl.load(converted(folder).model).logits("Hi").shape[1] == VOCABULARY
+    write_json(folder, {"chat_template.json": {"chat_template": TEMPLATE + "<end_of_utterance>"}})
+    with pytest.raises(qvl.QvlError, match="<end_of_utterance>"):
+        converted(folder)

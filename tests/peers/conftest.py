@@ -25,6 +25,7 @@ def published():
     def folder(name):
         from huggingface_hub import snapshot_download
 
-        return Path(snapshot_download(f"HuggingFaceTB/{name}", allow_patterns=["*.json", "model.safetensors", "*.txt"]))
+        repository = name if "/" in name else f"HuggingFaceTB/{name}"
+        return Path(snapshot_download(repository, allow_patterns=["*.json", "*.jinja", "model.safetensors", "*.txt"]))
 
     return folder

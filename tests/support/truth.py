@@ -99,5 +99,7 @@ class Transformers:
     def greedy(self, parts, pictures, count, ends):
         """Without the token that ends the answer."""
         inputs = self.inputs(parts, pictures)
-        tokens = self.model.generate(**inputs, max_new_tokens=count, do_sample=False, eos_token_id=list(ends))
+        tokens = self.model.generate(
+            **inputs, max_new_tokens=count, do_sample=False, use_cache=True, eos_token_id=list(ends)
+        )
         return [token for token in tokens[0, inputs["input_ids"].shape[1] :].tolist() if token not in ends]
