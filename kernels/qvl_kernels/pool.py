@@ -167,6 +167,10 @@ def _native_loops() -> tuple[Any, Any]:
 def _yield_address() -> int:
     if sys.platform == "win32":
         function = ctypes.windll.kernel32.SwitchToThread
+    elif sys.platform == "darwin" and hasattr(ctypes.CDLL(None), "swtch"):
+        # There `sched_yield` also drops the thread to the lowest priority, so that any other program keeps it off its
+        # core for a time slice. This Mach call only yields.
+        function = ctypes.CDLL(None).swtch
     else:
         function = ctypes.CDLL(None).sched_yield
     return ctypes.cast(function, ctypes.c_void_p).value or 0

@@ -1,12 +1,14 @@
+import ctypes
 import sys
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from qvl_kernels import Compute, Program
 from qvl_kernels.kernel import Piece, kernel
-from qvl_kernels.pool import shared_pool
+from qvl_kernels.pool import _yield_address, shared_pool
 from qvl_kernels.vector import Ints
 
 
@@ -42,3 +44,12 @@ def test_scratch_is_reused_only_once_it_is_dropped():
     assert not np.shares_memory(view, other)
     del view
     assert program.rows(8, 100)[2:, 5:].ctypes.data == address
+
+
+@pytest.mark.parametrize(("offered", "chosen"), [({"sched_yield": 8, "swtch": 16}, 16), ({"sched_yield": 8}, 8)])
+def test_macos_yields_without_losing_its_priority(monkeypatch, offered, chosen):
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "platform", "darwin")
+        patch.setattr(ctypes, "CDLL", lambda _: SimpleNamespace(**offered))
+        address = _yield_address()
+    assert address == chosen
