@@ -158,6 +158,20 @@ def test_an_mp3_with_junk_in_it_and_one_that_is_cut_off(caplog):
     assert opened(mp3[: len(mp3) // 2]).length < 32000 and "seconds that clip states" in caplog.text
 
 
+def test_metadata_that_is_not_utf_8_stops_no_file():
+    with av.open(data := io.BytesIO(), "w", "matroska") as file:
+        stream = file.add_stream("pcm_s16le", 16000, layout="mono")
+        file.metadata["title"] = stream.metadata["title"] = "Caf? cr?me"
+        frame = av.AudioFrame.from_ndarray(chirp(4000)[None], "flt", "mono")
+        frame.sample_rate = 16000
+        file.mux([*stream.encode(frame), *stream.encode()])
+    assert data.getvalue().count(b"Caf? cr?me") == 2
+    assert opened(data.getvalue().replace(b"Caf? cr?me", "Café crème".encode("cp1252"))).length == 4000
+
+    assert CLIP.count(b"VideoHandler") == 1
+    assert opened(CLIP.replace(b"VideoHandler", "VidéoHandler".encode("cp1252"))).count == len(FRAMES)
+
+
 def test_a_place_in_a_message_gives_its_kind_and_rate(model):
     message = {"role": "user", "content": [{"type": "video", "fps": 1}]}
     assert model.generate([message], [FRAMES[:6]], max_tokens=0).pictures[0].frames == 6

@@ -47,12 +47,14 @@ class Recording:
         """In a worker."""
         import av
 
+        # A title in an old code page must not stop a file. From PyAV 19 on it never does, and the argument is gone.
+        lenient: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
         try:
             if isinstance(self.content, Path) and _stamp(self.content) != self.stamp:
                 raise QvlError(f"{name} has changed since it was opened; give it again")
             with (
                 io.BytesIO(self.content) if isinstance(self.content, bytes) else self.content.open("rb") as file,
-                av.open(file, "r", container_options=_ONLY_SELF_CONTAINED, metadata_errors="ignore") as container,
+                av.open(file, "r", container_options=_ONLY_SELF_CONTAINED, **lenient) as container,
             ):
                 yield container
         except (av.FFmpegError, OSError) as error:
