@@ -16,6 +16,7 @@ from qvl.text.tokenizer import Tokenizer
 from tests.support.checkpoints import IDS, write_qwen
 from tests.support.files import ROOT, public_file
 from tests.support.reference import Reference
+from tools.random_weights import vocabulary_keys, write_random
 
 
 def random_texts(count):
@@ -102,3 +103,11 @@ def test_streams_hold_back_only_what_may_be_a_stop_string():
     assert streamed(b"aENxENDb", ["END"]) == ["a", "ENx"]
     assert streamed(b"aEN", ["END"]) == ["a", "EN"]
     assert "".join(streamed(b"aaab", ["aab", "zz"])) == "a"
+
+
+def test_the_benchmark_s_made_up_vocabulary(tmp_path):
+    write_random(path := tmp_path / "vocabulary.gguf", "qwen2", vocabulary_keys(151936, None), {})
+    tokenizer = Tokenizer(GgufFile(path))
+    assert len(set(tokenizer.tokens)) == 151936 and tokenizer.tokens[151645] == "<|im_end|>"
+    tokens = tokenizer.encode("Describe")
+    assert len(tokens) < len("Describe") and "".join(tokenizer.tokens[each] for each in tokens) == "Describe"

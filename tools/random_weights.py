@@ -99,8 +99,10 @@ def vocabulary_keys(size: int, source: Path | None) -> dict:
         file = GgufFile(source)
         tokens, merges = file.texts("tokenizer.ggml.tokens")[:ORDINARY_TOKENS], file.texts("tokenizer.ggml.merges")
     else:
-        pairs = [*itertools.product(BYTE_OF, BYTE_OF)]
-        triples = itertools.product(map("".join, pairs), BYTE_OF)
+        # tokenizers 1.0 indexes the merges among its first 512 tokens with 16 bits, and panics if they are 65,535 or
+        # more. So only half of the bytes begin a pair, and the first 256 pairs begin no triple.
+        pairs = [*itertools.product([*BYTE_OF][:128], BYTE_OF)]
+        triples = itertools.product(map("".join, pairs[256:]), BYTE_OF)
         joined = [*itertools.islice(itertools.chain(pairs, triples), ORDINARY_TOKENS - 256)]
         tokens, merges = [*BYTE_OF, *map("".join, joined)], [*map(" ".join, joined)]
     padding = [f"[PAD{token}]" for token in range(len(tokens) + len(CONTROLS), size)]
