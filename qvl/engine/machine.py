@@ -10,7 +10,12 @@ from pathlib import Path
 
 import psutil
 
+from qvl.engine import machine_macos, machine_windows
+
+SYSTEM: str = sys.platform
 CGROUPS, OWN_CGROUPS, CPUS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup"), Path("/sys/devices/system/cpu")
+INTEL_FAST_CPUS = Path("/sys/devices/cpu_core/cpus")  # only a hybrid CPU has it
+LITTLE_SHARE = 0.6  # of the largest capacity. Arm's little cores are rated below it, and its middle ones above.
 
 
 def _read(path: Path) -> str:
@@ -42,6 +47,8 @@ def _cpu_quota() -> float:
 
 
 def _allowed_cpus() -> set[int]:
+    if SYSTEM == "win32":
+        return machine_windows.allowed_cpus()
     return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
 
 
@@ -50,16 +57,51 @@ def most_threads() -> int:
     return math.ceil(min(len(_allowed_cpus()), _cpu_quota()))
 
 
+def _listed_cpus(text: str) -> set[int]:
+    """Of a list like 0-3,8."""
+    ranges = [part.split("-") for part in text.strip().split(",") if part]
+    return {cpu for ends in ranges for cpu in range(int(ends[0]), int(ends[-1]) + 1)}
+
+
+def _fast_linux_cpus(allowed: set[int]) -> set[int]:
+    if fast := allowed & _listed_cpus(_read(INTEL_FAST_CPUS)):
+        return fast
+    capacities = {cpu: int(_read(CPUS / f"cpu{cpu}/cpu_capacity") or 0) for cpu in allowed}
+    least = LITTLE_SHARE * max(capacities.values())
+    return {cpu for cpu, capacity in capacities.items() if capacity >= least}
+
+
+def _fast_cores(allowed: set[int]) -> int:
+    """Zero if the system does not say. A process that may use only efficiency cores has those as its fast ones."""
+    if SYSTEM == "darwin":
+        return machine_macos.fast_cores()
+    if SYSTEM == "win32":
+        return machine_windows.fast_cores(allowed)
+    siblings = {_read(CPUS / f"cpu{cpu}/topology/thread_siblings_list") for cpu in _fast_linux_cpus(allowed)}
+    return len(siblings) if all(siblings) else 0
+
+
 def default_threads() -> int:
-    """One for each core: a core's second hardware thread finds its vector units busy."""
-    siblings = {_read(CPUS / f"cpu{cpu}/topology/thread_siblings_list") for cpu in _allowed_cpus()}
-    cores = len(siblings) if all(siblings) else psutil.cpu_count(logical=False) or most_threads()
-    return max(1, int(min(cores, len(_allowed_cpus()), _cpu_quota())))
+    """One for each fast core. A core's second hardware thread finds its vector units busy, and at each of a token's
+    hundreds of barriers the fast cores would wait for an efficiency core."""
+    allowed = _allowed_cpus()
+    cores = _fast_cores(allowed) or psutil.cpu_count(logical=False) or most_threads()
+    return max(1, int(min(cores, len(allowed), _cpu_quota())))
+
+
+def _system_memory() -> int:
+    """Only on Linux does psutil's figure include the mapped pages that are in use."""
+    memory = psutil.virtual_memory()
+    if SYSTEM == "darwin":
+        return max(memory.available, machine_macos.reclaimable_memory())
+    if SYSTEM == "win32":
+        return min(memory.available + machine_windows.mapped_memory(), memory.total)
+    return memory.available
 
 
 def available_memory() -> int:
     """Bytes that can be allocated. Cached file pages, such as mapped weights, count as free: they can be read again."""
-    available: list[int] = [psutil.virtual_memory().available]
+    available = [_system_memory()]
     for folder in _cgroup_folders("memory"):
         limit = (_read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")).strip()
         if limit.isdigit():
