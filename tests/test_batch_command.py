@@ -22,7 +22,7 @@ from tests.support.serving import script
 
 RESULTS = Path("r.jsonl")
 PAGES = [picture(84, 56, seed) for seed in range(4)]
-A, B, C = (str(Path("scans", name)) for name in ("a.png", "b.pdf", "c.jpg"))
+A, B, C = (f"scans/{name}" for name in ("a.png", "b.pdf", "c.jpg"))
 
 
 @pytest.fixture
@@ -315,3 +315,42 @@ def test_a_file_of_format_1_resumes(batch, monkeypatch):
     done = batch("--image-max-tokens", 99, "-j", '{"type": "object"}', "--csv", "t.csv", inputs=["m.csv"])
     assert done.status == 0 and "already done: 1" in done.err and '"Kept"' in Path("t.csv").read_text("utf-8")
     assert Item(Input("one", ()), "", True, 2).seed(Results(RESULTS).run["seed"]) == 0x54FC07FBAEA7E2D9
+
+
+@pytest.mark.parametrize(
+    "manifest", ["", "file\nscans/a.png|scans/b.pdf\nscans/gone.png\n", "id,file\nx\\1,scans/a.png\n"]
+)
+def test_results_with_backslashes_resume(batch, manifest):
+    """As the first release wrote them on Windows."""
+    Path("m.csv").write_text(manifest)
+    inputs = ["m.csv" if manifest else "scans"]
+    batch(inputs=inputs)
+    want = rows_in(RESULTS)
+    assert "scans\\" not in json.dumps([(row["source"], row["id"]) for row in want.values()])
+    RESULTS.write_bytes(RESULTS.read_bytes().replace(b"scans/", b"scans\\\\"))
+    assert f"already done: {len(want)}" in batch(inputs=inputs).err
+    keys = ("source", "text", "input")
+    assert {item: [row.get(key) for key in keys] for item, row in rows_in(RESULTS).items()} == {
+        item: [row.get(key) for key in keys] for item, row in want.items()
+    }
+
+
+def test_rows_with_backslashes_outlast_their_files(batch):
+    Path("m.csv").write_text(f"id,file\none,{A}\n")
+    batch(inputs=["m.csv"])
+    want = rows_in(RESULTS)
+    RESULTS.write_bytes(RESULTS.read_bytes().replace(b"scans/", b"scans\\\\"))
+    Path(A).unlink()
+    assert "earlier rows of one are kept" in batch(inputs=["m.csv"]).err and rows_in(RESULTS) == want
+
+
+@pytest.mark.skipif(sys.platform != "win32", reason="only Windows keeps an open file from being replaced")
+@pytest.mark.parametrize("held", ["t.csv", RESULTS])
+def test_a_file_that_another_program_has_open(batch, held):
+    batch("--csv", "t.csv")
+    before = Path(held).read_bytes()
+    with Path(held).open("rb"):
+        done = batch("--csv", "t.csv", "--retry-failed")
+    assert done.status == 1 and "has it open" in done.err and "space" not in done.err
+    assert Path(held).read_bytes() == before and not [*Path().glob("*.part")]
+    assert "exported to t.csv" in batch("--csv", "t.csv", "--retry-failed").err

@@ -88,6 +88,23 @@ def test_commas_separate_pictures_unless_they_are_in_a_name(command, qwen2, png,
     )
 
 
+def test_patterns_that_the_shell_did_not_expand(command, qwen2, tmp_path):
+    (folder := tmp_path / "[new]").mkdir()
+    pages = [folder / name for name in ("page2.png", "page10.png")]
+    for seed, page in enumerate(pages):
+        picture(56, 84, seed).save(page)
+    want = answer(qwen2, "Hi", pages)
+    assert want != answer(qwen2, "Hi", pages[::-1])
+    for given in (folder / "*.png", f"{folder / 'page?.png'},{folder / 'page??.png'}"):
+        assert command(*qwen2.flags, "--image", given, "-p", "Hi", *SHORT).out == want
+    done = command(*qwen2.flags, "--image", folder / "*.jpg", "-p", "Hi")
+    assert done.status == 1 and "*.jpg" in done.err
+
+
+def test_errors_are_utf_8_whatever_the_code_page():
+    assert "发票.gguf" in run_qvl("inspect", "发票.gguf", PYTHONIOENCODING="cp1252").err
+
+
 def test_awkward_values(command, qwen2, png):
     flags = [*qwen2.flags, "--print-prompt"]
     assert "user\n--<|im_end|>" in command(*flags, "-p", "--").out
@@ -168,7 +185,8 @@ def test_a_closed_pipe_is_no_error(qwen2):
     with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         process.stdout.read(1)
         process.stdout.close()
-        assert b"Traceback" not in process.stderr.read()
+        said = process.stderr.read()
+    assert process.returncode == 141 and b"Traceback" not in said and b"error" not in said
 
 
 class Session:

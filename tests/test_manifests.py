@@ -11,7 +11,8 @@ from tests.support.checkpoints import picture
 from tests.support.piles import rows_in
 
 CLEAN = 'id,file,prompt\n007,é.png,"Total, net?"\nb,sub/b.png|é.png,\n'
-FIRST, SECOND = str(Path("in/é.png")), str(Path("in/sub/b.png"))
+FIRST = "in/é.png"
+SECOND = "in/sub/b.png"
 WANT = [Input("007", (FIRST,), "Total, net?"), Input("b", (SECOND, FIRST))]
 
 

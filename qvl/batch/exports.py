@@ -10,12 +10,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from qvl.batch.inputs import OUTPUT_MARK, TABLE_START, head_of, in_natural_order
+from qvl.batch.inputs import OUTPUT_MARK, TABLE_START, head_of
 from qvl.batch.items import Input, digest_of
 from qvl.batch.reading import ISOLATED
 from qvl.batch.results import Entry, Results, Row
 from qvl.errors import QvlError
-from qvl.files.plain import exists, replacing
+from qvl.files.plain import exists, in_natural_order, replacing
 from qvl.media.drawing import save_drawing, with_marks
 from qvl.media.pictures import Picture
 from qvl.media.sources import open_media

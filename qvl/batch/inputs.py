@@ -13,7 +13,7 @@ from qvl.batch import manifest
 from qvl.batch.items import Input
 from qvl.batch.results import START
 from qvl.errors import QvlError, printable
-from qvl.files.plain import exists, user_path
+from qvl.files.plain import exists, in_natural_order, user_path, with_slashes
 from qvl.media import formats
 
 log = logging.getLogger("qvl")
@@ -22,11 +22,6 @@ OUTPUT_MARK = ".qvl-output"  # in each folder that a batch writes
 TABLE_START = b'\xef\xbb\xbf"source","id","page"'
 _RESULTS_START = re.compile(re.escape(START) + rb'.*, "id": .*, "page": (null|\d+), "pages": ')
 _SPREADSHEETS = (".xlsx", ".xls", ".ods", ".numbers")
-
-
-def in_natural_order(name: str) -> list[str | int]:
-    """So that scan2 comes before scan10."""
-    return [int(part) if at % 2 else part for at, part in enumerate(re.split(r"([0-9]{1,18})", name))]
 
 
 def head_of(path: str | Path) -> bytes:
@@ -100,7 +95,7 @@ def _named_by(argument: str) -> list[tuple[str, Input]]:
             with contextlib.suppress(manifest.NoHeader):
                 return [*manifest.read_manifest(path)]
         files = [path]
-    return [("", Input(name, (name,))) for name in (str(Path(each)) for each in files)]
+    return [("", Input(name, (name,))) for name in (with_slashes(str(Path(each))) for each in files)]
 
 
 def list_inputs(arguments: Sequence[str], outputs: Sequence[Path]) -> list[Input]:

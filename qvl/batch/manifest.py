@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 from qvl.batch.items import Input
 from qvl.errors import QvlError
-from qvl.files.plain import exists, json_rows, read_text, user_path
+from qvl.files.plain import exists, json_rows, read_text, user_path, with_slashes
 from qvl.media.pages import page_ranges
 
 log = logging.getLogger("qvl")
@@ -78,7 +78,7 @@ def _paths(cell: str, folder: Path) -> list[str]:
         return next((each for each in (name, name.replace("\\", "/")) if exists(folder / user_path(each))), None)
 
     names = [cell] if found(cell) else [*filter(None, map(str.strip, re.split(r"[|;\n]", cell)))]
-    return [os.path.normpath(folder / user_path(found(name) or name)) for name in names]
+    return [with_slashes(os.path.normpath(folder / user_path(found(name) or name))) for name in names]
 
 
 def _input(place: str, cells: Cells, folder: Path) -> Input:

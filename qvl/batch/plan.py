@@ -39,6 +39,25 @@ def _file_key(path: str) -> str:
     return str(Path(os.path.realpath(Path(path).parent), Path(path).name))
 
 
+def _turn_backslashes(inputs: Sequence[Input], results: Results) -> None:
+    """Earlier results from Windows have backslashes in their paths, and in the ids that are made of those."""
+    by_id = {each.id: each for each in inputs}
+    changes = {}
+    for old, entries in results.entries.items():
+        given = by_id.get(old) or by_id.get(old.replace("\\", "/"))
+        if not given or (given.id != old and given.id in results.entries):
+            continue
+        stale = [each for each in entries if each.source != given.files == tuple(map(_turned, each.source))]
+        for entry, row in zip(stale, results.rows(stale), strict=True):
+            changes[entry] = row | {"source": given.source, "id": given.id}
+    results.replace(changes)
+
+
+def _turned(path: str) -> str:
+    """Outside Windows a backslash may be part of a file's name."""
+    return path if os.sep == "/" and exists(path) else path.replace("\\", "/")
+
+
 def _follow_moves(wholes: Sequence[Item], results: Results) -> None:
     """A file keeps its rows if its path is spelt another way, or if its content has gone from an earlier path."""
     ids, changes = {each.input.id for each in wholes}, {}
@@ -83,6 +102,7 @@ def plan(inputs: Sequence[Input], results: Results, per_page: bool, retry: bool)
         return following(description, (done / len(inputs) for done in range(len(inputs))))
 
     wholes = [_whole(each, per_page) for _, each in zip(with_progress("checking the files"), inputs, strict=True)]
+    _turn_backslashes(inputs, results)
     _follow_moves(wholes, results)
     planned = Plan([], [], [], [])
     for _, whole in zip(with_progress("counting pages"), wholes, strict=True):

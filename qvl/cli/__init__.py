@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from qvl.errors import QvlError
+from qvl.errors import QvlError, is_closed_pipe
 
 SUBCOMMANDS = {
     "batch": "ask about folders of files, in a run that resumes",
@@ -43,8 +43,9 @@ def _unwinding_when_killed() -> Iterator[None]:
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     command = arguments.pop(0) if arguments and arguments[0] in SUBCOMMANDS else "run"
-    if isinstance(sys.stdout, io.TextIOWrapper):  # an answer in any script must survive a pipe, on Windows too
-        sys.stdout.reconfigure(encoding=sys.stdout.encoding if sys.stdout.isatty() else "utf-8", errors="replace")
+    for stream, errors in ((sys.stdout, "replace"), (sys.stderr, "backslashreplace")):
+        if isinstance(stream, io.TextIOWrapper):  # text in any script must survive a pipe, on Windows too
+            stream.reconfigure(encoding=stream.encoding if stream.isatty() else "utf-8", errors=errors)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # nothing here calls BLAS, so it need start no threads
     warnings.filterwarnings("ignore", "Image size .* exceeds limit")  # Pillow's, at half of the limit that we state
     log, handler = logging.getLogger("qvl"), logging.StreamHandler()
@@ -66,7 +67,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 130
     except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python would fail again, flushing at exit
-        if isinstance(error, BrokenPipeError):  # the reader has had enough
+        if is_closed_pipe(error):  # the reader has had enough
             return 141
         log.error("error: cannot use %s: %s", error.filename or "the output", error.strerror)
         return 1

@@ -1,21 +1,30 @@
 """argparse, reading flags the way llama.cpp's tools do."""
 
 import argparse
+import glob
 import re
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from qvl.files.plain import exists
+from qvl.files.plain import exists, in_natural_order, user_path
+
+
+def _matching(name: str) -> list[str]:
+    """Windows' shells leave `*` and `?` to the program. A name that matches nothing stays, and fails as a name."""
+    if not re.search(r"[*?]", name) or exists(name):
+        return [name]
+    pattern = str(user_path(name)).replace("[", "[[]")
+    return sorted(glob.glob(pattern), key=in_natural_order) or [name]  # noqa: PTH207
 
 
 def comma_separated(value: str) -> list[str]:
-    """A comma separates files, unless it is part of a file's name."""
+    """A comma separates files, unless it is part of a file's name. A pattern stands for its matches."""
     names, parts = [], [value] if value.startswith("data:") else value.split(",")
     while parts:
         count = next((count for count in range(len(parts), 1, -1) if exists(",".join(parts[:count]))), 1)
         names.append(",".join(parts[:count]))
         del parts[:count]
-    return [*filter(None, names)]
+    return [match for name in names if name for match in _matching(name)]
 
 
 class Parser(argparse.ArgumentParser):

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from qvl.engine.scoring import Chunks
-from qvl.errors import QvlError
+from qvl.errors import QvlError, is_closed_pipe
 from qvl.files.plain import check_disk, exists, replacing
 
 log = logging.getLogger("qvl")
@@ -90,7 +90,7 @@ def writing_base(path: Path, chunks: Chunks, vocabulary: int) -> Iterator[Callab
             file.write(_HEADER.pack(_MAGIC, chunks.size, vocabulary, len(chunks)))
             file.writelines(chunk.astype("<i4").tobytes() for chunk in chunks)
             yield write
-    except BrokenPipeError:
-        raise
     except OSError as error:
+        if is_closed_pipe(error):
+            raise
         raise QvlError(f"cannot write {path}: {error.strerror}; check the folder and its free space") from None

@@ -5,7 +5,10 @@ import io
 import itertools
 import json
 import os
+import re
 import shutil
+import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,6 +18,7 @@ from qvl.errors import QvlError
 from qvl.progress import readable_size
 
 _PIECE_BYTES = 1 << 16
+_PATIENCE = (0.01, 0.05, 0.2, 0.5, 0)  # seconds of waiting after each try to replace a file
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -33,6 +37,16 @@ def user_path(name: str | os.PathLike[str]) -> Path:
 def exists(name: str | os.PathLike[str]) -> bool:
     """`Path.exists` would fail on a name that is too long to exist."""
     return os.path.exists(user_path(name))  # noqa: PTH110
+
+
+def in_natural_order(name: str) -> list[str | int]:
+    """So that scan2 comes before scan10."""
+    return [int(part) if at % 2 else part for at, part in enumerate(re.split(r"([0-9]{1,18})", name))]
+
+
+def with_slashes(path: str) -> str:
+    """As every system reads it. Only Windows' form for very long paths must keep its backslashes."""
+    return path if path.startswith("\\\\?\\") else path.replace(os.sep, "/")
 
 
 def _decoded(stream: BinaryIO, name: str) -> Iterator[str]:
@@ -97,6 +111,31 @@ def check_disk(path: Path, needed: int, remedy: str) -> None:
         )
 
 
+def is_held_open(error: OSError) -> bool:
+    """Windows denies access to a file that another program has open, as it does to one that is read-only."""
+    return sys.platform == "win32" and isinstance(error, PermissionError)
+
+
+def held_open(path: Path) -> QvlError:
+    return QvlError(
+        f"cannot write {path}: another program, such as Excel, has it open, or it is read-only; close it there or "
+        "make it writable, and give the same command again"
+    )
+
+
+def _replace(temporary: Path, path: Path) -> None:
+    """A virus scanner or an indexer holds a file for a moment, so that is waited out."""
+    for pause in _PATIENCE:
+        try:
+            temporary.replace(path)
+            return
+        except OSError as error:
+            if not is_held_open(error):
+                raise
+        time.sleep(pause)
+    raise held_open(path)
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a temporary path beside `path`, which takes its place if the block succeeds."""
@@ -108,6 +147,6 @@ def replacing(path: Path) -> Iterator[Path]:
         yield temporary
         with temporary.open("rb+") as written:
             os.fsync(written.fileno())
-        temporary.replace(path)
+        _replace(temporary, path)
     finally:
         temporary.unlink(missing_ok=True)
