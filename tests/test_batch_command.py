@@ -1,5 +1,6 @@
 """`qvl batch`: its rows, resuming, and its exports."""
 
+import contextlib
 import csv
 import json
 import os
@@ -207,9 +208,14 @@ def test_another_run_is_refused(batch, qwen2, qwen25):
     assert RESULTS.read_bytes() == before
 
 
-def test_two_runs_cannot_write_one_file(batch):
-    Path("link").symlink_to(RESULTS)
-    with locked_results(Path("link")):
+@pytest.mark.parametrize("name", [RESULTS, Path("link")], ids=str)
+def test_two_runs_cannot_write_one_file(batch, name):
+    if name != RESULTS:
+        with contextlib.suppress(OSError):
+            name.symlink_to(RESULTS)
+        if sys.platform == "win32" and not name.is_symlink():
+            pytest.skip("needs symbolic links, which take a privilege on Windows, and which Wine does not make")
+    with locked_results(name):
         assert "another run is writing" in batch().err
     assert batch().status == 3
 

@@ -49,6 +49,7 @@ class Windows:
             "LC_ALL": "C.UTF-8",  # or Wine cannot store a file's name that is not ASCII
             "QVL_CACHE": windows_path(folder / "cache"),
             "HF_HOME": windows_path(folder / "huggingface"),
+            "HF_HUB_DISABLE_SYMLINKS": "1",  # Wine 8 says that it has made a symbolic link, and makes none
         }
 
     def run(self, *command: str | Path) -> tuple[int, str]:

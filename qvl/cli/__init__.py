@@ -57,7 +57,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             importlib.import_module(f"qvl.cli.{command}").main(arguments)
         sys.stdout.flush()
     except QvlError as error:
-        log.error("error: %s", error)
+        # Not the error itself: a handler that kept it would keep the model's files mapped, and on Windows locked.
+        log.error("error: %s", str(error))
         return 1
     except MemoryError:
         log.error("error: out of memory; shorten the prompt, lower --image-max-tokens, or close other programs")

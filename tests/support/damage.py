@@ -1,8 +1,12 @@
 """Small GGUF files of every kind, damaged as a string of bytes dictates. For the property tests and the fuzzer."""
 
 import contextlib
+import gc
 import io
+import logging
 import struct
+import time
+from unittest import mock
 
 import numpy as np
 
@@ -191,13 +195,21 @@ class Specimen:
         return data[:cut]
 
     def _write(self, data):
-        self.path.unlink()  # an earlier model may still have the file mapped
+        """An earlier model may still have the file mapped. Windows deletes it only once that model has gone."""
+        for _ in range(50):
+            with contextlib.suppress(PermissionError):
+                self.path.unlink()
+                break
+            gc.collect()
+            time.sleep(0.1)
         self.path.write_bytes(data)
 
     def use(self):
         model = qvl.load(**self.files, threads=1)
         model.generate("Hi", [picture(30, 30)], max_tokens=2, seed=0)
 
+    # pytest keeps every record of the log, and the error in a warning would keep its model.
+    @mock.patch.object(logging.getLogger("qvl"), "propagate", False)
     def try_damaged(self, orders):
         """Returns the refusal, if there is one. Any other exception is a fault."""
         self._write(self.damaged(orders))

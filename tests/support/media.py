@@ -1,7 +1,7 @@
 """Documents, video and sound for the tests, and decoders that fail."""
 
-import ctypes
 import io
+import signal
 import struct
 import time
 import wave
@@ -61,8 +61,8 @@ def with_display_matrix(mov, a, b, c, d):
 def chirp(samples, seed=0):
     """A rising tone that swells and fades, over faint noise, in steps that 16 bits hold."""
     rng, seconds = np.random.default_rng(seed), np.arange(samples) / 16000
-    signal = 0.4 * np.sin(900 * seconds**2 + 700 * seconds) * np.cos(2 * seconds) + 0.002 * rng.standard_normal(samples)
-    return (np.rint(signal * 32768) / 32768).astype(np.float32)
+    tone = 0.4 * np.sin(900 * seconds**2 + 700 * seconds) * np.cos(2 * seconds) + 0.002 * rng.standard_normal(samples)
+    return (np.rint(tone * 32768) / 32768).astype(np.float32)
 
 
 def wav_of(*channels, rate=16000):
@@ -73,7 +73,7 @@ def wav_of(*channels, rate=16000):
 
 
 def crashing(*_):
-    ctypes.string_at(0)
+    signal.raise_signal(signal.SIGSEGV)  # on Windows, ctypes would turn a real bad read into an exception
 
 
 def hanging(*_):
