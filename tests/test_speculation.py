@@ -126,8 +126,9 @@ def test_in_fast_mode_a_neighbours_guesses_change_no_bit(tmp_path):
     model, options = qvl.load(files.model, cache_ram=0), LETTERS | {"temperature": 1, "max_tokens": 120}
     wants = [model.generate("Hi", **options, seed=seed, draft_tokens=0) for seed in range(5)]
     asked = [{"prompt": "Hi", "seed": seed, "prediction": want.text * (seed % 2)} for seed, want in enumerate(wants)]
-    for result, want in zip(model.generate_batch(asked, **options, draft_tokens=9), wants, strict=True):
+    for result, want in zip(results := model.generate_batch(asked, **options, draft_tokens=9), wants, strict=True):
         same(result, want)
+    assert all(result.accepted > 20 for result in results[1::2])  # those with a prediction did leave early
 
 
 @pytest.mark.parametrize("method", ["note", "catch_up", "guesses"])

@@ -30,10 +30,17 @@ def test_each_piece_runs_once_and_jobs_run_in_order(threads, pieces):
 def test_idle_workers_go_to_sleep():
     program, counts = Program(Compute(2)), np.zeros(2, np.int64)
     program.add(count_after_neighbour(), 2, counts, counts.copy())
-    program.run()
-    [worker], deadline = shared_pool(2)._workers, time.monotonic() + 30
-    while sys._current_frames()[worker.ident].f_code.co_name != "_sleep":
+    [worker] = shared_pool(2)._workers
+    deadline = time.monotonic() + 30
+
+    def is_asleep():
         assert time.monotonic() < deadline
+        return sys._current_frames()[worker.ident].f_code.co_name == "_sleep"
+
+    while is_asleep():  # it starts asleep, so it must first be seen awake
+        program.run()
+        time.sleep(0)  # the worker needs the GIL to leave `_sleep`
+    while not is_asleep():
         time.sleep(0.01)
 
 
