@@ -13,11 +13,11 @@ from pydoc_data.topics import topics
 import numpy as np
 
 import qvl
-from qvl.engine.machine import default_threads
-from qvl.engine.scoring import log_softmax
 from qvl.files.plain import read_text
+from qvl.models.layers.positions import text_positions
 from qvl.models.passes import Feed
-from qvl.models.positions import text_positions
+from qvl.outputs.logprobs import log_softmax
+from qvl.system.machine import default_threads
 from tools.llama_peer import LlamaCpp
 
 CHUNK, TOGETHER = 512, 8

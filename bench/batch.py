@@ -22,7 +22,7 @@ from PIL import Image
 
 from bench.compare import PICTURE, SETTINGS
 from bench.engines import Engine, Setting
-from qvl.engine.machine import default_threads
+from qvl.system.machine import default_threads
 from tools.draw_invoice import draw_invoice, random_items
 from tools.random_weights import ensure_files
 

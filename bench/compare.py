@@ -25,10 +25,10 @@ import numpy as np
 
 from bench.engines import Engine, Setting
 from qvl.convert.mixes import Type
-from qvl.engine.machine import default_threads
 from qvl.evaluate.speed import noise
+from qvl.system.machine import default_threads
 from qvl_kernels import FORMATS, ISA
-from qvl_kernels.limits import measure_limits
+from qvl_kernels.roofline import measure_limits
 from tools.random_weights import ensure_files, write_model
 from tools.shapes import SIZES, Shapes
 

@@ -21,8 +21,8 @@ import numpy as np
 
 from bench.compare import PICTURE, SETTINGS
 from bench.engines import Engine
-from qvl.engine.machine import default_threads
 from qvl.evaluate.speed import noise
+from qvl.system.machine import default_threads
 from tools.client import CHAT, Client, serving, user
 from tools.random_weights import ensure_files
 

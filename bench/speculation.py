@@ -15,9 +15,9 @@ from statistics import median
 import numpy as np
 
 import qvl
-from qvl.engine.builder import Form
-from qvl.engine.machine import default_threads
-from qvl.engine.sources import from_hub
+from qvl.inputs.builder import Form
+from qvl.loading.sources import from_hub
+from qvl.system.machine import default_threads
 from qvl_kernels import ISA
 from tools.llama_peer import LlamaCpp
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from qvl.engine.machine import default_threads
+from qvl.system.machine import default_threads
 from qvl_kernels import BLOCK, Compute, Heads, Matrix, Program, Sequences, Windows, aligned_bytes, attend, matmul
 from tools.random_weights import random_blocks
 

@@ -10,22 +10,22 @@ from typing import TYPE_CHECKING, Any
 from qvl.errors import QvlError
 
 if TYPE_CHECKING:
-    from qvl.engine.loading import load
-    from qvl.engine.model import Model
-    from qvl.engine.result import Result
-    from qvl.engine.stream import Stream
+    from qvl.api.load import load
+    from qvl.api.model import Model
+    from qvl.api.stream import Stream
+    from qvl.outputs.result import Result
 
 __version__ = "0.1.0"
 __all__ = ["Model", "QvlError", "Result", "Stream", "load"]
 
 # Imported on first use, so that `qvl --help` waits for neither NumPy nor Numba.
-_HOMES = {"load": "loading", "Model": "model", "Result": "result", "Stream": "stream"}
+_HOMES = {"load": "api.load", "Model": "api.model", "Result": "outputs.result", "Stream": "api.stream"}
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'qvl' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"qvl.engine.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"qvl.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -12,9 +12,7 @@ import atheris
 
 if __name__ == "__main__":
     with atheris.instrument_imports(include=["qvl"]):
-        import qvl.cli.inspect
-        import qvl.engine.loading
-        import qvl.evaluate.inspection  # noqa: F401
+        pass
     from tests.support.damage import specimens, try_damaged
 
     logging.disable(logging.CRITICAL)

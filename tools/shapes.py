@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from qvl.models.qwen_vision import CLIP_MEAN, CLIP_STD
+from qvl.models.families.qwen2_vl import CLIP_MEAN, CLIP_STD
 
 
 def _with_biases(layers: dict[str, tuple[int, ...]]) -> dict[str, tuple[int, ...]]:

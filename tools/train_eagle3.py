@@ -24,8 +24,8 @@ from huggingface_hub import snapshot_download
 
 import qvl
 from qvl.convert import convert
-from qvl.engine.builder import Form
-from qvl.engine.drafting.drafters import DraftHead
+from qvl.engine.speculative.drafters import DraftHead
+from qvl.inputs.builder import Form
 from tests.support.torch_heads import Eagle3
 
 TARGET, TAPS, ANSWER_TOKENS, DRAFT_VOCABULARY, BATCH = "HuggingFaceTB/SmolLM2-135M-Instruct", (2, 15, 27), 96, 3072, 8

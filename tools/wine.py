@@ -1,7 +1,7 @@
 """Run the README's first command and the quick tests on Windows Python, under Wine.
 
     python -m tools.wine FOLDER
-    python -m tools.wine FOLDER --only tests -- tests/test_command.py -k pipe
+    python -m tools.wine FOLDER --only tests -- tests/cli/test_command.py -k pipe
 
 FOLDER keeps Python, the packages, the model and the compiled kernels, so a second run starts at once. What follows
 `--` goes to pytest. It needs micromamba, and Debian's wine, wine64 and gcc-mingw-w64-x86-64.

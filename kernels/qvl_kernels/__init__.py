@@ -6,9 +6,9 @@ from qvl_kernels.cache import cache_folder
 from qvl_kernels.formats import FORMATS, Format
 from qvl_kernels.functions import Activation
 from qvl_kernels.isa import ISA
+from qvl_kernels.linear import DIRECT_TOKENS, Shared, matmul
+from qvl_kernels.linear.matrix import Matrix, look_up
 from qvl_kernels.pool import aligned_bytes
-from qvl_kernels.products import DIRECT_TOKENS, Shared, matmul
-from qvl_kernels.products.matrix import Matrix, look_up
 from qvl_kernels.program import Compute, Program, ceil_div
 from qvl_kernels.recurrence import MOST_TAPS, DeltaHeads, Legs, Stops, convolution_bytes, convolve, delta_rule
 from qvl_kernels.routing import MOST_EXPERTS, add_shares, route

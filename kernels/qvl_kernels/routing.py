@@ -7,7 +7,7 @@ import numpy as np
 from qvl_kernels.functions import exp
 from qvl_kernels.isa import LANES
 from qvl_kernels.kernel import Piece, kernel
-from qvl_kernels.products.groups import Groups
+from qvl_kernels.linear.groups import Groups
 from qvl_kernels.program import Program, ceil_div
 from qvl_kernels.rowwise import PIECE_ROWS, rows_of
 from qvl_kernels.vector import (

@@ -10,21 +10,23 @@ from typing import Any, NamedTuple, TypeAlias, Unpack
 
 import numpy as np
 
-from qvl.engine.answer import Answer
-from qvl.engine.builder import Form, PromptBuilder
-from qvl.engine.checks import Tokens, checked_integer, checked_tokens
-from qvl.engine.constraints import Grammars, answer_rule
-from qvl.engine.messages import Given, PromptSource, open_message
+from qvl.api.stream import Stream, as_answered
+from qvl.engine.chunks import CHUNK_TOKENS, Chunks
 from qvl.engine.request import Request
-from qvl.engine.result import Result
 from qvl.engine.runner import Runner
 from qvl.engine.scheduler import Scheduler
-from qvl.engine.schemas import Schema
-from qvl.engine.scoring import CHUNK_TOKENS, Chunks, log_probability
-from qvl.engine.settings import Options, Settings
-from qvl.engine.stream import Stream, as_answered
 from qvl.errors import QvlError
+from qvl.inputs.builder import Form, PromptBuilder
+from qvl.inputs.messages import Given, PromptSource, open_message
+from qvl.inputs.tokens import Tokens, checked_tokens
 from qvl.media.pages import Pages
+from qvl.options.checks import checked_integer
+from qvl.options.schemas import Schema
+from qvl.options.settings import Options, Settings
+from qvl.outputs.constraints import Grammars, answer_rule
+from qvl.outputs.generation import Answer
+from qvl.outputs.logprobs import log_probability
+from qvl.outputs.result import Result
 from qvl.text.markup import unquote
 
 log = logging.getLogger("qvl")

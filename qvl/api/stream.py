@@ -7,11 +7,11 @@ from collections.abc import Callable, Generator, Iterable
 from queue import Empty, SimpleQueue
 from typing import TypeVar
 
-from qvl.engine.answer import Piece
 from qvl.engine.request import Request
-from qvl.engine.result import Result
 from qvl.engine.scheduler import Scheduler
 from qvl.errors import QvlError
+from qvl.outputs.events import Piece
+from qvl.outputs.result import Result
 
 log = logging.getLogger("qvl")
 

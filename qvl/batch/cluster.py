@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import qvl
+from qvl.api.model import Model
 from qvl.batch.items import Input, Item
 from qvl.batch.job import Job, describe_files
 from qvl.batch.reading import answered_rows
 from qvl.batch.results import Row
-from qvl.engine.model import Model
 from qvl.errors import QvlError
 
 log = logging.getLogger("qvl")

@@ -6,13 +6,13 @@ import math
 import secrets
 from typing import Any, NamedTuple
 
+from qvl.api.model import Model
 from qvl.batch.items import digest_of, file_digest
 from qvl.batch.results import Results
-from qvl.engine.model import Model
-from qvl.engine.schemas import plain_schema
-from qvl.engine.settings import Settings
-from qvl.engine.wording import Wording
 from qvl.errors import QvlError
+from qvl.inputs.wording import Wording
+from qvl.options.schemas import plain_schema
+from qvl.options.settings import Settings
 
 _CONSTRAINTS = ("json_schema", "show_schema", "regex", "choices")
 _MEANINGS = {

@@ -16,7 +16,7 @@ from qvl.media.formats import format_of
 from qvl.media.pages import chosen_pages
 from qvl.media.pictures import Document
 from qvl.media.sources import Attachment, open_file
-from qvl.progress import following
+from qvl.system.progress import following
 
 
 class Plan(NamedTuple):

@@ -8,16 +8,16 @@ from collections.abc import Generator, Iterable, Iterator
 from dataclasses import asdict
 from typing import Any
 
+from qvl.api.model import Model
+from qvl.api.stream import as_answered
 from qvl.batch.items import Input, Item
 from qvl.batch.job import Job
 from qvl.batch.results import FORMAT, Row
-from qvl.engine.model import Model
 from qvl.engine.request import Request
-from qvl.engine.result import Result
-from qvl.engine.stream import as_answered
 from qvl.errors import QvlError
 from qvl.media.pictures import Care, Document
 from qvl.media.sources import Attachment, Medium, Opened, open_file, open_media
+from qvl.outputs.result import Result
 
 ISOLATED = Care(isolated=True)
 

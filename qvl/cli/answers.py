@@ -13,8 +13,8 @@ from qvl.errors import QvlError
 from qvl.files.plain import read_text
 
 if TYPE_CHECKING:
-    from qvl.engine.result import Result
-    from qvl.engine.stream import Stream
+    from qvl.api.stream import Stream
+    from qvl.outputs.result import Result
 
 log = logging.getLogger("qvl")
 
@@ -87,7 +87,7 @@ def add_answer_flags(parser: Parser) -> None:
 
 def answer_options(flags: argparse.Namespace) -> dict[str, Any]:
     """The keywords for `Model.stream`."""
-    from qvl.engine.settings import Options
+    from qvl.options.settings import Options
 
     options = {name: value for name, value in vars(flags).items() if name in Options.__annotations__}
     if getattr(flags, "json_schema_file", None) is not None:

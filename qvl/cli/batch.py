@@ -15,14 +15,14 @@ from qvl.cli.parser import Parser
 from qvl.cli.prompts import add_prompt_flags, read_wording
 from qvl.errors import QvlError, printable
 from qvl.files.plain import exists, user_path
-from qvl.progress import counting
+from qvl.system.progress import counting
 
 if TYPE_CHECKING:
+    from qvl.api.model import Model
     from qvl.batch.items import Input
     from qvl.batch.job import Job
     from qvl.batch.plan import Plan
     from qvl.batch.results import Results
-    from qvl.engine.model import Model
 
 log = logging.getLogger("qvl")
 
@@ -64,7 +64,7 @@ def build_parser() -> Parser:
 def _prepare(flags: argparse.Namespace, inputs: Sequence["Input"], results: "Results") -> tuple["Model", "Job"]:
     """What would fail for every item fails here."""
     from qvl.batch.job import Job, describe_files, describe_settings, settle_run, without_advice
-    from qvl.engine.settings import Settings
+    from qvl.options.settings import Settings
 
     wording, options, loading = read_wording(flags), answer_options(flags), model_arguments(flags)
     if not wording.question and (unasked := [each.id for each in inputs if not each.prompt]):

@@ -26,11 +26,11 @@ def build_parser() -> Parser:
 def main(arguments: Sequence[str]) -> None:
     flags = build_parser().read(arguments)
 
-    from qvl.engine.checks import checked_integer
     from qvl.evaluate.speed import Stages, noise
     from qvl.media.sources import open_picture
+    from qvl.options.checks import checked_integer
     from qvl_kernels import ISA
-    from qvl_kernels.limits import measure_limits
+    from qvl_kernels.roofline import measure_limits
 
     for name in ("n_prompt", "n_gen", "repetitions"):
         checked_integer("--" + name.replace("_", "-"), getattr(flags, name), 1)

@@ -5,11 +5,11 @@ import logging
 import sys
 from typing import Any
 
+from qvl.api.model import Model
 from qvl.cli.answers import print_answer
-from qvl.engine.messages import read_turns
-from qvl.engine.model import Model
 from qvl.errors import QvlError
 from qvl.files.plain import exists
+from qvl.inputs.messages import read_turns
 from qvl.media.pages import Pages
 from qvl.media.sources import Attachment, Opened, open_media
 

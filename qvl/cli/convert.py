@@ -46,9 +46,9 @@ def main(arguments: Sequence[str]) -> None:
     flags = build_parser().read(arguments)
 
     from qvl.convert import convert, download_checkpoint
-    from qvl.engine.loading import checked_threads
     from qvl.files.gguf import GgufFile
     from qvl.files.hub import Repository
+    from qvl.loading.loader import checked_threads
 
     folder, threads = user_path(flags.source), checked_threads(flags.threads)
     adapter = None if flags.lora is None else user_path(flags.lora)

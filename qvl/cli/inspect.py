@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from qvl.cli.model_flags import add_hub_flags, named_source
 from qvl.cli.parser import Parser
 from qvl.errors import printable
-from qvl.progress import readable_size
+from qvl.system.progress import readable_size
 
 if TYPE_CHECKING:
     from qvl.files.gguf import GgufFile
@@ -92,9 +92,9 @@ def _lines(facts: dict[str, Any]) -> Iterator[tuple[str, Any]]:
 
 def _open_files(flags: argparse.Namespace) -> tuple["GgufFile", "GgufFile | None"]:
     """The file to describe, and the projector that comes with it or that --mmproj names."""
-    from qvl.engine.pairing import load_paired
-    from qvl.engine.sources import HubModel, HubOptions, locate
     from qvl.files.gguf import GgufFile
+    from qvl.loading.pairing import load_paired
+    from qvl.loading.sources import HubModel, HubOptions, locate
     from qvl.models.normalize import as_projector, normalized
     from qvl_kernels import Compute
 
@@ -117,8 +117,8 @@ def main(arguments: Sequence[str]) -> None:
     if sum(map(bool, (flags.file, flags.model, flags.hf_repo))) != 1:
         parser.error("give one GGUF file, or one repository with -hf")
 
-    from qvl.engine.loading import checked_budget, checked_cache_type, positive_or_none
     from qvl.evaluate.inspection import Use, inspect
+    from qvl.loading.loader import checked_budget, checked_cache_type, positive_or_none
     from qvl_kernels import Compute
 
     compute, budget = (

@@ -12,7 +12,7 @@ from qvl.files.names import HubOnly, parse_hub_name
 from qvl.files.plain import read_text
 
 if TYPE_CHECKING:
-    from qvl.engine.model import Model
+    from qvl.api.model import Model
 
 log = logging.getLogger("qvl")
 

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 from qvl.cli.parser import Parser
 from qvl.errors import QvlError, printable
-from qvl.progress import readable_size
+from qvl.system.progress import readable_size
 
 if TYPE_CHECKING:
-    from qvl.stores.source import Source
+    from qvl.loading.stores.source import Source
 
 log = logging.getLogger("qvl")
 
@@ -26,9 +26,9 @@ def build_parser() -> Parser:
 
 
 def _describe(source: "Source") -> dict[str, Any]:
-    from qvl.engine.pairing import check_runs, fitting_neighbours
     from qvl.files.gguf import GgufFile
     from qvl.files.plain import exists
+    from qvl.loading.pairing import check_runs, fitting_neighbours
     from qvl.models.normalize import normalized
 
     fault = source.fault
@@ -69,7 +69,7 @@ def _print_table(models: Sequence[dict[str, Any]]) -> None:
 def main(arguments: Sequence[str]) -> None:
     flags = build_parser().read(arguments)
 
-    from qvl.stores.listing import local_models
+    from qvl.loading.stores.listing import local_models
 
     found = [*map(_describe, local_models())]
     shown = [each for each in found if flags.all or not each["fault"]]

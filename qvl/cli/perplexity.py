@@ -15,10 +15,10 @@ from qvl.cli.model_flags import add_model_flags, load_model
 from qvl.cli.parser import Parser
 from qvl.errors import QvlError
 from qvl.files.plain import text_pieces, user_path
-from qvl.progress import counting
+from qvl.system.progress import counting
 
 if TYPE_CHECKING:
-    from qvl.engine.model import Model
+    from qvl.api.model import Model
     from qvl.evaluate.passages import Passage
     from qvl.evaluate.perplexity import Evaluation
 
@@ -104,7 +104,7 @@ def main(arguments: Sequence[str]) -> None:
     flags = build_parser().read(arguments)
     _check(flags)
 
-    from qvl.engine.scoring import CHUNK_TOKENS, Chunks
+    from qvl.engine.chunks import CHUNK_TOKENS, Chunks
     from qvl.evaluate.base_file import BaseFile, writing_base
     from qvl.evaluate.passages import questions, text_chunks, text_passages
     from qvl.evaluate.perplexity import Evaluation

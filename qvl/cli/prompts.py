@@ -6,9 +6,9 @@ import re
 from collections.abc import Callable
 
 from qvl.cli.parser import Parser
-from qvl.engine.wording import Wording
 from qvl.errors import QvlError
 from qvl.files.plain import read_text
+from qvl.inputs.wording import Wording
 
 log = logging.getLogger("qvl")
 

@@ -34,7 +34,7 @@ def main(arguments: Sequence[str]) -> None:
             "models run `ollama pull`, and -m will find it"
         )
 
-    from qvl.engine.sources import HubOptions, find_model
+    from qvl.loading.sources import HubOptions, find_model
 
     source = find_model(HubOnly(name), HubOptions(flags.hf_file, not flags.no_mmproj, flags.hf_token))
     print(*filter(None, [source.model, source.projector]), sep="\n")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from qvl.cli.parser import Parser
 from qvl.errors import QvlError, printable
-from qvl.progress import readable_size
+from qvl.system.progress import readable_size
 
 DESCRIPTION = """Remove models from qvl's cache and the Hugging Face cache. Other programs' stores are never changed.
 
@@ -22,7 +22,7 @@ def build_parser() -> Parser:
 def main(arguments: Sequence[str]) -> None:
     flags = build_parser().read(arguments)
 
-    from qvl.stores.removal import plan_removal
+    from qvl.loading.stores.removal import plan_removal
 
     plans = {name: plan_removal(name) for name in flags.names}  # a wrong name stops it before anything is removed
     for number, (name, removals) in enumerate(plans.items()):

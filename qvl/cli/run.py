@@ -22,8 +22,8 @@ from qvl.errors import QvlError
 from qvl.files.plain import decode_text, exists, user_path
 
 if TYPE_CHECKING:
-    from qvl.engine.result import Result
     from qvl.media.sources import Medium
+    from qvl.outputs.result import Result
 
 log = logging.getLogger("qvl")
 
@@ -130,9 +130,9 @@ def main(arguments: Sequence[str]) -> None:
     wording = read_wording(flags)
     wording = wording._replace(question=_question(wording.question, flags))
 
-    from qvl.engine.settings import Settings
     from qvl.media.pages import page_ranges
     from qvl.media.sources import Attachment, open_media
+    from qvl.options.settings import Settings
 
     # What can be wrong with these is found before a model is downloaded.
     page_ranges(flags.pages)

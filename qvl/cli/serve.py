@@ -63,7 +63,7 @@ def _named(flag: str, values: list[str], pattern: str, example: str) -> list[str
 
 
 def _policy(flags: argparse.Namespace) -> Policy:
-    from qvl.engine.checks import checked_integer
+    from qvl.options.checks import checked_integer
 
     key = os.environ.get("QVL_API_KEY") if flags.api_key is None else flags.api_key
     if key is not None and not re.fullmatch(r"[!-~]+", key):
@@ -98,7 +98,7 @@ def main(arguments: Sequence[str]) -> None:
     if not 0 <= flags.port < 65536:
         raise QvlError(f"--port is {flags.port}; give a number from 0 to 65535")
 
-    from qvl.engine.settings import Settings
+    from qvl.options.settings import Settings
     from qvl.server.app import create_app
     from qvl.server.listening import listen, serve
 

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from qvl.engine.machine import available_memory
-from qvl.progress import readable_size
+from qvl.system.machine import available_memory
+from qvl.system.progress import readable_size
 
 GIB = 1 << 30
 PAGE_READER = "ibm-granite/granite-docling-258M"

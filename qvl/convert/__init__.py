@@ -8,21 +8,21 @@ from typing import Any, NamedTuple
 
 from qvl.convert.checkpoint import Checkpoint, read_json, refuse_quantized, refuse_rotated, weight_files
 from qvl.convert.eagle3 import eagle3_plan, is_eagle3
-from qvl.convert.internvl import internvl_plan
+from qvl.convert.families.internvl import internvl_plan
+from qvl.convert.families.qwen25_omni import omni_plan
 from qvl.convert.language import language_plan
 from qvl.convert.merged import Merged
 from qvl.convert.mixes import mix_named, tower_mix
 from qvl.convert.names import split_towers
-from qvl.convert.omni import omni_plan
 from qvl.convert.projectors import idefics3_plan, qwen3_plan, qwen_plan
 from qvl.convert.writer import Plan, write_plan
-from qvl.engine.machine import default_threads
 from qvl.errors import QvlError
 from qvl.files.gguf import GgufFile
 from qvl.files.hub import Repository
 from qvl.files.plain import check_disk, replacing
 from qvl.models.families import EAGLE3, FAMILY_KEY
-from qvl.progress import follow
+from qvl.system.machine import default_threads
+from qvl.system.progress import follow
 
 log = logging.getLogger("qvl")
 

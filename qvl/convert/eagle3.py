@@ -10,9 +10,9 @@ from qvl.convert.mixes import Type
 from qvl.convert.names import in_block_order, in_blocks, renamed
 from qvl.convert.writer import Plan, Planned
 from qvl.files.gguf import GgufFile
-from qvl.models.blueprint import Blueprint
 from qvl.models.draft_heads import TARGET_KEY, usual_taps
 from qvl.models.families import EAGLE3
+from qvl.models.layers.config import Blueprint
 from qvl.models.weights import Weights
 
 _NAMES = NAMES | {"fc": "fc"} | in_blocks("layers", "blk", {"hidden_norm": "attn_norm_2"})

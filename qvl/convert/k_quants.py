@@ -3,8 +3,8 @@
 import numpy as np
 
 from qvl_kernels import Compute, Program
-from qvl_kernels.fitting import fit_runs
 from qvl_kernels.formats import FORMATS, QuantFormat
+from qvl_kernels.quantize_search import fit_runs
 
 K_QUANTS = ("Q4_K", "Q5_K", "Q6_K")
 

@@ -10,12 +10,12 @@ import numpy as np
 
 from qvl.convert.checkpoint import Checkpoint
 from qvl.convert.experts import EXPERT_NAMES, stack_experts
+from qvl.convert.families.qwen35 import QWEN35_NAMES, rewrite_hybrid, with_draft_layers
 from qvl.convert.names import in_block_order, in_blocks, renamed
 from qvl.convert.projectors import deepstack_blocks
-from qvl.convert.qwen35 import QWEN35_NAMES, rewrite_hybrid, with_draft_layers
 from qvl.convert.vocabulary import vocabulary_metadata
 from qvl.convert.writer import Plan, Planned
-from qvl.models.positions import base_frequencies
+from qvl.models.layers.positions import base_frequencies
 
 NAMES = {"embed_tokens": "token_embd", "norm": "output_norm", "lm_head": "output"} | in_blocks(
     "layers",

@@ -8,7 +8,7 @@ import numpy as np
 from qvl.convert.checkpoint import Checkpoint
 from qvl.convert.names import in_blocks, renamed
 from qvl.convert.writer import Plan, Planned
-from qvl.models.qwen_vision import CLIP_MEAN, CLIP_STD, TIME_KEY, USUAL_POSITIONS_PER_SECOND
+from qvl.models.families.qwen2_vl import CLIP_MEAN, CLIP_STD, TIME_KEY, USUAL_POSITIONS_PER_SECOND
 
 FEED_FORWARD_NAMES = {
     "mlp.fc1": "ffn_up",

@@ -15,7 +15,7 @@ from qvl.models.decoder import Decoder
 from qvl.models.families import EAGLE3
 from qvl.models.normalize import normalized
 from qvl.models.projectors import load_projector
-from qvl.progress import follow
+from qvl.system.progress import follow
 from qvl_kernels import FORMATS, Compute
 
 _NOT_COPIED = ("general.architecture", "general.alignment", "split.")

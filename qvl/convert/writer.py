@@ -17,7 +17,7 @@ from qvl.convert.k_quants import K_QUANTS, quantize_k
 from qvl.convert.mixes import Choice, Mix, Type, choose_types
 from qvl.errors import QvlError
 from qvl.files.header import Stored
-from qvl.progress import readable_size
+from qvl.system.progress import readable_size
 
 log = logging.getLogger("qvl")
 

@@ -7,9 +7,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from qvl.engine.conversation import Conversation
-from qvl.engine.prompt import Prompt
-from qvl.models.cache import KvCache
+from qvl.engine.sequence import Conversation
+from qvl.inputs.prompt import Prompt
+from qvl.models.cache.kv import KvCache
 from qvl_kernels import BLOCK
 
 log = logging.getLogger("qvl")

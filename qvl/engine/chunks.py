@@ -1,26 +1,15 @@
 """How likely a model finds a text. Long ones are cut into chunks as llama-perplexity cuts them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from qvl.engine.prompt import Prompt
 from qvl.engine.runner import Runner
+from qvl.inputs.prompt import Prompt
 from qvl.text.tokenizer import Tokenizer
 
 CHUNK_TOKENS = 512
-
-
-def log_softmax(logits: np.ndarray) -> np.ndarray:
-    """Along the last axis."""
-    shifted = logits - logits.max(-1, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
-
-
-def log_probability(rows: Iterable[np.ndarray], tokens: Iterable[int]) -> float:
-    """Of all the tokens, each under its row of logits."""
-    return sum(float(log_softmax(row)[token]) for row, token in zip(rows, tokens, strict=True))
 
 
 @dataclass(frozen=True)

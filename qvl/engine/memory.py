@@ -1,11 +1,11 @@
 """How much memory a prompt will take, and finding it before it is taken."""
 
 from qvl.engine.caches import PrefixCache, VisionCache
-from qvl.engine.machine import available_memory
 from qvl.errors import QvlError
 from qvl.models.decoder import Decoder
-from qvl.models.vision import Projector
-from qvl.progress import readable_size
+from qvl.models.vision.projector import Projector
+from qvl.system.machine import available_memory
+from qvl.system.progress import readable_size
 
 PREFILL_TOKENS = 1024  # in one forward call: enough to hide the unpacking of weights
 DECODING_BYTES_PER_PIXEL = 8  # of a picture's file: the image, and a turned or converted copy

@@ -8,11 +8,12 @@ from typing import TypeAlias
 
 import numpy as np
 
-from qvl.engine.answer import Answer, Piece
-from qvl.engine.grounding import marks_in
-from qvl.engine.prompt import Prompt
-from qvl.engine.result import Result, Timings, Usage
-from qvl.engine.schemas import parsed
+from qvl.inputs.prompt import Prompt
+from qvl.options.schemas import parsed
+from qvl.outputs.events import Piece
+from qvl.outputs.generation import Answer
+from qvl.outputs.grounding import marks_in
+from qvl.outputs.result import Result, Timings, Usage
 
 MOST_UNREAD = 32  # pieces; a stream whose reader is further behind is given no more time
 

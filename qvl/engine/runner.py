@@ -8,22 +8,22 @@ from itertools import pairwise
 
 import numpy as np
 
-from qvl.engine.conversation import Conversation
-from qvl.engine.drafting.drafters import Drafter
-from qvl.engine.machine import return_freed_memory
 from qvl.engine.memory import DECODING_BYTES_PER_PIXEL, PREFILL_TOKENS, Memory, working_bytes
-from qvl.engine.prompt import Prompt, Span
-from qvl.engine.result import Timings
+from qvl.engine.sequence import Conversation
+from qvl.engine.speculative.drafters import Drafter
 from qvl.engine.steps import Steps, aside, finish, timed
 from qvl.errors import QvlError
+from qvl.inputs.prompt import Prompt, Span
 from qvl.media.pictures import Picture
 from qvl.media.sound import RATE, Sound
+from qvl.models.cache.recurrent import LEAST_GAP
 from qvl.models.decoder import Decoder
+from qvl.models.layers.positions import text_positions
 from qvl.models.passes import Feed
-from qvl.models.positions import text_positions
-from qvl.models.states import LEAST_GAP
-from qvl.models.vision import Projector
-from qvl.progress import following
+from qvl.models.vision.projector import Projector
+from qvl.outputs.result import Timings
+from qvl.system.machine import return_freed_memory
+from qvl.system.progress import following
 from qvl_kernels import Program, ceil_div
 from qvl_kernels.sampling import compiled_sampler
 

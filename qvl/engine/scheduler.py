@@ -21,10 +21,10 @@ from functools import cached_property
 
 import numpy as np
 
-from qvl.engine.conversation import Conversation
-from qvl.engine.drafting.speculator import Draft, Guesser, Speculator
 from qvl.engine.request import Request
 from qvl.engine.runner import Runner
+from qvl.engine.sequence import Conversation
+from qvl.engine.speculative.speculator import Draft, Guesser, Speculator
 from qvl.engine.steps import Steps
 from qvl.errors import QvlError
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from qvl.engine.drafting.trail import Trail
-from qvl.models.cache import KvCache
+from qvl.engine.speculative.state import Trail
+from qvl.models.cache.kv import KvCache
 
 log = logging.getLogger("qvl")
 

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from qvl.engine.scoring import Chunks
+from qvl.engine.chunks import Chunks
 from qvl.errors import QvlError, is_closed_pipe
 from qvl.files.plain import check_disk, exists, replacing
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from qvl.engine.model import Model
+from qvl.api.model import Model
 from qvl.evaluate.passages import Passage
-from qvl.models.layers import Block
+from qvl.models.layers.block import Block
 from qvl_kernels.program import watching
 
 LARGEST_F16 = 65504

@@ -6,16 +6,16 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 from qvl.engine.memory import working_bytes
-from qvl.engine.pairing import fitting_neighbours, load_paired
 from qvl.errors import QvlError
 from qvl.files.gguf import GgufFile
+from qvl.loading.pairing import fitting_neighbours, load_paired
 from qvl.media.pictures import Picture
 from qvl.media.sizes import Size
 from qvl.models.decoder import Decoder
 from qvl.models.families import FAMILY_KEY
 from qvl.models.normalize import as_projector, normalized, own_projector
 from qvl.models.projectors import PROJECTORS, load_projector
-from qvl.models.vision import Budget
+from qvl.models.vision.projector import Budget
 from qvl.text.tokenizer import tokenizer_kind
 from qvl_kernels import Compute
 

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qvl.engine.builder import Form
-from qvl.engine.model import Model
-from qvl.engine.scoring import Chunks
+from qvl.api.model import Model
+from qvl.engine.chunks import Chunks
 from qvl.errors import QvlError
 from qvl.files.plain import exists, json_rows, user_path
+from qvl.inputs.builder import Form
 from qvl.media.sources import open_media
 from qvl.text.tokenizer import Tokenizer
 

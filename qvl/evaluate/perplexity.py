@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qvl.engine.model import Model
-from qvl.engine.scoring import log_softmax
+from qvl.api.model import Model
 from qvl.errors import QvlError
 from qvl.evaluate.base_file import DEPTH, BaseFile
 from qvl.evaluate.diagnosis import Diagnosis
 from qvl.evaluate.passages import Passage
 from qvl.evaluate.tally import Tally
+from qvl.outputs.logprobs import log_softmax
 
 
 @dataclass

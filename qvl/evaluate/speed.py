@@ -8,16 +8,16 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from qvl.engine.builder import Form
-from qvl.engine.conversation import Conversation
-from qvl.engine.model import Model
-from qvl.engine.prompt import Prompt
-from qvl.engine.result import Timings
+from qvl.api.model import Model
+from qvl.engine.sequence import Conversation
 from qvl.engine.steps import finish, timed
+from qvl.inputs.builder import Form
+from qvl.inputs.prompt import Prompt
+from qvl.models.layers.positions import text_positions
 from qvl.models.passes import Feed
-from qvl.models.positions import text_positions
-from qvl_kernels.limits import Limits
+from qvl.outputs.result import Timings
 from qvl_kernels.program import Profile, profiling
+from qvl_kernels.roofline import Limits
 
 QUESTION = "What is the total?"
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from qvl.errors import QvlError
-from qvl.progress import readable_size
+from qvl.system.progress import readable_size
 
 _PIECE_BYTES = 1 << 16
 _PATIENCE = (0.01, 0.05, 0.2, 0.5, 0)  # seconds of waiting after each try to replace a file

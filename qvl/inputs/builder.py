@@ -9,19 +9,19 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, cast
 
-from qvl.engine.checks import Tokens, are_tokens, checked_tokens
-from qvl.engine.grounding import Canvas
-from qvl.engine.messages import Given, PromptSource, Turn, begun_text, open_message, read_turns, with_parsed_arguments
-from qvl.engine.prompt import Placed, Prompt, lay_out
-from qvl.engine.settings import Settings
-from qvl.engine.thinking import END, LAST_TAGS, START, SpeltThinking, Tags, Thinking, is_unfinished, last_tag
 from qvl.errors import QvlError
+from qvl.inputs.messages import Given, PromptSource, Turn, begun_text, open_message, read_turns, with_parsed_arguments
+from qvl.inputs.prompt import Placed, Prompt, lay_out
+from qvl.inputs.tokens import Tokens, are_tokens, checked_tokens
 from qvl.media.pages import Pages
 from qvl.media.pictures import Picture
 from qvl.media.sound import Sound
 from qvl.media.sources import Medium
 from qvl.media.video import Video
-from qvl.models.vision import Budget, Marking, Projector, Reading
+from qvl.models.vision.projector import Budget, Marking, Projector, Reading
+from qvl.options.settings import Settings
+from qvl.outputs.grounding import Canvas
+from qvl.outputs.thinking import END, LAST_TAGS, START, SpeltThinking, Tags, Thinking, is_unfinished, last_tag
 from qvl.text.markup import encode_markup, quote
 from qvl.text.template import ChatTemplate
 from qvl.text.tokenizer import Tokenizer

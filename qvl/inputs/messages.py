@@ -7,11 +7,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from qvl.engine.checks import checked_number
 from qvl.errors import QvlError
 from qvl.media.pages import Pages
 from qvl.media.sound import RATE
 from qvl.media.sources import Attachment, MediaSource, Medium, open_media
+from qvl.options.checks import checked_number
 
 log = logging.getLogger("qvl")
 

@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qvl.engine.grounding import Canvas
-from qvl.engine.result import PageSize, PictureSize, VideoSize
 from qvl.media.pictures import Picture
 from qvl.media.sound import Sound
 from qvl.media.sources import Medium
 from qvl.media.video import Video
-from qvl.models.positions import grid_positions, text_positions
-from qvl.models.vision import Reading, View
+from qvl.models.layers.positions import grid_positions, text_positions
+from qvl.models.vision.projector import Reading, View
+from qvl.outputs.grounding import Canvas
+from qvl.outputs.result import PageSize, PictureSize, VideoSize
 
 
 class Span(NamedTuple):

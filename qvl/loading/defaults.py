@@ -3,11 +3,11 @@
 import logging
 from typing import Any, NamedTuple
 
-from qvl.engine.settings import Settings
-from qvl.engine.thinking import START, Tags
 from qvl.errors import QvlError
 from qvl.files.gguf import GgufFile
-from qvl.stores.source import Source
+from qvl.loading.stores.source import Source
+from qvl.options.settings import Settings
+from qvl.outputs.thinking import START, Tags
 from qvl.text.template import ChatTemplate
 
 log = logging.getLogger("qvl")

@@ -4,13 +4,13 @@ import logging
 
 import numpy as np
 
-from qvl.engine.drafting.drafters import Drafter, DraftHead, DraftModel
+from qvl.engine.speculative.drafters import Drafter, DraftHead, DraftModel
 from qvl.errors import QvlError
 from qvl.files.gguf import GgufFile
-from qvl.models.blueprint import Blueprint
 from qvl.models.decoder import Decoder
 from qvl.models.draft_heads import TARGET_KEY, Eagle3, MultiTokenPrediction
 from qvl.models.families import EAGLE3
+from qvl.models.layers.config import Blueprint
 from qvl.models.weights import Weights
 from qvl.text.tokenizer import TokenType
 

@@ -16,7 +16,7 @@ from qvl.models.decoder import Decoder
 from qvl.models.families import FAMILY_KEY
 from qvl.models.normalize import as_projector, normalized, open_model, own_projector
 from qvl.models.projectors import load_projector
-from qvl.models.vision import Projector
+from qvl.models.vision.projector import Projector
 from qvl.text.tokenizer import ADDED_TYPES, tokenizer_kind
 from qvl_kernels import Compute
 

@@ -6,14 +6,14 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from qvl.engine.pairing import check_runs
 from qvl.errors import QvlError
 from qvl.files import choice
 from qvl.files.gguf import GgufFile, part_names
 from qvl.files.names import HubName, HubOnly, parse_hub_name
 from qvl.files.plain import exists, user_path
-from qvl.stores import ollama
-from qvl.stores.source import Source
+from qvl.loading.pairing import check_runs
+from qvl.loading.stores import ollama
+from qvl.loading.stores.source import Source
 
 if TYPE_CHECKING:  # the hub's client takes a while to import, and a path has no use for it
     pass
@@ -45,7 +45,7 @@ def locate(name: str | os.PathLike[str], options: HubOptions) -> "Source | HubMo
         return ollama.of_blob(user_path(name)) or Source(user_path(name))
 
     from qvl.files.hub import NoRepository
-    from qvl.stores.listing import local_models, means_the_cache
+    from qvl.loading.stores.listing import local_models, means_the_cache
 
     source = None if means_the_cache(name) else ollama.find(name)
     if not source and (parsed := parse_hub_name(name)):

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from qvl.errors import QvlError
-from qvl.workers import Stopped, Workers
+from qvl.system.workers import Stopped, Workers
 
 Value = TypeVar("Value")
 MOST_SECONDS, MOST_BYTES = 60, 6 << 30  # the largest picture, with its file and the copies that a pickle makes

@@ -6,11 +6,11 @@ import numpy as np
 
 from qvl.files.gguf import GgufFile
 from qvl.models.adapters import Adapters
-from qvl.models.blueprint import Blueprint
 from qvl.models.families import family_of
-from qvl.models.layers import Surroundings
+from qvl.models.layers.block import Surroundings
+from qvl.models.layers.config import Blueprint
+from qvl.models.layers.rope import Rope
 from qvl.models.passes import CausalTransformer, Outputs
-from qvl.models.rope import Rope
 from qvl.models.weights import Weights
 from qvl_kernels import Compute, Matrix, Program, add, copy, gather, look_up, matmul
 

@@ -8,12 +8,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from qvl.models.blueprint import Blueprint
 from qvl.models.decoder import Decoder
 from qvl.models.families import swiglu
-from qvl.models.layers import Attention, Block, Norm, Surroundings
+from qvl.models.layers.attention import Attention
+from qvl.models.layers.block import Block, Surroundings
+from qvl.models.layers.config import Blueprint
+from qvl.models.layers.norm import Norm
+from qvl.models.layers.rope import Rope
 from qvl.models.passes import CausalTransformer, Outputs
-from qvl.models.rope import Rope
 from qvl_kernels import Matrix, Program, Shared, copy, gather, look_up, matmul
 
 TARGET_KEY = "qvl.target_architecture"  # our converter's note, in an EAGLE-3 file

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qvl.models.cache import KvCache
-from qvl.models.layers import Block, Surroundings
-from qvl.models.rope import Rope
-from qvl.models.states import HybridCache
+from qvl.models.cache.kv import KvCache
+from qvl.models.cache.recurrent import HybridCache
+from qvl.models.layers.block import Block, Surroundings
+from qvl.models.layers.rope import Rope
 from qvl_kernels import DIRECT_TOKENS, Compute, Heads, Legs, Program, Rotation, Sequences
 
 KEPT_TOKENS = 96  # in all the small passes that are kept

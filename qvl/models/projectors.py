@@ -1,12 +1,12 @@
 """Which projector a file holds."""
 
 from qvl.files.gguf import GgufFile
-from qvl.models.idefics3 import Idefics3Projector
-from qvl.models.internvl import InternVlProjector
-from qvl.models.omni import OmniProjector
-from qvl.models.qwen3_vision import Qwen3Projector
-from qvl.models.qwen_vision import QwenProjector
-from qvl.models.vision import Projector
+from qvl.models.families.internvl import InternVlProjector
+from qvl.models.families.qwen2_vl import QwenProjector
+from qvl.models.families.qwen3_vl import Qwen3Projector
+from qvl.models.families.qwen25_omni import OmniProjector
+from qvl.models.families.smolvlm import Idefics3Projector
+from qvl.models.vision.projector import Projector
 from qvl.models.weights import Weights
 from qvl_kernels import Compute
 

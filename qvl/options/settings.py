@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
-from qvl.engine.checks import checked_integer, checked_number
-from qvl.engine.schemas import Schema, instruction, plain_schema
 from qvl.errors import QvlError
+from qvl.options.checks import checked_integer, checked_number
+from qvl.options.schemas import Schema, instruction, plain_schema
 
 log = logging.getLogger("qvl")
 

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from qvl.engine.schemas import plain_schema
-from qvl.engine.settings import Settings
 from qvl.errors import QvlError
+from qvl.options.schemas import plain_schema
+from qvl.options.settings import Settings
 from qvl.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:

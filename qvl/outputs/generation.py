@@ -1,29 +1,21 @@
 """One answer as it grows: from each row of logits to a token, its text, and whether that was the last."""
 
 import logging
-from typing import NamedTuple
 
 import numpy as np
 
-from qvl.engine.constraints import Constraint
-from qvl.engine.loops import LoopGuard
-from qvl.engine.result import Alternative, FinishReason, TokenLogprob
-from qvl.engine.sampler import Sampler
-from qvl.engine.scoring import log_softmax
-from qvl.engine.settings import Settings
-from qvl.engine.thinking import Thinking
+from qvl.options.settings import Settings
+from qvl.outputs.constraints import Constraint
+from qvl.outputs.events import Piece
+from qvl.outputs.logprobs import log_softmax
+from qvl.outputs.loops import LoopGuard
+from qvl.outputs.result import Alternative, FinishReason, TokenLogprob
+from qvl.outputs.sampler import Sampler
+from qvl.outputs.thinking import Thinking
 from qvl.text.stream import TextStream
 from qvl.text.tokenizer import Tokenizer
 
 log = logging.getLogger("qvl")
-
-
-class Piece(NamedTuple):
-    """What one token added. Any of them may be empty."""
-
-    text: str
-    logprobs: list[TokenLogprob]
-    reasoning: str = ""
 
 
 class Answer:

@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from qvl.engine.result import Box, Point
 from qvl.media.sizes import Size
+from qvl.outputs.result import Box, Point
 
 log = logging.getLogger("qvl")
 

@@ -5,8 +5,8 @@ from collections import Counter
 
 import numpy as np
 
-from qvl.engine.settings import Settings
 from qvl.errors import QvlError
+from qvl.options.settings import Settings
 from qvl.text.tokenizer import Tokenizer
 from qvl_kernels.sampling import sample
 

@@ -1,4 +1,4 @@
-"""Tool calls, which Qwen's models write between <tool_call> tags. `qvl.engine.calls` has the forms within those."""
+"""Tool calls, which Qwen's models write between <tool_call> tags. `qvl.outputs.tool_formats` has the forms within those."""
 
 import json
 import re
@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from qvl.text.markup import CALL_END, CALL_START
 from qvl.text.stream import TextStream
 
-CALL_START, CALL_END = "<tool_call>", "</tool_call>"
 _OPENING, _CLOSING = re.compile(rf"\s*{CALL_START}\s*"), re.compile(rf"\s*{CALL_END}")
 
 
@@ -87,34 +87,3 @@ class CallReader:
             calls.append(Call(callee.name, read[0]))
             rest = read[1][closing.end() :]
         return "" if calls and rest.isspace() else rest, calls
-
-
-def spelt_out(messages: Sequence[Mapping[str, Any]], tools: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
-    """For a template that knows no tools, such as Qwen2.5-VL's: they, their calls and their results become text.
-    Each message's content is a list of parts."""
-
-    def text(words: str) -> dict[str, str]:
-        return {"type": "text", "text": words}
-
-    result: list[dict[str, Any]] = []
-    for before, message in zip([{}, *messages], messages, strict=False):
-        role, parts = message["role"], list(message["content"])
-        for call in message.get("tool_calls", ()):
-            said = "".join(part.get("text", "") for part in parts[-1:])
-            separator = "\n" if said and not said.endswith("\n") else ""
-            parts.append(text(f"{separator}{CALL_START}\n{as_json(call['function'])}\n{CALL_END}"))
-        if role == "tool":
-            role, parts = "user", [text("<tool_response>\n"), *parts, text("\n</tool_response>")]
-            if before.get("role") == "tool":
-                parts = [*result.pop()["content"], text("\n"), *parts]
-        result.append({"role": role, "content": parts})
-    if tools:
-        listed = "\n".join(map(as_json, tools))
-        description = (
-            f"# Tools\n\nThese functions are at your disposal, should the request need one:\n<tools>\n{listed}\n"
-            f"</tools>\n\nTo call one, write its name and its arguments as JSON, like this:\n{CALL_START}\n"
-            f'{{"name": <function-name>, "arguments": <args-json-object>}}\n{CALL_END}'
-        )
-        own = [*result.pop(0)["content"], text("\n\n")] if result[0]["role"] in ("system", "developer") else []
-        result.insert(0, {"role": "system", "content": [*own, text(description)]})
-    return result

@@ -7,9 +7,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from qvl.engine.constraints import json_rule
 from qvl.errors import QvlError
-from qvl.text.tools import Callee, as_json
+from qvl.outputs.constraints import json_rule
+from qvl.outputs.tool_calls import Callee, as_json
 
 _TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 _ALL_TYPES = frozenset({*_TYPES.values(), "null"})

@@ -9,14 +9,14 @@ from fastapi.middleware.cors import CORSMiddleware
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
-from qvl.engine.model import Model
-from qvl.engine.settings import Settings
-from qvl.server.bodies import ChatBody, CompletionBody, read_body
+from qvl.api.model import Model
+from qvl.options.settings import Settings
+from qvl.server.dialects.openai.bodies import ChatBody, CompletionBody, read_body
+from qvl.server.dialects.openai.parser import Questions
 from qvl.server.errors import Refusal, json_response
 from qvl.server.exchange import Exchange
 from qvl.server.guard import Guard
 from qvl.server.policy import Policy
-from qvl.server.questions import Questions
 from qvl.server.service import Service
 
 _PAGE = {"/": ("index.html", "html"), "/chat.js": ("chat.js", "javascript"), "/chat.css": ("chat.css", "css")}

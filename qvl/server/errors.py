@@ -6,11 +6,11 @@ from typing import Any
 
 from fastapi import Response
 
-from qvl.engine.builder import TooLong
 from qvl.engine.memory import NoMemory
 from qvl.engine.runner import NotFinite
 from qvl.engine.scheduler import LoopDied
 from qvl.errors import QvlError
+from qvl.inputs.builder import TooLong
 
 log = logging.getLogger("qvl")
 

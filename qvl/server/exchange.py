@@ -14,12 +14,12 @@ from fastapi import Response
 from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
 
-from qvl.engine.answer import Piece
-from qvl.engine.result import Result
+from qvl.outputs.events import Piece
+from qvl.outputs.result import Result
+from qvl.server.dialects.openai.replies import Reply
 from qvl.server.errors import Refusal, json_response
 from qvl.server.policy import BODY_SECONDS, IDLE_SECONDS
 from qvl.server.queue import Ticket
-from qvl.server.replies import Reply
 from qvl.server.service import Service
 
 log = logging.getLogger("qvl")

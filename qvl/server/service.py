@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import anyio
 
-from qvl.engine.model import Model
+from qvl.api.model import Model
 from qvl.server.errors import Refusal
 from qvl.server.metrics import Metrics
 from qvl.server.policy import BODIES_HELD, Policy

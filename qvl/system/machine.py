@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from qvl.engine import machine_macos, machine_windows
+from qvl.system import machine_macos, machine_windows
 
 SYSTEM: str = sys.platform
 CGROUPS, OWN_CGROUPS, CPUS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup"), Path("/sys/devices/system/cpu")

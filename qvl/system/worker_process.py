@@ -1,4 +1,4 @@
-"""The program that a worker runs: see `qvl.workers`. A message is 8 bytes of length, and then a pickle."""
+"""The program that a worker runs: see `qvl.system.workers`. A message is 8 bytes of length, and then a pickle."""
 
 import contextlib
 import faulthandler

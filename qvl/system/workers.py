@@ -17,7 +17,7 @@ from collections.abc import Callable
 from typing import Any, Literal, TypeVar
 
 from qvl.errors import QvlError
-from qvl.worker_process import receive, send
+from qvl.system.worker_process import receive, send
 
 log = logging.getLogger("qvl")
 
@@ -59,7 +59,7 @@ class Workers:
             return process
         try:
             process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "qvl.worker_process", *self._arguments],
+                [sys.executable, "-P", "-m", "qvl.system.worker_process", *self._arguments],
                 bufsize=0,  # so that a forked child inherits no half-written request
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,

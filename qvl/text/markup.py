@@ -31,3 +31,6 @@ def encode_markup(markup: str, tokenizer: Tokenizer, continues: bool = False) ->
         else:
             tokens += tokenizer.encode(unquote(piece, tokenizer), continues and not position)
     return tokens
+
+
+CALL_START, CALL_END = "<tool_call>", "</tool_call>"

@@ -14,7 +14,7 @@ import jinja2
 from jinja2.ext import loopcontrols
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from qvl.workers import Stopped, Workers
+from qvl.system.workers import Stopped, Workers
 
 MOST_SECONDS, MOST_BYTES = 4, 512 << 20
 MOST_ADDED = 256 << 10  # characters that a template may write, beyond a multiple of what it is given

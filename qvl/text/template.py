@@ -7,7 +7,7 @@ from typing import Any
 
 from qvl.errors import QvlError
 from qvl.text import sandbox
-from qvl.text.tools import CALL_START
+from qvl.text.markup import CALL_START
 
 log = logging.getLogger("qvl")
 

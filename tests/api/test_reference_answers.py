@@ -7,10 +7,13 @@ import numpy as np
 import pytest
 
 import qvl
-from qvl.engine import prompt, runner
-from qvl.models import layers, qwen_vision, vision
+from qvl.engine import runner
+from qvl.inputs import prompt
+from qvl.models.families import qwen2_vl as qwen_vision
+from qvl.models.layers import block as layers
+from qvl.models.layers.positions import text_positions
 from qvl.models.passes import Feed
-from qvl.models.positions import text_positions
+from qvl.models.vision import projector as vision
 from qvl_kernels import Activation, Sequences
 from tests.support.checkpoints import CASES, case, converted, write_qwen
 from tests.support.files import add_dummy_positions, rewritten, swap_up_and_down

@@ -5,7 +5,8 @@ import struct
 import numpy as np
 import pytest
 
-from qvl.engine import machine, memory
+from qvl.engine import memory
+from qvl.system import machine
 from qvl_kernels import Program
 from tests.support.checkpoints import converted, write_qwen
 from tests.support.files import rewritten

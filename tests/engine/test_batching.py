@@ -259,7 +259,7 @@ def small_machine(monkeypatch):
 
     def limit(model, blocks):
         from qvl.engine import runner
-        from qvl.models import cache
+        from qvl.models.cache import kv as cache
 
         size, new_block, live, peak = model._runner.decoder.new_cache().block_bytes, cache.new_block, [], [0]
 

@@ -8,9 +8,9 @@ import pytest
 
 import qvl
 from qvl.engine import runner
-from qvl.engine.builder import Form
-from qvl.engine.settings import Settings
-from qvl.models import states
+from qvl.inputs.builder import Form
+from qvl.models.cache import recurrent as states
+from qvl.options.settings import Settings
 from qvl_kernels import Program
 from tests.support.checkpoints import TEMPLATE, picture
 from tests.support.serving import until

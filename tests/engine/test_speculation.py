@@ -8,16 +8,16 @@ import numpy as np
 import pytest
 
 import qvl
-from qvl.engine.drafting.estimates import StepCosts
-from qvl.engine.drafting.lookup import Lookup
 from qvl.engine.runner import Runner
+from qvl.engine.speculative.estimates import StepCosts
+from qvl.engine.speculative.lookup import Lookup
 from qvl.files.gguf import GgufFile
+from tests.media.test_documents import drawn
 from tests.support.checkpoints import IDS, converted, picture, write_qwen
 from tests.support.drafts import converted_head, make_mostly_right, write_eagle3
 from tests.support.files import rewritten
 from tests.support.numbers import log_softmax
 from tests.support.serving import script, server_in_thread
-from tests.test_documents import drawn
 
 LETTERS = {"logit_bias": {IDS[letter]: 30 for letter in "bcdfgjklmopquvwxyz"}, "max_tokens": 70, "logprobs": True}
 PICTURE = picture(140, 84)

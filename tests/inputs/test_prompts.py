@@ -7,7 +7,7 @@ import pytest
 from PIL import Image, ImageOps
 
 import qvl
-from qvl.engine.builder import Form
+from qvl.inputs.builder import Form
 from qvl.media.sizes import fit_to_grid
 from tests.support.checkpoints import IDS, picture
 from tests.support.files import rewritten

@@ -15,7 +15,7 @@ import pytest
 
 from qvl.errors import QvlError
 from qvl.files.choice import choose_model, choose_projector
-from qvl.progress import readable_size
+from qvl.system.progress import readable_size
 from qvl_kernels import cache_folder
 from tests.support.command import run_qvl
 from tests.support.files import rewritten

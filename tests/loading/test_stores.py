@@ -8,7 +8,7 @@ import pytest
 
 import qvl
 from qvl.cli import welcome
-from qvl.stores import ollama
+from qvl.loading.stores import ollama
 from qvl_kernels import cache_folder
 from tests.support.checkpoints import case
 from tests.support.command import run_qvl

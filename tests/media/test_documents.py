@@ -16,11 +16,11 @@ from qvl.media import decoders, pdf, pictures
 from qvl.media.pages import chosen_pages
 from qvl.media.pictures import Care
 from qvl.media.sources import open_media, open_picture
+from tests.media.test_pictures import oriented
 from tests.support import media
 from tests.support.checkpoints import picture
 from tests.support.media import pdf_of, tiff_of
 from tests.support.serving import server_in_thread, until
-from tests.test_pictures import oriented
 
 PAGES = [picture(84, 56, 0), picture(56, 112, 1), picture(112, 84, 2)]
 MAKERS = pytest.mark.parametrize("make", [pdf_of, tiff_of])

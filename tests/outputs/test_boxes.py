@@ -8,8 +8,8 @@ import pytest
 from PIL import Image
 
 import qvl
-from qvl.engine.grounding import Canvas, marks_in
-from qvl.engine.result import Box, Point
+from qvl.outputs.grounding import Canvas, marks_in
+from qvl.outputs.result import Box, Point
 from tests.support.checkpoints import picture
 from tests.support.media import pdf_of
 from tests.support.serving import script, server_in_thread

@@ -2,7 +2,7 @@
 
 import pytest
 
-from qvl.engine.loops import LoopGuard
+from qvl.outputs.loops import LoopGuard
 from tests.support.serving import script, server_in_thread
 
 

@@ -8,11 +8,14 @@ import pytest
 import safetensors.numpy
 
 import qvl
-from qvl.convert import qwen35 as qwen35_conversion
+from qvl.convert.families import qwen35 as qwen35_conversion
 from qvl.files.gguf import GgufFile
 from qvl.media.sizes import closest_grid
-from qvl.models import decoder, experts, families, internvl, qwen3_vision, qwen35
-from qvl.models.rope import in_runs
+from qvl.models import decoder, families
+from qvl.models.families import internvl, qwen35
+from qvl.models.families import qwen3_vl as qwen3_vision
+from qvl.models.layers import experts
+from qvl.models.layers.rope import in_runs
 from qvl.text.bpe import PRE_TOKENIZERS
 from qvl_kernels import Matrix
 from qvl_kernels.program import watching

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 import qvl
-from qvl.engine.builder import Form
-from qvl.engine.conversation import Conversation
-from qvl.engine.drafting import drafters
-from qvl.engine.result import Timings
+from qvl.engine.sequence import Conversation
+from qvl.engine.speculative import drafters
 from qvl.engine.steps import finish
+from qvl.inputs.builder import Form
+from qvl.outputs.result import Timings
 from tests.peers.test_families import EXACT, check_gap
 from tests.peers.test_qwen import FAST, truth_of
 from tests.support.checkpoints import case

@@ -38,4 +38,13 @@ def test_a_fresh_install_answers_about_a_picture(tmp_path, source):
     if source == "wheel":
         assert "qvl/server/page/chat.js" in zipfile.ZipFile(requirement).namelist()
         run(programs / "python", "-m", "pip", "install", "pytest", folder=tmp_path)
-        run(programs / "python", "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/test_tokenizer.py", folder=ROOT)
+        run(
+            programs / "python",
+            "-m",
+            "pytest",
+            "-q",
+            "-p",
+            "no:cacheprovider",
+            "tests/text/test_tokenizer.py",
+            folder=ROOT,
+        )

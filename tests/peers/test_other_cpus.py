@@ -15,7 +15,10 @@ from tests.support.files import ROOT
 X86 = [isa for isa in INSTRUCTION_SETS if "avx2" in isa.needs]
 KERNEL_TESTS = [
     *(f"tests/kernels/test_{name}.py" for name in ("matmul", "attention", "rowwise", "recurrence", "routing")),
-    *("tests/test_answers.py::test_logits", "tests/test_quantize.py::test_k_quants_as_the_gguf_package_reads_them"),
+    *(
+        "tests/api/test_reference_answers.py::test_logits",
+        "tests/convert/test_quantize.py::test_k_quants_as_the_gguf_package_reads_them",
+    ),
     *("-q", "-x"),
 ]
 

@@ -5,9 +5,9 @@ import base64
 import pytest
 
 import qvl
+from tests.outputs.test_thinking import file, template  # noqa: F401
 from tests.support.checkpoints import IDS
 from tests.support.serving import script, server_in_thread, until
-from tests.test_thinking import file, template  # noqa: F401
 from tools.browser import chat_page
 
 MARKUP = '<img src=x onerror="window.ran=1"><script>window.ran=1</script>\n  <b>é</b> &amp;'

@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 import qvl
-from qvl.engine.sources import from_hub
+from qvl.loading.sources import from_hub
 from qvl.media.sizes import fit_to_tiles
 from qvl_kernels import Program
 from tests.support.checkpoints import converted

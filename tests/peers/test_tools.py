@@ -10,7 +10,7 @@ import pytest
 
 import qvl
 from qvl.convert.mixes import MIXES
-from qvl.engine.sources import from_hub
+from qvl.loading.sources import from_hub
 from qvl_kernels import FORMATS
 from tests.support.checkpoints import converted, picture, write_qwen
 from tests.support.numbers import log_softmax, relative_error

@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 
 import qvl
-from qvl.engine import prompt
 from qvl.files.gguf import GgufFile
+from qvl.inputs import prompt
 from qvl.media.sound import log_mel, sound_of
-from qvl.models import omni as omni_model
-from qvl.models import qwen3_vision, qwen_vision
+from qvl.models.families import qwen2_vl as qwen_vision
+from qvl.models.families import qwen3_vl as qwen3_vision
+from qvl.models.families import qwen25_omni as omni_model
 from tests.peers.test_families import EXACT, check_gap
 from tests.peers.test_qwen import ENDS, FAST, llama_cpp
 from tests.support.checkpoints import picture

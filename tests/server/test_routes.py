@@ -11,10 +11,10 @@ import pytest
 
 import qvl
 from qvl.engine.scheduler import Scheduler
+from tests.engine.test_batching import sixteen_requests
+from tests.outputs.test_structured import ENDING, POINT, Invoice
 from tests.support.checkpoints import IDS, TEMPLATE, picture
 from tests.support.serving import openai_client, script, server_in_thread, until
-from tests.test_batching import sixteen_requests
-from tests.test_structured import ENDING, POINT, Invoice
 from tools.client import CHAT, data_url, serving, user
 from tools.soak import soak
 

@@ -6,7 +6,7 @@ import numpy as np
 import safetensors.numpy
 
 from qvl.convert import convert
-from qvl.engine.drafting import drafters
+from qvl.engine.speculative import drafters
 from qvl.files.gguf import GgufFile
 from tests.support.checkpoints import VOCABULARY, random_tensors, write_json
 

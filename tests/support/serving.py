@@ -38,7 +38,7 @@ def until(condition):
 
 def script(monkeypatch, model, text):
     """The model wants to say this, and then to end. A constraint can still forbid it."""
-    from qvl.engine.answer import Answer
+    from qvl.outputs.generation import Answer
     from qvl.text.markup import encode_markup
 
     tokenizer = model._prompts.tokenizer

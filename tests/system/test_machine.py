@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from qvl.engine import machine, machine_macos, machine_windows
+from qvl.system import machine, machine_macos, machine_windows
 
 GIB = 1 << 30
 

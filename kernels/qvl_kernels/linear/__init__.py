@@ -5,15 +5,15 @@ import numpy as np
 from qvl_kernels.formats import Format, QuantFormat
 from qvl_kernels.functions import Activation
 from qvl_kernels.isa import ISA
+from qvl_kernels.linear.byte_form import ByteForm
+from qvl_kernels.linear.epilogue import Join
+from qvl_kernels.linear.forms import FloatForm, Form, pack
+from qvl_kernels.linear.gemm import multiply_in_tiles
+from qvl_kernels.linear.gemv import multiply_directly
+from qvl_kernels.linear.groups import Groups
+from qvl_kernels.linear.matrix import Matrix
+from qvl_kernels.linear.short_form import ShortForm
 from qvl_kernels.operands import Operands, fast_operands
-from qvl_kernels.products.byte_form import ByteForm
-from qvl_kernels.products.direct import multiply_directly
-from qvl_kernels.products.forms import FloatForm, Form, pack
-from qvl_kernels.products.groups import Groups
-from qvl_kernels.products.matrix import Matrix
-from qvl_kernels.products.output import Join
-from qvl_kernels.products.short_form import ShortForm
-from qvl_kernels.products.tiled import multiply_in_tiles
 from qvl_kernels.program import Program
 
 DIRECT_TOKENS = 24  # beyond this, unpacking a panel pays for itself

@@ -15,8 +15,8 @@ from qvl_kernels.formats import Format, QuantFormat, Run
 from qvl_kernels.functions import round_to_int
 from qvl_kernels.isa import ISA, LANES, ByteSums
 from qvl_kernels.lanes import reduce_each, reduce_groups
-from qvl_kernels.products.forms import SPAN, Form, Totals
-from qvl_kernels.products.matrix import blocks_of
+from qvl_kernels.linear.forms import SPAN, Form, Totals
+from qvl_kernels.linear.matrix import blocks_of
 from qvl_kernels.vector import F32, I8, I16, I32, Index, Pointer, Value, constant, fma, index, keep_order, maximum
 
 GROUP = 16  # the fewest inputs that share a scale

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from qvl_kernels.functions import Activation
 from qvl_kernels.isa import LANES
-from qvl_kernels.products.groups import Group
+from qvl_kernels.linear.groups import Group
 from qvl_kernels.vector import Floats, Int, Pointer, Rows, Value, Variable, cases, minimum, select, vectors, when
 
 

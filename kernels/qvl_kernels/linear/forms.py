@@ -14,9 +14,9 @@ from qvl_kernels.formats import FloatFormat, Format, QuantFormat
 from qvl_kernels.isa import ISA, LANES
 from qvl_kernels.kernel import Piece, kernel
 from qvl_kernels.lanes import transpose
+from qvl_kernels.linear.groups import BATCHES, Grouping, Groups
+from qvl_kernels.linear.matrix import blocks_of
 from qvl_kernels.operands import Operands
-from qvl_kernels.products.groups import BATCHES, Grouping, Groups
-from qvl_kernels.products.matrix import blocks_of
 from qvl_kernels.program import Program, ceil_div
 from qvl_kernels.vector import (
     F32,

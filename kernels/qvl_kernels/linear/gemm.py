@@ -9,10 +9,10 @@ import numpy as np
 from qvl_kernels.formats import Format
 from qvl_kernels.isa import ISA, LANES
 from qvl_kernels.kernel import Piece, kernel
-from qvl_kernels.products.forms import SPAN, Form, tile_words
-from qvl_kernels.products.groups import Grouping, Groups
-from qvl_kernels.products.matrix import Matrix, Weights
-from qvl_kernels.products.output import Output
+from qvl_kernels.linear.epilogue import Output
+from qvl_kernels.linear.forms import SPAN, Form, tile_words
+from qvl_kernels.linear.groups import Grouping, Groups
+from qvl_kernels.linear.matrix import Matrix, Weights
 from qvl_kernels.program import Program, ceil_div
 from qvl_kernels.vector import (
     F32,

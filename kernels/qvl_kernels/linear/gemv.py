@@ -9,11 +9,11 @@ from qvl_kernels.formats import FloatFormat, QuantFormat
 from qvl_kernels.isa import LANES
 from qvl_kernels.kernel import Piece, kernel
 from qvl_kernels.lanes import reduce_each
-from qvl_kernels.products.byte_form import ByteForm
-from qvl_kernels.products.forms import tile_words
-from qvl_kernels.products.groups import BATCHES, Group, Grouping, Groups
-from qvl_kernels.products.matrix import Matrix, Weights, blocks_of
-from qvl_kernels.products.output import Output
+from qvl_kernels.linear.byte_form import ByteForm
+from qvl_kernels.linear.epilogue import Output
+from qvl_kernels.linear.forms import tile_words
+from qvl_kernels.linear.groups import BATCHES, Group, Grouping, Groups
+from qvl_kernels.linear.matrix import Matrix, Weights, blocks_of
 from qvl_kernels.program import Program, ceil_div
 from qvl_kernels.vector import (
     F32,

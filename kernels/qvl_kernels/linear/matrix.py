@@ -10,7 +10,7 @@ from qvl_kernels.formats import FORMATS, Block, FloatFormat, Format, QuantFormat
 from qvl_kernels.isa import LANES
 from qvl_kernels.kernel import Piece, kernel
 from qvl_kernels.lanes import transpose
-from qvl_kernels.products.groups import Group
+from qvl_kernels.linear.groups import Group
 from qvl_kernels.program import Program, ceil_div
 from qvl_kernels.vector import Bytes, Index, Int, Ints, Pointer, Rows, Value, loop, minimum, vectors
 

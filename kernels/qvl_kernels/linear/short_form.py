@@ -12,8 +12,8 @@ from qvl_kernels.formats import Format
 from qvl_kernels.functions import round_to_int
 from qvl_kernels.isa import ISA, LANES
 from qvl_kernels.lanes import Combine, reduce_groups
+from qvl_kernels.linear.forms import SPAN, Form, Totals, write_columns
 from qvl_kernels.operands import Operands
-from qvl_kernels.products.forms import SPAN, Form, Totals, write_columns
 from qvl_kernels.vector import (
     F32,
     I16,

@@ -6,7 +6,7 @@ from qvl.convert.checkpoint import Checkpoint
 from qvl.convert.names import in_blocks, renamed
 from qvl.convert.projectors import qwen_plan
 from qvl.convert.writer import Plan, Planned
-from qvl.models.omni import PIECE_FRAMES, POSITIONS_PER_SECOND
+from qvl.models.families.qwen25_omni import PIECE_FRAMES, POSITIONS_PER_SECOND
 
 _TOWER = "audio_tower."
 NAMES = {"conv1": "a.conv1d.1", "conv2": "a.conv1d.2", "ln_post": "a.post_ln", "proj": "mm.a.fc"} | in_blocks(

@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from qvl.engine.drafting.estimates import Guess
-from qvl.engine.drafting.trail import NO_TOKEN, Seen, Trail
 from qvl.engine.memory import PREFILL_TOKENS
+from qvl.engine.speculative.estimates import Guess
+from qvl.engine.speculative.state import NO_TOKEN, Seen, Trail
 from qvl.models.decoder import Decoder
 from qvl.models.draft_heads import Head
+from qvl.models.layers.positions import text_positions
 from qvl.models.passes import CausalTransformer, Feed
-from qvl.models.positions import text_positions
 
 # Tokens that are read after a pause. Reading them all would cost what the pause had saved.
 MOST_BEHIND, MOST_BEHIND_FOR_A_HEAD = 8, 32

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from qvl.engine.drafting.estimates import Guess
+from qvl.engine.speculative.estimates import Guess
 
 LONG_MATCH, LONGEST_MATCH, NEARBY = 7, 16, 4  # tokens
 # How often a guess is right, by the length of the match before it. Each answer corrects these for itself.

@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from qvl.engine.conversation import Conversation
-from qvl.engine.drafting.drafters import Drafter
-from qvl.engine.drafting.estimates import Calibration, Guess, StepCosts
-from qvl.engine.drafting.lookup import Lookup
 from qvl.engine.request import MOST_UNREAD, Request
+from qvl.engine.sequence import Conversation
+from qvl.engine.speculative.drafters import Drafter
+from qvl.engine.speculative.estimates import Calibration, Guess, StepCosts
+from qvl.engine.speculative.lookup import Lookup
 from qvl_kernels import DIRECT_TOKENS
 
 MOST_GUESSES = DIRECT_TOKENS - 1  # a larger step would round otherwise than a single token's

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qvl.models.cache import KvCache
+from qvl.models.cache.kv import KvCache
 
 NO_TOKEN = -1 << 63  # of a slot that no later reading can confirm
 

@@ -16,7 +16,7 @@ from qvl.errors import QvlError
 from qvl.files.choice import choose_model, choose_projector, gguf_files, is_projector
 from qvl.files.header import architecture_at
 from qvl.files.plain import exists, read_text, user_path
-from qvl.stores.source import Source, Store
+from qvl.loading.stores.source import Source, Store
 
 _QUANT = re.compile(r"(?<![a-z0-9])(?:[it]?q\d|b?f\d\d|[a-z]{2}fp4)[a-z0-9_]*", re.IGNORECASE)
 

@@ -9,8 +9,8 @@ from qvl.convert.cached import conversions
 from qvl.files.hub import cache_of
 from qvl.files.names import parse_hub_name
 from qvl.files.plain import exists
-from qvl.stores import folders, ollama
-from qvl.stores.source import Source, Store
+from qvl.loading.stores import folders, ollama
+from qvl.loading.stores.source import Source, Store
 
 
 def _converted() -> Iterator[Source]:

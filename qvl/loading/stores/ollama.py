@@ -12,7 +12,7 @@ from urllib.parse import unquote
 
 from qvl.errors import QvlError
 from qvl.files.plain import exists, read_text, user_path
-from qvl.stores.source import Source, Store
+from qvl.loading.stores.source import Source, Store
 
 SERVICE_ROOT = Path("/usr/share/ollama/.ollama/models")  # the Linux service runs as a user of its own
 HOST = "ollama.com"

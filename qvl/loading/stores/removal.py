@@ -15,9 +15,9 @@ from qvl.convert.mixes import mix_named
 from qvl.errors import QvlError
 from qvl.files.names import parse_hub_name
 from qvl.files.plain import exists, user_path
-from qvl.stores import ollama
-from qvl.stores.listing import local_models
-from qvl.stores.source import Source, Store
+from qvl.loading.stores import ollama
+from qvl.loading.stores.listing import local_models
+from qvl.loading.stores.source import Source, Store
 
 
 class Removal(NamedTuple):

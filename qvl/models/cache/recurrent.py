@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qvl.errors import QvlError
-from qvl.models.cache import KvCache, new_block
+from qvl.models.cache.kv import KvCache, new_block
 from qvl_kernels import Stops
 
 MOST_CHECKPOINTS, NEWEST_KEPT = 6, 3

@@ -5,11 +5,14 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from qvl.errors import QvlError
-from qvl.models.blueprint import Blueprint
-from qvl.models.experts import Experts, ExpertsWithShared
-from qvl.models.layers import Attention, Block, FeedForward, Mixer, Norm, Tokenwise
-from qvl.models.qwen35 import hybrid
-from qvl.models.rope import Axes, in_runs, in_turns
+from qvl.models.families.qwen35 import hybrid
+from qvl.models.layers.attention import Attention
+from qvl.models.layers.block import Block, Mixer, Tokenwise
+from qvl.models.layers.config import Blueprint
+from qvl.models.layers.experts import Experts, ExpertsWithShared
+from qvl.models.layers.mlp import FeedForward
+from qvl.models.layers.norm import Norm
+from qvl.models.layers.rope import Axes, in_runs, in_turns
 from qvl_kernels import Activation
 
 

@@ -8,9 +8,12 @@ from PIL import Image
 
 from qvl.media.pictures import Picture
 from qvl.media.sizes import closest_grid
-from qvl.models.layers import Attention, Block, FeedForward, Norm
-from qvl.models.tiles import TiledProjector
-from qvl.models.vision import Budget, Marking, Merger, Reading
+from qvl.models.layers.attention import Attention
+from qvl.models.layers.block import Block
+from qvl.models.layers.mlp import FeedForward
+from qvl.models.layers.norm import Norm
+from qvl.models.vision.projector import Budget, Marking, Merger, Reading
+from qvl.models.vision.tiles import TiledProjector
 from qvl.models.weights import Weights
 from qvl_kernels import Activation, Compute, Program, gather, matmul
 

@@ -11,10 +11,10 @@ import numpy as np
 from qvl.errors import QvlError
 from qvl.media.sound import HOP, RATE, Sound, log_mel
 from qvl.media.video import Video
-from qvl.models.qwen_video import Sampling
-from qvl.models.qwen_vision import QwenProjector
-from qvl.models.tower import Tower
-from qvl.models.vision import Marking, Reading, View
+from qvl.models.families.qwen2_vl import QwenProjector
+from qvl.models.vision.projector import Marking, Reading, View
+from qvl.models.vision.qwen_video import Sampling
+from qvl.models.vision.tower import Tower
 from qvl.models.weights import Weights
 from qvl_kernels import Activation, Compute, Matrix, Program, add, gather, matmul
 

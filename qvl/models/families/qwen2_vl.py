@@ -11,9 +11,9 @@ from PIL import Image
 from qvl.media.pictures import Picture
 from qvl.media.sizes import Size, fit_to_grid
 from qvl.media.video import Video
-from qvl.models.positions import base_frequencies, rotation_table, squares, windows
-from qvl.models.qwen_video import Sampling, from_the_start, sample
-from qvl.models.vision import Budget, Marking, Merger, Projector, Reading, View, VisionTransformer
+from qvl.models.layers.positions import base_frequencies, rotation_table, squares, windows
+from qvl.models.vision.projector import Budget, Marking, Merger, Projector, Reading, View, VisionTransformer
+from qvl.models.vision.qwen_video import Sampling, from_the_start, sample
 from qvl.models.weights import Weights
 from qvl_kernels import Activation, Compute, Matrix, Program, Rotation, gather, matmul
 

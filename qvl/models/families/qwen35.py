@@ -4,8 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qvl.models.blueprint import Blueprint
-from qvl.models.layers import Attention, Mixer, Norm, Surroundings
+from qvl.models.layers.attention import Attention
+from qvl.models.layers.block import Mixer, Surroundings
+from qvl.models.layers.config import Blueprint
+from qvl.models.layers.norm import Norm
 from qvl_kernels import (
     MOST_TAPS,
     Activation,

@@ -9,11 +9,11 @@ from typing import Any, ClassVar
 import numpy as np
 
 from qvl.media.video import Video
-from qvl.models.layers import Norm
-from qvl.models.positions import resampled, squares
-from qvl.models.qwen_video import from_end_to_end, sample
-from qvl.models.qwen_vision import MERGE, Frames, QwenProjector
-from qvl.models.vision import Budget, Merger, Reading
+from qvl.models.families.qwen2_vl import MERGE, Frames, QwenProjector
+from qvl.models.layers.norm import Norm
+from qvl.models.layers.positions import resampled, squares
+from qvl.models.vision.projector import Budget, Merger, Reading
+from qvl.models.vision.qwen_video import from_end_to_end, sample
 from qvl.models.weights import Weights
 from qvl_kernels import Activation, Program, gather
 

@@ -8,8 +8,8 @@ from PIL import Image
 
 from qvl.media.pictures import Picture
 from qvl.media.sizes import fit_to_tiles
-from qvl.models.tiles import TiledProjector
-from qvl.models.vision import Budget, Marking, Reading
+from qvl.models.vision.projector import Budget, Marking, Reading
+from qvl.models.vision.tiles import TiledProjector
 from qvl.models.weights import Weights
 from qvl_kernels import Activation, Compute, Program, ceil_div, gather, matmul
 

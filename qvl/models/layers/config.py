@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from qvl.models.layers import Norm
+from qvl.models.layers.norm import Norm
 from qvl.models.weights import Weights
 from qvl_kernels import Heads
 

@@ -4,8 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qvl.models.blueprint import Blueprint
-from qvl.models.layers import FeedForward, Norm, Tokenwise
+from qvl.models.layers.block import Tokenwise
+from qvl.models.layers.config import Blueprint
+from qvl.models.layers.mlp import FeedForward
+from qvl.models.layers.norm import Norm
 from qvl_kernels import MOST_EXPERTS, Activation, Matrix, Program, Shared, add_shares, matmul, route
 
 

@@ -8,7 +8,7 @@ from typing import TypeAlias
 import numpy as np
 
 from qvl.files.gguf import GgufFile
-from qvl.models.positions import base_frequencies, rotation_table
+from qvl.models.layers.positions import base_frequencies, rotation_table
 from qvl.models.weights import Weights
 
 _SCALING_KEYS = {

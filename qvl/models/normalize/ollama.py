@@ -8,7 +8,7 @@ import numpy as np
 from qvl.files.gguf import GgufFile
 from qvl.files.tensor import Tensor
 from qvl.models.families import FAMILY_KEY
-from qvl.models.qwen_vision import CLIP_MEAN, CLIP_STD
+from qvl.models.families.qwen2_vl import CLIP_MEAN, CLIP_STD
 from qvl.text.bpe import usual_pre_tokenizer
 from qvl.text.tokenizer import TokenType
 

@@ -11,8 +11,8 @@ from qvl.media.pictures import Picture
 from qvl.media.sizes import Size
 from qvl.media.sound import Sound
 from qvl.media.video import Video
-from qvl.models.layers import FEED_FORWARD_ROWS
-from qvl.models.tower import Tower
+from qvl.models.layers.mlp import FEED_FORWARD_ROWS
+from qvl.models.vision.tower import Tower
 from qvl.models.weights import Weights
 from qvl_kernels import Activation, Compute, Matrix, Program, matmul
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from qvl.media.sizes import Size, fit_to_grid
 from qvl.media.video import USUAL_FPS, Video
-from qvl.models.vision import Budget
+from qvl.models.vision.projector import Budget
 
 USUAL_VIDEO_TOKENS = 8192
 LEAST_FRAMES, MOST_FRAMES = 4, 768

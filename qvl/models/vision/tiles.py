@@ -8,8 +8,8 @@ from PIL import Image
 
 from qvl.errors import QvlError
 from qvl.media.sizes import Size
-from qvl.models.positions import squares
-from qvl.models.vision import Projector, View, VisionTransformer
+from qvl.models.layers.positions import squares
+from qvl.models.vision.projector import Projector, View, VisionTransformer
 from qvl.models.weights import Weights
 from qvl_kernels import Activation, Compute, Matrix
 

@@ -4,7 +4,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from qvl.models.layers import Attention, Block, FeedForward, Norm, Surroundings
+from qvl.models.layers.attention import Attention
+from qvl.models.layers.block import Block, Surroundings
+from qvl.models.layers.mlp import FeedForward
+from qvl.models.layers.norm import Norm
 from qvl.models.weights import Weights
 from qvl_kernels import Activation, Compute, Heads, Program, Rotation, Windows, aligned_bytes
 

@@ -6,24 +6,35 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from qvl.engine.builder import Form
-from qvl.engine.calls import JsonCallee, TaggedCallee
-from qvl.engine.constraints import answer_rule, json_rule
-from qvl.engine.model import Model
+from qvl.api.model import Model
 from qvl.engine.request import Request
-from qvl.engine.schemas import plain_schema
-from qvl.engine.settings import Options, Settings
 from qvl.errors import QvlError
+from qvl.inputs.builder import Form
+from qvl.inputs.tools import spelt_out
 from qvl.media.sources import Attachment, Opened
-from qvl.models.qwen_video import USUAL_VIDEO_TOKENS
-from qvl.models.vision import Budget
-from qvl.server.bodies import MEDIA_KINDS, Body, ChatBody, CompletionBody, Content, Function, Message, Tool
+from qvl.models.vision.projector import Budget
+from qvl.models.vision.qwen_video import USUAL_VIDEO_TOKENS
+from qvl.options.schemas import plain_schema
+from qvl.options.settings import Options, Settings
+from qvl.outputs.constraints import answer_rule, json_rule
+from qvl.outputs.tool_calls import Callee, CallReader, call_rules
+from qvl.outputs.tool_formats import JsonCallee, TaggedCallee
+from qvl.server.dialects.openai.bodies import (
+    MEDIA_KINDS,
+    Body,
+    ChatBody,
+    CompletionBody,
+    Content,
+    Function,
+    Message,
+    Tool,
+)
+from qvl.server.dialects.openai.replies import ChatReply, CompletionReply, Reply
 from qvl.server.errors import Refusal
 from qvl.server.media import MediaLoader
 from qvl.server.policy import CHARACTERS_PER_TOKEN, LEAST_TEXT_LIMIT, MOST_CHOICES, Policy
 from qvl.server.queue import Ticket
-from qvl.server.replies import ChatReply, CompletionReply, Reply
-from qvl.text.tools import CALL_START, Callee, CallReader, call_rules, spelt_out
+from qvl.text.markup import CALL_START
 
 LOW_DETAIL_PIXELS = 512 * 512  # OpenAI's meaning of "low"
 THINKING_BUDGETS = {"minimal": 64, "low": 256, "medium": 1024}  # tokens, by `reasoning_effort`

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any, ClassVar, TypeAlias
 
-from qvl.engine.answer import Piece
 from qvl.engine.request import Request
-from qvl.engine.result import Alternative, Result, TokenLogprob
-from qvl.server.bodies import Body
-from qvl.text.tools import Call, CallReader
+from qvl.outputs.events import Piece
+from qvl.outputs.result import Alternative, Result, TokenLogprob
+from qvl.outputs.tool_calls import Call, CallReader
+from qvl.server.dialects.openai.bodies import Body
 
 Json: TypeAlias = dict[str, Any]
 

@@ -1,0 +1,1 @@
+"""The library: `load`, `Model` and `Stream`, which are thin wrappers of the engine."""

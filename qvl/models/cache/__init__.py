@@ -1,0 +1,1 @@
+"""One sequence's KV cache blocks and recurrent state."""

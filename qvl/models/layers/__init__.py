@@ -1,0 +1,1 @@
+"""What transformer blocks are built from."""

@@ -1,0 +1,75 @@
+"""Multi-head and grouped-query attention."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Self
+
+import numpy as np
+
+from qvl.models.layers.block import Mixer, Surroundings
+from qvl.models.layers.norm import Norm
+from qvl.models.weights import Weights
+from qvl_kernels import (
+    Heads,
+    Matrix,
+    Program,
+    Shared,
+    attend,
+    matmul,
+    rotate,
+)
+
+
+@dataclass(frozen=True)
+class Attention(Mixer):
+    q_parts: ClassVar[int] = 1  # for each head
+
+    heads: Heads
+    q: Matrix
+    k: Matrix
+    v: Matrix
+    output: Matrix
+    qk_norms: Sequence[Norm]  # two, or none
+
+    @classmethod
+    def load(
+        cls,
+        weights: Weights,
+        block: str,
+        output_name: str,
+        norm: Norm,
+        heads: Heads,
+        qk_norms: Sequence[Norm] = (),
+        inputs: int = 0,
+    ) -> Self:
+        """`inputs` is the width that it reads, if that is not the one that it writes."""
+        width, q_width, kv_width = len(norm.weight), heads.count * heads.size, heads.kv_count * heads.size
+        heights = cls.q_parts * q_width, kv_width, kv_width
+        q, k, v = (
+            weights.matrix(f"{block}.attn_{x}", inputs or width, rows) for x, rows in zip("qkv", heights, strict=True)
+        )
+        return cls(block, norm, heads, q, k, v, weights.matrix(f"{block}.{output_name}", q_width, width), qk_norms)
+
+    @property
+    def block_bytes(self) -> int:
+        return self.heads.block_bytes
+
+    def add_to(self, program: Program, x: np.ndarray, around: Surroundings) -> None:
+        self.add_from(program, Shared(self.norm(program, x)), x, around)
+
+    def add_from(self, program: Program, normed: Shared, x: np.ndarray, around: Surroundings) -> None:
+        q, k, v = (matmul(program, normed, matrix) for matrix in (self.q, self.k, self.v))
+        matmul(program, self._attend(program, q, k, v, around), self.output, add_to=x)
+        program.show(f"{self.name} attention", x)
+
+    def _attend(
+        self, program: Program, q: np.ndarray, k: np.ndarray, v: np.ndarray, around: Surroundings
+    ) -> np.ndarray:
+        if self.qk_norms:
+            q, k = (norm(program, rows) for norm, rows in zip(self.qk_norms, (q, k), strict=True))
+        if around.rotation:
+            rotate(program, q, around.rotation)
+            rotate(program, k, around.rotation)
+        for rows in (k, v):
+            program.show(f"{self.name} keys and values", rows)
+        return attend(program, q, k, v, self.heads, around.sequences, around.block_offset)

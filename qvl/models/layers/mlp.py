@@ -1,0 +1,62 @@
+"""The dense feed-forward layer: an MLP, with or without a gate."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from qvl.models.layers.block import Tokenwise
+from qvl.models.layers.norm import Norm
+from qvl.models.weights import Weights
+from qvl_kernels import (
+    Activation,
+    Matrix,
+    Program,
+    Shared,
+    ceil_div,
+    matmul,
+)
+
+FEED_FORWARD_ROWS = 1536  # at a time: bounds the memory of the wide hidden layer
+
+
+@dataclass(frozen=True)
+class FeedForward(Tokenwise):
+    gate: Matrix | None
+    up: Matrix
+    down: Matrix
+    activation: Activation
+
+    @staticmethod
+    def load(
+        weights: Weights,
+        block: str,
+        norm: Norm,
+        activation: Activation,
+        names: Sequence[str] = ("gate", "up", "down"),
+        gated: bool = True,
+    ) -> "FeedForward":
+        """Unless it is known to be `gated`, the file tells."""
+        gate, up, down = (f"{block}.ffn_{name}" for name in names)
+        width, hidden = len(norm.weight), weights.shape(f"{up}.weight")[0]
+        return FeedForward(
+            block,
+            norm,
+            weights.matrix(gate, width, hidden) if gated or f"{gate}.weight" in weights else None,
+            weights.matrix(up, width, hidden),
+            weights.matrix(down, hidden, width),
+            activation,
+        )
+
+    def hidden(self, program: Program, normed: Shared) -> np.ndarray:
+        if self.gate is None:
+            return matmul(program, normed, self.up, self.activation)
+        return matmul(program, normed, self.up, multiply_into=matmul(program, normed, self.gate, self.activation))
+
+    def add_to(self, program: Program, x: np.ndarray) -> None:
+        for rows in np.array_split(x, max(1, ceil_div(len(x), FEED_FORWARD_ROWS))):
+            hidden = self.hidden(program, Shared(self.norm(program, rows)))
+            program.show(f"{self.name} hidden", hidden)
+            matmul(program, hidden, self.down, add_to=rows)
+            del hidden  # so that the next rows reuse its memory
+        program.show(f"{self.name} feed-forward", x)

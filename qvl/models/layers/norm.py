@@ -1,0 +1,30 @@
+"""RMSNorm and LayerNorm."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from qvl.models.weights import Weights
+from qvl_kernels import (
+    Program,
+    normalize,
+)
+
+
+@dataclass(frozen=True)
+class Norm:
+    """LayerNorm where the file has a bias, else RMSNorm. Wider rows are normed in runs of its width, such as heads."""
+
+    weight: np.ndarray
+    bias: np.ndarray | None
+    epsilon: float
+
+    @staticmethod
+    def load(weights: Weights, name: str, width: int, epsilon: float) -> "Norm":
+        weight = weights.floats(f"{name}.weight", width)
+        if weights.file.has_weights and not weight.any():  # downloaders reserve a file's whole size first
+            raise weights.file.damaged(f"tensor {name}.weight is all zeros, as in a download that has not finished")
+        return Norm(weight, weights.optional_floats(f"{name}.bias", width), epsilon)
+
+    def __call__(self, program: Program, x: np.ndarray) -> np.ndarray:
+        return normalize(program, x, self.weight, self.bias, self.epsilon)

@@ -1,0 +1,1 @@
+"""What the vision towers and projectors of all families share."""

@@ -1,0 +1,13 @@
+"""The events that the engine sends about a request. They know no wire format."""
+
+from typing import NamedTuple
+
+from qvl.outputs.result import TokenLogprob
+
+
+class Piece(NamedTuple):
+    """What one token added. Any of them may be empty."""
+
+    text: str
+    logprobs: list[TokenLogprob]
+    reasoning: str = ""

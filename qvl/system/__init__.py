@@ -1,0 +1,1 @@
+"""The machine: cores, memory, worker processes and progress bars."""
