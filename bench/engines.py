@@ -88,7 +88,7 @@ def _call(method: str, *arguments: Any) -> Any:
     if method == "prefill_with" and not isinstance(_stages, LlamaStages):
         donor = _qvl_stages(arguments[0], None, _stages.threads)
         donor.prefill(arguments[1])
-        _stages._conversations = donor._conversations
+        _stages._states = donor._states
         return None
     return getattr(_stages, method)(*arguments)
 

@@ -15,7 +15,7 @@ from statistics import median
 import numpy as np
 
 import qvl
-from qvl.inputs.builder import Form
+from qvl.inputs.builder import PromptOptions
 from qvl.loading.sources import from_hub
 from qvl.system.machine import default_threads
 from qvl_kernels import ISA
@@ -88,7 +88,7 @@ def main() -> None:
         model.generate("Count to ten.", max_tokens=16)
     for task in flags.only:
         rates, results, sampling = defaultdict(list), {}, AT_RANDOM if task == "failing" else {"temperature": 0}
-        prompt = models["plain"]._prompts.build(TASKS[task], [], Form(), 0).keys.tolist()
+        prompt = models["plain"]._prompts.build(TASKS[task], [], PromptOptions(), 0).keys.tolist()
         target.roll_back(0), draft.roll_back(0)
         for _ in range(flags.rounds):
             for name, model in models.items():

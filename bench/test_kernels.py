@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from qvl.system.machine import default_threads
-from qvl_kernels import BLOCK, Compute, Heads, Matrix, Program, Sequences, Windows, aligned_bytes, attend, matmul
+from qvl_kernels import BLOCK, AttentionBatch, Compute, Heads, Matrix, Program, Windows, aligned_bytes, attend, matmul
 from tools.random_weights import random_blocks
 
 RANDOM = np.random.default_rng(0)
@@ -56,7 +56,7 @@ def test_text_attention(benchmark, kind, past, tokens):
     blocks = [aligned_bytes(layers * heads.block_bytes) for _ in range((past + tokens) // BLOCK)]
     for block in blocks:
         block[:] = 0
-    sequences = Sequences([tokens], heads, causal=True)
+    sequences = AttentionBatch([tokens], heads, causal=True)
     sequences.place([past], [np.array([block.ctypes.data for block in blocks])])
     q, k, v = (RANDOM.standard_normal((tokens, width), np.float32) for width in (2048, 256, 256))
     for layer in range(layers):

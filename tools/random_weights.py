@@ -15,7 +15,7 @@ import gguf
 import numpy as np
 
 from qvl.convert.mixes import MIXES, Type, choose_types
-from qvl.convert.writer import Plan, Planned, write_gguf
+from qvl.convert.writer import GgufPlan, PlannedTensor, write_gguf
 from qvl.files.gguf import GgufFile
 from qvl.files.plain import replacing
 from qvl.text.bpe import BYTE_OF
@@ -91,7 +91,7 @@ def write_random(
                 rows = random_blocks(kind.name, min(height, DISTINCT_ROWS), inputs, rng, inputs**-0.5)
                 yield np.resize(rows, (height, rows.shape[1]))
 
-    plan = Plan(architecture, metadata, [Planned(name, shape, None) for name, (shape, _) in tensors.items()])
+    plan = GgufPlan(architecture, metadata, [PlannedTensor(name, shape, None) for name, (shape, _) in tensors.items()])
     with replacing(path) as temporary:
         for _ in write_gguf(temporary, plan, [kind for _, kind in tensors.values()], encoded()):
             pass

@@ -25,7 +25,7 @@ from huggingface_hub import snapshot_download
 import qvl
 from qvl.convert import convert
 from qvl.engine.speculative.drafters import DraftHead
-from qvl.inputs.builder import Form
+from qvl.inputs.builder import PromptOptions
 from tests.support.torch_heads import Eagle3
 
 TARGET, TAPS, ANSWER_TOKENS, DRAFT_VOCABULARY, BATCH = "HuggingFaceTB/SmolLM2-135M-Instruct", (2, 15, 27), 96, 3072, 8
@@ -62,7 +62,7 @@ def examples(model: qvl.Model, target: torch.nn.Module, questions: list[str]) ->
     for question, result in zip(
         questions, model.generate_batch(questions, temperature=0, max_tokens=ANSWER_TOKENS), strict=True
     ):
-        asked = model._prompts.build(question, [], Form(), 0).keys.tolist()
+        asked = model._prompts.build(question, [], PromptOptions(), 0).keys.tolist()
         tokens = torch.tensor(asked + result.tokens)
         entering = target.model(tokens[None], output_hidden_states=True).hidden_states
         labels = tokens[2:].clone()
@@ -132,14 +132,16 @@ def acceptance(draft: Path, questions: list[str]) -> float:
     return sum(each.accepted for each in results) / sum(each.drafted for each in results)
 
 
-def one_late(drafter: DraftHead, trail, keys, wanted, feed=DraftHead._feed):  # type: ignore[no-untyped-def]
+def one_late(drafter: DraftHead, draft_state, keys, logit_rows, feed=DraftHead._feed):  # type: ignore[no-untyped-def]
     """Each token is given the features of the one before."""
-    seen = trail.seen
-    trail.seen = [each._replace(features=before.features) for before, each in zip(seen[:1] + seen, seen, strict=False)]
+    seen = draft_state.seen
+    draft_state.seen = [
+        each._replace(features=before.features) for before, each in zip(seen[:1] + seen, seen, strict=False)
+    ]
     try:
-        return feed(drafter, trail, keys, wanted)
+        return feed(drafter, draft_state, keys, logit_rows)
     finally:
-        trail.seen = seen
+        draft_state.seen = seen
 
 
 def main() -> None:

@@ -1,37 +1,37 @@
 """qvl's compute kernels. They know no model, and are not a public interface: see docs/architecture.md."""
 
-from qvl_kernels.attention import Heads, Sequences, Windows, attend
+from qvl_kernels.attention import AttentionBatch, Heads, Windows, attend
 from qvl_kernels.attention.blocks import BLOCK
 from qvl_kernels.cache import cache_folder
 from qvl_kernels.formats import FORMATS, Format
 from qvl_kernels.functions import Activation
 from qvl_kernels.isa import ISA
-from qvl_kernels.linear import DIRECT_TOKENS, Shared, matmul
+from qvl_kernels.linear import GEMV_TOKENS, PackedInputs, matmul
 from qvl_kernels.linear.matrix import Matrix, look_up
 from qvl_kernels.pool import aligned_bytes
 from qvl_kernels.program import Compute, Program, ceil_div
-from qvl_kernels.recurrence import MOST_TAPS, DeltaHeads, Legs, Stops, convolution_bytes, convolve, delta_rule
-from qvl_kernels.routing import MOST_EXPERTS, add_shares, route
+from qvl_kernels.recurrence import MAX_TAPS, DeltaHeads, Segments, Stops, convolution_bytes, convolve, delta_rule
+from qvl_kernels.routing import MAX_EXPERTS, add_shares, route
 from qvl_kernels.rowwise import Rotation, add, apply_gates, copy, gather, normalize, rotate, without_gates
 
 __all__ = [
     "BLOCK",
-    "DIRECT_TOKENS",
     "FORMATS",
+    "GEMV_TOKENS",
     "ISA",
-    "MOST_EXPERTS",
-    "MOST_TAPS",
+    "MAX_EXPERTS",
+    "MAX_TAPS",
     "Activation",
+    "AttentionBatch",
     "Compute",
     "DeltaHeads",
     "Format",
     "Heads",
-    "Legs",
     "Matrix",
+    "PackedInputs",
     "Program",
     "Rotation",
-    "Sequences",
-    "Shared",
+    "Segments",
     "Stops",
     "Windows",
     "add",

@@ -24,7 +24,7 @@ SCRATCH_BYTES = 2 << 20  # for each thread
 SIGNATURE = types.void(types.int64, types.int64, types.int64)  # argument block, piece number, scratch
 
 
-class Piece:
+class WorkItem:
     """The part of a job that one call does, and the calling thread's scratch memory."""
 
     def __init__(self, number: Value, scratch: Pointer) -> None:
@@ -55,7 +55,7 @@ class Variant:
             words = Pointer.at(Value(block), I64)
             stream = (words[position] for position in range(1 << 10))
             arguments = [_read(parameter, stream) for parameter in self.parameters]
-            self.body(Piece(Value(number), Pointer.at(Value(scratch), I8)), *arguments, **self.settings)
+            self.body(WorkItem(Value(number), Pointer.at(Value(scratch), I8)), *arguments, **self.settings)
 
     @property
     def address(self) -> int:

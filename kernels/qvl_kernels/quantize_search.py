@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qvl_kernels.formats import Block, QuantFormat
+from qvl_kernels.formats import QuantBlock, QuantFormat
 from qvl_kernels.functions import round_to_int
 from qvl_kernels.isa import LANES
-from qvl_kernels.kernel import Piece, kernel
+from qvl_kernels.kernel import WorkItem, kernel
 from qvl_kernels.program import Program, ceil_div
 from qvl_kernels.vector import (
     F32,
@@ -59,7 +59,7 @@ class _Runs:
         self.format, size = format, format.run_values * LANES
         self.values, self.weights = local(F32, size), local(F32, size)
         low, high, squares = _zeros(), Variable(constant(F32, -np.inf, LANES)), _zeros()
-        for number, word in enumerate(Block(rows, index(0)).words(0, format.run_values)):
+        for number, word in enumerate(QuantBlock(rows, index(0)).words(0, format.run_values)):
             self.values.store(number * LANES, word.view(F32))
         for _, value in self._each():
             low.value, high.value = minimum(low.value, value), maximum(high.value, value)
@@ -126,7 +126,7 @@ class _Runs:
 
 
 @kernel
-def fit(piece: Piece, runs: Rows, lines: Rows, *, format: QuantFormat) -> None:
+def fit(piece: WorkItem, runs: Rows, lines: Rows, *, format: QuantFormat) -> None:
     for first in loop(piece.number * PIECE_RUNS, minimum((piece.number + 1) * PIECE_RUNS, runs.height), LANES):
         rows = [runs.row(minimum(first + lane, runs.height - 1)) for lane in range(LANES)]
         for number, result in enumerate(_Runs(rows, format).fit()):

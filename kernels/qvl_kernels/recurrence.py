@@ -14,7 +14,7 @@ import numpy as np
 
 from qvl_kernels.functions import Activation, exp, softplus
 from qvl_kernels.isa import ISA, LANES
-from qvl_kernels.kernel import Piece, kernel
+from qvl_kernels.kernel import WorkItem, kernel
 from qvl_kernels.lanes import reduce
 from qvl_kernels.program import Program, ceil_div
 from qvl_kernels.vector import (
@@ -42,12 +42,12 @@ CHUNK = 4
 PIECE_CHANNELS = 512
 UNIT_EPSILON = 1e-6  # under the root, when queries and keys are scaled to length 1
 FORGOTTEN = 1e-20  # less of a state counts as none, since subnormal numbers are slow on some CPUs
-LARGEST_HEAD, MOST_TAPS = 256, 8
+LARGEST_HEAD, MAX_TAPS = 256, 8
 
 Stops: TypeAlias = Sequence[tuple[int, np.ndarray]]  # states, each after so many of the new tokens: from none to all
 
 
-class Legs:
+class Segments:
     """Which rows of a batch belong to which sequence, and where its states are. It may be placed again."""
 
     def __init__(self, lengths: Sequence[int], stepwise: bool = False) -> None:
@@ -85,7 +85,7 @@ class Itinerary(NamedTuple):
     sequences: Int
     offset: Int
 
-    def legs(self, sequence: Value) -> Iterator[tuple[Value, Value, Pointer, Pointer]]:
+    def segments(self, sequence: Value) -> Iterator[tuple[Value, Value, Pointer, Pointer]]:
         """A run-time loop: the first row, the end, the state before, and the state after."""
         stops = Pointer.at(self.table[2 * sequence + 1], I64)
         for at in loop(2, 2 * self.table[2 * sequence], 2):
@@ -94,10 +94,10 @@ class Itinerary(NamedTuple):
 
 
 @kernel
-def causal_convolution(piece: Piece, x: Rows, weights: Rows, itinerary: Itinerary, *, taps: int) -> None:
+def causal_convolution(piece: WorkItem, x: Rows, weights: Rows, itinerary: Itinerary, *, taps: int) -> None:
     """The state is the last `taps` - 1 rows of inputs, oldest first."""
     first_channel = piece.number // itinerary.sequences * PIECE_CHANNELS
-    for first, end, before, after in itinerary.legs(piece.number % itinerary.sequences):
+    for first, end, before, after in itinerary.segments(piece.number % itinerary.sequences):
         for token in loop(first, end):
             history = Pointer.at(select(token.equals(first), before.address, after.address), F32)
             for channel in loop(first_channel, minimum(first_channel + PIECE_CHANNELS, x.width), LANES):
@@ -116,12 +116,12 @@ def convolution_bytes(weights: np.ndarray) -> int:
     return weights[1:].nbytes
 
 
-def convolve(program: Program, x: np.ndarray, weights: np.ndarray, legs: Legs, offset: int) -> None:
+def convolve(program: Program, x: np.ndarray, weights: np.ndarray, segments: Segments, offset: int) -> None:
     """In place, and then SiLU. `weights` is [taps, channels], and its last tap meets the token itself."""
-    if x.shape != (sum(legs.lengths), weights.shape[1]) or x.shape[1] % LANES or not 0 < len(weights) <= MOST_TAPS:
+    if x.shape != (sum(segments.lengths), weights.shape[1]) or x.shape[1] % LANES or not 0 < len(weights) <= MAX_TAPS:
         raise ValueError(f"cannot convolve {x.shape} with {weights.shape}")
-    pieces = len(legs.lengths) * ceil_div(x.shape[1], PIECE_CHANNELS)
-    itinerary = legs.at(program, offset, convolution_bytes(weights))
+    pieces = len(segments.lengths) * ceil_div(x.shape[1], PIECE_CHANNELS)
+    itinerary = segments.at(program, offset, convolution_bytes(weights))
     program.add(causal_convolution(taps=len(weights)), pieces, x, weights, itinerary)
 
 
@@ -235,14 +235,14 @@ class _Chunk:
 
 @kernel
 def gated_delta_rule(
-    piece: Piece, qkv: Rows, gates: Gates, itinerary: Itinerary, output: Rows, *, size: int, chunk: int
+    piece: WorkItem, qkv: Rows, gates: Gates, itinerary: Itinerary, output: Rows, *, size: int, chunk: int
 ) -> None:
     """One piece is one head of one sequence. Its state is a row of strips, each as wide as the registers allow."""
     heads, columns = gates.alpha.width, math.gcd(size, LANES * ISA.registers // 16)
     head, key_heads = piece.number % heads, (qkv.width // size - heads) // 2
     q, k, v = (size * each for each in (head % key_heads, key_heads + head % key_heads, 2 * key_heads + head))
     scratch = piece.scratch(F32, 2 * chunk * size)
-    for first, end, before, after in itinerary.legs(piece.number // heads):
+    for first, end, before, after in itinerary.segments(piece.number // heads):
         for start in loop(first, end, chunk):
             tokens, rows = [minimum(start + each, end - 1) for each in range(chunk)], []
             for each, token in enumerate(tokens):  # those past the end neither fade the state nor correct it
@@ -268,16 +268,16 @@ def delta_rule(
     beta: np.ndarray,
     rates: np.ndarray,
     heads: DeltaHeads,
-    legs: Legs,
+    segments: Segments,
     offset: int,
 ) -> np.ndarray:
     """Exact mode takes one step at a time, so that its results do not depend on where a prompt is cut."""
-    tokens, count = sum(legs.lengths), heads.value_count
+    tokens, count = sum(segments.lengths), heads.value_count
     shapes = qkv.shape, alpha.shape, beta.shape, rates.shape
     if heads.fault or shapes != ((tokens, heads.channels), (tokens, count), (tokens, count), (count,)):
         raise ValueError(f"{shapes} do not fit {tokens} tokens of {heads}")
     output = program.rows(tokens, count * heads.size)
-    variant = gated_delta_rule(size=heads.size, chunk=1 if program.compute.exact or legs.stepwise else CHUNK)
-    arguments = qkv, (alpha, beta, rates), legs.at(program, offset, heads.state_bytes), output
-    program.add(variant, len(legs.lengths) * count, *arguments, cost=6.0 * tokens * count * heads.size**2)
+    variant = gated_delta_rule(size=heads.size, chunk=1 if program.compute.exact or segments.stepwise else CHUNK)
+    arguments = qkv, (alpha, beta, rates), segments.at(program, offset, heads.state_bytes), output
+    program.add(variant, len(segments.lengths) * count, *arguments, cost=6.0 * tokens * count * heads.size**2)
     return output

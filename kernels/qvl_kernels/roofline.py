@@ -4,7 +4,7 @@ import time
 from typing import NamedTuple
 
 from qvl_kernels.isa import ISA, LANES
-from qvl_kernels.kernel import Piece, kernel
+from qvl_kernels.kernel import WorkItem, kernel
 from qvl_kernels.operands import Operands
 from qvl_kernels.pool import aligned_bytes
 from qvl_kernels.program import Compute, Program
@@ -35,7 +35,7 @@ class Limits(NamedTuple):
 
 
 @kernel
-def read_memory(piece: Piece, data: Bytes, distance: Int, *, streams: int, locality: int) -> None:
+def read_memory(piece: WorkItem, data: Bytes, distance: Int, *, streams: int, locality: int) -> None:
     total, start = Variable(constant(I32, 0, 16)), data + piece.number * PIECE_BYTES
     for offset in loop(0, PIECE_BYTES // streams, 128):
         for stream in range(0, PIECE_BYTES, PIECE_BYTES // streams):
@@ -46,7 +46,7 @@ def read_memory(piece: Piece, data: Bytes, distance: Int, *, streams: int, local
 
 
 @kernel
-def multiply_from_registers(piece: Piece, data: Bytes, *, arithmetic: str) -> None:
+def multiply_from_registers(piece: WorkItem, data: Bytes, *, arithmetic: str) -> None:
     words = data.view(I32 if arithmetic.startswith("int") else F32)
     totals = [Variable(words.load(chain * LANES, LANES)) for chain in range(CHAINS)]
     rows = [totals[chain : chain + CHAINS // 6] for chain in range(0, CHAINS, CHAINS // 6)]

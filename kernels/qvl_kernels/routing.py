@@ -6,7 +6,7 @@ import numpy as np
 
 from qvl_kernels.functions import exp
 from qvl_kernels.isa import LANES
-from qvl_kernels.kernel import Piece, kernel
+from qvl_kernels.kernel import WorkItem, kernel
 from qvl_kernels.linear.groups import Groups
 from qvl_kernels.program import Program, ceil_div
 from qvl_kernels.rowwise import PIECE_ROWS, rows_of
@@ -28,7 +28,7 @@ from qvl_kernels.vector import (
     when,
 )
 
-MOST_EXPERTS = 4096
+MAX_EXPERTS = 4096
 _TAKEN = -(2**31)
 
 
@@ -39,9 +39,9 @@ class Routes(NamedTuple):
 
 
 @kernel
-def choose_experts(piece: Piece, scores: Rows, chosen: Ints, shares: Rows) -> None:
+def choose_experts(piece: WorkItem, scores: Rows, chosen: Ints, shares: Rows) -> None:
     """Scores are ranked as integers, so that even NaNs leave each token with different experts that exist."""
-    ranks = piece.scratch(I32, MOST_EXPERTS)
+    ranks = piece.scratch(I32, MAX_EXPERTS)
     for token in rows_of(piece, scores):
         row, own = scores.row(token), chosen + token * shares.width
         total = Variable(constant(F32, 0))
@@ -63,10 +63,10 @@ def choose_experts(piece: Piece, scores: Rows, chosen: Ints, shares: Rows) -> No
 
 @kernel
 def group_by_expert(
-    piece: Piece, chosen: Ints, shares: Rows, experts: Int, table: Ints, groups: Int, sources: Ints, places: Ints
+    piece: WorkItem, chosen: Ints, shares: Rows, experts: Int, table: Ints, groups: Int, sources: Ints, places: Ints
 ) -> None:
     """A counting sort."""
-    counts, choices = piece.scratch(I64, MOST_EXPERTS), shares.height * shares.width
+    counts, choices = piece.scratch(I64, MAX_EXPERTS), shares.height * shares.width
     for expert in loop(0, experts):
         counts[expert] = index(0)
     for choice in loop(0, choices):
@@ -88,7 +88,7 @@ def group_by_expert(
 def route(program: Program, scores: np.ndarray, used: int) -> Routes:
     """Each token goes to the `used` experts that score highest, which share it by a softmax among themselves."""
     tokens, experts = scores.shape
-    if not tokens or not 0 < used <= experts <= MOST_EXPERTS:
+    if not tokens or not 0 < used <= experts <= MAX_EXPERTS:
         raise ValueError(f"cannot choose {used} experts by scores of {scores.shape}")
     chosen, sources, places = (program.bytes(8 * tokens * used).view(np.int64) for _ in range(3))
     table = program.bytes(24 * min(experts, tokens * used)).view(np.int64).reshape(-1, 3)
@@ -99,7 +99,7 @@ def route(program: Program, scores: np.ndarray, used: int) -> Routes:
 
 
 @kernel
-def add_weighted(piece: Piece, x: Rows, places: Ints, shares: Rows, totals: Rows) -> None:
+def add_weighted(piece: WorkItem, x: Rows, places: Ints, shares: Rows, totals: Rows) -> None:
     for token in rows_of(piece, totals):
         for choice in loop(0, shares.width):
             row = x.row(places[token * shares.width + choice])

@@ -7,7 +7,7 @@ import numpy as np
 
 from qvl_kernels.functions import Activation
 from qvl_kernels.isa import LANES
-from qvl_kernels.kernel import Piece, kernel
+from qvl_kernels.kernel import WorkItem, kernel
 from qvl_kernels.lanes import reduce
 from qvl_kernels.program import Program, ceil_div
 from qvl_kernels.vector import (
@@ -32,13 +32,13 @@ from qvl_kernels.vector import (
 PIECE_ROWS = 8
 
 
-def rows_of(piece: Piece, rows: Rows) -> Iterator[Value]:
+def rows_of(piece: WorkItem, rows: Rows) -> Iterator[Value]:
     return loop(piece.number * PIECE_ROWS, minimum((piece.number + 1) * PIECE_ROWS, rows.height))
 
 
 @kernel
 def norm(
-    piece: Piece, x: Rows, width: Int, weight: Floats, bias: Floats, epsilon: Float, output: Rows, *, centered: bool
+    piece: WorkItem, x: Rows, width: Int, weight: Floats, bias: Floats, epsilon: Float, output: Rows, *, centered: bool
 ) -> None:
     for number in rows_of(piece, x):
         for start in loop(0, x.width, width):
@@ -83,7 +83,7 @@ class Rotation(NamedTuple):
 
 
 @kernel
-def rope(piece: Piece, x: Rows, table: Rows, *, head_size: int, pairs: int, neighbours: bool) -> None:
+def rope(piece: WorkItem, x: Rows, table: Rows, *, head_size: int, pairs: int, neighbours: bool) -> None:
     for number in rows_of(piece, x):
         for start in loop(0, x.width, head_size):
             head = x.row(number) + start
@@ -114,7 +114,7 @@ def rotate(program: Program, x: np.ndarray, rotation: Rotation) -> None:
 
 
 @kernel
-def add_rows(piece: Piece, x: Rows, totals: Rows) -> None:
+def add_rows(piece: WorkItem, x: Rows, totals: Rows) -> None:
     for number in rows_of(piece, x):
         for offset, mask in vectors(x.width, LANES):
             total = totals.row(number)
@@ -128,7 +128,7 @@ def add(program: Program, x: np.ndarray, to: np.ndarray) -> None:
 
 
 @kernel
-def copy_heads(piece: Piece, x: Rows, size: Int, output: Rows) -> None:
+def copy_heads(piece: WorkItem, x: Rows, size: Int, output: Rows) -> None:
     for number in rows_of(piece, x):
         for start in loop(0, output.width, size):
             for offset, mask in vectors(size, LANES):
@@ -145,7 +145,7 @@ def without_gates(program: Program, x: np.ndarray, size: int) -> np.ndarray:
 
 
 @kernel
-def gate_heads(piece: Piece, x: Rows, size: Int, gated: Rows) -> None:
+def gate_heads(piece: WorkItem, x: Rows, size: Int, gated: Rows) -> None:
     for number in rows_of(piece, x):
         for start in loop(0, x.width, size):
             head, gate = x.row(number) + start, gated.row(number) + 2 * start + size
@@ -162,7 +162,7 @@ def apply_gates(program: Program, x: np.ndarray, size: int, gated: np.ndarray) -
 
 
 @kernel
-def copy_rows(piece: Piece, x: Rows, numbers: Ints, output: Rows) -> None:
+def copy_rows(piece: WorkItem, x: Rows, numbers: Ints, output: Rows) -> None:
     joined = output.width // x.width
     for number in rows_of(piece, output):
         for part in loop(0, joined):

@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 from qvl.api.model import Files, Model
 from qvl.engine.caches import PrefixCache, VisionCache
-from qvl.engine.memory import Memory
-from qvl.engine.runner import Runner
+from qvl.engine.memory import MemoryManager
+from qvl.engine.runner import ModelRunner
 from qvl.engine.scheduler import Scheduler
 from qvl.engine.speculative.speculator import Speculator
 from qvl.errors import QvlError
@@ -37,7 +37,7 @@ from qvl.models.features import unknown_keys
 from qvl.models.normalize import open_model
 from qvl.options.checks import checked_integer
 from qvl.options.settings import Settings
-from qvl.outputs.thinking import Tags
+from qvl.outputs.thinking import ThinkingTags
 from qvl.system import machine
 from qvl.system.progress import readable_size
 from qvl.text.sandbox import RENDERER
@@ -93,8 +93,8 @@ def load(
 
     if not isinstance(draft, str | os.PathLike | None):
         raise QvlError("the draft must be a path, or owner/repo")
-    most_guesses = None if draft_max_tokens is None else checked_integer("draft_max_tokens", draft_max_tokens, 0)
-    guessing = {"draft_tokens": 0 if most_guesses == 0 else draft_tokens}
+    max_draft_tokens = None if draft_max_tokens is None else checked_integer("draft_max_tokens", draft_max_tokens, 0)
+    guessing = {"draft_tokens": 0 if max_draft_tokens == 0 else draft_tokens}
     Settings().updated(guessing)
 
     hub = HubOptions(hf_file, mmproj is None, hf_token, offline)
@@ -113,7 +113,7 @@ def load(
         raise file.unsupported(f"it has {len(tokenizer)} tokens and {decoder.vocabulary} embeddings")
     projector = load_paired(file, projector_file, compute) if projector_file else None
     template = _template(file, source, tokenizer, chat_template)
-    tags = Tags.of(tokenizer, template, decoder.family.thinking_shown_by)
+    tags = ThinkingTags.of(tokenizer, template, decoder.family.thinking_shown_by)
     defaults = default_sampling(file, source, template, tags)
     draft_file = open_model(draft_source.model) if draft_source else None
     drafter = load_drafter(file, decoder, draft_file) if draft_file or guessing["draft_tokens"] != 0 else None
@@ -142,10 +142,12 @@ def load(
         read_turns(source.messages, []) if source.messages else (),
         [each.path for each in beside],
     )
-    memory = Memory(str(file.path), mapped, PrefixCache(prefix_bytes, decoder.new_cache), views)
+    memory = MemoryManager(str(file.path), mapped, PrefixCache(prefix_bytes, decoder.new_cache), views)
     files = Files(
         file.paths, projector_file.paths if projector_file else [], [(each.path, scale) for each, scale in adapters]
     )
-    runner = Runner(decoder, projector, drafter, memory, str(file.path), str(projector_file and projector_file.path))
-    scheduler = Scheduler(runner, Speculator(drafter, most_guesses, compute.exact), parallel)
+    runner = ModelRunner(
+        decoder, projector, drafter, memory, str(file.path), str(projector_file and projector_file.path)
+    )
+    scheduler = Scheduler(runner, Speculator(drafter, max_draft_tokens, compute.exact), parallel)
     return Model(runner, prompts, defaults.settings.updated(guessing), scheduler, files, defaults.advised)

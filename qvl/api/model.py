@@ -13,10 +13,10 @@ import numpy as np
 from qvl.api.stream import Stream, as_answered
 from qvl.engine.chunks import CHUNK_TOKENS, Chunks
 from qvl.engine.request import Request
-from qvl.engine.runner import Runner
+from qvl.engine.runner import ModelRunner
 from qvl.engine.scheduler import Scheduler
 from qvl.errors import QvlError
-from qvl.inputs.builder import Form, PromptBuilder
+from qvl.inputs.builder import PromptBuilder, PromptOptions
 from qvl.inputs.messages import Given, PromptSource, open_message
 from qvl.inputs.tokens import Tokens, checked_tokens
 from qvl.media.pages import Pages
@@ -24,7 +24,7 @@ from qvl.options.checks import checked_integer
 from qvl.options.schemas import Schema
 from qvl.options.settings import Options, Settings
 from qvl.outputs.constraints import Grammars, answer_rule
-from qvl.outputs.generation import Answer
+from qvl.outputs.generation import Generation
 from qvl.outputs.logprobs import log_probability
 from qvl.outputs.result import Result
 from qvl.text.markup import unquote
@@ -38,9 +38,9 @@ def _listed(images: Images) -> Sequence[Given]:
     return [] if images is None else images if type(images) in (list, tuple) else [images]  # type: ignore[return-value, list-item]
 
 
-def _form(raw: bool, parse_special: bool, pages: Pages, **options: Any) -> Form:
+def _form(raw: bool, parse_special: bool, pages: Pages, **options: Any) -> PromptOptions:
     """For a call that takes some of the settings that shape a prompt, and generates nothing."""
-    return Form(raw, parse_special, pages=pages).following(Settings().updated(options))
+    return PromptOptions(raw, parse_special, pages=pages).following(Settings().updated(options))
 
 
 class Files(NamedTuple):
@@ -62,7 +62,7 @@ class Model:
 
     def __init__(
         self,
-        runner: Runner,
+        runner: ModelRunner,
         prompts: PromptBuilder,
         defaults: Settings,
         scheduler: Scheduler,
@@ -86,14 +86,14 @@ class Model:
         """Whatever can be wrong with it is found here, before any picture is encoded."""
         settings = self._defaults.updated(options)
         return self._requests(
-            prompt, _listed(images), Form(raw, parse_special, pages=pages), [settings], answer_rule(settings)
+            prompt, _listed(images), PromptOptions(raw, parse_special, pages=pages), [settings], answer_rule(settings)
         )[0]
 
     def _requests(
         self,
         source: PromptSource | Tokens,
         images: Sequence[Given],
-        form: Form,
+        form: PromptOptions,
         each_settings: Sequence[Settings],
         rules: str | None,
     ) -> list[Request]:
@@ -105,10 +105,10 @@ class Model:
             raise QvlError("a schema is for a whole answer, and this one is already begun; leave out one or the other")
         constraint = self._grammars.compile(rules, prompts.answer_opening(source, form)) if rules else None
 
-        def answer(settings: Settings) -> Answer:
+        def answer(settings: Settings) -> Generation:
             thinking = prompts.thinking(source, form, prompt, settings, bool(rules))
             room = prompts.context_size - len(prompt)
-            return Answer(prompts.tokenizer, settings, constraint and constraint.copy(), thinking, room)
+            return Generation(prompts.tokenizer, settings, constraint and constraint.copy(), thinking, room)
 
         hints = [] if shared.draft_tokens == 0 else prompts.hints(prompt, shared.prediction)
         return [Request(prompt, answer(settings), hints) for settings in each_settings]
@@ -190,10 +190,10 @@ class Model:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> np.ndarray:
         """float32 [prompt tokens, vocabulary]: row i scores the token after token i. `last` keeps only so many rows."""
-        most = math.inf if last is None else checked_integer("last", last, 1)
+        maximum = math.inf if last is None else checked_integer("last", last, 1)
         form = _form(raw, parse_special, pages, chat_template_kwargs=chat_template_kwargs)
         built = self._prompts.build(prompt, _listed(images), form, room=0)
-        return self._runner.last_logits(built, int(min(len(built), most)))
+        return self._runner.last_logits(built, int(min(len(built), maximum)))
 
     def score(
         self,
@@ -222,8 +222,8 @@ class Model:
         tokens = np.array(tokenizer.opening + self.tokenize(text))
         if len(tokens) < 2:
             raise QvlError("the text has no token that follows another; give a longer one")
-        most = None if chunks is None else checked_integer("chunks", chunks, 1) * size
-        cut = Chunks(tokens[:most], size) if len(tokens) >= size else Chunks(tokens, len(tokens), len(tokens) - 1)
+        maximum = None if chunks is None else checked_integer("chunks", chunks, 1) * size
+        cut = Chunks(tokens[:maximum], size) if len(tokens) >= size else Chunks(tokens, len(tokens), len(tokens) - 1)
         total = sum(log_probability(cut.rows(self._runner, tokenizer, each), each[-cut.scored :]) for each in cut)
         return float(np.exp(-total / (len(cut) * cut.scored)))
 

@@ -10,7 +10,7 @@ from typing import TypeVar
 from qvl.engine.request import Request
 from qvl.engine.scheduler import Scheduler
 from qvl.errors import QvlError
-from qvl.outputs.events import Piece
+from qvl.outputs.events import TokenDelta
 from qvl.outputs.result import Result
 
 log = logging.getLogger("qvl")
@@ -24,7 +24,7 @@ def _next(queue: SimpleQueue[Item]) -> Item:
             return queue.get(timeout=0.25)  # on Windows, Ctrl-C cannot end an endless wait
 
 
-def _follow(scheduler: Scheduler, request: Request) -> Generator[Piece, None, Result]:
+def _follow(scheduler: Scheduler, request: Request) -> Generator[TokenDelta, None, Result]:
     try:
         scheduler.submit(request)
         while (event := _next(request.events)) is not None:
@@ -52,7 +52,7 @@ class Stream:
             pass
         return text
 
-    def _next_piece(self) -> Piece:
+    def _next_piece(self) -> TokenDelta:
         """With the reasoning too."""
         try:
             return next(self._pieces)
@@ -102,7 +102,7 @@ def as_answered(
             try:
                 running[request := make()] = item
                 request.prompt = request.prompt.decoded()
-                request.patient, request.notify = True, functools.partial(ended.put, request)
+                request.background, request.notify = True, functools.partial(ended.put, request)
                 scheduler.submit(request)
             except Exception as error:
                 if request:

@@ -54,7 +54,7 @@ def _connected(address: str) -> Iterator[Any]:
     try:
         ray.init(address or None, include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR)
     except (OSError, ValueError, RuntimeError) as error:
-        raise QvlError(f"cannot reach Ray at {address or 'its usual address'}: {error}; check --ray") from None
+        raise QvlError(f"cannot reach Ray at {address or 'its default address'}: {error}; check --ray") from None
     try:
         ray.data.DataContext.get_current().enable_progress_bars = False
         logging.getLogger("ray.data").setLevel(logging.ERROR)

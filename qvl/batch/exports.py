@@ -145,7 +145,7 @@ def _write_drawing(row: Row, folder: Path) -> None:
         return
     try:
         read, *others = row["pictures"]
-        picture = None if others else open_media(row["source"], pages=read.get("page"), care=ISOLATED)[0]
+        picture = None if others else open_media(row["source"], pages=read.get("page"), decode_options=ISOLATED)[0]
         if not isinstance(picture, Picture) or list(picture.size) != read["original"]:
             raise QvlError("it is not one picture, or no longer the one that was read")
         save_drawing(with_marks(picture.pixels(), marks), path)

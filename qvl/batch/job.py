@@ -49,11 +49,11 @@ def describe_files(model: Model) -> dict[str, str | None]:
 
 def describe_settings(loading: dict[str, Any], wording: Wording, settings: Settings, per: str) -> dict[str, Any]:
     """Guesses change no answer, so they are no part of it."""
-    usual = vars(Settings())
+    default = vars(Settings())
     given = {
         name: value
         for name, value in vars(dataclasses.replace(settings, seed=-1, prediction="", draft_tokens=None)).items()
-        if value != usual[name]
+        if value != default[name]
     }
     variables = given.pop("chat_template_kwargs", None)
     schema = {name: given.pop(name) for name in _CONSTRAINTS if name in given}

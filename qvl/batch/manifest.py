@@ -27,10 +27,10 @@ _COLUMNS = {
     "prompt": "prompt|question",
     "pages": "pages?",
 }
-_MOST_TITLE_ROWS = 50
+_MAX_TITLE_ROWS = 50
 
 
-class NoHeader(QvlError):
+class NoHeaderRow(QvlError):
     pass
 
 
@@ -44,12 +44,12 @@ def _header(text: str, path: str) -> tuple[str, int]:
     best, found = 0, None
     for separator in ",;\t|":
         rows = csv.reader(io.StringIO(text[: csv.field_size_limit()]), delimiter=separator)
-        for number, row in enumerate(itertools.islice(rows, _MOST_TITLE_ROWS)):
+        for number, row in enumerate(itertools.islice(rows, _MAX_TITLE_ROWS)):
             roles = [*filter(None, map(_role, row))]
             if "file" in roles and len(roles) > best:
                 best, found = len(roles), (separator, number)
     if not found:
-        raise NoHeader(f"{path} has no header with a column named file; start it with a row like id,file,prompt")
+        raise NoHeaderRow(f"{path} has no header with a column named file; start it with a row like id,file,prompt")
     return found
 
 

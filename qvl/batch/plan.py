@@ -19,7 +19,7 @@ from qvl.media.sources import Attachment, open_file
 from qvl.system.progress import following
 
 
-class Plan(NamedTuple):
+class BatchPlan(NamedTuple):
     items: list[Item]
     pending: list[Item]
     changed: list[str]  # the ids that have rows from an earlier content
@@ -97,14 +97,14 @@ def _split(whole: Item, rows: Sequence[Entry], retry: bool) -> list[Item]:
         return [whole._replace(pages=count, fault=str(error))]
 
 
-def plan(inputs: Sequence[Input], results: Results, per_page: bool, retry: bool) -> Plan:
+def plan(inputs: Sequence[Input], results: Results, per_page: bool, retry: bool) -> BatchPlan:
     def with_progress(description: str) -> Iterator[float]:
         return following(description, (done / len(inputs) for done in range(len(inputs))))
 
     wholes = [_whole(each, per_page) for _, each in zip(with_progress("checking the files"), inputs, strict=True)]
     _turn_backslashes(inputs, results)
     _follow_moves(wholes, results)
-    planned = Plan([], [], [], [])
+    planned = BatchPlan([], [], [], [])
     for _, whole in zip(with_progress("counting pages"), wholes, strict=True):
         old = results.entries.get(whole.input.id, [])
         rows = {each.page: each for each in old if each.fingerprint == whole.fingerprint}

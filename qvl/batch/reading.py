@@ -15,11 +15,11 @@ from qvl.batch.job import Job
 from qvl.batch.results import FORMAT, Row
 from qvl.engine.request import Request
 from qvl.errors import QvlError
-from qvl.media.pictures import Care, Document
+from qvl.media.pictures import DecodeOptions, Document
 from qvl.media.sources import Attachment, Medium, Opened, open_file, open_media
 from qvl.outputs.result import Result
 
-ISOLATED = Care(isolated=True)
+ISOLATED = DecodeOptions(isolated=True)
 
 
 @contextlib.contextmanager
@@ -36,7 +36,7 @@ def _open(given: Input, fingerprint: str, by_page: bool) -> Document | list[Open
     if given.fingerprint(by_page) != fingerprint:
         raise QvlError(f"{given.id} has changed since the run began; the same command reads it anew")
     if not by_page:
-        return [open_media(each, pages=given.pages, care=ISOLATED) for each in given.files]
+        return [open_media(each, pages=given.pages, decode_options=ISOLATED) for each in given.files]
     opened: Document | Medium = open_file(Attachment(given.files[0]), given.id, ISOLATED)
     return opened if isinstance(opened, Document) else [Opened([opened])]
 

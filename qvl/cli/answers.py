@@ -36,10 +36,10 @@ def _variables(text: str) -> dict[str, Any]:
     raise argparse.ArgumentTypeError(f"""write a JSON object, like '{{"add_vision_id": true}}', not {text!r}""")
 
 
-def add_sampling_flags(parser: Parser, title: str, most_tokens: str) -> Callable[..., object]:
+def add_sampling_flags(parser: Parser, title: str, max_tokens: str) -> Callable[..., object]:
     """Returns the function that adds a flag to their group."""
     add = parser.add_argument_group(f"{title} (the model's file may have other sampling defaults)").add_argument
-    add("-n", "--predict", "--n-predict", dest="max_tokens", type=int, metavar="N", help=most_tokens)
+    add("-n", "--predict", "--n-predict", dest="max_tokens", type=int, metavar="N", help=max_tokens)
     add("--temp", "--temperature", dest="temperature", type=float, metavar="X", help="0 is greedy (default: 0.2)")
     add("--top-k", type=int, metavar="N", help="0 is off (default: 40)")
     add("--top-p", type=float, metavar="X", help="1 is off (default: 0.95)")

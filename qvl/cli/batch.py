@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from qvl.api.model import Model
     from qvl.batch.items import Input
     from qvl.batch.job import Job
-    from qvl.batch.plan import Plan
+    from qvl.batch.plan import BatchPlan
     from qvl.batch.results import Results
 
 log = logging.getLogger("qvl")
@@ -77,7 +77,7 @@ def _prepare(flags: argparse.Namespace, inputs: Sequence["Input"], results: "Res
         loading |= {name: size for name, size in caches.items() if loading[name] is None}
 
     model = qvl.load(**loading)
-    model._prompts.marking("image", inputs[0].id)
+    model._prompts.media_tokens_for("image", inputs[0].id)
     if flags.draw:
         model._prompts.check_grounding()
     options = without_advice(model, options, results)
@@ -87,7 +87,7 @@ def _prepare(flags: argparse.Namespace, inputs: Sequence["Input"], results: "Res
     return model, Job(loading, wording, options, settle_run(described, settings, results, flags.retry_failed))
 
 
-def _work(flags: argparse.Namespace, inputs: Sequence["Input"], results: "Results") -> "Plan":
+def _work(flags: argparse.Namespace, inputs: Sequence["Input"], results: "Results") -> "BatchPlan":
     from qvl.batch.cluster import rows_from_ray
     from qvl.batch.plan import plan
     from qvl.batch.reading import answered_rows
@@ -112,7 +112,7 @@ def _work(flags: argparse.Namespace, inputs: Sequence["Input"], results: "Result
     return planned
 
 
-def _summarize(planned: "Plan", results: "Results") -> int:
+def _summarize(planned: "BatchPlan", results: "Results") -> int:
     """Returns how many have failed, in this run or an earlier one."""
     keys = {(each.input.id, each.page) for each in planned.items}
     entries = results.all_entries()

@@ -57,7 +57,7 @@ class Chat:
         # Terminals quote or escape the name of a file that is dropped on them.
         forms = typed, typed.strip("'\""), typed.replace("\\", "")
         name, kind = next(filter(exists, forms), forms[1]), _KINDS[command]
-        self._model._prompts.marking(kind or "image", name)
+        self._model._prompts.media_tokens_for(kind or "image", name)
         file = open_media(Attachment(name, kind), pages=self._pages)
         self._model.render("", [file])
         self._waiting.append(file)

@@ -117,7 +117,7 @@ def main(arguments: Sequence[str]) -> None:
     if sum(map(bool, (flags.file, flags.model, flags.hf_repo))) != 1:
         parser.error("give one GGUF file, or one repository with -hf")
 
-    from qvl.evaluate.inspection import Use, inspect
+    from qvl.evaluate.inspection import Workload, inspect
     from qvl.loading.loader import checked_budget, checked_cache_type, positive_or_none
     from qvl_kernels import Compute
 
@@ -126,7 +126,7 @@ def main(arguments: Sequence[str]) -> None:
         checked_budget(flags.image_min_tokens, flags.image_max_tokens),
     )
     cache_types = (checked_cache_type(each, compute.exact) for each in (flags.cache_type_k, flags.cache_type_v))
-    use = Use(positive_or_none("--ctx-size", flags.ctx_size), flags.image_size, budget, compute, *cache_types)
+    use = Workload(positive_or_none("--ctx-size", flags.ctx_size), flags.image_size, budget, compute, *cache_types)
     facts = inspect(*_open_files(flags), use)
     if flags.json:
         print(json.dumps(facts))

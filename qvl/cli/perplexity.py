@@ -110,9 +110,12 @@ def main(arguments: Sequence[str]) -> None:
     from qvl.evaluate.perplexity import Evaluation
 
     # What can be wrong with the inputs is found before a model is downloaded.
-    most, saved = max(flags.chunks, 0), BaseFile(user_path(flags.kl_divergence_base)) if flags.kl_divergence else None
+    maximum, saved = (
+        max(flags.chunks, 0),
+        BaseFile(user_path(flags.kl_divergence_base)) if flags.kl_divergence else None,
+    )
     if flags.jsonl:
-        rows = [*itertools.islice(questions(flags.jsonl), most or None)]
+        rows = [*itertools.islice(questions(flags.jsonl), maximum or None)]
         if not rows:
             raise QvlError(f"{flags.jsonl} has no rows; write one JSON object to a line")
     else:
@@ -138,9 +141,9 @@ def main(arguments: Sequence[str]) -> None:
         return
     tokenizer, size = model._prompts.tokenizer, flags.ctx_size
     if saved:
-        chunks = Chunks(saved.tokens[: most * size or None], size)
+        chunks = Chunks(saved.tokens[: maximum * size or None], size)
     else:
-        chunks = text_chunks(pieces, flags.file or "the text", tokenizer, size, flags.ppl_stride, most)
+        chunks = text_chunks(pieces, flags.file or "the text", tokenizer, size, flags.ppl_stride, maximum)
     log.info("scoring the last %d tokens of %d chunks of %d", chunks.scored, len(chunks), size)
     with contextlib.ExitStack() as pending:
         if flags.kl_divergence_base and not saved:

@@ -71,9 +71,9 @@ def _policy(flags: argparse.Namespace) -> Policy:
     folder = None if flags.media_path is None else Path(os.path.realpath(user_path(flags.media_path)))
     if folder and not (flags.media_path and folder.is_dir()):
         raise QvlError(f"--media-path {flags.media_path!r} is not a folder; check the path")
-    least = {"max_images": 0, "max_queue": 0}
+    minimum = {"max_images": 0, "max_queue": 0}
     place = r"([\w.-]+|\[[\da-fA-F:]+\])(:\d+)?"
-    most_tokens = Policy.max_tokens if flags.max_tokens is None else flags.max_tokens
+    max_tokens = Policy.max_tokens if flags.max_tokens is None else flags.max_tokens
     return Policy(
         api_key=key,
         hosts=[flags.host.lower(), *_named("--allow-host", flags.allow_host, r"\*|[\w.-]+", "qvl.example.org")],
@@ -81,9 +81,9 @@ def _policy(flags: argparse.Namespace) -> Policy:
         fetch_hosts=_named("--allow-fetch", flags.allow_fetch, place, "files.example.org or files.example.org:8000"),
         media_path=folder,
         ignore_tools=flags.ignore_tools,
-        max_tokens=sys.maxsize if most_tokens < 0 else most_tokens,
+        max_tokens=sys.maxsize if max_tokens < 0 else max_tokens,
         **{
-            each: checked_integer("--" + each.replace("_", "-"), vars(flags)[each], least.get(each, 1))
+            each: checked_integer("--" + each.replace("_", "-"), vars(flags)[each], minimum.get(each, 1))
             for each in _LIMITS
         },
     )

@@ -15,7 +15,7 @@ from qvl.convert.merged import Merged
 from qvl.convert.mixes import mix_named, tower_mix
 from qvl.convert.names import split_towers
 from qvl.convert.projectors import idefics3_plan, qwen3_plan, qwen_plan
-from qvl.convert.writer import Plan, write_plan
+from qvl.convert.writer import GgufPlan, write_plan
 from qvl.errors import QvlError
 from qvl.files.gguf import GgufFile
 from qvl.files.hub import Repository
@@ -32,7 +32,7 @@ VERSION = 1  # raise it when the same checkpoint would give different files: cac
 class Recipe(NamedTuple):
     architecture: str  # empty if it is that of the language model that the config names
     family: str = ""
-    projector_plan: Callable[[Checkpoint, dict[str, str]], Plan] | None = None
+    projector_plan: Callable[[Checkpoint, dict[str, str]], GgufPlan] | None = None
 
 
 RECIPES = {

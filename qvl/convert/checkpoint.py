@@ -22,7 +22,7 @@ _TELLTALE_TENSORS = {
 }
 
 
-class Stored(NamedTuple):
+class CheckpointTensor(NamedTuple):
     path: Path
     key: str
     shape: tuple[int, ...]
@@ -67,12 +67,15 @@ class Checkpoint:
         except (OSError, safetensors.SafetensorError) as error:
             raise self.error(f"{path.name} is missing or damaged ({error}); download it again") from None
 
-    def _list(self, path: Path) -> dict[str, Stored]:
+    def _list(self, path: Path) -> dict[str, CheckpointTensor]:
         with self._opened(path) as file:
             pieces = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
-            return {key: Stored(path, key, tuple(each.get_shape()), each.get_dtype()) for key, each in pieces.items()}
+            return {
+                key: CheckpointTensor(path, key, tuple(each.get_shape()), each.get_dtype())
+                for key, each in pieces.items()
+            }
 
-    def _load(self, stored: Stored) -> np.ndarray:
+    def _load(self, stored: CheckpointTensor) -> np.ndarray:
         if stored.dtype not in (("I32", "I64") if stored.key.endswith("d2t") else ("F32", "F16", "BF16")):
             raise self.error(f"tensor {stored.key} is {stored.dtype}; use a checkpoint in f32, f16 or bf16")
         with self._opened(stored.path) as file:

@@ -8,12 +8,12 @@ from qvl.convert.checkpoint import Checkpoint
 from qvl.convert.language import NAMES, pair_neighbours, rope_keys
 from qvl.convert.mixes import Type
 from qvl.convert.names import in_block_order, in_blocks, renamed
-from qvl.convert.writer import Plan, Planned
+from qvl.convert.writer import GgufPlan, PlannedTensor
 from qvl.files.gguf import GgufFile
-from qvl.models.draft_heads import TARGET_KEY, usual_taps
+from qvl.models.draft_heads import TARGET_KEY, default_taps
 from qvl.models.families import EAGLE3
-from qvl.models.layers.config import Blueprint
-from qvl.models.weights import Weights
+from qvl.models.layers.config import DecoderConfig
+from qvl.models.weights import WeightLoader
 
 _NAMES = NAMES | {"fc": "fc"} | in_blocks("layers", "blk", {"hidden_norm": "attn_norm_2"})
 
@@ -33,24 +33,24 @@ def _taps(checkpoint: Checkpoint, config: dict[str, Any]) -> list[int] | None:
     return None
 
 
-def _token_map(checkpoint: Checkpoint, key: str) -> Planned:
+def _token_map(checkpoint: Checkpoint, key: str) -> PlannedTensor:
     """The checkpoint has each token's distance to the target's, and the file has the target's."""
     offsets = checkpoint.read(key).astype("<i8")
-    return Planned("d2t", offsets.shape, lambda: (offsets + np.arange(len(offsets))).view(np.uint8), Type.I64)
+    return PlannedTensor("d2t", offsets.shape, lambda: (offsets + np.arange(len(offsets))).view(np.uint8), Type.I64)
 
 
 def _target_keys(checkpoint: Checkpoint, target: GgufFile, width: int) -> tuple[list[int], dict[str, Any]]:
     """llama.cpp wants the layers and a tokenizer in the head's own file."""
-    plan = Blueprint(Weights(target), "f16", "f16")
+    plan = DecoderConfig(WeightLoader(target), "f16", "f16")
     if plan.width != width:
         raise checkpoint.error(
             f"its target's width is {width}, and that of {target.path} is {plan.width}; check --target"
         )
     tokenizer = {key: value for key, value in target.stored_metadata().items() if key.startswith("tokenizer.ggml.")}
-    return usual_taps(plan.layers), tokenizer | {TARGET_KEY: target.architecture}
+    return default_taps(plan.layers), tokenizer | {TARGET_KEY: target.architecture}
 
 
-def eagle3_plan(checkpoint: Checkpoint, stored: dict[str, str], target: GgufFile | None) -> Plan:
+def eagle3_plan(checkpoint: Checkpoint, stored: dict[str, str], target: GgufFile | None) -> GgufPlan:
     config: dict[str, Any] = {"rope_theta": 1e4, "rms_norm_eps": 1e-6, "max_position_embeddings": 2048}
     config |= checkpoint.text_config
     config |= config.get("transformer_layer_config") or {}
@@ -92,9 +92,9 @@ def eagle3_plan(checkpoint: Checkpoint, stored: dict[str, str], target: GgufFile
         metadata[TARGET_KEY] = "qwen3vl" if interleaved else "qwen2vl"
     taps = _taps(checkpoint, config)
     if target:
-        usual, theirs = _target_keys(checkpoint, target, features // 3)
-        taps, metadata = taps or usual, metadata | theirs
+        default, theirs = _target_keys(checkpoint, target, features // 3)
+        taps, metadata = taps or default, metadata | theirs
     keys |= {"target_layers": taps} if taps else {}
-    return Plan(
+    return GgufPlan(
         EAGLE3, metadata | {f"{EAGLE3}.{key}": value for key, value in keys.items()}, in_block_order(tensors.values())
     )

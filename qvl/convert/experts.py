@@ -8,7 +8,7 @@ import numpy as np
 
 from qvl.convert.checkpoint import Checkpoint
 from qvl.convert.names import in_blocks
-from qvl.convert.writer import Planned
+from qvl.convert.writer import PlannedTensor
 
 _PARTS = ("gate", "up", "down")
 EXPERT_NAMES = in_blocks(
@@ -25,7 +25,7 @@ EXPERT_NAMES = in_blocks(
 )
 
 
-def stack_experts(checkpoint: Checkpoint, config: dict[str, Any], tensors: dict[str, Planned]) -> dict[str, Any]:
+def stack_experts(checkpoint: Checkpoint, config: dict[str, Any], tensors: dict[str, PlannedTensor]) -> dict[str, Any]:
     if not config.get("norm_topk_prob", True) or any(".ffn_up." in name for name in tensors):
         raise checkpoint.error(
             "it has layers without experts, or does not rescale its experts' shares, which its GGUF cannot describe"
@@ -39,7 +39,7 @@ def stack_experts(checkpoint: Checkpoint, config: dict[str, Any], tensors: dict[
     for name, tensor in list(tensors.items()):
         if first := re.fullmatch(r"(.*_exps)\.0\.weight", name):
             each = [tensors.pop(f"{first[1]}.{expert}.weight") for expert in range(count)]
-            stack = Planned(f"{first[1]}.weight", (count, *tensor.shape), functools.partial(_stacked, each))
+            stack = PlannedTensor(f"{first[1]}.weight", (count, *tensor.shape), functools.partial(_stacked, each))
             tensors[stack.name] = stack
         elif name.endswith("ffn_down_exps.weight"):
             tensors[name] = _upright(tensor, (count, width, hidden))
@@ -54,13 +54,13 @@ def stack_experts(checkpoint: Checkpoint, config: dict[str, Any], tensors: dict[
     return keys
 
 
-def _stacked(experts: list[Planned]) -> np.ndarray:
+def _stacked(experts: list[PlannedTensor]) -> np.ndarray:
     return np.stack([each.read() for each in experts])
 
 
-def _upright(tensor: Planned, shape: tuple[int, ...]) -> Planned:
+def _upright(tensor: PlannedTensor, shape: tuple[int, ...]) -> PlannedTensor:
     """Qwen3-VL's were published transposed. As in transformers, the shape tells."""
     if tensor.shape == shape:
         return tensor
     count, rows, columns = tensor.shape
-    return Planned(tensor.name, (count, columns, rows), lambda: tensor.read().swapaxes(1, 2))
+    return PlannedTensor(tensor.name, (count, columns, rows), lambda: tensor.read().swapaxes(1, 2))

@@ -14,10 +14,10 @@ def _ratio(above: np.ndarray, below: np.ndarray) -> np.ndarray:
     return above * np.divide(1, below, out=np.zeros_like(below), where=np.abs(below) > 1e-30)
 
 
-def _in_steps(numbers: np.ndarray, extreme: int, most: int) -> tuple[np.ndarray, np.ndarray]:
+def _in_steps(numbers: np.ndarray, extreme: int, maximum: int) -> tuple[np.ndarray, np.ndarray]:
     """[blocks, runs] as an f16 factor for each block, times integers. The largest magnitude becomes `extreme`."""
     factor = np.take_along_axis(numbers, np.abs(numbers).argmax(1)[:, None], 1) / np.float32(extreme)
-    return factor.astype(np.float16), np.rint(_ratio(numbers, factor)).clip(min(extreme, 0), most)
+    return factor.astype(np.float16), np.rint(_ratio(numbers, factor)).clip(min(extreme, 0), maximum)
 
 
 def _side_by_side(fields: np.ndarray, width: int) -> np.ndarray:

@@ -14,7 +14,7 @@ from qvl.convert.families.qwen35 import QWEN35_NAMES, rewrite_hybrid, with_draft
 from qvl.convert.names import in_block_order, in_blocks, renamed
 from qvl.convert.projectors import deepstack_blocks
 from qvl.convert.vocabulary import vocabulary_metadata
-from qvl.convert.writer import Plan, Planned
+from qvl.convert.writer import GgufPlan, PlannedTensor
 from qvl.models.layers.positions import base_frequencies
 
 NAMES = {"embed_tokens": "token_embd", "norm": "output_norm", "lm_head": "output"} | in_blocks(
@@ -34,13 +34,15 @@ NAMES = {"embed_tokens": "token_embd", "norm": "output_norm", "lm_head": "output
         "mlp.down_proj": "ffn_down",
     },
 )
-Rewrite: TypeAlias = Callable[[Checkpoint, dict[str, Any], dict[str, Planned]], dict[str, Any]]
+Rewrite: TypeAlias = Callable[[Checkpoint, dict[str, Any], dict[str, PlannedTensor]], dict[str, Any]]
 
 
-def pair_neighbours(checkpoint: Checkpoint, config: dict[str, Any], tensors: dict[str, Planned]) -> dict[str, Any]:
+def pair_neighbours(
+    checkpoint: Checkpoint, config: dict[str, Any], tensors: dict[str, PlannedTensor]
+) -> dict[str, Any]:
     """Within each head of Q and K, rows j and j + size / 2 become rows 2j and 2j + 1."""
 
-    def paired(tensor: Planned) -> np.ndarray:
+    def paired(tensor: PlannedTensor) -> np.ndarray:
         halves = tensor.read().reshape(-1, 2, config["head_dim"] // 2, *tensor.shape[1:])
         return halves.swapaxes(1, 2).reshape(tensor.shape)
 
@@ -50,38 +52,40 @@ def pair_neighbours(checkpoint: Checkpoint, config: dict[str, Any], tensors: dic
     return {}
 
 
-def _count_deepstack(checkpoint: Checkpoint, config: dict[str, Any], tensors: dict[str, Planned]) -> dict[str, Any]:
+def _count_deepstack(
+    checkpoint: Checkpoint, config: dict[str, Any], tensors: dict[str, PlannedTensor]
+) -> dict[str, Any]:
     return {"n_deepstack_layers": len(deepstack_blocks(checkpoint))}
 
 
-class Dialect(NamedTuple):
+class CheckpointFormat(NamedTuple):
     """How an architecture's checkpoints become its GGUF."""
 
-    defaults: dict[str, Any]  # what transformers assumes when a config is silent, where that is not `_USUAL`
+    defaults: dict[str, Any]  # what transformers assumes when a config is silent, where that is not `_DEFAULTS`
     names: dict[str, str] = NAMES
     rewrites: tuple[Rewrite, ...] = ()  # each may change the tensors, and returns keys
 
 
-_USUAL = {"rope_theta": 1e4, "rms_norm_eps": 1e-6, "max_position_embeddings": 32768}
+_DEFAULTS = {"rope_theta": 1e4, "rms_norm_eps": 1e-6, "max_position_embeddings": 32768}
 _QWEN3_VL = {"rope_theta": 5e5, "max_position_embeddings": 128000, "sections": (24, 20, 20)}
 _QWEN35 = {"head_dim": 256, "partial_rotary_factor": 0.25, "sections": (11, 11, 10)}
 DIALECTS = {
-    "qwen35": Dialect(_QWEN35, NAMES | QWEN35_NAMES, (rewrite_hybrid,)),
-    "qwen35moe": Dialect(_QWEN35, NAMES | QWEN35_NAMES | EXPERT_NAMES, (rewrite_hybrid, stack_experts)),
-    "qwen3vl": Dialect(_QWEN3_VL, NAMES, (_count_deepstack,)),
-    "qwen3vlmoe": Dialect(_QWEN3_VL, NAMES | EXPERT_NAMES, (_count_deepstack, stack_experts)),
-    "qwen2vl": Dialect({"rope_theta": 1e6, "rms_norm_eps": 1e-5, "sections": (16, 24, 24)}),
-    "qwen3": Dialect({}),
-    "qwen3moe": Dialect({"norm_topk_prob": False}, NAMES | EXPERT_NAMES, (stack_experts,)),
-    "qwen2": Dialect({}),
-    "llama": Dialect({"max_position_embeddings": 2048, "num_attention_heads": 32}, NAMES, (pair_neighbours,)),
+    "qwen35": CheckpointFormat(_QWEN35, NAMES | QWEN35_NAMES, (rewrite_hybrid,)),
+    "qwen35moe": CheckpointFormat(_QWEN35, NAMES | QWEN35_NAMES | EXPERT_NAMES, (rewrite_hybrid, stack_experts)),
+    "qwen3vl": CheckpointFormat(_QWEN3_VL, NAMES, (_count_deepstack,)),
+    "qwen3vlmoe": CheckpointFormat(_QWEN3_VL, NAMES | EXPERT_NAMES, (_count_deepstack, stack_experts)),
+    "qwen2vl": CheckpointFormat({"rope_theta": 1e6, "rms_norm_eps": 1e-5, "sections": (16, 24, 24)}),
+    "qwen3": CheckpointFormat({}),
+    "qwen3moe": CheckpointFormat({"norm_topk_prob": False}, NAMES | EXPERT_NAMES, (stack_experts,)),
+    "qwen2": CheckpointFormat({}),
+    "llama": CheckpointFormat({"max_position_embeddings": 2048, "num_attention_heads": 32}, NAMES, (pair_neighbours,)),
 }
 _SAMPLING = {"temperature": "temp", "top_p": "top_p", "min_p": "min_p", "repetition_penalty": "penalty_repeat"}
 
 
-def language_plan(checkpoint: Checkpoint, architecture: str, stored: dict[str, str]) -> Plan:
+def language_plan(checkpoint: Checkpoint, architecture: str, stored: dict[str, str]) -> GgufPlan:
     dialect = DIALECTS[architecture]
-    config: dict[str, Any] = _USUAL | dialect.defaults | checkpoint.text_config
+    config: dict[str, Any] = _DEFAULTS | dialect.defaults | checkpoint.text_config
     if config.get("hidden_act", "silu") != "silu" or config.get("use_sliding_window"):
         raise checkpoint.error(
             "it uses sliding windows or an activation other than SiLU, which its GGUF cannot describe"
@@ -124,16 +128,16 @@ def language_plan(checkpoint: Checkpoint, architecture: str, stored: dict[str, s
 
     metadata = _sampling_keys(checkpoint) | {f"{architecture}.{key}": value for key, value in keys.items()}
     metadata |= vocabulary_metadata(checkpoint, vocabulary, architecture)
-    return Plan(architecture, metadata, in_block_order(tensors.values()))
+    return GgufPlan(architecture, metadata, in_block_order(tensors.values()))
 
 
 def _rope_settings(config: dict[str, Any]) -> dict[str, Any]:
-    usual = {key: config.get(key) for key in ("rope_theta", "partial_rotary_factor")}
-    return usual | (config.get("rope_parameters") or {}) | (config.get("rope_scaling") or {})
+    default = {key: config.get(key) for key in ("rope_theta", "partial_rotary_factor")}
+    return default | (config.get("rope_parameters") or {}) | (config.get("rope_scaling") or {})
 
 
 def rope_keys(
-    checkpoint: Checkpoint, config: dict[str, Any], turned: int, tensors: dict[str, Planned]
+    checkpoint: Checkpoint, config: dict[str, Any], turned: int, tensors: dict[str, PlannedTensor]
 ) -> dict[str, Any]:
     """For so many `turned` dimensions of a head. Llama 3's scaling is a tensor, which is added."""
     rope = _rope_settings(config)
@@ -141,7 +145,7 @@ def rope_keys(
     if sections := rope.get("mrope_section", config.get("sections")):
         keys["rope.dimension_sections"] = [*sections, 0][:4]
     if (kind := rope.get("rope_type", rope.get("type", "default"))) == "llama3":
-        tensors["rope_freqs.weight"] = Planned(
+        tensors["rope_freqs.weight"] = PlannedTensor(
             "rope_freqs.weight", (turned // 2,), functools.partial(_llama3_divisors, rope, turned)
         )
     elif kind not in ("default", "mrope", "dynamic"):  # the last changes nothing within the context that is stated

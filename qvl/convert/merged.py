@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from qvl.convert.checkpoint import Checkpoint, Stored, read_json
+from qvl.convert.checkpoint import Checkpoint, CheckpointTensor, read_json
 from qvl.convert.names import place_of
 from qvl.errors import QvlError
 
@@ -29,7 +29,7 @@ class Merged(Checkpoint):
         if not (adapter / "adapter_model.safetensors").exists():
             raise self._misfit("it has no adapter_model.safetensors; save it again with peft's safe_serialization=True")
         self._keys = {place_of(key): key for key in self.tensors}
-        self._updates: dict[str, dict[str, Stored]] = {}  # by the tensor that they change: "A", "B" and so on
+        self._updates: dict[str, dict[str, CheckpointTensor]] = {}  # by the tensor that they change: "A", "B" and so on
         self._modules: dict[str, str] = {}  # PEFT's name for that tensor's module
         stored = {
             key.removeprefix("base_model.model."): each
@@ -59,7 +59,7 @@ class Merged(Checkpoint):
         if options or start.startswith(_CHANGES_THE_BASE):
             raise self._misfit(f"it uses {options[0] if options else start}; merge it with peft first")
 
-    def _untie(self, stored: dict[str, Stored]) -> None:
+    def _untie(self, stored: dict[str, CheckpointTensor]) -> None:
         """An update to one of a tied pair leaves the other alone. A saved `base_layer` is both."""
         embeddings = self._keys.get((False, "embed_tokens.weight"))
         tied = self.config.get("tie_word_embeddings") or self.text_config.get("tie_word_embeddings")
@@ -78,7 +78,7 @@ class Merged(Checkpoint):
             raise self._misfit(f"the model has no {name}; use the base model that the adapter was trained on")
         return self._keys[place_of(name)]
 
-    def _take(self, key: str, stored: Stored) -> None:
+    def _take(self, key: str, stored: CheckpointTensor) -> None:
         if part := _PART.fullmatch(key):
             module, role, kind = part.groups()
             target = self._target(f"{module}.{kind or 'weight'}")
@@ -93,7 +93,7 @@ class Merged(Checkpoint):
             )
         self.tensors[target] = stored
 
-    def _check(self, key: str, parts: dict[str, Stored]) -> None:
+    def _check(self, key: str, parts: dict[str, CheckpointTensor]) -> None:
         shape = self.tensors[key].shape
         shapes = {role: (each.shape[0], math.prod(each.shape[1:])) for role, each in parts.items() if each.shape}
         rows, columns, rank = shape[0], math.prod(shape[1:]), (shapes.get("A") or shapes.get("embedding_A") or (0,))[0]

@@ -12,11 +12,11 @@ from qvl.errors import QvlError
 class Mix(NamedTuple):
     name: str
     file_type: int  # `general.file_type`
-    usual: Type
+    default: Type
 
     @property
     def bits(self) -> float:
-        values, size = gguf.GGML_QUANT_SIZES[self.usual]
+        values, size = gguf.GGML_QUANT_SIZES[self.default]
         return 8 * size / values
 
 
@@ -62,11 +62,11 @@ def choose_types(shapes: dict[str, tuple[int, ...]], mix: Mix) -> list[Choice]:
         elif name.startswith("a.conv1d."):  # llama.cpp convolves sound in no other type
             wanted = Type.F16
         elif len(shape) > 2 and "_exps." not in name:  # convolutions
-            wanted = Type.F16 if mix.usual == Type.F16 else Type.F32
+            wanted = Type.F16 if mix.default == Type.F16 else Type.F32
         elif is_language_model and name.startswith("v."):  # a tower within the model's file, as Ollama stores it
-            wanted = tower_mix(mix).usual
+            wanted = tower_mix(mix).default
         elif name == output or _PROJECTOR_OUTPUT.fullmatch(name):
-            wanted = mix.usual if mix.bits > 8 else Type.Q6_K
+            wanted = mix.default if mix.bits > 8 else Type.Q6_K
         else:
             wanted = _in_block(name, layers, mix)
         candidates = (wanted, _FALLBACKS.get(wanted, wanted), Type.F16)
@@ -80,10 +80,10 @@ def _in_block(name: str, layers: int, mix: Mix) -> Type:
     """The values' and the down projections are the most sensitive, above all in the first and last layers."""
     found = re.search(r"blk\.(\d+)\.(attn_v\.|attn_qkv(?:_gate)?\.|ffn_down)", name)
     if not found:
-        return mix.usual
+        return mix.default
     layer, is_values, eighth = int(found[1]), found[2] != "ffn_down", layers // 8
     if mix.name.endswith("_K_M") and (layer < eighth or layer >= 7 * layers // 8 or (layer - eighth) % 3 == 2):
         return Type.Q6_K
     if mix.name == "Q4_K_S" and layer < (4 if is_values else eighth):
         return Type.Q5_K
-    return Type.Q5_K if is_values and layers == 80 and mix.usual == Type.Q4_K else mix.usual  # there they are small
+    return Type.Q5_K if is_values and layers == 80 and mix.default == Type.Q4_K else mix.default  # there they are small

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 
 from qvl.convert.checkpoint import Checkpoint
-from qvl.convert.writer import Planned
+from qvl.convert.writer import PlannedTensor
 
 _VISION = re.compile(
     r"(?:model\.|thinker\.)?"
@@ -32,7 +32,7 @@ def split_towers(checkpoint: Checkpoint) -> tuple[dict[str, str], dict[str, str]
     return towers
 
 
-def renamed(checkpoint: Checkpoint, stored: Mapping[str, str], names: Mapping[str, str]) -> list[Planned]:
+def renamed(checkpoint: Checkpoint, stored: Mapping[str, str], names: Mapping[str, str]) -> list[PlannedTensor]:
     """`names` maps modules, and parameters that are in none, with {} for a block's or an expert's number. A tensor
     that it lacks is refused, never dropped."""
     planned = []
@@ -42,11 +42,11 @@ def renamed(checkpoint: Checkpoint, stored: Mapping[str, str], names: Mapping[st
         if pattern not in names and module not in names:
             raise checkpoint.error(f"qvl does not know its tensor {key}; if that is an adapter's, give it with --lora")
         name = (names.get(pattern) or f"{names[module]}.{kind}").format(*_NUMBER.findall(short))
-        planned.append(Planned(name, checkpoint.tensors[key].shape, functools.partial(checkpoint.read, key)))
+        planned.append(PlannedTensor(name, checkpoint.tensors[key].shape, functools.partial(checkpoint.read, key)))
     return in_block_order(planned)
 
 
-def in_block_order(tensors: Iterable[Planned]) -> list[Planned]:
+def in_block_order(tensors: Iterable[PlannedTensor]) -> list[PlannedTensor]:
     return sorted(tensors, key=lambda tensor: re.sub(r"\d+", lambda number: number[0].zfill(5), tensor.name))
 
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from qvl.convert.checkpoint import Checkpoint
 from qvl.convert.names import in_blocks, renamed
-from qvl.convert.writer import Plan, Planned
-from qvl.models.families.qwen2_vl import CLIP_MEAN, CLIP_STD, TIME_KEY, USUAL_POSITIONS_PER_SECOND
+from qvl.convert.writer import GgufPlan, PlannedTensor
+from qvl.models.families.qwen2_vl import CLIP_MEAN, CLIP_STD, DEFAULT_POSITIONS_PER_SECOND, TIME_KEY
 
 FEED_FORWARD_NAMES = {
     "mlp.fc1": "ffn_up",
@@ -49,8 +49,8 @@ IDEFICS3_NAMES = {
 
 
 def projector_plan(
-    kind: str, tensors: list[Planned], output: str, flags: dict[str, Any], vision: dict[str, Any]
-) -> Plan:
+    kind: str, tensors: list[PlannedTensor], output: str, flags: dict[str, Any], vision: dict[str, Any]
+) -> GgufPlan:
     """The keys that the tensors' shapes tell are added."""
     shapes = {tensor.name: tensor.shape for tensor in tensors}
     width, _, patch, _ = shapes["v.patch_embd.weight"]
@@ -66,17 +66,17 @@ def projector_plan(
     keys = {"has_vision_encoder": True, "projector_type": kind, **flags} | {
         f"vision.{key}": value for key, value in vision.items()
     }
-    return Plan("clip", {f"clip.{key}": value for key, value in keys.items()}, tensors)
+    return GgufPlan("clip", {f"clip.{key}": value for key, value in keys.items()}, tensors)
 
 
-def split_qkv(tensor: Planned) -> list[Planned]:
+def split_qkv(tensor: PlannedTensor) -> list[PlannedTensor]:
     if ".attn_qkv." not in tensor.name:
         return [tensor]
     rows = tensor.shape[0] // 3
     return [tensor.part(tensor.name.replace("qkv", x), np.s_[n * rows : (n + 1) * rows]) for n, x in enumerate("qkv")]
 
 
-def _split_frames(tensor: Planned) -> list[Planned]:
+def _split_frames(tensor: PlannedTensor) -> list[PlannedTensor]:
     if tensor.name != "v.patch_embd.weight":  # [width, colour, frame, y, x]
         return [tensor]
     return [tensor.part(tensor.name + suffix, np.s_[:, :, frame]) for frame, suffix in enumerate(("", ".1"))]
@@ -101,7 +101,7 @@ def _qwen_keys(checkpoint: Checkpoint, activation: str) -> dict[str, Any]:
     return vision
 
 
-def qwen_plan(checkpoint: Checkpoint, stored: dict[str, str]) -> Plan:
+def qwen_plan(checkpoint: Checkpoint, stored: dict[str, str]) -> GgufPlan:
     config, kind = checkpoint.config.get("vision_config") or {}, checkpoint.config["model_type"]
     windowed = kind != "qwen2_vl"
     vision = _qwen_keys(checkpoint, "silu" if windowed else "quick_gelu")
@@ -117,7 +117,7 @@ def qwen_plan(checkpoint: Checkpoint, stored: dict[str, str]) -> Plan:
     if [block for block in sorted(full) if block < depth] != list(range(period - 1, depth, period)):
         vision["fullatt_block_indexes"] = full
     plan = projector_plan("qwen2.5vl_merger", tensors, "mm.2.weight", {"use_silu": True}, vision)
-    if kind == "qwen2_5_vl" and (rate := config.get("tokens_per_second", 4)) != USUAL_POSITIONS_PER_SECOND:
+    if kind == "qwen2_5_vl" and (rate := config.get("tokens_per_second", 4)) != DEFAULT_POSITIONS_PER_SECOND:
         plan.metadata[TIME_KEY] = float(rate)
     return plan
 
@@ -131,7 +131,7 @@ def deepstack_blocks(checkpoint: Checkpoint) -> list[int]:
     return blocks
 
 
-def qwen3_plan(checkpoint: Checkpoint, stored: dict[str, str]) -> Plan:
+def qwen3_plan(checkpoint: Checkpoint, stored: dict[str, str]) -> GgufPlan:
     taps = deepstack_blocks(checkpoint)
     names = QWEN3_NAMES | {
         f"deepstack_merger_list.{number}.{old}": f"v.deepstack.{block}.{new}"
@@ -149,7 +149,7 @@ def qwen3_plan(checkpoint: Checkpoint, stored: dict[str, str]) -> Plan:
     return projector_plan("qwen3vl_merger", tensors, "mm.2.weight", {"use_gelu": True}, vision)
 
 
-def idefics3_plan(checkpoint: Checkpoint, stored: dict[str, str]) -> Plan:
+def idefics3_plan(checkpoint: Checkpoint, stored: dict[str, str]) -> GgufPlan:
     config, images = checkpoint.config.get("vision_config") or {}, checkpoint.image_config
     if config.get("hidden_act", "gelu_pytorch_tanh") != "gelu_pytorch_tanh":
         raise checkpoint.error(

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from qvl.convert.mixes import Mix, Type
-from qvl.convert.writer import Plan, Planned, write_plan
+from qvl.convert.writer import GgufPlan, PlannedTensor, write_plan
 from qvl.errors import QvlError
 from qvl.files.gguf import GgufFile
 from qvl.files.header import architecture_at
@@ -21,7 +21,7 @@ from qvl_kernels import FORMATS, Compute
 _NOT_COPIED = ("general.architecture", "general.alignment", "split.")
 
 
-def _plan(source: GgufFile, requantize: bool) -> Plan:
+def _plan(source: GgufFile, requantize: bool) -> GgufPlan:
     if source.is_adapter:
         raise source.error("this is a LoRA adapter, which is used as it is; quantize the model")
     if source.architecture == EAGLE3:
@@ -40,9 +40,9 @@ def _plan(source: GgufFile, requantize: bool) -> Plan:
                 f"it is already quantized ({name} is {type_name}), and a second rounding adds to the first; start from "
                 "the F16 or BF16 file, or give --allow-requantize"
             )
-        tensors.append(Planned(name, shape, functools.partial(np.asarray, data), Type[type_name]))
+        tensors.append(PlannedTensor(name, shape, functools.partial(np.asarray, data), Type[type_name]))
     metadata = {key: value for key, value in source.stored_metadata().items() if not key.startswith(_NOT_COPIED)}
-    return Plan(source.architecture, metadata, tensors)
+    return GgufPlan(source.architecture, metadata, tensors)
 
 
 def _check_replaceable(target: Path, source: GgufFile) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from qvl.convert.checkpoint import Checkpoint
 from qvl.files.plain import read_text
-from qvl.text.bpe import PRE_TOKENIZERS, usual_pre_tokenizer
+from qvl.text.bpe import PRE_TOKENIZERS, default_pre_tokenizer
 from qvl.text.tokenizer import TokenType
 
 log = logging.getLogger("qvl")
@@ -82,7 +82,7 @@ def _byte_pairs(
     elif ids := checkpoint.json("vocab.json"):
         lines = read_text(checkpoint.folder / "merges.txt").split("\n")
         merges = [line for line in lines if line and not line.startswith("#version")]
-        pre = usual_pre_tokenizer(architecture)
+        pre = default_pre_tokenizer(architecture)
     else:
         raise checkpoint.error(
             "it has no tokenizer.json, vocab.json or tokenizer.model; copy the base model's beside it"

@@ -16,7 +16,7 @@ import numpy as np
 from qvl.convert.k_quants import K_QUANTS, quantize_k
 from qvl.convert.mixes import Choice, Mix, Type, choose_types
 from qvl.errors import QvlError
-from qvl.files.header import Stored
+from qvl.files.header import StoredValue
 from qvl.system.progress import readable_size
 
 log = logging.getLogger("qvl")
@@ -25,24 +25,24 @@ _SLICE_VALUES = 1 << 20
 _LARGEST_F16 = 65519  # that rounds to a finite one. Quantized blocks keep their factors in f16, too.
 
 
-class Planned(NamedTuple):
+class PlannedTensor(NamedTuple):
     name: str
     shape: tuple[int, ...]
     read: Callable[[], np.ndarray]
     packed: Type | None = None  # if `read` gives the bytes of this type, and not numbers
 
-    def part(self, name: str, where: Any) -> "Planned":
+    def part(self, name: str, where: Any) -> "PlannedTensor":
         """`where` holds slices and numbers, as in NumPy."""
-        return Planned(name, np.broadcast_to(0, self.shape)[where].shape, lambda: self.read()[where])
+        return PlannedTensor(name, np.broadcast_to(0, self.shape)[where].shape, lambda: self.read()[where])
 
 
 @dataclass
-class Plan:
+class GgufPlan:
     """In the metadata an int is written as u32 and a float as f32. In a list, ints are i32."""
 
     architecture: str
     metadata: dict[str, Any] = field(default_factory=dict)
-    tensors: list[Planned] = field(default_factory=list)
+    tensors: list[PlannedTensor] = field(default_factory=list)
 
     def choices(self, mix: Mix) -> list[Choice]:
         return choose_types({tensor.name: tensor.shape for tensor in self.tensors}, mix)
@@ -76,7 +76,7 @@ class Plan:
             )
 
 
-def _encode(tensor: Planned, rows: np.ndarray, kind: Type, threads: int) -> np.ndarray:
+def _encode(tensor: PlannedTensor, rows: np.ndarray, kind: Type, threads: int) -> np.ndarray:
     if tensor.packed == kind:
         return rows
     with np.errstate(all="ignore"):
@@ -90,7 +90,7 @@ def _encode(tensor: Planned, rows: np.ndarray, kind: Type, threads: int) -> np.n
     return quantize_k(floats, kind.name, threads) if kind.name in K_QUANTS else gguf.quantize(floats, kind)
 
 
-def _encoded(plan: Plan, kinds: list[Type], threads: int) -> Iterator[np.ndarray]:
+def _encoded(plan: GgufPlan, kinds: list[Type], threads: int) -> Iterator[np.ndarray]:
     waiting: deque[Future[np.ndarray]] = deque()
     with ThreadPoolExecutor(threads) as workers:
         for tensor, kind in zip(plan.tensors, kinds, strict=True):
@@ -105,16 +105,16 @@ def _encoded(plan: Plan, kinds: list[Type], threads: int) -> Iterator[np.ndarray
         yield from (each.result() for each in waiting)
 
 
-def write_plan(path: Path, plan: Plan, mix: Mix, threads: int) -> Iterator[float]:
+def write_plan(path: Path, plan: GgufPlan, mix: Mix, threads: int) -> Iterator[float]:
     """Yields the share that is written."""
     kinds = [choice.stored for choice in plan.choices(mix)]
     metadata = {"general.file_type": mix.file_type, "general.quantization_version": 2}
     metadata |= {key: value for key, value in plan.metadata.items() if key not in metadata}
-    return write_gguf(path, Plan(plan.architecture, metadata, plan.tensors), kinds, _encoded(plan, kinds, threads))
+    return write_gguf(path, GgufPlan(plan.architecture, metadata, plan.tensors), kinds, _encoded(plan, kinds, threads))
 
 
 def _add_key(writer: gguf.GGUFWriter, key: str, value: Any) -> None:
-    if isinstance(value, Stored):
+    if isinstance(value, StoredValue):
         content = value.value.tolist() if isinstance(value.value, np.ndarray) else value.value
         element = None if value.element_type_id is None else gguf.GGUFValueType(value.element_type_id)
         if content != [] and element != gguf.GGUFValueType.ARRAY:  # the package keeps neither of these
@@ -127,7 +127,7 @@ def _add_key(writer: gguf.GGUFWriter, key: str, value: Any) -> None:
         writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
 
 
-def write_gguf(path: Path, plan: Plan, kinds: list[Type], encoded: Iterator[np.ndarray]) -> Iterator[float]:
+def write_gguf(path: Path, plan: GgufPlan, kinds: list[Type], encoded: Iterator[np.ndarray]) -> Iterator[float]:
     """`encoded` gives the planned tensors' bytes, each in its kind, in one piece or several."""
     writer, sizes = gguf.GGUFWriter(path, plan.architecture), plan.sizes(kinds)
     for key, value in plan.metadata.items():

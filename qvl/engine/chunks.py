@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qvl.engine.runner import Runner
+from qvl.engine.runner import ModelRunner
 from qvl.inputs.prompt import Prompt
 from qvl.text.tokenizer import Tokenizer
 
@@ -30,7 +30,7 @@ class Chunks:
     def __iter__(self) -> Iterator[np.ndarray]:
         return (self.tokens[number * (self.stride or self.size) :][: self.size] for number in range(len(self)))
 
-    def rows(self, runner: Runner, tokenizer: Tokenizer, chunk: np.ndarray) -> Iterator[np.ndarray]:
+    def rows(self, runner: ModelRunner, tokenizer: Tokenizer, chunk: np.ndarray) -> Iterator[np.ndarray]:
         """The logits from which each of `chunk[-scored:]` would be chosen."""
         first = tokenizer.opening  # takes the place of the chunk's own first token
         return runner.logit_rows(Prompt.of_tokens([*first, *chunk[len(first) : -1]]), self.size - 1 - self.scored)

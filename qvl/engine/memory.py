@@ -24,7 +24,7 @@ def working_bytes(decoder: Decoder, projector: Projector | None, tokens: int, vi
     return max(encoding, decoder.working_bytes(min(tokens, PREFILL_TOKENS)))
 
 
-class Memory:
+class MemoryManager:
     """The machine's free memory, and the caches, which give way to any request."""
 
     def __init__(self, model_name: str, weight_bytes: int, prefixes: PrefixCache, views: VisionCache) -> None:
@@ -42,7 +42,7 @@ class Memory:
     def free(self, needed: int, leaving: int = 0) -> bool:
         """Whether so many bytes are free, once enough is dropped. Views go last: they cost far more for their size."""
         while available_memory() < needed:
-            if not (self.prefixes.drop_oldest(leaving) or self.views.drop_oldest(leaving)):
+            if not (self.prefixes.evict_lru(leaving) or self.views.evict_lru(leaving)):
                 return False
         return True
 

@@ -8,15 +8,15 @@ from itertools import pairwise
 
 import numpy as np
 
-from qvl.engine.memory import DECODING_BYTES_PER_PIXEL, PREFILL_TOKENS, Memory, working_bytes
-from qvl.engine.sequence import Conversation
+from qvl.engine.memory import DECODING_BYTES_PER_PIXEL, PREFILL_TOKENS, MemoryManager, working_bytes
+from qvl.engine.sequence import SequenceState
 from qvl.engine.speculative.drafters import Drafter
 from qvl.engine.steps import Steps, aside, finish, timed
 from qvl.errors import QvlError
 from qvl.inputs.prompt import Prompt, Span
 from qvl.media.pictures import Picture
 from qvl.media.sound import RATE, Sound
-from qvl.models.cache.recurrent import LEAST_GAP
+from qvl.models.cache.recurrent import MIN_GAP
 from qvl.models.decoder import Decoder
 from qvl.models.layers.positions import text_positions
 from qvl.models.passes import Feed
@@ -36,31 +36,31 @@ class NotFinite(QvlError):
     pass
 
 
-def _even_bounds(start: int, end: int, most: int) -> list[int]:
-    count = ceil_div(end - start, most)
+def _even_bounds(start: int, end: int, maximum: int) -> list[int]:
+    count = ceil_div(end - start, maximum)
     return [start + (end - start) * each // count for each in range(count + 1)]
 
 
 def _announce(span: Span) -> None:
-    medium, reading = span.medium, span.reading
+    medium, layout = span.medium, span.layout
     if isinstance(medium, Sound):
-        sizes_log.info("%s has %.1f seconds of sound (%d tokens)", medium.name, medium.length / RATE, reading.tokens)
+        sizes_log.info("%s has %.1f seconds of sound (%d tokens)", medium.name, medium.length / RATE, layout.tokens)
         return
-    frames = f"{len(reading.frames)} frames, " if reading.frames else ""
-    sizes = (medium.name, *medium.size, *reading.size, frames, reading.tokens, medium.kind)
-    if reading.shrunk:
+    frames = f"{len(layout.frames)} frames, " if layout.frames else ""
+    sizes = (medium.name, *medium.size, *layout.size, frames, layout.tokens, medium.kind)
+    if layout.shrunk:
         sizes_log.warning("%s is shrunk from %dx%d to %dx%d (%s%d tokens); see --%s-max-tokens", *sizes)
     else:
         sizes_log.info("%s, %dx%d, is read at %dx%d (%s%d tokens)", *sizes[:-1])
 
 
-class Runner:
+class ModelRunner:
     def __init__(
         self,
         decoder: Decoder,
         projector: Projector | None,
         drafter: Drafter | None,
-        memory: Memory,
+        memory: MemoryManager,
         model_name: str,
         projector_name: str,
     ) -> None:
@@ -81,90 +81,94 @@ class Runner:
 
     def compile_for(self, prompt: Prompt) -> None:
         if not self._compiled:  # a first prompt that cannot fit is refused without that wait
-            self._check_memory(Conversation(self.decoder.new_cache()), prompt, 1)
+            self._check_memory(SequenceState(self.decoder.new_cache()), prompt, 1)
         self.compile(with_projector=bool(prompt.spans))
 
-    def views_to_encode(self, conversation: Conversation, prompt: Prompt) -> list[Span]:
-        unread = [span for span in prompt.spans if span.end > len(conversation.keys)]
+    def views_to_encode(self, sequence: SequenceState, prompt: Prompt) -> list[Span]:
+        unread = [span for span in prompt.spans if span.end > len(sequence.keys)]
         return [span for span in unread if self.memory.views.get(span.key) is None]
 
-    def bytes_to_read(self, conversation: Conversation, prompt: Prompt, logit_rows: int = 1) -> int:
+    def prefill_bytes(self, sequence: SequenceState, prompt: Prompt, logit_rows: int = 1) -> int:
         """Views that are cached count too, since they may be gone when their turn comes."""
-        read = len(conversation.keys)
+        read = len(sequence.keys)
         unread = [span for span in prompt.spans if span.end > read]
         largest = max((span.end - span.start for span in unread), default=0)
         sizes = [span.medium.size for span in unread if isinstance(span.medium, Picture)]
         decoding = DECODING_BYTES_PER_PIXEL * max(map(math.prod, sizes), default=0)
         return (
-            conversation.cache.bytes_to_hold(len(prompt) + 1, self._marks(conversation, prompt))
-            + (conversation.trail.cache.bytes_to_hold(len(prompt) + 1) if conversation.trail else 0)
+            sequence.cache.bytes_to_hold(len(prompt) + 1, self._checkpoint_hints(sequence, prompt))
+            + (sequence.draft_state.cache.bytes_to_hold(len(prompt) + 1) if sequence.draft_state else 0)
             + 4 * largest * self.view_width
             + 4 * logit_rows * self.decoder.vocabulary
             + max(decoding, working_bytes(self.decoder, self.projector, len(prompt) - read, largest))
         )
 
-    def _marks(self, conversation: Conversation, prompt: Prompt) -> list[int]:
+    def _checkpoint_hints(self, sequence: SequenceState, prompt: Prompt) -> list[int]:
         """Where a later prompt may part from this one: at its seams, or anywhere in a long text."""
-        if not self.memory.prefixes.most_bytes:
+        if not self.memory.prefixes.max_bytes:
             return []
         shunned = [range(span.start, span.end) for span in prompt.spans]
-        shunned += [range(seam - LEAST_GAP, seam) for seam in prompt.seams]  # or the seam would get no checkpoint
-        regular = range(len(conversation.keys), len(prompt), PREFILL_TOKENS)
-        return sorted({*prompt.seams, *(mark for mark in regular if not any(mark in each for each in shunned))})
+        shunned += [
+            range(boundary - MIN_GAP, boundary) for boundary in prompt.boundaries
+        ]  # or the seam would get no checkpoint
+        regular = range(len(sequence.keys), len(prompt), PREFILL_TOKENS)
+        return sorted({*prompt.boundaries, *(mark for mark in regular if not any(mark in each for each in shunned))})
 
-    def keep(self, conversation: Conversation) -> None:
-        self.memory.prefixes.keep(conversation)
+    def cache_prefix(self, sequence: SequenceState) -> None:
+        self.memory.prefixes.insert(sequence)
         self.memory.trim()
 
-    def prefill(self, conversation: Conversation, prompt: Prompt, timings: Timings) -> Steps[np.ndarray]:
+    def prefill(self, sequence: SequenceState, prompt: Prompt, timings: Timings) -> Steps[np.ndarray]:
         """The logits of the token that follows the prompt."""
-        if conversation.prompt_logits is None or conversation.prompt_length != len(prompt):
-            for logits in self._read(conversation, prompt, len(prompt) - 1, timings, self._marks(conversation, prompt)):
+        if sequence.prompt_logits is None or sequence.prompt_length != len(prompt):
+            for logits in self._prefill_chunks(
+                sequence, prompt, len(prompt) - 1, timings, self._checkpoint_hints(sequence, prompt)
+            ):
                 if logits is None:
                     yield
                 else:
-                    conversation.prompt_logits, conversation.prompt_length = logits[0], len(prompt)
-            self.keep(conversation)
+                    sequence.prompt_logits, sequence.prompt_length = logits[0], len(prompt)
+            self.cache_prefix(sequence)
         else:  # the draft's cache may not have reached as far back
-            yield from timed(self._catch_up(conversation))
-        conversation.position = int(prompt.positions.max()) + 1
-        assert conversation.prompt_logits is not None
-        return conversation.prompt_logits
+            yield from timed(self._catch_up(sequence))
+        sequence.position = int(prompt.positions.max()) + 1
+        assert sequence.prompt_logits is not None
+        return sequence.prompt_logits
 
-    def step(self, conversations: Sequence[Conversation], tokens: Sequence[Sequence[int]]) -> list[np.ndarray]:
-        """Give each conversation its token, and any guesses after that, which it may `take_back`.
+    def decode(self, sequences: Sequence[SequenceState], tokens: Sequence[Sequence[int]]) -> list[np.ndarray]:
+        """Give each conversation its token, and any guesses after that, which it may `rollback`.
 
         Returns each one's logits, a row for each token. They may not be `finite`.
         """
         embeddings, ends = self.decoder.embed(np.concatenate(tokens)), np.cumsum([*map(len, tokens)])
         feeds = [
-            Feed(each.cache, rows, text_positions(each.position, len(rows)), len(rows), tentative=len(rows) > 1)
-            for each, rows in zip(conversations, np.split(embeddings, ends[:-1]), strict=True)
+            Feed(each.cache, rows, text_positions(each.position, len(rows)), len(rows), speculative=len(rows) > 1)
+            for each, rows in zip(sequences, np.split(embeddings, ends[:-1]), strict=True)
         ]
         logits = np.empty((len(embeddings), self.decoder.vocabulary), np.float32)
-        features = self._features_for(conversations, len(embeddings))
+        features = self._features_for(sequences, len(embeddings))
         for _ in self.decoder.forward(feeds, logits, features):
             pass
-        for conversation, own, feed, end in zip(conversations, tokens, feeds, ends, strict=True):
-            conversation.keys += own
-            conversation.position += len(own)
-            self._note(conversation, feed, None if features is None else features[end - len(own) : end])
-        self.done["decoded"] += len(conversations)
+        for sequence, own, feed, end in zip(sequences, tokens, feeds, ends, strict=True):
+            sequence.keys += own
+            sequence.position += len(own)
+            self._note(sequence, feed, None if features is None else features[end - len(own) : end])
+        self.done["decoded"] += len(sequences)
         return np.split(logits, ends[:-1])
 
-    def _note(self, conversation: Conversation, feed: Feed, features: np.ndarray | None) -> None:
-        if self.drafter and conversation.trail:
-            with conversation.drafting():
-                self.drafter.note(conversation.trail, conversation.keys, feed, features)
+    def _note(self, sequence: SequenceState, feed: Feed, features: np.ndarray | None) -> None:
+        if self.drafter and sequence.draft_state:
+            with sequence.drafting():
+                self.drafter.note(sequence.draft_state, sequence.keys, feed, features)
 
-    def _catch_up(self, conversation: Conversation) -> Iterator[object]:
-        if self.drafter and conversation.trail:
-            with conversation.drafting():
-                yield from self.drafter.catch_up(conversation.trail, conversation.keys)
-                conversation.trail.settle(conversation.keys)
+    def _catch_up(self, sequence: SequenceState) -> Iterator[object]:
+        if self.drafter and sequence.draft_state:
+            with sequence.drafting():
+                yield from self.drafter.catch_up(sequence.draft_state, sequence.keys)
+                sequence.draft_state.settle(sequence.keys)
 
-    def _features_for(self, conversations: Sequence[Conversation], tokens: int) -> np.ndarray | None:
-        needed = self.decoder.taps and any(each.trail for each in conversations)
+    def _features_for(self, sequences: Sequence[SequenceState], tokens: int) -> np.ndarray | None:
+        needed = self.decoder.taps and any(each.draft_state for each in sequences)
         return np.empty((tokens, len(self.decoder.taps) * self.decoder.width), np.float32) if needed else None
 
     def finite(self, logits: np.ndarray) -> np.ndarray:
@@ -177,7 +181,7 @@ class Runner:
 
     def last_logits(self, prompt: Prompt, count: int) -> np.ndarray:
         """Those after each of the prompt's last `count` tokens."""
-        self._check_memory(Conversation(self.decoder.new_cache()), prompt, count + 2 * min(count, LOGIT_ROWS))
+        self._check_memory(SequenceState(self.decoder.new_cache()), prompt, count + 2 * min(count, LOGIT_ROWS))
         logits = np.empty((count, self.decoder.vocabulary), np.float32)
         for number, row in enumerate(self.logit_rows(prompt, len(prompt) - count)):
             logits[number] = row
@@ -185,34 +189,39 @@ class Runner:
 
     def logit_rows(self, prompt: Prompt, first: int) -> Iterator[np.ndarray]:
         """The logits after each token from `first` on. No prefix is reused or kept."""
-        conversation = Conversation(self.decoder.new_cache())
-        self._check_memory(conversation, prompt, 3 * min(len(prompt) - first, LOGIT_ROWS))
-        yield from self._rows(conversation, prompt, first)
+        sequence = SequenceState(self.decoder.new_cache())
+        self._check_memory(sequence, prompt, 3 * min(len(prompt) - first, LOGIT_ROWS))
+        yield from self._rows(sequence, prompt, first)
 
     def continuation_rows(self, prompt: Prompt, tokens: Sequence[int]) -> Iterator[np.ndarray]:
         """The logits from which each of these tokens would be chosen. The prompt stays cached."""
-        conversation, longer = self.memory.prefixes.resume(prompt), prompt.followed_by(tokens[:-1])
-        self._check_memory(conversation, longer, 3 * min(len(tokens), LOGIT_ROWS))
-        yield finish(self.prefill(conversation, prompt, Timings()))
+        sequence, longer = self.memory.prefixes.match(prompt), prompt.followed_by(tokens[:-1])
+        self._check_memory(sequence, longer, 3 * min(len(tokens), LOGIT_ROWS))
+        yield finish(self.prefill(sequence, prompt, Timings()))
         if len(tokens) > 1:
-            yield from self._rows(conversation, longer, len(prompt))
+            yield from self._rows(sequence, longer, len(prompt))
 
-    def _check_memory(self, conversation: Conversation, prompt: Prompt, logit_rows: int) -> None:
-        needed = self.bytes_to_read(conversation, prompt, logit_rows)
+    def _check_memory(self, sequence: SequenceState, prompt: Prompt, logit_rows: int) -> None:
+        needed = self.prefill_bytes(sequence, prompt, logit_rows)
         if needed > self.memory.obtainable or not self.memory.free(needed):
             raise self.memory.refusal(needed, len(prompt))
 
-    def _rows(self, conversation: Conversation, prompt: Prompt, first: int) -> Iterator[np.ndarray]:
-        for logits in self._read(conversation, prompt, first, Timings()):
+    def _rows(self, sequence: SequenceState, prompt: Prompt, first: int) -> Iterator[np.ndarray]:
+        for logits in self._prefill_chunks(sequence, prompt, first, Timings()):
             yield from () if logits is None else logits
 
-    def _read(
-        self, conversation: Conversation, prompt: Prompt, first: int, timings: Timings, marks: Sequence[int] = ()
+    def _prefill_chunks(
+        self,
+        sequence: SequenceState,
+        prompt: Prompt,
+        first: int,
+        timings: Timings,
+        checkpoint_hints: Sequence[int] = (),
     ) -> Iterator[np.ndarray | None]:
         """Feed what the conversation lacks of the prompt. Yields None between steps, and in blocks the logits from
         token `first` on."""
         wanted = _even_bounds(first, len(prompt), LOGIT_ROWS)
-        bounds = _even_bounds(len(conversation.keys), wanted[1], PREFILL_TOKENS) + wanted[2:]
+        bounds = _even_bounds(len(sequence.keys), wanted[1], PREFILL_TOKENS) + wanted[2:]
         latest: dict[int, np.ndarray] = {}  # by its key: a view that may reach into the next chunk
         for start, end in pairwise(bounds):
             embeddings = self.decoder.embed(prompt.keys[start:end].clip(0))
@@ -226,13 +235,13 @@ class Runner:
 
             rows = max(0, end - max(start, first))
             logits = np.empty((rows, self.decoder.vocabulary), np.float32)
-            feed = Feed(conversation.cache, embeddings, prompt.positions[:, start:end], rows, marks)
+            feed = Feed(sequence.cache, embeddings, prompt.positions[:, start:end], rows, checkpoint_hints)
             description = f"reading tokens {start + 1}-{end} of {len(prompt)}"
-            features = self._features_for([conversation], end - start)
+            features = self._features_for([sequence], end - start)
             timings.prefill += yield from timed(following(description, self.decoder.forward([feed], logits, features)))
-            conversation.keys += prompt.keys[start:end].tolist()
-            self._note(conversation, feed, features)
-            timings.prefill += yield from timed(self._catch_up(conversation))
+            sequence.keys += prompt.keys[start:end].tolist()
+            self._note(sequence, feed, features)
+            timings.prefill += yield from timed(self._catch_up(sequence))
             self.done["prefilled"] += end - start
             if rows:
                 yield self.finite(logits)
@@ -241,7 +250,7 @@ class Runner:
         if (embeddings := self.memory.views.get(span.key)) is None:
             embeddings = np.empty((span.end - span.start, self.view_width), np.float32)
             timings.encode += yield from timed(self.encode(span, embeddings))
-            self.memory.views.keep(span.key, embeddings)
+            self.memory.views.insert(span.key, embeddings)
             self.memory.trim()
         return embeddings
 
@@ -255,7 +264,7 @@ class Runner:
         output = self.projector.encode(program, (yield from aside(span.view.content)))
         program.show("projector", output)
         yield None
-        part = f", part {span.number} of {len(span.reading.views)}" if len(span.reading.views) > 1 else ""
+        part = f", part {span.number} of {len(span.layout.views)}" if len(span.layout.views) > 1 else ""
         yield from following(f"encoding {span.medium.name}{part}", program.steps())
         if not np.isfinite(output).all():
             raise NotFinite(

@@ -10,14 +10,14 @@ import numpy as np
 
 from qvl.api.model import Model
 from qvl.evaluate.passages import Passage
-from qvl.models.layers.block import Block
+from qvl.models.layers.block import TransformerBlock
 from qvl_kernels.program import watching
 
 LARGEST_F16 = 65504
 WORST_TOKENS, CONTEXT_TOKENS = 10, 8
 SAMPLED_ROWS = 32  # of each passage, at each point where two models are compared
 _INSIDE_A_LAYER = ("keys and values", "hidden", "router")  # their distances are not comparable with the others'
-JUMP, LEAST_DISTANCE = 2.0, 0.03
+JUMP, MIN_DISTANCE = 2.0, 0.03
 
 
 @dataclass
@@ -149,7 +149,7 @@ def _distance(ours: np.ndarray, theirs: np.ndarray) -> float:
     return distance if math.isfinite(distance) else math.inf
 
 
-def _rounding(blocks: Iterable[Block]) -> float:
+def _rounding(blocks: Iterable[TransformerBlock]) -> float:
     """A generous bound on the distance that the quantization of one of these layers can cause."""
     formats = (block.mixer.matrices[0].format for block in blocks)
-    return max([LEAST_DISTANCE, *(2.0 ** (3 - 8 * each.block_bytes / each.block_values) for each in formats)])
+    return max([MIN_DISTANCE, *(2.0 ** (3 - 8 * each.block_bytes / each.block_values) for each in formats)])

@@ -15,7 +15,7 @@ from qvl.models.decoder import Decoder
 from qvl.models.families import FAMILY_KEY
 from qvl.models.normalize import as_projector, normalized, own_projector
 from qvl.models.projectors import PROJECTORS, load_projector
-from qvl.models.vision.projector import Budget
+from qvl.models.vision.projector import TokenBudget
 from qvl.text.tokenizer import tokenizer_kind
 from qvl_kernels import Compute
 
@@ -35,12 +35,12 @@ _SETTINGS = {
 
 
 @dataclass(frozen=True)
-class Use:
+class Workload:
     """What the memory is worked out for."""
 
     context: int | None
     picture: Size
-    budget: Budget
+    budget: TokenBudget
     compute: Compute
     key_type: str
     value_type: str
@@ -91,27 +91,27 @@ def _outline(file: GgufFile, view: GgufFile) -> dict[str, Any]:
     }
 
 
-def _memory(model: GgufFile, decoder: Decoder, mmproj: GgufFile | None, use: Use) -> dict[str, Any]:
+def _memory(model: GgufFile, decoder: Decoder, mmproj: GgufFile | None, use: Workload) -> dict[str, Any]:
     context, projector, view_tokens = use.context or min(decoder.context_length, 8192), None, 0
     facts: dict[str, Any] = {"context": context, "mmproj": None, "picture": None}
     if mmproj:
         projector = load_paired(model, mmproj, use.compute)
-        reading = projector.read(Picture("", use.picture, b"", cast(Any, None)), use.budget)
-        view_tokens = max(view.rows * view.columns for view in reading.views)
+        layout = projector.layout_image(Picture("", use.picture, b"", cast(Any, None)), use.budget)
+        view_tokens = max(view.rows * view.columns for view in layout.views)
         facts |= {
             "mmproj": str(mmproj.path),
-            "picture": {"size": use.picture, "read_at": reading.size, "tokens": reading.tokens},
+            "picture": {"size": use.picture, "read_at": layout.size, "tokens": layout.tokens},
         }
     parts = {
         "weights": model.size + (mmproj.size if mmproj else 0),
-        "kv_cache": decoder.new_cache().bytes_to_hold(context, marks=range(0, context, 1 + context // 64)),
+        "kv_cache": decoder.new_cache().bytes_to_hold(context, checkpoint_hints=range(0, context, 1 + context // 64)),
         "working": working_bytes(decoder, projector, context, view_tokens),
         "program": PROGRAM_BYTES,
     }
     return facts | parts | {"total": sum(parts.values())}
 
 
-def inspect(stored: GgufFile, mmproj: GgufFile | None, use: Use) -> dict[str, Any]:
+def inspect(stored: GgufFile, mmproj: GgufFile | None, use: Workload) -> dict[str, Any]:
     """Without `mmproj`, a model's memory counts the tower inside it, or the first projector in its folder that fits."""
     unknown = {"fault": None, "fits": None, "memory": None}
     try:
@@ -137,7 +137,7 @@ def inspect(stored: GgufFile, mmproj: GgufFile | None, use: Use) -> dict[str, An
             families = {
                 kind: [name for name, architectures in each.families.items() if file.architecture in architectures]
                 for kind, each in PROJECTORS.items()
-                if each.markings["image"].token in tokens
+                if each.media_tokens["image"].token in tokens
             }
             kinds = [kind for kind, names in families.items() if names]
             facts["family"] = file.text(FAMILY_KEY, "") or (" or ".join(families[kinds[0]]) if kinds else None)

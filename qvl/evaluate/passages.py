@@ -12,7 +12,7 @@ from qvl.api.model import Model
 from qvl.engine.chunks import Chunks
 from qvl.errors import QvlError
 from qvl.files.plain import exists, json_rows, user_path
-from qvl.inputs.builder import Form
+from qvl.inputs.builder import PromptOptions
 from qvl.media.sources import open_media
 from qvl.text.tokenizer import Tokenizer
 
@@ -26,9 +26,9 @@ class Passage(NamedTuple):
     rows: Callable[[Model], Iterator[np.ndarray]]  # a model's logits for each of them
 
 
-def text_chunks(pieces: Iterable[str], name: str, tokenizer: Tokenizer, size: int, stride: int, most: int) -> Chunks:
-    """The tokens wait in a temporary file, so that the text may have any size. `most` chunks, unless that is 0."""
-    enough, count = size + (most - 1) * (stride or size) if most else np.inf, 0
+def text_chunks(pieces: Iterable[str], name: str, tokenizer: Tokenizer, size: int, stride: int, maximum: int) -> Chunks:
+    """The tokens wait in a temporary file, so that the text may have any size. `maximum` chunks, unless that is 0."""
+    enough, count = size + (maximum - 1) * (stride or size) if maximum else np.inf, 0
     with tempfile.TemporaryFile() as spool:
         count += spool.write(np.array(tokenizer.opening, np.int32).tobytes()) // 4
         for tokens in tokenizer.encode_pieces(pieces):
@@ -77,12 +77,12 @@ class Question(NamedTuple):
         """Every model must have this one's vocabulary."""
         try:
             pictures = [medium for each in self.pictures for medium in open_media(each)]
-            _, [tokens] = model._prompts.build_with(self.prompt, pictures, Form(), [self.answer])
+            _, [tokens] = model._prompts.build_with(self.prompt, pictures, PromptOptions(), [self.answer])
         except QvlError as error:
             raise QvlError(f"{self.place}: {error}") from None
 
         def rows(model: Model) -> Iterator[np.ndarray]:
-            prompt, _ = model._prompts.build_with(self.prompt, pictures, Form(), [tokens])
+            prompt, _ = model._prompts.build_with(self.prompt, pictures, PromptOptions(), [tokens])
             return model._runner.continuation_rows(prompt, tokens)
 
         return Passage(self.place, [], tokens, rows)

@@ -9,9 +9,9 @@ import numpy as np
 from PIL import Image
 
 from qvl.api.model import Model
-from qvl.engine.sequence import Conversation
+from qvl.engine.sequence import SequenceState
 from qvl.engine.steps import finish, timed
-from qvl.inputs.builder import Form
+from qvl.inputs.builder import PromptOptions
 from qvl.inputs.prompt import Prompt
 from qvl.models.layers.positions import text_positions
 from qvl.models.passes import Feed
@@ -55,7 +55,7 @@ class Stages:
         self._model, self._runner, self._decoder = model, model._runner, model._runner.decoder
         self._runner.compile(with_projector=True)
         self._random = np.random.default_rng(0)
-        self._conversations: list[Conversation] = []
+        self._states: list[SequenceState] = []
         self.threads, self.sees = self._decoder.compute.threads, self._runner.projector is not None
 
     def _tokens(self, count: int) -> np.ndarray:
@@ -67,34 +67,34 @@ class Stages:
     def first_token(self, picture: Image.Image) -> tuple[float, float]:
         """From a picture and a question to the first token, and the encoding's part of that."""
         self._forget()
-        self._conversations = []
+        self._states = []
         began = time.perf_counter()
         result = self._model.generate(QUESTION, [picture], max_tokens=1)
         return time.perf_counter() - began, result.timings.encode
 
     def encode(self, picture: Image.Image) -> float:
-        spans = self._model._prompts.build("", [picture], Form(raw=True), room=0).spans
+        spans = self._model._prompts.build("", [picture], PromptOptions(raw=True), room=0).spans
         outputs = [np.empty((span.end - span.start, self._runner.view_width), np.float32) for span in spans]
         return sum(finish(timed(self._runner.encode(*each))) for each in zip(spans, outputs, strict=True))
 
     def prefill(self, tokens: int, sequences: int = 1) -> float:
         """For one sequence."""
-        self._conversations, timings = [Conversation(self._decoder.new_cache()) for _ in range(sequences)], Timings()
-        for conversation in self._conversations:
-            finish(self._runner.prefill(conversation, Prompt.of_tokens(self._tokens(tokens)), timings))
+        self._states, timings = [SequenceState(self._decoder.new_cache()) for _ in range(sequences)], Timings()
+        for sequence in self._states:
+            finish(self._runner.prefill(sequence, Prompt.of_tokens(self._tokens(tokens)), timings))
         self._forget()
         return timings.prefill / sequences
 
     def decode(self, steps: int) -> float:
         """For one step, through the runner."""
-        return self._time_steps(steps, lambda: self._runner.step(self._conversations[:1], [self._tokens(1).tolist()]))
+        return self._time_steps(steps, lambda: self._runner.decode(self._states[:1], [self._tokens(1).tolist()]))
 
     def batch(self, steps: int, sequences: int, new_tokens: int) -> float:
         """For one forward call that gives each sequence `new_tokens`, and wants all their logits."""
         logits = np.empty((sequences * new_tokens, self._decoder.vocabulary), np.float32)
 
         def forward() -> None:
-            caches = [conversation.cache for conversation in self._conversations[:sequences]]
+            caches = [sequence.cache for sequence in self._states[:sequences]]
             rows = np.split(self._decoder.embed(self._tokens(len(logits))), sequences)
             feeds = [
                 Feed(cache, each, text_positions(cache.length, new_tokens), new_tokens)
@@ -106,16 +106,16 @@ class Stages:
         return self._time_steps(steps, forward)
 
     def _time_steps(self, steps: int, step: Callable[[], object]) -> float:
-        before, self._conversations = (
-            self._conversations,
-            [each.fork(each.cache.length) for each in self._conversations],
+        before, self._states = (
+            self._states,
+            [each.fork(each.cache.length) for each in self._states],
         )
         step()  # records the program
         began = time.perf_counter()
         for _ in range(steps):
             step()
         seconds = time.perf_counter() - began
-        self._conversations = before
+        self._states = before
         return seconds / steps
 
     def break_down(self, stage: str, *arguments: object) -> Breakdown:
@@ -126,6 +126,6 @@ class Stages:
             seconds = time.perf_counter() - began
         if stage != "decode":
             return Breakdown(seconds, profile, 0)
-        cache = self._conversations[0].cache
+        cache = self._states[0].cache
         read = self._decoder.bytes_per_token + len(cache.addresses) * cache.block_bytes + cache.state_bytes
         return Breakdown(seconds, profile, read)

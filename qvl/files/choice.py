@@ -12,7 +12,7 @@ _DRAFT = re.compile("(mtp|eagle3)-")  # llama.cpp's names for a model's drafts
 _PROJECTOR_HINT = re.compile("mmproj|projector|vision", re.IGNORECASE)
 
 
-class Repository(Protocol):
+class RepositoryListing(Protocol):
     """A repository on the hub, or a folder that holds a copy of one."""
 
     name: str
@@ -22,7 +22,7 @@ class Repository(Protocol):
     def architecture(self, file: str) -> str | None: ...
 
 
-def gguf_files(repository: Repository) -> list[str]:
+def gguf_files(repository: RepositoryListing) -> list[str]:
     """Of a split model, only the first part."""
     names = [
         name for name in repository.files if name.lower().endswith(".gguf") and not re.search(r"imatrix[^-_]*$", name)
@@ -30,7 +30,7 @@ def gguf_files(repository: Repository) -> list[str]:
     return [name for name in names if not is_later_part(name)]
 
 
-def is_projector(repository: Repository, name: str) -> bool:
+def is_projector(repository: RepositoryListing, name: str) -> bool:
     architecture = repository.architecture(name)
     return architecture == "clip" if architecture else "mmproj" in name.lower()
 
@@ -40,7 +40,7 @@ def _has_quant(name: str, quant: str) -> bool:
     return bool(re.search(rf"(?<![a-z0-9]){re.escape(quant)}[.\-/]", name, re.IGNORECASE))
 
 
-def choose_model(repository: Repository, quant: str | None, as_draft: bool = False) -> str:
+def choose_model(repository: RepositoryListing, quant: str | None, as_draft: bool = False) -> str:
     drafts = [name for name in gguf_files(repository) if _DRAFT.match(PurePosixPath(name).name)]
     names = drafts if as_draft and drafts else [name for name in gguf_files(repository) if name not in drafts]
     wanted = [name for each in ([quant] if quant else _DEFAULT_QUANTS) for name in names if _has_quant(name, each)]
@@ -56,7 +56,7 @@ def _bits(name: str) -> int:
     return int(tags[-1]) if tags else 16
 
 
-def choose_projector(repository: Repository, model: str) -> str | None:
+def choose_projector(repository: RepositoryListing, model: str) -> str | None:
     """In the model's folder or above: the deepest, then the nearest in bits. Names only say where to look first."""
 
     def preference(name: str) -> tuple[bool, int, int]:

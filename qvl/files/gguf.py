@@ -12,12 +12,12 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from qvl.errors import QvlError
-from qvl.files.header import Header, Stored, TensorEntry, parse_header, stored_metadata
+from qvl.files.header import Header, StoredValue, TensorEntry, parse_header, stored_metadata
 from qvl.files.plain import exists, user_path
 from qvl.files.tensor import Tensor, type_name
 from qvl_kernels import FORMATS
 
-_MOST_PADDING = 16 << 20
+_MAX_PADDING = 16 << 20
 SPLIT_NAME = re.compile(r"(?P<prefix>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf")
 
 
@@ -37,7 +37,7 @@ def is_later_part(name: str) -> bool:
     return bool(split and int(split["number"]) != 1)
 
 
-class Part(NamedTuple):
+class Shard(NamedTuple):
     """One file of a model."""
 
     path: Path
@@ -53,14 +53,14 @@ def tensor_bytes(entry: TensorEntry) -> int:
     return FORMATS[kind].bytes_of(values) if kind in FORMATS else 8 * values * (kind == "I64")
 
 
-def _check_layout(part: Part) -> None:
+def _check_layout(part: Shard) -> None:
     """Tensors follow one another, with only padding between them, and the last ends within the file."""
     header, end, end_is_known = part.header, 0, True
     for name, entry in sorted(header.tensors.items(), key=lambda item: item[1].offset):
         if (
             entry.offset % header.alignment
             or entry.offset < end
-            or (end_is_known and entry.offset - end > _MOST_PADDING)
+            or (end_is_known and entry.offset - end > _MAX_PADDING)
         ):
             raise QvlError(
                 f"{part.path} is damaged: tensor {name[:80]} has the offset {entry.offset:,}, where the data before it "
@@ -100,7 +100,7 @@ class GgufFile:
                 "its parts come from different splits, so tensors are missing or doubled; download all the parts again"
             )
 
-    def _open_part(self, path: Path) -> Part:
+    def _open_part(self, path: Path) -> Shard:
         if exists(path) and path.is_dir():
             raise QvlError(f"{path} is a folder; give a .gguf file, or convert a safetensors folder with `qvl convert`")
         if exists(path) and not path.is_file():
@@ -110,14 +110,14 @@ class GgufFile:
                 data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if path.stat().st_size else b""
         except OSError as error:
             raise QvlError(f"cannot open {path}: {error.strerror}; check the path") from None
-        part = Part(path, parse_header(data, str(path)), data, len(data))
+        part = Shard(path, parse_header(data, str(path)), data, len(data))
         _check_layout(part)
         return part
 
     def _has_part(self, path: Path) -> bool:
         return exists(path)
 
-    def _bytes_of(self, part: Part, entry: TensorEntry) -> np.ndarray:
+    def _bytes_of(self, part: Shard, entry: TensorEntry) -> np.ndarray:
         return np.frombuffer(part.data, np.uint8, tensor_bytes(entry), part.header.data_start + entry.offset)
 
     def view(self, metadata: dict[str, Any], tensors: dict[str, Tensor], size: int | None = None) -> Self:
@@ -128,12 +128,12 @@ class GgufFile:
         view.size = self.size if size is None else size
         return view
 
-    def _later_parts(self) -> list[Part]:
-        count = self.integer("split.count", 1, least=0)
+    def _later_parts(self) -> list[Shard]:
+        count = self.integer("split.count", 1, minimum=0)
         if count <= 1:
             return []
         name = SPLIT_NAME.fullmatch(self.path.name)
-        if number := self.integer("split.no", 0, least=0):
+        if number := self.integer("split.no", 0, minimum=0):
             first = part_name(name["prefix"] if name else "NAME", 1, count)
             raise self.error(f"this is part {number + 1} of {count}; give the first part, {first}")
         if not name:
@@ -171,9 +171,9 @@ class GgufFile:
             raise self.unsupported(f"its key {key} is {describe_value(value)}")
         return value
 
-    def integer(self, key: str, default: int | None = None, least: int = 1, most: int = 2**32) -> int:
+    def integer(self, key: str, default: int | None = None, minimum: int = 1, maximum: int = 2**32) -> int:
         value = int(self._value(key, default, (int,)))
-        if not least <= value <= most:
+        if not minimum <= value <= maximum:
             raise self.unsupported(f"its key {key} is {value}")
         return value
 
@@ -193,7 +193,7 @@ class GgufFile:
     def array(self, key: str) -> np.ndarray:
         return np.asarray(self._value(key, None, (np.ndarray,)))
 
-    def stored_metadata(self) -> dict[str, Stored]:
+    def stored_metadata(self) -> dict[str, StoredValue]:
         return stored_metadata(self._parts[0].data, str(self.path))
 
     @property

@@ -24,10 +24,10 @@ from qvl.errors import QvlError
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 # Far above any published file's. They bound the time and memory that a damaged header can take.
-MOST_HEADER_BYTES, MOST_STRINGS, MOST_TENSORS, MOST_KEYS = 128 << 20, 2 << 20, 1 << 16, 1 << 14
+MAX_HEADER_BYTES, MAX_STRINGS, MAX_TENSORS, MAX_KEYS = 128 << 20, 2 << 20, 1 << 16, 1 << 14
 ARCHITECTURE_BYTES = 1 << 16  # it is among the first keys
-MOST_NESTING = 8  # of arrays within arrays
-MOST_DIMENSIONS = 8  # ggml has 4, and image generators' files have more
+MAX_NESTING = 8  # of arrays within arrays
+MAX_DIMENSIONS = 8  # ggml has 4, and image generators' files have more
 
 
 class TensorEntry(NamedTuple):
@@ -44,7 +44,7 @@ class Header:
     alignment: int
 
 
-class Stored(NamedTuple):
+class StoredValue(NamedTuple):
     """A value exactly as a file has it. Strings are bytes."""
 
     value: Any
@@ -55,14 +55,14 @@ class Stored(NamedTuple):
 class _Cursor:
     def __init__(self, data: bytes | mmap.mmap, name: str, decodes: bool = True) -> None:
         self.data, self.name, self.decodes, self.at = data, name, decodes, 4
-        self.size, self.strings_read = min(len(data), MOST_HEADER_BYTES), 0
+        self.size, self.strings_read = min(len(data), MAX_HEADER_BYTES), 0
         if data[:4] != b"GGUF":
             raise QvlError(f"{name} is not a GGUF file: {_what_instead(data[:200])}")
         version = self.number("I")
         if version not in (2, 3):
             fault = "big-endian" if version & 0xFFFF == 0 else f"GGUF version {version}"
             raise QvlError(f"{name} is {fault}, and qvl reads little-endian versions 2 and 3; use a newer conversion")
-        self.tensor_count, self.key_count = self.count(24, MOST_TENSORS), self.count(12, MOST_KEYS)
+        self.tensor_count, self.key_count = self.count(24, MAX_TENSORS), self.count(12, MAX_KEYS)
 
     def damaged(self, fault: str) -> QvlError:
         return QvlError(f"{self.name} is damaged or cut off: {fault}; download it again")
@@ -81,12 +81,12 @@ class _Cursor:
     def number(self, code: str) -> Any:
         return struct.unpack("<" + code, self.take(struct.calcsize("<" + code)))[0]
 
-    def count(self, least_bytes_each: int, most: int = MOST_HEADER_BYTES) -> int:
+    def count(self, min_bytes_each: int, maximum: int = MAX_HEADER_BYTES) -> int:
         count: int = self.number("Q")
-        if count * least_bytes_each > len(self.data):
+        if count * min_bytes_each > len(self.data):
             raise self.damaged(f"its header lists {count:,} items, more than its {len(self.data):,} bytes can hold")
-        if count > most:
-            raise self.damaged(f"its header lists {count:,} items, where at most {most:,} make sense")
+        if count > maximum:
+            raise self.damaged(f"its header lists {count:,} items, where at most {maximum:,} make sense")
         return count
 
     def strings(self, count: int) -> list[Any]:
@@ -101,27 +101,27 @@ class _Cursor:
         self.at, self.strings_read = at, self.strings_read + count
         return [each.decode("utf-8", "replace") for each in result] if self.decodes else result
 
-    def value(self, kind: int, depth: int = 0) -> Stored:
+    def value(self, kind: int, depth: int = 0) -> StoredValue:
         if kind in _NUMBERS:
-            return Stored(self.number(_NUMBERS[kind]), kind, None)
+            return StoredValue(self.number(_NUMBERS[kind]), kind, None)
         if kind == _STRING:
-            return Stored(self.strings(1)[0], kind, None)
+            return StoredValue(self.strings(1)[0], kind, None)
         if kind == _ARRAY:
             kind = self.number("I")
             if kind == _STRING:
-                return Stored(self.strings(self.count(8, MOST_STRINGS - self.strings_read)), _ARRAY, kind)
-            if kind == _ARRAY and depth < MOST_NESTING:  # a tuple, so that nobody takes it for a list of strings
-                count = self.count(12, MOST_STRINGS - self.strings_read)
+                return StoredValue(self.strings(self.count(8, MAX_STRINGS - self.strings_read)), _ARRAY, kind)
+            if kind == _ARRAY and depth < MAX_NESTING:  # a tuple, so that nobody takes it for a list of strings
+                count = self.count(12, MAX_STRINGS - self.strings_read)
                 self.strings_read += count
-                return Stored(tuple(self.value(_ARRAY, depth + 1).value for _ in range(count)), _ARRAY, kind)
+                return StoredValue(tuple(self.value(_ARRAY, depth + 1).value for _ in range(count)), _ARRAY, kind)
             if kind in _NUMBERS:
                 dtype = np.dtype("<" + _NUMBERS[kind])
-                return Stored(
+                return StoredValue(
                     np.frombuffer(self.take(self.count(dtype.itemsize) * dtype.itemsize), dtype), _ARRAY, kind
                 )
         raise self.damaged(f"a value in its header has the unknown type {kind}")
 
-    def keys_and_values(self) -> Iterator[tuple[Any, Stored]]:
+    def keys_and_values(self) -> Iterator[tuple[Any, StoredValue]]:
         for _ in range(self.key_count):
             yield self.strings(1)[0], self.value(self.number("I"))
 
@@ -146,7 +146,7 @@ def parse_header(data: bytes | mmap.mmap, name: str) -> Header:
     tensors = {}
     for _ in range(cursor.tensor_count):
         tensor, rank = cursor.strings(1)[0], cursor.number("I")
-        if rank > MOST_DIMENSIONS or tensor in tensors:
+        if rank > MAX_DIMENSIONS or tensor in tensors:
             raise cursor.damaged(f"tensor {tensor[:80]!r} is listed twice, or has {rank} dimensions")
         shape = tuple([cursor.number("Q") for _ in range(rank)][::-1]) or (1,)
         tensors[tensor] = TensorEntry(shape, cursor.number("I"), cursor.number("Q"))
@@ -156,7 +156,7 @@ def parse_header(data: bytes | mmap.mmap, name: str) -> Header:
     return Header(metadata, tensors, cursor.at + -cursor.at % alignment, alignment)
 
 
-def stored_metadata(data: bytes | mmap.mmap, name: str) -> dict[str, Stored]:
+def stored_metadata(data: bytes | mmap.mmap, name: str) -> dict[str, StoredValue]:
     """For copying into another file."""
     return {key.decode("utf-8", "replace"): each for key, each in _Cursor(data, name, False).keys_and_values()}
 

@@ -5,11 +5,11 @@ from pathlib import Path
 import numpy as np
 
 from qvl.errors import QvlError
-from qvl.files.gguf import GgufFile, Part, tensor_bytes
-from qvl.files.header import MOST_HEADER_BYTES, TensorEntry, parse_header
+from qvl.files.gguf import GgufFile, Shard, tensor_bytes
+from qvl.files.header import MAX_HEADER_BYTES, TensorEntry, parse_header
 from qvl.files.hub import Repository
 
-_ATTEMPTS = (1 << 18, 16 << 20, MOST_HEADER_BYTES)  # bytes: for an mmproj, for Qwen's vocabularies, for any header
+_ATTEMPTS = (1 << 18, 16 << 20, MAX_HEADER_BYTES)  # bytes: for an mmproj, for Qwen's vocabularies, for any header
 
 
 class NoHeader(QvlError):
@@ -30,7 +30,7 @@ class RemoteGguf(GgufFile):
     def _has_part(self, path: Path) -> bool:
         return self._name_of(path) in self._repository.files
 
-    def _open_part(self, path: Path) -> Part:
+    def _open_part(self, path: Path) -> Shard:
         for count in _ATTEMPTS:
             data = b""
             try:
@@ -46,7 +46,7 @@ class RemoteGguf(GgufFile):
         except (MemoryError, ValueError):
             raise NoHeader(f"{path} has a tensor larger than this machine's memory; use a smaller model") from None
         size = header.data_start + max((each.offset + tensor_bytes(each) for each in entries), default=0)
-        return Part(path, header, data, size)
+        return Shard(path, header, data, size)
 
-    def _bytes_of(self, part: Part, entry: TensorEntry) -> np.ndarray:
+    def _bytes_of(self, part: Shard, entry: TensorEntry) -> np.ndarray:
         return self._zeros[: tensor_bytes(entry)]

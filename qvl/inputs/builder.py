@@ -11,24 +11,33 @@ from typing import Any, cast
 
 from qvl.errors import QvlError
 from qvl.inputs.messages import Given, PromptSource, Turn, begun_text, open_message, read_turns, with_parsed_arguments
-from qvl.inputs.prompt import Placed, Prompt, lay_out
+from qvl.inputs.prompt import PlacedMedium, Prompt, lay_out
 from qvl.inputs.tokens import Tokens, are_tokens, checked_tokens
 from qvl.media.pages import Pages
 from qvl.media.pictures import Picture
 from qvl.media.sound import Sound
 from qvl.media.sources import Medium
 from qvl.media.video import Video
-from qvl.models.vision.projector import Budget, Marking, Projector, Reading
+from qvl.models.vision.projector import MediaLayout, MediaTokens, Projector, TokenBudget
 from qvl.options.settings import Settings
 from qvl.outputs.grounding import Canvas
-from qvl.outputs.thinking import END, LAST_TAGS, START, SpeltThinking, Tags, Thinking, is_unfinished, last_tag
+from qvl.outputs.thinking import (
+    END,
+    LAST_TAGS,
+    START,
+    ReasoningParser,
+    TextReasoningParser,
+    ThinkingTags,
+    is_unfinished,
+    last_tag,
+)
 from qvl.text.markup import encode_markup, quote
 from qvl.text.template import ChatTemplate
 from qvl.text.tokenizer import Tokenizer
 
 log = logging.getLogger("qvl")
 
-MOST_HINT_CHARACTERS = 1 << 18
+MAX_HINT_CHARACTERS = 1 << 18
 
 
 class TooLong(QvlError):
@@ -36,7 +45,7 @@ class TooLong(QvlError):
 
 
 @dataclass(frozen=True)
-class Form:
+class PromptOptions:
     """How what a caller gives becomes a prompt."""
 
     raw: bool = False
@@ -44,11 +53,11 @@ class Form:
     instruction: str = ""  # goes after the last user message, unless the prompt is raw
     thinking: bool | None = None  # None leaves it to the template
     tools: Sequence[Mapping[str, Any]] = ()  # for the template
-    budgets: Sequence[Budget] = ()  # one for each medium, in place of the model's
+    budgets: Sequence[TokenBudget] = ()  # one for each medium, in place of the model's
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
     pages: Pages = None  # of each document that does not name its own
 
-    def following(self, settings: Settings) -> "Form":
+    def following(self, settings: Settings) -> "PromptOptions":
         """With the settings that shape a prompt."""
         return replace(
             self, instruction=settings.instruction, thinking=settings.thinking, variables=settings.chat_template_kwargs
@@ -61,14 +70,14 @@ class PromptBuilder:
     tokenizer: Tokenizer
     template: ChatTemplate
     projector: Projector | None
-    budget: Budget
+    budget: TokenBudget
     grid_positions: bool  # whether a picture's tokens have rows and columns, or count on like text
     context_size: int
-    thinking_tags: Tags | None  # if the model may think
+    thinking_tags: ThinkingTags | None  # if the model may think
     preamble: Sequence[Turn] = ()  # opens every conversation. A caller's system message replaces its own.
     projectors_beside: Sequence[Path] = ()  # that fit, if none was named. A single one is the `projector`.
 
-    def marking(self, kind: str, name: str) -> Marking:
+    def media_tokens_for(self, kind: str, name: str) -> MediaTokens:
         """Or the reason why the model cannot take the medium that has this name."""
         if not self.projector:
             fitting = f"; several beside it fit: {', '.join(map(str, self.projectors_beside))}"
@@ -77,7 +86,7 @@ class PromptBuilder:
                 "its mmproj file with --mmproj (in Python, mmproj=...)" + fitting * bool(self.projectors_beside)
             )
         self._announce_projector()
-        marking = self.projector.markings.get(kind)
+        marking = self.projector.media_tokens.get(kind)
         if not marking or marking.token not in self.tokenizer.added:
             sort, able = ("sound", "Qwen2.5-Omni") if kind == "audio" else ("video", "a Qwen model")
             raise QvlError(f"cannot use {name}: this {self.projector.family} takes no {sort}; use {able}")
@@ -95,39 +104,41 @@ class PromptBuilder:
                 f"{self.projector.family} was not trained to answer with boxes; use a Qwen model or InternVL"
             )
 
-    def render(self, source: PromptSource, images: Sequence[Given], form: Form) -> tuple[str, list[list[Medium]]]:
+    def render(
+        self, source: PromptSource, images: Sequence[Given], options: PromptOptions
+    ) -> tuple[str, list[list[Medium]]]:
         """The prompt's markup, with one marker for each medium, and the media of each turn."""
-        if form.raw and not isinstance(source, str):
+        if options.raw and not isinstance(source, str):
             raise QvlError("a raw prompt has no template to join messages with; give one string")
-        markings = self.projector.markings.values() if self.projector and form.parse_special else ()
-        turns = read_turns(source, images, [each.marker for each in markings], form.pages)
+        media_tokens = self.projector.media_tokens.values() if self.projector and options.parse_special else ()
+        turns = read_turns(source, images, [each.marker for each in media_tokens], options.pages)
         media = [[part for part in turn.parts if not isinstance(part, str)] for turn in turns]
-        markers = {each.kind: self.marking(each.kind, each.name).marker for turn in media for each in turn}
+        markers = {each.kind: self.media_tokens_for(each.kind, each.name).marker for turn in media for each in turn}
         if any(turn.extras.get("tool_calls") for turn in turns) and self.template.tags_parameters:
             turns = [with_parsed_arguments(turn, number) for number, turn in enumerate(turns, 1)]
-        if self.preamble and not form.raw:
+        if self.preamble and not options.raw:
             system = turns[:1] if turns[0].role == "system" else []
             turns = [
                 *system,
                 *(each for each in self.preamble if not system or each.role != "system"),
                 *turns[len(system) :],
             ]
-        messages = [self._message(turn, form.parse_special) for turn in turns]
-        if not form.raw:
-            if form.instruction and (asked := [each["content"] for each in messages if each["role"] == "user"]):
-                text = "\n\n" * any("text" in part for part in asked[-1][-1:]) + form.instruction
+        messages = [self._message(turn, options.parse_special) for turn in turns]
+        if not options.raw:
+            if options.instruction and (asked := [each["content"] for each in messages if each["role"] == "user"]):
+                text = "\n\n" * any("text" in part for part in asked[-1][-1:]) + options.instruction
                 asked[-1].append({"type": "text", "text": self._quoted(text, parse_special=False)})
-            variables = self.template.fitted(self._quoted(form.variables, form.parse_special))
-            variables["tools"] = self._quoted(form.tools, parse_special=False) or None
-            variables |= {} if form.thinking is None else {"enable_thinking": form.thinking}
+            variables = self.template.fitted(self._quoted(options.variables, options.parse_special))
+            variables["tools"] = self._quoted(options.tools, parse_special=False) or None
+            variables |= {} if options.thinking is None else {"enable_thinking": options.thinking}
             # A template would show an open message as one whose reasoning is over.
             if (begun := self._before_an_answer(source)) is not None:
                 markup = self.template.render(messages[:-1], markers, variables, continues=False)
                 if begun:
-                    return LAST_TAGS.sub("", markup) + self._quoted(begun.lstrip(), form.parse_special), media
+                    return LAST_TAGS.sub("", markup) + self._quoted(begun.lstrip(), options.parse_special), media
             else:
                 markup = self.template.render(messages, markers, variables, continues=True)
-            if self.thinking_tags and form.thinking is False and markup.rstrip().endswith(START):
+            if self.thinking_tags and options.thinking is False and markup.rstrip().endswith(START):
                 markup += f"\n{END}\n\n"  # a template that has no switch
             return markup, media
         markup = "".join(markers.get(part["type"]) or part["text"] for part in messages[0]["content"])
@@ -162,43 +173,45 @@ class PromptBuilder:
         ]
         return {**self._quoted(turn.extras, parse_special), "role": turn.role, "content": content}
 
-    def build(self, source: PromptSource | Tokens, images: Sequence[Given], form: Form, room: int) -> Prompt:
+    def build(
+        self, source: PromptSource | Tokens, images: Sequence[Given], options: PromptOptions, room: int
+    ) -> Prompt:
         """`room` is how many more tokens must fit in the context after it."""
         if are_tokens(source):
             if images:
                 raise QvlError("token ids cannot go with pictures; give the prompt as text, with raw=True if need be")
             self._check_length(len(source), 0, room)
             return Prompt.of_tokens(checked_tokens(source, len(self.tokenizer)))
-        markup, turns = self.render(cast(PromptSource, source), images, form)
+        markup, turns = self.render(cast(PromptSource, source), images, options)
         media = [each for turn in turns for each in turn]
-        readings = [*map(self._reading, media, form.budgets or [self.budget] * len(media))]
-        tokens = encode_markup(self._with_readings(markup, media, readings), self.tokenizer)
+        layouts = [*map(self._layout, media, options.budgets or [self.budget] * len(media))]
+        tokens = encode_markup(self._with_layouts(markup, media, layouts), self.tokenizer)
 
-        picture_tokens = sum(reading.tokens for reading in readings)
+        picture_tokens = sum(layout.tokens for layout in layouts)
         self._check_length(
-            len(tokens) - sum(len(reading.views) for reading in readings) + picture_tokens, picture_tokens, room
+            len(tokens) - sum(len(layout.views) for layout in layouts) + picture_tokens, picture_tokens, room
         )
         latest = next(filter(None, reversed(turns)), [])
-        placeholders = [self.tokenizer.added[self.marking(each.kind, each.name).token] for each in media]
-        placed = [*map(Placed, media, readings, placeholders)]
+        placeholders = [self.tokenizer.added[self.media_tokens_for(each.kind, each.name).token] for each in media]
+        placed = [*map(PlacedMedium, media, layouts, placeholders)]
         prompt = lay_out(tokens, placed, self.tokenizer.end_tokens, self.grid_positions)
-        return replace(prompt, canvases=self._canvases(media, readings, len(latest)), begun=begun_text(source) or "")
+        return replace(prompt, canvases=self._canvases(media, layouts, len(latest)), begun=begun_text(source) or "")
 
-    def _reading(self, medium: Medium, budget: Budget) -> Reading:
+    def _layout(self, medium: Medium, budget: TokenBudget) -> MediaLayout:
         assert self.projector
         if isinstance(medium, Sound):
-            return self.projector.read_sound(medium)
+            return self.projector.layout_audio(medium)
         return (
-            self.projector.read_video(medium, budget)
+            self.projector.layout_video(medium, budget)
             if isinstance(medium, Video)
-            else self.projector.read(medium, budget)
+            else self.projector.layout_image(medium, budget)
         )
 
-    def _with_readings(self, markup: str, media: Sequence[Medium], readings: Sequence[Reading]) -> str:
+    def _with_layouts(self, markup: str, media: Sequence[Medium], layouts: Sequence[MediaLayout]) -> str:
         if not self.projector:
             return markup
-        wanted = [self.projector.markings[each.kind].replaced for each in media]
-        signs = {self.projector.placeholder, *wanted, *(self.projector.markings[each.kind].token for each in media)}
+        wanted = [self.projector.media_tokens[each.kind].replaced for each in media]
+        signs = {self.projector.placeholder, *wanted, *(self.projector.media_tokens[each.kind].token for each in media)}
         pieces = re.split(f"({'|'.join(map(re.escape, sorted(signs, key=len, reverse=True)))})", markup)
         if (found := pieces[1::2]) != wanted:
             sign = max(sorted(signs), key=lambda each: found.count(each) != wanted.count(each))
@@ -206,16 +219,16 @@ class PromptBuilder:
                 f"the rendered prompt has {found.count(sign)} {sign} for {wanted.count(sign)} pictures; put pictures "
                 "in user messages, and see --print-prompt"
             )
-        pieces[1::2] = [reading.markup for reading in readings]
+        pieces[1::2] = [layout.markup for layout in layouts]
         return "".join(pieces)
 
-    def _canvases(self, media: Sequence[Medium], readings: Sequence[Reading], latest: int) -> list[Canvas]:
+    def _canvases(self, media: Sequence[Medium], layouts: Sequence[MediaLayout], latest: int) -> list[Canvas]:
         """An answer is taken to be about the last message that has media: the `latest` of these."""
         first = len(media) - latest
-        seen = [(at, each, readings[at]) for at, each in enumerate(media) if not isinstance(each, Sound)]
+        seen = [(at, each, layouts[at]) for at, each in enumerate(media) if not isinstance(each, Sound)]
         return [
-            Canvas(number, medium.size, self.projector.coordinate_scale(reading))
-            for number, (at, medium, reading) in enumerate(seen)
+            Canvas(number, medium.size, self.projector.coordinate_scale(layout))
+            for number, (at, medium, layout) in enumerate(seen)
             if at >= first and self.projector and self.projector.grounds
         ]
 
@@ -224,29 +237,34 @@ class PromptBuilder:
         """The space that some templates put before an answer, and leave to the model when they ask for one."""
         question: list[dict[str, Any]] = [{"role": "user", "content": "?"}]
         try:
-            begun = self.render([*question, {"role": "assistant"}], [], Form())[0]
+            begun = self.render([*question, {"role": "assistant"}], [], PromptOptions())[0]
         except QvlError:  # a template for one question only
             return ""
-        return " " if begun == self.render(question, [], Form())[0] + " " else ""
+        return " " if begun == self.render(question, [], PromptOptions())[0] + " " else ""
 
-    def answer_opening(self, source: PromptSource | Tokens, form: Form) -> str:
+    def answer_opening(self, source: PromptSource | Tokens, options: PromptOptions) -> str:
         """What the model is expected to write first, after this prompt."""
-        return "" if form.raw or are_tokens(source) or open_message(source) else self._answer_opening
+        return "" if options.raw or are_tokens(source) or open_message(source) else self._answer_opening
 
     def thinking(
-        self, source: PromptSource | Tokens, form: Form, prompt: Prompt, settings: Settings, constrained: bool
-    ) -> Thinking | None:
+        self,
+        source: PromptSource | Tokens,
+        options: PromptOptions,
+        prompt: Prompt,
+        settings: Settings,
+        constrained: bool,
+    ) -> ReasoningParser | None:
         """For one answer to this prompt, if that may start with reasoning."""
-        if not self.thinking_tags or form.raw or are_tokens(source):
+        if not self.thinking_tags or options.raw or are_tokens(source):
             return None
         last = last_tag(self.tokenizer, prompt.keys)
         begun = last == START or bool(self._before_an_answer(source))
         if not begun and (last is not None or (open_message(source) or {}).get("content")):
             return None
-        kind = SpeltThinking if self.thinking_tags.start is None else Thinking
-        if kind is SpeltThinking and settings.constraints and not begun:  # the form holds from the first token
+        kind = TextReasoningParser if self.thinking_tags.start is None else ReasoningParser
+        if kind is TextReasoningParser and settings.constraints and not begun:  # the form holds from the first token
             return None
-        budget = 0 if form.thinking is False else settings.thinking_budget
+        budget = 0 if options.thinking is False else settings.thinking_budget
         call = self.tokenizer.added.get(settings.stops_until)
         return kind(self.thinking_tags, self.tokenizer, begun, budget, constrained, call)
 
@@ -254,21 +272,21 @@ class PromptBuilder:
         """What the caller expects, and the text that documents hold. The model reads neither."""
         pages = (span.medium.text() for span in prompt.spans if span.number == 1 and isinstance(span.medium, Picture))
         texts = (prediction, "\n".join(filter(None, pages)))
-        return [self.tokenizer.encode(text[:MOST_HINT_CHARACTERS], continues=True) for text in texts if text]
+        return [self.tokenizer.encode(text[:MAX_HINT_CHARACTERS], continues=True) for text in texts if text]
 
     def build_with(
         self,
         source: PromptSource | Tokens,
         images: Sequence[Given],
-        form: Form,
+        options: PromptOptions,
         continuations: Sequence[str | Tokens],
     ) -> tuple[Prompt, list[list[int]]]:
         """A prompt, and the tokens of each text that might follow it."""
-        prompt, tokens = self.build(source, images, form, room=0), []
+        prompt, tokens = self.build(source, images, options, room=0), []
         for each in continuations:
             if isinstance(each, str):
-                text = self.answer_opening(source, form) + each if each[:1].strip() else each
-                tokens.append(encode_markup(self._quoted(text, form.parse_special), self.tokenizer, continues=True))
+                text = self.answer_opening(source, options) + each if each[:1].strip() else each
+                tokens.append(encode_markup(self._quoted(text, options.parse_special), self.tokenizer, continues=True))
             else:
                 tokens.append(checked_tokens(each, len(self.tokenizer)))
             if not tokens[-1]:

@@ -12,7 +12,7 @@ from qvl.media.sound import Sound
 from qvl.media.sources import Medium
 from qvl.media.video import Video
 from qvl.models.layers.positions import grid_positions, text_positions
-from qvl.models.vision.projector import Reading, View
+from qvl.models.vision.projector import MediaLayout, View
 from qvl.outputs.grounding import Canvas
 from qvl.outputs.result import PageSize, PictureSize, VideoSize
 
@@ -24,7 +24,7 @@ class Span(NamedTuple):
     key: int  # see `Prompt.keys`
     view: View
     medium: Medium
-    reading: Reading
+    layout: MediaLayout
     number: int  # among the reading's views, from 1
 
     @property
@@ -38,7 +38,7 @@ class Prompt:
     positions: np.ndarray  # [3, tokens]
     spans: list[Span]
     pictures: list[PictureSize]
-    seams: Sequence[int] = ()  # how many tokens there are up to the end of each medium and of each turn
+    boundaries: Sequence[int] = ()  # how many tokens there are up to the end of each medium and of each turn
     canvases: Sequence[Canvas] = ()  # the pictures that boxes in the answer may be on
     begun: str = ""  # the text that the answer continues
 
@@ -63,20 +63,20 @@ class Prompt:
         return replace(self, keys=np.append(self.keys, np.array(tokens, np.int64)), positions=positions)
 
 
-class Placed(NamedTuple):
+class PlacedMedium(NamedTuple):
     medium: Medium
-    reading: Reading
+    layout: MediaLayout
     placeholder: int  # the token that stands for each of its views
 
 
-def _size_of(medium: Picture | Video, reading: Reading) -> PictureSize:
-    facts = medium.size, reading.size, reading.tokens
+def _size_of(medium: Picture | Video, layout: MediaLayout) -> PictureSize:
+    facts = medium.size, layout.size, layout.tokens
     if isinstance(medium, Video):
-        return VideoSize(*facts, len(reading.frames))
+        return VideoSize(*facts, len(layout.frames))
     return PageSize(*facts, medium.page) if medium.page else PictureSize(*facts)
 
 
-def lay_out(tokens: list[int], placed: Sequence[Placed], end_tokens: Container[int], in_grids: bool) -> Prompt:
+def lay_out(tokens: list[int], placed: Sequence[PlacedMedium], end_tokens: Container[int], in_grids: bool) -> Prompt:
     """`tokens` has a placeholder for each view. Unless they lie `in_grids`, a view's tokens count on like text."""
     keys: list[int] = []
     positions, spans, taken, position = [], [], 0, 0
@@ -87,23 +87,23 @@ def lay_out(tokens: list[int], placed: Sequence[Placed], end_tokens: Container[i
         position = int(positions[-1].max(initial=position - 1)) + 1
         keys.extend(new_keys)
 
-    for medium, reading, placeholder in placed:
-        times = [view.time for view in reading.views]
-        digest = hashlib.sha256(repr((reading.size, reading.frames, times)).encode() + medium.digest)
-        for number, view in enumerate(reading.views, 1):
+    for medium, layout, placeholder in placed:
+        times = [view.time for view in layout.views]
+        digest = hashlib.sha256(repr((layout.size, layout.frames, times)).encode() + medium.digest)
+        for number, view in enumerate(layout.views, 1):
             at = tokens.index(placeholder, taken)
             add(tokens[taken:at])
             if number == 1 or view.time is None:
                 origin = position
             digest.update(b"next view")
             key = -1 - (int.from_bytes(digest.digest()[:8]) >> 1)
-            spans.append(Span(len(keys), key, view, medium, reading, number))
+            spans.append(Span(len(keys), key, view, medium, layout, number))
             in_grid = in_grids and not isinstance(medium, Sound)
             grid = grid_positions(origin, view.rows, view.columns, view.time or 0) if in_grid else None
             add([key] * (view.rows * view.columns), grid)
             taken = at + 1
     add(tokens[taken:])
     sizes = [_size_of(each, read) for each, read, _ in placed if not isinstance(each, Sound)]
-    seams = [span.end for span in spans if span.number == len(span.reading.views)]
-    seams += [length for length, key in enumerate(keys, 1) if key in end_tokens]
-    return Prompt(np.array(keys, np.int64), np.concatenate(positions, axis=1), spans, sizes, seams)
+    boundaries = [span.end for span in spans if span.number == len(span.layout.views)]
+    boundaries += [length for length, key in enumerate(keys, 1) if key in end_tokens]
+    return Prompt(np.array(keys, np.int64), np.concatenate(positions, axis=1), spans, sizes, boundaries)

@@ -7,7 +7,9 @@ from qvl.outputs.tool_calls import as_json
 from qvl.text.markup import CALL_END, CALL_START
 
 
-def spelt_out(messages: Sequence[Mapping[str, Any]], tools: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+def with_tools_as_text(
+    messages: Sequence[Mapping[str, Any]], tools: Sequence[Mapping[str, Any]]
+) -> list[dict[str, Any]]:
     """For a template that knows no tools, such as Qwen2.5-VL's: they, their calls and their results become text.
     Each message's content is a list of parts."""
 

@@ -7,7 +7,7 @@ from qvl.errors import QvlError
 from qvl.files.gguf import GgufFile
 from qvl.loading.stores.source import Source
 from qvl.options.settings import Settings
-from qvl.outputs.thinking import START, Tags
+from qvl.outputs.thinking import START, ThinkingTags
 from qvl.text.template import ChatTemplate
 
 log = logging.getLogger("qvl")
@@ -30,7 +30,7 @@ class Defaults(NamedTuple):
     advised: list[str]  # the names of the settings that follow the makers' advice
 
 
-def default_sampling(file: GgufFile, source: Source, template: ChatTemplate, tags: Tags | None) -> Defaults:
+def default_sampling(file: GgufFile, source: Source, template: ChatTemplate, tags: ThinkingTags | None) -> Defaults:
     in_file = {name: file.metadata.get(f"general.sampling.{key}") for name, key in _FILE_KEYS.items()}
     stated: dict[str, Any] = {name: value for name, value in in_file.items() if value is not None} | {**source.sampling}
     advice = {}

@@ -10,8 +10,8 @@ from qvl.files.gguf import GgufFile
 from qvl.models.decoder import Decoder
 from qvl.models.draft_heads import TARGET_KEY, Eagle3, MultiTokenPrediction
 from qvl.models.families import EAGLE3
-from qvl.models.layers.config import Blueprint
-from qvl.models.weights import Weights
+from qvl.models.layers.config import DecoderConfig
+from qvl.models.weights import WeightLoader
 from qvl.text.tokenizer import TokenType
 
 log = logging.getLogger("qvl")
@@ -23,11 +23,11 @@ def _ordinary_tokens(file: GgufFile) -> list[tuple[int, str]]:
     return [(each, tokens[each]) for each in np.flatnonzero(types[: len(tokens)] == TokenType.NORMAL).tolist()]
 
 
-def _own_block(plan: Blueprint, target: Decoder) -> Drafter | None:
-    if f"blk.{plan.draft_layers.start}.nextn.eh_proj.weight" not in plan.weights:
+def _own_block(config: DecoderConfig, target: Decoder) -> Drafter | None:
+    if f"blk.{config.draft_layers.start}.nextn.eh_proj.weight" not in config.weights:
         return None
     try:
-        return DraftHead(MultiTokenPrediction(plan, target), target)
+        return DraftHead(MultiTokenPrediction(config, target), target)
     except QvlError as error:  # the model does not need it
         log.warning("its block for multi-token prediction is not used: %s", error)
         return None
@@ -37,7 +37,7 @@ def load_drafter(file: GgufFile, target: Decoder, draft: GgufFile | None) -> Dra
     """`file` is the target's. Without a `draft` it may have a block for multi-token prediction."""
     cache_types = target.heads.key_type, target.heads.value_type
     if not draft:
-        return _own_block(Blueprint(Weights(file), *cache_types), target)
+        return _own_block(DecoderConfig(WeightLoader(file), *cache_types), target)
 
     advice = f"it is a draft for another model than {file.path}, so use one that was made for that"
     if draft.is_projector or draft.is_adapter:
@@ -46,7 +46,7 @@ def load_drafter(file: GgufFile, target: Decoder, draft: GgufFile | None) -> Dra
     if (not is_head or "tokenizer.ggml.tokens" in draft.metadata) and _ordinary_tokens(draft) != _ordinary_tokens(file):
         raise QvlError(f"{draft.path} has another vocabulary; {advice}")
     if not is_head and "blk.0.attn_norm.weight" not in draft and draft.architecture == file.architecture:
-        return DraftHead(MultiTokenPrediction(Blueprint(Weights(draft, advice), *cache_types), target), target)
+        return DraftHead(MultiTokenPrediction(DecoderConfig(WeightLoader(draft, advice), *cache_types), target), target)
     if not is_head:
         return DraftModel(Decoder(draft, target.compute, *cache_types), target.vocabulary)
 
@@ -61,4 +61,4 @@ def load_drafter(file: GgufFile, target: Decoder, draft: GgufFile | None) -> Dra
     for name, (theirs, ours) in wanted.items():
         if theirs != ours:
             raise draft.error(f"its target's {name} is {theirs}, and the model's is {ours}; {advice}")
-    return DraftHead(Eagle3(Blueprint(Weights(draft, advice), *cache_types), target), target)
+    return DraftHead(Eagle3(DecoderConfig(WeightLoader(draft, advice), *cache_types), target), target)

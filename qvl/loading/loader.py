@@ -12,7 +12,7 @@ from qvl.files.plain import exists, user_path
 from qvl.loading.pairing import check_roles, fitting_neighbours
 from qvl.loading.stores.source import Source
 from qvl.models.normalize import as_projector, normalized, own_projector
-from qvl.models.vision.projector import Budget
+from qvl.models.vision.projector import TokenBudget
 from qvl.options.checks import checked_integer, checked_number
 from qvl.system import machine
 from qvl.text.template import CHATML, THINKING_CHATML, ChatTemplate
@@ -64,17 +64,17 @@ def _adapters(lora: Any) -> list[tuple[GgufFile, float]]:
 
 
 def checked_threads(asked: int | None) -> int:
-    threads, most = positive_or_none("threads", asked) or machine.default_threads(), machine.most_threads()
-    if threads > most:
-        log.warning("using %d threads, not %d: this process has no more CPUs", most, threads)
-    return min(threads, most)
+    threads, maximum = positive_or_none("threads", asked) or machine.default_threads(), machine.max_threads()
+    if threads > maximum:
+        log.warning("using %d threads, not %d: this process has no more CPUs", maximum, threads)
+    return min(threads, maximum)
 
 
-def checked_budget(least: int | None, most: int | None) -> Budget:
-    least, most = positive_or_none("image_min_tokens", least), positive_or_none("image_max_tokens", most)
-    if least and most and least > most:
-        raise QvlError(f"image_min_tokens ({least}) is above image_max_tokens ({most}); change one of them")
-    return Budget(least, most)
+def checked_budget(minimum: int | None, maximum: int | None) -> TokenBudget:
+    minimum, maximum = positive_or_none("image_min_tokens", minimum), positive_or_none("image_max_tokens", maximum)
+    if minimum and maximum and minimum > maximum:
+        raise QvlError(f"image_min_tokens ({minimum}) is above image_max_tokens ({maximum}); change one of them")
+    return TokenBudget(minimum, maximum)
 
 
 def checked_cache_type(asked: str | None, exact: bool) -> str:

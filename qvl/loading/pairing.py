@@ -22,7 +22,7 @@ from qvl_kernels import Compute
 
 log = logging.getLogger("qvl")
 
-_MOST_NEIGHBOURS = 32
+_MAX_NEIGHBOURS = 32
 _PUBLISHED_CONTEXT = {"Qwen2-VL": 32768, "Qwen2.5-VL": 128000}
 
 
@@ -58,7 +58,7 @@ def load_paired(model: GgufFile, mmproj: GgufFile, compute: Compute, strict: boo
         raise mismatch(
             f"it is for another size, with embeddings of {projector.output_width} where the model has {width}"
         )
-    if projector.deepstack != (wanted := model.integer(f"{model.architecture}.n_deepstack_layers", 0, least=0)):
+    if projector.deepstack != (wanted := model.integer(f"{model.architecture}.n_deepstack_layers", 0, minimum=0)):
         raise mismatch(f"it gives {projector.deepstack} deepstack features, and the model takes {wanted}")
     tokens, types = model.texts("tokenizer.ggml.tokens"), model.array("tokenizer.ggml.token_type")
     if projector.placeholder not in (
@@ -106,7 +106,7 @@ def _neighbours(file: GgufFile) -> Iterator[Path]:
 def fitting_neighbours(file: GgufFile) -> list[GgufFile]:
     """The projectors beside a model that fit it, or the models beside a projector."""
     fitting = []
-    for path in itertools.islice(_neighbours(file), _MOST_NEIGHBOURS):
+    for path in itertools.islice(_neighbours(file), _MAX_NEIGHBOURS):
         with contextlib.suppress(QvlError):
             other = open_model(path)
             model, mmproj = (other, file) if file.is_projector else (file, other)

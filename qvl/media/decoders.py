@@ -7,19 +7,19 @@ from qvl.errors import QvlError
 from qvl.system.workers import Stopped, Workers
 
 Value = TypeVar("Value")
-MOST_SECONDS, MOST_BYTES = 60, 6 << 30  # the largest picture, with its file and the copies that a pickle makes
-WORKERS = Workers(2, MOST_BYTES, "qvl.media.sources")
+MAX_SECONDS, MAX_BYTES = 60, 6 << 30  # the largest picture, with its file and the copies that a pickle makes
+WORKERS = Workers(2, MAX_BYTES, "qvl.media.sources")
 
 
 def in_worker(decode: Callable[..., Value], name: str, *arguments: Any, more_seconds: float = 0) -> Value:
     """`decode(name, *arguments)`, where `name` is what messages call the file."""
-    seconds = MOST_SECONDS + more_seconds
+    seconds = MAX_SECONDS + more_seconds
     try:
         return WORKERS.call(seconds, decode, name, *arguments)
     except Stopped as stopped:
         fault = {
             "time": f"took more than {seconds:g} seconds",
-            "memory": f"needed more than {MOST_BYTES >> 30} GiB of memory",
+            "memory": f"needed more than {MAX_BYTES >> 30} GiB of memory",
             "crash": "crashed",
         }[stopped.cause]
         raise QvlError(f"cannot read {name}: its decoder {fault}; check the file, or save it anew") from None

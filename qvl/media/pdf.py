@@ -15,7 +15,7 @@ from qvl.media.sizes import Size
 
 PIXELS_PER_POINT = 2  # 144 to the inch
 LONGEST_SIDE = 8192
-MOST_CHARACTERS = 1 << 16  # of a page's text
+MAX_CHARACTERS = 1 << 16  # of a page's text
 
 
 def open_pdf(data: bytes, name: str) -> Document:
@@ -76,7 +76,7 @@ def _page_sizes(name: str, data: bytes) -> list[Size | None]:
 
 def _text_layer(name: str, data: bytes, number: int) -> str:
     with _opened(name, data) as pdf:
-        return str(pdf[number - 1].get_textpage().get_text_bounded())[:MOST_CHARACTERS].replace("\r\n", "\n")
+        return str(pdf[number - 1].get_textpage().get_text_bounded())[:MAX_CHARACTERS].replace("\r\n", "\n")
 
 
 def _draw(name: str, data: bytes, number: int, size: Size) -> Image.Image:

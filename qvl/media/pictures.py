@@ -22,8 +22,8 @@ from qvl.media.viewing import as_viewed, strips
 log = logging.getLogger("qvl")
 
 Value = TypeVar("Value")
-MOST_PIXELS = 178_956_970  # where Pillow, too, stops
-MOST_PAGES = 10_000  # of a TIFF, whose pages can only be found one after another
+MAX_PIXELS = 178_956_970  # where Pillow, too, stops
+MAX_PAGES = 10_000  # of a TIFF, whose pages can only be found one after another
 _PREVIEW_OR_MASK = 0b101  # in a TIFF's NewSubfileType
 
 
@@ -58,7 +58,7 @@ class Document:
     page: Callable[[int], Picture]  # from 1
 
 
-class Care(NamedTuple):
+class DecodeOptions(NamedTuple):
     """How files are decoded."""
 
     check: Callable[[Size], None] = lambda size: None  # may refuse a picture before it is decoded
@@ -100,24 +100,26 @@ def picture_of(source: Image.Image | np.ndarray, name: str) -> Picture:
     return Picture(name, pixels.size, _digest(pixels), lambda: pixels)
 
 
-def picture_in(data: bytes, name: str, care: Care) -> Picture:
+def picture_in(data: bytes, name: str, decode_options: DecodeOptions) -> Picture:
     if format_of(data) == "heic" and not importlib.util.find_spec("pillow_heif"):
         raise QvlError(f"{name} is HEIC, which needs qvl's `heic` extra; run `pip install pillow-heif`")
-    care.check(care.run(_stored_size, name, data))
-    size, digest, kept = care.run(_decode_first, name, data, max(care.kept_pixels, len(data) // 4))
-    return Picture(name, size, digest, lambda: kept or care.run(_pixels, name, data))
+    decode_options.check(decode_options.run(_stored_size, name, data))
+    size, digest, kept = decode_options.run(_decode_first, name, data, max(decode_options.kept_pixels, len(data) // 4))
+    return Picture(name, size, digest, lambda: kept or decode_options.run(_pixels, name, data))
 
 
-def open_tiff(data: bytes, name: str, care: Care) -> Document:
+def open_tiff(data: bytes, name: str, decode_options: DecodeOptions) -> Document:
     """Of several pages, none is decoded before its turn."""
-    pages, digest = care.run(_tiff_pages, name, data), hashlib.sha256(data).digest()
+    pages, digest = decode_options.run(_tiff_pages, name, data), hashlib.sha256(data).digest()
 
     def page(number: int) -> Picture:
         (frame, size), title = pages[number - 1], page_name(name, number, len(pages))
         if len(pages) == 1 and not frame:
-            return picture_in(data, name, care)
-        care.check(size)
-        return Picture(title, size, digest + b"%d" % number, lambda: care.run(_pixels, title, data, frame), number)
+            return picture_in(data, name, decode_options)
+        decode_options.check(size)
+        return Picture(
+            title, size, digest + b"%d" % number, lambda: decode_options.run(_pixels, title, data, frame), number
+        )
 
     return Document(name, len(pages), page)
 
@@ -145,8 +147,8 @@ def _tiff_pages(name: str, data: bytes) -> list[tuple[int, Size]]:
     frames = []
     with _opened(name, data) as image:
         for number, frame in enumerate(ImageSequence.Iterator(image)):
-            if number == MOST_PAGES:
-                raise QvlError(f"{name} has more than {MOST_PAGES:,} pages; split it")
+            if number == MAX_PAGES:
+                raise QvlError(f"{name} has more than {MAX_PAGES:,} pages; split it")
             aside = getattr(frame, "tag_v2", {}).get(ExifTags.Base.NewSubfileType, 0) & _PREVIEW_OR_MASK
             frames.append((aside, number, _size_shown(_checked(frame, name))))
     return [(number, size) for aside, number, size in frames if not aside] or [frames[0][1:]]
@@ -187,8 +189,8 @@ def _checked(image: Image.Image, name: str) -> Image.Image:
         raise QvlError(f"{name} is PostScript, a program that Pillow would run; save it as PNG or JPEG")
     if not all(image.size):
         raise QvlError(f"{name} has no pixels; give another picture")
-    if image.width * image.height > MOST_PIXELS:
-        raise QvlError(f"{name} is {image.width}x{image.height}, above {MOST_PIXELS:,} pixels; scale it down first")
+    if image.width * image.height > MAX_PIXELS:
+        raise QvlError(f"{name} is {image.width}x{image.height}, above {MAX_PIXELS:,} pixels; scale it down first")
     return image
 
 

@@ -6,17 +6,17 @@ from typing import TypeAlias
 Size: TypeAlias = tuple[int, int]
 
 
-def fit_to_grid(size: Size, cell: int, least_cells: float, most_cells: float) -> Size:
+def fit_to_grid(size: Size, cell: int, min_cells: float, max_cells: float) -> Size:
     """Qwen's rule: the nearest whole number of cells, scaled if their count is out of bounds."""
     area = size[0] * size[1]
     columns, rows = (round(side / cell) for side in size)
-    if columns * rows < least_cells:
-        growth = math.sqrt(least_cells * cell * cell / area)
+    if columns * rows < min_cells:
+        growth = math.sqrt(min_cells * cell * cell / area)
         columns, rows = (math.ceil(side * growth / cell) for side in size)
-    if columns * rows > most_cells:
-        shrinkage = math.sqrt(area / (most_cells * cell * cell))
+    if columns * rows > max_cells:
+        shrinkage = math.sqrt(area / (max_cells * cell * cell))
         # A thin strip keeps one cell across, so its length must be capped by itself; transformers overshoots there.
-        columns, rows = (max(1, min(math.floor(side / shrinkage / cell), int(most_cells))) for side in size)
+        columns, rows = (max(1, min(math.floor(side / shrinkage / cell), int(max_cells))) for side in size)
     return columns * cell, rows * cell
 
 
@@ -34,12 +34,12 @@ def fit_to_tiles(size: Size, longest_side: int, tile: int) -> tuple[Size, Size]:
     return scaled, (max(width, tile), max(height, tile))
 
 
-def closest_grid(size: Size, tile: int, least_tiles: int, most_tiles: int) -> Size:
+def closest_grid(size: Size, tile: int, min_tiles: int, max_tiles: int) -> Size:
     """InternVL's rule: the columns and rows nearest in shape. Of equals, the largest that the picture half fills."""
-    grids = [(x, y) for x in range(1, most_tiles + 1) for y in range(1, most_tiles // x + 1) if x * y >= least_tiles]
-    best, least_gap = (1, 1), math.inf
+    grids = [(x, y) for x in range(1, max_tiles + 1) for y in range(1, max_tiles // x + 1) if x * y >= min_tiles]
+    best, min_gap = (1, 1), math.inf
     for grid in sorted(grids, key=math.prod):
         gap = abs(size[0] / size[1] - grid[0] / grid[1])
-        if gap < least_gap or (gap == least_gap and 2 * math.prod(size) > math.prod(grid) * tile**2):
-            best, least_gap = grid, gap
+        if gap < min_gap or (gap == min_gap and 2 * math.prod(size) > math.prod(grid) * tile**2):
+            best, min_gap = grid, gap
     return best

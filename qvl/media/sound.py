@@ -17,7 +17,7 @@ from qvl.media.recordings import Recording
 log = logging.getLogger("qvl")
 
 RATE, WINDOW, HOP = 16000, 400, 160  # samples
-MOST_MINUTES = 30  # 45,000 tokens, which is beyond Qwen2.5-Omni's context
+MAX_MINUTES = 30  # 45,000 tokens, which is beyond Qwen2.5-Omni's context
 _FRAMES_AT_A_TIME = 4096
 
 
@@ -86,8 +86,8 @@ def _decoded(name: str, recording: Recording) -> tuple[np.ndarray, float]:
             resampler = av.AudioResampler("flt", rate=RATE)
             for frame in itertools.chain.from_iterable(map(resampler.resample, itertools.chain(alike, [None]))):
                 pieces.append(frame.to_ndarray().reshape(frame.samples, -1).mean(axis=1))
-                if (length := length + frame.samples) > MOST_MINUTES * 60 * RATE:
-                    raise QvlError(f"{name} is longer than {MOST_MINUTES} minutes; cut it into pieces")
+                if (length := length + frame.samples) > MAX_MINUTES * 60 * RATE:
+                    raise QvlError(f"{name} is longer than {MAX_MINUTES} minutes; cut it into pieces")
     if not np.isfinite(samples := np.concatenate(pieces)).all():
         raise QvlError(f"{name} is damaged: some of its samples are no numbers; check the file")
     return samples, stated

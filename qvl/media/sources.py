@@ -18,15 +18,15 @@ from qvl.media.decoders import in_worker
 from qvl.media.formats import HEAD_BYTES, format_of
 from qvl.media.pages import Pages, chosen_pages, page_ranges
 from qvl.media.pdf import open_pdf
-from qvl.media.pictures import Care, Document, Picture, decoding, open_tiff, picture_in, picture_of
+from qvl.media.pictures import DecodeOptions, Document, Picture, decoding, open_tiff, picture_in, picture_of
 from qvl.media.recordings import Recording, has_video
 from qvl.media.sound import Sound, open_sound, sound_of
 from qvl.media.video import Video, open_video, video_of
 
 log = logging.getLogger("qvl")
 
-MOST_FILE_BYTES = 1 << 30
-USUAL_CARE = Care()
+MAX_FILE_BYTES = 1 << 30
+DEFAULT_DECODE_OPTIONS = DecodeOptions()
 
 Medium: TypeAlias = Picture | Video | Sound
 
@@ -47,13 +47,15 @@ class Attachment(NamedTuple):
 MediaSource: TypeAlias = str | os.PathLike[str] | bytes | Image.Image | np.ndarray | Medium | Opened | Attachment
 
 
-def open_media(source: MediaSource, name: str = "the picture", pages: Pages = None, care: Care | None = None) -> Opened:
+def open_media(
+    source: MediaSource, name: str = "the picture", pages: Pages = None, decode_options: DecodeOptions | None = None
+) -> Opened:
     """`name` stands in messages if the source has none of its own."""
     given = source if isinstance(source, Attachment) else Attachment(source)
     if isinstance(given.source, Opened):
         return given.source
     ranges = page_ranges(pages := pages if given.pages is None else given.pages)
-    opened = open_file(given, name, care or USUAL_CARE)
+    opened = open_file(given, name, decode_options or DEFAULT_DECODE_OPTIONS)
     if not isinstance(opened, Document):
         return Opened([opened])
     chosen = chosen_pages(pages, opened.count, opened.name)
@@ -70,7 +72,7 @@ def open_picture(source: MediaSource, name: str = "the picture", pages: Pages = 
     return first
 
 
-def open_file(given: Attachment, name: str, care: Care) -> Medium | Document:
+def open_file(given: Attachment, name: str, decode_options: DecodeOptions) -> Medium | Document:
     source = given.source
     if isinstance(source, Medium):
         return source
@@ -94,7 +96,7 @@ def open_file(given: Attachment, name: str, care: Care) -> Medium | Document:
     assert isinstance(content, bytes)
     if found == "pdf":
         return open_pdf(content, name)
-    return open_tiff(content, name, care) if found == "tiff" else picture_in(content, name, care)
+    return open_tiff(content, name, decode_options) if found == "tiff" else picture_in(content, name, decode_options)
 
 
 def _content(source: Any, name: str) -> tuple[Path | bytes, str]:
@@ -121,10 +123,10 @@ def _read_unless_recording(path: Path, name: str, is_recording: bool) -> Path | 
         data.write(file.read(HEAD_BYTES))
         if path.is_file() and (is_recording or format_of(data.getvalue()) == "recording"):
             return path
-        if path.stat().st_size <= MOST_FILE_BYTES:
-            while data.tell() <= MOST_FILE_BYTES and data.write(file.read(1 << 20)):  # a pipe tells no size
+        if path.stat().st_size <= MAX_FILE_BYTES:
+            while data.tell() <= MAX_FILE_BYTES and data.write(file.read(1 << 20)):  # a pipe tells no size
                 pass
-    if max(path.stat().st_size, data.tell()) > MOST_FILE_BYTES:
+    if max(path.stat().st_size, data.tell()) > MAX_FILE_BYTES:
         raise QvlError(f"{name} is not a picture, or is above the limit of 1 GiB; check the file")
     return data.getvalue()
 

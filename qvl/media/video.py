@@ -15,7 +15,7 @@ from qvl.media.pictures import Picture
 from qvl.media.recordings import Recording, picture_stream
 from qvl.media.sizes import Size
 
-USUAL_FPS = 2.0
+DEFAULT_FPS = 2.0
 UNEVEN_SECONDS, UNEVEN_RATE = 0.25, 30.0  # a video whose frames stray so far from an even rate is taken at this one
 SECONDS_PER_FRAME = 2  # of a worker's time: each may lie at the end of a long run from a key frame
 BICUBIC = Image.Resampling.BICUBIC
@@ -59,7 +59,7 @@ def video_of(pictures: Sequence[Picture], name: str, fps: float | None) -> Video
     def frames(numbers: Sequence[int], size: Size) -> list[Image.Image]:
         return [pictures[number].resized(BICUBIC, size) for number in numbers]
 
-    rate = fps or USUAL_FPS
+    rate = fps or DEFAULT_FPS
     digest = hashlib.sha256(b"".join([repr(rate).encode(), *(each.digest for each in pictures)])).digest()
     return Video(name, pictures[0].size, digest, len(pictures), rate, frames, rate)
 
@@ -112,7 +112,7 @@ def _timeline(name: str, recording: Recording) -> _Timeline:
         raise QvlError(f"{name} is cut off after {end:.1f} of {length:.1f} seconds; copy or download it again")
     shown.sort()
     steps, span = len(shown) - 1, (shown[-1] - shown[0]) * unit
-    rate = steps / span if span and abs(stated * span - steps) > 0.25 else stated or USUAL_FPS
+    rate = steps / span if span and abs(stated * span - steps) > 0.25 else stated or DEFAULT_FPS
     if any(abs((time - shown[0]) * unit - number / rate) > UNEVEN_SECONDS for number, time in enumerate(shown)):
         rate = UNEVEN_RATE
     return _Timeline(times, keys, shown, rate, unit)

@@ -10,7 +10,7 @@ import numpy as np
 
 from qvl.files.gguf import GgufFile
 from qvl.models.normalize.merged import unmerged
-from qvl.models.weights import Weights
+from qvl.models.weights import WeightLoader
 from qvl_kernels import Matrix
 
 EMBEDDINGS = "token_embd"
@@ -31,7 +31,7 @@ class Adapters:
             if any("_exps." in name or "_inp_shexp." in name for name in file.tensor_names):
                 raise file.error("it adapts experts, which qvl cannot do as it runs; merge it into the model first")
         advice = f"it does not fit {model.path}, so use the model that it was trained on"
-        self._scaled = [(Weights(unmerged(file, model), advice), scale) for file, scale in scaled]
+        self._scaled = [(WeightLoader(unmerged(file, model), advice), scale) for file, scale in scaled]
 
     def factors(self, name: str, inputs: int, outputs: int) -> tuple[np.ndarray, np.ndarray] | None:
         """[ranks, inputs] and [outputs, ranks]: those of all adapters side by side, scaled."""

@@ -7,11 +7,11 @@ import numpy as np
 from qvl.files.gguf import GgufFile
 from qvl.models.adapters import Adapters
 from qvl.models.families import family_of
-from qvl.models.layers.block import Surroundings
-from qvl.models.layers.config import Blueprint
+from qvl.models.layers.block import ForwardContext
+from qvl.models.layers.config import DecoderConfig
 from qvl.models.layers.rope import Rope
 from qvl.models.passes import CausalTransformer, Outputs
-from qvl.models.weights import Weights
+from qvl.models.weights import WeightLoader
 from qvl_kernels import Compute, Matrix, Program, add, copy, gather, look_up, matmul
 
 
@@ -26,9 +26,9 @@ class Decoder(CausalTransformer):
     ) -> None:
         adapters = Adapters(file, lora)
         self.family = family_of(file.architecture, str(file.path))
-        weights = Weights(file, adapt=adapters.applied)
-        plan = Blueprint(weights, key_type, value_type)
-        self.width, self.context_length = plan.width, plan.integer("context_length")
+        weights = WeightLoader(file, adapt=adapters.applied)
+        config = DecoderConfig(weights, key_type, value_type)
+        self.width, self.context_length = config.width, config.integer("context_length")
         # The layers whose inputs a head reads. One past the last is the final norm's output.
         self.taps: Sequence[int] = ()
 
@@ -36,23 +36,28 @@ class Decoder(CausalTransformer):
         self.token_embd = weights.embeddings("token_embd", self.width, self.vocabulary)
         factors = adapters.factors("token_embd", self.vocabulary, self.width)
         self.embedding_update = factors and (Matrix.from_floats(factors[0].T), Matrix.from_floats(factors[1]))
-        blocks = [self.family.block(plan, f"blk.{layer}") for layer in range(plan.layers)]
-        self.deepstack = plan.integer("n_deepstack_layers", 0, least=0, most=len(blocks) - 1)
-        self.output_norm = plan.norm("output_norm")
+        blocks = [self.family.block(config, f"blk.{layer}") for layer in range(config.layers)]
+        self.deepstack = config.integer("n_deepstack_layers", 0, minimum=0, maximum=len(blocks) - 1)
+        self.output_norm = config.norm("output_norm")
         self.output = (
             weights.matrix("output", self.width, self.vocabulary)
             if "output.weight" in weights
             else adapters.applied("output", self.token_embd)
         )
-        rope = Rope.load(weights, plan.heads.size, self.family.rope_axes)
-        weights.refuse_unused(*(f"blk.{layer}." for layer in plan.draft_layers))
+        rope = Rope.load(weights, config.heads.size, self.family.rope_axes)
+        weights.refuse_unused(*(f"blk.{layer}." for layer in config.draft_layers))
         adapters.refuse_unused()
         if not any(block.mixer.block_bytes for block in blocks):
             raise file.unsupported("none of its layers has attention")
-        super().__init__(compute, blocks, plan.heads, rope, self.family.neighbour_pairs)
+        super().__init__(compute, blocks, config.heads, rope, self.family.neighbour_pairs)
 
     def _layers(
-        self, program: Program, inputs: np.ndarray, around: Sequence[Surroundings], wanted: np.ndarray, tapped: bool
+        self,
+        program: Program,
+        inputs: np.ndarray,
+        context: Sequence[ForwardContext],
+        logit_rows: np.ndarray,
+        tapped: bool,
     ) -> Outputs:
         x, *deepstack = np.split(inputs, inputs.shape[1] // self.width, axis=1)
         features = program.rows(len(x), len(self.taps) * self.width) if tapped else None
@@ -65,13 +70,13 @@ class Decoder(CausalTransformer):
         program.show("embeddings", x)
         for layer, block in enumerate(self.blocks):
             tap(layer, x)
-            block.mixer.add_to(program, x, around[layer])
+            block.mixer.add_to(program, x, context[layer])
             if block is self.blocks[-1]:
-                if tapped and len(self.blocks) in self.taps and len(wanted) < len(x):
+                if tapped and len(self.blocks) in self.taps and len(logit_rows) < len(x):
                     # On a copy, so that a head changes no rounding of the wanted rows.
                     block.feed_forward.add_to(program, every := gather(program, x, np.arange(len(x))))
                     tap(len(self.blocks), self.output_norm(program, every))
-                x = gather(program, x, wanted)  # the other rows have left their mark on the cache, and are done
+                x = gather(program, x, logit_rows)  # the other rows have left their mark on the cache, and are done
             block.feed_forward.add_to(program, x)
             if layer < len(deepstack):
                 add(program, deepstack[layer], to=x)
@@ -95,11 +100,11 @@ class Decoder(CausalTransformer):
     @property
     def bytes_per_token(self) -> int:
         """The weights that one step of decoding reads."""
-        return sum(half.bytes_per_token for block in self.blocks for half in block) + self.output.blocks.nbytes
+        return sum(sublayer.bytes_per_token for block in self.blocks for sublayer in block) + self.output.blocks.nbytes
 
     def working_bytes(self, tokens: int) -> int:
         """The scratch of one forward call, generously."""
-        widest = max(half.scratch_width for block in self.blocks for half in block)
+        widest = max(sublayer.scratch_width for block in self.blocks for sublayer in block)
         return 8 * tokens * ((6 + self.deepstack + 2 * len(self.taps)) * self.width + widest)
 
     def compile(self) -> None:

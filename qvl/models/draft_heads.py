@@ -11,21 +11,21 @@ import numpy as np
 from qvl.models.decoder import Decoder
 from qvl.models.families import swiglu
 from qvl.models.layers.attention import Attention
-from qvl.models.layers.block import Block, Surroundings
-from qvl.models.layers.config import Blueprint
+from qvl.models.layers.block import ForwardContext, TransformerBlock
+from qvl.models.layers.config import DecoderConfig
 from qvl.models.layers.norm import Norm
 from qvl.models.layers.rope import Rope
 from qvl.models.passes import CausalTransformer, Outputs
-from qvl_kernels import Matrix, Program, Shared, copy, gather, look_up, matmul
+from qvl_kernels import Matrix, PackedInputs, Program, copy, gather, look_up, matmul
 
 TARGET_KEY = "qvl.target_architecture"  # our converter's note, in an EAGLE-3 file
 
 
-def usual_taps(layers: int) -> list[int]:
+def default_taps(layers: int) -> list[int]:
     return [2, layers // 2, layers - 3]
 
 
-class Head(CausalTransformer):
+class SpeculativeHead(CausalTransformer):
     width: int
     taps: Sequence[int]  # see `Decoder.taps`
     token_embd: Matrix
@@ -51,21 +51,21 @@ class Head(CausalTransformer):
         self._compile(self.width + feature_width, tapped=True)
 
 
-class Eagle3(Head):
-    def __init__(self, plan: Blueprint, target: Decoder) -> None:
-        weights, file, self.width = plan.weights, plan.weights.file, plan.width
+class Eagle3(SpeculativeHead):
+    def __init__(self, config: DecoderConfig, target: Decoder) -> None:
+        weights, file, self.width = config.weights, config.weights.file, config.width
         key = next((key for key in ("eagle3.target_layers", "eagle3.extract_layers") if key in file.metadata), None)
-        self.taps = file.array(key)[:4].tolist() if key else usual_taps(len(target.blocks))
+        self.taps = file.array(key)[:4].tolist() if key else default_taps(len(target.blocks))
         if len(self.taps) != 3 or not all(type(each) is int and 0 <= each <= len(target.blocks) for each in self.taps):
             raise weights.misfit(f"it reads the layers {self.taps}, and the model has {len(target.blocks)}")
         self.fc = weights.matrix("fc", 3 * target.width, self.width)
-        self.embedding_norm, self.feature_norm = plan.norm("blk.0.attn_norm"), plan.norm("blk.0.attn_norm_2")
-        self.norm_before_residual = bool(plan.integer("norm_before_residual", 0, least=0))
+        self.embedding_norm, self.feature_norm = config.norm("blk.0.attn_norm"), config.norm("blk.0.attn_norm_2")
+        self.norm_before_residual = bool(config.integer("norm_before_residual", 0, minimum=0))
         attention = Attention.load(
-            weights, "blk.0", "attn_output", self.feature_norm, plan.heads, inputs=2 * self.width
+            weights, "blk.0", "attn_output", self.feature_norm, config.heads, inputs=2 * self.width
         )
-        self.attention, self.feed_forward = attention, swiglu(plan, "blk.0", plan.norm("blk.0.ffn_norm"))
-        self.output_norm = plan.norm("output_norm")
+        self.attention, self.feed_forward = attention, swiglu(config, "blk.0", config.norm("blk.0.ffn_norm"))
+        self.output_norm = config.norm("output_norm")
 
         self.tokens = weights.integers("d2t") if "d2t" in weights else np.arange(target.vocabulary)
         if not 0 <= self.tokens.min() <= self.tokens.max() < target.vocabulary:
@@ -82,34 +82,41 @@ class Eagle3(Head):
             else weights.matrix("output", self.width, len(self.tokens))
         )
         self.in_grids = "eagle3.rope.dimension_sections" in file.metadata
-        rope = Rope.load(weights, plan.heads.size, target.family.rope_axes if self.in_grids else None)
+        rope = Rope.load(weights, config.heads.size, target.family.rope_axes if self.in_grids else None)
         weights.refuse_unused()
-        super().__init__(target.compute, [Block(attention, self.feed_forward)], plan.heads, rope, neighbour_pairs=True)
+        super().__init__(
+            target.compute, [TransformerBlock(attention, self.feed_forward)], config.heads, rope, neighbour_pairs=True
+        )
 
     def _layers(
-        self, program: Program, inputs: np.ndarray, around: Sequence[Surroundings], wanted: np.ndarray, tapped: bool
+        self,
+        program: Program,
+        inputs: np.ndarray,
+        context: Sequence[ForwardContext],
+        logit_rows: np.ndarray,
+        tapped: bool,
     ) -> Outputs:
         embeddings, x = np.split(inputs, [self.width], axis=1)
         if x.shape[1] == self.fc.width:  # the target's three features, and not its own one
             x = matmul(program, x, self.fc)
-        joined = Shared(self._joined(program, embeddings, x))
+        joined = PackedInputs(self._joined(program, embeddings, x))
         if self.norm_before_residual:
             x = self.feature_norm(program, x)
-        self.attention.add_from(program, joined, x, around[0])
-        x = gather(program, x, wanted)
+        self.attention.add_from(program, joined, x, context[0])
+        x = gather(program, x, logit_rows)
         self.feed_forward.add_to(program, x)
         return Outputs(matmul(program, self.output_norm(program, x), self.output), x)
 
 
-class MultiTokenPrediction(Head):
-    def __init__(self, plan: Blueprint, target: Decoder) -> None:
-        """`plan` is of the target's file, or of one that holds only this block."""
-        weights, name = plan.weights, f"blk.{plan.draft_layers.start}"
+class MultiTokenPrediction(SpeculativeHead):
+    def __init__(self, config: DecoderConfig, target: Decoder) -> None:
+        """`config` is of the target's file, or of one that holds only this block."""
+        weights, name = config.weights, f"blk.{config.draft_layers.start}"
         self.width, self.taps, self.tokens = target.width, [len(target.blocks)], np.arange(target.vocabulary)
-        self.embedding_norm, self.feature_norm = plan.norm(f"{name}.nextn.enorm"), plan.norm(f"{name}.nextn.hnorm")
+        self.embedding_norm, self.feature_norm = config.norm(f"{name}.nextn.enorm"), config.norm(f"{name}.nextn.hnorm")
         self.eh_proj = weights.matrix(f"{name}.nextn.eh_proj", 2 * self.width, self.width)
         own_norm = f"{name}.nextn.shared_head_norm"
-        self.output_norm = plan.norm(own_norm) if f"{own_norm}.weight" in weights else target.output_norm
+        self.output_norm = config.norm(own_norm) if f"{own_norm}.weight" in weights else target.output_norm
         self.token_embd, self.output = (
             load(own, self.width, target.vocabulary) if f"{own}.weight" in weights else shared
             for load, own, shared in (
@@ -118,16 +125,21 @@ class MultiTokenPrediction(Head):
             )
         )
         super().__init__(
-            target.compute, [target.family.block(plan, name)], plan.heads, target.rope, neighbour_pairs=False
+            target.compute, [target.family.block(config, name)], config.heads, target.rope, neighbour_pairs=False
         )
 
     def _layers(
-        self, program: Program, inputs: np.ndarray, around: Sequence[Surroundings], wanted: np.ndarray, tapped: bool
+        self,
+        program: Program,
+        inputs: np.ndarray,
+        context: Sequence[ForwardContext],
+        logit_rows: np.ndarray,
+        tapped: bool,
     ) -> Outputs:
         [block] = self.blocks
         x = matmul(program, self._joined(program, *np.split(inputs, 2, axis=1)), self.eh_proj)
-        block.mixer.add_to(program, x, around[0])
-        x = gather(program, x, wanted)
+        block.mixer.add_to(program, x, context[0])
+        x = gather(program, x, logit_rows)
         block.feed_forward.add_to(program, x)
         x = self.output_norm(program, x)
         return Outputs(matmul(program, x, self.output), x)

@@ -7,7 +7,7 @@ from qvl.models.families.qwen3_vl import Qwen3Projector
 from qvl.models.families.qwen25_omni import OmniProjector
 from qvl.models.families.smolvlm import Idefics3Projector
 from qvl.models.vision.projector import Projector
-from qvl.models.weights import Weights
+from qvl.models.weights import WeightLoader
 from qvl_kernels import Compute
 
 PROJECTORS: dict[str, type[Projector]] = {
@@ -26,4 +26,4 @@ def load_projector(file: GgufFile, compute: Compute) -> Projector:
         raise file.error(
             f"its projector type is {kind!r}, and qvl runs {', '.join(PROJECTORS)}; use this model's own mmproj"
         )
-    return PROJECTORS[kind](Weights(file), compute)
+    return PROJECTORS[kind](WeightLoader(file), compute)

@@ -12,7 +12,7 @@ from qvl.models.features import refuse_unsupported
 from qvl_kernels import Matrix
 
 
-class Weights:
+class WeightLoader:
     def __init__(self, file: GgufFile, advice: str = "", adapt: Callable[[str, Matrix], Matrix] | None = None) -> None:
         """`advice` is for a tensor that does not fit, if the file is likely to belong to another model."""
         refuse_unsupported(file)

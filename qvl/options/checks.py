@@ -8,20 +8,24 @@ from typing import Any
 from qvl.errors import QvlError
 
 
-def checked_integer(name: str, value: Any, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
-        raise QvlError(f"{name} is {value!r}; give a whole number, {least} or more")
+def checked_integer(name: str, value: Any, minimum: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
+        raise QvlError(f"{name} is {value!r}; give a whole number, {minimum} or more")
     return int(value)
 
 
-def checked_number(name: str, value: Any, least: float = -math.inf, most: float = math.inf) -> float:
+def checked_number(name: str, value: Any, minimum: float = -math.inf, maximum: float = math.inf) -> float:
     if (
         isinstance(value, bool)
         or not isinstance(value, numbers.Real)
-        or not max(least, -sys.float_info.max) <= value <= min(most, sys.float_info.max)  # type: ignore[operator]
+        or not max(minimum, -sys.float_info.max) <= value <= min(maximum, sys.float_info.max)  # type: ignore[operator]
     ):
         bounds = (
-            f" from {least:g} to {most:g}" if most < math.inf else f", {least:g} or more" if least > -math.inf else ""
+            f" from {minimum:g} to {maximum:g}"
+            if maximum < math.inf
+            else f", {minimum:g} or more"
+            if minimum > -math.inf
+            else ""
         )
         raise QvlError(f"{name} is {value!r}; give a finite number{bounds}")
     return float(value)

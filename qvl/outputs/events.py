@@ -5,7 +5,7 @@ from typing import NamedTuple
 from qvl.outputs.result import TokenLogprob
 
 
-class Piece(NamedTuple):
+class TokenDelta(NamedTuple):
     """What one token added. Any of them may be empty."""
 
     text: str

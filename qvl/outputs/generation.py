@@ -6,25 +6,25 @@ import numpy as np
 
 from qvl.options.settings import Settings
 from qvl.outputs.constraints import Constraint
-from qvl.outputs.events import Piece
+from qvl.outputs.events import TokenDelta
 from qvl.outputs.logprobs import log_softmax
 from qvl.outputs.loops import LoopGuard
 from qvl.outputs.result import Alternative, FinishReason, TokenLogprob
 from qvl.outputs.sampler import Sampler
-from qvl.outputs.thinking import Thinking
+from qvl.outputs.thinking import ReasoningParser
 from qvl.text.stream import TextStream
 from qvl.text.tokenizer import Tokenizer
 
 log = logging.getLogger("qvl")
 
 
-class Answer:
+class Generation:
     def __init__(
         self,
         tokenizer: Tokenizer,
         settings: Settings,
         constraint: Constraint | None,
-        thinking: Thinking | None,
+        thinking: ReasoningParser | None,
         room: int,
     ) -> None:
         """`room` is how many tokens the context has left."""
@@ -38,7 +38,7 @@ class Answer:
         self._guard = LoopGuard(tokenizer) if guarded else None
         self._reasoning_tokens = 0
         self.tokens: list[int] = []
-        self.pieces: list[Piece] = []
+        self.deltas: list[TokenDelta] = []
         self.finish_reason: FinishReason | None = None
 
     @property
@@ -46,7 +46,7 @@ class Answer:
         return self._limit - len(self.tokens)
 
     @property
-    def _open_thinking(self) -> Thinking | None:
+    def _open_thinking(self) -> ReasoningParser | None:
         """While reasoning may still come."""
         return self._thinking if self._thinking and not self._thinking.over else None
 
@@ -60,7 +60,7 @@ class Answer:
             return self._constraint.count_possible(guesses[:count])
         return count
 
-    def extend(self, logits: np.ndarray) -> Piece:
+    def extend(self, logits: np.ndarray) -> TokenDelta:
         if not self._limit:
             return self.cut_off()
         thinking = self._open_thinking
@@ -92,7 +92,7 @@ class Answer:
             self.finish_reason = "length"
             if self._limit == self._room:
                 log.warning("the answer was cut off after %d tokens: the context is full; raise --ctx-size", self._room)
-        return self._add(Piece(text, logprobs, reasoning or ""))
+        return self._add(TokenDelta(text, logprobs, reasoning or ""))
 
     def _bytes_of(self, token: int) -> bytes:
         show_special = self.settings.show_special
@@ -111,14 +111,14 @@ class Answer:
         """Its text without the reasoning. Qwen2-VL writes its boxes between tokens that the usual text hides."""
         return self._tokenizer.decode(self.tokens[self._reasoning_tokens :])
 
-    def cut_off(self) -> Piece:
+    def cut_off(self) -> TokenDelta:
         self.finish_reason = "length"
-        return self._add(Piece("", []))
+        return self._add(TokenDelta("", []))
 
-    def _add(self, piece: Piece) -> Piece:
+    def _add(self, delta: TokenDelta) -> TokenDelta:
         rest = self._text.add(self._answer_bytes(b""), last=True) if self.finish_reason else ""
-        self.pieces.append(piece._replace(text=piece.text + rest))
-        return self.pieces[-1]
+        self.deltas.append(delta._replace(text=delta.text + rest))
+        return self.deltas[-1]
 
     def _logprob(self, logits: np.ndarray, token: int) -> TokenLogprob:
         """The model's own opinion, before any bias, penalty, constraint or temperature."""

@@ -12,7 +12,7 @@ from qvl.text.tokenizer import Tokenizer
 
 LONGEST_UNIT = 1024  # tokens
 PROSE_REPEATS, PROSE_TOKENS = 8, 400  # it must reach both
-ROW_REPEATS, ROW_TOKENS, MOST_ROW_TOKENS = 200, 1024, 8192
+ROW_REPEATS, ROW_TOKENS, MAX_ROW_TOKENS = 200, 1024, 8192
 _ROW_MARKS = re.compile(r"[|;\t<{\[&\d]")
 
 
@@ -37,4 +37,4 @@ class LoopGuard:
         period = int(periods[0])
         if not _may_be_a_row(self._tokenizer.decode(self._recent[:period][::-1].tolist())):
             return True
-        return bool(self._spans[period - 1] > np.clip(ROW_REPEATS * period, ROW_TOKENS, MOST_ROW_TOKENS))
+        return bool(self._spans[period - 1] > np.clip(ROW_REPEATS * period, ROW_TOKENS, MAX_ROW_TOKENS))

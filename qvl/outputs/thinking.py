@@ -15,14 +15,14 @@ START, END = "<think>", "</think>"
 LAST_TAGS = re.compile(rf"{START}\s*({END}\s*)?\Z")  # with which a template may start an answer
 
 
-class Tags(NamedTuple):
+class ThinkingTags(NamedTuple):
     """The tags' tokens. Both are None if the vocabulary has none, and ordinary tokens spell the tags."""
 
     start: int | None
     end: int | None
 
     @staticmethod
-    def of(tokenizer: Tokenizer, template: ChatTemplate, shown_by: str | None) -> "Tags | None":
+    def of(tokenizer: Tokenizer, template: ChatTemplate, shown_by: str | None) -> "ThinkingTags | None":
         """None if the model does not think.
 
         Qwen3's models have the tokens whether they think or not, so only the template tells. Qwen2.5-VL's fine-tunes
@@ -31,8 +31,8 @@ class Tags(NamedTuple):
         if shown_by is None or (shown_by == "template" and not template.mentions(START)):
             return None
         if START in tokenizer.added and END in tokenizer.added:
-            return Tags(tokenizer.added[START], tokenizer.added[END])
-        return Tags(None, None)
+            return ThinkingTags(tokenizer.added[START], tokenizer.added[END])
+        return ThinkingTags(None, None)
 
 
 def last_tag(tokenizer: Tokenizer, keys: np.ndarray) -> str | None:
@@ -46,11 +46,17 @@ def is_unfinished(text: str) -> bool:
     return text.lstrip().startswith(START) and END not in text
 
 
-class Thinking:
+class ReasoningParser:
     """Takes an answer's tokens until the answer itself begins."""
 
     def __init__(
-        self, tags: Tags, tokenizer: Tokenizer, begun: bool, budget: int, constrained: bool, call: int | None = None
+        self,
+        tags: ThinkingTags,
+        tokenizer: Tokenizer,
+        begun: bool,
+        budget: int,
+        constrained: bool,
+        call: int | None = None,
     ) -> None:
         """Unless the prompt has `begun` it, the model may or may not think. A negative `budget` is no limit. The token
         that starts a tool `call` ends it too: models do not always close it first."""
@@ -123,7 +129,7 @@ class Thinking:
             self._forced = encode_markup(f"\n{END}", self._tokenizer, continues=True)
 
 
-class SpeltThinking(Thinking):
+class TextReasoningParser(ReasoningParser):
     """The same where ordinary tokens spell the tags. Bytes that may be the start of a tag are held back."""
 
     def _watch_for_start(self, token: int) -> None:

@@ -12,13 +12,13 @@ from qvl.text.stream import TextStream
 _OPENING, _CLOSING = re.compile(rf"\s*{CALL_START}\s*"), re.compile(rf"\s*{CALL_END}")
 
 
-class Call(NamedTuple):
+class ToolCall(NamedTuple):
     name: str
     arguments: str  # JSON
 
 
 @dataclass(frozen=True)
-class Callee:
+class ToolFormat:
     """A tool, and the form in which a model writes a call to it."""
 
     name: str
@@ -44,7 +44,7 @@ def as_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def call_rules(callees: Sequence[Callee], required: bool, several: bool, otherwise: str | None) -> str:
+def call_rules(tool_formats: Sequence[ToolFormat], required: bool, several: bool, otherwise: str | None) -> str:
     """A grammar for an answer that may call these tools. Unless a call is `required`, the answer may follow the rule
     `otherwise`, or if there is none say anything before or in place of one.
     """
@@ -53,18 +53,20 @@ def call_rules(callees: Sequence[Callee], required: bool, several: bool, otherwi
         rules = [f'"{CALL_START}" {calls}'] if required else [f'"{CALL_START}" {calls} | other', f"other: {otherwise}"]
     else:
         rules = [f"TEXT | lead {calls}", f'lead[lazy]: TEXT "{CALL_START}"', "TEXT: /(?s:.*)/"]
-    bodies = " | ".join(f"{as_json(each.head)} tool_{number}" for number, each in enumerate(callees))
+    bodies = " | ".join(f"{as_json(each.head)} tool_{number}" for number, each in enumerate(tool_formats))
     rules.append(f'call: "\\n"? ({bodies}) "\\n"? "{CALL_END}"')
-    return "\n".join([*rules, *(rule for number, each in enumerate(callees) for rule in each.rules(f"tool_{number}"))])
+    return "\n".join(
+        [*rules, *(rule for number, each in enumerate(tool_formats) for rule in each.rules(f"tool_{number}"))]
+    )
 
 
-class CallReader:
+class ToolCallParser:
     """Parts an answer that follows `call_rules` into its text, as it comes, and its calls, at the end."""
 
-    def __init__(self, callees: Sequence[Callee], only_at_start: bool) -> None:
+    def __init__(self, tool_formats: Sequence[ToolFormat], only_at_start: bool) -> None:
         """`only_at_start` is for an answer that is either calls or JSON, whose strings may hold any text."""
         self._before, self._whole, self._given = TextStream([CALL_START]), "", 0
-        self._callees, self._only_at_start = callees, only_at_start
+        self._tool_formats, self._only_at_start = tool_formats, only_at_start
 
     def add(self, text: str) -> str:
         """The text that is now sure to be no part of a call."""
@@ -76,14 +78,14 @@ class CallReader:
         self._given += len(sure)
         return sure
 
-    def finish(self) -> tuple[str, list[Call]]:
+    def finish(self) -> tuple[str, list[ToolCall]]:
         """A call that was cut off is no call, and comes as text."""
         rest, calls = self._whole[self._given :], []
         while opening := _OPENING.match(rest):
-            callee = next((each for each in self._callees if rest.startswith(each.head, opening.end())), None)
-            read = callee and callee.read(rest[opening.end() + len(callee.head) :])
-            if not (callee and read and (closing := _CLOSING.match(read[1]))):
+            tool_format = next((each for each in self._tool_formats if rest.startswith(each.head, opening.end())), None)
+            read = tool_format and tool_format.read(rest[opening.end() + len(tool_format.head) :])
+            if not (tool_format and read and (closing := _CLOSING.match(read[1]))):
                 break
-            calls.append(Call(callee.name, read[0]))
+            calls.append(ToolCall(tool_format.name, read[0]))
             rest = read[1][closing.end() :]
         return "" if calls and rest.isspace() else rest, calls

@@ -9,7 +9,7 @@ from typing import Any
 
 from qvl.errors import QvlError
 from qvl.outputs.constraints import json_rule
-from qvl.outputs.tool_calls import Callee, as_json
+from qvl.outputs.tool_calls import ToolFormat, as_json
 
 _TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 _ALL_TYPES = frozenset({*_TYPES.values(), "null"})
@@ -17,12 +17,12 @@ _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as a templ
 _NARROW_A_STRING = {"pattern", "format", "minLength", "maxLength", "enum", "const", "not"}
 _BIND_PARAMETERS = {"$ref", "anyOf", "oneOf", "allOf", "not", "if", "enum", "const", "patternProperties"}
 _BIND_PARAMETERS |= {"minProperties", "maxProperties", "dependentRequired", "dependentSchemas", "propertyNames"}
-_MOST_BRANCHES = 256  # that are followed for one parameter: references may go round in circles
+_MAX_BRANCHES = 256  # that are followed for one parameter: references may go round in circles
 _NAME, _END = r"[^>\n]+", "</parameter>\n"
 _PARAMETER = re.compile(rf"<parameter=({_NAME})>\n?(.*?)\n?{_END}", re.DOTALL)
 
 
-class JsonCallee(Callee):
+class JsonToolFormat(ToolFormat):
     """{"name": "move", "arguments": {"x": 1}}"""
 
     @property
@@ -41,7 +41,7 @@ class JsonCallee(Callee):
         return (text[:end], text[end + 1 :]) if text[end:].startswith("}") else None
 
 
-class TaggedCallee(Callee):
+class TaggedToolFormat(ToolFormat):
     """Qwen3.5's: <function=move> <parameter=x> 1 </parameter> </function>, with a new line between each two.
 
     A string stands bare, so only the schema tells "1" from 1. Other values are JSON.
@@ -62,7 +62,7 @@ class TaggedCallee(Callee):
     def rules(self, label: str) -> list[str]:
         """Required parameters come in the schema's order, and the others anywhere."""
         if not self.enforced:
-            return TaggedCallee(self.name, {}).rules(label)
+            return TaggedToolFormat(self.name, {}).rules(label)
         needed = self.schema.get("required", [])
         if binding := sorted(_BIND_PARAMETERS & self.schema.keys()):
             raise QvlError(
@@ -98,7 +98,7 @@ class TaggedCallee(Callee):
     def _branches(self, schema: Any) -> list[dict[str, Any]]:
         """The alternatives that it allows, with references followed. It may be malformed."""
         waiting, branches = [_as_dict(schema)], []
-        for _ in range(_MOST_BRANCHES):
+        for _ in range(_MAX_BRANCHES):
             if not waiting:
                 break
             own = waiting.pop(0)

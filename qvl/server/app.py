@@ -12,8 +12,8 @@ from starlette.exceptions import HTTPException
 from qvl.api.model import Model
 from qvl.options.settings import Settings
 from qvl.server.dialects.openai.bodies import ChatBody, CompletionBody, read_body
-from qvl.server.dialects.openai.parser import Questions
-from qvl.server.errors import Refusal, json_response
+from qvl.server.dialects.openai.parser import RequestParser
+from qvl.server.errors import ApiError, json_response
 from qvl.server.exchange import Exchange
 from qvl.server.guard import Guard
 from qvl.server.policy import Policy
@@ -29,7 +29,7 @@ _PAGE_HEADERS = {  # even text that did become HTML could run nothing, and reach
 
 
 def create_app(model: Model, name: str, defaults: Settings, policy: Policy) -> FastAPI:
-    service, questions, started = Service(model, policy), Questions(model, name, defaults, policy), int(time.time())
+    service, questions, started = Service(model, policy), RequestParser(model, name, defaults, policy), int(time.time())
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     app.add_middleware(Guard, policy=policy, open_paths=frozenset({"/health", *_PAGE}))
     if policy.origins:
@@ -72,13 +72,13 @@ def create_app(model: Model, name: str, defaults: Settings, policy: Policy) -> F
     for path in _PAGE:
         app.add_api_route(path, page)
 
-    @app.exception_handler(Refusal)
-    async def refused(_: Request, refusal: Refusal) -> Response:
+    @app.exception_handler(ApiError)
+    async def refused(_: Request, refusal: ApiError) -> Response:
         return refusal.response()
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
         asked = f"{request.method} {request.scope['path'][:100]}"
-        return Refusal(f"there is no {asked}; answers are at POST /v1/chat/completions", error.status_code).response()
+        return ApiError(f"there is no {asked}; answers are at POST /v1/chat/completions", error.status_code).response()
 
     return app

@@ -23,21 +23,21 @@ _ENGINE_ERRORS = {
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
-class Refusal(QvlError):
+class ApiError(QvlError):
     def __init__(self, message: str, status: int = 400, code: str | None = None, param: str | None = None) -> None:
         super().__init__(message)
         self.status, self.code, self.param = status, code, param
 
     @staticmethod
-    def of(error: BaseException) -> "Refusal":
-        if isinstance(error, Refusal):
+    def of(error: BaseException) -> "ApiError":
+        if isinstance(error, ApiError):
             return error
         if isinstance(error, QvlError):
-            return Refusal(str(error), *_ENGINE_ERRORS.get(type(error), (400, None)))
+            return ApiError(str(error), *_ENGINE_ERRORS.get(type(error), (400, None)))
         if isinstance(error, MemoryError):
-            return Refusal("the server is short of memory; try again later", 429, "out_of_memory")
+            return ApiError("the server is short of memory; try again later", 429, "out_of_memory")
         log.error("a request failed", exc_info=error)
-        return Refusal(f"the request failed with {type(error).__name__}; see the server's log, and report it", 500)
+        return ApiError(f"the request failed with {type(error).__name__}; see the server's log, and report it", 500)
 
     @property
     def body(self) -> dict[str, Any]:

@@ -14,10 +14,10 @@ from fastapi import Response
 from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
 
-from qvl.outputs.events import Piece
+from qvl.outputs.events import TokenDelta
 from qvl.outputs.result import Result
 from qvl.server.dialects.openai.replies import Reply
-from qvl.server.errors import Refusal, json_response
+from qvl.server.errors import ApiError, json_response
 from qvl.server.policy import BODY_SECONDS, IDLE_SECONDS
 from qvl.server.queue import Ticket
 from qvl.server.service import Service
@@ -57,10 +57,10 @@ class Exchange(Response):
                     with contextlib.suppress(_Left):
                         await self._answer(data, ticket)
                     group.cancel_scope.cancel()
-        except Refusal as refusal:
+        except ApiError as refusal:
             await self._refuse(refusal)
         except asyncio.CancelledError:  # a second Ctrl-C
-            await self._refuse(Refusal("the server was stopped; ask again when it is back", 503))
+            await self._refuse(ApiError("the server was stopped; ask again when it is back", 503))
         except _Left:
             pass
         finally:
@@ -68,7 +68,7 @@ class Exchange(Response):
 
     async def _read_body(self, ticket: Ticket) -> bytearray:
         policy, data, more = self._service.policy, bytearray(), True
-        too_large = Refusal(f"the body is above {policy.max_body} MiB; send less, or raise --max-body", 413)
+        too_large = ApiError(f"the body is above {policy.max_body} MiB; send less, or raise --max-body", 413)
         if int(Headers(scope=self._scope).get("content-length", 0)) > policy.body_bytes:
             raise too_large
         deadline = anyio.current_time() + BODY_SECONDS
@@ -76,7 +76,7 @@ class Exchange(Response):
             with anyio.CancelScope(deadline=deadline) as waiting:
                 message = await self._receive()
             if waiting.cancelled_caught:
-                raise Refusal(f"the body did not come within {BODY_SECONDS} seconds; send it again", 408)
+                raise ApiError(f"the body did not come within {BODY_SECONDS} seconds; send it again", 408)
             if message["type"] == "http.disconnect":
                 raise _Left
             data += message.get("body", b"")
@@ -101,9 +101,9 @@ class Exchange(Response):
         except _Left:
             raise
         except RecursionError:
-            await self._refuse(Refusal("the body is nested too deeply; flatten it"))
+            await self._refuse(ApiError("the body is nested too deeply; flatten it"))
         except Exception as error:
-            await self._refuse(Refusal.of(error))
+            await self._refuse(ApiError.of(error))
         finally:
             for request in reply.requests if reply else ():
                 request.cancelled = True
@@ -120,14 +120,14 @@ class Exchange(Response):
             request.streams, request.notify = reply.streams, functools.partial(notify, index)
             self._service.scheduler.submit(request)
 
-    async def _next(self, reply: Reply, seconds: float | None) -> tuple[int, Piece | Result] | None:
+    async def _next(self, reply: Reply, seconds: float | None) -> tuple[int, TokenDelta | Result] | None:
         """None if nothing came in that time."""
         with anyio.move_on_after(seconds):
             request = reply.requests[index := await self._arrived.get()]
             event = request.events.get_nowait()
             self._service.scheduler.wake()
             if isinstance(event, BaseException):
-                raise Refusal.of(event)
+                raise ApiError.of(event)
             if event is not None:
                 return index, event
             reply.results[index] = request.result()
@@ -170,7 +170,7 @@ class Exchange(Response):
         counts = usage["prompt_tokens"], usage["prompt_tokens_details"]["cached_tokens"], usage["completion_tokens"]
         log.info("prompt %d tokens (%d cached), answer %d, in %.1f s", *counts, time.monotonic() - self._began)
 
-    async def _refuse(self, refusal: Refusal) -> None:
+    async def _refuse(self, refusal: ApiError) -> None:
         """In a stream it must be an event: clients take a stream that merely ends for a finished answer."""
         self._status = refusal.status
         log.log(logging.ERROR if refusal.status >= 500 else logging.INFO, "status %d: %s", refusal.status, refusal)

@@ -8,8 +8,8 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from urllib.parse import SplitResult, quote, urljoin, urlsplit
 
-from qvl.server.errors import Refusal
-from qvl.server.policy import FETCH_SECONDS, MOST_REDIRECTS
+from qvl.server.errors import ApiError
+from qvl.server.policy import FETCH_SECONDS, MAX_REDIRECTS
 
 _CONNECTIONS: dict[str, type[http.client.HTTPConnection]] = {
     "http": http.client.HTTPConnection,
@@ -19,11 +19,11 @@ _CONNECTIONS: dict[str, type[http.client.HTTPConnection]] = {
 
 def _connection(url: SplitResult, hosts: Sequence[str], seconds: float) -> http.client.HTTPConnection:
     if kind := _CONNECTIONS.get(url.scheme):
-        usual = f":{kind.default_port}"
-        place = url.netloc.lower().removesuffix(usual)  # whole, so that user@host matches nothing
-        if place in hosts or place + usual in hosts:
+        default = f":{kind.default_port}"
+        place = url.netloc.lower().removesuffix(default)  # whole, so that user@host matches nothing
+        if place in hosts or place + default in hosts:
             return kind(place, timeout=max(seconds, 0.001))
-    raise Refusal(
+    raise ApiError(
         f"this server does not fetch pictures from {url.netloc[:100]}; send a data URL, or start it with "
         "--allow-fetch HOST"
     )
@@ -54,7 +54,7 @@ def _watching(link: socket.socket, deadline: float, wanted: Callable[[], bool]) 
 @contextlib.contextmanager
 def fetching(url: str, hosts: Sequence[str], wanted: Callable[[], bool]) -> Iterator[http.client.HTTPResponse]:
     deadline = time.monotonic() + FETCH_SECONDS
-    for _ in range(1 + MOST_REDIRECTS):
+    for _ in range(1 + MAX_REDIRECTS):
         parts = urlsplit(url)
         target = quote((parts.path or "/") + f"?{parts.query}" * bool(parts.query), safe="%/?:@!$&'()*+,;=[]")
         with contextlib.closing(_connection(parts, hosts, deadline - time.monotonic())) as connection:
@@ -66,4 +66,4 @@ def fetching(url: str, hosts: Sequence[str], wanted: Callable[[], bool]) -> Iter
                 if response.status not in (301, 302, 303, 307, 308):
                     raise OSError(f"status {response.status}")
                 url = urljoin(url, response.getheader("Location", ""))
-    raise OSError(f"more than {MOST_REDIRECTS} redirects")
+    raise OSError(f"more than {MAX_REDIRECTS} redirects")

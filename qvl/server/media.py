@@ -9,12 +9,12 @@ import urllib.request
 from pathlib import Path
 from typing import Any
 
-from qvl.engine.memory import DECODING_BYTES_PER_PIXEL, Memory
+from qvl.engine.memory import DECODING_BYTES_PER_PIXEL, MemoryManager
 from qvl.media.formats import format_of
-from qvl.media.pictures import Care
+from qvl.media.pictures import DecodeOptions
 from qvl.media.sizes import Size
 from qvl.media.sources import Attachment, Opened, bytes_of_data_url, open_media
-from qvl.server.errors import Refusal
+from qvl.server.errors import ApiError
 from qvl.server.fetching import fetching
 from qvl.server.policy import Policy
 from qvl.server.queue import Ticket
@@ -25,7 +25,7 @@ _decoding = threading.Semaphore(2)  # a large picture takes hundreds of MB while
 class MediaLoader:
     """For one request."""
 
-    def __init__(self, policy: Policy, memory: Memory, ticket: Ticket) -> None:
+    def __init__(self, policy: Policy, memory: MemoryManager, ticket: Ticket) -> None:
         self._policy, self._memory, self._ticket, self._count = policy, memory, ticket, 0
 
     def open(self, given: Attachment) -> Opened:
@@ -40,16 +40,16 @@ class MediaLoader:
         elif scheme == "file":
             data = self._read(url, name)
         else:
-            raise Refusal(f"{name} is not a URL; send it as data:image/png;base64,...")
+            raise ApiError(f"{name} is not a URL; send it as data:image/png;base64,...")
         in_this_process = not given.kind and format_of(data) in ("picture", "tiff", None)
         with _decoding if in_this_process else contextlib.nullcontext():  # so a decoder that hangs holds up no PNG
             self._ticket.take()  # fails if the client has left
-            care = Care(check=lambda size: self._check_size(size, name), kept_pixels=0)
-            return open_media(given._replace(source=data), name, care=care)
+            decode_options = DecodeOptions(check=lambda size: self._check_size(size, name), kept_pixels=0)
+            return open_media(given._replace(source=data), name, decode_options=decode_options)
 
     def _check_size(self, size: Size, name: str) -> None:
         if (pixels := size[0] * size[1]) > self._policy.max_pixels:
-            raise Refusal(
+            raise ApiError(
                 f"{name} is {size[0]}x{size[1]}, above this server's {self._policy.max_pixels:,} pixels; scale it "
                 "down, or raise --max-pixels"
             )
@@ -61,7 +61,7 @@ class MediaLoader:
         while more := source.read1(1 << 20):
             if self._ticket.bytes + len(more) > self._policy.body_bytes:
                 limit = self._policy.max_body
-                raise Refusal(f"with {name} the request is above {limit} MiB; scale it down, or raise --max-body", 413)
+                raise ApiError(f"with {name} the request is above {limit} MiB; scale it down, or raise --max-body", 413)
             self._ticket.take(size=len(more))
             data += more
         return bytes(data)
@@ -71,12 +71,12 @@ class MediaLoader:
             with fetching(url, self._policy.fetch_hosts, lambda: self._ticket.valid) as response:
                 return self._receive(response, name)
         except (OSError, ValueError, http.client.HTTPException) as error:
-            raise Refusal(f"cannot fetch {name} ({error}); check its URL") from None
+            raise ApiError(f"cannot fetch {name} ({error}); check its URL") from None
 
     def _read(self, url: str, name: str) -> bytes:
         """The path is absolute, or counts from the folder. What is outside it looks the same as what is absent."""
         if not (folder := self._policy.media_path):
-            raise Refusal("this server reads no local files; send a data URL, or start it with --media-path FOLDER")
+            raise ApiError("this server reads no local files; send a data URL, or start it with --media-path FOLDER")
         try:
             given = urllib.request.url2pathname(re.sub(r"(?i)^file:(//(localhost(?=/))?)?", "", url))
             path = Path(os.path.realpath(folder / given))
@@ -85,4 +85,4 @@ class MediaLoader:
                     return self._receive(file, name)
         except (OSError, ValueError):
             pass
-        raise Refusal(f"{name} is not a file that can be read in this server's --media-path; check its URL")
+        raise ApiError(f"{name} is not a file that can be read in this server's --media-path; check its URL")

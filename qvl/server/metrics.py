@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from qvl.engine.runner import Runner
+from qvl.engine.runner import ModelRunner
 from qvl.engine.scheduler import Scheduler
 from qvl.outputs.result import Result
 
@@ -13,7 +13,7 @@ _SECONDS = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300, 600)
 
 
 class Metrics:
-    def __init__(self, runner: Runner, scheduler: Scheduler) -> None:
+    def __init__(self, runner: ModelRunner, scheduler: Scheduler) -> None:
         self._runner, self._scheduler = runner, scheduler
         self._registry = registry = CollectorRegistry()
         registry.register(self)
@@ -32,7 +32,7 @@ class Metrics:
         self._first_token.observe(first_token_seconds)
 
     def collect(self) -> Iterator[Metric]:
-        done, memory, (running, waiting) = self._runner.done, self._runner.memory, self._scheduler.census()
+        done, memory, (running, waiting) = self._runner.done, self._runner.memory, self._scheduler.counts()
         yield CounterMetricFamily("qvl_encoded_views", "Pictures, or tiles of them, that were encoded", done["views"])
         yield CounterMetricFamily("qvl_prefilled_tokens", "Prompt tokens that were read", done["prefilled"])
         yield CounterMetricFamily("qvl_decoded_tokens", "Answers' tokens that were fed back", done["decoded"])

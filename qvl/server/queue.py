@@ -2,21 +2,21 @@
 
 import threading
 
-from qvl.server.errors import Refusal
+from qvl.server.errors import ApiError
 
 
 class Queue:
-    def __init__(self, most_answers: int, most_bytes: int) -> None:
-        self.most_answers, self._most_bytes = most_answers, most_bytes
+    def __init__(self, max_answers: int, max_bytes: int) -> None:
+        self.max_answers, self._max_bytes = max_answers, max_bytes
         self.answers = self.bytes = 0
         self._lock = threading.Lock()
 
     def take(self, ticket: "Ticket", answers: int, size: int) -> None:
-        if ticket.answers + answers > self.most_answers:
-            raise Refusal(f"this server holds at most {self.most_answers} answers; lower n, or raise --max-queue")
+        if ticket.answers + answers > self.max_answers:
+            raise ApiError(f"this server holds at most {self.max_answers} answers; lower n, or raise --max-queue")
         with self._lock:
-            if not ticket.valid or self.answers + answers > self.most_answers or self.bytes + size > self._most_bytes:
-                raise Refusal("the server's queue is full; try again later, or raise --max-queue", 429, "queue_full")
+            if not ticket.valid or self.answers + answers > self.max_answers or self.bytes + size > self._max_bytes:
+                raise ApiError("the server's queue is full; try again later, or raise --max-queue", 429, "queue_full")
             for holder in (self, ticket):
                 holder.answers += answers
                 holder.bytes += size

@@ -8,7 +8,7 @@ from typing import TypeVar
 import anyio
 
 from qvl.api.model import Model
-from qvl.server.errors import Refusal
+from qvl.server.errors import ApiError
 from qvl.server.metrics import Metrics
 from qvl.server.policy import BODIES_HELD, Policy
 from qvl.server.queue import Queue
@@ -43,11 +43,11 @@ class Service:
 
     def check_health(self) -> None:
         if fault := self._warm_up_fault or self.scheduler.fault:
-            raise Refusal(str(fault), 503, "loop_died")
+            raise ApiError(str(fault), 503, "loop_died")
 
     async def on_thread(self, work: Callable[[], Value]) -> Value:
         """Every request in the queue may have one, so that none waits for another's slow picture."""
-        self._threads = self._threads or anyio.CapacityLimiter(self.queue.most_answers)
+        self._threads = self._threads or anyio.CapacityLimiter(self.queue.max_answers)
         return await anyio.to_thread.run_sync(work, abandon_on_cancel=True, limiter=self._threads)
 
     async def until_ready(self) -> None:

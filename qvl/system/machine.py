@@ -52,7 +52,7 @@ def _allowed_cpus() -> set[int]:
     return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
 
 
-def most_threads() -> int:
+def max_threads() -> int:
     """More than this could only take turns."""
     return math.ceil(min(len(_allowed_cpus()), _cpu_quota()))
 
@@ -67,8 +67,8 @@ def _fast_linux_cpus(allowed: set[int]) -> set[int]:
     if fast := allowed & _listed_cpus(_read(INTEL_FAST_CPUS)):
         return fast
     capacities = {cpu: int(_read(CPUS / f"cpu{cpu}/cpu_capacity") or 0) for cpu in allowed}
-    least = LITTLE_SHARE * max(capacities.values())
-    return {cpu for cpu, capacity in capacities.items() if capacity >= least}
+    minimum = LITTLE_SHARE * max(capacities.values())
+    return {cpu for cpu, capacity in capacities.items() if capacity >= minimum}
 
 
 def _fast_cores(allowed: set[int]) -> int:
@@ -85,7 +85,7 @@ def default_threads() -> int:
     """One for each fast core. A core's second hardware thread finds its vector units busy, and at each of a token's
     hundreds of barriers the fast cores would wait for an efficiency core."""
     allowed = _allowed_cpus()
-    cores = _fast_cores(allowed) or psutil.cpu_count(logical=False) or most_threads()
+    cores = _fast_cores(allowed) or psutil.cpu_count(logical=False) or max_threads()
     return max(1, int(min(cores, len(allowed), _cpu_quota())))
 
 

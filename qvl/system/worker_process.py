@@ -55,7 +55,7 @@ def _answer(request: bytearray) -> bytes:
         faulthandler.cancel_dump_traceback_later()
 
 
-def serve(most_bytes: int, module: str) -> None:
+def serve(max_bytes: int, module: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     answers = os.fdopen(os.dup(1), "wb", buffering=0)
     os.dup2(2, 1)  # what a library prints must not mix with them
@@ -64,7 +64,7 @@ def serve(most_bytes: int, module: str) -> None:
         import resource
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        resource.setrlimit(resource.RLIMIT_AS, (most_bytes, most_bytes))
+        resource.setrlimit(resource.RLIMIT_AS, (max_bytes, max_bytes))
     while request := receive(sys.stdin.buffer):
         send(answers, _answer(request))
 

@@ -22,7 +22,7 @@ from qvl.system.worker_process import receive, send
 log = logging.getLogger("qvl")
 
 Value = TypeVar("Value")
-MOST_CALLS = 1000  # then a worker is replaced, with whatever it has leaked
+MAX_CALLS = 1000  # then a worker is replaced, with whatever it has leaked
 # Threads and their arenas reserve address space by the number of cores, and that is what the limit counts.
 _FRUGAL = {"OPENBLAS_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "2"}
 
@@ -35,9 +35,9 @@ class Stopped(Exception):
 class Workers:
     """Up to `count` processes, started when needed. Each ends when its input closes."""
 
-    def __init__(self, count: int, most_bytes: int, module: str) -> None:
+    def __init__(self, count: int, max_bytes: int, module: str) -> None:
         """A new worker imports `module` at once."""
-        self._count, self._arguments = count, [str(most_bytes), module]
+        self._count, self._arguments = count, [str(max_bytes), module]
         self._calls: dict[subprocess.Popen[bytes], int] = {}  # of every process, busy or idle
         self._start_anew()
         atexit.register(self.stop)
@@ -98,7 +98,7 @@ class Workers:
                     answer = receive(process.stdout)
             finally:
                 self._calls[process] += 1
-                if answer and self._calls[process] < MOST_CALLS:
+                if answer and self._calls[process] < MAX_CALLS:
                     self._idle.append(process)
                 else:  # after Ctrl-C, too: a late answer must not be taken for the next one's
                     self._end(process)

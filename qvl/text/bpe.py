@@ -39,14 +39,14 @@ BYTE_OF = {chr(byte): bytes([byte]) for byte in _VISIBLE} | {
 }
 
 
-def usual_pre_tokenizer(architecture: str) -> str:
+def default_pre_tokenizer(architecture: str) -> str:
     return next(
         (pre for start, pre in (("qwen35", "qwen35"), ("qwen", "qwen2")) if architecture.startswith(start)), "gpt-2"
     )
 
 
 def pre_tokenizer(file: GgufFile) -> str:
-    pre = file.text("tokenizer.ggml.pre", usual_pre_tokenizer(file.architecture))
+    pre = file.text("tokenizer.ggml.pre", default_pre_tokenizer(file.architecture))
     pre = _SAME_AS.get(pre, pre)
     if pre not in PRE_TOKENIZERS:
         raise file.error(f"its pre-tokenizer is {pre!r}, and qvl knows {', '.join(PRE_TOKENIZERS)}; use another model")
@@ -58,7 +58,9 @@ class BytePairs:
 
     def __init__(self, file: GgufFile, tokens: list[str]) -> None:
         pre = pre_tokenizer(file)
-        composes = file.integer("tokenizer.ggml.normalizer.nfc", pre.startswith("qwen"), least=0)  # as in transformers
+        composes = file.integer(
+            "tokenizer.ggml.normalizer.nfc", pre.startswith("qwen"), minimum=0
+        )  # as in transformers
         description: dict[str, Any] = {
             "version": "1.0",
             "added_tokens": [],

@@ -16,9 +16,9 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from qvl.system.workers import Stopped, Workers
 
-MOST_SECONDS, MOST_BYTES = 4, 512 << 20
-MOST_ADDED = 256 << 10  # characters that a template may write, beyond a multiple of what it is given
-RENDERER = Workers(1, MOST_BYTES, __name__)
+MAX_SECONDS, MAX_BYTES = 4, 512 << 20
+MAX_ADDED = 256 << 10  # characters that a template may write, beyond a multiple of what it is given
+RENDERER = Workers(1, MAX_BYTES, __name__)
 
 
 def _refuse(message: str) -> NoReturn:
@@ -40,7 +40,7 @@ def _compiled(source: str) -> jinja2.Template:
 
 
 def _answer(source: str, given: str) -> dict[str, str]:
-    variables, longest = json.loads(given), MOST_ADDED + 16 * len(given)
+    variables, longest = json.loads(given), MAX_ADDED + 16 * len(given)
     try:
         template = _compiled(source)
         text = template.render(variables) if variables else ""
@@ -57,6 +57,6 @@ def render(source: str, variables: dict[str, Any] | None) -> dict[str, str]:
     Without variables, the template is only compiled.
     """
     try:
-        return RENDERER.call(MOST_SECONDS, _answer, source, json.dumps(variables))
+        return RENDERER.call(MAX_SECONDS, _answer, source, json.dumps(variables))
     except Stopped as stopped:
         return {"excess": "time" if stopped.cause == "time" else "memory"}

@@ -27,7 +27,7 @@ class SentencePieces:
     def __init__(self, file: GgufFile, tokens: list[str], types: np.ndarray) -> None:
         import sentencepiece
 
-        self.prefix = " " if file.integer("tokenizer.ggml.add_space_prefix", 1, least=0) else ""
+        self.prefix = " " if file.integer("tokenizer.ggml.add_space_prefix", 1, minimum=0) else ""
         try:
             # Field numbers are those of sentencepiece_model.proto, whose piece types GGUF shares.
             pieces = zip(tokens, file.array("tokenizer.ggml.scores").tolist(), types.tolist(), strict=True)

@@ -30,7 +30,7 @@ _END_TEXTS = (
 
 
 _WORD_END = re.compile(r"[^\W_](?=[ \n\u3002\uff0c])")  # no token reaches across it; the last two are CJK's . and ,
-MOST_ADDED_CHARACTERS = 1 << 18  # they all go into one pattern
+MAX_ADDED_CHARACTERS = 1 << 18  # they all go into one pattern
 
 
 def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
@@ -66,9 +66,9 @@ class Tokenizer:
 
         controls, words = of_type(TokenType.CONTROL, TokenType.UNKNOWN), of_type(TokenType.USER_DEFINED)
         self.added = words | controls
-        if sum(map(len, self.added)) > MOST_ADDED_CHARACTERS:
+        if sum(map(len, self.added)) > MAX_ADDED_CHARACTERS:
             raise file.unsupported(
-                f"its {len(self.added):,} special tokens have more than {MOST_ADDED_CHARACTERS:,} characters in all"
+                f"its {len(self.added):,} special tokens have more than {MAX_ADDED_CHARACTERS:,} characters in all"
             )
         self.control_pattern, self._word_pattern = _any_of(controls), _any_of(words)
 
@@ -77,7 +77,7 @@ class Tokenizer:
             return token if isinstance(token, int) and 0 <= token < len(self.tokens) else None
 
         self.bos, self.eos = named("bos"), named("eos")
-        adds_bos = file.integer("tokenizer.ggml.add_bos_token", kind == "llama", least=0)
+        adds_bos = file.integer("tokenizer.ggml.add_bos_token", kind == "llama", minimum=0)
         self.opening = [self.bos] if adds_bos and self.bos is not None else []  # what the model wants before any text
         ends = {self.eos, named("eot"), named("eom"), *(self.added.get(text) for text in _END_TEXTS)}
         if "tokenizer.ggml.eos_token_ids" in file.metadata:  # Ollama's list

@@ -14,7 +14,7 @@ from qvl.models.layers import block as layers
 from qvl.models.layers.positions import text_positions
 from qvl.models.passes import Feed
 from qvl.models.vision import projector as vision
-from qvl_kernels import Activation, Sequences
+from qvl_kernels import Activation, AttentionBatch
 from tests.support.checkpoints import CASES, case, converted, write_qwen
 from tests.support.files import add_dummy_positions, rewritten, swap_up_and_down
 from tests.support.numbers import relative_error
@@ -145,12 +145,12 @@ def test_the_check_notices_a_wrong_file(qwen25, tmp_path, part, keys):
     assert error_of(qwen25, **{part: rewritten(getattr(qwen25, part), tmp_path / "wrong.gguf", keys)}) > EXACT
 
 
-def _blind_to_order(self, lengths, heads, causal, pasts=(), apart=False, original=Sequences.__init__):
+def _blind_to_order(self, lengths, heads, causal, pasts=(), apart=False, original=AttentionBatch.__init__):
     original(self, lengths, heads, causal=False)
 
 
 FAULTS = {
-    "no causal mask": (Sequences, "__init__", _blind_to_order),
+    "no causal mask": (AttentionBatch, "__init__", _blind_to_order),
     "no rotation": (layers, "rotate", lambda *_: None),
     "wrong vision base": (qwen_vision, "ROPE_BASE", 1e5),
     "picture positions as text": (

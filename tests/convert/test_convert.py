@@ -112,7 +112,7 @@ def test_added_tokens_pixel_limits_and_sampling_defaults_are_kept(folder):
     files = converted(folder)
     model = qvl.load(files.model, files.mmproj)
     assert model.tokenize("<new>") == [285]
-    assert (model._runner.projector.least_tokens, model._runner.projector.most_tokens) == (10, 100)
+    assert (model._runner.projector.min_tokens, model._runner.projector.max_tokens) == (10, 100)
     defaults = model._defaults
     assert (defaults.temperature, defaults.top_k, defaults.top_p, defaults.repeat_penalty) == (0.5, 1, 0.25, 1.5)
     assert model.generate("Hi", logit_bias={IDS["x"]: 99}, max_tokens=3).finish_reason == "stop"

@@ -14,9 +14,9 @@ from PIL import Image
 
 import qvl
 from qvl.engine import memory, scheduler
-from qvl.engine.request import MOST_UNREAD
-from qvl.engine.runner import Runner
-from qvl.models.passes import Shape
+from qvl.engine.request import MAX_UNREAD
+from qvl.engine.runner import ModelRunner
+from qvl.models.passes import FeedShape
 from qvl_kernels import program
 from tests.support.checkpoints import IDS, picture
 from tests.support.files import rewritten
@@ -40,8 +40,8 @@ def alone(load):
 @pytest.fixture
 def batches(monkeypatch):
     """The size of each step of decoding."""
-    sizes, step = [], Runner.step
-    monkeypatch.setattr(Runner, "step", lambda *arguments: sizes.append(len(arguments[1])) or step(*arguments))
+    sizes, step = [], ModelRunner.decode
+    monkeypatch.setattr(ModelRunner, "decode", lambda *arguments: sizes.append(len(arguments[1])) or step(*arguments))
     return sizes
 
 
@@ -151,7 +151,7 @@ def test_streams_go_on_while_a_picture_is_read_and_a_brief_question_overtakes_it
     next(stream)
     page = model._request("Hi", [picture(140, 84)], max_tokens=1)
     model._scheduler.submit(page)
-    for _ in range(MOST_UNREAD + 5):
+    for _ in range(MAX_UNREAD + 5):
         next(stream)
     assert model.generate("Ho", max_tokens=2).usage.completion_tokens == 2
     assert not page.answer.finish_reason
@@ -159,7 +159,9 @@ def test_streams_go_on_while_a_picture_is_read_and_a_brief_question_overtakes_it
 
 
 def test_attention_over_a_long_past_is_cut_into_more_steps(model):
-    short, long = (model._runner.decoder._record([Shape(1024, 1, past, 512)], False).program for past in (0, 100_000))
+    short, long = (
+        model._runner.decoder._record([FeedShape(1024, 1, past, 512)], False).program for past in (0, 100_000)
+    )
     assert len(long._steps) > 5 * len(short._steps)
 
 
@@ -170,7 +172,7 @@ def test_a_stalled_or_abandoned_stream_costs_nothing_and_holds_no_place(load, al
     del dropped
     assert model.generate("Ho", **GREEDY).tokens == alone("Ho", **GREEDY).tokens
     until(lambda: not model._scheduler._thread)
-    assert model._scheduler.census() == (1, 0) and model._runner.done["decoded"] <= 2 * (MOST_UNREAD + 1) + 20
+    assert model._scheduler.counts() == (1, 0) and model._runner.done["decoded"] <= 2 * (MAX_UNREAD + 1) + 20
     assert first[0] + "".join(stalled) == alone("Hi", max_tokens=100, temperature=0, **LETTERS).text
 
 
@@ -178,7 +180,7 @@ def test_closing_a_stalled_stream_frees_it(model):
     next(stream := model.stream("Hi", **LETTERS))
     until(lambda: not model._scheduler._thread)
     stream.close()
-    until(lambda: model._scheduler.census() == (0, 0))
+    until(lambda: model._scheduler.counts() == (0, 0))
 
 
 def test_a_batch_goes_on_while_another_caller_is_reading(load, monkeypatch):
@@ -230,22 +232,22 @@ def test_a_nan_fails_its_own_request_alone(qwen2, tmp_path, precision):
 
 
 def test_an_exception_in_a_shared_step_fails_its_own_request_alone(model, alone, monkeypatch):
-    want, step = alone("Hi", **GREEDY, logit_bias={5: -100}).tokens, Runner.step
+    want, step = alone("Hi", **GREEDY, logit_bias={5: -100}).tokens, ModelRunner.decode
 
     def fragile(runner, conversations, tokens):
         if any(5 in each for each in tokens):
             raise MemoryError
         return step(runner, conversations, tokens)
 
-    monkeypatch.setattr(Runner, "step", fragile)
+    monkeypatch.setattr(ModelRunner, "decode", fragile)
     good, bad = model.generate_batch([{"prompt": "Hi", "logit_bias": {5: bias}} for bias in (-100, 100)], **GREEDY)
     assert good.tokens == want and "out of memory" in str(bad)
 
 
 def test_when_the_loop_dies_every_waiter_is_told(load, monkeypatch):
     model = load(parallel=2)
-    turn = scheduler.Scheduler._turn
-    monkeypatch.setattr(scheduler.Scheduler, "_turn", lambda self: 1 / 0 if sum(self.census()) == 4 else turn(self))
+    turn = scheduler.Scheduler._step
+    monkeypatch.setattr(scheduler.Scheduler, "_step", lambda self: 1 / 0 if sum(self.counts()) == 4 else turn(self))
     with ThreadPoolExecutor(4) as pool:
         calls = [pool.submit(model.generate, "Hi", ignore_eos=True) for _ in range(4)]
         assert all("loop died" in str(call.exception(120)) for call in calls)

@@ -8,7 +8,7 @@ import pytest
 
 import qvl
 from qvl.engine import runner
-from qvl.inputs.builder import Form
+from qvl.inputs.builder import PromptOptions
 from qvl.models.cache import recurrent as states
 from qvl.options.settings import Settings
 from qvl_kernels import Program
@@ -69,7 +69,9 @@ def test_another_ending_of_a_long_text_rereads_at_most_a_chunk(load, ask, monkey
 
 def test_the_end_of_a_picture_has_a_checkpoint_wherever_chunks_end(load, ask, monkeypatch):
     model = load(vision_cache_ram=0)
-    end = model._prompts.build([{"role": "user", "content": about_the_picture("")}], [], Form(), 0).spans[0].end
+    end = (
+        model._prompts.build([{"role": "user", "content": about_the_picture("")}], [], PromptOptions(), 0).spans[0].end
+    )
     monkeypatch.setattr(runner, "PREFILL_TOKENS", end - 5)
     for question in (LONG, "Which?"):
         ask(model, about_the_picture(question))
@@ -87,11 +89,11 @@ def test_states_are_few_and_count_against_the_cache(load, ask, monkeypatch):
     monkeypatch.setattr(states, "new_block", counted)
     monkeypatch.setattr(runner, "PREFILL_TOKENS", 300)
     chat = [{"role": role, "content": f"{number} {LONG}"} for number in range(10) for role in ("user", "assistant")]
-    for mebibytes, most, guesses in ((2048, states.MOST_CHECKPOINTS, 0), (15, 3, 0), (15, 3, 4)):
+    for mebibytes, most, guesses in ((2048, states.MAX_CHECKPOINTS, 0), (15, 3, 0), (15, 3, 4)):
         model = load(cache_ram=mebibytes)
         counts.clear()
         model.generate([*chat, {"role": "user", "content": "So?"}], **OPTIONS, draft_tokens=guesses)
-        assert max(counts) <= states.MOST_CHECKPOINTS + 2 + guesses  # as is reserved, and a state for each guess
+        assert max(counts) <= states.MAX_CHECKPOINTS + 2 + guesses  # as is reserved, and a state for each guess
         until(lambda: 0 < len(live) <= most)  # noqa: B023
         assert len(live) * size < model._runner.memory.prefixes.bytes <= mebibytes << 20
         assert ask(model, *chat, "So?")[1] == 0
@@ -113,8 +115,8 @@ def test_a_prompt_that_is_given_up_midway_leaves_only_true_states(load, ask, mon
 
     with monkeypatch.context() as patch:
         patch.setattr(Program, "steps", cancelling)
-        model._scheduler.submit(*model._requests(LONG * 12, [], Form(), [Settings()], None))
-        until(lambda: len(calls) == 6 and model._scheduler.census() == (0, 0))
+        model._scheduler.submit(*model._requests(LONG * 12, [], PromptOptions(), [Settings()], None))
+        until(lambda: len(calls) == 6 and model._scheduler.counts() == (0, 0))
     assert 50 < len(model.logits(LONG * 12)) - ask(model, LONG * 12)[1] <= 100
 
 

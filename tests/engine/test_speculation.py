@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import qvl
-from qvl.engine.runner import Runner
+from qvl.engine.runner import ModelRunner
 from qvl.engine.speculative.estimates import StepCosts
-from qvl.engine.speculative.lookup import Lookup
+from qvl.engine.speculative.lookup import PromptLookup
 from qvl.files.gguf import GgufFile
 from tests.media.test_documents import drawn
 from tests.support.checkpoints import IDS, converted, picture, write_qwen
@@ -131,7 +131,7 @@ def test_in_fast_mode_a_neighbours_guesses_change_no_bit(tmp_path):
     assert all(result.accepted > 20 for result in results[1::2])  # those with a prediction did leave early
 
 
-@pytest.mark.parametrize("method", ["note", "catch_up", "guesses"])
+@pytest.mark.parametrize("method", ["note", "catch_up", "draft_tokens"])
 def test_an_answer_outlives_its_drafting_model(generated, monkeypatch, caplog, method):
     model, calls = qvl.load(generated("qwen3_5").model, precision="exact", cache_ram=0), itertools.count()
     want, own = model.generate("Hi", **LETTERS, temperature=0, draft_tokens=0), getattr(model._runner.drafter, method)
@@ -178,9 +178,9 @@ def test_what_a_schema_forces_takes_no_steps(model):
 
 def test_lookup():
     def guessed(prompt, answer, hints=(), count=4):
-        lookup = Lookup(np.array(prompt), hints)
+        lookup = PromptLookup(np.array(prompt), hints)
         return [
-            [each.token for each in itertools.islice(lookup.guesses(answer[:n]), count)]
+            [each.token for each in itertools.islice(lookup.draft_tokens(answer[:n]), count)]
             for n in range(1, len(answer) + 1)
         ]
 
@@ -220,8 +220,8 @@ def test_the_length_follows_acceptance_and_cost(model, monkeypatch, slope, right
 
 def test_a_drafting_model_that_fails_is_mostly_paused(qwen2, generated, monkeypatch):
     model, calls = qvl.load(qwen2.model, draft=generated("qwen2").model), []
-    guesses = model._runner.drafter.guesses
-    monkeypatch.setattr(model._runner.drafter, "guesses", lambda *given: calls.append(1) or guesses(*given))
+    guesses = model._runner.drafter.draft_tokens
+    monkeypatch.setattr(model._runner.drafter, "draft_tokens", lambda *given: calls.append(1) or guesses(*given))
     monkeypatch.setattr(StepCosts, "of", lambda self, tokens: 1e-5 * tokens)
     assert (
         len(model.generate("?", **LETTERS | {"max_tokens": 300}, temperature=1).tokens) == 300 and 0 < len(calls) < 10
@@ -229,14 +229,20 @@ def test_a_drafting_model_that_fails_is_mostly_paused(qwen2, generated, monkeypa
 
 
 def test_guesses_stay_within_the_context_and_the_memory(qwen2, monkeypatch):
-    from qvl.engine.memory import Memory
+    from qvl.engine.memory import MemoryManager
 
-    model, step, longest = qvl.load(qwen2.model, ctx_size=64, draft=qwen2.model, draft_tokens=20), Runner.step, []
+    model, step, longest = (
+        qvl.load(qwen2.model, ctx_size=64, draft=qwen2.model, draft_tokens=20),
+        ModelRunner.decode,
+        [],
+    )
     monkeypatch.setattr(
-        Runner, "step", lambda self, each, fed: longest.append(len(each[0].keys) + len(fed[0])) or step(self, each, fed)
+        ModelRunner,
+        "decode",
+        lambda self, each, fed: longest.append(len(each[0].keys) + len(fed[0])) or step(self, each, fed),
     )
     assert len(model.generate([5] * 10, ignore_eos=True, temperature=0).tokens) == 54 and max(longest) == 63
-    monkeypatch.setattr(Memory, "can_spare", lambda self, needed: False)
+    monkeypatch.setattr(MemoryManager, "can_spare", lambda self, needed: False)
     result = qvl.load(qwen2.model, draft=qwen2.model, draft_tokens=20).generate([5] * 64, max_tokens=3, ignore_eos=True)
     assert (len(result.tokens), result.drafted) == (3, 0)
 
@@ -247,7 +253,7 @@ def test_the_command_and_the_server_report_guesses(qwen2, command, model, tmp_pa
         command(*flags, "--draft-max", 0),
         command(*flags, "-md", qwen2.model, "--draft-tokens", 4, "-ngld", 9),
     )
-    assert drafted.out == plain.out and "8 of 8 guesses right (100%)" in drafted.err and "guesses" not in plain.err
+    assert drafted.out == plain.out and "8 of 8 guesses right (100%)" in drafted.err and "draft_tokens" not in plain.err
 
     text = model.generate("Hi", **LETTERS, temperature=0).text
     with server_in_thread(qvl.load(qwen2.model, precision="exact", draft_tokens=6)) as client:

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import qvl
-from qvl.engine.runner import Runner
+from qvl.engine.runner import ModelRunner
 from qvl.evaluate.passages import text_chunks
 from qvl.files.plain import text_pieces
 from tests.support.checkpoints import IDS, converted, picture
@@ -179,8 +179,8 @@ def test_a_bad_row_is_found_before_the_model_is_opened(command, png, row, fact):
 
 
 def test_score_reads_the_prompt_once(qwen2, model, monkeypatch):
-    encode, encoded, pictures = Runner.encode, [], [picture(140, 84)]
-    monkeypatch.setattr(Runner, "encode", lambda *arguments: encoded.append(1) or encode(*arguments))
+    encode, encoded, pictures = ModelRunner.encode, [], [picture(140, 84)]
+    monkeypatch.setattr(ModelRunner, "encode", lambda *arguments: encoded.append(1) or encode(*arguments))
     answers = ["a", "a cat", "a cap", "a", TEXT]
     want = [answer_rows(qwen2, "What?", pictures, answer).sum() for answer in answers]
     np.testing.assert_allclose(model.score("What?", answers, images=pictures), want, 2e-5)

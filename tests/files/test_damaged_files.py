@@ -99,7 +99,7 @@ def test_parts_of_different_splits(qwen2, qwen25, tmp_path):
 )
 def test_hostile_templates(qwen2, model, tmp_path, monkeypatch, template, fact):
     usual = model.render("Hi")
-    monkeypatch.setattr(sandbox, "MOST_SECONDS", 1)
+    monkeypatch.setattr(sandbox, "MAX_SECONDS", 1)
     message = refusal(rewritten(qwen2.model, tmp_path / "m.gguf", {"tokenizer.chat_template": template}))
     assert fact in message and len(message) < 1000
     assert model.render("Hi") == usual

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from qvl_kernels import BLOCK, Compute, Heads, Program, Sequences, Windows, aligned_bytes, attend
+from qvl_kernels import BLOCK, AttentionBatch, Compute, Heads, Program, Windows, aligned_bytes, attend
 from tests.support.numbers import relative_error
 
 
@@ -34,7 +34,7 @@ def feed(sequences_qkv, schedule, heads, compute):
             [each[past : past + length] for each in qkv]
             for qkv, past, length in zip(sequences_qkv, pasts, lengths, strict=True)
         ]
-        program, sequences = Program(compute), Sequences(lengths, heads, causal=True)
+        program, sequences = Program(compute), AttentionBatch(lengths, heads, causal=True)
         sequences.place(pasts, tables)
         output = attend(program, *map(np.concatenate, zip(*portions, strict=True)), heads, sequences)
         program.run()

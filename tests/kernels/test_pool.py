@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 from qvl_kernels import Compute, Program
-from qvl_kernels.kernel import Piece, kernel
+from qvl_kernels.kernel import WorkItem, kernel
 from qvl_kernels.pool import _yield_address, shared_pool
 from qvl_kernels.vector import Ints
 
 
 @kernel
-def count_after_neighbour(piece: Piece, counts: Ints, earlier: Ints) -> None:
+def count_after_neighbour(piece: WorkItem, counts: Ints, earlier: Ints) -> None:
     counts[piece.number] = counts[piece.number] + earlier[piece.number ^ 1] + 1
 
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from qvl_kernels import Compute, DeltaHeads, Legs, Program, convolution_bytes, convolve, delta_rule
+from qvl_kernels import Compute, DeltaHeads, Program, Segments, convolution_bytes, convolve, delta_rule
 from tests.support.numbers import relative_error
 
 
@@ -36,11 +36,11 @@ def test_the_delta_rule_in_chunks_in_steps_and_from_a_checkpoint(heads, exact):
         return np.zeros(offset + heads.state_bytes, np.uint8)
 
     def run(inputs, stops):
-        program, legs = Program(Compute(2, exact)), Legs([len(x) for x, _, _ in inputs])
+        program, segments = Program(Compute(2, exact)), Segments([len(x) for x, _, _ in inputs])
         x, alpha, beta = map(np.concatenate, zip(*inputs, strict=True))
-        convolve(program, x, weights, legs, 64)
-        output = delta_rule(program, x, alpha, beta, rates, heads, legs, offset)
-        legs.place(stops)
+        convolve(program, x, weights, segments, 64)
+        output = delta_rule(program, x, alpha, beta, rates, heads, segments, offset)
+        segments.place(stops)
         program.run()
         return output.copy()
 
@@ -58,4 +58,4 @@ def test_the_delta_rule_in_chunks_in_steps_and_from_a_checkpoint(heads, exact):
 @pytest.mark.parametrize("counts", [(0, 4), (1, 5), (0, 6), (0, 3, 3, 5), (0, 5, 9)], ids=str)
 def test_stops_must_cover_the_tokens(counts):
     with pytest.raises(ValueError, match="do not cover"):
-        Legs([5]).place([[(count, np.zeros(1)) for count in counts]])
+        Segments([5]).place([[(count, np.zeros(1)) for count in counts]])

@@ -14,7 +14,7 @@ from reportlab.pdfgen.canvas import Canvas
 import qvl
 from qvl.media import decoders, pdf, pictures
 from qvl.media.pages import chosen_pages
-from qvl.media.pictures import Care
+from qvl.media.pictures import DecodeOptions
 from qvl.media.sources import open_media, open_picture
 from tests.media.test_pictures import oriented
 from tests.support import media
@@ -165,7 +165,9 @@ def test_tiff_pages_are_upright_and_previews_are_none():
 @pytest.mark.parametrize("orientation", [1, 6])
 def test_a_worker_decodes_the_same_pixels(orientation, kind, kept):
     data = oriented(orientation, kind)
-    [here], [there] = (open_media(data, care=Care(kept_pixels=kept, isolated=each)) for each in (False, True))
+    [here], [there] = (
+        open_media(data, decode_options=DecodeOptions(kept_pixels=kept, isolated=each)) for each in (False, True)
+    )
     assert here.digest == there.digest and here.pixels().tobytes() == there.pixels().tobytes()
 
 
@@ -191,7 +193,7 @@ def test_a_failing_decoder_costs_one_request(model, monkeypatch, decoder, fact):
     with server_in_thread(model) as client:
         with monkeypatch.context() as patch:
             patch.setattr(pdf, "_draw", getattr(media, decoder))
-            patch.setattr(decoders, "MOST_SECONDS", 2 if decoder == "hanging" else 60)
+            patch.setattr(decoders, "MAX_SECONDS", 2 if decoder == "hanging" else 60)
             patch.setattr(pdf, "_page_sizes", media.three_pages)
             status, refusal = ask(pdf_of(PAGES))
         assert status == 400 and fact in refusal["error"]["message"] and "page 2 of" in refusal["error"]["message"]

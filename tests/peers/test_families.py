@@ -15,7 +15,7 @@ from qvl.models import decoder, families
 from qvl.models.families import internvl, qwen35
 from qvl.models.families import qwen3_vl as qwen3_vision
 from qvl.models.layers import experts
-from qvl.models.layers.rope import in_runs
+from qvl.models.layers.rope import mrope_chunked
 from qvl.text.bpe import PRE_TOKENIZERS
 from qvl_kernels import Matrix
 from qvl_kernels.program import watching
@@ -98,7 +98,7 @@ FAULTS = {
         "qwen3_5",
         decoder,
         "family_of",
-        lambda _: lambda name, _: dataclasses.replace(families.FAMILIES[name], rope_axes=in_runs),
+        lambda _: lambda name, _: dataclasses.replace(families.FAMILIES[name], rope_axes=mrope_chunked),
     ),
     "positions transposed": ("qwen3_vl", qwen3_vision, "resampled", lambda f: lambda x, *n: f(x.swapaxes(0, 1), *n)),
     "an expert too few": ("qwen3_vl_moe", experts, "route", lambda f: lambda *given: f(*given[:2], given[2] - 1)),
@@ -132,8 +132,8 @@ def test_2000_steps_of_decoding_do_not_drift(generated, precision, bound):
         truth_of(files.folder),
         [],
     )
-    step = model._runner.step
-    model._runner.step = lambda *given: rows.extend(step(*given)) or rows[-1:]
+    step = model._runner.decode
+    model._runner.decode = lambda *given: rows.extend(step(*given)) or rows[-1:]
     tokens = model.generate(text, pictures, regex="[a-z ]{3000}", max_tokens=2001, temperature=1, seed=0).tokens
     inputs = truth.inputs(parts, pictures)
     more = {"input_ids": tokens[:-1], "attention_mask": [1] * 2000, "mm_token_type_ids": [0] * 2000}

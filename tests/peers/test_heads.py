@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import qvl
-from qvl.engine.sequence import Conversation
+from qvl.engine.sequence import SequenceState
 from qvl.engine.speculative import drafters
 from qvl.engine.steps import finish
-from qvl.inputs.builder import Form
+from qvl.inputs.builder import PromptOptions
 from qvl.outputs.result import Timings
 from tests.peers.test_families import EXACT, check_gap
 from tests.peers.test_qwen import FAST, truth_of
@@ -28,13 +28,13 @@ def ours(monkeypatch, files, draft, name, precision="exact"):
         [],
         drafters._likeliest,
     )
-    runner, prompt = model._runner, model._prompts.build(text, pictures, Form(), 1)
-    conversation = Conversation(runner.decoder.new_cache(), trail=runner.drafter.new_trail())
+    runner, prompt = model._runner, model._prompts.build(text, pictures, PromptOptions(), 1)
+    conversation = SequenceState(runner.decoder.new_cache(), draft_state=runner.drafter.new_draft_state())
     with monkeypatch.context() as patch:
         patch.setattr("qvl.engine.runner.PREFILL_TOKENS", 40)  # so that pairs span the chunks
         patch.setattr(drafters, "_likeliest", lambda logits: rows.append(logits.copy()) or likeliest(logits))
         finish(runner.prefill(conversation, prompt, Timings()))
-        guesses = runner.drafter.guesses(conversation.trail, conversation.keys, NEWEST)
+        guesses = runner.drafter.draft_tokens(conversation.draft_state, conversation.keys, NEWEST)
         tokens = [next(guesses).token for _ in range(DEPTH)]
     return np.array(rows), tokens
 

@@ -17,7 +17,7 @@ from qvl.files.tensor import type_name
 from qvl.models.families import FAMILIES
 from qvl.models.features import unknown_keys
 from qvl.models.normalize import open_model
-from qvl.text.bpe import usual_pre_tokenizer
+from qvl.text.bpe import default_pre_tokenizer
 from tests.peers.test_adapters import tuned
 from tests.peers.test_families import EXACT, check_agreement
 from tests.support.checkpoints import Generated, case, converted
@@ -51,7 +51,7 @@ def by_llama_cpp(checkpoint, tmp_path_factory):
         model, mmproj = folder / "model.gguf", None if kind in TEXT_ONLY else folder / "mmproj-model.gguf"
         calls = [[source, "--outtype", "f32", "--outfile", model, *flags]]
         calls += [[source, "--outtype", "f32", "--outfile", mmproj, "--mmproj"]] if mmproj else []
-        run_converter("convert_hf_to_gguf.py", *calls, pre=usual_pre_tokenizer(kind.replace("_", "")))
+        run_converter("convert_hf_to_gguf.py", *calls, pre=default_pre_tokenizer(kind.replace("_", "")))
         return Generated(source, model, mmproj)
 
     return files

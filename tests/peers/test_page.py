@@ -79,7 +79,7 @@ def test_a_key_an_error_and_stopping(qwen2, expect):
             say(page, "Hi")
             expect(page.locator(".assistant .text").last).to_contain_text("bbb")
             page.click(button)
-            until(lambda: not model._scheduler._jobs)
+            until(lambda: not model._scheduler._states)
             expect(page.locator(".note")).to_have_text(["Stopped"] if button == "#stop" else [])
             expect(page.locator("#send")).to_be_visible()
 

@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 
 import qvl
-from qvl.engine.runner import Runner
+from qvl.engine.runner import ModelRunner
 from qvl.engine.scheduler import Scheduler
 from qvl.server import exchange, fetching
 from qvl_kernels import program
@@ -207,15 +207,15 @@ def test_a_full_queue_and_leaving_at_any_stage(qwen2, monkeypatch):
                 with server.open(CHAT, HI):
                     until(lambda: answers(server) == (2, 1))
                     assert refusal(server, HI)[0] == 429 and server.ask("/v1/models")[0] == 200
-                until(lambda: len(model._scheduler._jobs) == 2)
-            until(lambda: len(model._scheduler._jobs) == 1)
+                until(lambda: len(model._scheduler._states) == 2)
+            until(lambda: len(model._scheduler._states) == 1)
         assert "lower n" in refusal(server, HI | {"n": 4})[1]
         assert server.ask(CHAT, HI)[0] == 200 and answers(server) == (1, 0)
 
 
 def test_light_routes_answer_while_kernels_compile_and_the_others_wait(model, monkeypatch):
-    compiled, compile = threading.Event(), Runner.compile
-    monkeypatch.setattr(Runner, "compile", lambda *given, **named: compiled.wait(120) and compile(*given, **named))
+    compiled, compile = threading.Event(), ModelRunner.compile
+    monkeypatch.setattr(ModelRunner, "compile", lambda *given, **named: compiled.wait(120) and compile(*given, **named))
     with server_in_thread(model) as server, server.open(CHAT, HI) as waiting:
         assert server.ask("/health") == (200, {"status": "compiling"})
         assert [server.ask(route)[0] for route in ("/v1/models", "/metrics", "/")] == [200] * 3
@@ -226,7 +226,7 @@ def test_light_routes_answer_while_kernels_compile_and_the_others_wait(model, mo
 def test_a_failure_in_a_stream_is_an_event_and_a_long_wait_has_comments(model, monkeypatch):
     failing = threading.Event()
     monkeypatch.setattr(exchange, "KEEP_ALIVE_SECONDS", 0.01)
-    monkeypatch.setattr(Runner, "step", lambda *_: failing.wait(120) / 0)
+    monkeypatch.setattr(ModelRunner, "decode", lambda *_: failing.wait(120) / 0)
     with server_in_thread(model) as server, server.open(CHAT, ENDLESS | {"stream": True}) as connection:
         response = connection.getresponse()
         assert next(line for line in response if line.startswith(b":"))

@@ -14,14 +14,14 @@ from llvmlite import binding, ir
 from qvl_kernels import (
     FORMATS,
     ISA,
+    AttentionBatch,
     Compute,
     DeltaHeads,
     Heads,
-    Legs,
     Matrix,
     Program,
     Rotation,
-    Sequences,
+    Segments,
     add_shares,
     attend,
     convolve,
@@ -44,15 +44,15 @@ def every_variant(type_names):
             matmul(program, rows, matrix, exact=exact)
     for kind in ("f32", "f16", "q8_0"):
         heads = Heads(2, 2, 128, kind, kind)
-        attend(program, x[:1], x[:1], x[:1], heads, Sequences([1], heads, causal=True))
+        attend(program, x[:1], x[:1], x[:1], heads, AttentionBatch([1], heads, causal=True))
     heads = Heads(2, 2, 128, "f16", "f16")
-    attend(program, x, x, x, heads, Sequences([64], heads, causal=True))
+    attend(program, x, x, x, heads, AttentionBatch([64], heads, causal=True))
     normalize(program, x, x[0], x[0], 1e-6)
-    legs, gates = Legs([64]), x[:, :2]
-    convolve(program, x, x[:4], legs, 0)
+    segments, gates = Segments([64]), x[:, :2]
+    convolve(program, x, x[:4], segments, 0)
     for tokens in (1, 64):
         rows = np.zeros((tokens, 512), np.float32), gates[:tokens], gates[:tokens], gates[0]
-        delta_rule(program, *rows, DeltaHeads(1, 2, 128), Legs([tokens]), 0)
+        delta_rule(program, *rows, DeltaHeads(1, 2, 128), Segments([tokens]), 0)
     add_shares(program, x, route(program, x, 1).shares, to=x)
     rotate(program, x, Rotation(x[:, :128], 128))
     return {job.kernel for job in program._jobs}

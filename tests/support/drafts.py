@@ -55,10 +55,10 @@ def converted_head(folder, outtype="f32", target=None):
 def make_mostly_right(monkeypatch, model, prompt_tokens, answer):
     """Random weights guess nothing. The drafter still runs, but three in four of its guesses become the truth."""
     drafter = model._runner.drafter
-    own = drafter.guesses
+    own = drafter.draft_tokens
 
-    def guesses(trail, keys, newest):
-        for at, guess in enumerate(own(trail, keys, newest), len(keys) + 1 - prompt_tokens):
-            yield drafters.Guess(answer[at], 0.9) if at % 4 and at < len(answer) else guess
+    def guesses(draft_state, keys, newest):
+        for at, guess in enumerate(own(draft_state, keys, newest), len(keys) + 1 - prompt_tokens):
+            yield drafters.DraftToken(answer[at], 0.9) if at % 4 and at < len(answer) else guess
 
-    monkeypatch.setattr(drafter, "guesses", guesses)
+    monkeypatch.setattr(drafter, "draft_tokens", guesses)

@@ -38,15 +38,15 @@ def until(condition):
 
 def script(monkeypatch, model, text):
     """The model wants to say this, and then to end. A constraint can still forbid it."""
-    from qvl.outputs.generation import Answer
+    from qvl.outputs.generation import Generation
     from qvl.text.markup import encode_markup
 
     tokenizer = model._prompts.tokenizer
-    tokens, extend = [*encode_markup(text, tokenizer), tokenizer.eos], Answer.extend
+    tokens, extend = [*encode_markup(text, tokenizer), tokenizer.eos], Generation.extend
 
     def scripted(answer, logits):
         logits = logits.copy()
         logits[tokens[min(len(answer.tokens), len(tokens) - 1)]] += 100
         return extend(answer, logits)
 
-    monkeypatch.setattr(Answer, "extend", scripted)
+    monkeypatch.setattr(Generation, "extend", scripted)

@@ -32,9 +32,9 @@ def system(tmp_path, monkeypatch):
 
 
 def test_threads_follow_cores_and_affinity(system, monkeypatch):
-    assert (machine.default_threads(), machine.most_threads()) == (8, 16)
+    assert (machine.default_threads(), machine.max_threads()) == (8, 16)
     monkeypatch.setattr(machine, "_allowed_cpus", lambda: {0, 1, 8})
-    assert (machine.default_threads(), machine.most_threads()) == (2, 3)
+    assert (machine.default_threads(), machine.max_threads()) == (2, 3)
 
 
 def test_container_limits_version_2(system):
@@ -46,21 +46,21 @@ def test_container_limits_version_2(system):
             "cgroup/pod/memory.max": "max",
         }
     )
-    assert (machine.default_threads(), machine.most_threads(), machine.available_memory()) == (2, 3, 4000)
+    assert (machine.default_threads(), machine.max_threads(), machine.available_memory()) == (2, 3, 4000)
 
 
 def test_container_limits_version_1(system):
     system({"own": "3:cpu,cpuacct:/docker/x\n2:memory:/docker/x"})
     system({"cgroup/cpu,cpuacct/cpu.cfs_quota_us": "50000\n", "cgroup/cpu,cpuacct/cpu.cfs_period_us": "100000\n"})
     system({"cgroup/memory/memory.limit_in_bytes": "5000", "cgroup/memory/memory.stat": "total_rss 2000"})
-    assert (machine.default_threads(), machine.most_threads(), machine.available_memory()) == (1, 1, 3000)
+    assert (machine.default_threads(), machine.max_threads(), machine.available_memory()) == (1, 1, 3000)
 
 
 def test_intel_s_efficiency_cores_on_linux(system, monkeypatch):
     system({f"cpus/cpu{cpu}/topology/thread_siblings_list": f"{cpu & ~1}-{cpu | 1}\n" for cpu in range(8)})
     system({f"cpus/cpu{cpu}/topology/thread_siblings_list": f"{cpu}\n" for cpu in range(8, 16)})
     system({"fast": "0-4,5,6-7\n"})
-    assert (machine.default_threads(), machine.most_threads()) == (4, 16)
+    assert (machine.default_threads(), machine.max_threads()) == (4, 16)
     monkeypatch.setattr(machine, "_allowed_cpus", lambda: {8, 9, 10})
     assert machine.default_threads() == 3
 
@@ -172,7 +172,7 @@ TWO_GROUPS = [(0, 3 << 2 * core, group) for group in range(2) for core in range(
 def test_cores_and_affinity_on_windows(windows, cores, affinity, threads):
     windows.cores = cores
     windows.affinity = affinity
-    assert (machine.default_threads(), machine.most_threads()) == threads
+    assert (machine.default_threads(), machine.max_threads()) == threads
 
 
 @pytest.mark.parametrize(("working_set", "committed", "private", "free"), [(7, 3, 1, 8), (7, 3, 0, 6), (1, 3, 0, 2)])
@@ -182,7 +182,7 @@ def test_mapped_weights_are_free_memory_on_windows(windows, working_set, committ
 
 
 def test_this_machine():
-    assert 1 <= machine.default_threads() <= machine.most_threads() <= psutil.cpu_count()
+    assert 1 <= machine.default_threads() <= machine.max_threads() <= psutil.cpu_count()
     assert 0 < machine.available_memory() <= psutil.virtual_memory().total
 
 
@@ -192,7 +192,7 @@ def test_this_process_s_affinity():
     before = process.cpu_affinity()
     process.cpu_affinity(before[:1])
     try:
-        assert (machine.default_threads(), machine.most_threads()) == (1, 1)
+        assert (machine.default_threads(), machine.max_threads()) == (1, 1)
     finally:
         process.cpu_affinity(before)
 

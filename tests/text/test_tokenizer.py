@@ -9,7 +9,7 @@ import sentencepiece
 import qvl
 from qvl.convert.checkpoint import Checkpoint
 from qvl.convert.vocabulary import vocabulary_metadata
-from qvl.convert.writer import Plan, write_gguf
+from qvl.convert.writer import GgufPlan, write_gguf
 from qvl.files.gguf import GgufFile
 from qvl.text.stream import TextStream
 from qvl.text.tokenizer import Tokenizer
@@ -75,7 +75,7 @@ def test_spm_equals_the_checkpoints_own(tmp_path):
     list(
         write_gguf(
             tmp_path / "spm.gguf",
-            Plan("llama", vocabulary_metadata(Checkpoint(folder, "spm"), 512, "llama")),
+            GgufPlan("llama", vocabulary_metadata(Checkpoint(folder, "spm"), 512, "llama")),
             [],
             iter(()),
         )

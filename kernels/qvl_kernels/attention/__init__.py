@@ -41,7 +41,7 @@ class Heads:
         return self.kv_count * self.layout.bytes
 
 
-class Sequences:
+class AttentionBatch:
     """Which rows of a batch belong to which sequence. Programs read it as they run, so it may be placed again."""
 
     def __init__(
@@ -75,7 +75,7 @@ class Sequences:
             first_token += tokens
 
 
-class Windows(Sequences):
+class Windows(AttentionBatch):
     """Consecutive runs of rows that each attend to themselves, both ways. Their keys and values last for one call."""
 
     def __init__(self, lengths: Sequence[int], heads: Heads, memory: np.ndarray) -> None:
@@ -103,7 +103,7 @@ def attend(
     k: np.ndarray,
     v: np.ndarray,
     heads: Heads,
-    sequences: Sequences,
+    sequences: AttentionBatch,
     layer_offset: int = 0,
 ) -> np.ndarray:
     """Store k and v at `layer_offset` in the sequences' blocks, then replace q by its attention over all stored."""

@@ -14,7 +14,7 @@ import numpy as np
 from qvl_kernels.attention.blocks import BLOCK, HeadLayout
 from qvl_kernels.functions import LOG2_E, exp2
 from qvl_kernels.isa import ISA, LANES
-from qvl_kernels.kernel import Piece, kernel
+from qvl_kernels.kernel import WorkItem, kernel
 from qvl_kernels.lanes import reduce
 from qvl_kernels.operands import Operands
 from qvl_kernels.program import ceil_div, round_up
@@ -51,7 +51,7 @@ VALUE_VECTORS = 5 if ISA.registers == 32 else 3  # at most
 LOWEST = -1e30  # finite, so that a row that has seen no key yet subtracts it from itself without a NaN
 
 
-class Run(NamedTuple):
+class QueryRange(NamedTuple):
     """Consecutive tokens of one sequence."""
 
     first_token: Value
@@ -66,19 +66,19 @@ class Runs(NamedTuple):
     length: Int
     layer_offset: Int  # of this layer's heads within a block
 
-    def locate(self, number: Value) -> tuple[Run, Value]:
+    def locate(self, number: Value) -> tuple[QueryRange, Value]:
         """A piece's run and KV head. Pieces of one head are neighbours, so a thread finds its keys still cached."""
         first_token, tokens, first_slot, visible, blocks = (
             self.table[number % self.length * 5 + field] for field in range(5)
         )
-        return Run(first_token, tokens, first_slot, visible, Pointer.at(blocks, I64)), number // self.length
+        return QueryRange(first_token, tokens, first_slot, visible, Pointer.at(blocks, I64)), number // self.length
 
-    def head_region(self, run: Run, slot: Value, kv_head: Value, layout: HeadLayout) -> Pointer:
+    def head_region(self, run: QueryRange, slot: Value, kv_head: Value, layout: HeadLayout) -> Pointer:
         return Pointer.at(run.blocks[slot // BLOCK] + self.layer_offset + kv_head * layout.bytes, I8)
 
 
 @kernel
-def store_kv(piece: Piece, k: Rows, v: Rows, runs: Runs, *, layout: HeadLayout) -> None:
+def store_kv(piece: WorkItem, k: Rows, v: Rows, runs: Runs, *, layout: HeadLayout) -> None:
     run, kv_head = runs.locate(piece.number)
     for each in loop(0, run.tokens):
         token, slot, column = run.first_token + each, run.first_slot + each, kv_head * layout.head_size
@@ -102,7 +102,7 @@ def _in_pairs(steps: Index) -> Iterator[Value]:
 class _Softmax:
     """The running state of a piece's rows, in scratch memory. A tile of rows meets one block of keys at a time."""
 
-    def __init__(self, piece: Piece, layout: HeadLayout, rows: Value) -> None:
+    def __init__(self, piece: WorkItem, layout: HeadLayout, rows: Value) -> None:
         self.layout, self.rows = layout, (rows + TILE_ROWS - 1) // TILE_ROWS * TILE_ROWS
         self.query_words = round_up(layout.size // layout.keys.operands.value, LANES)
         self.queries = piece.scratch(F32, PIECE_ROWS * self.query_words)  # scaled, so that exp2 can stand for exp
@@ -200,7 +200,7 @@ class _Softmax:
 
 @kernel
 def attention(
-    piece: Piece, q: Rows, runs: Runs, group: Int, causal: Int, splits: Int, partials: Rows, *, layout: HeadLayout
+    piece: WorkItem, q: Rows, runs: Runs, group: Int, causal: Int, splits: Int, partials: Rows, *, layout: HeadLayout
 ) -> None:
     """The result replaces the queries. Of several `splits`, each takes some of the keys and writes `partials`."""
     run, kv_head = runs.locate(piece.number // splits)
@@ -246,7 +246,7 @@ def attention(
 
 
 @kernel
-def merge_splits(piece: Piece, q: Rows, splits: Int, partials: Rows, *, head_size: int) -> None:
+def merge_splits(piece: WorkItem, q: Rows, splits: Int, partials: Rows, *, head_size: int) -> None:
     """A partial row is its peak, its mass and its weighted sums. One piece is one token."""
     heads = q.width // head_size
     for head in loop(0, heads):

@@ -1,9 +1,9 @@
 """How each GGUF tensor type stores its values. Matmul and row lookup are written once, over these."""
 
 from qvl_kernels.formats import grids, k_quants, simple, ternary
-from qvl_kernels.formats.base import Block, FloatFormat, Format, QuantFormat, Run
+from qvl_kernels.formats.base import FloatFormat, Format, QuantBlock, QuantFormat, SubBlock
 
-__all__ = ["FORMATS", "Block", "FloatFormat", "Format", "QuantFormat", "Run"]
+__all__ = ["FORMATS", "FloatFormat", "Format", "QuantBlock", "QuantFormat", "SubBlock"]
 
 
 def _signed(*magnitudes: int) -> tuple[int, ...]:

@@ -52,7 +52,7 @@ class Words(Sequence[Value]):
         return Words(self._read, self._numbers[at]) if isinstance(at, slice) else self._read(self._numbers[at])
 
 
-class Block(NamedTuple):
+class QuantBlock(NamedTuple):
     """The block at the same place in each of `LANES` rows."""
 
     rows: Sequence[Pointer]
@@ -74,7 +74,7 @@ class Block(NamedTuple):
         return half(self.words(offset - 2, 1)[0] >> 16 if offset else self.words(0, 1)[0])
 
 
-class Run(NamedTuple):
+class SubBlock(NamedTuple):
     """Values that share a scale. Each is scale * (code - the format's zero) + minimum."""
 
     codes: list[Value]  # four to a word
@@ -90,7 +90,7 @@ class QuantFormat(Format):
     has_minimums: bool = False
     levels: tuple[int, ...] = ()  # what each nibble stands for, in the types that are not evenly spaced
 
-    def unpack(self, block: Block) -> Iterator[Run]:
+    def unpack(self, block: QuantBlock) -> Iterator[SubBlock]:
         """The block's runs, in the order that `run_numbers` gives."""
         raise NotImplementedError
 
@@ -99,7 +99,7 @@ class QuantFormat(Format):
         """Runs that share bytes should come together, so that few words wait in registers."""
         return range(self.block_values // self.run_values)
 
-    def runs_in_order(self, block: Block) -> Iterator[Run]:
+    def runs_in_order(self, block: QuantBlock) -> Iterator[SubBlock]:
         waiting, runs = {}, zip(self.run_numbers, self.unpack(block), strict=True)
         for wanted in sorted(self.run_numbers):
             while wanted not in waiting:
@@ -111,11 +111,11 @@ class QuantFormat(Format):
         table = [level + self.zero ^ flip for level in self.levels]
         return [ISA.look_up_bytes(table, word) ^ 0x01010101 * flip for word in nibbles]
 
-    def value(self, run: Run, code: Value | int) -> Value:
+    def value(self, run: SubBlock, code: Value | int) -> Value:
         number = (code - self.zero).to(F32) if isinstance(code, Value) else code - self.zero
         return run.scale * number if run.minimum is None else fma(run.scale, number, run.minimum)
 
-    def floats(self, block: Block) -> Iterator[Value]:
+    def floats(self, block: QuantBlock) -> Iterator[Value]:
         for run in self.runs_in_order(block):
             yield from (self.value(run, word >> shift & 0xFF) for word in run.codes for shift in (0, 8, 16, 24))
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from qvl_kernels.formats.base import Block, QuantFormat, Run, field, half, nibbles, spread
+from qvl_kernels.formats.base import QuantBlock, QuantFormat, SubBlock, field, half, nibbles, spread
 from qvl_kernels.vector import F32, Value, look_up_words
 
 
@@ -39,15 +39,15 @@ class GridFormat(QuantFormat):
         return self.codes_of(nibbles([magnitudes | spread(signs, 3) | spread(signs >> 4, 7)]))
 
 
-def _run(groups: Sequence[list[Value]], d: Value, scale: Value) -> Run:
+def _run(groups: Sequence[list[Value]], d: Value, scale: Value) -> SubBlock:
     """Stored scales count the odd numbers."""
-    return Run([word for group in groups for word in group], (2 * scale + 1).to(F32) * d)
+    return SubBlock([word for group in groups for word in group], (2 * scale + 1).to(F32) * d)
 
 
 class IQ2_XXS(GridFormat):
     """66 bytes: f16 d, then for each 32 values a word of four indexes, and one of 4 x 7 signs and a scale."""
 
-    def unpack(self, block: Block) -> Iterator[Run]:
+    def unpack(self, block: QuantBlock) -> Iterator[SubBlock]:
         d = block.half(0) * 0.125
         for run in range(8):
             indexes, tail = block.words(2 + 8 * run, 2)
@@ -58,7 +58,7 @@ class IQ2_XXS(GridFormat):
 class IQ2_XS(GridFormat):
     """74 bytes: f16 d, for each 8 values a 9-bit index and 7 signs, and a scale nibble for each 16."""
 
-    def unpack(self, block: Block) -> Iterator[Run]:
+    def unpack(self, block: QuantBlock) -> Iterator[SubBlock]:
         d, packed, scales = block.half(0) * 0.125, block.words(2, 16), block.words(66, 2)
         for run in range(16):
             halves = [field(packed, 2 * run + n, 16) for n in range(2)]
@@ -68,7 +68,7 @@ class IQ2_XS(GridFormat):
 class IQ2_S(GridFormat):
     """82 bytes: f16 d, 32 of indexes, 32 of signs, the indexes' high bit pairs, and a scale nibble for each 16."""
 
-    def unpack(self, block: Block) -> Iterator[Run]:
+    def unpack(self, block: QuantBlock) -> Iterator[SubBlock]:
         d, low, signs, tail = block.half(0) * 0.125, block.words(2, 8), block.words(34, 8), block.words(66, 4)
         for run in range(16):
             groups = [
@@ -81,7 +81,7 @@ class IQ2_S(GridFormat):
 class IQ3_XXS(GridFormat):
     """98 bytes: f16 d, 64 of indexes, then for each 32 values a word of 4 x 7 signs and a scale."""
 
-    def unpack(self, block: Block) -> Iterator[Run]:
+    def unpack(self, block: QuantBlock) -> Iterator[SubBlock]:
         d = block.half(0) * 0.25
         for run, tail in enumerate(block.words(66, 8)):
             words = block.words(2 + 8 * run, 2)
@@ -93,7 +93,7 @@ class IQ3_XXS(GridFormat):
 class IQ3_S(GridFormat):
     """110 bytes: f16 d, 64 of indexes, 8 of their ninth bits, 32 of signs, and a scale nibble for each 32."""
 
-    def unpack(self, block: Block) -> Iterator[Run]:
+    def unpack(self, block: QuantBlock) -> Iterator[SubBlock]:
         d, high, scales = block.half(0), block.words(66, 2), block.words(106, 1)
         for run, signs in enumerate(block.words(74, 8)):
             low = block.words(2 + 8 * run, 2)
@@ -108,7 +108,7 @@ class IQ1_S(GridFormat):
     The grid holds -1, 0 and 1, and the sign adds 1/8 to them or takes it away. `levels` counts in eighths.
     """
 
-    def unpack(self, block: Block) -> Iterator[Run]:
+    def unpack(self, block: QuantBlock) -> Iterator[SubBlock]:
         d, tails = block.half(0) * 0.125, block.words(34, 4)
         for run, low in enumerate(block.words(2, 8)):
             tail = field(tails, run, 16)
@@ -120,7 +120,7 @@ class IQ1_M(GridFormat):
     """56 bytes: 32 of indexes, a nibble for each (3 high bits and IQ1_S's sign), then four times 16 bits: a 3-bit scale
     for each 16 values, and a nibble of the f16 d."""
 
-    def unpack(self, block: Block) -> Iterator[Run]:
+    def unpack(self, block: QuantBlock) -> Iterator[SubBlock]:
         low, high, tails = block.words(0, 8), block.words(32, 4), block.words(48, 2)
         d = half(functools.reduce(Value.__or__, [field(tails, 4 * n + 3, 4) << 4 * n for n in range(4)])) * 0.125
         for run in range(16):

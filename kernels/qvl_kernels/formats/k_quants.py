@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from qvl_kernels.formats.base import Block, QuantFormat, Run, Words, bits, field, half, nibbles, stacked
+from qvl_kernels.formats.base import QuantBlock, QuantFormat, SubBlock, Words, bits, field, half, nibbles, stacked
 from qvl_kernels.vector import F32, Value
 
 
@@ -18,11 +18,13 @@ class BitPairs(QuantFormat):
 class Q2_K(BitPairs):
     """84 bytes: a scale nibble and a minimum nibble for each 16, 64 bytes of bit pairs, f16 d, f16 dmin."""
 
-    def unpack(self, block: Block) -> Iterator[Run]:
+    def unpack(self, block: QuantBlock) -> Iterator[SubBlock]:
         heads, [factors] = block.words(0, 4), block.words(80, 1)
         d, minus_dmin = half(factors), -half(factors >> 16)
         for run, codes in self.bit_pairs(block.words(16, 16)):
-            yield Run(codes, field(heads, 2 * run, 4).to(F32) * d, field(heads, 2 * run + 1, 4).to(F32) * minus_dmin)
+            yield SubBlock(
+                codes, field(heads, 2 * run, 4).to(F32) * d, field(heads, 2 * run + 1, 4).to(F32) * minus_dmin
+            )
 
 
 class Q3_K(BitPairs):
@@ -31,12 +33,12 @@ class Q3_K(BitPairs):
     A scale, one for each 16, is 6 bits less 32. Eight bytes hold their low nibbles, and four their high bit pairs.
     """
 
-    def unpack(self, block: Block) -> Iterator[Run]:
+    def unpack(self, block: QuantBlock) -> Iterator[SubBlock]:
         high, (_, *low_scales, high_scales), d = block.words(0, 8), block.words(92, 4), block.half(108)
         scales = stacked(nibbles(low_scales), [bits([high_scales], shift, 2)[0] for shift in (0, 2, 4, 6)])
         for run, pairs in self.bit_pairs(block.words(32, 16)):
             codes = stacked(pairs, bits(high[run % 2 * 4 :][:4], run // 2, 1), shift=2)
-            yield Run(codes, (field(scales, run, 8) - 32).to(F32) * d)
+            yield SubBlock(codes, (field(scales, run, 8) - 32).to(F32) * d)
 
 
 class Q4_K(QuantFormat):
@@ -47,7 +49,7 @@ class Q4_K(QuantFormat):
     32 in the low ones.
     """
 
-    def unpack(self, block: Block) -> Iterator[Run]:
+    def unpack(self, block: QuantBlock) -> Iterator[SubBlock]:
         factors, *heads, tails = block.words(0, 4)
         d, minus_dmin = half(factors), -half(factors >> 16)
         scales, minimums = (
@@ -57,13 +59,13 @@ class Q4_K(QuantFormat):
         packed = block.words(self.block_bytes - 128, 32)
         for run in range(8):
             scale, minimum = (field(words, run, 8).to(F32) for words in (scales, minimums))
-            yield Run(bits(packed[run // 2 * 8 :][:8], run % 2 * 4, 4), scale * d, minimum * minus_dmin)
+            yield SubBlock(bits(packed[run // 2 * 8 :][:8], run % 2 * 4, 4), scale * d, minimum * minus_dmin)
 
 
 class Q5_K(Q4_K):
     """176 bytes: Q4_K with 32 more before its nibbles, in which bit i is the high bit of a value in run i."""
 
-    def unpack(self, block: Block) -> Iterator[Run]:
+    def unpack(self, block: QuantBlock) -> Iterator[SubBlock]:
         high = block.words(16, 8)
         for number, run in enumerate(super().unpack(block)):
             yield run._replace(codes=stacked(run.codes, bits(high, number, 1)))
@@ -75,19 +77,19 @@ class Q6_K(BitPairs):
     Each 64 bytes of nibbles hold 128 values, the first 64 in the low ones.
     """
 
-    def unpack(self, block: Block) -> Iterator[Run]:
+    def unpack(self, block: QuantBlock) -> Iterator[SubBlock]:
         packed, scales, d = block.words(0, 32), block.words(192, 4), block.half(208)
         for run, high in self.bit_pairs(block.words(128, 16)):
             low = bits(packed[run // 8 * 16 + run % 4 * 4 :][:4], run % 8 // 4 * 4, 4)
-            yield Run(stacked(low, high), ((field(scales, run, 8) ^ 0x80) - 0x80).to(F32) * d)
+            yield SubBlock(stacked(low, high), ((field(scales, run, 8) ^ 0x80) - 0x80).to(F32) * d)
 
 
 class IQ4_XS(QuantFormat):
     """136 bytes: f16 d, the scales' high bit pairs, their low nibbles, and for each 32 values IQ4_NL's nibbles."""
 
-    def unpack(self, block: Block) -> Iterator[Run]:
+    def unpack(self, block: QuantBlock) -> Iterator[SubBlock]:
         (head, low_scales), packed = block.words(0, 2), block.words(8, 32)
         d = half(head)
         for run in range(8):
             scale = (field([low_scales], run, 4) | field([head], 8 + run, 2) << 4) - 32
-            yield Run(self.codes_of(nibbles(packed[4 * run :][:4])), scale.to(F32) * d)
+            yield SubBlock(self.codes_of(nibbles(packed[4 * run :][:4])), scale.to(F32) * d)

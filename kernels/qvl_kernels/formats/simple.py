@@ -2,30 +2,30 @@
 
 from collections.abc import Iterator
 
-from qvl_kernels.formats.base import Block, QuantFormat, Run, Words, field, half, nibbles, spread
+from qvl_kernels.formats.base import QuantBlock, QuantFormat, SubBlock, Words, field, half, nibbles, spread
 from qvl_kernels.vector import F32, Value, select
 
 
 class Q8_0(QuantFormat):
     """34 bytes: f16 scale, 32 signed bytes."""
 
-    def unpack(self, block: Block) -> Iterator[Run]:
-        yield Run([word ^ 0x80808080 for word in block.words(2, 8)], block.half(0))
+    def unpack(self, block: QuantBlock) -> Iterator[SubBlock]:
+        yield SubBlock([word ^ 0x80808080 for word in block.words(2, 8)], block.half(0))
 
 
 class Q4_0(QuantFormat):
     """18 bytes: f16 scale, nibbles."""
 
-    def unpack(self, block: Block) -> Iterator[Run]:
-        yield Run(nibbles(block.words(2, 4)), block.half(0))
+    def unpack(self, block: QuantBlock) -> Iterator[SubBlock]:
+        yield SubBlock(nibbles(block.words(2, 4)), block.half(0))
 
 
 class Q4_1(QuantFormat):
     """20 bytes: f16 scale, f16 minimum, nibbles."""
 
-    def unpack(self, block: Block) -> Iterator[Run]:
+    def unpack(self, block: QuantBlock) -> Iterator[SubBlock]:
         [factors] = block.words(0, 1)
-        yield Run(nibbles(block.words(4, 4)), half(factors), half(factors >> 16))
+        yield SubBlock(nibbles(block.words(4, 4)), half(factors), half(factors >> 16))
 
 
 def _five_bit_codes(high: Value, packed: Words) -> list[Value]:
@@ -35,43 +35,43 @@ def _five_bit_codes(high: Value, packed: Words) -> list[Value]:
 class Q5_0(QuantFormat):
     """22 bytes: f16 scale, 32 high bits, nibbles."""
 
-    def unpack(self, block: Block) -> Iterator[Run]:
+    def unpack(self, block: QuantBlock) -> Iterator[SubBlock]:
         first, second = block.words(0, 2)
-        yield Run(_five_bit_codes(first >> 16 | second << 16, block.words(6, 4)), half(first))
+        yield SubBlock(_five_bit_codes(first >> 16 | second << 16, block.words(6, 4)), half(first))
 
 
 class Q5_1(QuantFormat):
     """24 bytes: f16 scale, f16 minimum, 32 high bits, nibbles."""
 
-    def unpack(self, block: Block) -> Iterator[Run]:
+    def unpack(self, block: QuantBlock) -> Iterator[SubBlock]:
         factors, high = block.words(0, 2)
-        yield Run(_five_bit_codes(high, block.words(8, 4)), half(factors), half(factors >> 16))
+        yield SubBlock(_five_bit_codes(high, block.words(8, 4)), half(factors), half(factors >> 16))
 
 
 class IQ4_NL(QuantFormat):
     """18 bytes: f16 scale, nibbles that pick from `levels`."""
 
-    def unpack(self, block: Block) -> Iterator[Run]:
-        yield Run(self.codes_of(nibbles(block.words(2, 4))), block.half(0))
+    def unpack(self, block: QuantBlock) -> Iterator[SubBlock]:
+        yield SubBlock(self.codes_of(nibbles(block.words(2, 4))), block.half(0))
 
 
 class MXFP4(QuantFormat):
     """17 bytes: an exponent e, for a scale of 2^(e - 128), and nibbles that pick from `levels`."""
 
-    def unpack(self, block: Block) -> Iterator[Run]:
+    def unpack(self, block: QuantBlock) -> Iterator[SubBlock]:
         exponent = block.words(0, 1)[0] & 0xFF
         scale = select(exponent < 2, exponent + 1 << 21, exponent - 1 << 23)  # the first two are subnormal
-        yield Run(self.codes_of(nibbles(block.words(1, 4))), scale.view(F32))
+        yield SubBlock(self.codes_of(nibbles(block.words(1, 4))), scale.view(F32))
 
 
 class NVFP4(QuantFormat):
     """36 bytes for 64 values: four scales as unsigned E4M3 floats, then 8 bytes of nibbles for each run of 16."""
 
-    def unpack(self, block: Block) -> Iterator[Run]:
+    def unpack(self, block: QuantBlock) -> Iterator[SubBlock]:
         scales = block.words(0, 1)
         packed = block.words(4, 8)
         for run in range(4):
-            yield Run(self.codes_of(nibbles(packed[2 * run : 2 * run + 2])), _half_of_e4m3(field(scales, run, 8)))
+            yield SubBlock(self.codes_of(nibbles(packed[2 * run : 2 * run + 2])), _half_of_e4m3(field(scales, run, 8)))
 
 
 def _half_of_e4m3(byte: Value) -> Value:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import islice
 
-from qvl_kernels.formats.base import Block, QuantFormat, Run, bits
+from qvl_kernels.formats.base import QuantBlock, QuantFormat, SubBlock, bits
 from qvl_kernels.vector import I16, I32, Value
 
 
@@ -16,18 +16,18 @@ def _digit(word: Value, place: int) -> Value:
 class TQ1_0(QuantFormat):
     """54 bytes: 32 and then 16 of five digits each, and 4 of four. In each group, all first digits come first."""
 
-    def unpack(self, block: Block) -> Iterator[Run]:
+    def unpack(self, block: QuantBlock) -> Iterator[SubBlock]:
         groups, scale = ((block.words(0, 8), 5), (block.words(32, 4), 5), (block.words(48, 1), 4)), block.half(52)
         codes = (_digit(word, place) for words, digits in groups for place in range(digits) for word in words)
         for _ in range(8):
-            yield Run([*islice(codes, 8)], scale)
+            yield SubBlock([*islice(codes, 8)], scale)
 
 
 class TQ2_0(QuantFormat):
     """66 bytes: each 32 hold 128 values as bit pairs, the first 32 in the lowest."""
 
-    def unpack(self, block: Block) -> Iterator[Run]:
+    def unpack(self, block: QuantBlock) -> Iterator[SubBlock]:
         scale = block.half(64)
         for offset in (0, 32):
             packed = block.words(offset, 8)
-            yield from (Run(bits(packed, shift, 2), scale) for shift in (0, 2, 4, 6))
+            yield from (SubBlock(bits(packed, shift, 2), scale) for shift in (0, 2, 4, 6))

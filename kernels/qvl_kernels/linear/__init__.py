@@ -7,29 +7,29 @@ from qvl_kernels.functions import Activation
 from qvl_kernels.isa import ISA
 from qvl_kernels.linear.byte_form import ByteForm
 from qvl_kernels.linear.epilogue import Join
-from qvl_kernels.linear.forms import FloatForm, Form, pack
-from qvl_kernels.linear.gemm import multiply_in_tiles
-from qvl_kernels.linear.gemv import multiply_directly
+from qvl_kernels.linear.forms import FloatForm, MatmulForm, pack
+from qvl_kernels.linear.gemm import add_gemm
+from qvl_kernels.linear.gemv import add_gemv
 from qvl_kernels.linear.groups import Groups
 from qvl_kernels.linear.matrix import Matrix
 from qvl_kernels.linear.short_form import ShortForm
 from qvl_kernels.operands import Operands, fast_operands
 from qvl_kernels.program import Program
 
-DIRECT_TOKENS = 24  # beyond this, unpacking a panel pays for itself
+GEMV_TOKENS = 24  # beyond this, unpacking a panel pays for itself
 # AVX2's panels hold the file's own codes, so they cost no more than one direct pass, which serves only 4 tokens there.
-DIRECT_TOKENS_FOR_BYTES = 4 if ISA.name == "avx2" else DIRECT_TOKENS
+GEMV_TOKENS_FOR_BYTES = 4 if ISA.name == "avx2" else GEMV_TOKENS
 
 
-class Shared:
+class PackedInputs:
     """Inputs to several products, packed once for all those that want the same form."""
 
     def __init__(self, x: np.ndarray, groups: Groups | None = None) -> None:
         """`groups` are for a stack of matrices."""
         self.x, self.groups = x, groups or Groups.one(len(x))
-        self._packed: dict[tuple[range, Form, int], np.ndarray] = {}
+        self._packed: dict[tuple[range, MatmulForm, int], np.ndarray] = {}
 
-    def packed(self, program: Program, groups: Groups, form: Form, tile_tokens: int) -> np.ndarray:
+    def packed(self, program: Program, groups: Groups, form: MatmulForm, tile_tokens: int) -> np.ndarray:
         """`groups` are some of its own."""
         if (key := (groups.sizes, form, tile_tokens)) not in self._packed:
             self._packed[key] = pack(program, self.x, groups, form, tile_tokens)
@@ -38,7 +38,7 @@ class Shared:
 
 def matmul(
     program: Program,
-    x: np.ndarray | Shared,
+    x: np.ndarray | PackedInputs,
     matrix: Matrix,
     activation: Activation = Activation.NONE,
     *,
@@ -47,7 +47,7 @@ def matmul(
     exact: bool = False,
 ) -> np.ndarray:
     """activation(x @ matrix.T + bias): in new rows, or else added to or multiplied into the given ones."""
-    shared = x if isinstance(x, Shared) else Shared(x)
+    shared = x if isinstance(x, PackedInputs) else PackedInputs(x)
     groups, tokens, width = shared.groups, len(shared.groups.sources), shared.x.shape[1]
     if add_to is not None:
         rows, join = add_to, Join.ADD
@@ -72,26 +72,26 @@ def matmul(
     few, many = groups.parted(direct_tokens)  # an expert that many tokens chose is tiled, and the next one may not be
     cost /= bool(few.sizes) + bool(many.sizes)
     if many.sizes:
-        multiply_in_tiles(program, shared.packed(program, many, form, form.tile[1]), many, form, matrix, output, cost)
+        add_gemm(program, shared.packed(program, many, form, form.tile[1]), many, form, matrix, output, cost)
     if few.sizes:
         inputs = (
             shared.packed(program, few, ByteForm.exactly(format), 0) if isinstance(format, QuantFormat) else shared.x
         )
-        multiply_directly(program, inputs, few, matrix, output, cost)
+        add_gemv(program, inputs, few, matrix, output, cost)
     return rows
 
 
-def _tiling(format: Format, exact: bool) -> tuple[Form, int]:
+def _tiling(format: Format, exact: bool) -> tuple[MatmulForm, int]:
     """The form for many tokens, and the most that are multiplied directly instead."""
     if exact:  # one order of summation, whatever the number of tokens
         return FloatForm.of(Operands.F32), 0
     if not isinstance(format, QuantFormat):
-        return float_weights_form(), DIRECT_TOKENS
+        return float_weights_form(), GEMV_TOKENS
     if ISA.has_short_dot and format.largest_code > ISA.largest_code:  # signed bytes would be as slow, and coarser
-        return ShortForm(), DIRECT_TOKENS
-    return ByteForm.for_panels(format), DIRECT_TOKENS_FOR_BYTES
+        return ShortForm(), GEMV_TOKENS
+    return ByteForm.for_panels(format), GEMV_TOKENS_FOR_BYTES
 
 
-def float_weights_form() -> Form:
+def float_weights_form() -> MatmulForm:
     """The fastest that is at least as fine as bf16."""
     return ShortForm() if ISA.has_short_dot and not ISA.has_bf16_dot else FloatForm.of(fast_operands())

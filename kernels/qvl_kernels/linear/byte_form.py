@@ -11,11 +11,11 @@ from typing import TypeAlias
 
 import numpy as np
 
-from qvl_kernels.formats import Format, QuantFormat, Run
+from qvl_kernels.formats import Format, QuantFormat, SubBlock
 from qvl_kernels.functions import round_to_int
 from qvl_kernels.isa import ISA, LANES, ByteSums
 from qvl_kernels.lanes import reduce_each, reduce_groups
-from qvl_kernels.linear.forms import SPAN, Form, Totals
+from qvl_kernels.linear.forms import SPAN, MatmulForm, Totals
 from qvl_kernels.linear.matrix import blocks_of
 from qvl_kernels.vector import F32, I8, I16, I32, Index, Pointer, Value, constant, fma, index, keep_order, maximum
 
@@ -25,7 +25,7 @@ Sums: TypeAlias = list[list[ByteSums]]  # of one slice: [token][strip]
 
 
 @dataclass(frozen=True)
-class ByteForm(Form):
+class ByteForm(MatmulForm):
     tile, extra_words = ISA.byte_tile, 2
 
     largest_code: int
@@ -69,7 +69,7 @@ class ByteForm(Form):
         digits = sum(number << 4 * at for at, number in enumerate(order))  # a table in one word: at most 16 runs
         return turn - turn % len(order) + (index(digits) >> turn % len(order) * 4 & 15)
 
-    def codes_for_dot(self, run: Run) -> list[Value]:
+    def codes_for_dot(self, run: SubBlock) -> list[Value]:
         return [word ^ 0x80808080 if self._signed else word for word in run.codes]
 
     def pack(self, span: Pointer, slices: Pointer, token: Value, tokens: Value) -> None:
@@ -141,7 +141,7 @@ class ByteForm(Form):
                 total.value = fma(dot.total().to(F32), scale * input_scale, before)
 
 
-def _rounded_together(format: QuantFormat, runs: list[Run]) -> Run:
+def _rounded_together(format: QuantFormat, runs: list[SubBlock]) -> SubBlock:
     """Several runs as bytes with one scale and a zero of 128: byte = (code * factor + shift) >> 8, in 16 bits."""
     bound = constant(I32, 0, LANES)
     for run in runs:
@@ -160,4 +160,4 @@ def _rounded_together(format: QuantFormat, runs: list[Run]) -> Run:
         for word in run.codes:
             even, odd = word.view(I16) & 0xFF, word.view(I16) >> 8
             codes.append(((even * factor + shift) >> 8 | (odd * factor + shift) & 0xFF00).view(I32))
-    return Run(codes, scale)
+    return SubBlock(codes, scale)

@@ -15,7 +15,7 @@ class Join(IntEnum):
     MULTIPLY = 2
 
 
-class Output(NamedTuple):
+class Epilogue(NamedTuple):
     rows: Rows
     bias: Floats
     bias_stride: Int  # from one token's to the next; 0 if they share one
@@ -25,7 +25,7 @@ class Output(NamedTuple):
     activation: Int
     join: Int
 
-    def of(self, group: Group) -> "Output":
+    def of(self, group: Group) -> "Epilogue":
         rows = self.rows._replace(data=self.rows.row(group.first), height=group.tokens)
         bias = self.bias + group.first * self.bias_stride
         return self._replace(rows=rows, bias=bias, scale=self.scale + group.matrix * self.rows.width)

@@ -12,7 +12,7 @@ import numpy as np
 
 from qvl_kernels.formats import FloatFormat, Format, QuantFormat
 from qvl_kernels.isa import ISA, LANES
-from qvl_kernels.kernel import Piece, kernel
+from qvl_kernels.kernel import WorkItem, kernel
 from qvl_kernels.lanes import transpose
 from qvl_kernels.linear.groups import BATCHES, Grouping, Groups
 from qvl_kernels.linear.matrix import blocks_of
@@ -42,7 +42,7 @@ Totals: TypeAlias = Sequence[Sequence[Variable]]  # a register tile: [token][vec
 
 
 @dataclass(frozen=True)
-class Form:
+class MatmulForm:
     tile: ClassVar[tuple[int, int]]  # of the tiled product: (vectors of weight rows, tokens)
     extra_words: ClassVar[int]  # after a slice's steps, for each token or row
 
@@ -74,7 +74,7 @@ class Form:
 
 
 @dataclass(frozen=True)
-class FloatForm(Form):
+class FloatForm(MatmulForm):
     tile, extra_words = ISA.float_tile, 0
 
     operands: Operands
@@ -137,7 +137,9 @@ def write_columns(
 
 
 @kernel
-def pack_inputs(piece: Piece, x: Rows, grouping: Grouping, tile_size: Int, packed: Floats, *, form: Form) -> None:
+def pack_inputs(
+    piece: WorkItem, x: Rows, grouping: Grouping, tile_size: Int, packed: Floats, *, form: MatmulForm
+) -> None:
     """A last tile repeats the last token, and a last span ends in zeros."""
     group, own = grouping.locate(piece.number)
     tile_tokens = select(tile_size > 0, tile_size, group.batch)
@@ -160,12 +162,12 @@ def pack_inputs(piece: Piece, x: Rows, grouping: Grouping, tile_size: Int, packe
                 form.pack(Pointer.at(span.value, F32), slices, token, tile_tokens)
 
 
-def tile_words(form: Form, width: Any, tile_tokens: Any) -> Any:
+def tile_words(form: MatmulForm, width: Any, tile_tokens: Any) -> Any:
     """How far apart packed tiles lie."""
     return (width + SPAN - 1) // SPAN * form.words(SPAN) * tile_tokens
 
 
-def pack(program: Program, x: np.ndarray, groups: Groups, form: Form, tile_tokens: int) -> np.ndarray:
+def pack(program: Program, x: np.ndarray, groups: Groups, form: MatmulForm, tile_tokens: int) -> np.ndarray:
     """With `tile_tokens` 0, each group's tiles are its batches."""
     largest_tile, width = tile_tokens or BATCHES[-1], x.shape[1]
     packed = program.bytes(4 * tile_words(form, width, len(groups.sources) + len(groups.table) * largest_tile))

@@ -8,11 +8,11 @@ import numpy as np
 
 from qvl_kernels.formats import Format
 from qvl_kernels.isa import ISA, LANES
-from qvl_kernels.kernel import Piece, kernel
-from qvl_kernels.linear.epilogue import Output
-from qvl_kernels.linear.forms import SPAN, Form, tile_words
+from qvl_kernels.kernel import WorkItem, kernel
+from qvl_kernels.linear.epilogue import Epilogue
+from qvl_kernels.linear.forms import SPAN, MatmulForm, tile_words
 from qvl_kernels.linear.groups import Grouping, Groups
-from qvl_kernels.linear.matrix import Matrix, Weights
+from qvl_kernels.linear.matrix import Matrix, MatrixArgs
 from qvl_kernels.program import Program, ceil_div
 from qvl_kernels.vector import (
     F32,
@@ -37,7 +37,7 @@ INPUT_PREFETCH = 512  # words ahead
 
 def _multiply_tile(
     format: Format,
-    form: Form,
+    form: MatmulForm,
     panel: Pointer,
     inputs: Pointer,
     slices: Value,
@@ -60,17 +60,23 @@ def _multiply_tile(
 
 
 def _multiply_panel(
-    piece: Piece, format: Format, form: Form, weights: Weights, first_row: Value, packed: Pointer, output: Output
+    piece: WorkItem,
+    format: Format,
+    form: MatmulForm,
+    weights: MatrixArgs,
+    first_row: Value,
+    packed: Pointer,
+    output: Epilogue,
 ) -> None:
     """By all of the output's tokens."""
     height, tokens = form.tile[0] * LANES, form.tile[1]
-    most_spans = max(1, PANEL_BYTES // (4 * form.words(SPAN) * height))
-    panel = piece.scratch(F32, most_spans * form.words(SPAN) * height)
+    max_spans = max(1, PANEL_BYTES // (4 * form.words(SPAN) * height))
+    panel = piece.scratch(F32, max_spans * form.words(SPAN) * height)
     all_sums = piece.scratch(F32, PIECE_TILES * tokens * height)
 
     tiles = (output.rows.height + tokens - 1) // tokens
     spans = (weights.width + SPAN - 1) // SPAN
-    chunks = (spans + most_spans - 1) // most_spans
+    chunks = (spans + max_spans - 1) // max_spans
     chunk_values = (spans + chunks - 1) // chunks * SPAN
 
     # The next piece's weights are fetched a few lines at a time, in the shadow of this one's arithmetic.
@@ -105,15 +111,15 @@ def _multiply_panel(
 
 @kernel
 def tiled(
-    piece: Piece,
-    stack: Weights,
+    piece: WorkItem,
+    stack: MatrixArgs,
     packed: Floats,
     groups: Grouping,
     run: Int,
-    output: Output,
+    output: Epilogue,
     *,
     format: Format,
-    form: Form,
+    form: MatmulForm,
 ) -> None:
     """A piece is one panel, and a `run` of its group's tokens."""
     (group, own), height = groups.locate(piece.number), form.tile[0] * LANES
@@ -125,11 +131,11 @@ def tiled(
         _multiply_panel(piece, format, form, stack.of(part), own % panels * height, inputs, output.of(part))
 
 
-def multiply_in_tiles(
+def add_gemm(
     program: Program,
     packed: np.ndarray,
     groups: Groups,
-    form: Form,
+    form: MatmulForm,
     matrix: Matrix,
     output: tuple[Any, ...],
     cost: float,

@@ -7,13 +7,13 @@ import numpy as np
 
 from qvl_kernels.formats import FloatFormat, QuantFormat
 from qvl_kernels.isa import LANES
-from qvl_kernels.kernel import Piece, kernel
+from qvl_kernels.kernel import WorkItem, kernel
 from qvl_kernels.lanes import reduce_each
 from qvl_kernels.linear.byte_form import ByteForm
-from qvl_kernels.linear.epilogue import Output
+from qvl_kernels.linear.epilogue import Epilogue
 from qvl_kernels.linear.forms import tile_words
 from qvl_kernels.linear.groups import BATCHES, Group, Grouping, Groups
-from qvl_kernels.linear.matrix import Matrix, Weights, blocks_of
+from qvl_kernels.linear.matrix import Matrix, MatrixArgs, blocks_of
 from qvl_kernels.program import Program, ceil_div
 from qvl_kernels.vector import (
     F32,
@@ -43,7 +43,7 @@ FLOAT_STEP = 64  # values: whole cache lines
 
 
 def _batches(
-    piece: Piece, number: Value, group: Group, weights: Weights, piece_rows: Value, output: Output
+    piece: WorkItem, number: Value, group: Group, weights: MatrixArgs, piece_rows: Value, output: Epilogue
 ) -> Iterator[tuple[Value, Value, int, Pointer]]:
     """Yield (first row, first token, tokens, sums) for each strip and batch, and write out the sums [token][row]."""
     sums, batch = piece.scratch(F32, BATCHES[-1] * STRIP), group.batch
@@ -57,12 +57,12 @@ def _batches(
 
 @kernel
 def direct(
-    piece: Piece,
-    stack: Weights,
+    piece: WorkItem,
+    stack: MatrixArgs,
     packed: Floats,
     groups: Grouping,
     piece_rows: Int,
-    output: Output,
+    output: Epilogue,
     *,
     format: QuantFormat,
 ) -> None:
@@ -93,7 +93,14 @@ def direct(
 
 @kernel
 def direct_floats(
-    piece: Piece, stack: Weights, x: Rows, groups: Grouping, piece_rows: Int, output: Output, *, format: FloatFormat
+    piece: WorkItem,
+    stack: MatrixArgs,
+    x: Rows,
+    groups: Grouping,
+    piece_rows: Int,
+    output: Epilogue,
+    *,
+    format: FloatFormat,
 ) -> None:
     """Here lanes run along a row. Two rows share each load of inputs."""
     lane_sums = piece.scratch(F32, BATCHES[-1] * STRIP * LANES)  # [token][row][lane]
@@ -133,7 +140,7 @@ def _add_floats(
             total.value = fma(row_weights, values, total.value)
 
 
-def multiply_directly(
+def add_gemv(
     program: Program, inputs: np.ndarray, groups: Groups, matrix: Matrix, output: tuple[Any, ...], cost: float
 ) -> None:
     """`inputs` are float rows for a float matrix, and for a quantized one packed in batches."""

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qvl_kernels.formats import FORMATS, Block, FloatFormat, Format, QuantFormat
+from qvl_kernels.formats import FORMATS, FloatFormat, Format, QuantBlock, QuantFormat
 from qvl_kernels.isa import LANES
-from qvl_kernels.kernel import Piece, kernel
+from qvl_kernels.kernel import WorkItem, kernel
 from qvl_kernels.lanes import transpose
 from qvl_kernels.linear.groups import Group
 from qvl_kernels.program import Program, ceil_div
@@ -56,18 +56,18 @@ class Matrix:
 
     @property
     def weights(self) -> tuple[np.ndarray, int, int, int, int]:
-        """The `Weights` argument of a kernel."""
+        """The `MatrixArgs` argument of a kernel."""
         return self.blocks, self.blocks.strides[0], self.blocks.shape[-1], self.height, self.width
 
 
-class Weights(NamedTuple):
+class MatrixArgs(NamedTuple):
     blocks: Bytes
     stack_stride: Int
     row_bytes: Int
     height: Int
     width: Int
 
-    def of(self, group: Group) -> "Weights":
+    def of(self, group: Group) -> "MatrixArgs":
         return self._replace(blocks=self.blocks + group.matrix * self.stack_stride)
 
     def row(self, number: Value) -> Pointer:
@@ -78,14 +78,14 @@ class Weights(NamedTuple):
         return [self.row(first + lane) for lane in range(LANES)]
 
 
-def blocks_of(rows: list[Pointer], format: QuantFormat, start: Index, end: Value) -> Iterator[tuple[Value, Block]]:
+def blocks_of(rows: list[Pointer], format: QuantFormat, start: Index, end: Value) -> Iterator[tuple[Value, QuantBlock]]:
     """A run-time loop over a strip's blocks, with each one's first column."""
     for number in loop(start // format.block_values, end // format.block_values):
-        yield number * format.block_values, Block(rows, number * format.block_bytes)
+        yield number * format.block_values, QuantBlock(rows, number * format.block_bytes)
 
 
 @kernel
-def dequantize(piece: Piece, weights: Weights, numbers: Ints, output: Rows, *, format: Format) -> None:
+def dequantize(piece: WorkItem, weights: MatrixArgs, numbers: Ints, output: Rows, *, format: Format) -> None:
     wanted = [minimum(piece.number * LANES + lane, output.height - 1) for lane in range(LANES)]
     if isinstance(format, QuantFormat):
         for start, block in blocks_of([weights.row(numbers[each]) for each in wanted], format, 0, weights.width):

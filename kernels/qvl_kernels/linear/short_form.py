@@ -12,7 +12,7 @@ from qvl_kernels.formats import Format
 from qvl_kernels.functions import round_to_int
 from qvl_kernels.isa import ISA, LANES
 from qvl_kernels.lanes import Combine, reduce_groups
-from qvl_kernels.linear.forms import SPAN, Form, Totals, write_columns
+from qvl_kernels.linear.forms import SPAN, MatmulForm, Totals, write_columns
 from qvl_kernels.operands import Operands
 from qvl_kernels.vector import (
     F32,
@@ -38,7 +38,7 @@ LONGEST = 46300  # with what rounding may add, its square stays under 2^31
 
 
 @dataclass(frozen=True)
-class ShortForm(Form):
+class ShortForm(MatmulForm):
     tile, extra_words = ISA.float_tile, 1
 
     slice_values: int = 128

@@ -5,7 +5,7 @@ import math
 from qvl.convert.checkpoint import Checkpoint
 from qvl.convert.names import in_blocks, renamed
 from qvl.convert.projectors import FEED_FORWARD_NAMES, projector_plan, split_qkv
-from qvl.convert.writer import Plan
+from qvl.convert.writer import GgufPlan
 
 _ORIGINAL = {
     "embeddings.class_embedding": "v.class_embd",
@@ -50,22 +50,22 @@ _ONLY = {
 IMAGENET_MEAN, IMAGENET_STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 
 
-def internvl_plan(checkpoint: Checkpoint, stored: dict[str, str]) -> Plan:
+def internvl_plan(checkpoint: Checkpoint, stored: dict[str, str]) -> GgufPlan:
     config, images = checkpoint.config | (checkpoint.config.get("vision_config") or {}), checkpoint.image_config
     for key, value in _ONLY.items():
         if config.get(key, value) != value:
             raise checkpoint.error(f"its {key} is {config[key]}, and an mmproj can only describe {value}")
     tensors = [part for tensor in renamed(checkpoint, stored, _ORIGINAL | _TRANSFORMERS) for part in split_qkv(tensor)]
     shapes = {tensor.name: tensor.shape for tensor in tensors}
-    least, most = (
-        images.get(f"{end}_patches") or config.get(f"{end}_dynamic_patch") or usual
-        for end, usual in (("min", 1), ("max", 12))
+    minimum, maximum = (
+        images.get(f"{end}_patches") or config.get(f"{end}_dynamic_patch") or default
+        for end, default in (("min", 1), ("max", 12))
     )
     vision = {
         "image_size": math.isqrt(shapes["v.position_embd.weight"][1] - 1) * shapes["v.patch_embd.weight"][-1],
         "projector.scale_factor": round(1 / config.get("downsample_ratio", 0.5)),
-        "preproc_min_tiles": least if config.get("dynamic_image_size", True) else 1,
-        "preproc_max_tiles": most if config.get("dynamic_image_size", True) else 1,
+        "preproc_min_tiles": minimum if config.get("dynamic_image_size", True) else 1,
+        "preproc_max_tiles": maximum if config.get("dynamic_image_size", True) else 1,
         "attention.head_count": config.get("num_attention_heads", 16),
         "attention.layer_norm_epsilon": float(config.get("layer_norm_eps", 1e-6)),
         "image_mean": images.get("image_mean", IMAGENET_MEAN),

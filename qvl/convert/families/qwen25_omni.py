@@ -5,7 +5,7 @@ import numpy as np
 from qvl.convert.checkpoint import Checkpoint
 from qvl.convert.names import in_blocks, renamed
 from qvl.convert.projectors import qwen_plan
-from qvl.convert.writer import Plan, Planned
+from qvl.convert.writer import GgufPlan, PlannedTensor
 from qvl.models.families.qwen25_omni import PIECE_FRAMES, POSITIONS_PER_SECOND
 
 _TOWER = "audio_tower."
@@ -17,20 +17,20 @@ NAMES = {"conv1": "a.conv1d.1", "conv2": "a.conv1d.2", "ln_post": "a.post_ln", "
 )
 
 
-def _sinusoids(count: int, width: int) -> Planned:
+def _sinusoids(count: int, width: int) -> PlannedTensor:
     """transformers computes them, and llama.cpp reads them from the file."""
     angles = np.arange(count)[:, None] * np.geomspace(1, 1e-4, width // 2)
-    return Planned("a.position_embd.weight", (count, width), lambda: np.hstack([np.sin(angles), np.cos(angles)]))
+    return PlannedTensor("a.position_embd.weight", (count, width), lambda: np.hstack([np.sin(angles), np.cos(angles)]))
 
 
-def omni_plan(checkpoint: Checkpoint, stored: dict[str, str]) -> Plan:
+def omni_plan(checkpoint: Checkpoint, stored: dict[str, str]) -> GgufPlan:
     config = checkpoint.config | (checkpoint.config.get("audio_config") or {})
-    usual = {
+    default = {
         "n_window": PIECE_FRAMES // 2,
         "activation_function": "gelu",
         "position_id_per_seconds": POSITIONS_PER_SECOND,
     }
-    for key, value in usual.items():
+    for key, value in default.items():
         if config.get(key, value) != value:
             raise checkpoint.error(f"it has {key} {config[key]}, and an mmproj can only describe {value}")
     audio = {short.removeprefix(_TOWER): key for short, key in stored.items() if short.startswith(_TOWER)}
@@ -54,4 +54,4 @@ def omni_plan(checkpoint: Checkpoint, stored: dict[str, str]) -> Plan:
     metadata = {"clip.projector_type": "qwen2.5o", "clip.has_audio_encoder": True}
     metadata |= {f"clip.audio.{key}": value for key, value in keys.items()}
     positions = _sinusoids(config.get("max_source_positions", 1500), width)
-    return Plan("clip", plan.metadata | metadata, [*plan.tensors, *tensors, positions])
+    return GgufPlan("clip", plan.metadata | metadata, [*plan.tensors, *tensors, positions])

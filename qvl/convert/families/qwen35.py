@@ -8,7 +8,7 @@ import numpy as np
 
 from qvl.convert.checkpoint import Checkpoint
 from qvl.convert.names import in_blocks
-from qvl.convert.writer import Planned
+from qvl.convert.writer import PlannedTensor
 
 QWEN35_NAMES = in_blocks(
     "layers",
@@ -44,7 +44,7 @@ def with_draft_layers(stored: dict[str, str], layers: int) -> dict[str, str]:
     return {re.sub(r"^mtp\.(?:layers\.(\d+)\.)?", renumbered, short): key for short, key in stored.items()}
 
 
-def rewrite_hybrid(checkpoint: Checkpoint, config: dict[str, Any], tensors: dict[str, Planned]) -> dict[str, Any]:
+def rewrite_hybrid(checkpoint: Checkpoint, config: dict[str, Any], tensors: dict[str, PlannedTensor]) -> dict[str, Any]:
     size, key_heads, value_heads = (
         config[f"linear_{key}"] for key in ("key_head_dim", "num_key_heads", "num_value_heads")
     )
@@ -80,11 +80,11 @@ def rewrite_hybrid(checkpoint: Checkpoint, config: dict[str, Any], tensors: dict
     }
 
 
-def _computed(tensor: Planned, function: Callable[[np.ndarray], np.ndarray]) -> Planned:
+def _computed(tensor: PlannedTensor, function: Callable[[np.ndarray], np.ndarray]) -> PlannedTensor:
     return tensor._replace(read=lambda: function(tensor.read().astype(np.float32)))
 
 
-def _reordered(tensor: Planned, order: np.ndarray, run: int, axis: int) -> Planned:
+def _reordered(tensor: PlannedTensor, order: np.ndarray, run: int, axis: int) -> PlannedTensor:
     before = tensor.shape[axis] - len(order) * run
     places = np.concatenate([np.arange(before), (before + order[:, None] * run + np.arange(run)).ravel()])
     return tensor._replace(read=lambda: np.take(tensor.read(), places, axis))

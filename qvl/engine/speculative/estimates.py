@@ -5,16 +5,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qvl_kernels import DIRECT_TOKENS
+from qvl_kernels import GEMV_TOKENS
 
 _NOISE = 0.12  # in the logarithm of a step's time
-_MOST_SURPRISE = 3  # deviations. A slower step was disturbed.
+_MAX_SURPRISE = 3  # deviations. A slower step was disturbed.
 _FIRST_STEPS = 3  # they also map the weights
-_USUAL_SLOPE = 0.15  # of one more token in a step. Measured: 0.02 with AVX-512, 0.23 with AVX2.
+_DEFAULT_SLOPE = 0.15  # of one more token in a step. Measured: 0.02 with AVX-512, 0.23 with AVX2.
 _LEVELS, _PRIOR_WEIGHT, _MEMORY = 10, 4.0, 0.97
 
 
-class Guess(NamedTuple):
+class DraftToken(NamedTuple):
     token: int
     confidence: float  # the drafter's own, from 0 to 1
 
@@ -27,18 +27,18 @@ class StepCosts:
     """
 
     def __init__(self) -> None:
-        extra = np.arange(-1, DIRECT_TOKENS).clip(0)  # tokens beyond the first
-        self._logarithms, self._steps = np.log1p(_USUAL_SLOPE * extra), 0
+        extra = np.arange(-1, GEMV_TOKENS).clip(0)  # tokens beyond the first
+        self._logarithms, self._steps = np.log1p(_DEFAULT_SLOPE * extra), 0
         slope = np.outer(*2 * [1 - np.exp(-self._logarithms)])
         self._doubt = 1 + slope + 0.1**2 * np.diag(extra > 0)  # their covariance
         self._drift = 0.03**2 + 0.01**2 * slope  # that each step adds
 
     def of(self, tokens: int) -> float:
         """Zero until a step has been timed."""
-        return math.exp(self._logarithms[min(tokens, DIRECT_TOKENS)]) * bool(self._steps)
+        return math.exp(self._logarithms[min(tokens, GEMV_TOKENS)]) * bool(self._steps)
 
     def record(self, tokens: int, seconds: float) -> None:
-        if tokens > DIRECT_TOKENS:
+        if tokens > GEMV_TOKENS:
             return
         surprise = math.log(seconds) - self._logarithms[tokens]
         if not self._steps or (self._steps < _FIRST_STEPS and surprise < 0):
@@ -47,7 +47,7 @@ class StepCosts:
         self._doubt += self._drift
         variance = self._doubt[tokens, tokens] + _NOISE**2
         gains = self._doubt[tokens] / variance
-        self._logarithms += gains * min(surprise, _MOST_SURPRISE * math.sqrt(variance))
+        self._logarithms += gains * min(surprise, _MAX_SURPRISE * math.sqrt(variance))
         self._doubt -= np.outer(gains, self._doubt[tokens])
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from qvl.engine.speculative.estimates import Guess
+from qvl.engine.speculative.estimates import DraftToken
 
 LONG_MATCH, LONGEST_MATCH, NEARBY = 7, 16, 4  # tokens
 # How often a guess is right, by the length of the match before it. Each answer corrects these for itself.
@@ -12,7 +12,7 @@ _CONFIDENCE = np.interp(range(LONGEST_MATCH + 1), (1, 2, 3, 4, 6, 10, 16), (0.1,
 _GAP = np.full(LONGEST_MATCH, -1)
 
 
-class Lookup:
+class PromptLookup:
     def __init__(self, prompt: np.ndarray, hints: Sequence[Sequence[int]]) -> None:
         """`hints` are texts that the answer may follow. Each is put after the prompt's end, where it would begin."""
         expected = [part for hint in hints for part in (prompt[-3:], np.array(hint, np.int64), _GAP)]
@@ -20,8 +20,8 @@ class Lookup:
         self._answer_start = self._length = len(self._text)
         self._lag = 0  # how far back the source of the last long match lay
 
-    def _extend(self, answer: Sequence[int]) -> None:
-        new = answer[self._length - self._answer_start :]
+    def _extend(self, generation: Sequence[int]) -> None:
+        new = generation[self._length - self._answer_start :]
         if self._length + len(new) > len(self._text):
             self._text = np.pad(self._text, (0, len(new) + 1024))
         self._text[self._length : self._length + len(new)] = new
@@ -46,9 +46,9 @@ class Lookup:
             return resumed, matched + LONG_MATCH
         return nearest(ends), matched
 
-    def guesses(self, answer: Sequence[int], after: Sequence[int] = ()) -> Iterator[Guess]:
+    def draft_tokens(self, generation: Sequence[int], after: Sequence[int] = ()) -> Iterator[DraftToken]:
         """For what follows the answer so far, and then the tokens `after` it."""
-        self._extend(answer)
+        self._extend(generation)
         text = self._text[: self._length]
         start, matched = self._match(text, [*text[-LONGEST_MATCH:].tolist(), *after], len(text) + len(after))
         if not matched:
@@ -56,4 +56,4 @@ class Lookup:
         for step in range(4 * LONGEST_MATCH):
             if (token := int(text[start + step % (len(text) - start)])) < 0:  # at its end, a repetition goes on
                 return
-            yield Guess(token, _CONFIDENCE[min(matched + step, LONGEST_MATCH)])
+            yield DraftToken(token, _CONFIDENCE[min(matched + step, LONGEST_MATCH)])

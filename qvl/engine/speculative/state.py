@@ -11,7 +11,7 @@ from qvl.models.cache.kv import KvCache
 NO_TOKEN = -1 << 63  # of a slot that no later reading can confirm
 
 
-class Seen(NamedTuple):
+class TargetToken(NamedTuple):
     """A token as the target read it."""
 
     at: int  # its index in the conversation
@@ -21,13 +21,13 @@ class Seen(NamedTuple):
 
 
 @dataclass
-class Trail:
+class DraftState:
     """It may have gaps, where a picture was or where guessing paused. Those make guesses worse, and no answer wrong."""
 
     cache: KvCache
     slots: list[tuple[int, int]] = field(default_factory=list)  # each one's index in the conversation, and its key
     settled: int = 0  # how many of those are known to be right
-    seen: list[Seen] = field(default_factory=list)  # for a head: those whose features it has not had yet
+    seen: list[TargetToken] = field(default_factory=list)  # for a head: those whose features it has not had yet
 
     @property
     def end(self) -> int:
@@ -42,12 +42,12 @@ class Trail:
                 break
             right += 1
         self.settled = self.cache.resumable(right)
-        self.cache.cut_back(self.settled)
+        self.cache.truncate(self.settled)
         del self.slots[self.settled :]
         self.seen = [each for each in self.seen if each.at < len(keys)]
 
-    def fork(self, length: int) -> "Trail":
+    def fork(self, length: int) -> "DraftState":
         """For the conversation's first `length` tokens."""
         count = self.cache.resumable(bisect.bisect_left(self.slots, (length, NO_TOKEN), hi=self.settled))
         seen = [each for each in self.seen if each.at < length]
-        return Trail(self.cache.fork(count, most_bytes=0), self.slots[:count], count, seen)
+        return DraftState(self.cache.fork(count, max_bytes=0), self.slots[:count], count, seen)

@@ -29,7 +29,7 @@ class KvCache:
     """Grows a block at a time. A block holds `BLOCK` tokens for every layer, each layer at its own offset.
 
     Forks share their blocks. Whichever is about to write a slot that another may use copies that block first.
-    `marks` are lengths at which a fork is likely to be wanted. They and `Stops` matter only to a `HybridCache`.
+    `checkpoint_hints` are lengths at which a fork is likely to be wanted. They and `Stops` matter only to a `HybridCache`.
     """
 
     state_bytes = 0
@@ -53,7 +53,7 @@ class KvCache:
         """When the next token is written."""
         return self.length // BLOCK if self.length < self._shared_slots else len(self._blocks)
 
-    def bytes_to_hold(self, tokens: int, marks: Sequence[int] = ()) -> int:
+    def bytes_to_hold(self, tokens: int, checkpoint_hints: Sequence[int] = ()) -> int:
         """Beyond what it has already."""
         return max(0, ceil_div(tokens, BLOCK) - self._blocks_kept()) * self.block_bytes
 
@@ -61,8 +61,8 @@ class KvCache:
         """For so many more that are tentative."""
         return KvCache.bytes_to_hold(self, self.length + tokens)
 
-    def prepare(self, tokens: int, marks: Sequence[int] = (), tentative: bool = False) -> Stops:
-        """Make room for so many more. Nothing is lost if they never come. `tentative` ones can then be cut back."""
+    def prepare(self, tokens: int, checkpoint_hints: Sequence[int] = (), speculative: bool = False) -> Stops:
+        """Make room for so many more. Nothing is lost if they never come. `speculative` ones can then be cut back."""
         kept, needed = self._blocks_kept(), ceil_div(self.length + tokens, BLOCK)
         if needed > kept:
             new = [new_block(self.block_bytes) for _ in range(kept, needed)]
@@ -78,7 +78,7 @@ class KvCache:
     def advance(self, tokens: int) -> None:
         self.length += tokens
 
-    def cut_back(self, length: int) -> None:
+    def truncate(self, length: int) -> None:
         """To a length that is `resumable`, or among the tentative tokens that came last."""
         self.length = length
 
@@ -92,8 +92,8 @@ class KvCache:
         """The longest fork that there can be, up to this length."""
         return min(length, self.length)
 
-    def fork(self, length: int, most_bytes: float = math.inf) -> "KvCache":
-        """Another with this one's first `length` tokens. Beyond `most_bytes`, it takes only what it must."""
+    def fork(self, length: int, max_bytes: float = math.inf) -> "KvCache":
+        """Another with this one's first `length` tokens. Beyond `max_bytes`, it takes only what it must."""
         other = KvCache(self.block_bytes)
         self._share(length, other)
         return other

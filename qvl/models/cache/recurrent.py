@@ -11,8 +11,8 @@ from qvl.errors import QvlError
 from qvl.models.cache.kv import KvCache, new_block
 from qvl_kernels import Stops
 
-MOST_CHECKPOINTS, NEWEST_KEPT = 6, 3
-LEAST_GAP = 32  # tokens since the last checkpoint. Fewer are quicker to read again than a state is worth in memory.
+MAX_CHECKPOINTS, NEWEST_KEPT = 6, 3
+MIN_GAP = 32  # tokens since the last checkpoint. Fewer are quicker to read again than a state is worth in memory.
 
 
 class _Feeding(NamedTuple):
@@ -45,18 +45,18 @@ class HybridCache(KvCache):
         """One token is written in place. More go to new states, so that they may be given up midway."""
         return tokens == 1 and self._own is not None
 
-    def _worthwhile(self, marks: Sequence[int], end: int) -> list[int]:
+    def _worthwhile(self, checkpoint_hints: Sequence[int], end: int) -> list[int]:
         chosen = [max(self._checkpoints, default=0)]
-        for mark in marks:
-            if self.length < mark <= end and mark - chosen[-1] >= LEAST_GAP:
+        for mark in checkpoint_hints:
+            if self.length < mark <= end and mark - chosen[-1] >= MIN_GAP:
                 chosen.append(mark)
         return chosen[1:]
 
-    def bytes_to_hold(self, tokens: int, marks: Sequence[int] = ()) -> int:
+    def bytes_to_hold(self, tokens: int, checkpoint_hints: Sequence[int] = ()) -> int:
         """At the most. Beside checkpoints, a chunk has the state before it and the one after."""
         more = tokens - self.length
         passing = 0 if self._in_place(more) else min(more, 2)
-        states = passing + min(len(self._worthwhile(marks, tokens)), MOST_CHECKPOINTS)
+        states = passing + min(len(self._worthwhile(checkpoint_hints, tokens)), MAX_CHECKPOINTS)
         return super().bytes_to_hold(tokens) + states * self.state_bytes
 
     def bytes_to_try(self, tokens: int) -> int:
@@ -65,16 +65,16 @@ class HybridCache(KvCache):
     def _spare(self) -> np.ndarray:
         return self._spares.pop() if self._spares else new_block(self.state_bytes, whole=True)
 
-    def prepare(self, tokens: int, marks: Sequence[int] = (), tentative: bool = False) -> Stops:
+    def prepare(self, tokens: int, checkpoint_hints: Sequence[int] = (), speculative: bool = False) -> Stops:
         super().prepare(tokens)
         end, start = self.length + tokens, self._checkpoints.get(self.length, self._own)
         if start is None and self.length:
             raise QvlError("an error in the middle of a step has spoilt this answer's state; ask again")
         start = new_block(self.state_bytes) if start is None else start  # zeros that are only read take no memory
-        kept = _thinned([*self._checkpoints, *self._worthwhile(marks, end)], MOST_CHECKPOINTS)
+        kept = _thinned([*self._checkpoints, *self._worthwhile(checkpoint_hints, end)], MAX_CHECKPOINTS)
         self._checkpoints = {at: state for at, state in self._checkpoints.items() if at in (*kept, self.length)}
-        in_place = self._in_place(1 if tentative else tokens)
-        if tentative or tokens == 1:
+        in_place = self._in_place(1 if speculative else tokens)
+        if speculative or tokens == 1:
             new = {
                 at: start if in_place and at == self.length + 1 else self._spare()
                 for at in range(self.length + 1, end + 1)
@@ -83,7 +83,7 @@ class HybridCache(KvCache):
             new = {at: new_block(self.state_bytes, whole=True) for at in sorted({*kept, end}) if at > self.length}
         states = self._checkpoints | new
         self._feeding = _Feeding(
-            in_place, {at: states[at] for at in kept}, None if end in kept else new[end], new if tentative else {}
+            in_place, {at: states[at] for at in kept}, None if end in kept else new[end], new if speculative else {}
         )
         return [(0, start), *((at - self.length, state) for at, state in new.items())]
 
@@ -97,7 +97,7 @@ class HybridCache(KvCache):
         _, self._checkpoints, self._own, self._trials = self._feeding
         self._feeding = None
 
-    def cut_back(self, length: int) -> None:
+    def truncate(self, length: int) -> None:
         if length != self.length:
             if length not in self._trials and self.resumable(length) != length:
                 raise ValueError(f"there is no state after {length} tokens")
@@ -119,22 +119,22 @@ class HybridCache(KvCache):
         present = [] if self._own is None else [self.length]
         return max((each for each in (*self._checkpoints, *present) if each <= length), default=0)
 
-    def fork(self, length: int, most_bytes: float = math.inf) -> "HybridCache":
+    def fork(self, length: int, max_bytes: float = math.inf) -> "HybridCache":
         if self.resumable(length) != length:
             raise ValueError(f"there is no checkpoint after {length} tokens")
         if length == self.length:
             self.checkpoint()
         other = HybridCache(self.block_bytes, self.state_bytes)
         self._share(length, other)
-        room = int(min(MOST_CHECKPOINTS, (most_bytes - other.bytes) / self.state_bytes))
+        room = int(min(MAX_CHECKPOINTS, (max_bytes - other.bytes) / self.state_bytes))
         lengths = _thinned([each for each in self._checkpoints if each <= length], max(1, room))
         other._checkpoints = {each: self._checkpoints[each] for each in lengths}
         return other
 
 
-def _thinned(lengths: list[int], most: int) -> list[int]:
+def _thinned(lengths: list[int], maximum: int) -> list[int]:
     """Without those that spare the least reading. The newest few stay: chats go back to them most often."""
-    while len(lengths) > most:
-        gaps = [end - start for start, end in pairwise([0, *lengths[: -max(1, min(NEWEST_KEPT, most - 1))]])]
+    while len(lengths) > maximum:
+        gaps = [end - start for start, end in pairwise([0, *lengths[: -max(1, min(NEWEST_KEPT, maximum - 1))]])]
         del lengths[gaps.index(min(gaps))]
     return lengths

@@ -9,32 +9,32 @@ from PIL import Image
 from qvl.media.pictures import Picture
 from qvl.media.sizes import closest_grid
 from qvl.models.layers.attention import Attention
-from qvl.models.layers.block import Block
-from qvl.models.layers.mlp import FeedForward
+from qvl.models.layers.block import TransformerBlock
+from qvl.models.layers.mlp import Mlp
 from qvl.models.layers.norm import Norm
-from qvl.models.vision.projector import Budget, Marking, Merger, Reading
+from qvl.models.vision.projector import MediaLayout, MediaTokens, Merger, TokenBudget
 from qvl.models.vision.tiles import TiledProjector
-from qvl.models.weights import Weights
+from qvl.models.weights import WeightLoader
 from qvl_kernels import Activation, Compute, Program, gather, matmul
 
 BICUBIC = Image.Resampling.BICUBIC
 MERGER_EPSILON = 1e-5
-USUAL_TILES, MOST_TILES = 12, 128
+DEFAULT_TILES, MAX_TILES = 12, 128
 
 
 class InternVlProjector(TiledProjector):
     families: ClassVar = {"InternVL": ("qwen2", "qwen3", "qwen3moe")}
     family = "InternVL"
-    markings: ClassVar = {"image": Marking("<IMG_CONTEXT>", "<IMG_CONTEXT>\n")}
+    media_tokens: ClassVar = {"image": MediaTokens("<IMG_CONTEXT>", "<IMG_CONTEXT>\n")}
 
-    def __init__(self, weights: Weights, compute: Compute) -> None:
+    def __init__(self, weights: WeightLoader, compute: Compute) -> None:
         file = weights.file
-        activation = Activation.SILU if file.integer("clip.use_silu", 0, least=0) else Activation.GELU
-        super().__init__(weights, compute, activation, usual_merge=2)
+        activation = Activation.SILU if file.integer("clip.use_silu", 0, minimum=0) else Activation.GELU
+        super().__init__(weights, compute, activation, default_merge=2)
         tower, joined = self.tower, self.patches_per_token * self.tower.width
-        self.most_tiles = file.integer("clip.vision.preproc_max_tiles", USUAL_TILES, most=MOST_TILES)
-        self.least_tiles = file.integer("clip.vision.preproc_min_tiles", 1, most=self.most_tiles)
-        self.most_tokens = self._tokens(self.most_tiles)
+        self.max_tiles = file.integer("clip.vision.preproc_max_tiles", DEFAULT_TILES, maximum=MAX_TILES)
+        self.min_tiles = file.integer("clip.vision.preproc_min_tiles", 1, maximum=self.max_tiles)
+        self.max_tokens = self._tokens(self.max_tiles)
 
         # A class token goes first. It is attended to, and then dropped.
         positions = weights.squeezed("v.position_embd.weight", 1 + self.side**2, tower.width)
@@ -46,14 +46,14 @@ class InternVlProjector(TiledProjector):
         self.merger = Merger.load(weights, "mm.model.mlp.1", "mm.model.mlp.3", joined, self.output_width)
         weights.refuse_unused()
 
-    def _completed(self, weights: Weights, block: Block) -> Block:
+    def _completed(self, weights: WeightLoader, block: TransformerBlock) -> TransformerBlock:
         """Both halves scale what they add. The 6B tower also norms Q and K, across all heads."""
         attention, feed_forward = block
-        assert isinstance(attention, Attention) and isinstance(feed_forward, FeedForward)
+        assert isinstance(attention, Attention) and isinstance(feed_forward, Mlp)
         first, second = (weights.floats(f"{attention.name}.ls{half}.weight", self.tower.width) for half in (1, 2))
         names = [f"{attention.name}.attn_{each}_norm" for each in "qk"]
         qk_norms = [self.tower.norm(weights, name) for name in names if f"{names[0]}.weight" in weights]
-        return Block(
+        return TransformerBlock(
             replace(attention, output=attention.output.scaled(first), qk_norms=qk_norms),
             replace(feed_forward, down=feed_forward.down.scaled(second)),
         )
@@ -61,23 +61,23 @@ class InternVlProjector(TiledProjector):
     def _tokens(self, tiles: int) -> int:
         return (tiles + (tiles > 1)) * self.tile_tokens
 
-    def read(self, picture: Picture, budget: Budget) -> Reading:
+    def layout_image(self, picture: Picture, budget: TokenBudget) -> MediaLayout:
         """The budget bounds the number of tiles, and the picture's shape chooses within that."""
-        counts = range(1, MOST_TILES + 1)
-        limit = budget.most or max(self.most_tokens, (budget.least or 0) + self.tile_tokens)
-        most = max((tiles for tiles in counts if self._tokens(tiles) <= limit), default=0)
-        if not most:
+        counts = range(1, MAX_TILES + 1)
+        limit = budget.max_tokens or max(self.max_tokens, (budget.min_tokens or 0) + self.tile_tokens)
+        maximum = max((tiles for tiles in counts if self._tokens(tiles) <= limit), default=0)
+        if not maximum:
             raise self._too_few_tokens()
-        least = next((tiles for tiles in counts if self._tokens(tiles) >= (budget.least or 0)), most)
+        minimum = next((tiles for tiles in counts if self._tokens(tiles) >= (budget.min_tokens or 0)), maximum)
         columns, rows = closest_grid(
-            picture.size, self.tile, min(least if budget.least else self.least_tiles, most), most
+            picture.size, self.tile, min(minimum if budget.min_tokens else self.min_tiles, maximum), maximum
         )
         size = columns * self.tile, rows * self.tile
         views = self._tiles(size, lambda: picture.resized(BICUBIC, size))
         if len(views) > 1:
             views += self._tiles((self.tile, self.tile), lambda: picture.resized(BICUBIC, (self.tile, self.tile)))
-        shrunk = picture.size[0] * picture.size[1] > most * self.tile**2
-        return Reading(size, shrunk, f"<img>{self.placeholder * len(views)}</img>", views)
+        shrunk = picture.size[0] * picture.size[1] > maximum * self.tile**2
+        return MediaLayout(size, shrunk, f"<img>{self.placeholder * len(views)}</img>", views)
 
     def encode(self, program: Program, pixels: Image.Image) -> np.ndarray:
         x = self.start.copy()

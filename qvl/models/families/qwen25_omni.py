@@ -12,10 +12,10 @@ from qvl.errors import QvlError
 from qvl.media.sound import HOP, RATE, Sound, log_mel
 from qvl.media.video import Video
 from qvl.models.families.qwen2_vl import QwenProjector
-from qvl.models.vision.projector import Marking, Reading, View
-from qvl.models.vision.qwen_video import Sampling
+from qvl.models.vision.projector import MediaLayout, MediaTokens, View
+from qvl.models.vision.qwen_video import FrameSampling
 from qvl.models.vision.tower import Tower
-from qvl.models.weights import Weights
+from qvl.models.weights import WeightLoader
 from qvl_kernels import Activation, Compute, Matrix, Program, add, gather, matmul
 
 PIECE_FRAMES = 200  # 2 seconds, which are convolved, numbered and attended to by themselves
@@ -35,7 +35,7 @@ def _taps(frames: int, stride: int) -> np.ndarray:
 
 
 class AudioTower(Tower):
-    def __init__(self, weights: Weights, compute: Compute, output_width: int) -> None:
+    def __init__(self, weights: WeightLoader, compute: Compute, output_width: int) -> None:
         super().__init__(weights, "audio", Activation.GELU, compute)
         self.bands = weights.file.integer("clip.audio.num_mel_bins")
         self.conv1, self.conv2 = self._convolution(weights, 1, self.bands), self._convolution(weights, 2, self.width)
@@ -45,7 +45,7 @@ class AudioTower(Tower):
         self.post_ln = self.norm(weights, "a.post_ln", 4 * self.epsilon)
         self.fc = weights.matrix("mm.a.fc", self.width, output_width)
 
-    def _convolution(self, weights: Weights, number: int, channels: int) -> Matrix:
+    def _convolution(self, weights: WeightLoader, number: int, channels: int) -> Matrix:
         """For three frames side by side."""
         kernel = weights.floats(f"a.conv1d.{number}.weight", self.width, channels, 3)
         bias = weights.floats(f"a.conv1d.{number}.bias", self.width, 1)
@@ -69,20 +69,20 @@ class AudioTower(Tower):
 
 class OmniProjector(QwenProjector):
     families: ClassVar = {"Qwen2.5-Omni": ("qwen2vl",)}
-    markings: ClassVar = {
-        "image": Marking("<|IMAGE|>", "<|vision_bos|><|IMAGE|><|vision_eos|>"),
-        "video": Marking("<|VIDEO|>", "<|vision_bos|><|VIDEO|><|vision_eos|>"),
-        "audio": Marking("<|AUDIO|>", "<|audio_bos|><|AUDIO|><|audio_eos|>"),
+    media_tokens: ClassVar = {
+        "image": MediaTokens("<|IMAGE|>", "<|vision_bos|><|IMAGE|><|vision_eos|>"),
+        "video": MediaTokens("<|VIDEO|>", "<|vision_bos|><|VIDEO|><|vision_eos|>"),
+        "audio": MediaTokens("<|AUDIO|>", "<|audio_bos|><|AUDIO|><|audio_eos|>"),
     }
 
-    def _load_own(self, weights: Weights) -> None:
+    def _load_own(self, weights: WeightLoader) -> None:
         super()._load_own(weights)
         self.family, self.audio = "Qwen2.5-Omni", AudioTower(weights, self.compute, self.output_width)
 
-    def _times(self, video: Video, sampling: Sampling) -> np.ndarray:
+    def _times(self, video: Video, sampling: FrameSampling) -> np.ndarray:
         return np.arange(len(sampling.frames) // 2, dtype=np.float32) * (2 / sampling.fps) * POSITIONS_PER_SECOND
 
-    def read_sound(self, sound: Sound) -> Reading:
+    def layout_audio(self, sound: Sound) -> MediaLayout:
         if not _tokens(sound.frames):
             raise QvlError(f"{sound.name} has no more than {2000 * HOP // RATE} ms of sound; give a longer one")
         mel = functools.cache(lambda: log_mel(sound, self.audio.bands))  # whole: its floor depends on its peak
@@ -95,7 +95,7 @@ class OmniProjector(QwenProjector):
             for start in range(0, sound.frames, VIEW_FRAMES)
             if (tokens := _tokens(min(VIEW_FRAMES, sound.frames - start)))
         ]
-        return Reading((0, 0), False, self.markings["audio"].token * len(views), views)
+        return MediaLayout((0, 0), False, self.media_tokens["audio"].token * len(views), views)
 
     def encode(self, program: Program, content: Any) -> np.ndarray:
         is_sound = isinstance(content, np.ndarray)

@@ -12,15 +12,23 @@ from qvl.media.pictures import Picture
 from qvl.media.sizes import Size, fit_to_grid
 from qvl.media.video import Video
 from qvl.models.layers.positions import base_frequencies, rotation_table, squares, windows
-from qvl.models.vision.projector import Budget, Marking, Merger, Projector, Reading, View, VisionTransformer
-from qvl.models.vision.qwen_video import Sampling, from_the_start, sample
-from qvl.models.weights import Weights
+from qvl.models.vision.projector import (
+    MediaLayout,
+    MediaTokens,
+    Merger,
+    Projector,
+    TokenBudget,
+    View,
+    VisionTransformer,
+)
+from qvl.models.vision.qwen_video import FrameSampling, from_the_start, sample
+from qvl.models.weights import WeightLoader
 from qvl_kernels import Activation, Compute, Matrix, Program, Rotation, gather, matmul
 
 MERGE = 2  # a token is a square of this many patches a side
 ROPE_BASE = 10000.0
-MOST_TOKENS = 4096
-TIME_KEY, USUAL_POSITIONS_PER_SECOND = "qvl.tokens_per_second", 2  # our converter's note of another rate
+MAX_TOKENS = 4096
+TIME_KEY, DEFAULT_POSITIONS_PER_SECOND = "qvl.tokens_per_second", 2  # our converter's note of another rate
 CLIP_MEAN = [0.48145466, 0.4578275, 0.40821073]
 CLIP_STD = [0.26862954, 0.26130258, 0.27577711]
 
@@ -29,14 +37,14 @@ Frames: TypeAlias = Image.Image | tuple[Image.Image, Image.Image]  # a still pic
 
 class QwenProjector(Projector):
     families: ClassVar = {"Qwen2-VL": ("qwen2vl",), "Qwen2.5-VL": ("qwen2vl",)}
-    markings: ClassVar = {
-        "image": Marking("<|image_pad|>", "<|vision_start|><|image_pad|><|vision_end|>"),
-        "video": Marking("<|video_pad|>", "<|vision_start|><|video_pad|><|vision_end|>"),
+    media_tokens: ClassVar = {
+        "image": MediaTokens("<|image_pad|>", "<|vision_start|><|image_pad|><|vision_end|>"),
+        "video": MediaTokens("<|video_pad|>", "<|vision_start|><|video_pad|><|vision_end|>"),
     }
     patches_per_token = MERGE * MERGE
-    usual_least_tokens = 4  # for a file that states none
+    default_min_tokens = 4  # for a file that states none
 
-    def __init__(self, weights: Weights, compute: Compute) -> None:
+    def __init__(self, weights: WeightLoader, compute: Compute) -> None:
         super().__init__(weights, compute)
         file = weights.file
         self.family, activation = self._variant(weights)
@@ -62,50 +70,50 @@ class QwenProjector(Projector):
         weights.refuse_unused("v.position_embd.")  # a dummy, in early files
 
         area = self.cell**2
-        self.least_tokens = file.integer("clip.vision.image_min_pixels", self.usual_least_tokens * area) / area
-        self.most_tokens = min(
-            MOST_TOKENS, file.integer("clip.vision.image_max_pixels", MOST_TOKENS * area, least=area) / area
+        self.min_tokens = file.integer("clip.vision.image_min_pixels", self.default_min_tokens * area) / area
+        self.max_tokens = min(
+            MAX_TOKENS, file.integer("clip.vision.image_max_pixels", MAX_TOKENS * area, minimum=area) / area
         )
 
-    def _variant(self, weights: Weights) -> tuple[str, Activation]:
+    def _variant(self, weights: WeightLoader) -> tuple[str, Activation]:
         """The family, and its tower's activation. Early Qwen2.5-VL files name Qwen2-VL's projector type."""
         if "v.blk.0.ffn_gate.weight" in weights:
             return "Qwen2.5-VL", Activation.SILU
         keys = {"clip.use_silu": Activation.SILU, "clip.use_gelu": Activation.TANH_GELU}
-        stated = (each for key, each in keys.items() if weights.file.integer(key, 0, least=0))
+        stated = (each for key, each in keys.items() if weights.file.integer(key, 0, minimum=0))
         return "Qwen2-VL", next(stated, Activation.QUICK_GELU)
 
-    def _load_own(self, weights: Weights) -> None:
+    def _load_own(self, weights: WeightLoader) -> None:
         """What Qwen3's projector has no use for."""
         file = weights.file
-        self.positions_per_second = min(file.number(TIME_KEY, USUAL_POSITIONS_PER_SECOND), 1000)
-        self.window = file.integer("clip.vision.window_size", 112, least=self.cell) // self.cell  # tokens a side
+        self.positions_per_second = min(file.number(TIME_KEY, DEFAULT_POSITIONS_PER_SECOND), 1000)
+        self.window = file.integer("clip.vision.window_size", 112, minimum=self.cell) // self.cell  # tokens a side
         if "clip.vision.fullatt_block_indexes" in file.metadata:
             self.full_blocks = set(file.array("clip.vision.fullatt_block_indexes").tolist())
         else:
             period = file.integer("clip.vision.n_wa_pattern", 8) if self.family == "Qwen2.5-VL" else 1
             self.full_blocks = set(range(period - 1, len(self.tower.blocks), period))
 
-    def read(self, picture: Picture, budget: Budget) -> Reading:
-        most = budget.most or max(self.most_tokens, budget.least or 0)
-        size = fit_to_grid(picture.size, self.cell, min(budget.least or self.least_tokens, most), most)
-        shrunk = math.prod(round(side / self.cell) for side in picture.size) > most
+    def layout_image(self, picture: Picture, budget: TokenBudget) -> MediaLayout:
+        maximum = budget.max_tokens or max(self.max_tokens, budget.min_tokens or 0)
+        size = fit_to_grid(picture.size, self.cell, min(budget.min_tokens or self.min_tokens, maximum), maximum)
+        shrunk = math.prod(round(side / self.cell) for side in picture.size) > maximum
         view = View(size[1] // self.cell, size[0] // self.cell, lambda: picture.resized(Image.Resampling.BICUBIC, size))
-        return Reading(size, shrunk, self.placeholder, [view])
+        return MediaLayout(size, shrunk, self.placeholder, [view])
 
-    def read_video(self, video: Video, budget: Budget) -> Reading:
+    def layout_video(self, video: Video, budget: TokenBudget) -> MediaLayout:
         sampling = sample(video, budget, self.cell, from_the_start)
         views = self._pairs(video, sampling, self._times(video, sampling).astype(int).tolist())
-        markup = self.markings["video"].token * len(views)
-        return Reading(sampling.size, sampling.reduced, markup, views, tuple(sampling.frames))
+        markup = self.media_tokens["video"].token * len(views)
+        return MediaLayout(sampling.size, sampling.reduced, markup, views, tuple(sampling.frames))
 
-    def _times(self, video: Video, sampling: Sampling) -> np.ndarray:
+    def _times(self, video: Video, sampling: FrameSampling) -> np.ndarray:
         """Each pair's position in time. In float32, as in transformers, since it is then rounded down."""
         pairs = np.arange(len(sampling.frames) // 2, dtype=np.float32)
         seconds = np.float32(2 / (len(sampling.frames) / video.count * video.rate))
         return pairs if self.family == "Qwen2-VL" else pairs * (self.positions_per_second * seconds)
 
-    def _pairs(self, video: Video, sampling: Sampling, times: Sequence[int | None]) -> list[View]:
+    def _pairs(self, video: Video, sampling: FrameSampling, times: Sequence[int | None]) -> list[View]:
         frames = functools.cache(lambda: video.frames(sampling.frames, sampling.size))
 
         def pair(number: int) -> Frames:
@@ -114,8 +122,8 @@ class QwenProjector(Projector):
         columns, rows = (side // self.cell for side in sampling.size)
         return [View(rows, columns, functools.partial(pair, number), time) for number, time in enumerate(times)]
 
-    def coordinate_scale(self, reading: Reading) -> Size:
-        return reading.size if self.family.startswith("Qwen2.5") else super().coordinate_scale(reading)
+    def coordinate_scale(self, layout: MediaLayout) -> Size:
+        return layout.size if self.family.startswith("Qwen2.5") else super().coordinate_scale(layout)
 
     def _grid(self, frames: Frames) -> tuple[int, int]:
         """Rows and columns of patches."""

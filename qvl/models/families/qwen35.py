@@ -5,16 +5,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from qvl.models.layers.attention import Attention
-from qvl.models.layers.block import Mixer, Surroundings
-from qvl.models.layers.config import Blueprint
+from qvl.models.layers.block import ForwardContext, Mixer
+from qvl.models.layers.config import DecoderConfig
 from qvl.models.layers.norm import Norm
 from qvl_kernels import (
-    MOST_TAPS,
+    MAX_TAPS,
     Activation,
     DeltaHeads,
     Matrix,
+    PackedInputs,
     Program,
-    Shared,
     apply_gates,
     convolution_bytes,
     convolve,
@@ -37,9 +37,9 @@ class GatedDeltaNet(Mixer):
     output: Matrix
 
     @staticmethod
-    def load(plan: Blueprint, block: str, norm: Norm) -> "GatedDeltaNet":
-        weights, width, taps = plan.weights, plan.width, plan.integer("ssm.conv_kernel", most=MOST_TAPS)
-        heads = DeltaHeads(*(plan.integer(f"ssm.{key}") for key in ("group_count", "time_step_rank", "state_size")))
+    def load(config: DecoderConfig, block: str, norm: Norm) -> "GatedDeltaNet":
+        weights, width, taps = config.weights, config.width, config.integer("ssm.conv_kernel", maximum=MAX_TAPS)
+        heads = DeltaHeads(*(config.integer(f"ssm.{key}") for key in ("group_count", "time_step_rank", "state_size")))
         count, value_width = heads.value_count, heads.value_count * heads.size
         if heads.fault:
             raise weights.file.unsupported(heads.fault)
@@ -54,7 +54,7 @@ class GatedDeltaNet(Mixer):
             weights.matrix(f"{block}.ssm_alpha", width, count, bias_name=f"{block}.ssm_dt"),
             rates,
             weights.matrix(f"{block}.ssm_beta", width, count),
-            plan.norm(f"{block}.ssm_norm", heads.size),
+            config.norm(f"{block}.ssm_norm", heads.size),
             weights.matrix(f"{block}.attn_gate", width, value_width),
             weights.matrix(f"{block}.ssm_out", value_width, width),
         )
@@ -63,12 +63,12 @@ class GatedDeltaNet(Mixer):
     def state_bytes(self) -> int:
         return self.heads.state_bytes + convolution_bytes(self.convolution)
 
-    def add_to(self, program: Program, x: np.ndarray, around: Surroundings) -> None:
-        assert around.legs
-        normed = Shared(self.norm(program, x))
+    def add_to(self, program: Program, x: np.ndarray, context: ForwardContext) -> None:
+        assert context.segments
+        normed = PackedInputs(self.norm(program, x))
         qkv, alpha, beta = (matmul(program, normed, matrix) for matrix in (self.qkv, self.alpha, self.beta))
-        convolve(program, qkv, self.convolution, around.legs, around.state_offset + self.heads.state_bytes)
-        mixed = delta_rule(program, qkv, alpha, beta, self.rates, self.heads, around.legs, around.state_offset)
+        convolve(program, qkv, self.convolution, context.segments, context.state_offset + self.heads.state_bytes)
+        mixed = delta_rule(program, qkv, alpha, beta, self.rates, self.heads, context.segments, context.state_offset)
         del qkv  # so that what follows reuses its memory
         mixed = matmul(program, normed, self.gate, Activation.SILU, multiply_into=self.head_norm(program, mixed))
         matmul(program, mixed, self.output, add_to=x)
@@ -81,15 +81,15 @@ class GatedAttention(Attention):
     q_parts = 2
 
     def _attend(
-        self, program: Program, q: np.ndarray, k: np.ndarray, v: np.ndarray, around: Surroundings
+        self, program: Program, q: np.ndarray, k: np.ndarray, v: np.ndarray, context: ForwardContext
     ) -> np.ndarray:
-        mixed = super()._attend(program, without_gates(program, q, self.heads.size), k, v, around)
+        mixed = super()._attend(program, without_gates(program, q, self.heads.size), k, v, context)
         apply_gates(program, mixed, self.heads.size, q)
         return mixed
 
 
-def hybrid(plan: Blueprint, block: str, norm: Norm) -> Mixer:
+def hybrid(config: DecoderConfig, block: str, norm: Norm) -> Mixer:
     """Usually every fourth is attention. The tensors tell."""
-    if f"{block}.attn_output.weight" in plan.weights:
-        return GatedAttention.load(plan.weights, block, "attn_output", norm, plan.heads, plan.head_norms(block))
-    return GatedDeltaNet.load(plan, block, norm)
+    if f"{block}.attn_output.weight" in config.weights:
+        return GatedAttention.load(config.weights, block, "attn_output", norm, config.heads, config.head_norms(block))
+    return GatedDeltaNet.load(config, block, norm)

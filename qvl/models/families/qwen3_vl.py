@@ -12,22 +12,24 @@ from qvl.media.video import Video
 from qvl.models.families.qwen2_vl import MERGE, Frames, QwenProjector
 from qvl.models.layers.norm import Norm
 from qvl.models.layers.positions import resampled, squares
-from qvl.models.vision.projector import Budget, Merger, Reading
+from qvl.models.vision.projector import MediaLayout, Merger, TokenBudget
 from qvl.models.vision.qwen_video import from_end_to_end, sample
-from qvl.models.weights import Weights
+from qvl.models.weights import WeightLoader
 from qvl_kernels import Activation, Program, gather
 
 
 class Qwen3Projector(QwenProjector):
     families: ClassVar = {"Qwen3-VL": ("qwen3vl", "qwen3vlmoe"), "Qwen3.5": ("qwen35", "qwen35moe")}
-    markings: ClassVar = QwenProjector.markings | {"video": QwenProjector.markings["video"]._replace(whole=True)}
-    usual_least_tokens = 64
+    media_tokens: ClassVar = QwenProjector.media_tokens | {
+        "video": QwenProjector.media_tokens["video"]._replace(whole=True)
+    }
+    default_min_tokens = 64
 
-    def _variant(self, weights: Weights) -> tuple[str, Activation]:
+    def _variant(self, weights: WeightLoader) -> tuple[str, Activation]:
         has_deepstack = any(name.startswith("v.deepstack.") for name in weights.file.tensor_names)
         return "Qwen3-VL" if has_deepstack else "Qwen3.5", Activation.TANH_GELU
 
-    def _load_own(self, weights: Weights) -> None:
+    def _load_own(self, weights: WeightLoader) -> None:
         file, width = weights.file, self.tower.width
         side = math.isqrt(weights.shape("v.position_embd.weight")[0])
         self.position_embd = weights.floats("v.position_embd.weight", side**2, width).reshape(side, side, width)
@@ -43,13 +45,13 @@ class Qwen3Projector(QwenProjector):
         }
         self.deepstack = len(self.taps)
 
-    def read_video(self, video: Video, budget: Budget) -> Reading:
+    def layout_video(self, video: Video, budget: TokenBudget) -> MediaLayout:
         """Each pair of frames is placed as a picture is, after its time in words."""
         sampling = sample(video, budget, self.cell, from_end_to_end)
         seconds = (np.array(sampling.frames) / video.rate).reshape(-1, 2).mean(axis=1)
-        markup = "".join(f"<{each:.1f} seconds>{self.markings['video'].marker}" for each in seconds)
+        markup = "".join(f"<{each:.1f} seconds>{self.media_tokens['video'].marker}" for each in seconds)
         views = self._pairs(video, sampling, [None] * len(seconds))
-        return Reading(sampling.size, sampling.reduced, markup, views, tuple(sampling.frames))
+        return MediaLayout(sampling.size, sampling.reduced, markup, views, tuple(sampling.frames))
 
     def encode(self, program: Program, frames: Frames) -> np.ndarray:
         rows, columns = self._grid(frames)

@@ -8,9 +8,9 @@ from PIL import Image
 
 from qvl.media.pictures import Picture
 from qvl.media.sizes import fit_to_tiles
-from qvl.models.vision.projector import Budget, Marking, Reading
+from qvl.models.vision.projector import MediaLayout, MediaTokens, TokenBudget
 from qvl.models.vision.tiles import TiledProjector
-from qvl.models.weights import Weights
+from qvl.models.weights import WeightLoader
 from qvl_kernels import Activation, Compute, Program, ceil_div, gather, matmul
 
 AROUND = "<fake_token_around_image>"
@@ -20,28 +20,28 @@ LANCZOS = Image.Resampling.LANCZOS
 class Idefics3Projector(TiledProjector):
     families: ClassVar = {"SmolVLM": ("llama",)}
     family, grounds = "SmolVLM", False
-    markings: ClassVar = {"image": Marking("<image>", "<image>")}
+    media_tokens: ClassVar = {"image": MediaTokens("<image>", "<image>")}
 
-    def __init__(self, weights: Weights, compute: Compute) -> None:
+    def __init__(self, weights: WeightLoader, compute: Compute) -> None:
         super().__init__(weights, compute, Activation.TANH_GELU)
-        usual = 4 * self.tile  # as in every SmolVLM
-        self.longest_side = weights.file.integer("clip.vision.preproc_image_size", usual, most=4 * usual)
-        self.most_tokens = (ceil_div(self.longest_side, self.tile) ** 2 + 1) * self.tile_tokens
+        default = 4 * self.tile  # as in every SmolVLM
+        self.longest_side = weights.file.integer("clip.vision.preproc_image_size", default, maximum=4 * default)
+        self.max_tokens = (ceil_div(self.longest_side, self.tile) ** 2 + 1) * self.tile_tokens
         self.position_embd = weights.floats("v.position_embd.weight", self.side**2, self.tower.width)
         self.post_ln = self.tower.norm(weights, "v.post_ln")
         self.output_width = weights.shape("mm.model.fc.weight")[0]
         self.fc = weights.matrix("mm.model.fc", self.patches_per_token * self.tower.width, self.output_width)
         weights.refuse_unused()
 
-    def read(self, picture: Picture, budget: Budget) -> Reading:
+    def layout_image(self, picture: Picture, budget: TokenBudget) -> MediaLayout:
         """With as many tiles as the budget allows. Small pictures are always enlarged, so it has no use for a least."""
         for longest_side in range(self.longest_side, 0, -self.tile):
-            reading = self._tiled(picture, longest_side)
-            if reading.tokens <= (budget.most or reading.tokens):
-                return reading
+            layout = self._tiled(picture, longest_side)
+            if layout.tokens <= (budget.max_tokens or layout.tokens):
+                return layout
         raise self._too_few_tokens()
 
-    def _tiled(self, picture: Picture, longest_side: int) -> Reading:
+    def _tiled(self, picture: Picture, longest_side: int) -> MediaLayout:
         scaled, size = fit_to_tiles(picture.size, longest_side, self.tile)
         resized = functools.cache(lambda: picture.resized(LANCZOS, scaled, size))
         markup, views, whole = "", [], (self.tile, self.tile)
@@ -51,7 +51,7 @@ class Idefics3Projector(TiledProjector):
             markup, views = "\n".join(lines) + "\n\n", self._tiles(size, resized)
         markup += f"{AROUND}<global-img>{self.placeholder}{AROUND}"
         views += self._tiles(whole, lambda: resized().resize(whole, LANCZOS))
-        return Reading(size, max(picture.size) > longest_side, markup, views)
+        return MediaLayout(size, max(picture.size) > longest_side, markup, views)
 
     def encode(self, program: Program, pixels: Image.Image) -> np.ndarray:
         x = matmul(program, self.tower.patches(pixels), self.patch_embd, add_to=self.position_embd.copy(), exact=True)

@@ -6,14 +6,14 @@ from typing import ClassVar, Self
 
 import numpy as np
 
-from qvl.models.layers.block import Mixer, Surroundings
+from qvl.models.layers.block import ForwardContext, Mixer
 from qvl.models.layers.norm import Norm
-from qvl.models.weights import Weights
+from qvl.models.weights import WeightLoader
 from qvl_kernels import (
     Heads,
     Matrix,
+    PackedInputs,
     Program,
-    Shared,
     attend,
     matmul,
     rotate,
@@ -34,7 +34,7 @@ class Attention(Mixer):
     @classmethod
     def load(
         cls,
-        weights: Weights,
+        weights: WeightLoader,
         block: str,
         output_name: str,
         norm: Norm,
@@ -54,22 +54,22 @@ class Attention(Mixer):
     def block_bytes(self) -> int:
         return self.heads.block_bytes
 
-    def add_to(self, program: Program, x: np.ndarray, around: Surroundings) -> None:
-        self.add_from(program, Shared(self.norm(program, x)), x, around)
+    def add_to(self, program: Program, x: np.ndarray, context: ForwardContext) -> None:
+        self.add_from(program, PackedInputs(self.norm(program, x)), x, context)
 
-    def add_from(self, program: Program, normed: Shared, x: np.ndarray, around: Surroundings) -> None:
+    def add_from(self, program: Program, normed: PackedInputs, x: np.ndarray, context: ForwardContext) -> None:
         q, k, v = (matmul(program, normed, matrix) for matrix in (self.q, self.k, self.v))
-        matmul(program, self._attend(program, q, k, v, around), self.output, add_to=x)
+        matmul(program, self._attend(program, q, k, v, context), self.output, add_to=x)
         program.show(f"{self.name} attention", x)
 
     def _attend(
-        self, program: Program, q: np.ndarray, k: np.ndarray, v: np.ndarray, around: Surroundings
+        self, program: Program, q: np.ndarray, k: np.ndarray, v: np.ndarray, context: ForwardContext
     ) -> np.ndarray:
         if self.qk_norms:
             q, k = (norm(program, rows) for norm, rows in zip(self.qk_norms, (q, k), strict=True))
-        if around.rotation:
-            rotate(program, q, around.rotation)
-            rotate(program, k, around.rotation)
+        if context.rotation:
+            rotate(program, q, context.rotation)
+            rotate(program, k, context.rotation)
         for rows in (k, v):
             program.show(f"{self.name} keys and values", rows)
-        return attend(program, q, k, v, self.heads, around.sequences, around.block_offset)
+        return attend(program, q, k, v, self.heads, context.sequences, context.block_offset)

@@ -7,26 +7,26 @@ import numpy as np
 
 from qvl.models.layers.norm import Norm
 from qvl_kernels import (
-    Legs,
+    AttentionBatch,
     Matrix,
     Program,
     Rotation,
-    Sequences,
+    Segments,
 )
 
 
-class Surroundings(NamedTuple):
+class ForwardContext(NamedTuple):
     """Where each row stands, which others it may attend to, and where this layer's part of a cache lies."""
 
     rotation: Rotation | None
-    sequences: Sequences
-    legs: Legs | None = None
+    sequences: AttentionBatch
+    segments: Segments | None = None
     block_offset: int = 0
     state_offset: int = 0
 
 
 @dataclass(frozen=True)
-class Half:
+class Sublayer:
     """Of a block. It norms the rows, and adds what it makes of them."""
 
     name: str
@@ -47,7 +47,7 @@ class Half:
         return max(each.height for each in self.matrices)
 
 
-class Mixer(Half):
+class Mixer(Sublayer):
     """The half in which tokens meet. It says what it needs of each sequence's cache."""
 
     @property
@@ -58,17 +58,17 @@ class Mixer(Half):
     def state_bytes(self) -> int:
         return 0
 
-    def add_to(self, program: Program, x: np.ndarray, around: Surroundings) -> None:
+    def add_to(self, program: Program, x: np.ndarray, context: ForwardContext) -> None:
         raise NotImplementedError
 
 
-class Tokenwise(Half):
+class FeedForwardLayer(Sublayer):
     """The half that takes each token by itself."""
 
     def add_to(self, program: Program, x: np.ndarray) -> None:
         raise NotImplementedError
 
 
-class Block(NamedTuple):
+class TransformerBlock(NamedTuple):
     mixer: Mixer
-    feed_forward: Tokenwise
+    feed_forward: FeedForwardLayer

@@ -4,19 +4,21 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from qvl.models.layers.norm import Norm
-from qvl.models.weights import Weights
+from qvl.models.weights import WeightLoader
 from qvl_kernels import Heads
 
 
 @dataclass(frozen=True)
-class Blueprint:
-    weights: Weights
+class DecoderConfig:
+    weights: WeightLoader
     key_type: str
     value_type: str
 
-    def integer(self, key: str, default: int | None = None, least: int = 1, most: int = 2**32) -> int:
+    def integer(self, key: str, default: int | None = None, minimum: int = 1, maximum: int = 2**32) -> int:
         """`key` is without the architecture's name."""
-        return self.weights.file.integer(f"{self.weights.file.architecture}.{key}", default, least=least, most=most)
+        return self.weights.file.integer(
+            f"{self.weights.file.architecture}.{key}", default, minimum=minimum, maximum=maximum
+        )
 
     @cached_property
     def width(self) -> int:
@@ -26,7 +28,7 @@ class Blueprint:
     def draft_layers(self) -> range:
         """Blocks for multi-token prediction. Where a file has them, they come last and count among its blocks."""
         count = self.integer("block_count")
-        return range(count - self.integer("nextn_predict_layers", 0, least=0, most=min(count - 1, 16)), count)
+        return range(count - self.integer("nextn_predict_layers", 0, minimum=0, maximum=min(count - 1, 16)), count)
 
     @property
     def layers(self) -> int:

@@ -4,15 +4,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qvl.models.layers.block import Tokenwise
-from qvl.models.layers.config import Blueprint
-from qvl.models.layers.mlp import FeedForward
+from qvl.models.layers.block import FeedForwardLayer
+from qvl.models.layers.config import DecoderConfig
+from qvl.models.layers.mlp import Mlp
 from qvl.models.layers.norm import Norm
-from qvl_kernels import MOST_EXPERTS, Activation, Matrix, Program, Shared, add_shares, matmul, route
+from qvl_kernels import MAX_EXPERTS, Activation, Matrix, PackedInputs, Program, add_shares, matmul, route
 
 
 @dataclass(frozen=True)
-class Experts(Tokenwise):
+class Experts(FeedForwardLayer):
     router: Matrix
     used: int
     gate: Matrix  # these three are stacks, with a matrix for each expert
@@ -20,13 +20,13 @@ class Experts(Tokenwise):
     down: Matrix
 
     @staticmethod
-    def load(plan: Blueprint, block: str, norm: Norm) -> "Experts":
-        weights, width, count = plan.weights, plan.width, plan.integer("expert_count", most=MOST_EXPERTS)
+    def load(config: DecoderConfig, block: str, norm: Norm) -> "Experts":
+        weights, width, count = config.weights, config.width, config.integer("expert_count", maximum=MAX_EXPERTS)
         hidden = weights.shape(f"{block}.ffn_down_exps.weight", rank=3)[2]
         gate, up = (weights.stack(f"{block}.ffn_{name}_exps", count, width, hidden) for name in ("gate", "up"))
         router, used = (
             weights.matrix(f"{block}.ffn_gate_inp", width, count),
-            plan.integer("expert_used_count", most=count),
+            config.integer("expert_used_count", maximum=count),
         )
         return Experts(
             block, norm, router, used, gate, up, weights.stack(f"{block}.ffn_down_exps", count, hidden, width)
@@ -44,18 +44,20 @@ class Experts(Tokenwise):
 
     def add_to(self, program: Program, x: np.ndarray) -> None:
         if len(x):
-            self._add(program, Shared(self.norm(program, x)), x)
+            self._add(program, PackedInputs(self.norm(program, x)), x)
         program.show(f"{self.name} feed-forward", x)
 
-    def _add(self, program: Program, normed: Shared, x: np.ndarray) -> None:
+    def _add(self, program: Program, normed: PackedInputs, x: np.ndarray) -> None:
         scores = matmul(program, normed, self.router)
         program.show(f"{self.name} router", scores)
         routes = route(program, scores, self.used)
-        routed = Shared(normed.x, routes.groups)  # a row for each token and each of its experts, in the experts' order
+        routed = PackedInputs(
+            normed.x, routes.groups
+        )  # a row for each token and each of its experts, in the experts' order
         hidden = matmul(program, routed, self.up, multiply_into=matmul(program, routed, self.gate, Activation.SILU))
         del routed  # so that the outputs may reuse its memory
         program.show(f"{self.name} hidden", hidden)
-        outputs = matmul(program, Shared(hidden, routes.groups.in_order()), self.down)
+        outputs = matmul(program, PackedInputs(hidden, routes.groups.in_order()), self.down)
         add_shares(program, outputs, routes.shares, to=x, places=routes.places)
 
 
@@ -63,18 +65,16 @@ class Experts(Tokenwise):
 class ExpertsWithShared(Experts):
     """One more expert takes every token, through a gate of its own."""
 
-    shared: FeedForward
+    shared: Mlp
     shared_gate: Matrix
 
     @staticmethod
-    def load(plan: Blueprint, block: str, norm: Norm) -> "ExpertsWithShared":
+    def load(config: DecoderConfig, block: str, norm: Norm) -> "ExpertsWithShared":
         return ExpertsWithShared(
-            **vars(Experts.load(plan, block, norm)),
-            shared=FeedForward.load(
-                plan.weights, block, norm, Activation.SILU, ("gate_shexp", "up_shexp", "down_shexp")
-            ),
+            **vars(Experts.load(config, block, norm)),
+            shared=Mlp.load(config.weights, block, norm, Activation.SILU, ("gate_shexp", "up_shexp", "down_shexp")),
             shared_gate=Matrix.from_floats(
-                plan.weights.squeezed(f"{block}.ffn_gate_inp_shexp.weight", plan.width)[None]
+                config.weights.squeezed(f"{block}.ffn_gate_inp_shexp.weight", config.width)[None]
             ),
         )
 
@@ -86,7 +86,7 @@ class ExpertsWithShared(Experts):
     def scratch_width(self) -> int:
         return max(super().scratch_width, self.shared.scratch_width)
 
-    def _add(self, program: Program, normed: Shared, x: np.ndarray) -> None:
+    def _add(self, program: Program, normed: PackedInputs, x: np.ndarray) -> None:
         super()._add(program, normed, x)
         output = matmul(program, self.shared.hidden(program, normed), self.shared.down)
         add_shares(program, output, matmul(program, normed, self.shared_gate, Activation.SIGMOID), to=x)

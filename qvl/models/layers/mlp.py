@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qvl.models.layers.block import Tokenwise
+from qvl.models.layers.block import FeedForwardLayer
 from qvl.models.layers.norm import Norm
-from qvl.models.weights import Weights
+from qvl.models.weights import WeightLoader
 from qvl_kernels import (
     Activation,
     Matrix,
+    PackedInputs,
     Program,
-    Shared,
     ceil_div,
     matmul,
 )
@@ -21,7 +21,7 @@ FEED_FORWARD_ROWS = 1536  # at a time: bounds the memory of the wide hidden laye
 
 
 @dataclass(frozen=True)
-class FeedForward(Tokenwise):
+class Mlp(FeedForwardLayer):
     gate: Matrix | None
     up: Matrix
     down: Matrix
@@ -29,17 +29,17 @@ class FeedForward(Tokenwise):
 
     @staticmethod
     def load(
-        weights: Weights,
+        weights: WeightLoader,
         block: str,
         norm: Norm,
         activation: Activation,
         names: Sequence[str] = ("gate", "up", "down"),
         gated: bool = True,
-    ) -> "FeedForward":
+    ) -> "Mlp":
         """Unless it is known to be `gated`, the file tells."""
         gate, up, down = (f"{block}.ffn_{name}" for name in names)
         width, hidden = len(norm.weight), weights.shape(f"{up}.weight")[0]
-        return FeedForward(
+        return Mlp(
             block,
             norm,
             weights.matrix(gate, width, hidden) if gated or f"{gate}.weight" in weights else None,
@@ -48,14 +48,14 @@ class FeedForward(Tokenwise):
             activation,
         )
 
-    def hidden(self, program: Program, normed: Shared) -> np.ndarray:
+    def hidden(self, program: Program, normed: PackedInputs) -> np.ndarray:
         if self.gate is None:
             return matmul(program, normed, self.up, self.activation)
         return matmul(program, normed, self.up, multiply_into=matmul(program, normed, self.gate, self.activation))
 
     def add_to(self, program: Program, x: np.ndarray) -> None:
         for rows in np.array_split(x, max(1, ceil_div(len(x), FEED_FORWARD_ROWS))):
-            hidden = self.hidden(program, Shared(self.norm(program, rows)))
+            hidden = self.hidden(program, PackedInputs(self.norm(program, rows)))
             program.show(f"{self.name} hidden", hidden)
             matmul(program, hidden, self.down, add_to=rows)
             del hidden  # so that the next rows reuse its memory

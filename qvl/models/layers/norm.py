@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qvl.models.weights import Weights
+from qvl.models.weights import WeightLoader
 from qvl_kernels import (
     Program,
     normalize,
@@ -20,7 +20,7 @@ class Norm:
     epsilon: float
 
     @staticmethod
-    def load(weights: Weights, name: str, width: int, epsilon: float) -> "Norm":
+    def load(weights: WeightLoader, name: str, width: int, epsilon: float) -> "Norm":
         weight = weights.floats(f"{name}.weight", width)
         if weights.file.has_weights and not weight.any():  # downloaders reserve a file's whole size first
             raise weights.file.damaged(f"tensor {name}.weight is all zeros, as in a download that has not finished")

@@ -9,7 +9,7 @@ import numpy as np
 
 from qvl.files.gguf import GgufFile
 from qvl.models.layers.positions import base_frequencies, rotation_table
-from qvl.models.weights import Weights
+from qvl.models.weights import WeightLoader
 
 _SCALING_KEYS = {
     "type",
@@ -25,11 +25,11 @@ _SCALING_KEYS = {
 Axes: TypeAlias = Callable[[Sequence[int]], np.ndarray]  # from how many pairs each axis has, to each pair's axis
 
 
-def in_runs(sections: Sequence[int]) -> np.ndarray:
+def mrope_chunked(sections: Sequence[int]) -> np.ndarray:
     return np.repeat(np.arange(3), sections)
 
 
-def in_turns(sections: Sequence[int]) -> np.ndarray:
+def mrope_interleaved(sections: Sequence[int]) -> np.ndarray:
     """Time, row, column, time, and so on. When the row or the column has had its share, time takes its turns."""
     turn, axis = np.divmod(np.arange(sum(sections)), 3)
     return np.where(turn < np.take(sections, axis), axis, 0)
@@ -42,9 +42,9 @@ class Rope:
     magnitude: float
 
     @staticmethod
-    def load(weights: Weights, head_size: int, rope_axes: Axes | None) -> "Rope":
+    def load(weights: WeightLoader, head_size: int, rope_axes: Axes | None) -> "Rope":
         file, prefix = weights.file, f"{weights.file.architecture}.rope"
-        pairs = file.integer(f"{prefix}.dimension_count", head_size, least=2) // 2
+        pairs = file.integer(f"{prefix}.dimension_count", head_size, minimum=2) // 2
         if 2 * pairs > head_size:
             raise file.unsupported(f"it rotates {2 * pairs} dimensions of a head of {head_size}")
         base = file.number(

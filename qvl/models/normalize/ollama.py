@@ -9,7 +9,7 @@ from qvl.files.gguf import GgufFile
 from qvl.files.tensor import Tensor
 from qvl.models.families import FAMILY_KEY
 from qvl.models.families.qwen2_vl import CLIP_MEAN, CLIP_STD
-from qvl.text.bpe import usual_pre_tokenizer
+from qvl.text.bpe import default_pre_tokenizer
 from qvl.text.tokenizer import TokenType
 
 _WITH_TOWERS = ("qwen25vl", "qwen3vl", "qwen3vlmoe", "qwen35", "qwen35moe")
@@ -85,7 +85,7 @@ def language_model(file: GgufFile) -> GgufFile:
 def _tokenizer_keys(file: GgufFile) -> dict[str, Any]:
     keys: dict[str, Any] = {}
     if has_tower(file) and file.text("tokenizer.ggml.pre", "") == "default":  # Ollama goes by the architecture
-        keys["tokenizer.ggml.pre"] = usual_pre_tokenizer(file.architecture)
+        keys["tokenizer.ggml.pre"] = default_pre_tokenizer(file.architecture)
     tokens = file.metadata.get("tokenizer.ggml.tokens")
     types = file.metadata.get("tokenizer.ggml.token_type")
     if isinstance(tokens, list) and isinstance(types, np.ndarray):  # ids without a token must not match users' text
@@ -128,7 +128,7 @@ def projector(file: GgufFile) -> GgufFile:
         if key.startswith(prefix) and not is_unset:
             keys[_VISION_KEYS.get(key.removeprefix(prefix), key.removeprefix(prefix))] = value
     deepstack = _deepstack_blocks(file)
-    blocks = file.integer(f"{prefix}block_count", most=1 << 12)
+    blocks = file.integer(f"{prefix}block_count", maximum=1 << 12)
     keys["is_deepstack_layers"] = np.isin(np.arange(blocks), deepstack)
 
     renames = _TOWER_NAMES | {

@@ -13,12 +13,12 @@ from qvl.media.sound import Sound
 from qvl.media.video import Video
 from qvl.models.layers.mlp import FEED_FORWARD_ROWS
 from qvl.models.vision.tower import Tower
-from qvl.models.weights import Weights
+from qvl.models.weights import WeightLoader
 from qvl_kernels import Activation, Compute, Matrix, Program, matmul
 
 
 class VisionTransformer(Tower):
-    def __init__(self, weights: Weights, activation: Activation, compute: Compute) -> None:
+    def __init__(self, weights: WeightLoader, activation: Activation, compute: Compute) -> None:
         super().__init__(weights, "vision", activation, compute)
         file = weights.file
         self.patch = file.integer("clip.vision.patch_size")
@@ -58,7 +58,7 @@ class Merger(NamedTuple):
     down: Matrix
 
     @staticmethod
-    def load(weights: Weights, up: str, down: str, inputs: int, outputs: int) -> "Merger":
+    def load(weights: WeightLoader, up: str, down: str, inputs: int, outputs: int) -> "Merger":
         hidden = weights.shape(f"{down}.weight")[1]
         return Merger(weights.matrix(up, inputs, hidden), weights.matrix(down, hidden, outputs))
 
@@ -66,16 +66,16 @@ class Merger(NamedTuple):
         return matmul(program, matmul(program, x, self.up, Activation.GELU), self.down, add_to=add_to)
 
 
-class Budget(NamedTuple):
+class TokenBudget(NamedTuple):
     """A caller's bounds on tokens. None leaves the choice to the projector."""
 
-    least: int | None = None  # of one picture, or one pair of frames
-    most: int | None = None
+    min_tokens: int | None = None  # of one picture, or one pair of frames
+    max_tokens: int | None = None
     video: int | None = None  # most of a whole video
     fps: float | None = None
 
 
-class Marking(NamedTuple):
+class MediaTokens(NamedTuple):
     """How one kind of medium appears in a prompt's text."""
 
     token: str  # that embeddings stand in for
@@ -97,7 +97,7 @@ class View(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Reading:
+class MediaLayout:
     """How a medium enters a prompt. It is known before any pixel is touched."""
 
     size: Size
@@ -115,7 +115,7 @@ class Projector:
     """An mmproj file: a vision transformer, and the layers that turn its patches into a language model's embeddings."""
 
     families: ClassVar[dict[str, tuple[str, ...]]]  # each with the architectures of its language models
-    markings: ClassVar[dict[str, Marking]]  # by the kinds of media that it takes
+    media_tokens: ClassVar[dict[str, MediaTokens]]  # by the kinds of media that it takes
 
     family: str
     tower: VisionTransformer
@@ -123,10 +123,10 @@ class Projector:
     deepstack = 0  # features as wide, that are added after the language model's first layers, one to each
     grounds = True  # whether the family was trained to answer with boxes
     patches_per_token: int
-    most_tokens: float  # of one picture, unless a budget says otherwise
+    max_tokens: float  # of one picture, unless a budget says otherwise
     typical_sides: tuple[int, ...]  # of square views that between them need every kernel
 
-    def __init__(self, weights: Weights, compute: Compute) -> None:
+    def __init__(self, weights: WeightLoader, compute: Compute) -> None:
         self.compute = compute
 
     @property
@@ -135,18 +135,18 @@ class Projector:
 
     @property
     def placeholder(self) -> str:
-        return self.markings["image"].token
+        return self.media_tokens["image"].token
 
-    def read(self, picture: Picture, budget: Budget) -> Reading:
+    def layout_image(self, picture: Picture, budget: TokenBudget) -> MediaLayout:
         raise NotImplementedError
 
-    def read_video(self, video: Video, budget: Budget) -> Reading:
+    def layout_video(self, video: Video, budget: TokenBudget) -> MediaLayout:
         raise NotImplementedError
 
-    def read_sound(self, sound: Sound) -> Reading:
+    def layout_audio(self, sound: Sound) -> MediaLayout:
         raise NotImplementedError
 
-    def coordinate_scale(self, reading: Reading) -> Size:
+    def coordinate_scale(self, layout: MediaLayout) -> Size:
         """The width and height that the model gives a picture in its boxes and points."""
         return 1000, 1000
 

@@ -7,11 +7,11 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from qvl.media.sizes import Size, fit_to_grid
-from qvl.media.video import USUAL_FPS, Video
-from qvl.models.vision.projector import Budget
+from qvl.media.video import DEFAULT_FPS, Video
+from qvl.models.vision.projector import TokenBudget
 
-USUAL_VIDEO_TOKENS = 8192
-LEAST_FRAMES, MOST_FRAMES = 4, 768
+DEFAULT_VIDEO_TOKENS = 8192
+MIN_FRAMES, MAX_FRAMES = 4, 768
 SMALLEST_PAIR, LEGIBLE_PAIR, LARGEST_PAIR = 4, 128, 768  # tokens
 
 Spread: TypeAlias = Callable[[int, float], list[int]]  # from the frames there are, and how many are wanted
@@ -28,25 +28,25 @@ def from_end_to_end(count: int, wanted: float) -> list[int]:
     return np.linspace(0, count - 1, int(wanted)).round().astype(int).tolist()
 
 
-class Sampling(NamedTuple):
+class FrameSampling(NamedTuple):
     frames: list[int]  # an even number of them: an odd last one is repeated
     size: Size
     fps: float  # as asked, or as the budget allows
     reduced: bool
 
 
-def sample(video: Video, budget: Budget, cell: int, spread: Spread) -> Sampling:
+def sample(video: Video, budget: TokenBudget, cell: int, spread: Spread) -> FrameSampling:
     """A long video first gets smaller frames, and once those would be hard to read, fewer."""
-    tokens, own = budget.video or USUAL_VIDEO_TOKENS, math.prod(round(side / cell) for side in video.size)
-    largest = min(budget.most or tokens, max(LARGEST_PAIR, budget.least or 0))
-    least = budget.least or SMALLEST_PAIR
-    most_frames = min(MOST_FRAMES, 2 * max(1, tokens // min(largest, max(least, min(own, LEGIBLE_PAIR)))))
+    tokens, own = budget.video or DEFAULT_VIDEO_TOKENS, math.prod(round(side / cell) for side in video.size)
+    largest = min(budget.max_tokens or tokens, max(LARGEST_PAIR, budget.min_tokens or 0))
+    minimum = budget.min_tokens or SMALLEST_PAIR
+    max_frames = min(MAX_FRAMES, 2 * max(1, tokens // min(largest, max(minimum, min(own, LEGIBLE_PAIR)))))
 
-    fps, seconds = video.fps or budget.fps or USUAL_FPS, video.count / video.rate
-    wanted = min(max(round(seconds * fps, 9), LEAST_FRAMES), video.count)
-    frames = spread(video.count, min(wanted, most_frames))
+    fps, seconds = video.fps or budget.fps or DEFAULT_FPS, video.count / video.rate
+    wanted = min(max(round(seconds * fps, 9), MIN_FRAMES), video.count)
+    frames = spread(video.count, min(wanted, max_frames))
     frames += frames[-1:] * (len(frames) % 2)
-    most = min(largest, tokens // (len(frames) // 2))
-    size = fit_to_grid(video.size, cell, min(least, most), most)
-    thinned = wanted > most_frames
-    return Sampling(frames, size, most_frames / seconds if thinned else fps, thinned or own > most)
+    maximum = min(largest, tokens // (len(frames) // 2))
+    size = fit_to_grid(video.size, cell, min(minimum, maximum), maximum)
+    thinned = wanted > max_frames
+    return FrameSampling(frames, size, max_frames / seconds if thinned else fps, thinned or own > maximum)

@@ -10,19 +10,19 @@ from qvl.errors import QvlError
 from qvl.media.sizes import Size
 from qvl.models.layers.positions import squares
 from qvl.models.vision.projector import Projector, View, VisionTransformer
-from qvl.models.weights import Weights
+from qvl.models.weights import WeightLoader
 from qvl_kernels import Activation, Compute, Matrix
 
 
 class TiledProjector(Projector):
     def __init__(
-        self, weights: Weights, compute: Compute, activation: Activation, usual_merge: int | None = None
+        self, weights: WeightLoader, compute: Compute, activation: Activation, default_merge: int | None = None
     ) -> None:
         super().__init__(weights, compute)
         file = weights.file
         self.tower = tower = VisionTransformer(weights, activation, compute)
-        self.tile = file.integer("clip.vision.image_size", least=tower.patch)
-        self.merge = file.integer("clip.vision.projector.scale_factor", usual_merge)
+        self.tile = file.integer("clip.vision.image_size", minimum=tower.patch)
+        self.merge = file.integer("clip.vision.projector.scale_factor", default_merge)
         self.side = self.tile // tower.patch  # in patches
         if self.side % self.merge:
             raise file.unsupported(

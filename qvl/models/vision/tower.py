@@ -5,15 +5,15 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from qvl.models.layers.attention import Attention
-from qvl.models.layers.block import Block, Surroundings
-from qvl.models.layers.mlp import FeedForward
+from qvl.models.layers.block import ForwardContext, TransformerBlock
+from qvl.models.layers.mlp import Mlp
 from qvl.models.layers.norm import Norm
-from qvl.models.weights import Weights
+from qvl.models.weights import WeightLoader
 from qvl_kernels import Activation, Compute, Heads, Program, Rotation, Windows, aligned_bytes
 
 
 class Tower:
-    def __init__(self, weights: Weights, sense: str, activation: Activation, compute: Compute) -> None:
+    def __init__(self, weights: WeightLoader, sense: str, activation: Activation, compute: Compute) -> None:
         """`sense` is "vision" or "audio": its keys are under that, and its tensors under the first letter."""
         file, blocks = weights.file, f"{sense[0]}.blk"
         self.width = file.integer(f"clip.{sense}.embedding_length")
@@ -23,14 +23,14 @@ class Tower:
             raise file.unsupported(self.heads.fault or f"its {count} heads cannot share a width of {self.width}")
         self.epsilon = file.number(f"clip.{sense}.attention.layer_norm_epsilon")
         self.blocks = [
-            Block(
+            TransformerBlock(
                 Attention.load(weights, block, "attn_out", self.norm(weights, f"{block}.ln1"), self.heads),
-                FeedForward.load(weights, block, self.norm(weights, f"{block}.ln2"), activation, gated=False),
+                Mlp.load(weights, block, self.norm(weights, f"{block}.ln2"), activation, gated=False),
             )
             for block in (f"{blocks}.{number}" for number in range(file.integer(f"clip.{sense}.block_count")))
         ]
 
-    def norm(self, weights: Weights, name: str, epsilon: float | None = None) -> Norm:
+    def norm(self, weights: WeightLoader, name: str, epsilon: float | None = None) -> Norm:
         return Norm.load(weights, name, self.width, epsilon or self.epsilon)
 
     def __call__(
@@ -46,6 +46,6 @@ class Tower:
         sequences = {lengths: Windows(lengths, self.heads, memory) for lengths in set(windows)}
         program.show("patches", x)
         for number, (block, lengths) in enumerate(zip(self.blocks, windows, strict=True)):
-            block.mixer.add_to(program, x, Surroundings(rotation, sequences[lengths]))
+            block.mixer.add_to(program, x, ForwardContext(rotation, sequences[lengths]))
             block.feed_forward.add_to(program, x)
             after_block(number)

@@ -5,21 +5,21 @@ from typing import Annotated, Any, Literal, NoReturn, TypeVar
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, StrictInt, ValidationError, model_validator
 
-from qvl.server.errors import Refusal
+from qvl.server.errors import ApiError
 from qvl.server.policy import (
     LONGEST_STOP,
-    MOST_ALTERNATIVES,
-    MOST_CHOICES,
-    MOST_JSON_VALUES,
-    MOST_MESSAGES,
-    MOST_STOPS,
-    MOST_TOOLS,
+    MAX_ALTERNATIVES,
+    MAX_CHOICES,
+    MAX_JSON_VALUES,
+    MAX_MESSAGES,
+    MAX_STOPS,
+    MAX_TOOLS,
 )
 
 Count = Annotated[int, Field(ge=1, le=1 << 40)]
 Item = TypeVar("Item")
 Many = Annotated[list[Item], Field(fail_fast=True)]  # an error for each of many items would hold the GIL for seconds
-Alternatives = Annotated[int, Field(ge=0, le=MOST_ALTERNATIVES)]
+Alternatives = Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)]
 
 
 def _string_as(expand: Any) -> BeforeValidator:
@@ -31,14 +31,14 @@ def _or_as_in_vllm(*names: str) -> Any:
     return Field(default=None, validation_alias=AliasChoices(*names))
 
 
-class Part(BaseModel):
+class JsonObject(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _without_nulls(cls, given: Any) -> Any:
         return {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else given
 
 
-class Sizing(Part):
+class Sizing(JsonObject):
     """How much of a medium is read."""
 
     min_pixels: Count | None = None
@@ -95,72 +95,72 @@ class Content(Sizing):
 Contents = Annotated[Many[Content], _string_as(lambda text: [{"type": "text", "text": text}])]
 
 
-class Called(Part):
+class FunctionCallBody(JsonObject):
     name: str
     arguments: Any = "{}"
 
 
-class ToolCall(Part):
+class ToolCallBody(JsonObject):
     id: str = ""
-    function: Called
+    function: FunctionCallBody
 
 
-class Message(Part):
+class Message(JsonObject):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Contents = []
-    tool_calls: Many[ToolCall] = []
+    tool_calls: Many[ToolCallBody] = []
     name: str | None = None
     tool_call_id: str | None = None
     reasoning_content: str | None = None
 
 
-class Function(Part):
+class Function(JsonObject):
     name: Annotated[str, Field(min_length=1, max_length=256)]
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool = Field(False, exclude=True)
 
 
-class Tool(Part):
+class Tool(JsonObject):
     type: Literal["function"] = "function"
     function: Function
 
 
-class NamedSchema(Part):
+class NamedSchema(JsonObject):
     json_schema: dict[str, Any] = Field(alias="schema")
 
 
-class ResponseFormat(Part):
+class ResponseFormat(JsonObject):
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: NamedSchema | None = None
     inline_schema: dict[str, Any] | None = Field(default=None, alias="schema")  # llama.cpp's form
 
 
-class Prediction(Part):
+class Prediction(JsonObject):
     content: Contents = []
 
 
-class StreamOptions(Part):
+class StreamOptions(JsonObject):
     include_usage: bool = False
 
 
-class TemplateKeywords(Part, extra="allow"):
+class TemplateKeywords(JsonObject, extra="allow"):
     enable_thinking: bool | None = None
 
 
-class Body(Part):
+class Body(JsonObject):
     """What both routes take. Those of type `Any` are the library's settings, which it checks itself."""
 
     model: str = Field("", max_length=1000)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    n: int = Field(1, ge=1, le=MOST_CHOICES)
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
     max_tokens: int | None = Field(None, ge=-1)
     max_completion_tokens: int | None = Field(None, ge=-1)
     seed: int | None = None
     stop: Annotated[
         Many[Annotated[str, Field(max_length=LONGEST_STOP)]] | None,
-        Field(max_length=MOST_STOPS),
+        Field(max_length=MAX_STOPS),
         _string_as(lambda stop: [stop]),
     ] = None
     response_format: ResponseFormat = ResponseFormat()
@@ -183,10 +183,10 @@ class Body(Part):
 
 
 class ChatBody(Body):
-    messages: Many[Message] = Field(min_length=1, max_length=MOST_MESSAGES)
+    messages: Many[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
     logprobs: bool = False
     top_logprobs: Alternatives = 0
-    tools: Many[Tool] = Field([], max_length=MOST_TOOLS)
+    tools: Many[Tool] = Field([], max_length=MAX_TOOLS)
     tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
     add_generation_prompt: bool = False
@@ -221,15 +221,15 @@ def _no_constant(name: str) -> NoReturn:
 
 
 def read_body(data: bytes | bytearray, kind: type[SomeBody]) -> SomeBody:
-    if sum(map(data.count, b",[{")) > MOST_JSON_VALUES:
-        raise Refusal(f"the body has more than {MOST_JSON_VALUES:,} commas and brackets; send less", 413)
+    if sum(map(data.count, b",[{")) > MAX_JSON_VALUES:
+        raise ApiError(f"the body has more than {MAX_JSON_VALUES:,} commas and brackets; send less", 413)
     try:
         given = json.loads(data, parse_constant=_no_constant)
     except ValueError as error:
-        raise Refusal(f"the body is not JSON ({error})") from None
+        raise ApiError(f"the body is not JSON ({error})") from None
     for key, instead in _NOT_OFFERED.items():
         if isinstance(given, dict) and given.get(key):
-            raise Refusal(f"this server does not take {key}; use {instead}", param=key)
+            raise ApiError(f"this server does not take {key}; use {instead}", param=key)
     try:
         return kind.model_validate(given)
     except ValidationError as error:
@@ -240,4 +240,4 @@ def read_body(data: bytes | bytearray, kind: type[SomeBody]) -> SomeBody:
             if first["type"] == "model_type"
             else first["msg"].removeprefix("Value error, ")
         )
-        raise Refusal(f"{param or 'the body'}: {expected}", param=param or None) from None
+        raise ApiError(f"{param or 'the body'}: {expected}", param=param or None) from None

@@ -9,16 +9,16 @@ from typing import Any
 from qvl.api.model import Model
 from qvl.engine.request import Request
 from qvl.errors import QvlError
-from qvl.inputs.builder import Form
-from qvl.inputs.tools import spelt_out
+from qvl.inputs.builder import PromptOptions
+from qvl.inputs.tools import with_tools_as_text
 from qvl.media.sources import Attachment, Opened
-from qvl.models.vision.projector import Budget
-from qvl.models.vision.qwen_video import USUAL_VIDEO_TOKENS
+from qvl.models.vision.projector import TokenBudget
+from qvl.models.vision.qwen_video import DEFAULT_VIDEO_TOKENS
 from qvl.options.schemas import plain_schema
 from qvl.options.settings import Options, Settings
 from qvl.outputs.constraints import answer_rule, json_rule
-from qvl.outputs.tool_calls import Callee, CallReader, call_rules
-from qvl.outputs.tool_formats import JsonCallee, TaggedCallee
+from qvl.outputs.tool_calls import ToolCallParser, ToolFormat, call_rules
+from qvl.outputs.tool_formats import JsonToolFormat, TaggedToolFormat
 from qvl.server.dialects.openai.bodies import (
     MEDIA_KINDS,
     Body,
@@ -30,9 +30,9 @@ from qvl.server.dialects.openai.bodies import (
     Tool,
 )
 from qvl.server.dialects.openai.replies import ChatReply, CompletionReply, Reply
-from qvl.server.errors import Refusal
+from qvl.server.errors import ApiError
 from qvl.server.media import MediaLoader
-from qvl.server.policy import CHARACTERS_PER_TOKEN, LEAST_TEXT_LIMIT, MOST_CHOICES, Policy
+from qvl.server.policy import CHARACTERS_PER_TOKEN, MAX_CHOICES, MIN_TEXT_LIMIT, Policy
 from qvl.server.queue import Ticket
 from qvl.text.markup import CALL_START
 
@@ -42,7 +42,7 @@ _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 
 
 @dataclass(frozen=True)
-class Questions:
+class RequestParser:
     model: Model
     name: str
     defaults: Settings
@@ -54,9 +54,9 @@ class Questions:
         logprobs = {"logprobs": body.logprobs, "top_logprobs": body.top_logprobs}
         settings = self._settings(body, logprobs | _thinking(body, prompts.template.mentions("reasoning_effort")))
         rules = own_rule = answer_rule(settings[0])
-        if callees := [self._callee(tool.function) for tool in tools]:
+        if tool_formats := [self._tool_format(tool.function) for tool in tools]:
             several = body.parallel_tool_calls and not isinstance(body.tool_choice, Tool)
-            rules = call_rules(callees, body.tool_choice != "auto", several, own_rule)
+            rules = call_rules(tool_formats, body.tool_choice != "auto", several, own_rule)
             settings = [replace(each, stops_until=CALL_START) for each in settings]
         ticket.take(answers=body.n - 1)
 
@@ -67,11 +67,11 @@ class Questions:
         shown = [tool.model_dump(exclude_none=True) for tool in tools]
         has_calls = any(each.tool_calls or each.role == "tool" for each in body.messages)
         if (shown or has_calls) and not prompts.template.takes_tools:
-            messages, shown = spelt_out(messages, shown), []
+            messages, shown = with_tools_as_text(messages, shown), []
 
-        form = Form(tools=shown, budgets=budgets)
+        form = PromptOptions(tools=shown, budgets=budgets)
         requests = self.model._requests(messages, [], form, settings, rules)
-        readers = [CallReader(callees, only_at_start=bool(own_rule)) if tools else None for _ in requests]
+        readers = [ToolCallParser(tool_formats, only_at_start=bool(own_rule)) if tools else None for _ in requests]
         opening = "" if rules else prompts.answer_opening(messages, form)  # a constraint leaves it out by itself
         return ChatReply(body, self.name, requests, readers, opening)
 
@@ -79,13 +79,13 @@ class Questions:
         self._check_text(body.model_dump())
         given: Any = body.prompt
         sources = [given] if isinstance(given, str) or not given or isinstance(given[0], int) else given
-        if len(sources) * body.n > MOST_CHOICES or given == [] or [] in sources:
-            raise Refusal(f"give at least one prompt, none empty, and at most {MOST_CHOICES} times n", param="prompt")
+        if len(sources) * body.n > MAX_CHOICES or given == [] or [] in sources:
+            raise ApiError(f"give at least one prompt, none empty, and at most {MAX_CHOICES} times n", param="prompt")
         if body.echo and body.logprobs is not None:
-            raise Refusal("this server gives no log-probabilities of a prompt; leave out echo", param="echo")
+            raise ApiError("this server gives no log-probabilities of a prompt; leave out echo", param="echo")
         settings = self._settings(body, {"logprobs": body.logprobs is not None, "top_logprobs": body.logprobs})
         ticket.take(answers=len(sources) * body.n - 1)
-        form, rule = Form(raw=True, parse_special=body.parse_special), answer_rule(settings[0])
+        form, rule = PromptOptions(raw=True, parse_special=body.parse_special), answer_rule(settings[0])
         requests: list[Request] = []
         echoes = []
         for source in sources:
@@ -99,9 +99,9 @@ class Questions:
                 return sum(map(length, value)) + (length([*value.values()]) if isinstance(value, dict) else 0)
             return len(value) if isinstance(value, str) else 1
 
-        if length(fields) > (most := max(LEAST_TEXT_LIMIT, CHARACTERS_PER_TOKEN * self.model._prompts.context_size)):
-            message = f"the request has more than {most:,} characters of text; shorten it, or raise --ctx-size"
-            raise Refusal(message, code="context_length_exceeded")
+        if length(fields) > (maximum := max(MIN_TEXT_LIMIT, CHARACTERS_PER_TOKEN * self.model._prompts.context_size)):
+            message = f"the request has more than {maximum:,} characters of text; shorten it, or raise --ctx-size"
+            raise ApiError(message, code="context_length_exceeded")
 
     def _settings(self, body: Body, own: dict[str, Any]) -> list[Settings]:
         """One for each of the `n` answers. `own` are the options that each route spells in its own way."""
@@ -113,10 +113,10 @@ class Questions:
         options["seed"] = body.seed and (body.seed % 2**64 if body.seed < -1 else body.seed)
         if (form := body.response_format).type != "text":
             if body.json_schema is not None:
-                raise Refusal("both response_format and json_schema are given; leave one out", param="json_schema")
+                raise ApiError("both response_format and json_schema are given; leave one out", param="json_schema")
             schema = form.json_schema.json_schema if form.json_schema else form.inline_schema
             if schema is None and form.type == "json_schema":
-                raise Refusal('response_format needs "json_schema": {"schema": ...}', param="response_format")
+                raise ApiError('response_format needs "json_schema": {"schema": ...}', param="response_format")
             options["json_schema"] = {"type": "object"} if schema is None else schema
         first = self.defaults.updated(options)
         return [replace(first, seed=first.seed + number) if first.seed >= 0 else first for number in range(body.n)]
@@ -128,33 +128,33 @@ class Questions:
             return []
         names = [tool.function.name for tool in body.tools]
         if len(set(names)) < len(names):
-            raise Refusal("two tools have the same name; rename one", param="tools")
+            raise ApiError("two tools have the same name; rename one", param="tools")
         tools = [tool for tool in body.tools if isinstance(choice, str) or choice.function.name == tool.function.name]
         if not tools and choice != "auto":
-            raise Refusal("tool_choice asks for a tool that is not in tools; add it", param="tool_choice")
+            raise ApiError("tool_choice asks for a tool that is not in tools; add it", param="tool_choice")
         return tools
 
-    def _callee(self, function: Function) -> Callee:
+    def _tool_format(self, function: Function) -> ToolFormat:
         """Clients attach tools of their own to plain chat, so only a strict one's schema has to compile."""
-        form = TaggedCallee if self.model._prompts.template.tags_parameters else JsonCallee
+        form = TaggedToolFormat if self.model._prompts.template.tags_parameters else JsonToolFormat
         try:
             schema = plain_schema(function.parameters or _NO_ARGUMENTS) | {"type": "object"}
             self.model._grammars.compile(json_rule(schema))  # so that no form meets a malformed one
-            callee = form(function.name, schema, bool(function.strict))
-            if form is TaggedCallee:
-                self.model._grammars.compile("\n".join(["tool", *callee.rules("tool")]))
+            tool_format = form(function.name, schema, bool(function.strict))
+            if form is TaggedToolFormat:
+                self.model._grammars.compile("\n".join(["tool", *tool_format.rules("tool")]))
         except QvlError as error:
             if function.strict:
-                raise Refusal(f"tool {function.name}: {error}", param="tools") from None
+                raise ApiError(f"tool {function.name}: {error}", param="tools") from None
             return form(function.name, function.parameters or {}, enforced=False)
-        return callee
+        return tool_format
 
-    def _media(self, body: ChatBody, ticket: Ticket) -> tuple[Iterator[Opened], list[Budget]]:
+    def _media(self, body: ChatBody, ticket: Ticket) -> tuple[Iterator[Opened], list[TokenBudget]]:
         """What each part holds, and a budget for each medium."""
         parts = [(part, part.link) for message in body.messages for part in message.content if part.link]
         self._check_count(len(parts))
         loader, files = MediaLoader(self.policy, self.model._runner.memory, ticket), []
-        budgets: list[Budget] = []
+        budgets: list[TokenBudget] = []
         for part, link in parts:
             budget = self._budget(body, part)
             pages, fps = (
@@ -168,30 +168,30 @@ class Questions:
 
     def _check_count(self, count: int) -> None:
         if count > self.policy.max_images:
-            raise Refusal(
+            raise ApiError(
                 f"the messages have {count} pictures or pages, above this server's {self.policy.max_images}; start a "
                 'new chat, choose "pages", or raise --max-images',
                 param="messages",
             )
 
-    def _budget(self, body: ChatBody, part: Content) -> Budget:
+    def _budget(self, body: ChatBody, part: Content) -> TokenBudget:
         """The lowest of the maximums holds, the server's among them."""
         projector, own = self.model._prompts.projector, self.model._prompts.budget
         if not projector:
-            raise Refusal("this server cannot see pictures; start it with the model's --mmproj", param="messages")
+            raise ApiError("this server cannot see pictures; start it with the model's --mmproj", param="messages")
         assert part.link
         area = projector.tower.patch**2 * projector.patches_per_token
         sizings = part.link, part, body.mm_processor_kwargs
-        mosts = [max(1, each.max_pixels // area) for each in sizings if each.max_pixels]
-        mosts += [*filter(None, [body.image_max_tokens, (part.link.detail == "low") * LOW_DETAIL_PIXELS // area])]
-        leasts = [*(-(-each.min_pixels // area) for each in sizings if each.min_pixels), body.image_min_tokens]
+        maximums = [max(1, each.max_pixels // area) for each in sizings if each.max_pixels]
+        maximums += [*filter(None, [body.image_max_tokens, (part.link.detail == "low") * LOW_DETAIL_PIXELS // area])]
+        minimums = [*(-(-each.min_pixels // area) for each in sizings if each.min_pixels), body.image_min_tokens]
         if body.video_max_tokens:
-            own = own._replace(video=min(body.video_max_tokens, own.video or USUAL_VIDEO_TOKENS))
-        if not mosts and not any(leasts):
+            own = own._replace(video=min(body.video_max_tokens, own.video or DEFAULT_VIDEO_TOKENS))
+        if not maximums and not any(minimums):
             return own
-        most = min([own.most or max(int(projector.most_tokens), own.least or 0), *mosts])
-        least = next(filter(None, leasts), own.least)
-        return own._replace(least=least and min(least, most), most=most)
+        maximum = min([own.max_tokens or max(int(projector.max_tokens), own.min_tokens or 0), *maximums])
+        minimum = next(filter(None, minimums), own.min_tokens)
+        return own._replace(min_tokens=minimum and min(minimum, maximum), max_tokens=maximum)
 
 
 def _thinking(body: ChatBody, template_takes_effort: bool) -> dict[str, Any]:

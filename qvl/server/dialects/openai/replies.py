@@ -7,9 +7,9 @@ from dataclasses import asdict
 from typing import Any, ClassVar, TypeAlias
 
 from qvl.engine.request import Request
-from qvl.outputs.events import Piece
+from qvl.outputs.events import TokenDelta
 from qvl.outputs.result import Alternative, Result, TokenLogprob
-from qvl.outputs.tool_calls import Call, CallReader
+from qvl.outputs.tool_calls import ToolCall, ToolCallParser
 from qvl.server.dialects.openai.bodies import Body
 
 Json: TypeAlias = dict[str, Any]
@@ -21,7 +21,7 @@ def _slices(text: str) -> list[str]:
     return [text[at : at + CHUNK_CHARACTERS] for at in range(0, len(text), CHUNK_CHARACTERS)]
 
 
-def _finish(result: Result, calls: Sequence[Call] = ()) -> Json:
+def _finish(result: Result, calls: Sequence[ToolCall] = ()) -> Json:
     """Clients know only OpenAI's reasons. The other keys are ours, and come only when they have something to say."""
     reason = "length" if result.finish_reason != "stop" else "tool_calls" if calls else "stop"
     extras = {"finish_cause": "loop" * (result.finish_reason == "loop")}
@@ -49,7 +49,7 @@ class Reply:
     def _opening_choice(self, index: int) -> Json | None:
         raise NotImplementedError
 
-    def _piece_choice(self, index: int, piece: Piece) -> Json | None:
+    def _delta_choice(self, index: int, delta: TokenDelta) -> Json | None:
         raise NotImplementedError
 
     def _closing_choices(self, index: int, result: Result) -> Iterator[Json]:
@@ -71,10 +71,10 @@ class Reply:
         choices = [self._opening_choice(index) for index in range(len(self.requests))]
         return [self._chunk(index, choice) for index, choice in enumerate(choices) if choice]
 
-    def chunks(self, index: int, event: Piece | Result) -> list[Json]:
+    def chunks(self, index: int, event: TokenDelta | Result) -> list[Json]:
         """The last of all carries the timings."""
-        if isinstance(event, Piece):
-            return [self._chunk(index, choice)] if (choice := self._piece_choice(index, event)) else []
+        if isinstance(event, TokenDelta):
+            return [self._chunk(index, choice)] if (choice := self._delta_choice(index, event)) else []
         chunks = [self._chunk(index, choice) for choice in self._closing_choices(index, event)]
         if len(self.results) == len(self.requests):
             if self._sends_usage:
@@ -89,7 +89,7 @@ class Reply:
         written = sum(result.usage.completion_tokens for result in self.results.values())
         counts = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
         details = {"prompt_tokens_details": {"cached_tokens": cached}}
-        if self.requests[0].answer.settings.prediction:
+        if self.requests[0].generation.settings.prediction:
             right, all_of_them = (
                 sum(getattr(each, name) for each in self.results.values()) for name in ("accepted", "drafted")
             )
@@ -124,7 +124,7 @@ def _chat_logprobs(tokens: Sequence[TokenLogprob]) -> Json:
     return {"content": [entry(each) | {"top_logprobs": [*map(entry, each.top)]} for each in tokens], "refusal": None}
 
 
-def _call(call: Call) -> Json:
+def _call(call: ToolCall) -> Json:
     return {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": call._asdict()}
 
 
@@ -132,7 +132,12 @@ class ChatReply(Reply):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def __init__(
-        self, body: Body, model: str, requests: Sequence[Request], readers: Sequence[CallReader | None], opening: str
+        self,
+        body: Body,
+        model: str,
+        requests: Sequence[Request],
+        readers: Sequence[ToolCallParser | None],
+        opening: str,
     ) -> None:
         """`opening` is the template's space, which it will write again when the answer comes back as history."""
         super().__init__(body, model, requests)
@@ -143,18 +148,18 @@ class ChatReply(Reply):
             text, self._openings[index] = text.removeprefix(self._openings[index]), ""
         return reader.add(text) if (reader := self._readers[index]) else text
 
-    def _ending(self, index: int, result: Result) -> tuple[str, list[Call], Json]:
+    def _ending(self, index: int, result: Result) -> tuple[str, list[ToolCall], Json]:
         rest, calls = reader.finish() if (reader := self._readers[index]) else ("", [])
         return rest, calls, _finish(result, calls)
 
     def _opening_choice(self, index: int) -> Json:
         return {"delta": {"role": "assistant", "content": ""}}
 
-    def _piece_choice(self, index: int, piece: Piece) -> Json | None:
-        if not (text := self._content(index, piece.text)) and not piece.logprobs and not piece.reasoning:
+    def _delta_choice(self, index: int, delta: TokenDelta) -> Json | None:
+        if not (text := self._content(index, delta.text)) and not delta.logprobs and not delta.reasoning:
             return None
-        delta = {"reasoning_content": piece.reasoning} if piece.reasoning else {"content": text}
-        return {"delta": delta, "logprobs": _chat_logprobs(piece.logprobs) if piece.logprobs else None}
+        fields = {"reasoning_content": delta.reasoning} if delta.reasoning else {"content": text}
+        return {"delta": fields, "logprobs": _chat_logprobs(delta.logprobs) if delta.logprobs else None}
 
     def _closing_choices(self, index: int, result: Result) -> Iterator[Json]:
         rest, calls, finish = self._ending(index, result)
@@ -199,10 +204,10 @@ class CompletionReply(Reply):
     def _opening_choice(self, index: int) -> Json | None:
         return {"text": self._echoes[index]} if self._echoes[index] else None
 
-    def _piece_choice(self, index: int, piece: Piece) -> Json | None:
-        if not any(piece):
+    def _delta_choice(self, index: int, delta: TokenDelta) -> Json | None:
+        if not any(delta):
             return None
-        return {"text": piece.text, "logprobs": self._logprobs(index, piece.logprobs) if piece.logprobs else None}
+        return {"text": delta.text, "logprobs": self._logprobs(index, delta.logprobs) if delta.logprobs else None}
 
     def _closing_choices(self, index: int, result: Result) -> Iterator[Json]:
         yield {"text": ""} | _finish(result)
