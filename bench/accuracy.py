@@ -20,13 +20,15 @@ from qvl.outputs.logprobs import log_softmax
 from qvl.system.machine import default_threads
 from tools.llama_peer import LlamaCpp
 
-CHUNK, TOGETHER = 512, 8
+CHUNK = 512
+TOGETHER = 8
 
 
 def qvl_logits(model: qvl.Model, chunks: np.ndarray, step: int) -> np.ndarray:
     """[chunks, CHUNK, vocabulary], fed `step` tokens at a time."""
     decoder = model._runner.decoder
-    caches, logits = [decoder.new_cache() for _ in chunks], np.empty((*chunks.shape, decoder.vocabulary), np.float32)
+    caches = [decoder.new_cache() for _ in chunks]
+    logits = np.empty((*chunks.shape, decoder.vocabulary), np.float32)
     for start in range(0, CHUNK, step):
         rows = np.empty((len(chunks) * step, decoder.vocabulary), np.float32)
         feeds = [

@@ -27,7 +27,8 @@ from tools.draw_invoice import draw_invoice, random_items
 from tools.random_weights import ensure_files
 
 ANSWER_TOKENS = 100
-SMOLVLM, QUESTION = "HuggingFaceTB/SmolVLM-256M-Instruct", "What is the invoice number?"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+QUESTION = "What is the invoice number?"
 
 
 def run_batch(inputs: Path, *flags: object) -> list[dict]:
@@ -40,7 +41,9 @@ def run_batch(inputs: Path, *flags: object) -> list[dict]:
 
 def speed(invoices: Path, flags: argparse.Namespace) -> None:
     model, *projectors = ensure_files(flags.folder, "3B")
-    mmproj, rng, count = projectors[flags.mmproj == "q8_0"], random.Random(0), flags.pages or 16
+    mmproj = projectors[flags.mmproj == "q8_0"]
+    rng = random.Random(0)
+    count = flags.pages or 16
     for number in range(count):
         draw_invoice(1000 + number, random_items(rng)).resize(PICTURE).save(invoices / f"{number}.png")
     files = ["-m", model, "--mmproj", mmproj, "--draft-max", "0"]  # random weights loop, which a lookup would guess
@@ -74,15 +77,18 @@ def accuracy(invoices: Path, flags: argparse.Namespace) -> None:
 
     from tests.support.truth import Transformers
 
-    rng, numbers = random.Random(0), {}
+    rng = random.Random(0)
+    numbers = {}
     for at in range(flags.pages or 30):
-        number, items = rng.randrange(1000, 10000), random_items(rng)
+        number = rng.randrange(1000, 10000)
+        items = random_items(rng)
         draw_invoice(number, items).save(path := invoices / f"{at}.{('png', 'jpg', 'pdf')[at % 3]}", resolution=144)
         numbers[path] = str(number)
     ours = {Path(row["source"]): row["text"] for row in run_batch(invoices, "-hf", SMOLVLM, "-p", QUESTION, "-n", 24)}
 
     truth = Transformers(Path(snapshot_download(SMOLVLM, allow_patterns=["*.json", "model.safetensors", "*.txt"])))
-    parts, theirs = [{"type": "image"}, {"type": "text", "text": QUESTION}], {}
+    parts = [{"type": "image"}, {"type": "text", "text": QUESTION}]
+    theirs = {}
     for path in numbers:
         picture = pypdfium2.PdfDocument(path)[0].render(2).to_pil() if path.suffix == ".pdf" else Image.open(path)
         theirs[path] = truth.tokenizer.decode(

@@ -35,7 +35,10 @@ from tools.shapes import SIZES, Shapes
 PARTS = ("text", "f16", "q8_0", "long", "batch", "page", "crowded", "launch", "types")
 SETTINGS = [Setting(flash, repack) for flash in (True, False) for repack in (False, True)]
 LEANEST = Setting(flash=True, repack=False)
-PICTURE, PAGE, DEPTH, STEPS = (924, 616), (1792, 1792), 8000, 24
+PICTURE = (924, 616)
+PAGE = (1792, 1792)
+DEPTH = 8000
+STEPS = 24
 CLEARLY_BEHIND = 1.2
 
 Engines = dict[Setting | None, Engine]
@@ -48,8 +51,10 @@ def _prefill_and_decode(run: Engine) -> tuple[float, float]:
 class Comparison:
     def __init__(self, flags: argparse.Namespace) -> None:
         self.model, self.f16_mmproj, self.q8_0_mmproj = ensure_files(flags.folder, flags.size)
-        self.threads, self.rounds = flags.threads, flags.rounds
-        self.shapes, self.type_names = SIZES[flags.size], flags.types
+        self.threads = flags.threads
+        self.rounds = flags.rounds
+        self.shapes = SIZES[flags.size]
+        self.type_names = flags.types
         self.for_prefill = self.for_decoding = SETTINGS  # narrowed to the better repacking once `text` has run
         self.limits = measure_limits(self.threads)
         versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("numba", "llama-cpp-python"))
@@ -73,7 +78,8 @@ class Comparison:
         self, engines: Engines, figures: dict[str, int], measure: Callable[[Engine], Sequence[float]]
     ) -> tuple[np.ndarray, list[Setting]]:
         """`figures` maps each name to its tokens, or 0 to show seconds. Returns qvl's medians and the best settings."""
-        times, running = defaultdict(list), list(engines)
+        times = defaultdict(list)
+        running = list(engines)
         for _ in range(self.rounds):
             for setting in running:
                 times[setting].append(measure(engines[setting]))
@@ -81,10 +87,12 @@ class Comparison:
             bar = CLEARLY_BEHIND * np.min(list(fastest.values()), axis=0)
             running = [setting for setting in running if not setting or (fastest[setting] < bar).any()]
 
-        medians, best = {setting: np.median(each, axis=0) for setting, each in times.items()}, []
+        medians = {setting: np.median(each, axis=0) for setting, each in times.items()}
+        best = []
         for figure, (name, tokens) in enumerate(figures.items()):
             best.append(min((medians[setting][figure], setting) for setting in running if setting)[1])
-            ours, theirs = medians[None][figure], medians[best[-1]][figure]
+            ours = medians[None][figure]
+            theirs = medians[best[-1]][figure]
             shown = [f"{tokens / each:.1f} tokens/s" if tokens else f"{each:.2f} s" for each in (ours, theirs)]
             ratios = np.divide(times[best[-1]], times[None])[:, figure]
             print(f"{name}: {theirs / ours:.2f}x (rounds {ratios.min():.2f}-{ratios.max():.2f})", end="; ")

@@ -32,10 +32,12 @@ class LlamaStages:
 
         self._peer = LlamaCpp(model, mmproj, threads, context, setting.flash, setting.repack, sequences=sequences)
         self._sequences = sequences
-        self._random, self._options = np.random.default_rng(0), (threads, context, setting)
+        self._random = np.random.default_rng(0)
+        self._options = (threads, context, setting)
 
     def _feed(self, count: int) -> float:
-        tokens, began = self._random.integers(0, self._peer.vocabulary, (self._sequences, count)), time.perf_counter()
+        tokens = self._random.integers(0, self._peer.vocabulary, (self._sequences, count))
+        began = time.perf_counter()
         self._peer.feed(tokens)
         return time.perf_counter() - began
 

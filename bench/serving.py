@@ -26,7 +26,9 @@ from qvl.system.machine import default_threads
 from tools.client import CHAT, Client, serving, user
 from tools.random_weights import ensure_files
 
-CLIENTS, PROMPT_TOKENS, STEPS = 8, 32, 24
+CLIENTS = 8
+PROMPT_TOKENS = 32
+STEPS = 24
 # With log-probabilities every token has a chunk, even one that is part of a character. They cost a little time.
 ENDLESS = {"ignore_eos": True, "temperature": 1, "logprobs": 0}
 
@@ -44,7 +46,8 @@ def _follow(client: Client, times: list[float], enough: threading.Event) -> None
 @contextlib.contextmanager
 def streams(client: Client, count: int) -> Any:
     """Yields each stream's times, once all are under way."""
-    times, enough = [[] for _ in range(count)], threading.Event()
+    times = [[] for _ in range(count)]
+    enough = threading.Event()
     with ThreadPoolExecutor(count) as pool:
         followers = [pool.submit(_follow, client, each, enough) for each in times]
         try:
@@ -87,12 +90,14 @@ def throughput(client: Client, model: Path, flags: argparse.Namespace) -> None:
     best = max(SETTINGS, key=lambda setting: median(rates[setting]))
     print(f"{CLIENTS} clients: {median(rates[CLIENTS]):.1f} tokens/s")
     for name, other in (("one client", rates[1]), (f"llama.cpp's {CLIENTS} sequences, {best}", rates[best])):
-        ratios, ratio = np.divide(rates[CLIENTS], other), median(rates[CLIENTS]) / median(other)
+        ratios = np.divide(rates[CLIENTS], other)
+        ratio = median(rates[CLIENTS]) / median(other)
         print(f"  {ratio:.2f}x (rounds {ratios.min():.2f}-{ratios.max():.2f}) {name}: {median(other):.1f} tokens/s")
 
 
 def _first_token(client: Client, *parts: Any) -> float:
-    body, began = {"messages": [user(*parts)], "max_tokens": 1}, time.perf_counter()
+    body = {"messages": [user(*parts)], "max_tokens": 1}
+    began = time.perf_counter()
     status, answer = client.ask(CHAT, body)
     assert status == 200, answer
     return time.perf_counter() - began

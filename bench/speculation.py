@@ -21,7 +21,8 @@ from qvl.system.machine import default_threads
 from qvl_kernels import ISA
 from tools.llama_peer import LlamaCpp
 
-TARGET, DRAFT = "HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct:q8_0"
+TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct:q8_0"
 LETTER = (
     "Dear customer, thank you for your order of 14 March. The oak desk and the reading lamp will leave our warehouse "
     "on Monday, and should reach you within four working days. The bookshelf is out of stock untill the end of the "
@@ -38,7 +39,9 @@ TASKS = {
     "failing": "Write an unusual, surreal story about a lighthouse keeper.",  # at random, so that guesses fail
 }
 AT_RANDOM = {"temperature": 2.0, "top_k": 40, "top_p": 1.0, "min_p": 0.0, "seed": 0}
-PEER_MOST, PEER_SURE, PEER_TOP_K = 16, 0.75, 10
+PEER_MOST = 16
+PEER_SURE = 0.75
+PEER_TOP_K = 10
 
 
 def peer_guesses(draft: LlamaCpp, tokens: list[int]) -> list[int]:
@@ -87,7 +90,9 @@ def main() -> None:
     for model in models.values():
         model.generate("Count to ten.", max_tokens=16)
     for task in flags.only:
-        rates, results, sampling = defaultdict(list), {}, AT_RANDOM if task == "failing" else {"temperature": 0}
+        rates = defaultdict(list)
+        results = {}
+        sampling = AT_RANDOM if task == "failing" else {"temperature": 0}
         prompt = models["plain"]._prompts.build(TASKS[task], [], PromptOptions(), 0).keys.tolist()
         target.roll_back(0), draft.roll_back(0)
         for _ in range(flags.rounds):
@@ -100,11 +105,14 @@ def main() -> None:
         medians = {name: median(each) for name, each in rates.items()}
         print(f"{task}, {len(result.tokens)} tokens: plain {medians['plain']:.1f}")
         for name in ("lookup", "draft"):
-            ratios, result = np.divide(rates[name], rates["plain"]), results[name]
-            spread, right = f"{ratios.min():.2f}-{ratios.max():.2f}", f"{result.accepted} of {result.drafted} right"
+            ratios = np.divide(rates[name], rates["plain"])
+            result = results[name]
+            spread = f"{ratios.min():.2f}-{ratios.max():.2f}"
+            right = f"{result.accepted} of {result.drafted} right"
             print(f"  {name} {medians[name]:.1f}: {medians[name] / medians['plain']:.2f}x ({spread}), {right}")
         if "peer" in medians:
-            plain, guessing = medians["peer"], medians["peer draft"]
+            plain = medians["peer"]
+            guessing = medians["peer draft"]
             print(f"  llama.cpp {plain:.1f}, and with the draft {guessing:.1f}: {guessing / plain:.2f}x")
 
 

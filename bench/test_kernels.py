@@ -35,7 +35,8 @@ def test_matmul(benchmark, type_name, height, width, tokens):
     copies = (400 << 20 if tokens <= 8 else 40 << 20) // blocks.nbytes  # so that weights come from memory, as in use
     weights = aligned_bytes(copies * blocks.nbytes).reshape(copies, *blocks.shape)
     weights[:] = blocks
-    program, x = Program(Compute(default_threads())), RANDOM.standard_normal((tokens, width), np.float32)
+    program = Program(Compute(default_threads()))
+    x = RANDOM.standard_normal((tokens, width), np.float32)
     for each in weights:
         matmul(program, x, Matrix(type_name, each))
     run(benchmark, program, 2 * copies * height * width * tokens, weights.nbytes)
@@ -43,7 +44,8 @@ def test_matmul(benchmark, type_name, height, width, tokens):
 
 @pytest.mark.parametrize("lengths", [[64] * 45, [2904]], ids=["windows", "full"])
 def test_vision_attention(benchmark, lengths):
-    heads, program = Heads(16, 16, 80, *[Windows.number_type(exact=False)] * 2), Program(Compute(default_threads()))
+    heads = Heads(16, 16, 80, *[Windows.number_type(exact=False)] * 2)
+    program = Program(Compute(default_threads()))
     q, k, v = RANDOM.standard_normal((3, sum(lengths), 1280), np.float32)
     attend(program, q, k, v, heads, Windows(lengths, heads, aligned_bytes(Windows.bytes_needed(lengths, heads))))
     run(benchmark, program, 4 * 1280 * sum(length**2 for length in lengths), 3 * q.nbytes)
@@ -52,7 +54,9 @@ def test_vision_attention(benchmark, lengths):
 @pytest.mark.parametrize(("past", "tokens"), [(0, 512), (7999, 1)])
 @pytest.mark.parametrize("kind", ["f16", "q8_0"])
 def test_text_attention(benchmark, kind, past, tokens):
-    heads, layers, program = Heads(16, 2, 128, kind, kind), 36, Program(Compute(default_threads()))
+    heads = Heads(16, 2, 128, kind, kind)
+    layers = 36
+    program = Program(Compute(default_threads()))
     blocks = [aligned_bytes(layers * heads.block_bytes) for _ in range((past + tokens) // BLOCK)]
     for block in blocks:
         block[:] = 0

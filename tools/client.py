@@ -31,7 +31,8 @@ def user(*parts: str | Image.Image | dict[str, Any]) -> dict[str, Any]:
 
 class Client:
     def __init__(self, port: int) -> None:
-        self.port, self.url = port, f"http://127.0.0.1:{port}"
+        self.port = port
+        self.url = f"http://127.0.0.1:{port}"
 
     @contextlib.contextmanager
     def open(self, route: str, body: Any = None, **headers: str) -> Iterator[http.client.HTTPConnection]:

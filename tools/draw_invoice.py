@@ -37,7 +37,8 @@ def random_items(rng: random.Random) -> tuple[tuple[str, int], ...]:
 
 def write_questions(path: Path, count: int) -> None:
     """For `qvl perplexity --jsonl`."""
-    rng, rows = random.Random(0), []
+    rng = random.Random(0)
+    rows = []
     path.parent.mkdir(parents=True, exist_ok=True)
     for number in rng.sample(range(1000, 10000), count):
         items = random_items(rng)

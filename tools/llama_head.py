@@ -17,10 +17,13 @@ class LlamaHead(LlamaCpp):
     def __init__(self, model: Path, mtp: bool = False) -> None:
         super().__init__(model, flash=False, mtp=mtp)
         self._mtp = mtp
-        self._width, self._head = lc.llama_model_n_embd(self._model), self._context
+        self._width = lc.llama_model_n_embd(self._model)
+        self._head = self._context
         if mtp:
             options = lc.llama_context_default_params()
-            options.n_ctx, options.ctx_type, options.ctx_other = 512, lc.LLAMA_CONTEXT_TYPE_MTP, self._context
+            options.n_ctx = 512
+            options.ctx_type = lc.LLAMA_CONTEXT_TYPE_MTP
+            options.ctx_other = self._context
             self._head = lc.llama_init_from_model(self._model, options)
             check(not self._head)
         for context in (self._context, self._head):
@@ -35,7 +38,8 @@ class LlamaHead(LlamaCpp):
         return np.ctypeslib.as_array(lc.llama_get_embeddings_nextn(context), (count, self._width)).copy()
 
     def _process(self, kind: int, tokens: Sequence[int] | None, features: np.ndarray, first: int) -> np.ndarray:
-        batch, features = lc.llama_batch_ext_init(self._head), np.ascontiguousarray(features, np.float32)
+        batch = lc.llama_batch_ext_init(self._head)
+        features = np.ascontiguousarray(features, np.float32)
         for at, row in enumerate(features):
             embedding = lc.llama_embd(row.ctypes.data_as(_FLOATS), 1, len(row))
             if tokens is None:
@@ -61,8 +65,10 @@ class LlamaHead(LlamaCpp):
 
     def guess(self, tokens: Sequence[int], features: np.ndarray, further: Sequence[int]) -> np.ndarray:
         """The logits after these pairs, and after each `further` token with the head's own features."""
-        rows, first = [], 0
+        rows = []
+        first = 0
         for new in (tokens, *([each] for each in further)):
-            features, first = self._process(lc.LLAMA_PROCESS_TYPE_DECODE, new, features, first)[-1:], first + len(new)
+            features = self._process(lc.LLAMA_PROCESS_TYPE_DECODE, new, features, first)[-1:]
+            first = first + len(new)
             rows.append(np.ctypeslib.as_array(lc.llama_get_logits_ith(self._head, -1), (self.vocabulary,)).copy())
         return np.array(rows)

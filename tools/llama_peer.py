@@ -36,27 +36,31 @@ class LlamaCpp:
         lc.llama_backend_init()
         attention = lc.LLAMA_FLASH_ATTN_TYPE_ENABLED if flash else lc.LLAMA_FLASH_ATTN_TYPE_DISABLED
         options = lc.llama_model_default_params()
-        options.use_extra_bufts, options.load_mtp = repack, mtp
+        options.use_extra_bufts = repack
+        options.load_mtp = mtp
         self._model = lc.llama_model_load_from_file(str(model).encode(), options)
         check(not self._model)
         options = lc.llama_context_default_params()
-        options.n_ctx, options.n_batch, options.n_ubatch, options.flash_attn_type = context, context, batch, attention
+        options.n_ctx = context
+        options.n_batch = context
+        options.n_ubatch = batch
+        options.flash_attn_type = attention
         options.n_seq_max = sequences
         options.n_threads = options.n_threads_batch = threads
         self._context = lc.llama_init_from_model(self._model, options)
-        self._projector, self._batch = None, batch
+        self._projector = None
+        self._batch = batch
         if mmproj:
             options = mtmd.mtmd_context_params_default()
-            options.use_gpu, options.n_threads, options.flash_attn_type, options.warmup = (
-                False,
-                threads,
-                attention,
-                False,
-            )
+            options.use_gpu = False
+            options.n_threads = threads
+            options.flash_attn_type = attention
+            options.warmup = False
             self._projector = mtmd.mtmd_init_from_file(str(mmproj).encode(), self._model, options)
             check(not self._projector)
         self.vocabulary = lc.llama_vocab_n_tokens(lc.llama_model_get_vocab(self._model))
-        self.position, self.encode_seconds = 0, 0.0
+        self.position = 0
+        self.encode_seconds = 0.0
 
     def __enter__(self) -> "LlamaCpp":
         return self
@@ -97,11 +101,14 @@ class LlamaCpp:
     def feed(self, tokens: Sequence[int] | np.ndarray, wanted: int = 1) -> np.ndarray:
         """`tokens` is one sequence's, or [sequences, tokens]. Returns the logits after each one's last `wanted`."""
         tokens = np.atleast_2d(tokens)
-        batch, rows = lc.llama_batch_init(tokens.size, 0, 1), []
+        batch = lc.llama_batch_init(tokens.size, 0, 1)
+        rows = []
         batch.n_tokens = tokens.size
         for row, ((sequence, at), token) in enumerate(np.ndenumerate(tokens)):
-            batch.token[row], batch.pos[row] = token, self.position + at
-            batch.n_seq_id[row], batch.seq_id[row][0] = 1, sequence
+            batch.token[row] = token
+            batch.pos[row] = self.position + at
+            batch.n_seq_id[row] = 1
+            batch.seq_id[row][0] = sequence
             batch.logits[row] = at >= tokens.shape[1] - wanted
             rows += [row] * batch.logits[row]
         check(lc.llama_decode(self._context, batch))
@@ -114,7 +121,8 @@ class LlamaCpp:
         for at, picture in enumerate(pictures):
             pixels = picture.convert("RGB").tobytes()
             bitmaps[at] = mtmd.mtmd_bitmap_init(*picture.size, (ctypes.c_uint8 * len(pixels)).from_buffer_copy(pixels))
-        encoded, chunks = text.encode(), mtmd.mtmd_input_chunks_init()
+        encoded = text.encode()
+        chunks = mtmd.mtmd_input_chunks_init()
         prompt = mtmd.mtmd_input_text(encoded, len(encoded), False, True)
         check(mtmd.mtmd_tokenize(self._projector, chunks, ctypes.byref(prompt), bitmaps, len(pictures)))
         for bitmap in bitmaps:
@@ -124,20 +132,21 @@ class LlamaCpp:
     def read(self, text: str, pictures: Sequence[Image.Image]) -> np.ndarray:
         """Start anew with a templated prompt that has `<__media__>` for each picture, and return the next logits."""
         self.roll_back(0)
-        chunks, position, self.encode_seconds = self._chunks(text, pictures), ctypes.c_int(), 0.0
+        chunks = self._chunks(text, pictures)
+        position = ctypes.c_int()
+        self.encode_seconds = 0.0
         for at in range(mtmd.mtmd_input_chunks_size(chunks)):
             chunk = mtmd.mtmd_input_chunks_get(chunks, at)
-            subject, place = (self._projector, self._context, chunk), (position.value, 0, self._batch)
+            subject = (self._projector, self._context, chunk)
+            place = (position.value, 0, self._batch)
             if mtmd.mtmd_input_chunk_get_type(chunk) != mtmd.MTMD_INPUT_CHUNK_TYPE_IMAGE:
                 check(mtmd.mtmd_helper_eval_chunk_single(*subject, *place, True, ctypes.byref(position)))
                 continue
             began = time.perf_counter()
             check(mtmd.mtmd_encode_chunk(self._projector, chunk))
             self.encode_seconds += time.perf_counter() - began
-            embeddings, no_callback = (
-                mtmd.mtmd_get_output_embd(self._projector),
-                mtmd.mtmd_helper_post_decode_callback(),
-            )
+            embeddings = mtmd.mtmd_get_output_embd(self._projector)
+            no_callback = mtmd.mtmd_helper_post_decode_callback()
             check(
                 mtmd.mtmd_helper_decode_image_chunk(
                     *subject, embeddings, *place, ctypes.byref(position), no_callback, None

@@ -69,7 +69,8 @@ def main() -> None:
     parser.add_argument("--mmproj", type=Path)
     parser.add_argument("--types", type=lambda text: text.split(","), default="Q8_0,Q6_K,Q5_K_M,Q4_K_M,Q4_0")
     split = [*sys.argv, "--"].index("--")
-    flags, scoring = parser.parse_args(sys.argv[1:split]), sys.argv[split + 1 :]
+    flags = parser.parse_args(sys.argv[1:split])
+    scoring = sys.argv[split + 1 :]
     whole = {"model": flags.model} | ({"mmproj": flags.mmproj} if flags.mmproj else {})
     print("| File | Type | Size | Mean KL | Same top token |\n|---|---|---|---|---|")
     with tempfile.TemporaryDirectory(dir=flags.plot.parent) as folder:

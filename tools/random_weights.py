@@ -101,14 +101,16 @@ def vocabulary_keys(size: int, source: Path | None) -> dict:
     """Qwen's ids and sizes. Without a source, the ordinary tokens are bytes, then pairs and triples of them."""
     if source:
         file = GgufFile(source)
-        tokens, merges = file.texts("tokenizer.ggml.tokens")[:ORDINARY_TOKENS], file.texts("tokenizer.ggml.merges")
+        tokens = file.texts("tokenizer.ggml.tokens")[:ORDINARY_TOKENS]
+        merges = file.texts("tokenizer.ggml.merges")
     else:
         # tokenizers 1.0 indexes the merges among its first 512 tokens with 16 bits, and panics if they are 65,535 or
         # more. So only half of the bytes begin a pair, and the first 256 pairs begin no triple.
         pairs = [*itertools.product([*BYTE_OF][:128], BYTE_OF)]
         triples = itertools.product(map("".join, pairs[256:]), BYTE_OF)
         joined = [*itertools.islice(itertools.chain(pairs, triples), ORDINARY_TOKENS - 256)]
-        tokens, merges = [*BYTE_OF, *map("".join, joined)], [*map(" ".join, joined)]
+        tokens = [*BYTE_OF, *map("".join, joined)]
+        merges = [*map(" ".join, joined)]
     padding = [f"[PAD{token}]" for token in range(len(tokens) + len(CONTROLS), size)]
     types = [TokenType.NORMAL] * len(tokens) + [TokenType.CONTROL] * len(CONTROLS) + [TokenType.UNUSED] * len(padding)
     keys = {"model": "gpt2", "pre": "qwen2", "tokens": [*tokens, *CONTROLS, *padding], "merges": merges}
@@ -127,7 +129,8 @@ def write_model(path: Path, size: Shapes, vocabulary_source: Path | None = None,
 
 
 def write_projector(path: Path, size: str, kind: Type) -> None:
-    tower, output = SIZES[size].tower, SIZES[size].width
+    tower = SIZES[size].tower
+    output = SIZES[size].width
     write_random(path, "clip", tower.keys(output), typed(tower.tensors(output), kind.name))
 
 

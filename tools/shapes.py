@@ -25,7 +25,8 @@ class Tower(NamedTuple):
     def tensors(self, output: int) -> dict[str, tuple[int, ...]]:
         blocks, width, hidden, deepstack = self
         plain = {f"v.patch_embd.weight{frame}": (width, 3, self.patch, self.patch) for frame in ("", ".1")}
-        biased, norms = {"mm.0": (4 * width, 4 * width), "mm.2": (output, 4 * width)}, {"v.post_ln": (width,)}
+        biased = {"mm.0": (4 * width, 4 * width), "mm.2": (output, 4 * width)}
+        norms = {"v.post_ln": (width,)}
         for block in map("v.blk.{}".format, range(blocks)):
             norms |= {f"{block}.ln1": (width,), f"{block}.ln2": (width,)}
             layers = {"attn_out": (width, width), "ffn_up": (hidden, width), "ffn_down": (width, hidden)}
@@ -73,9 +74,12 @@ class Shapes(NamedTuple):
         return 256 if self.value_heads else 128
 
     def _mixer(self, layer: int) -> dict[str, tuple[int, ...]]:
-        width, q_width, kv_width = self.width, self.heads * self.head_size, self.kv_heads * self.head_size
+        width = self.width
+        q_width = self.heads * self.head_size
+        kv_width = self.kv_heads * self.head_size
         if self.value_heads and layer % 4 < 3:
-            heads, values = self.value_heads, 128 * self.value_heads
+            heads = self.value_heads
+            values = 128 * self.value_heads
             weights = {"attn_qkv": (4096 + values, width), "attn_gate": (values, width), "ssm_out": (width, values)}
             weights |= {"ssm_alpha": (heads, width), "ssm_beta": (heads, width), "ssm_conv1d": (4096 + values, 4)}
             others = {"ssm_a": (heads,), "ssm_dt.bias": (heads,), "ssm_norm.weight": (128,)}
@@ -123,7 +127,9 @@ class Shapes(NamedTuple):
         return keys
 
 
-_WINDOWED, _MIDDLE, _LARGE = Tower(32, 1280, 3420), Tower(24, 1024, 4096, ()), Tower(27, 1152, 4304, ())
+_WINDOWED = Tower(32, 1280, 3420)
+_MIDDLE = Tower(24, 1024, 4096, ())
+_LARGE = Tower(27, 1152, 4304, ())
 SIZES = {
     "3B": Shapes("qwen2vl", 36, 2048, 11008, 16, 2, 151936, True, _WINDOWED),
     "7B": Shapes("qwen2vl", 28, 3584, 18944, 28, 4, 152064, False, _WINDOWED),

@@ -54,7 +54,8 @@ def _question(rng: random.Random) -> dict[str, Any]:
 
 def one_request(client: Client, seed: int) -> str:
     rng = random.Random(seed)
-    body, endless = _question(rng), {"max_tokens": 4000, "ignore_eos": True, "json_schema": None, "stop": None}
+    body = _question(rng)
+    endless = {"max_tokens": 4000, "ignore_eos": True, "json_schema": None, "stop": None}
     [kind] = rng.choices(
         ["whole", "stream", "completion", "bad", "not JSON", "left", "left a stream"], [6, 6, 1, 3, 1, 2, 2]
     )

@@ -28,7 +28,11 @@ from qvl.engine.speculative.drafters import DraftHead
 from qvl.inputs.builder import PromptOptions
 from tests.support.torch_heads import Eagle3
 
-TARGET, TAPS, ANSWER_TOKENS, DRAFT_VOCABULARY, BATCH = "HuggingFaceTB/SmolLM2-135M-Instruct", (2, 15, 27), 96, 3072, 8
+TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TAPS = (2, 15, 27)
+ANSWER_TOKENS = 96
+DRAFT_VOCABULARY = 3072
+BATCH = 8
 TOPICS = """rivers|bread|chess|bicycles|volcanoes|libraries|bees|sleep|trains|the moon|coffee|taxes|bridges|music|glass|
 forests|maps|whales|clocks|paper|rain|markets|gardens|magnets|languages|deserts|theatre|vaccines|ships|batteries|cheese|
 football|museums|earthquakes|banks|wolves|painting|airports|rice|computers|schools|islands|medicine|farming|poetry|steel|
@@ -115,7 +119,8 @@ def train(head: Eagle3, target: torch.nn.Module, data: list[Example], epochs: in
 @torch.no_grad()
 def accuracy(head: Eagle3, target: torch.nn.Module, data: list[Example]) -> tuple[float, float]:
     """At every position, and at those where decoding would guess: after a right guess, the next token comes free."""
-    everywhere, visited = [], []
+    everywhere = []
+    visited = []
     for example in data:
         logits, labels = logits_of(head, target, [example])
         rows = logits.argmax(-1)
@@ -149,18 +154,17 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--answers", type=int, default=400)
     parser.add_argument("--epochs", type=int, default=6)
-    flags, (known, fresh) = parser.parse_args(), prompts()
+    flags = parser.parse_args()
+    (known, fresh) = prompts()
     sys.stdout.reconfigure(line_buffering=True)
     torch.manual_seed(0)
     source = snapshot_download(TARGET, allow_patterns=["*.json", "model.safetensors", "*.txt"])
     target = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32).requires_grad_(False)
     config = json.loads(Path(source, "config.json").read_text())
     config |= {"num_hidden_layers": 1, "head_dim": 64, "draft_vocab_size": DRAFT_VOCABULARY}
-    model, head, weights = (
-        qvl.load(TARGET, parallel=24, cache_ram=0),
-        Eagle3(config),
-        flags.folder / "model.safetensors",
-    )
+    model = qvl.load(TARGET, parallel=24, cache_ram=0)
+    head = Eagle3(config)
+    weights = flags.folder / "model.safetensors"
     if not weights.exists():
         train(head, target, examples(model, target, known[: flags.answers]), flags.epochs)
         flags.folder.mkdir(parents=True, exist_ok=True)

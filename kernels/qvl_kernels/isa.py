@@ -106,7 +106,9 @@ class ByteSums:
     more than the instruction set takes: then they are signed."""
 
     def __init__(self, isa: Portable, start: Value, largest_code: int) -> None:
-        self.isa, self.sums, self.largest_code = isa, Variable(start), largest_code
+        self.isa = isa
+        self.sums = Variable(start)
+        self.largest_code = largest_code
 
     def add(self, weights: Value, inputs: Value) -> None:
         self.sums.value = self.isa.dot_bytes(self.sums.value, weights, inputs)
@@ -126,11 +128,13 @@ class PairedByteSums(ByteSums):
     def __init__(self, isa: Portable, start: Value, largest_code: int) -> None:
         super().__init__(isa, start, largest_code)
         self.room = 32767 // (2 * min(largest_code, 128) * 127)  # 8 for 4-bit codes, 2 for 6-bit, 1 for 8-bit
-        self.pairs, self.pending = Variable(constant(I16, 0, 2 * isa.lanes)), 0
+        self.pairs = Variable(constant(I16, 0, 2 * isa.lanes))
+        self.pending = 0
         self.multiply = "llvm.x86.avx512.pmaddubs.w.512" if isa.lanes == 16 else "llvm.x86.avx2.pmadd.ub.sw"
 
     def add(self, weights: Value, inputs: Value) -> None:
-        weights, inputs = weights.view(I8), inputs.view(I8)
+        weights = weights.view(I8)
+        inputs = inputs.view(I8)
         if self.largest_code > self.isa.largest_code:  # one side must be unsigned: move the weights' signs across
             if self.isa.lanes == 16:
                 inputs = select(weights < 0, -inputs, inputs)
@@ -146,7 +150,8 @@ class PairedByteSums(ByteSums):
         if self.pending:
             pairs = self.pairs.value
             self.sums.value = self.isa.dot_shorts(self.sums.value, pairs, pairs.like(1))
-            self.pairs.value, self.pending = pairs.like(0), 0
+            self.pairs.value = pairs.like(0)
+            self.pending = 0
         return self.sums.value
 
 
@@ -160,7 +165,8 @@ class NativeHalves(Portable):
 
 class X86(NativeHalves):
     def look_up_bytes(self, table: Sequence[int], nibbles: Value) -> Value:
-        name, tables = "avx512.pshuf.b.512" if self.lanes == 16 else "avx2.pshuf.b", np.tile(table, self.lanes // 4)
+        name = "avx512.pshuf.b.512" if self.lanes == 16 else "avx2.pshuf.b"
+        tables = np.tile(table, self.lanes // 4)
         return call(f"llvm.x86.{name}", nibbles.view(I8).llvm.type, constant(I8, tables), nibbles.view(I8)).view(I32)
 
 

@@ -28,7 +28,9 @@ class WorkItem:
     """The part of a job that one call does, and the calling thread's scratch memory."""
 
     def __init__(self, number: Value, scratch: Pointer) -> None:
-        self.number, self._scratch, self._used = number, scratch, 0
+        self.number = number
+        self._scratch = scratch
+        self._used = 0
 
     def scratch(self, element: Type, count: int) -> Pointer:
         """Uninitialized, and aligned to a cache line."""
@@ -43,7 +45,8 @@ class Variant:
     """A kernel with its compile-time settings."""
 
     def __init__(self, body: Callable[..., None], settings: dict[str, Any]) -> None:
-        self.body, self.settings = body, settings
+        self.body = body
+        self.settings = settings
         self.name = re.sub(r"[^\w.]+", "-", " ".join([body.__name__, *map(str, settings.values())])).strip("-")
         parameters = list(inspect.signature(body).parameters.values())[1:]
         self.parameters = [each.annotation for each in parameters if each.kind != each.KEYWORD_ONLY]

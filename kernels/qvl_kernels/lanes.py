@@ -40,7 +40,8 @@ def _interleave(first: Value, second: Value, run: int) -> list[Value]:
 
 def transpose(rows: Sequence[Value]) -> list[Value]:
     """N vectors of N lanes. Wider ones are transposed in squares of N, side by side."""
-    result, distance = list(rows), 1
+    result = list(rows)
+    distance = 1
     if len(rows) >= 4:  # squares of four first, in the shuffles that every instruction set has
         for at in range(0, len(rows), 4):
             upper, lower = (_interleave(rows[row], rows[row + 1], run=1) for row in (at, at + 2))

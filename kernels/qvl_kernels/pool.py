@@ -123,12 +123,14 @@ def _take_pieces(state: Words, thread: int) -> None:
 
 
 def _work(state: Words, thread: int) -> None:
-    seen, looks = -1, 0
+    seen = -1
+    looks = 0
     while (looks < LINGER or _load(state, RUNNING)) and not _load(state, CLOSED):
         dealt = _load(state, JOBS_DEALT)
         if dealt != seen:
             _take_pieces(state, thread)
-            seen, looks = dealt, 0
+            seen = dealt
+            looks = 0
         _wait(state, looks)
         looks += 1
 
@@ -136,15 +138,14 @@ def _work(state: Words, thread: int) -> None:
 def _lead(state: Words, jobs: Words, count: int) -> None:
     threads = state[THREADS]
     for job in range(0, 4 * count, 4):
-        first, pieces = jobs[job + FIRST_PIECE], jobs[job + END_PIECE] - jobs[job + FIRST_PIECE]
+        first = jobs[job + FIRST_PIECE]
+        pieces = jobs[job + END_PIECE] - jobs[job + FIRST_PIECE]
         if pieces == 1:
             _call(jobs[job + FUNCTION], (jobs[job + ARGUMENTS], first, state[SCRATCH]))
             continue
-        state[JOB_FUNCTION], state[JOB_ARGUMENTS], state[UNFINISHED] = (
-            jobs[job + FUNCTION],
-            jobs[job + ARGUMENTS],
-            pieces,
-        )
+        state[JOB_FUNCTION] = jobs[job + FUNCTION]
+        state[JOB_ARGUMENTS] = jobs[job + ARGUMENTS]
+        state[UNFINISHED] = pieces
         for thread in range(threads):
             start, end = first + pieces * thread // threads, first + pieces * (thread + 1) // threads
             _store(state, RANGES + thread * LINE, end << 32 | start)

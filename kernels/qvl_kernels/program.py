@@ -75,7 +75,8 @@ class _Loan:
     """Lends a block to arrays. When the last of them is dropped, later operations may reuse it."""
 
     def __init__(self, block: np.ndarray, free: list[np.ndarray]) -> None:
-        self.block, self.free = block, free
+        self.block = block
+        self.free = free
         self.__array_interface__ = block.__array_interface__
 
     def __del__(self) -> None:
@@ -164,7 +165,8 @@ class Program:
 
     def steps(self) -> Iterator[float]:
         """Run, pausing often to yield the share that is done. Between steps a caller may stop, or do other work."""
-        profile, observer = _profile.get(), _observer.get()
+        profile = _profile.get()
+        observer = _observer.get()
 
         def show(jobs_done: int) -> None:
             for name, rows in self._shown.get(jobs_done, ()) if observer else ():

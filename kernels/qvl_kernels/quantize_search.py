@@ -56,22 +56,32 @@ class _Runs:
     """One run to a lane."""
 
     def __init__(self, rows: list[Pointer], format: QuantFormat) -> None:
-        self.format, size = format, format.run_values * LANES
-        self.values, self.weights = local(F32, size), local(F32, size)
-        low, high, squares = _zeros(), Variable(constant(F32, -np.inf, LANES)), _zeros()
+        self.format = format
+        size = format.run_values * LANES
+        self.values = local(F32, size)
+        self.weights = local(F32, size)
+        low = _zeros()
+        high = Variable(constant(F32, -np.inf, LANES))
+        squares = _zeros()
         for number, word in enumerate(QuantBlock(rows, index(0)).words(0, format.run_values)):
             self.values.store(number * LANES, word.view(F32))
         for _, value in self._each():
-            low.value, high.value = minimum(low.value, value), maximum(high.value, value)
+            low.value = minimum(low.value, value)
+            high.value = maximum(high.value, value)
             squares.value = fma(value, value, squares.value)
-        self.lowest, self.highest, typical = low.value, high.value, sqrt(squares.value / format.run_values)
+        self.lowest = low.value
+        self.highest = high.value
+        typical = sqrt(squares.value / format.run_values)
 
-        mass, moment = _zeros(), _zeros()
+        mass = _zeros()
+        moment = _zeros()
         for offset, value in self._each():  # large values matter more
             weight = typical + abs(value) if format.has_minimums else value * value
             self.weights.store(offset, weight)
-            mass.value, moment.value = mass.value + weight, fma(weight, value, moment.value)
-        self.mass, self.moment = mass.value, moment.value
+            mass.value = mass.value + weight
+            moment.value = fma(weight, value, moment.value)
+        self.mass = mass.value
+        self.moment = moment.value
 
     def _each(self) -> Iterator[tuple[Value, Value]]:
         return ((offset, self.values.load(offset, LANES)) for offset in loop(0, self.format.run_values * LANES, LANES))
@@ -82,7 +92,8 @@ class _Runs:
 
     def sums(self, density: Value, least: Value) -> _Sums:
         """For the codes that `density` to a unit gives, counted from `least`."""
-        sums, zero = [_zeros() for _ in range(3)], self.format.zero
+        sums = [_zeros() for _ in range(3)]
+        zero = self.format.zero
         for offset, value in self._each():
             code = minimum(maximum((value - least) * density, -zero), self.format.largest_code - zero)
             code = round_to_int(code).to(F32)
@@ -109,10 +120,13 @@ class _Runs:
 
     def fit(self) -> tuple[Value, Value]:
         if self.format.has_minimums:  # the codes span the run
-            top, reach, least = self.highest, self.format.largest_code, Variable(self.lowest)
+            top = self.highest
+            reach = self.format.largest_code
+            least = Variable(self.lowest)
         else:  # the lowest code, which has no opposite, goes to the largest magnitude
             top = select(self.highest > -self.lowest, self.highest, self.lowest)
-            reach, least = -self.format.zero, _zeros()
+            reach = -self.format.zero
+            least = _zeros()
         scale = Variable((top - least.value) / reach)
         lowest_error = Variable(self.error(self.sums(_ratio(1.0, scale.value), least.value), scale.value, least.value))
         for stretch in self.stretches():

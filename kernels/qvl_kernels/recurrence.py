@@ -42,7 +42,8 @@ CHUNK = 4
 PIECE_CHANNELS = 512
 UNIT_EPSILON = 1e-6  # under the root, when queries and keys are scaled to length 1
 FORGOTTEN = 1e-20  # less of a state counts as none, since subnormal numbers are slow on some CPUs
-LARGEST_HEAD, MAX_TAPS = 256, 8
+LARGEST_HEAD = 256
+MAX_TAPS = 8
 
 Stops: TypeAlias = Sequence[tuple[int, np.ndarray]]  # states, each after so many of the new tokens: from none to all
 
@@ -52,7 +53,9 @@ class Segments:
 
     def __init__(self, lengths: Sequence[int], stepwise: bool = False) -> None:
         """`stepwise` takes one token at a time, as decoding does."""
-        self.lengths, self.bytes_needed, self.stepwise = lengths, 0, stepwise or max(lengths) == 1
+        self.lengths = lengths
+        self.bytes_needed = 0
+        self.stepwise = stepwise or max(lengths) == 1
         self.table = np.zeros((len(lengths), 2), np.int64)  # how many stops, and the address of their (row, state)
         self._kept: list[np.ndarray] = []
 
@@ -176,7 +179,8 @@ class _Chunk:
 
     def __init__(self, scratch: Pointer, size: int, rows: list[tuple[Pointer, Pointer, Value, Value]]) -> None:
         """For each token: its query, its key, its fading and its beta."""
-        self.size, self.betas = size, [beta for *_, beta in rows]
+        self.size = size
+        self.betas = [beta for *_, beta in rows]
         self.fading: list[list[Value]] = []
         self.queries = [scratch + 2 * token * size for token in range(len(rows))]
         self.keys = [query + size for query in self.queries]
@@ -211,7 +215,8 @@ class _Chunk:
 
     def apply(self, before: Pointer, after: Pointer, values: list[Value]) -> list[Value]:
         """To a strip of the state, [key][column], and the same columns of the values. Returns the outputs'."""
-        columns, outputs = values[0].lanes, []
+        columns = values[0].lanes
+        outputs = []
         corrections: list[Value] = []
         recalled = self._recall(before, columns)
 
@@ -238,16 +243,20 @@ def gated_delta_rule(
     piece: WorkItem, qkv: Rows, gates: Gates, itinerary: Itinerary, output: Rows, *, size: int, chunk: int
 ) -> None:
     """One piece is one head of one sequence. Its state is a row of strips, each as wide as the registers allow."""
-    heads, columns = gates.alpha.width, math.gcd(size, LANES * ISA.registers // 16)
-    head, key_heads = piece.number % heads, (qkv.width // size - heads) // 2
+    heads = gates.alpha.width
+    columns = math.gcd(size, LANES * ISA.registers // 16)
+    head = piece.number % heads
+    key_heads = (qkv.width // size - heads) // 2
     q, k, v = (size * each for each in (head % key_heads, key_heads + head % key_heads, 2 * key_heads + head))
     scratch = piece.scratch(F32, 2 * chunk * size)
     for first, end, before, after in itinerary.segments(piece.number // heads):
         for start in loop(first, end, chunk):
-            tokens, rows = [minimum(start + each, end - 1) for each in range(chunk)], []
+            tokens = [minimum(start + each, end - 1) for each in range(chunk)]
+            rows = []
             for each, token in enumerate(tokens):  # those past the end neither fade the state nor correct it
                 fading = exp(gates.rates[head] * softplus(gates.alpha.row(token)[head]))
-                beta, is_real = Activation.SIGMOID.apply(gates.beta.row(token)[head]), start + each < end
+                beta = Activation.SIGMOID.apply(gates.beta.row(token)[head])
+                is_real = start + each < end
                 row = qkv.row(token)
                 rows.append((row + q, row + k, select(is_real, fading, 1.0), select(is_real, beta, 0.0)))
                 for part in (q, k, v):
@@ -255,7 +264,8 @@ def gated_delta_rule(
             step = _Chunk(scratch, size, rows)
             state = Pointer.at(select(start.equals(first), before.address, after.address), F32)
             for column in loop(0, size, columns):
-                strip, values = (head * size + column) * size, [qkv.row(t).load(v + column, columns) for t in tokens]
+                strip = (head * size + column) * size
+                values = [qkv.row(t).load(v + column, columns) for t in tokens]
                 for each, result in enumerate(step.apply(state + strip, after + strip, values)):
                     with when(start + each < end):
                         output.row(start + each).store(head * size + column, result)
@@ -272,7 +282,8 @@ def delta_rule(
     offset: int,
 ) -> np.ndarray:
     """Exact mode takes one step at a time, so that its results do not depend on where a prompt is cut."""
-    tokens, count = sum(segments.lengths), heads.value_count
+    tokens = sum(segments.lengths)
+    count = heads.value_count
     shapes = qkv.shape, alpha.shape, beta.shape, rates.shape
     if heads.fault or shapes != ((tokens, heads.channels), (tokens, count), (tokens, count), (count,)):
         raise ValueError(f"{shapes} do not fit {tokens} tokens of {heads}")

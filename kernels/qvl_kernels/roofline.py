@@ -36,7 +36,8 @@ class Limits(NamedTuple):
 
 @kernel
 def read_memory(piece: WorkItem, data: Bytes, distance: Int, *, streams: int, locality: int) -> None:
-    total, start = Variable(constant(I32, 0, 16)), data + piece.number * PIECE_BYTES
+    total = Variable(constant(I32, 0, 16))
+    start = data + piece.number * PIECE_BYTES
     for offset in loop(0, PIECE_BYTES // streams, 128):
         for stream in range(0, PIECE_BYTES, PIECE_BYTES // streams):
             (start + offset + stream + distance).prefetch(128, locality)
@@ -82,7 +83,9 @@ def _best_seconds(program: Program, runs: int) -> float:
 
 def measure_limits(threads: int) -> Limits:
     """Each is the best of several tries: a neighbour can only make one slower."""
-    data, zeros, pieces = aligned_bytes(READ_BYTES), aligned_bytes(4096, zeroed=True), 16 * threads
+    data = aligned_bytes(READ_BYTES)
+    zeros = aligned_bytes(4096, zeroed=True)
+    pieces = 16 * threads
     data[:] = 1
     seconds = []
     for streams, distance, locality in ((1, 2048, 3), (1, 8192, 2), (2, 2048, 3), (2, 8192, 2), (4, 1024, 3)):

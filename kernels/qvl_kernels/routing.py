@@ -43,18 +43,22 @@ def choose_experts(piece: WorkItem, scores: Rows, chosen: Ints, shares: Rows) ->
     """Scores are ranked as integers, so that even NaNs leave each token with different experts that exist."""
     ranks = piece.scratch(I32, MAX_EXPERTS)
     for token in rows_of(piece, scores):
-        row, own = scores.row(token), chosen + token * shares.width
+        row = scores.row(token)
+        own = chosen + token * shares.width
         total = Variable(constant(F32, 0))
         for expert in loop(0, scores.width):
             bits = row[expert].view(I32)
             ranks[expert] = maximum(select(bits < 0, bits ^ 0x7FFFFFFF, bits), _TAKEN + 1)
             total.value += row[expert] * 0.0  # a NaN reaches the shares, whether it is chosen or not
         for choice in loop(0, shares.width):
-            best, best_rank = Variable(index(0)), Variable(constant(I32, _TAKEN))
+            best = Variable(index(0))
+            best_rank = Variable(constant(I32, _TAKEN))
             for expert in loop(0, scores.width):
                 with when(ranks[expert] > best_rank.value):
-                    best.value, best_rank.value = expert, ranks[expert]
-            own[choice], ranks[best.value] = best.value, constant(I32, _TAKEN)
+                    best.value = expert
+                    best_rank.value = ranks[expert]
+            own[choice] = best.value
+            ranks[best.value] = constant(I32, _TAKEN)
             shares.row(token)[choice] = exp(row[best.value] - row[own[0]])
             total.value += shares.row(token)[choice]
         for choice in loop(0, shares.width):
@@ -66,23 +70,28 @@ def group_by_expert(
     piece: WorkItem, chosen: Ints, shares: Rows, experts: Int, table: Ints, groups: Int, sources: Ints, places: Ints
 ) -> None:
     """A counting sort."""
-    counts, choices = piece.scratch(I64, MAX_EXPERTS), shares.height * shares.width
+    counts = piece.scratch(I64, MAX_EXPERTS)
+    choices = shares.height * shares.width
     for expert in loop(0, experts):
         counts[expert] = index(0)
     for choice in loop(0, choices):
         counts[chosen[choice]] += 1
-    filled, first = Variable(index(0)), Variable(index(0))
+    filled = Variable(index(0))
+    first = Variable(index(0))
     for expert in loop(0, experts):
         with when((count := counts[expert]) > 0):
             for field, value in enumerate((expert, first.value, count)):
                 table[filled.value + field] = value
             counts[expert] = first.value  # from here on, its next free row
-            filled.value, first.value = filled.value + 3, first.value + count
+            filled.value = filled.value + 3
+            first.value = first.value + count
     for word in loop(filled.value, 3 * groups):
         table[word] = index(0)
     for choice in loop(0, choices):
         place = counts[chosen[choice]]
-        places[choice], sources[place], counts[chosen[choice]] = place, choice // shares.width, place + 1
+        places[choice] = place
+        sources[place] = choice // shares.width
+        counts[chosen[choice]] = place + 1
 
 
 def route(program: Program, scores: np.ndarray, used: int) -> Routes:
@@ -103,7 +112,8 @@ def add_weighted(piece: WorkItem, x: Rows, places: Ints, shares: Rows, totals: R
     for token in rows_of(piece, totals):
         for choice in loop(0, shares.width):
             row = x.row(places[token * shares.width + choice])
-            total, share = totals.row(token), shares.row(token)[choice]
+            total = totals.row(token)
+            share = shares.row(token)[choice]
             for offset, mask in vectors(x.width, LANES):
                 (row + offset + 512).prefetch()
                 total.store(offset, fma(row.load(offset, LANES, mask), share, total.load(offset, LANES, mask)), mask)

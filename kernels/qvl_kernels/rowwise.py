@@ -42,7 +42,9 @@ def norm(
 ) -> None:
     for number in rows_of(piece, x):
         for start in loop(0, x.width, width):
-            row, target, mean = x.row(number) + start, output.row(number) + start, constant(F32, 0)
+            row = x.row(number) + start
+            target = output.row(number) + start
+            mean = constant(F32, 0)
             if centered:
                 total = Variable(constant(F32, 0, LANES))
                 for offset, mask in vectors(width, LANES):
@@ -93,9 +95,11 @@ def rope(piece: WorkItem, x: Rows, table: Rows, *, head_size: int, pairs: int, n
                 cos, sin = (table.row(number).load(offset + pair, lanes) for offset in (0, pairs))
                 if neighbours:
                     both = head.load(2 * pair, 2 * lanes)
-                    first, second = both[0::2], both[1::2]
+                    first = both[0::2]
+                    second = both[1::2]
                 else:
-                    first, second = head.load(pair, lanes), head.load(pairs + pair, lanes)
+                    first = head.load(pair, lanes)
+                    second = head.load(pairs + pair, lanes)
                 first, second = first * cos - second * sin, second * cos + first * sin
                 if neighbours:
                     head.store(2 * pair, shuffle(first, second, np.arange(2 * lanes).reshape(2, lanes).T.ravel()))
@@ -148,7 +152,8 @@ def without_gates(program: Program, x: np.ndarray, size: int) -> np.ndarray:
 def gate_heads(piece: WorkItem, x: Rows, size: Int, gated: Rows) -> None:
     for number in rows_of(piece, x):
         for start in loop(0, x.width, size):
-            head, gate = x.row(number) + start, gated.row(number) + 2 * start + size
+            head = x.row(number) + start
+            gate = gated.row(number) + 2 * start + size
             for offset, mask in vectors(size, LANES):
                 opening = Activation.SIGMOID.apply(gate.load(offset, LANES, mask))
                 head.store(offset, head.load(offset, LANES, mask) * opening, mask)
@@ -166,7 +171,8 @@ def copy_rows(piece: WorkItem, x: Rows, numbers: Ints, output: Rows) -> None:
     joined = output.width // x.width
     for number in rows_of(piece, output):
         for part in loop(0, joined):
-            source, target = x.row(numbers[number * joined + part]), output.row(number) + part * x.width
+            source = x.row(numbers[number * joined + part])
+            target = output.row(number) + part * x.width
             for offset, mask in vectors(x.width, LANES):
                 target.store(offset, source.load(offset, LANES, mask), mask)
 

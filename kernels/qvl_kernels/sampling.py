@@ -22,7 +22,8 @@ def _sift_down(heap: Address, size: int, at: int, logits: Address, sign: float) 
             child += 1
         if sign * logits[heap[child]] <= sign * logits[token]:
             break
-        heap[at], at = heap[child], child
+        heap[at] = heap[child]
+        at = child
     heap[at] = token
 
 
@@ -72,7 +73,9 @@ def _choose(
     uniform: float,
 ) -> int:
     for at in range(adjusted):
-        token, divisor, shift = int(adjustments[3 * at]), adjustments[3 * at + 1], adjustments[3 * at + 2]
+        token = int(adjustments[3 * at])
+        divisor = adjustments[3 * at + 1]
+        shift = adjustments[3 * at + 2]
         logit = logits[token] / divisor if logits[token] > 0 else logits[token] * divisor
         logits[token] = min(logit + shift, 3e38)
 
@@ -87,12 +90,14 @@ def _choose(
         return candidates[0]
     first = _keep_nucleus(logits, candidates, count, peak, top_p) if top_p < 1 else 0
 
-    floor, total = peak + math.log(min_p) if min_p > 0 else -np.inf, 0.0
+    floor = peak + math.log(min_p) if min_p > 0 else -np.inf
+    total = 0.0
     for at in range(first, count):  # from here on `logits` holds weights
         token = candidates[at]
         logits[token] = math.exp((logits[token] - peak) / temperature) if logits[token] >= floor else 0.0
         total += logits[token]
-    remaining, chosen = uniform * total, 0
+    remaining = uniform * total
+    chosen = 0
     for at in range(first, count):
         if logits[candidates[at]] > 0 and remaining >= 0:
             chosen = candidates[at]
@@ -102,7 +107,9 @@ def _choose(
 
 @functools.cache
 def compiled_sampler() -> Any:
-    pointer, count, real = types.CPointer, types.int64, types.float64
+    pointer = types.CPointer
+    count = types.int64
+    real = types.float64
     signature = count(pointer(types.float32), pointer(types.int32), count, pointer(real), count, count, *[real] * 4)
     return compile_function("sample", _choose, signature)
 
@@ -121,10 +128,12 @@ def sample(
     Each row of `adjustments` is (token, divisor, shift): that token's logit is moved towards minus infinity by the
     divisor (a negative one is multiplied), then shifted. Rows apply in order.
     """
-    working, adjustments = np.array(logits, np.float32), np.ascontiguousarray(adjustments, np.float64).reshape(-1, 3)
+    working = np.array(logits, np.float32)
+    adjustments = np.ascontiguousarray(adjustments, np.float64).reshape(-1, 3)
     if len(adjustments) and not 0 <= adjustments[:, 0].min() <= adjustments[:, 0].max() < len(logits):
         raise ValueError("an adjusted token lies outside the vocabulary")
-    candidates, count = np.empty(len(logits), np.int32), len(logits)
+    candidates = np.empty(len(logits), np.int32)
+    count = len(logits)
     working_at, candidates_at, adjustments_at = map(
         np.ctypeslib.as_ctypes, (working, candidates, np.append(adjustments, 0))
     )

@@ -16,7 +16,8 @@ from llvmlite import ir
 
 Type: TypeAlias = Any  # an llvmlite element type
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
-F16, F32 = ir.HalfType(), ir.FloatType()
+F16 = ir.HalfType()
+F32 = ir.FloatType()
 
 Operand: TypeAlias = "Value | int | float | np.ndarray"  # numbers and arrays become constants
 Index: TypeAlias = "Value | int"
@@ -109,7 +110,8 @@ class Value:
     def __rshift__(self, other: Operand) -> "Value":
         return self._apply(other, "lshr")
 
-    __radd__, __rmul__ = __add__, __mul__
+    __radd__ = __add__
+    __rmul__ = __mul__
 
     def __rsub__(self, other: Operand) -> "Value":
         return self.like(other) - self
@@ -196,7 +198,8 @@ def shuffle(first: Value, second: Value, lanes: np.ndarray) -> Value:
 def join(parts: Sequence[Value]) -> Value:
     if len(parts) == 1:
         return parts[0]
-    left, right = join(parts[: len(parts) // 2]), join(parts[len(parts) // 2 :])
+    left = join(parts[: len(parts) // 2])
+    right = join(parts[len(parts) // 2 :])
     lanes = max(left.lanes, right.lanes)  # LLVM shuffles equal lengths only
     padded = [part[np.arange(lanes) % part.lanes] for part in (left, right)]
     return shuffle(padded[0], padded[1], np.r_[: left.lanes, lanes : lanes + right.lanes])
@@ -222,7 +225,8 @@ def minimum(first: Value, second: Value | float) -> Value:
 
 def call(name: str, result: Type, *arguments: "Value | Pointer") -> Value:
     """Call an LLVM intrinsic."""
-    module, operands = builder().module, [argument.llvm for argument in arguments]
+    module = builder().module
+    operands = [argument.llvm for argument in arguments]
     signature = ir.FunctionType(result, [operand.type for operand in operands])
     return Value(builder().call(module.globals.get(name) or ir.Function(module, signature, name), operands))
 
@@ -245,7 +249,8 @@ class Pointer:
     """An address and the type of its elements. Offsets count elements, and nothing need be aligned."""
 
     def __init__(self, llvm: ir.Value, element: Type) -> None:
-        self.llvm, self.element = builder().bitcast(llvm, element.as_pointer()), element
+        self.llvm = builder().bitcast(llvm, element.as_pointer())
+        self.element = element
 
     @staticmethod
     def at(address: Value, element: Type) -> "Pointer":
@@ -272,7 +277,8 @@ class Pointer:
         source = (self + offset).view(type_of(self.element, lanes))
         if mask is None:
             return Value(builder().load(source.llvm, align=1))
-        name, zeros = f"llvm.masked.load.{_suffix(self.element, lanes)}.p0", constant(self.element, 0, lanes)
+        name = f"llvm.masked.load.{_suffix(self.element, lanes)}.p0"
+        zeros = constant(self.element, 0, lanes)
         return call(name, zeros.llvm.type, source, constant(I32, 1), mask, zeros)
 
     def store(self, offset: Index, value: Value, mask: Value | None = None) -> None:
@@ -292,10 +298,13 @@ class Pointer:
 
 def look_up_words(table: np.ndarray, indexes: Value) -> Value:
     """table[index] for each i32 lane. The table becomes part of the compiled code; no index may lie outside it."""
-    module, name = builder().module, f"table_{zlib.crc32(table.tobytes()):x}"
+    module = builder().module
+    name = f"table_{zlib.crc32(table.tobytes()):x}"
     if name not in module.globals:
         stored = ir.GlobalVariable(module, ir.ArrayType(I32, len(table)), name)
-        stored.initializer, stored.global_constant, stored.linkage = stored.value_type(table.tolist()), True, "private"
+        stored.initializer = stored.value_type(table.tolist())
+        stored.global_constant = True
+        stored.linkage = "private"
     words = Pointer(module.globals[name], I32)
     return vector([words[indexes[lane].to(I64)] for lane in range(indexes.lanes)])
 

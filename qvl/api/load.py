@@ -83,11 +83,13 @@ def load(
         raise QvlError(f"precision is {precision!r}; choose 'fast' or 'exact'")
     compute = Compute(checked_threads(threads), exact=precision == "exact")
     cache_types = [checked_cache_type(each, compute.exact) for each in (cache_type_k, cache_type_v)]
-    ctx_size, budget = positive_or_none("ctx_size", ctx_size), checked_budget(image_min_tokens, image_max_tokens)
+    ctx_size = positive_or_none("ctx_size", ctx_size)
+    budget = checked_budget(image_min_tokens, image_max_tokens)
     budget = budget._replace(
         video=positive_or_none("video_max_tokens", video_max_tokens), fps=checked_fps("video_fps", video_fps)
     )
-    adapters, parallel = _adapters(lora), positive_or_none("parallel", parallel) or PARALLEL
+    adapters = _adapters(lora)
+    parallel = positive_or_none("parallel", parallel) or PARALLEL
     prefix_bytes = _cache_bytes("cache_ram", cache_ram, CACHE_RAM)
     views = VisionCache(_cache_bytes("vision_cache_ram", vision_cache_ram, VISION_CACHE_RAM))
 

@@ -71,8 +71,11 @@ class Model:
     ) -> None:
         self._files = files
         self._advised = advised  # the names of the defaults that follow the makers' advice
-        self._runner, self._prompts, self._defaults = runner, prompts, defaults
-        self._scheduler, self._grammars = scheduler, Grammars(prompts.tokenizer)
+        self._runner = runner
+        self._prompts = prompts
+        self._defaults = defaults
+        self._scheduler = scheduler
+        self._grammars = Grammars(prompts.tokenizer)
 
     def _request(
         self,
@@ -98,7 +101,8 @@ class Model:
         rules: str | None,
     ) -> list[Request]:
         """Several answers to one prompt."""
-        prompts, shared = self._prompts, each_settings[0]
+        prompts = self._prompts
+        shared = each_settings[0]
         form = form.following(shared)
         prompt = prompts.build(source, images, form, room=1)
         if shared.json_schema is not None and (open_message(source) or {}).get("content"):
@@ -170,7 +174,8 @@ class Model:
             shared | {"images": pictures} | (dict(each) if isinstance(each, Mapping) else {"prompt": each})
             for each, pictures in zip(prompts, images or [None] * len(prompts), strict=True)
         ]
-        outcomes, makers = {}, (functools.partial(self._request, **each) for each in arguments)
+        outcomes = {}
+        makers = (functools.partial(self._request, **each) for each in arguments)
         with contextlib.closing(as_answered(self._scheduler, enumerate(makers))) as answered:
             for number, outcome in answered:
                 outcomes[number] = outcome
@@ -215,7 +220,8 @@ class Model:
 
     def perplexity(self, text: str, *, chunk_size: int | None = None, chunks: int | None = None) -> float:
         """As `qvl perplexity` gives it. Of a text shorter than one chunk, every token after the first is scored."""
-        tokenizer, context = self._prompts.tokenizer, self._prompts.context_size
+        tokenizer = self._prompts.tokenizer
+        context = self._prompts.context_size
         size = checked_integer("chunk_size", min(CHUNK_TOKENS, context) if chunk_size is None else chunk_size, 3)
         if size > context:
             raise QvlError(f"chunk_size is {size}, and the context only {context}; lower it, or raise ctx_size")

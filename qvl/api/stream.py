@@ -41,7 +41,8 @@ class Stream:
     """An answer's text, piece by piece. Work starts at the first read, and stays only a little ahead of the reader."""
 
     def __init__(self, scheduler: Scheduler, request: Request) -> None:
-        self._scheduler, self._pieces = scheduler, _follow(scheduler, request)
+        self._scheduler = scheduler
+        self._pieces = _follow(scheduler, request)
         self.result: Result | None = None  # set when the last piece has been read
 
     def __iter__(self) -> "Stream":
@@ -102,7 +103,8 @@ def as_answered(
             try:
                 running[request := make()] = item
                 request.prompt = request.prompt.decoded()
-                request.background, request.notify = True, functools.partial(ended.put, request)
+                request.background = True
+                request.notify = functools.partial(ended.put, request)
                 scheduler.submit(request)
             except Exception as error:
                 if request:

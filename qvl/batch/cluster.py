@@ -24,7 +24,8 @@ class Reader:
     message that ends the run: Ray would wrap an exception in pages of its own."""
 
     def __init__(self, job: Job, folder: Path) -> None:
-        self._job, self._folder = job, folder
+        self._job = job
+        self._folder = folder
         self._model: Model | None = None
 
     def _load(self) -> Model:

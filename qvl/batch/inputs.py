@@ -34,7 +34,8 @@ def head_of(path: str | Path) -> bytes:
 
 
 def _is_output(path: str) -> bool:
-    real, head = Path(os.path.realpath(path)), head_of(path)
+    real = Path(os.path.realpath(path))
+    head = head_of(path)
     in_our_folder = exists(real / OUTPUT_MARK) or exists(real.parent / OUTPUT_MARK)
     return in_our_folder or head.startswith(TABLE_START) or bool(_RESULTS_START.match(head))
 
@@ -56,7 +57,8 @@ def _walk(folder: str) -> Iterator[str]:
 
 
 def _media_among(paths: Iterator[str], where: str) -> list[str]:
-    media, left_out = [], defaultdict(list)
+    media = []
+    left_out = defaultdict(list)
     for path in sorted(paths, key=in_natural_order):
         if _is_output(path):
             left_out["a batch's output"].append(path)
@@ -101,7 +103,8 @@ def _named_by(argument: str) -> list[tuple[str, Input]]:
 def list_inputs(arguments: Sequence[str], outputs: Sequence[Path]) -> list[Input]:
     """A file that is named twice counts once."""
     inputs: dict[str, tuple[str, Input]] = {}
-    seen, own = set(), {os.path.realpath(each) for each in outputs}
+    seen = set()
+    own = {os.path.realpath(each) for each in outputs}
     for argument in dict.fromkeys(arguments):
         if os.path.realpath(user_path(argument)) in own:
             continue

@@ -93,7 +93,8 @@ def settle_run(described: dict[str, Any], settings: Settings, results: Results, 
 
     A `retry` may raise the limit on tokens, which changes no answer that ended by itself. The others become failures.
     """
-    stored, seed = results.run, settings.seed if settings.temperature else 0
+    stored = results.run
+    seed = settings.seed if settings.temperature else 0
     if not stored:
         return described | {"seed": seed if seed >= 0 else secrets.randbits(32)}
     run = described | {"seed": seed if seed >= 0 else stored.get("seed")}
@@ -106,7 +107,8 @@ def settle_run(described: dict[str, Any], settings: Settings, results: Results, 
                 "command to go on with it, or give -o another name"
             )
     if longer:
-        entries, cut_off = results.all_entries(), {"error": "the answer was cut off under a lower -n"}
+        entries = results.all_entries()
+        cut_off = {"error": "the answer was cut off under a lower -n"}
         rows = (
             row | {"run": run} | (cut_off if row.get("finish_reason") == "length" else {})
             for row in results.rows(entries)

@@ -41,13 +41,15 @@ def _role(column: str) -> str | None:
 
 def _header(text: str, path: str) -> tuple[str, int]:
     """The separator and the row with which the most columns are known. Titles may stand above it."""
-    best, found = 0, None
+    best = 0
+    found = None
     for separator in ",;\t|":
         rows = csv.reader(io.StringIO(text[: csv.field_size_limit()]), delimiter=separator)
         for number, row in enumerate(itertools.islice(rows, _MAX_TITLE_ROWS)):
             roles = [*filter(None, map(_role, row))]
             if "file" in roles and len(roles) > best:
-                best, found = len(roles), (separator, number)
+                best = len(roles)
+                found = (separator, number)
     if not found:
         raise NoHeaderRow(f"{path} has no header with a column named file; start it with a row like id,file,prompt")
     return found
@@ -103,7 +105,8 @@ def _input(place: str, cells: Cells, folder: Path) -> Input:
 
 def read_manifest(path: str) -> Iterator[tuple[str, Input]]:
     """Each input after its place, for messages. Paths count from the manifest's folder."""
-    is_json, unused = path.lower().endswith(JSON_SUFFIXES), set()
+    is_json = path.lower().endswith(JSON_SUFFIXES)
+    unused = set()
     for place, cells in ((at, [*row.items()]) for at, row in json_rows(path)) if is_json else _table_rows(path):
         if filled := [column for column, value in cells if value is not None and str(value).strip()]:
             unused |= {column.strip() or "one without a name" for column in filled if not _role(column)}

@@ -60,7 +60,8 @@ def _turned(path: str) -> str:
 
 def _follow_moves(wholes: Sequence[Item], results: Results) -> None:
     """A file keeps its rows if its path is spelt another way, or if its content has gone from an earlier path."""
-    ids, changes = {each.input.id for each in wholes}, {}
+    ids = {each.input.id for each in wholes}
+    changes = {}
     strays: dict[str, list[list[Entry]]] = defaultdict(list)
     for old, entries in results.entries.items():
         if old not in ids and entries[0].source == (old,):
@@ -84,7 +85,8 @@ def _follow_moves(wholes: Sequence[Item], results: Results) -> None:
 
 def _split(whole: Item, rows: Sequence[Entry], retry: bool) -> list[Item]:
     """`rows` are those of this content. They spare opening the file again."""
-    name, count = whole.input.files[0], next((each.pages for each in rows if each.pages), None)
+    name = whole.input.files[0]
+    count = next((each.pages for each in rows if each.pages), None)
     if whole.fault or not whole.by_page or format_of(head_of(name)) not in ("pdf", "tiff"):
         return [whole]
     if rows and not count and not retry:

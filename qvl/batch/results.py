@@ -55,7 +55,8 @@ class Results:
         self.path = path
         self.entries: dict[str, list[Entry]] = {}  # by id
         self.run: dict[str, Any] | None = None
-        self._size, self._unfinished = 0, b""
+        self._size = 0
+        self._unfinished = b""
         if exists(self.path):
             with self.path.open("rb") as file:
                 for number, line in enumerate(file, 1):
@@ -73,7 +74,8 @@ class Results:
         if row is not None:
             self._check(row, place)
             self._note(row, len(line) + (not line.endswith(b"\n")))
-        self._size, self._unfinished = self._size + len(line), b"" if line.endswith(b"\n") else b"\n"
+        self._size = self._size + len(line)
+        self._unfinished = b"" if line.endswith(b"\n") else b"\n"
         return True
 
     def _check(self, row: Any, place: str) -> None:
@@ -136,7 +138,8 @@ class Results:
             except OSError:
                 file.truncate(self._size)
                 raise
-        self._size, self._unfinished = self._size + len(self._unfinished), b""
+        self._size = self._size + len(self._unfinished)
+        self._unfinished = b""
         self._note(row, len(line))
         self._size += len(line)
 
@@ -156,7 +159,9 @@ class Results:
             for entry in entries:
                 old.seek(entry.offset)
                 new.write(lines.get(entry, b"") if entry in changes else old.read(entry.length - 1) + b"\n")
-        self.entries, self._size, self._unfinished = {}, 0, b""
+        self.entries = {}
+        self._size = 0
+        self._unfinished = b""
         for entry in entries:
             if entry not in changes:
                 self.entries.setdefault(entry.id, []).append(entry._replace(offset=self._size))

@@ -51,7 +51,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             stream.reconfigure(encoding=stream.encoding if stream.isatty() else "utf-8", errors=errors)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # nothing here calls BLAS, so it need start no threads
     warnings.filterwarnings("ignore", "Image size .* exceeds limit")  # Pillow's, at half of the limit that we state
-    log, handler = logging.getLogger("qvl"), logging.StreamHandler()
+    log = logging.getLogger("qvl")
+    handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("qvl: %(message)s"))
     log.addHandler(handler)
     log.setLevel(logging.INFO)

@@ -140,7 +140,8 @@ def print_answer(stream: "Stream", pieces: list[str], continues: bool = False) -
 def _timings(result: "Result") -> str:
     from qvl_kernels import ISA
 
-    timings, usage = result.timings, result.usage
+    timings = result.timings
+    usage = result.usage
     new = usage.prompt_tokens - usage.cached_tokens
 
     def rate(tokens: int, seconds: float) -> str:

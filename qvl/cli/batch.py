@@ -66,7 +66,9 @@ def _prepare(flags: argparse.Namespace, inputs: Sequence["Input"], results: "Res
     from qvl.batch.job import Job, describe_files, describe_settings, settle_run, without_advice
     from qvl.options.settings import Settings
 
-    wording, options, loading = read_wording(flags), answer_options(flags), model_arguments(flags)
+    wording = read_wording(flags)
+    options = answer_options(flags)
+    loading = model_arguments(flags)
     if not wording.question and (unasked := [each.id for each in inputs if not each.prompt]):
         raise QvlError(f"there is no prompt for {unasked[0]}; give one with -p or -f, or in a manifest's column")
     if flags.ray is not None and not importlib.util.find_spec("ray"):
@@ -94,7 +96,8 @@ def _work(flags: argparse.Namespace, inputs: Sequence["Input"], results: "Result
 
     model, job = _prepare(flags, inputs, results)
     planned = plan(inputs, results, flags.per == "page", flags.retry_failed)
-    pending, parallel = planned.pending, model._scheduler.parallel
+    pending = planned.pending
+    parallel = model._scheduler.parallel
     changed = (
         f"; changed inputs: {len(planned.changed)}, such as {printable(planned.changed[0])}" if planned.changed else ""
     )
@@ -117,7 +120,8 @@ def _summarize(planned: "BatchPlan", results: "Results") -> int:
     keys = {(each.input.id, each.page) for each in planned.items}
     entries = results.all_entries()
     own = [each for each in entries if (each.id, each.page) in keys]
-    failed, endings = [each for each in own if each.error], Counter(each.finish_reason for each in own)
+    failed = [each for each in own if each.error]
+    endings = Counter(each.finish_reason for each in own)
     for each in failed[:SHOWN_FAILURES]:
         log.warning(
             "failed: %s%s: %s", printable(each.id), f", page {each.page}" * bool(each.page), printable(each.error or "")

@@ -27,8 +27,12 @@ class Chat:
     def __init__(
         self, model: Model, opening: list[dict[str, Any]], files: list[Opened], pages: Pages, options: dict[str, Any]
     ) -> None:
-        self._model, self._opening, self._pages, self._options = model, opening, pages, options
-        self._messages, self._waiting = list(opening), files
+        self._model = model
+        self._opening = opening
+        self._pages = pages
+        self._options = options
+        self._messages = list(opening)
+        self._waiting = files
 
     def run(self) -> None:
         self._model.render("", self._waiting)  # refuses pictures now if there is no projector
@@ -44,7 +48,8 @@ class Chat:
         if command in _KINDS:
             self._add_file(command, argument.strip())
         elif line == "/clear":
-            self._messages, self._waiting = list(self._opening), []
+            self._messages = list(self._opening)
+            self._waiting = []
             log.info("the conversation is cleared")
         elif command.startswith("/") and command[1:].isalpha() and not argument:
             print(HELP, file=sys.stderr)
@@ -56,7 +61,8 @@ class Chat:
             raise QvlError(f"{command} needs a path, as in /image page.png")
         # Terminals quote or escape the name of a file that is dropped on them.
         forms = typed, typed.strip("'\""), typed.replace("\\", "")
-        name, kind = next(filter(exists, forms), forms[1]), _KINDS[command]
+        name = next(filter(exists, forms), forms[1])
+        kind = _KINDS[command]
         self._model._prompts.media_tokens_for(kind or "image", name)
         file = open_media(Attachment(name, kind), pages=self._pages)
         self._model.render("", [file])

@@ -50,7 +50,8 @@ def main(arguments: Sequence[str]) -> None:
     from qvl.files.hub import Repository
     from qvl.loading.loader import checked_threads
 
-    folder, threads = user_path(flags.source), checked_threads(flags.threads)
+    folder = user_path(flags.source)
+    threads = checked_threads(flags.threads)
     adapter = None if flags.lora is None else user_path(flags.lora)
     if adapter and not exists(adapter / "adapter_config.json"):
         raise QvlError(f"{adapter} has no adapter_config.json; give --lora the folder that PEFT saved the adapter in")

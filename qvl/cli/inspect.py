@@ -121,10 +121,8 @@ def main(arguments: Sequence[str]) -> None:
     from qvl.loading.loader import checked_budget, checked_cache_type, positive_or_none
     from qvl_kernels import Compute
 
-    compute, budget = (
-        Compute(exact=flags.precision == "exact"),
-        checked_budget(flags.image_min_tokens, flags.image_max_tokens),
-    )
+    compute = Compute(exact=flags.precision == "exact")
+    budget = checked_budget(flags.image_min_tokens, flags.image_max_tokens)
     cache_types = (checked_cache_type(each, compute.exact) for each in (flags.cache_type_k, flags.cache_type_v))
     use = Workload(positive_or_none("--ctx-size", flags.ctx_size), flags.image_size, budget, compute, *cache_types)
     facts = inspect(*_open_files(flags), use)

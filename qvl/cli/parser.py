@@ -19,7 +19,8 @@ def _matching(name: str) -> list[str]:
 
 def comma_separated(value: str) -> list[str]:
     """A comma separates files, unless it is part of a file's name. A pattern stands for its matches."""
-    names, parts = [], [value] if value.startswith("data:") else value.split(",")
+    names = []
+    parts = [value] if value.startswith("data:") else value.split(",")
     while parts:
         count = next((count for count in range(len(parts), 1, -1) if exists(",".join(parts[:count]))), 1)
         names.append(",".join(parts[:count]))
@@ -34,7 +35,8 @@ class Parser(argparse.ArgumentParser):
 
     def read(self, arguments: Sequence[str]) -> argparse.Namespace:
         """Long flags take `_` for `-`, and whatever follows a flag that needs a value is that value, dashes or not."""
-        joined, rest = [], iter(arguments)
+        joined = []
+        rest = iter(arguments)
         for argument in rest:
             flag, equals, value = argument.partition("=")
             flag = flag.replace("_", "-") if flag.startswith("--") else flag

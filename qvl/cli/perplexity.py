@@ -110,10 +110,8 @@ def main(arguments: Sequence[str]) -> None:
     from qvl.evaluate.perplexity import Evaluation
 
     # What can be wrong with the inputs is found before a model is downloaded.
-    maximum, saved = (
-        max(flags.chunks, 0),
-        BaseFile(user_path(flags.kl_divergence_base)) if flags.kl_divergence else None,
-    )
+    maximum = max(flags.chunks, 0)
+    saved = BaseFile(user_path(flags.kl_divergence_base)) if flags.kl_divergence else None
     if flags.jsonl:
         rows = [*itertools.islice(questions(flags.jsonl), maximum or None)]
         if not rows:
@@ -139,7 +137,8 @@ def main(arguments: Sequence[str]) -> None:
             log.warning("the chat templates differ, which adds to the divergence; --chat-template-file sets both")
         _run(flags, evaluation, (row.passage(model) for row in rows), len(rows), "row")
         return
-    tokenizer, size = model._prompts.tokenizer, flags.ctx_size
+    tokenizer = model._prompts.tokenizer
+    size = flags.ctx_size
     if saved:
         chunks = Chunks(saved.tokens[: maximum * size or None], size)
     else:
@@ -159,7 +158,9 @@ def _run(
     from qvl.cli import perplexity_report as report
     from qvl.engine.runner import NotFinite
 
-    failure, compares, step = None, evaluation.base is not None, flags.ppl_stride or flags.ctx_size or 1
+    failure = None
+    compares = evaluation.base is not None
+    step = flags.ppl_stride or flags.ctx_size or 1
     if compares and not flags.json:
         print(report.COMPARISON_HEADING)
     try:

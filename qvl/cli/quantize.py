@@ -34,6 +34,7 @@ def main(arguments: Sequence[str]) -> None:
 
     if flags.target.upper() in {*MIXES, *(name.removesuffix("_M") for name in MIXES)}:
         raise QvlError(f"{flags.target} stands where the output belongs; write `qvl quantize IN OUT {flags.target}`")
-    mix, threads = mix_named(flags.type), checked_threads(flags.threads or flags.positional_threads)
+    mix = mix_named(flags.type)
+    threads = checked_threads(flags.threads or flags.positional_threads)
     quantize(GgufFile(flags.source), user_path(flags.target), mix, threads, flags.allow_requantize)
     print(user_path(flags.target))

@@ -46,7 +46,8 @@ def build_parser() -> Parser:
     add("--media-path", metavar="FOLDER", help="a folder whose pictures may be named by file:// URLs")
     add = parser.add_argument_group("limits").add_argument
     for name, (unit, meaning) in _LIMITS.items():
-        flag, default = "--" + name.replace("_", "-"), getattr(Policy, name)
+        flag = "--" + name.replace("_", "-")
+        default = getattr(Policy, name)
         add(flag, type=int, default=default, metavar=unit, help=f"{meaning} (default: {default})")
     add_model_flags(parser)
     add_sampling_flags(
@@ -102,7 +103,8 @@ def main(arguments: Sequence[str]) -> None:
     from qvl.server.app import create_app
     from qvl.server.listening import listen, serve
 
-    policy, options = _policy(flags), answer_options(flags)
+    policy = _policy(flags)
+    options = answer_options(flags)
     Settings().updated(options)
     with listen(flags.host, flags.port) as listener:  # first, so that a port in use is known before any download
         address, port = listener.getsockname()[:2]

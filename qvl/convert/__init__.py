@@ -114,10 +114,8 @@ def convert(
     `target` is the model that an EAGLE-3 head is for.
     """
     checkpoint = Merged(folder, name, adapter) if adapter else Checkpoint(folder, name)
-    recipe, title = (
-        _recipe(checkpoint.config, name),
-        Path(name).name + (f"-{adapter.resolve().name}" if adapter else ""),
-    )
+    recipe = _recipe(checkpoint.config, name)
+    title = Path(name).name + (f"-{adapter.resolve().name}" if adapter else "")
     text, vision = split_towers(checkpoint)
     if recipe.projector_plan and not vision:
         raise checkpoint.error(

@@ -32,7 +32,8 @@ class CheckpointTensor(NamedTuple):
 class Checkpoint:
     def __init__(self, folder: Path, name: str) -> None:
         """`name` stands in messages."""
-        self.folder, self.name = folder, name
+        self.folder = folder
+        self.name = name
         self.config = self.json("config.json")
         if not self.config:
             if (folder / "adapter_config.json").exists():
@@ -100,7 +101,8 @@ class Checkpoint:
 
 def weight_files(names: Sequence[str], fetch: Callable[[str], Path]) -> list[str]:
     """The ones that transformers would read. Any others, such as a backup, are no part of the model."""
-    whole, index = "model.safetensors", "model.safetensors.index.json"
+    whole = "model.safetensors"
+    index = "model.safetensors.index.json"
     if whole in names:
         return [whole]
     return (

@@ -62,7 +62,8 @@ def eagle3_plan(checkpoint: Checkpoint, stored: dict[str, str], target: GgufFile
         short.replace("midlayer.", "layers.0."): key for short, key in stored.items() if short not in ("d2t", "t2d")
     }
     tensors = {each.name: each for each in renamed(checkpoint, weights, _NAMES)}
-    (width, features), heads = tensors["fc.weight"].shape, config["num_attention_heads"]
+    (width, features) = tensors["fc.weight"].shape
+    heads = config["num_attention_heads"]
     if type(heads) is not int or heads < 1 or tensors["blk.0.attn_q.weight"].shape[0] % (2 * heads):
         raise checkpoint.error("its num_attention_heads does not fit its tensors; check config.json")
     head_size = tensors["blk.0.attn_q.weight"].shape[0] // heads
@@ -93,7 +94,8 @@ def eagle3_plan(checkpoint: Checkpoint, stored: dict[str, str], target: GgufFile
     taps = _taps(checkpoint, config)
     if target:
         default, theirs = _target_keys(checkpoint, target, features // 3)
-        taps, metadata = taps or default, metadata | theirs
+        taps = taps or default
+        metadata = metadata | theirs
     keys |= {"target_layers": taps} if taps else {}
     return GgufPlan(
         EAGLE3, metadata | {f"{EAGLE3}.{key}": value for key, value in keys.items()}, in_block_order(tensors.values())

@@ -30,7 +30,8 @@ def stack_experts(checkpoint: Checkpoint, config: dict[str, Any], tensors: dict[
         raise checkpoint.error(
             "it has layers without experts, or does not rescale its experts' shares, which its GGUF cannot describe"
         )
-    (count, width), hidden = tensors["blk.0.ffn_gate_inp.weight"].shape, config["moe_intermediate_size"]
+    (count, width) = tensors["blk.0.ffn_gate_inp.weight"].shape
+    hidden = config["moe_intermediate_size"]
     keys = {
         "expert_count": count,
         "expert_used_count": config["num_experts_per_tok"],

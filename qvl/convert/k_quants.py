@@ -30,7 +30,8 @@ def _side_by_side(fields: np.ndarray, width: int) -> np.ndarray:
 
 def quantize_k(floats: np.ndarray, type_name: str, threads: int) -> np.ndarray:
     """float32 [rows, a multiple of 256] as uint8 [rows, bytes in a row]."""
-    format, program = FORMATS[type_name], Program(Compute(threads))
+    format = FORMATS[type_name]
+    program = Program(Compute(threads))
     assert isinstance(format, QuantFormat)
     runs = floats.reshape(-1, format.block_values // format.run_values, format.run_values)
     lines = fit_runs(program, runs.reshape(-1, format.run_values), format)

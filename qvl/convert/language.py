@@ -106,7 +106,8 @@ def language_plan(checkpoint: Checkpoint, architecture: str, stored: dict[str, s
     ):
         del tensors["output.weight"]
 
-    (vocabulary, width), heads = tensors["token_embd.weight"].shape, config["num_attention_heads"]
+    (vocabulary, width) = tensors["token_embd.weight"].shape
+    heads = config["num_attention_heads"]
     kv_width = next((each.shape[0] for name, each in tensors.items() if name.endswith(".attn_k.weight")), 0)
     head_size = config.get("head_dim") or tensors["blk.0.attn_q.weight"].shape[0] // heads
     keys = {

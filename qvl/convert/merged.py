@@ -24,7 +24,8 @@ _SLICE_VALUES = 1 << 22
 class Merged(Checkpoint):
     def __init__(self, folder: Path, name: str, adapter: Path) -> None:
         super().__init__(folder, name)
-        self._adapter, self._settings = adapter, read_json(adapter / "adapter_config.json")
+        self._adapter = adapter
+        self._settings = read_json(adapter / "adapter_config.json")
         self._refuse_unmergeable()
         if not (adapter / "adapter_model.safetensors").exists():
             raise self._misfit("it has no adapter_model.safetensors; save it again with peft's safe_serialization=True")
@@ -96,7 +97,9 @@ class Merged(Checkpoint):
     def _check(self, key: str, parts: dict[str, CheckpointTensor]) -> None:
         shape = self.tensors[key].shape
         shapes = {role: (each.shape[0], math.prod(each.shape[1:])) for role, each in parts.items() if each.shape}
-        rows, columns, rank = shape[0], math.prod(shape[1:]), (shapes.get("A") or shapes.get("embedding_A") or (0,))[0]
+        rows = shape[0]
+        columns = math.prod(shape[1:])
+        rank = (shapes.get("A") or shapes.get("embedding_A") or (0,))[0]
         linear = {"A": (rank, columns), "B": (rows, rank)}
         forms = (
             linear,
@@ -110,7 +113,8 @@ class Merged(Checkpoint):
 
     def _scale(self, module: str) -> float:
         parts = self._updates[self._target(f"{module}.weight")]
-        rank, alphas = (parts.get("A") or parts["embedding_A"]).shape[0], self._settings.get("alpha_pattern") or {}
+        rank = (parts.get("A") or parts["embedding_A"]).shape[0]
+        alphas = self._settings.get("alpha_pattern") or {}
         matching = (alpha for pattern, alpha in alphas.items() if re.fullmatch(rf"(.*\.)?({pattern})", module))
         alpha: Any = next(matching, self._settings.get("lora_alpha", 8))
         return float(alpha) / (math.sqrt(rank) if self._settings.get("use_rslora") else rank)
@@ -122,7 +126,8 @@ class Merged(Checkpoint):
             role: self._load(each).astype(np.float32).reshape(each.shape[0], -1)
             for role, each in self._updates[key].items()
         }
-        merged, scale = super().read(key).astype(np.float32), np.float32(self._scales[key])
+        merged = super().read(key).astype(np.float32)
+        scale = np.float32(self._scales[key])
         if "bias" in parts:
             return merged + scale * parts["bias"][:, 0]
         up, down = (parts["B"], parts["A"]) if "A" in parts else (parts["embedding_A"].T, parts["embedding_B"].T)

@@ -81,7 +81,9 @@ def _in_block(name: str, layers: int, mix: Mix) -> Type:
     found = re.search(r"blk\.(\d+)\.(attn_v\.|attn_qkv(?:_gate)?\.|ffn_down)", name)
     if not found:
         return mix.default
-    layer, is_values, eighth = int(found[1]), found[2] != "ffn_down", layers // 8
+    layer = int(found[1])
+    is_values = found[2] != "ffn_down"
+    eighth = layers // 8
     if mix.name.endswith("_K_M") and (layer < eighth or layer >= 7 * layers // 8 or (layer - eighth) % 3 == 2):
         return Type.Q6_K
     if mix.name == "Q4_K_S" and layer < (4 if is_values else eighth):

@@ -83,7 +83,8 @@ def _split_frames(tensor: PlannedTensor) -> list[PlannedTensor]:
 
 
 def _qwen_keys(checkpoint: Checkpoint, activation: str) -> dict[str, Any]:
-    config, images = checkpoint.config.get("vision_config") or {}, checkpoint.image_config
+    config = checkpoint.config.get("vision_config") or {}
+    images = checkpoint.image_config
     for key, value in {"spatial_merge_size": 2, "temporal_patch_size": 2, "hidden_act": activation}.items():
         if config.get(key, value) != value:
             raise checkpoint.error(f"its vision tower has {key} {config[key]}, and an mmproj can only describe {value}")
@@ -102,7 +103,8 @@ def _qwen_keys(checkpoint: Checkpoint, activation: str) -> dict[str, Any]:
 
 
 def qwen_plan(checkpoint: Checkpoint, stored: dict[str, str]) -> GgufPlan:
-    config, kind = checkpoint.config.get("vision_config") or {}, checkpoint.config["model_type"]
+    config = checkpoint.config.get("vision_config") or {}
+    kind = checkpoint.config["model_type"]
     windowed = kind != "qwen2_vl"
     vision = _qwen_keys(checkpoint, "silu" if windowed else "quick_gelu")
     tensors = [part for tensor in renamed(checkpoint, stored, QWEN_NAMES) for part in split_qkv(tensor)]
@@ -111,7 +113,8 @@ def qwen_plan(checkpoint: Checkpoint, stored: dict[str, str]) -> GgufPlan:
         return projector_plan("qwen2vl_merger", tensors, "mm.2.weight", {}, vision)
 
     # llama.cpp reads the period alone; the list is for the towers that no period describes.
-    full, depth = list(config.get("fullatt_block_indexes", (7, 15, 23, 31))), config.get("depth", 32)
+    full = list(config.get("fullatt_block_indexes", (7, 15, 23, 31)))
+    depth = config.get("depth", 32)
     period = min(full, default=depth) + 1
     vision |= {"n_wa_pattern": period, "window_size": config.get("window_size", 112)}
     if [block for block in sorted(full) if block < depth] != list(range(period - 1, depth, period)):
@@ -150,7 +153,8 @@ def qwen3_plan(checkpoint: Checkpoint, stored: dict[str, str]) -> GgufPlan:
 
 
 def idefics3_plan(checkpoint: Checkpoint, stored: dict[str, str]) -> GgufPlan:
-    config, images = checkpoint.config.get("vision_config") or {}, checkpoint.image_config
+    config = checkpoint.config.get("vision_config") or {}
+    images = checkpoint.image_config
     if config.get("hidden_act", "gelu_pytorch_tanh") != "gelu_pytorch_tanh":
         raise checkpoint.error(
             f"its vision tower uses {config['hidden_act']}, and an mmproj can only describe tanh GELU"

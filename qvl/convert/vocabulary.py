@@ -15,7 +15,8 @@ Vocabulary = dict[int, tuple[str, TokenType]]
 
 def vocabulary_metadata(checkpoint: Checkpoint, size: int, architecture: str) -> dict[str, Any]:
     """`size` is the number of embeddings; ids without a token are filled in."""
-    described, settings = checkpoint.json("tokenizer.json"), checkpoint.json("tokenizer_config.json")
+    described = checkpoint.json("tokenizer.json")
+    settings = checkpoint.json("tokenizer_config.json")
     is_spm = (checkpoint.folder / "tokenizer.model").exists() and described.get("model", {}).get("byte_fallback", True)
     vocabulary, metadata = (
         _sentence_pieces(checkpoint, size) if is_spm else _byte_pairs(checkpoint, described, architecture)
@@ -77,7 +78,8 @@ def _byte_pairs(
     if described:
         if described["model"].get("type", "BPE") != "BPE":
             raise checkpoint.error(f"its tokenizer is {described['model']['type']}; qvl converts BPE and SentencePiece")
-        ids, pre = described["model"]["vocab"], _pre_tokenizer(checkpoint, described.get("pre_tokenizer") or {})
+        ids = described["model"]["vocab"]
+        pre = _pre_tokenizer(checkpoint, described.get("pre_tokenizer") or {})
         merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in described["model"]["merges"]]
     elif ids := checkpoint.json("vocab.json"):
         lines = read_text(checkpoint.folder / "merges.txt").split("\n")

@@ -56,7 +56,8 @@ class GgufPlan:
 
     def report(self, mix: Mix) -> None:
         """The types that it gets, and where they are not the mix's own."""
-        choices, size = self.choices(mix), self.bytes_in(mix)
+        choices = self.choices(mix)
+        size = self.bytes_in(mix)
         bits = 8 * size / sum(math.prod(tensor.shape) for tensor in self.tensors)
         counts = ", ".join(
             f"{count} {kind.name}" for kind, count in Counter(each.stored for each in choices).most_common()
@@ -94,10 +95,8 @@ def _encoded(plan: GgufPlan, kinds: list[Type], threads: int) -> Iterator[np.nda
     waiting: deque[Future[np.ndarray]] = deque()
     with ThreadPoolExecutor(threads) as workers:
         for tensor, kind in zip(plan.tensors, kinds, strict=True):
-            rows, step = (
-                tensor.read().reshape(math.prod(tensor.shape[:-1]), -1),
-                max(1, _SLICE_VALUES // tensor.shape[-1]),
-            )
+            rows = tensor.read().reshape(math.prod(tensor.shape[:-1]), -1)
+            step = max(1, _SLICE_VALUES // tensor.shape[-1])
             for start in range(0, len(rows), step):
                 waiting.append(workers.submit(_encode, tensor, rows[start : start + step], kind, threads))
                 if len(waiting) > 2 * threads:
@@ -129,7 +128,8 @@ def _add_key(writer: gguf.GGUFWriter, key: str, value: Any) -> None:
 
 def write_gguf(path: Path, plan: GgufPlan, kinds: list[Type], encoded: Iterator[np.ndarray]) -> Iterator[float]:
     """`encoded` gives the planned tensors' bytes, each in its kind, in one piece or several."""
-    writer, sizes = gguf.GGUFWriter(path, plan.architecture), plan.sizes(kinds)
+    writer = gguf.GGUFWriter(path, plan.architecture)
+    sizes = plan.sizes(kinds)
     for key, value in plan.metadata.items():
         _add_key(writer, key, value)
     for tensor, kind, size in zip(plan.tensors, kinds, sizes, strict=True):
@@ -142,7 +142,8 @@ def write_gguf(path: Path, plan: GgufPlan, kinds: list[Type], encoded: Iterator[
     finally:
         writer.close()
     with path.open("ab") as file:  # the package would want each tensor whole
-        total, written = sum(sizes), 0
+        total = sum(sizes)
+        written = 0
         writer.write_padding(file, file.tell())
         for end in np.cumsum(sizes).tolist():
             while written < end:

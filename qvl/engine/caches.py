@@ -26,7 +26,8 @@ if hasattr(os, "register_at_fork"):
 
 class _CacheEntry:
     def __init__(self, sequence: SequenceState) -> None:
-        self.sequence, self.keys = sequence, np.array(sequence.keys)
+        self.sequence = sequence
+        self.keys = np.array(sequence.keys)
 
     def shared_with(self, keys: np.ndarray) -> int:
         count = min(len(self.keys), len(keys))
@@ -34,7 +35,8 @@ class _CacheEntry:
 
     def reusable_by(self, prompt: Prompt) -> int:
         """Only its own prompt can have every token spared: any other needs the logits of its last one."""
-        shared, asked = self.shared_with(prompt.keys), self.sequence.prompt_length
+        shared = self.shared_with(prompt.keys)
+        asked = self.sequence.prompt_length
         resumable = self.sequence.cache.resumable
         if shared == asked == len(prompt) == resumable(shared):
             return shared
@@ -44,7 +46,8 @@ class _CacheEntry:
 
 class PrefixCache:
     def __init__(self, max_bytes: int, new_cache: Callable[[], KvCache]) -> None:
-        self.max_bytes, self._new_cache = max_bytes, new_cache
+        self.max_bytes = max_bytes
+        self._new_cache = new_cache
         self._entries: list[_CacheEntry] = []
 
     @property

@@ -28,8 +28,10 @@ class MemoryManager:
     """The machine's free memory, and the caches, which give way to any request."""
 
     def __init__(self, model_name: str, weight_bytes: int, prefixes: PrefixCache, views: VisionCache) -> None:
-        self._model_name, self._weight_bytes = model_name, weight_bytes
-        self.prefixes, self.views = prefixes, views
+        self._model_name = model_name
+        self._weight_bytes = weight_bytes
+        self.prefixes = prefixes
+        self.views = views
 
     @property
     def obtainable(self) -> int:

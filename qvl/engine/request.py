@@ -50,20 +50,23 @@ class Request:
 
     def extend(self, rows: Iterable[np.ndarray], draft_tokens: Sequence[int] = ()) -> int:
         """Choose a token from each row of logits, for as long as the one before was guessed. Returns how many were."""
-        generation, began = self.generation, time.perf_counter()
+        generation = self.generation
+        began = time.perf_counter()
         for right, logits in enumerate(rows):
             delta = generation.extend(logits)
             self.first_token_time = self.first_token_time or time.monotonic()
             self.send(delta)
             if generation.finish_reason or [*draft_tokens[right : right + 1]] != generation.tokens[-1:]:
                 break
-        self.drafted, self.accepted = self.drafted + len(draft_tokens), self.accepted + right
+        self.drafted = self.drafted + len(draft_tokens)
+        self.accepted = self.accepted + right
         self.timings.decode += time.perf_counter() - began
         return right
 
     def result(self) -> Result:
         """After its end. For the asker to call, since parsing may run the validators of their class."""
-        generation, settings = self.generation, self.generation.settings
+        generation = self.generation
+        settings = self.generation.settings
         assert generation.finish_reason
         schema = settings.json_schema
         text = "".join(delta.text for delta in generation.deltas)

@@ -42,7 +42,8 @@ def _even_bounds(start: int, end: int, maximum: int) -> list[int]:
 
 
 def _announce(span: Span) -> None:
-    medium, layout = span.medium, span.layout
+    medium = span.medium
+    layout = span.layout
     if isinstance(medium, Sound):
         sizes_log.info("%s has %.1f seconds of sound (%d tokens)", medium.name, medium.length / RATE, layout.tokens)
         return
@@ -64,8 +65,12 @@ class ModelRunner:
         model_name: str,
         projector_name: str,
     ) -> None:
-        self.decoder, self.projector, self.drafter, self.memory = decoder, projector, drafter, memory
-        self._model_name, self._projector_name = model_name, projector_name
+        self.decoder = decoder
+        self.projector = projector
+        self.drafter = drafter
+        self.memory = memory
+        self._model_name = model_name
+        self._projector_name = projector_name
         self.view_width = (1 + decoder.deepstack) * decoder.width
         self._compiled: list[Decoder | Projector | Drafter] = []
         self.done: Counter[str] = Counter()  # "views" encoded, and tokens "prefilled" and "decoded"
@@ -127,7 +132,8 @@ class ModelRunner:
                 if logits is None:
                     yield
                 else:
-                    sequence.prompt_logits, sequence.prompt_length = logits[0], len(prompt)
+                    sequence.prompt_logits = logits[0]
+                    sequence.prompt_length = len(prompt)
             self.cache_prefix(sequence)
         else:  # the draft's cache may not have reached as far back
             yield from timed(self._catch_up(sequence))
@@ -140,7 +146,8 @@ class ModelRunner:
 
         Returns each one's logits, a row for each token. They may not be `finite`.
         """
-        embeddings, ends = self.decoder.embed(np.concatenate(tokens)), np.cumsum([*map(len, tokens)])
+        embeddings = self.decoder.embed(np.concatenate(tokens))
+        ends = np.cumsum([*map(len, tokens)])
         feeds = [
             Feed(each.cache, rows, text_positions(each.position, len(rows)), len(rows), speculative=len(rows) > 1)
             for each, rows in zip(sequences, np.split(embeddings, ends[:-1]), strict=True)
@@ -195,7 +202,8 @@ class ModelRunner:
 
     def continuation_rows(self, prompt: Prompt, tokens: Sequence[int]) -> Iterator[np.ndarray]:
         """The logits from which each of these tokens would be chosen. The prompt stays cached."""
-        sequence, longer = self.memory.prefixes.match(prompt), prompt.followed_by(tokens[:-1])
+        sequence = self.memory.prefixes.match(prompt)
+        longer = prompt.followed_by(tokens[:-1])
         self._check_memory(sequence, longer, 3 * min(len(tokens), LOGIT_ROWS))
         yield finish(self.prefill(sequence, prompt, Timings()))
         if len(tokens) > 1:

@@ -60,11 +60,15 @@ class _RequestState:
 class Scheduler:
     def __init__(self, runner: ModelRunner, speculator: Speculator, parallel: int) -> None:
         self._speculator = speculator
-        self._runner, self._memory, self.parallel = runner, runner.memory, parallel
+        self._runner = runner
+        self._memory = runner.memory
+        self.parallel = parallel
         self.fault: LoopDied | None = None
         self._arrivals: deque[Request] = deque()
         self._states: list[_RequestState] = []  # oldest first
-        self._lock, self._running, self._stirred = threading.Lock(), threading.Lock(), False
+        self._lock = threading.Lock()
+        self._running = threading.Lock()
+        self._stirred = False
         self._thread: threading.Thread | None = None
         self._owed = 0.0  # seconds that reading has had, beyond what writing has
         self._short_of_memory = False  # then nothing is admitted until a request has left, or none is active
@@ -99,7 +103,8 @@ class Scheduler:
         return [*list(self._arrivals), *(state.request for state in list(self._states))]
 
     def _fail_all(self, error: QvlError) -> None:
-        requests, self._states = self._requests(), []
+        requests = self._requests()
+        self._states = []
         self._arrivals.clear()
         for request in requests:
             with contextlib.suppress(Exception):
@@ -120,7 +125,8 @@ class Scheduler:
 
     def _rests(self) -> bool:
         with self._lock:
-            stirred, self._stirred = self._stirred, False
+            stirred = self._stirred
+            self._stirred = False
             if not stirred:
                 self._thread = None
             return not stirred
@@ -195,7 +201,9 @@ class Scheduler:
         if possible:
             if not request.generation.tokens:
                 request.cached_tokens = len(sequence.keys)
-            state.sequence, state.reserved, self._short_of_memory = sequence, needed, False
+            state.sequence = sequence
+            state.reserved = needed
+            self._short_of_memory = False
             state.prefill = self._runner.prefill(sequence, prompt, request.timings)
         elif request.generation.tokens:
             self._cut_off(state)
@@ -231,14 +239,16 @@ class Scheduler:
             try:
                 next(state.prefill)
             except StopIteration as end:
-                state.prefill, state.reserved = None, 0
+                state.prefill = None
+                state.reserved = 0
                 state.request.extend([end.value])
                 self._end_if_finished(state)
 
     def _decode(self, states: list[_RequestState]) -> None:
         if not states:
             return
-        began, sequences = time.perf_counter(), [state.sequence for state in states if state.sequence]
+        began = time.perf_counter()
+        sequences = [state.sequence for state in states if state.sequence]
         try:
             drafts = self._drafts(states, sequences)
             tokens = [
@@ -275,7 +285,8 @@ class Scheduler:
 
     def _verify(self, state: _RequestState, draft: Draft, rows: np.ndarray, batch: int) -> None:
         assert state.sequence
-        request, known = state.request, len(state.request.generation.tokens)
+        request = state.request
+        known = len(state.request.generation.tokens)
         right = request.extend(map(self._runner.finite, rows), draft.tokens)
         state.sequence.rollback(draft.length - right)
         self._runner.done["decoded"] += right
@@ -297,7 +308,8 @@ class Scheduler:
         """It keeps its tokens and its random stream, and is read again when there is room."""
         log.info("memory is short, so a request is set aside until another has ended")
         self._release(state)
-        state.is_short, self._short_of_memory = False, True
+        state.is_short = False
+        self._short_of_memory = True
 
     def _end(self, state: _RequestState) -> None:
         if state.sequence:
@@ -314,7 +326,9 @@ class Scheduler:
     def _release(self, state: _RequestState) -> None:
         if state.prefill:
             state.prefill.close()
-        state.sequence, state.prefill, state.reserved = None, None, 0
+        state.sequence = None
+        state.prefill = None
+        state.reserved = 0
 
 
 _schedulers: weakref.WeakSet[Scheduler] = weakref.WeakSet()
@@ -335,7 +349,9 @@ def _stop_all() -> None:
 def _start_anew() -> None:
     """A forked child has no loop, and its parent's requests may be in the middle of a step."""
     for scheduler in list(_schedulers):
-        scheduler._lock, scheduler._running, scheduler._thread = threading.Lock(), threading.Lock(), None
+        scheduler._lock = threading.Lock()
+        scheduler._running = threading.Lock()
+        scheduler._thread = None
         for request in scheduler._requests():
             request.notify = lambda: None
         scheduler._fail_all(QvlError("this answer was begun before the process forked; ask again"))

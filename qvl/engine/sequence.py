@@ -49,5 +49,6 @@ class SequenceState:
         start = SequenceState(self.cache.fork(length, max_bytes), self.keys[:length])
         start.draft_state = self.draft_state and self.draft_state.fork(length)
         if length >= self.prompt_length:
-            start.prompt_length, start.prompt_logits = self.prompt_length, self.prompt_logits
+            start.prompt_length = self.prompt_length
+            start.prompt_logits = self.prompt_logits
         return start

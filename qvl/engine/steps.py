@@ -20,7 +20,8 @@ def finish(steps: Steps[Value]) -> Value:
 
 def timed(steps: Iterable[object]) -> Steps[float]:
     """Returns the seconds spent in the steps, and not between them."""
-    seconds, began = 0.0, time.perf_counter()
+    seconds = 0.0
+    began = time.perf_counter()
     for _ in steps:
         seconds += time.perf_counter() - began
         yield

@@ -20,7 +20,8 @@ from qvl.files.plain import check_disk, exists, replacing
 
 log = logging.getLogger("qvl")
 
-_HEADER, _MAGIC = struct.Struct("<8sIii"), b"_logits_"
+_HEADER = struct.Struct("<8sIii")
+_MAGIC = b"_logits_"
 DEPTH = 16.0
 
 
@@ -37,7 +38,8 @@ class BaseFile:
         self.path = path
         try:
             with path.open("rb") as file:
-                header, actual = file.read(_HEADER.size), path.stat().st_size
+                header = file.read(_HEADER.size)
+                actual = path.stat().st_size
         except OSError as error:
             raise QvlError(f"cannot read {path}: {error.strerror}; write it first, without --kl-divergence") from None
         if not header.startswith(_MAGIC):

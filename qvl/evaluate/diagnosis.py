@@ -14,10 +14,12 @@ from qvl.models.layers.block import TransformerBlock
 from qvl_kernels.program import watching
 
 LARGEST_F16 = 65504
-WORST_TOKENS, CONTEXT_TOKENS = 10, 8
+WORST_TOKENS = 10
+CONTEXT_TOKENS = 8
 SAMPLED_ROWS = 32  # of each passage, at each point where two models are compared
 _INSIDE_A_LAYER = ("keys and values", "hidden", "router")  # their distances are not comparable with the others'
-JUMP, MIN_DISTANCE = 2.0, 0.03
+JUMP = 2.0
+MIN_DISTANCE = 0.03
 
 
 @dataclass
@@ -43,7 +45,8 @@ class _Probe:
     def __call__(self, point: str, rows: np.ndarray) -> None:
         if not len(rows):
             return
-        seen, finite = self.ranges.setdefault(point, _Range()), np.isfinite(rows)
+        seen = self.ranges.setdefault(point, _Range())
+        finite = np.isfinite(rows)
         seen.lowest = float(rows.min(where=finite, initial=seen.lowest))
         seen.highest = float(rows.max(where=finite, initial=seen.highest))
         seen.finite &= bool(finite.all())
@@ -53,7 +56,8 @@ class _Probe:
 
 class Diagnosis:
     def __init__(self, model: Model, base: Model | None) -> None:
-        self._model, self._base = model, base
+        self._model = model
+        self._base = base
         self._probes = {each: _Probe() for each in (model, base) if each}
         self._distances: dict[str, list[float]] = {}  # their sum and their number
         self._worst: list[tuple[float, int, dict[str, Any]]] = []
@@ -73,7 +77,8 @@ class Diagnosis:
         self._tokens += 1
         if len(self._worst) == WORST_TOKENS and badness <= self._worst[0][0]:
             return
-        token, spell = passage.tokens[at], self._model.detokenize
+        token = passage.tokens[at]
+        spell = self._model.detokenize
         entry = {
             "place": f"{passage.name}, token {len(passage.before) + at + 1}",
             "before": spell([*passage.before[-CONTEXT_TOKENS:], *passage.tokens[:at]][-CONTEXT_TOKENS:]),
@@ -97,7 +102,8 @@ class Diagnosis:
 
     def _parting(self, distances: dict[str, float]) -> str | None:
         """Rounding builds up gradually, and to a level that the weights' bits explain. A fault is a jump above that."""
-        before, runners = 0.0, [model._runner for model in self._probes]
+        before = 0.0
+        runners = [model._runner for model in self._probes]
         in_tower = _rounding(block for each in runners if each.projector for block in each.projector.tower.blocks)
         in_decoder = _rounding(block for each in runners for block in each.decoder.blocks)
         in_decoder = max(in_decoder, JUMP * distances.get("projector", 0))  # it inherits the tower's

@@ -92,7 +92,9 @@ def _outline(file: GgufFile, view: GgufFile) -> dict[str, Any]:
 
 
 def _memory(model: GgufFile, decoder: Decoder, mmproj: GgufFile | None, use: Workload) -> dict[str, Any]:
-    context, projector, view_tokens = use.context or min(decoder.context_length, 8192), None, 0
+    context = use.context or min(decoder.context_length, 8192)
+    projector = None
+    view_tokens = 0
     facts: dict[str, Any] = {"context": context, "mmproj": None, "picture": None}
     if mmproj:
         projector = load_paired(model, mmproj, use.compute)
@@ -129,10 +131,8 @@ def inspect(stored: GgufFile, mmproj: GgufFile | None, use: Workload) -> dict[st
                 "width": projector.output_width,
             }
         elif not file.is_adapter:
-            decoder, tokens = (
-                Decoder(file, use.compute, use.key_type, use.value_type),
-                file.texts("tokenizer.ggml.tokens"),
-            )
+            decoder = Decoder(file, use.compute, use.key_type, use.value_type)
+            tokens = file.texts("tokenizer.ggml.tokens")
             tokenizer_kind(file)
             families = {
                 kind: [name for name, architectures in each.families.items() if file.architecture in architectures]

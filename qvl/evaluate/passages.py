@@ -28,7 +28,8 @@ class Passage(NamedTuple):
 
 def text_chunks(pieces: Iterable[str], name: str, tokenizer: Tokenizer, size: int, stride: int, maximum: int) -> Chunks:
     """The tokens wait in a temporary file, so that the text may have any size. `maximum` chunks, unless that is 0."""
-    enough, count = size + (maximum - 1) * (stride or size) if maximum else np.inf, 0
+    enough = size + (maximum - 1) * (stride or size) if maximum else np.inf
+    count = 0
     with tempfile.TemporaryFile() as spool:
         count += spool.write(np.array(tokenizer.opening, np.int32).tobytes()) // 4
         for tokens in tokenizer.encode_pieces(pieces):

@@ -27,7 +27,8 @@ class Evaluation:
         self.tally = Tally(-DEPTH) if isinstance(self.base, BaseFile) else Tally()
         self.diagnosis = Diagnosis(self.model, base_model) if self.diagnose else None
         self._saved = self.base.rows() if isinstance(self.base, BaseFile) else itertools.repeat(None)
-        name, tokens = self.model._prompts.model_name, self.model._prompts.tokenizer.tokens
+        name = self.model._prompts.model_name
+        tokens = self.model._prompts.tokenizer.tokens
         if base_model and base_model._prompts.tokenizer.tokens != tokens:
             other = base_model._prompts.model_name
             raise QvlError(f"{name} and {other} have different vocabularies; compare two files of one model")

@@ -52,11 +52,14 @@ class Stages:
     """Each method returns seconds. `decode` and `batch` go on from the last `prefill`, and leave it as it was."""
 
     def __init__(self, model: Model) -> None:
-        self._model, self._runner, self._decoder = model, model._runner, model._runner.decoder
+        self._model = model
+        self._runner = model._runner
+        self._decoder = model._runner.decoder
         self._runner.compile(with_projector=True)
         self._random = np.random.default_rng(0)
         self._states: list[SequenceState] = []
-        self.threads, self.sees = self._decoder.compute.threads, self._runner.projector is not None
+        self.threads = self._decoder.compute.threads
+        self.sees = self._runner.projector is not None
 
     def _tokens(self, count: int) -> np.ndarray:
         return self._random.integers(0, self._decoder.vocabulary, count)
@@ -79,7 +82,8 @@ class Stages:
 
     def prefill(self, tokens: int, sequences: int = 1) -> float:
         """For one sequence."""
-        self._states, timings = [SequenceState(self._decoder.new_cache()) for _ in range(sequences)], Timings()
+        self._states = [SequenceState(self._decoder.new_cache()) for _ in range(sequences)]
+        timings = Timings()
         for sequence in self._states:
             finish(self._runner.prefill(sequence, Prompt.of_tokens(self._tokens(tokens)), timings))
         self._forget()
@@ -106,10 +110,8 @@ class Stages:
         return self._time_steps(steps, forward)
 
     def _time_steps(self, steps: int, step: Callable[[], object]) -> float:
-        before, self._states = (
-            self._states,
-            [each.fork(each.cache.length) for each in self._states],
-        )
+        before = self._states
+        self._states = [each.fork(each.cache.length) for each in self._states]
         step()  # records the program
         began = time.perf_counter()
         for _ in range(steps):

@@ -24,9 +24,12 @@ class Tally:
 
     def __init__(self, floor: float = -math.inf) -> None:
         """Base log-probabilities from `floor` down are not known, and count for nothing."""
-        self.count, self._floor = 0, floor
-        self._sums, self._products = np.zeros(6), np.zeros((6, 6))
-        self._divergences, self._changes = array("f"), array("f")
+        self.count = 0
+        self._floor = floor
+        self._sums = np.zeros(6)
+        self._products = np.zeros((6, 6))
+        self._divergences = array("f")
+        self._changes = array("f")
 
     def add(self, token: int, row: np.ndarray, base: np.ndarray | None) -> float:
         """Rows are log-probabilities. Returns how badly this token went: its KL divergence, or else its loss."""
@@ -58,11 +61,9 @@ class Tally:
         perplexity = self.loss.exp()
         if not self._divergences:
             return {"perplexity": perplexity}
-        base, log_ratio, square = (
-            self._mean(_BASE_LOSS).exp(),
-            self._mean(_LOSS - _BASE_LOSS),
-            self._mean(_SQUARED_CHANGE),
-        )
+        base = self._mean(_BASE_LOSS).exp()
+        log_ratio = self._mean(_LOSS - _BASE_LOSS)
+        square = self._mean(_SQUARED_CHANGE)
         spread = self._mean(min(perplexity.value, 1e100) * _LOSS - min(base.value, 1e100) * _BASE_LOSS).error
         root = math.sqrt(square.value)
         return {

@@ -55,7 +55,9 @@ def tensor_bytes(entry: TensorEntry) -> int:
 
 def _check_layout(part: Shard) -> None:
     """Tensors follow one another, with only padding between them, and the last ends within the file."""
-    header, end, end_is_known = part.header, 0, True
+    header = part.header
+    end = 0
+    end_is_known = True
     for name, entry in sorted(header.tensors.items(), key=lambda item: item[1].offset):
         if (
             entry.offset % header.alignment
@@ -72,7 +74,8 @@ def _check_layout(part: Shard) -> None:
                 f"{part.path} is damaged: tensor {name[:80]} has the shape {entry.shape}, which {format.name} cannot "
                 "hold; download it again"
             )
-        end, end_is_known = entry.offset + tensor_bytes(entry), bool(format)
+        end = entry.offset + tensor_bytes(entry)
+        end_is_known = bool(format)
     if header.tensors and (expected := header.data_start + end) > part.size:
         raise QvlError(
             f"{part.path} is cut off: it should have {expected:,} bytes and has {part.size:,}; download it again"

@@ -22,9 +22,13 @@ import numpy as np
 from qvl.errors import QvlError
 
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
-_STRING, _ARRAY = 8, 9
+_STRING = 8
+_ARRAY = 9
 # Far above any published file's. They bound the time and memory that a damaged header can take.
-MAX_HEADER_BYTES, MAX_STRINGS, MAX_TENSORS, MAX_KEYS = 128 << 20, 2 << 20, 1 << 16, 1 << 14
+MAX_HEADER_BYTES = 128 << 20
+MAX_STRINGS = 2 << 20
+MAX_TENSORS = 1 << 16
+MAX_KEYS = 1 << 14
 ARCHITECTURE_BYTES = 1 << 16  # it is among the first keys
 MAX_NESTING = 8  # of arrays within arrays
 MAX_DIMENSIONS = 8  # ggml has 4, and image generators' files have more
@@ -54,8 +58,12 @@ class StoredValue(NamedTuple):
 
 class _Cursor:
     def __init__(self, data: bytes | mmap.mmap, name: str, decodes: bool = True) -> None:
-        self.data, self.name, self.decodes, self.at = data, name, decodes, 4
-        self.size, self.strings_read = min(len(data), MAX_HEADER_BYTES), 0
+        self.data = data
+        self.name = name
+        self.decodes = decodes
+        self.at = 4
+        self.size = min(len(data), MAX_HEADER_BYTES)
+        self.strings_read = 0
         if data[:4] != b"GGUF":
             raise QvlError(f"{name} is not a GGUF file: {_what_instead(data[:200])}")
         version = self.number("I")
@@ -91,14 +99,18 @@ class _Cursor:
 
     def strings(self, count: int) -> list[Any]:
         """The hot loop: a vocabulary has 300,000 of them."""
-        data, at, length_at, result = self.data, self.at, struct.Struct("<Q").unpack_from, []
+        data = self.data
+        at = self.at
+        length_at = struct.Struct("<Q").unpack_from
+        result = []
         size = self.size
         for _ in range(count):
             if at + 8 > size or (end := at + 8 + length_at(data, at)[0]) > size:
                 raise self.overrun()
             result.append(data[at + 8 : end])
             at = end
-        self.at, self.strings_read = at, self.strings_read + count
+        self.at = at
+        self.strings_read = self.strings_read + count
         return [each.decode("utf-8", "replace") for each in result] if self.decodes else result
 
     def value(self, kind: int, depth: int = 0) -> StoredValue:
@@ -145,7 +157,8 @@ def parse_header(data: bytes | mmap.mmap, name: str) -> Header:
         raise cursor.damaged("its header lists a key twice")
     tensors = {}
     for _ in range(cursor.tensor_count):
-        tensor, rank = cursor.strings(1)[0], cursor.number("I")
+        tensor = cursor.strings(1)[0]
+        rank = cursor.number("I")
         if rank > MAX_DIMENSIONS or tensor in tensors:
             raise cursor.damaged(f"tensor {tensor[:80]!r} is listed twice, or has {rank} dimensions")
         shape = tuple([cursor.number("Q") for _ in range(rank)][::-1]) or (1,)

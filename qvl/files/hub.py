@@ -28,17 +28,21 @@ class Repository:
     def __init__(self, name: str, token: str | None = None, offline: bool = False) -> None:
         if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII):
             raise QvlError(f"{name!r} is no repository name; write owner/repo or owner/repo:quant")
-        self.name, self._token, self.offline = name, token, offline or constants.HF_HUB_OFFLINE
+        self.name = name
+        self._token = token
+        self.offline = offline or constants.HF_HUB_OFFLINE
         self._cache = cache_of(name)
         failure = f"{name} is not in the cache, and qvl is offline; run once with a connection"
         if not self.offline:
             try:
                 with self._explaining(name):
                     info = hub.HfApi(token=token).model_info(name, timeout=20)
-                self.revision, self.files = str(info.sha), sorted(each.rfilename for each in info.siblings or ())
+                self.revision = str(info.sha)
+                self.files = sorted(each.rfilename for each in info.siblings or ())
                 return
             except QvlError as error:
-                self.offline, failure = True, str(error)
+                self.offline = True
+                failure = str(error)
         try:
             self.revision = (self._cache / "refs" / "main").read_text().strip()
         except OSError:

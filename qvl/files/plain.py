@@ -51,7 +51,8 @@ def with_slashes(path: str) -> str:
 
 def _decoded(stream: BinaryIO, name: str) -> Iterator[str]:
     """UTF-8, or whatever a byte order mark says. Every line ends in a plain newline."""
-    data, read = stream.read(_PIECE_BYTES), 0
+    data = stream.read(_PIECE_BYTES)
+    read = 0
     encoding = next((encoding for mark, encoding in _MARKS.items() if data.startswith(mark)), "utf-8-sig")
     decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
     while True:
@@ -86,7 +87,8 @@ def read_text(path: str | Path) -> str:
 
 def json_rows(path: str | Path) -> Iterator[tuple[str, dict[str, Any]]]:
     """The objects of a JSONL file, each after its place, for messages. Blank lines are skipped."""
-    rest, numbers = "", itertools.count(1)
+    rest = ""
+    numbers = itertools.count(1)
     for piece in itertools.chain(text_pieces(path), "\n"):
         *lines, rest = (rest + piece).split("\n")  # not `splitlines`: a JSON string may hold U+2028
         for line, number in zip(lines, numbers, strict=False):

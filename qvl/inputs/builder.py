@@ -282,7 +282,8 @@ class PromptBuilder:
         continuations: Sequence[str | Tokens],
     ) -> tuple[Prompt, list[list[int]]]:
         """A prompt, and the tokens of each text that might follow it."""
-        prompt, tokens = self.build(source, images, options, room=0), []
+        prompt = self.build(source, images, options, room=0)
+        tokens = []
         for each in continuations:
             if isinstance(each, str):
                 text = self.answer_opening(source, options) + each if each[:1].strip() else each

@@ -64,7 +64,9 @@ def read_turns(
             f"the prompt has {slots} {MEDIA_MARKER} markers for {len(images)} pictures; give one for each, or none"
         )
 
-    turns, waiting, count = [], iter(images), 0
+    turns = []
+    waiting = iter(images)
+    count = 0
     for message, role, parts in zip(messages, roles, contents, strict=True):
         turn = Turn(role, [], {key: value for key, value in message.items() if key not in ("role", "content")})
         for part in parts:

@@ -79,7 +79,10 @@ def _size_of(medium: Picture | Video, layout: MediaLayout) -> PictureSize:
 def lay_out(tokens: list[int], placed: Sequence[PlacedMedium], end_tokens: Container[int], in_grids: bool) -> Prompt:
     """`tokens` has a placeholder for each view. Unless they lie `in_grids`, a view's tokens count on like text."""
     keys: list[int] = []
-    positions, spans, taken, position = [], [], 0, 0
+    positions = []
+    spans = []
+    taken = 0
+    position = 0
 
     def add(new_keys: list[int], new_positions: np.ndarray | None = None) -> None:
         nonlocal position

@@ -18,13 +18,15 @@ def with_tools_as_text(
 
     result: list[dict[str, Any]] = []
     for before, message in zip([{}, *messages], messages, strict=False):
-        role, parts = message["role"], list(message["content"])
+        role = message["role"]
+        parts = list(message["content"])
         for call in message.get("tool_calls", ()):
             said = "".join(part.get("text", "") for part in parts[-1:])
             separator = "\n" if said and not said.endswith("\n") else ""
             parts.append(text(f"{separator}{CALL_START}\n{as_json(call['function'])}\n{CALL_END}"))
         if role == "tool":
-            role, parts = "user", [text("<tool_response>\n"), *parts, text("\n</tool_response>")]
+            role = "user"
+            parts = [text("<tool_response>\n"), *parts, text("\n</tool_response>")]
             if before.get("role") == "tool":
                 parts = [*result.pop()["content"], text("\n"), *parts]
         result.append({"role": role, "content": parts})

@@ -19,7 +19,8 @@ log = logging.getLogger("qvl")
 
 def _ordinary_tokens(file: GgufFile) -> list[tuple[int, str]]:
     """Models of one family differ in their control tokens, and in how far they are padded."""
-    tokens, types = file.texts("tokenizer.ggml.tokens"), file.array("tokenizer.ggml.token_type")
+    tokens = file.texts("tokenizer.ggml.tokens")
+    types = file.array("tokenizer.ggml.token_type")
     return [(each, tokens[each]) for each in np.flatnonzero(types[: len(tokens)] == TokenType.NORMAL).tolist()]
 
 

@@ -21,7 +21,9 @@ from qvl.text.tokenizer import Tokenizer
 log = logging.getLogger("qvl")
 
 CACHE_TYPES = ("f16", "q8_0", "f32")
-PARALLEL, CACHE_RAM, VISION_CACHE_RAM = 16, 2048, 256
+PARALLEL = 16
+CACHE_RAM = 2048
+VISION_CACHE_RAM = 256
 PathName: TypeAlias = str | os.PathLike[str]
 
 
@@ -64,14 +66,16 @@ def _adapters(lora: Any) -> list[tuple[GgufFile, float]]:
 
 
 def checked_threads(asked: int | None) -> int:
-    threads, maximum = positive_or_none("threads", asked) or machine.default_threads(), machine.max_threads()
+    threads = positive_or_none("threads", asked) or machine.default_threads()
+    maximum = machine.max_threads()
     if threads > maximum:
         log.warning("using %d threads, not %d: this process has no more CPUs", maximum, threads)
     return min(threads, maximum)
 
 
 def checked_budget(minimum: int | None, maximum: int | None) -> TokenBudget:
-    minimum, maximum = positive_or_none("image_min_tokens", minimum), positive_or_none("image_max_tokens", maximum)
+    minimum = positive_or_none("image_min_tokens", minimum)
+    maximum = positive_or_none("image_max_tokens", maximum)
     if minimum and maximum and minimum > maximum:
         raise QvlError(f"image_min_tokens ({minimum}) is above image_max_tokens ({maximum}); change one of them")
     return TokenBudget(minimum, maximum)

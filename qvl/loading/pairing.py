@@ -60,7 +60,8 @@ def load_paired(model: GgufFile, mmproj: GgufFile, compute: Compute, strict: boo
         )
     if projector.deepstack != (wanted := model.integer(f"{model.architecture}.n_deepstack_layers", 0, minimum=0)):
         raise mismatch(f"it gives {projector.deepstack} deepstack features, and the model takes {wanted}")
-    tokens, types = model.texts("tokenizer.ggml.tokens"), model.array("tokenizer.ggml.token_type")
+    tokens = model.texts("tokenizer.ggml.tokens")
+    types = model.array("tokenizer.ggml.token_type")
     if projector.placeholder not in (
         tokens[each] for each in np.flatnonzero(np.isin(types[: len(tokens)], ADDED_TYPES))
     ):

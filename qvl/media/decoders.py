@@ -7,7 +7,9 @@ from qvl.errors import QvlError
 from qvl.system.workers import Stopped, Workers
 
 Value = TypeVar("Value")
-MAX_SECONDS, MAX_BYTES = 60, 6 << 30  # the largest picture, with its file and the copies that a pickle makes
+# the largest picture, with its file and the copies that a pickle makes
+MAX_SECONDS = 60
+MAX_BYTES = 6 << 30
 WORKERS = Workers(2, MAX_BYTES, "qvl.media.sources")
 
 

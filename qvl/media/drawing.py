@@ -14,12 +14,15 @@ _COLOURS = ("#d7191c", "#1a66d1", "#15803d", "#b45309", "#7e22ce", "#0e7490")  #
 
 def with_marks(pixels: Image.Image, marks: Sequence[tuple[str, Sequence[int]]]) -> Image.Image:
     """Each mark is a label, and two numbers or four. Those of one label have one colour."""
-    copy, labels = pixels.copy(), list(dict.fromkeys(label for label, _ in marks))
+    copy = pixels.copy()
+    labels = list(dict.fromkeys(label for label, _ in marks))
     copy.info = {}  # its orientation has been applied, and its colour profile may be for inks
-    draw, line = ImageDraw.Draw(copy), max(2, max(copy.size) // 400)
+    draw = ImageDraw.Draw(copy)
+    line = max(2, max(copy.size) // 400)
     font = ImageFont.load_default(6 * line)
     for label, place in marks:
-        colour, (x, y) = _COLOURS[labels.index(label) % len(_COLOURS)], place[:2]
+        colour = _COLOURS[labels.index(label) % len(_COLOURS)]
+        (x, y) = place[:2]
         if len(place) == 4:
             draw.rectangle(tuple(place), outline=colour, width=line)
         else:

@@ -23,10 +23,12 @@ def open_pdf(data: bytes, name: str) -> Document:
     end = data.rfind(b"%%EOF")
     if end < 0 or re.search(rb"\d obj\b", data[end:]):
         raise QvlError(f"{name} is a PDF that is cut off before its end; copy or download it again")
-    sizes, digest = in_worker(_page_sizes, name, data), hashlib.sha256(data).digest()
+    sizes = in_worker(_page_sizes, name, data)
+    digest = hashlib.sha256(data).digest()
 
     def page(number: int) -> Picture:
-        title, size = page_name(name, number, len(sizes)), sizes[number - 1]
+        title = page_name(name, number, len(sizes))
+        size = sizes[number - 1]
         if not size:
             raise QvlError(f"{title} is damaged; leave that page out, or save the PDF anew")
 

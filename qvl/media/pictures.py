@@ -110,10 +110,12 @@ def picture_in(data: bytes, name: str, decode_options: DecodeOptions) -> Picture
 
 def open_tiff(data: bytes, name: str, decode_options: DecodeOptions) -> Document:
     """Of several pages, none is decoded before its turn."""
-    pages, digest = decode_options.run(_tiff_pages, name, data), hashlib.sha256(data).digest()
+    pages = decode_options.run(_tiff_pages, name, data)
+    digest = hashlib.sha256(data).digest()
 
     def page(number: int) -> Picture:
-        (frame, size), title = pages[number - 1], page_name(name, number, len(pages))
+        (frame, size) = pages[number - 1]
+        title = page_name(name, number, len(pages))
         if len(pages) == 1 and not frame:
             return picture_in(data, name, decode_options)
         decode_options.check(size)
@@ -158,7 +160,8 @@ def _pixels(name: str, data: bytes, frame: int = 0) -> Image.Image:
     with _opened(name, data) as image:
         if frame:
             image.seek(frame)
-        stored, shown = image.size, _size_shown(image)
+        stored = image.size
+        shown = _size_shown(image)
         pixels = as_viewed(_checked(image, name), owned=True)
         return pixels if shown == stored else pixels.resize(shown, Image.Resampling.BICUBIC)
 

@@ -37,9 +37,11 @@ def fit_to_tiles(size: Size, longest_side: int, tile: int) -> tuple[Size, Size]:
 def closest_grid(size: Size, tile: int, min_tiles: int, max_tiles: int) -> Size:
     """InternVL's rule: the columns and rows nearest in shape. Of equals, the largest that the picture half fills."""
     grids = [(x, y) for x in range(1, max_tiles + 1) for y in range(1, max_tiles // x + 1) if x * y >= min_tiles]
-    best, min_gap = (1, 1), math.inf
+    best = (1, 1)
+    min_gap = math.inf
     for grid in sorted(grids, key=math.prod):
         gap = abs(size[0] / size[1] - grid[0] / grid[1])
         if gap < min_gap or (gap == min_gap and 2 * math.prod(size) > math.prod(grid) * tile**2):
-            best, min_gap = grid, gap
+            best = grid
+            min_gap = gap
     return best

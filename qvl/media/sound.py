@@ -16,7 +16,10 @@ from qvl.media.recordings import Recording
 
 log = logging.getLogger("qvl")
 
-RATE, WINDOW, HOP = 16000, 400, 160  # samples
+# samples
+RATE = 16000
+WINDOW = 400
+HOP = 160
 MAX_MINUTES = 30  # 45,000 tokens, which is beyond Qwen2.5-Omni's context
 _FRAMES_AT_A_TIME = 4096
 
@@ -76,7 +79,8 @@ def _decoded(name: str, recording: Recording) -> tuple[np.ndarray, float]:
     """The mean of the channels, and the seconds that the file says it has."""
     import av
 
-    pieces, length = [np.empty(0, np.float32)], 0
+    pieces = [np.empty(0, np.float32)]
+    length = 0
     with recording.opened(name) as container:
         if not container.streams.audio:
             raise QvlError(f"{name} has no sound; if it is a silent video, give it as video")
@@ -98,7 +102,10 @@ def _mel_filters(bands: int) -> np.ndarray:
     step = np.log(6.4) / 27
     mels = np.linspace(0, 15 + np.log(RATE / 2 / 1000) / step, bands + 2)
     edges = np.where(mels < 15, mels * 1000 / 15, 1000 * np.exp(step * (mels - 15)))
-    low, middle, high, hertz = edges[:-2], edges[1:-1], edges[2:], np.fft.rfftfreq(WINDOW, 1 / RATE)[:, None]
+    low = edges[:-2]
+    middle = edges[1:-1]
+    high = edges[2:]
+    hertz = np.fft.rfftfreq(WINDOW, 1 / RATE)[:, None]
     return np.minimum((hertz - low) / (middle - low), (high - hertz) / (high - middle)).clip(0) * 2 / (high - low)
 
 
@@ -106,7 +113,8 @@ def log_mel(sound: Sound, bands: int) -> np.ndarray:
     """float32 [frames, bands]. As in transformers, the start is mirrored, and silence follows the end."""
     samples = np.pad(np.pad(sound.samples(), (0, WINDOW)), (WINDOW // 2, 0), mode="reflect")
     windows = np.lib.stride_tricks.sliding_window_view(samples, WINDOW)[::HOP]
-    hann, filters = np.hanning(WINDOW + 1)[:-1], _mel_filters(bands)
+    hann = np.hanning(WINDOW + 1)[:-1]
+    filters = _mel_filters(bands)
     mel = np.empty((len(windows), bands), np.float32)
     for start in range(0, len(windows), _FRAMES_AT_A_TIME):
         rows = np.s_[start : start + _FRAMES_AT_A_TIME]

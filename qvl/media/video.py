@@ -16,7 +16,9 @@ from qvl.media.recordings import Recording, picture_stream
 from qvl.media.sizes import Size
 
 DEFAULT_FPS = 2.0
-UNEVEN_SECONDS, UNEVEN_RATE = 0.25, 30.0  # a video whose frames stray so far from an even rate is taken at this one
+# a video whose frames stray so far from an even rate is taken at this one
+UNEVEN_SECONDS = 0.25
+UNEVEN_RATE = 30.0
 SECONDS_PER_FRAME = 2  # of a worker's time: each may lie at the end of a long run from a key frame
 BICUBIC = Image.Resampling.BICUBIC
 _TURNS = {  # by a display matrix's a, b, c, d, which show the point (x, y) at (ax + cy, bx + dy)
@@ -93,7 +95,9 @@ class _Timeline(NamedTuple):
 def _timeline(name: str, recording: Recording) -> _Timeline:
     """From the packets alone: nothing is decoded."""
     times: list[int] = []
-    keys, shown, end = [], [], 0.0
+    keys = []
+    shown = []
+    end = 0.0
     with recording.opened(name) as container:
         if (stream := picture_stream(container)) is None:
             raise QvlError(f"{name} has no video; if it is sound, give it as audio")
@@ -107,11 +111,14 @@ def _timeline(name: str, recording: Recording) -> _Timeline:
                 times.append(packet.pts)
                 if keys and packet.pts >= times[keys[0]] and not packet.is_discard:
                     shown.append(packet.pts)
-        unit, stated, length = float(stream.time_base), float(stream.average_rate or 0), (container.duration or 0) / 1e6
+        unit = float(stream.time_base)
+        stated = float(stream.average_rate or 0)
+        length = (container.duration or 0) / 1e6
     if not shown or end < 0.95 * length - 1:
         raise QvlError(f"{name} is cut off after {end:.1f} of {length:.1f} seconds; copy or download it again")
     shown.sort()
-    steps, span = len(shown) - 1, (shown[-1] - shown[0]) * unit
+    steps = len(shown) - 1
+    span = (shown[-1] - shown[0]) * unit
     rate = steps / span if span and abs(stated * span - steps) > 0.25 else stated or DEFAULT_FPS
     if any(abs((time - shown[0]) * unit - number / rate) > UNEVEN_SECONDS for number, time in enumerate(shown)):
         rate = UNEVEN_RATE
@@ -166,7 +173,8 @@ def _frames_in(container: Any, stream: Any, needed: Collection[int]) -> Iterator
 
 
 def _as_shown(frame: Any, pixel_width: float, size: Size | None) -> Image.Image:
-    image, turn = frame.to_image(), _turn(frame)
+    image = frame.to_image()
+    turn = _turn(frame)
     image = image.resize((max(1, round(image.width * pixel_width)), image.height), BICUBIC)
     image = image if turn is None else image.transpose(turn)
     return image.resize(size or image.size, BICUBIC)

@@ -34,7 +34,8 @@ def as_viewed(image: Image.Image, owned: bool) -> Image.Image:
     if image.mode == "RGB" and not image.has_transparency_data:
         result = image if owned or turn is not None else image.copy()
     else:
-        result, to_rgb = Image.new("RGB", image.size), _converter(image)
+        result = Image.new("RGB", image.size)
+        to_rgb = _converter(image)
         for top, strip in strips(image):
             result.paste(to_rgb(strip), (0, top))
         if owned:

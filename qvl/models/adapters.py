@@ -35,11 +35,14 @@ class Adapters:
 
     def factors(self, name: str, inputs: int, outputs: int) -> tuple[np.ndarray, np.ndarray] | None:
         """[ranks, inputs] and [outputs, ranks]: those of all adapters side by side, scaled."""
-        downs, ups = [], []
+        downs = []
+        ups = []
         for weights, scale in self._scaled:
-            down, up = f"{name}.weight.lora_a", f"{name}.weight.lora_b"
+            down = f"{name}.weight.lora_a"
+            up = f"{name}.weight.lora_b"
             if up in weights:
-                rank, file = weights.shape(up)[1], weights.file
+                rank = weights.shape(up)[1]
+                file = weights.file
                 alpha = file.number("adapter.lora.alpha", zero_allowed=True, default=0.0) or rank
                 flipped = name == EMBEDDINGS
                 downs.append(weights.floats(down, inputs, rank).T if flipped else weights.floats(down, rank, inputs))

@@ -28,7 +28,8 @@ class Decoder(CausalTransformer):
         self.family = family_of(file.architecture, str(file.path))
         weights = WeightLoader(file, adapt=adapters.applied)
         config = DecoderConfig(weights, key_type, value_type)
-        self.width, self.context_length = config.width, config.integer("context_length")
+        self.width = config.width
+        self.context_length = config.integer("context_length")
         # The layers whose inputs a head reads. One past the last is the final norm's output.
         self.taps: Sequence[int] = ()
 

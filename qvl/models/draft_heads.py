@@ -53,18 +53,22 @@ class SpeculativeHead(CausalTransformer):
 
 class Eagle3(SpeculativeHead):
     def __init__(self, config: DecoderConfig, target: Decoder) -> None:
-        weights, file, self.width = config.weights, config.weights.file, config.width
+        weights = config.weights
+        file = config.weights.file
+        self.width = config.width
         key = next((key for key in ("eagle3.target_layers", "eagle3.extract_layers") if key in file.metadata), None)
         self.taps = file.array(key)[:4].tolist() if key else default_taps(len(target.blocks))
         if len(self.taps) != 3 or not all(type(each) is int and 0 <= each <= len(target.blocks) for each in self.taps):
             raise weights.misfit(f"it reads the layers {self.taps}, and the model has {len(target.blocks)}")
         self.fc = weights.matrix("fc", 3 * target.width, self.width)
-        self.embedding_norm, self.feature_norm = config.norm("blk.0.attn_norm"), config.norm("blk.0.attn_norm_2")
+        self.embedding_norm = config.norm("blk.0.attn_norm")
+        self.feature_norm = config.norm("blk.0.attn_norm_2")
         self.norm_before_residual = bool(config.integer("norm_before_residual", 0, minimum=0))
         attention = Attention.load(
             weights, "blk.0", "attn_output", self.feature_norm, config.heads, inputs=2 * self.width
         )
-        self.attention, self.feed_forward = attention, swiglu(config, "blk.0", config.norm("blk.0.ffn_norm"))
+        self.attention = attention
+        self.feed_forward = swiglu(config, "blk.0", config.norm("blk.0.ffn_norm"))
         self.output_norm = config.norm("output_norm")
 
         self.tokens = weights.integers("d2t") if "d2t" in weights else np.arange(target.vocabulary)
@@ -111,9 +115,13 @@ class Eagle3(SpeculativeHead):
 class MultiTokenPrediction(SpeculativeHead):
     def __init__(self, config: DecoderConfig, target: Decoder) -> None:
         """`config` is of the target's file, or of one that holds only this block."""
-        weights, name = config.weights, f"blk.{config.draft_layers.start}"
-        self.width, self.taps, self.tokens = target.width, [len(target.blocks)], np.arange(target.vocabulary)
-        self.embedding_norm, self.feature_norm = config.norm(f"{name}.nextn.enorm"), config.norm(f"{name}.nextn.hnorm")
+        weights = config.weights
+        name = f"blk.{config.draft_layers.start}"
+        self.width = target.width
+        self.taps = [len(target.blocks)]
+        self.tokens = np.arange(target.vocabulary)
+        self.embedding_norm = config.norm(f"{name}.nextn.enorm")
+        self.feature_norm = config.norm(f"{name}.nextn.hnorm")
         self.eh_proj = weights.matrix(f"{name}.nextn.eh_proj", 2 * self.width, self.width)
         own_norm = f"{name}.nextn.shared_head_norm"
         self.output_norm = config.norm(own_norm) if f"{own_norm}.weight" in weights else target.output_norm

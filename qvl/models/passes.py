@@ -56,7 +56,10 @@ class CausalTransformer:
     def __init__(
         self, compute: Compute, blocks: Sequence[TransformerBlock], heads: Heads, rope: Rope, neighbour_pairs: bool
     ) -> None:
-        self.compute, self.blocks, self.heads, self.rope = compute, blocks, heads, rope
+        self.compute = compute
+        self.blocks = blocks
+        self.heads = heads
+        self.rope = rope
         self._neighbour_pairs = neighbour_pairs
         # Where each layer's part of a cache begins: in a block, and in a state. The last row has their sizes.
         needs = [(block.mixer.block_bytes, block.mixer.state_bytes) for block in blocks]
@@ -75,7 +78,8 @@ class CausalTransformer:
         raise NotImplementedError
 
     def _record(self, shape: Sequence[FeedShape], tapped: bool) -> _Pass:
-        program, lengths = Program(self.compute), [each.tokens for each in shape]
+        program = Program(self.compute)
+        lengths = [each.tokens for each in shape]
         embeddings = program.input(sum(lengths), shape[0].columns)
         stepwise = all(each.speculative or each.tokens == 1 for each in shape)  # decoding
         rotation = Rotation(

@@ -16,7 +16,10 @@ class WeightLoader:
     def __init__(self, file: GgufFile, advice: str = "", adapt: Callable[[str, Matrix], Matrix] | None = None) -> None:
         """`advice` is for a tensor that does not fit, if the file is likely to belong to another model."""
         refuse_unsupported(file)
-        self.file, self._advice, self._adapt, self._unused = file, advice, adapt, set(file.tensor_names)
+        self.file = file
+        self._advice = advice
+        self._adapt = adapt
+        self._unused = set(file.tensor_names)
 
     def __contains__(self, name: str) -> bool:
         return name in self.file

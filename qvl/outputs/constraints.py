@@ -44,7 +44,8 @@ class Constraint:
     """One answer's place in a grammar."""
 
     def __init__(self, matcher: "LLMatcher", opening: str) -> None:
-        self._matcher, self.opening = matcher, opening
+        self._matcher = matcher
+        self.opening = opening
 
     def copy(self) -> "Constraint":
         return Constraint(self._matcher.deep_copy(), self.opening)
@@ -79,7 +80,8 @@ class _Vocabulary:
     bos_token_id = None
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer, self.eos_token_id = tokenizer, min(tokenizer.end_tokens)
+        self._tokenizer = tokenizer
+        self.eos_token_id = min(tokenizer.end_tokens)
         self.tokens = [
             (token not in tokenizer.end_tokens and tokenizer.piece(token)) or b"\xff<[%d]>" % token
             for token in range(len(tokenizer))

@@ -28,8 +28,11 @@ class Generation:
         room: int,
     ) -> None:
         """`room` is how many tokens the context has left."""
-        self._tokenizer, self.settings, self._room = tokenizer, settings, room
-        self._constraint, self._thinking = constraint, thinking
+        self._tokenizer = tokenizer
+        self.settings = settings
+        self._room = room
+        self._constraint = constraint
+        self._thinking = thinking
         self._limit = room if settings.max_tokens < 0 else min(room, settings.max_tokens)
         self._sampler = Sampler(settings, tokenizer)
         self._text = TextStream(settings.stop, constraint.opening if constraint else "", settings.stops_until)
@@ -66,7 +69,10 @@ class Generation:
         thinking = self._open_thinking
         allowed = self._constraint.masked(logits) if self._constraint else logits
         token = self._sampler.choose(thinking.masked(logits, allowed) if thinking else allowed)
-        ends, logprobs, text, reasoning = token in self._tokenizer.end_tokens, [], "", None
+        ends = token in self._tokenizer.end_tokens
+        logprobs = []
+        text = ""
+        reasoning = None
         if not ends:
             self.tokens.append(token)
             logprobs = [self._logprob(logits, token)] if self.settings.logprobs else []
@@ -75,7 +81,8 @@ class Generation:
             text = self._text.add(self._answer_bytes(self._bytes_of(token)))
             ends = ends or bool(self._constraint and self._constraint.take(token))
         elif thinking and thinking.begun:
-            self._after_thinking, self._reasoning_tokens = not self._constraint, len(self.tokens)
+            self._after_thinking = not self._constraint
+            self._reasoning_tokens = len(self.tokens)
         elif self._constraint:  # what is held back as a possible tag may yet be the answer's start
             self._constraint.take(token)
 
@@ -122,7 +129,8 @@ class Generation:
 
     def _logprob(self, logits: np.ndarray, token: int) -> TokenLogprob:
         """The model's own opinion, before any bias, penalty, constraint or temperature."""
-        logprobs, count = log_softmax(logits), min(self.settings.top_logprobs, len(logits))
+        logprobs = log_softmax(logits)
+        count = min(self.settings.top_logprobs, len(logits))
         likeliest = np.argpartition(-logprobs, count - 1)[:count].tolist() if count else []
 
         def facts(token: int) -> tuple[int, bytes, float]:

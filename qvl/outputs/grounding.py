@@ -61,7 +61,8 @@ def _in_value(value: Any) -> Iterator[_Found]:
 
 def _in_json(text: str) -> Iterator[_Found]:
     """Every whole object, wherever it stands: in a fence, among prose, or in a list that was cut off."""
-    decoder, end = json.JSONDecoder(parse_int=float, strict=False), 0
+    decoder = json.JSONDecoder(parse_int=float, strict=False)
+    end = 0
     for opening in re.finditer(r'\{\s*"', text) if any(f'"{key}"' in text for key in _KEYS) else ():
         if opening.start() >= end:
             try:
@@ -89,9 +90,11 @@ def marks_in(answer: str, canvases: Sequence[Canvas]) -> tuple[list[Box], list[P
     if found and len({each[1:] for each in canvases}) > 1:
         log.warning("the answer has boxes or points, and does not say on which picture; ask about one at a time")
         return [], []
-    boxes, points = [], []
+    boxes = []
+    points = []
     for label, numbers in found:
-        (number, size, scale), others = canvases[0], canvases[1:]
+        (number, size, scale) = canvases[0]
+        others = canvases[1:]
         fractions = 0 < max(numbers) <= 1 and any(each % 1 for each in numbers)
         if fractions or not all(-MARGIN < each / scale[at % 2] < 1 + MARGIN for at, each in enumerate(numbers)):
             log.warning("%s is left out: it is not on this model's scale, %dx%d", [*numbers], *scale)

@@ -11,8 +11,12 @@ import numpy as np
 from qvl.text.tokenizer import Tokenizer
 
 LONGEST_UNIT = 1024  # tokens
-PROSE_REPEATS, PROSE_TOKENS = 8, 400  # it must reach both
-ROW_REPEATS, ROW_TOKENS, MAX_ROW_TOKENS = 200, 1024, 8192
+# it must reach both
+PROSE_REPEATS = 8
+PROSE_TOKENS = 400
+ROW_REPEATS = 200
+ROW_TOKENS = 1024
+MAX_ROW_TOKENS = 8192
 _ROW_MARKS = re.compile(r"[|;\t<{\[&\d]")
 
 

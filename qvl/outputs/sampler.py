@@ -33,7 +33,8 @@ class Sampler:
         ]
 
     def choose(self, logits: np.ndarray) -> int:
-        settings, adjustments = self._settings, np.vstack([self._biases, np.reshape(self._penalties(), (-1, 3))])
+        settings = self._settings
+        adjustments = np.vstack([self._biases, np.reshape(self._penalties(), (-1, 3))])
         token = sample(
             logits,
             adjustments,

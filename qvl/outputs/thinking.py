@@ -11,7 +11,8 @@ from qvl.text.stream import TextStream
 from qvl.text.template import ChatTemplate
 from qvl.text.tokenizer import Tokenizer
 
-START, END = "<think>", "</think>"
+START = "<think>"
+END = "</think>"
 LAST_TAGS = re.compile(rf"{START}\s*({END}\s*)?\Z")  # with which a template may start an answer
 
 
@@ -60,9 +61,15 @@ class ReasoningParser:
     ) -> None:
         """Unless the prompt has `begun` it, the model may or may not think. A negative `budget` is no limit. The token
         that starts a tool `call` ends it too: models do not always close it first."""
-        self._tags, self._tokenizer, self._constrained, self._call = tags, tokenizer, constrained, call
-        self.begun, self._left = begun, math.inf if budget < 0 else budget
-        self._text, self._newlines, self._said = TextStream(()), "", False
+        self._tags = tags
+        self._tokenizer = tokenizer
+        self._constrained = constrained
+        self._call = call
+        self.begun = begun
+        self._left = math.inf if budget < 0 else budget
+        self._text = TextStream(())
+        self._newlines = ""
+        self._said = False
         self._forced: list[int] = []
         self._ended = False
         self._held = b""  # taken, and no part of the reasoning
@@ -107,7 +114,8 @@ class ReasoningParser:
         text = self._newlines + self._text.add(data)
         text = text if self._said else text.lstrip("\n")
         sure = text.rstrip("\n")
-        self._newlines, self._said = text[len(sure) :], self._said or bool(sure)
+        self._newlines = text[len(sure) :]
+        self._said = self._said or bool(sure)
         return sure
 
     def release(self) -> bytes:
@@ -144,5 +152,6 @@ class TextReasoningParser(ReasoningParser):
         reasoning, tag, self._held = text.partition(END.encode())
         if not tag:
             sure = next(at for at in range(len(text) + 1) if END.encode().startswith(text[at:]))
-            reasoning, self._held = text[:sure], text[sure:]
+            reasoning = text[:sure]
+            self._held = text[sure:]
         return reasoning, bool(tag)

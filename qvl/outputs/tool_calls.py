@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from qvl.text.markup import CALL_END, CALL_START
 from qvl.text.stream import TextStream
 
-_OPENING, _CLOSING = re.compile(rf"\s*{CALL_START}\s*"), re.compile(rf"\s*{CALL_END}")
+_OPENING = re.compile(rf"\s*{CALL_START}\s*")
+_CLOSING = re.compile(rf"\s*{CALL_END}")
 
 
 class ToolCall(NamedTuple):
@@ -65,8 +66,11 @@ class ToolCallParser:
 
     def __init__(self, tool_formats: Sequence[ToolFormat], only_at_start: bool) -> None:
         """`only_at_start` is for an answer that is either calls or JSON, whose strings may hold any text."""
-        self._before, self._whole, self._given = TextStream([CALL_START]), "", 0
-        self._tool_formats, self._only_at_start = tool_formats, only_at_start
+        self._before = TextStream([CALL_START])
+        self._whole = ""
+        self._given = 0
+        self._tool_formats = tool_formats
+        self._only_at_start = only_at_start
 
     def add(self, text: str) -> str:
         """The text that is now sure to be no part of a call."""
@@ -80,7 +84,8 @@ class ToolCallParser:
 
     def finish(self) -> tuple[str, list[ToolCall]]:
         """A call that was cut off is no call, and comes as text."""
-        rest, calls = self._whole[self._given :], []
+        rest = self._whole[self._given :]
+        calls = []
         while opening := _OPENING.match(rest):
             tool_format = next((each for each in self._tool_formats if rest.startswith(each.head, opening.end())), None)
             read = tool_format and tool_format.read(rest[opening.end() + len(tool_format.head) :])

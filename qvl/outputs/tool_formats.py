@@ -18,7 +18,8 @@ _NARROW_A_STRING = {"pattern", "format", "minLength", "maxLength", "enum", "cons
 _BIND_PARAMETERS = {"$ref", "anyOf", "oneOf", "allOf", "not", "if", "enum", "const", "patternProperties"}
 _BIND_PARAMETERS |= {"minProperties", "maxProperties", "dependentRequired", "dependentSchemas", "propertyNames"}
 _MAX_BRANCHES = 256  # that are followed for one parameter: references may go round in circles
-_NAME, _END = r"[^>\n]+", "</parameter>\n"
+_NAME = r"[^>\n]+"
+_END = "</parameter>\n"
 _PARAMETER = re.compile(rf"<parameter=({_NAME})>\n?(.*?)\n?{_END}", re.DOTALL)
 
 
@@ -97,7 +98,8 @@ class TaggedToolFormat(ToolFormat):
 
     def _branches(self, schema: Any) -> list[dict[str, Any]]:
         """The alternatives that it allows, with references followed. It may be malformed."""
-        waiting, branches = [_as_dict(schema)], []
+        waiting = [_as_dict(schema)]
+        branches = []
         for _ in range(_MAX_BRANCHES):
             if not waiting:
                 break
@@ -137,7 +139,8 @@ class TaggedToolFormat(ToolFormat):
 
     def _is_bare(self, schema: Any) -> bool:
         """Bare text cannot be held to anything, so a strict tool has all but plain strings written as JSON."""
-        types, narrowed = self._types(schema), any(_NARROW_A_STRING & each.keys() for each in self._branches(schema))
+        types = self._types(schema)
+        narrowed = any(_NARROW_A_STRING & each.keys() for each in self._branches(schema))
         return "string" in types and not (self.strict and (narrowed or types - {"string", "null"}))
 
     def _rooted(self, schema: Any) -> Any:
@@ -160,9 +163,11 @@ class TaggedToolFormat(ToolFormat):
         return literal if _type_of(value) in self._types(schema) - {"string"} else as_json(text)
 
     def read(self, text: str) -> tuple[str, str] | None:
-        values, at = {}, 0
+        values = {}
+        at = 0
         while found := _PARAMETER.match(text, at):
-            values[found[1]], at = self._value(self._schema_of(found[1]), found[2]), found.end()
+            values[found[1]] = self._value(self._schema_of(found[1]), found[2])
+            at = found.end()
         if not text.startswith("</function>", at):
             return None
         arguments = ", ".join(f"{as_json(name)}: {value}" for name, value in values.items())

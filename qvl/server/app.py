@@ -29,7 +29,9 @@ _PAGE_HEADERS = {  # even text that did become HTML could run nothing, and reach
 
 
 def create_app(model: Model, name: str, defaults: Settings, policy: Policy) -> FastAPI:
-    service, questions, started = Service(model, policy), RequestParser(model, name, defaults, policy), int(time.time())
+    service = Service(model, policy)
+    questions = RequestParser(model, name, defaults, policy)
+    started = int(time.time())
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     app.add_middleware(Guard, policy=policy, open_paths=frozenset({"/health", *_PAGE}))
     if policy.origins:

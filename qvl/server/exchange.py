@@ -43,12 +43,17 @@ class _Left(Exception):
 class Exchange(Response):
     def __init__(self, service: Service, prepare: Prepare) -> None:
         super().__init__()
-        self._service, self._prepare = service, prepare
+        self._service = service
+        self._prepare = prepare
         self._arrived: asyncio.Queue[int] = asyncio.Queue()  # the index of a request, for each event that it has sent
-        self._status, self._streaming, self._began = LEFT, False, time.monotonic()
+        self._status = LEFT
+        self._streaming = False
+        self._began = time.monotonic()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._scope, self._receive, self._send = scope, receive, send
+        self._scope = scope
+        self._receive = receive
+        self._send = send
         try:
             with Ticket(self._service.queue) as ticket:
                 data = await self._read_body(ticket)
@@ -67,7 +72,9 @@ class Exchange(Response):
             self._service.metrics.requests.labels(scope["path"], self._status).inc()
 
     async def _read_body(self, ticket: Ticket) -> bytearray:
-        policy, data, more = self._service.policy, bytearray(), True
+        policy = self._service.policy
+        data = bytearray()
+        more = True
         too_large = ApiError(f"the body is above {policy.max_body} MiB; send less, or raise --max-body", 413)
         if int(Headers(scope=self._scope).get("content-length", 0)) > policy.body_bytes:
             raise too_large
@@ -117,7 +124,8 @@ class Exchange(Response):
                 loop.call_soon_threadsafe(self._arrived.put_nowait, index)
 
         for index, request in enumerate(reply.requests):
-            request.streams, request.notify = reply.streams, functools.partial(notify, index)
+            request.streams = reply.streams
+            request.notify = functools.partial(notify, index)
             self._service.scheduler.submit(request)
 
     async def _next(self, reply: Reply, seconds: float | None) -> tuple[int, TokenDelta | Result] | None:
@@ -166,7 +174,8 @@ class Exchange(Response):
             raise _Left
 
     def _succeed(self, reply: Reply) -> None:
-        self._status, usage = 200, reply.usage()
+        self._status = 200
+        usage = reply.usage()
         counts = usage["prompt_tokens"], usage["prompt_tokens_details"]["cached_tokens"], usage["completion_tokens"]
         log.info("prompt %d tokens (%d cached), answer %d, in %.1f s", *counts, time.monotonic() - self._began)
 

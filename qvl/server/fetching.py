@@ -32,7 +32,8 @@ def _connection(url: SplitResult, hosts: Sequence[str], seconds: float) -> http.
 @contextlib.contextmanager
 def _watching(link: socket.socket, deadline: float, wanted: Callable[[], bool]) -> Iterator[None]:
     """A socket's own timeout starts anew with every byte, so another thread cuts the link."""
-    done, cut = threading.Event(), threading.Event()
+    done = threading.Event()
+    cut = threading.Event()
 
     def watch() -> None:
         while not done.wait(0.1):

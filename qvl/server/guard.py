@@ -25,7 +25,9 @@ def _is_address(name: str) -> bool:
 class Guard:
     def __init__(self, app: ASGIApp, policy: Policy, open_paths: frozenset[str]) -> None:
         """`open_paths` need no key."""
-        self._app, self._policy, self._open_paths = app, policy, open_paths
+        self._app = app
+        self._policy = policy
+        self._open_paths = open_paths
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:

@@ -26,12 +26,16 @@ class MediaLoader:
     """For one request."""
 
     def __init__(self, policy: Policy, memory: MemoryManager, ticket: Ticket) -> None:
-        self._policy, self._memory, self._ticket, self._count = policy, memory, ticket, 0
+        self._policy = policy
+        self._memory = memory
+        self._ticket = ticket
+        self._count = 0
 
     def open(self, given: Attachment) -> Opened:
         """Its source is a URL."""
         self._count += 1
-        url, name = given.source, f"{given.kind or 'picture'} {self._count}"
+        url = given.source
+        name = f"{given.kind or 'picture'} {self._count}"
         scheme = url[:8].partition(":")[0].lower()
         if scheme == "data":
             data = bytes_of_data_url(url, name)

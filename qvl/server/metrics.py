@@ -14,7 +14,8 @@ _SECONDS = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300, 600)
 
 class Metrics:
     def __init__(self, runner: ModelRunner, scheduler: Scheduler) -> None:
-        self._runner, self._scheduler = runner, scheduler
+        self._runner = runner
+        self._scheduler = scheduler
         self._registry = registry = CollectorRegistry()
         registry.register(self)
         ProcessCollector(registry=registry)
@@ -32,7 +33,9 @@ class Metrics:
         self._first_token.observe(first_token_seconds)
 
     def collect(self) -> Iterator[Metric]:
-        done, memory, (running, waiting) = self._runner.done, self._runner.memory, self._scheduler.counts()
+        done = self._runner.done
+        memory = self._runner.memory
+        (running, waiting) = self._scheduler.counts()
         yield CounterMetricFamily("qvl_encoded_views", "Pictures, or tiles of them, that were encoded", done["views"])
         yield CounterMetricFamily("qvl_prefilled_tokens", "Prompt tokens that were read", done["prefilled"])
         yield CounterMetricFamily("qvl_decoded_tokens", "Answers' tokens that were fed back", done["decoded"])

@@ -4,14 +4,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-MAX_CHOICES, MAX_ALTERNATIVES, MAX_TOOLS = 16, 20, 128
-MAX_MESSAGES, MAX_STOPS, LONGEST_STOP = 10_000, 32, 256
-CHARACTERS_PER_TOKEN, MIN_TEXT_LIMIT = 8, 100_000  # more text than the context could hold is not even tokenized
+MAX_CHOICES = 16
+MAX_ALTERNATIVES = 20
+MAX_TOOLS = 128
+MAX_MESSAGES = 10_000
+MAX_STOPS = 32
+LONGEST_STOP = 256
+# more text than the context could hold is not even tokenized
+CHARACTERS_PER_TOKEN = 8
+MIN_TEXT_LIMIT = 100_000
 MAX_JSON_VALUES = 500_000  # each becomes a Python object
 BODIES_HELD = 8  # all requests' bodies and pictures together may be so many times the largest allowed
 IDLE_SECONDS = 60  # for a client that reads nothing of its answer
 BODY_SECONDS = 120
-FETCH_SECONDS, MAX_REDIRECTS = 20, 5  # for one picture
+# for one picture
+FETCH_SECONDS = 20
+MAX_REDIRECTS = 5
 
 
 @dataclass(frozen=True)

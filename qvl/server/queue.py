@@ -7,7 +7,8 @@ from qvl.server.errors import ApiError
 
 class Queue:
     def __init__(self, max_answers: int, max_bytes: int) -> None:
-        self.max_answers, self._max_bytes = max_answers, max_bytes
+        self.max_answers = max_answers
+        self._max_bytes = max_bytes
         self.answers = self.bytes = 0
         self._lock = threading.Lock()
 
@@ -23,14 +24,17 @@ class Queue:
 
     def release(self, ticket: "Ticket") -> None:
         with self._lock:
-            self.answers, self.bytes, ticket.valid = self.answers - ticket.answers, self.bytes - ticket.bytes, False
+            self.answers = self.answers - ticket.answers
+            self.bytes = self.bytes - ticket.bytes
+            ticket.valid = False
 
 
 class Ticket:
     """One request's share. A thread that works for it may outlive it, and then can take no more."""
 
     def __init__(self, queue: Queue) -> None:
-        self._queue, self.valid = queue, True
+        self._queue = queue
+        self.valid = True
         self.answers = self.bytes = 0
 
     def __enter__(self) -> "Ticket":

@@ -20,7 +20,9 @@ Value = TypeVar("Value")
 
 class Service:
     def __init__(self, model: Model, policy: Policy) -> None:
-        self._model, self.policy, self.scheduler = model, policy, model._scheduler
+        self._model = model
+        self.policy = policy
+        self.scheduler = model._scheduler
         self.queue = Queue(self.scheduler.parallel + policy.max_queue, BODIES_HELD * policy.body_bytes)
         self.metrics = Metrics(model._runner, self.scheduler)
         self._threads: anyio.CapacityLimiter | None = None  # it must be made on the event loop

@@ -13,7 +13,9 @@ import psutil
 from qvl.system import machine_macos, machine_windows
 
 SYSTEM: str = sys.platform
-CGROUPS, OWN_CGROUPS, CPUS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup"), Path("/sys/devices/system/cpu")
+CGROUPS = Path("/sys/fs/cgroup")
+OWN_CGROUPS = Path("/proc/self/cgroup")
+CPUS = Path("/sys/devices/system/cpu")
 INTEL_FAST_CPUS = Path("/sys/devices/cpu_core/cpus")  # only a hybrid CPU has it
 LITTLE_SHARE = 0.6  # of the largest capacity. Arm's little cores are rated below it, and its middle ones above.
 

@@ -37,7 +37,8 @@ class Workers:
 
     def __init__(self, count: int, max_bytes: int, module: str) -> None:
         """A new worker imports `module` at once."""
-        self._count, self._arguments = count, [str(max_bytes), module]
+        self._count = count
+        self._arguments = [str(max_bytes), module]
         self._calls: dict[subprocess.Popen[bytes], int] = {}  # of every process, busy or idle
         self._start_anew()
         atexit.register(self.stop)
@@ -49,7 +50,8 @@ class Workers:
         for process in self._calls:
             process.returncode = 0
             process.__exit__(None, None, None)
-        self._calls, self._places = {}, threading.Semaphore(self._count)
+        self._calls = {}
+        self._places = threading.Semaphore(self._count)
         self._idle: list[subprocess.Popen[bytes]] = []
 
     def _take(self) -> subprocess.Popen[bytes]:
@@ -90,7 +92,9 @@ class Workers:
         """What the function returns, raises and logs there, it does here. Raises `Stopped` if it breaks a limit."""
         request = pickle.dumps((seconds, function, arguments))
         with self._places:
-            process, answer, began = self._take(), None, time.monotonic()
+            process = self._take()
+            answer = None
+            began = time.monotonic()
             assert process.stdin and process.stdout
             try:
                 with contextlib.suppress(OSError):

@@ -33,4 +33,5 @@ def encode_markup(markup: str, tokenizer: Tokenizer, continues: bool = False) ->
     return tokens
 
 
-CALL_START, CALL_END = "<tool_call>", "</tool_call>"
+CALL_START = "<tool_call>"
+CALL_END = "</tool_call>"

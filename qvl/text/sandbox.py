@@ -16,7 +16,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from qvl.system.workers import Stopped, Workers
 
-MAX_SECONDS, MAX_BYTES = 4, 512 << 20
+MAX_SECONDS = 4
+MAX_BYTES = 512 << 20
 MAX_ADDED = 256 << 10  # characters that a template may write, beyond a multiple of what it is given
 RENDERER = Workers(1, MAX_BYTES, __name__)
 
@@ -40,7 +41,8 @@ def _compiled(source: str) -> jinja2.Template:
 
 
 def _answer(source: str, given: str) -> dict[str, str]:
-    variables, longest = json.loads(given), MAX_ADDED + 16 * len(given)
+    variables = json.loads(given)
+    longest = MAX_ADDED + 16 * len(given)
     try:
         template = _compiled(source)
         text = template.render(variables) if variables else ""

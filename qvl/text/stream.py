@@ -7,8 +7,10 @@ from collections.abc import Sequence
 class TextStream:
     def __init__(self, stops: Sequence[str], skipped: str = "", until: str = "") -> None:
         """The bytes are known to start with `skipped`, which is left out. After `until`, nothing stops the text."""
-        self._stops, self._until = [*stops, until] if stops and until else stops, until
-        self._held, self._to_skip = "", len(skipped.encode())
+        self._stops = [*stops, until] if stops and until else stops
+        self._until = until
+        self._held = ""
+        self._to_skip = len(skipped.encode())
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self.stopped = False
 

@@ -30,7 +30,9 @@ def _warn_once(message: str) -> None:
 
 class ChatTemplate:
     def __init__(self, source: str, origin: str, bos: str, eos: str) -> None:
-        self._source, self._origin, self._tokens = source, origin, {"bos_token": bos, "eos_token": eos}
+        self._source = source
+        self._origin = origin
+        self._tokens = {"bos_token": bos, "eos_token": eos}
         if fault := self._ask(None).get("error"):
             raise self.error(f"does not compile ({fault})")
 

@@ -64,19 +64,22 @@ class Tokenizer:
         def of_type(*types: TokenType) -> dict[str, int]:
             return {self.tokens[token]: token for token in np.flatnonzero(np.isin(self._types, types)).tolist()}
 
-        controls, words = of_type(TokenType.CONTROL, TokenType.UNKNOWN), of_type(TokenType.USER_DEFINED)
+        controls = of_type(TokenType.CONTROL, TokenType.UNKNOWN)
+        words = of_type(TokenType.USER_DEFINED)
         self.added = words | controls
         if sum(map(len, self.added)) > MAX_ADDED_CHARACTERS:
             raise file.unsupported(
                 f"its {len(self.added):,} special tokens have more than {MAX_ADDED_CHARACTERS:,} characters in all"
             )
-        self.control_pattern, self._word_pattern = _any_of(controls), _any_of(words)
+        self.control_pattern = _any_of(controls)
+        self._word_pattern = _any_of(words)
 
         def named(role: str) -> int | None:
             token = file.metadata.get(f"tokenizer.ggml.{role}_token_id")
             return token if isinstance(token, int) and 0 <= token < len(self.tokens) else None
 
-        self.bos, self.eos = named("bos"), named("eos")
+        self.bos = named("bos")
+        self.eos = named("eos")
         adds_bos = file.integer("tokenizer.ggml.add_bos_token", kind == "llama", minimum=0)
         self.opening = [self.bos] if adds_bos and self.bos is not None else []  # what the model wants before any text
         ends = {self.eos, named("eot"), named("eom"), *(self.added.get(text) for text in _END_TEXTS)}
@@ -107,11 +110,13 @@ class Tokenizer:
 
     def encode_pieces(self, pieces: Iterable[str]) -> Iterator[list[int]]:
         """The tokens of a text that comes in pieces, as if it had come whole."""
-        waiting, continues = "", False
+        waiting = ""
+        continues = False
         for piece in pieces:
             if cut := max((found.end() for found in _WORD_END.finditer(piece)), default=0):
                 yield self.encode(waiting + piece[:cut], continues)
-                waiting, continues = "", True
+                waiting = ""
+                continues = True
             waiting += piece[cut:]
         yield self.encode(waiting, continues)
 

@@ -19,7 +19,9 @@ GGUF_NAMES = {
 
 def write_peft(folder, reference, modules, rank=4, seed=0, **settings):
     """Also returns each module's update without its scale, in the shape of its weight."""
-    rng, tensors, updates = np.random.default_rng(seed), {}, {}
+    rng = np.random.default_rng(seed)
+    tensors = {}
+    updates = {}
     for module in modules:
         shape = reference.tensors.get(f"{module}.weight", reference.tensors["model.embed_tokens.weight"]).shape
         down, up = (0.05 * rng.standard_normal(each, np.float32) for each in ((rank, shape[1]), (shape[0], rank)))

@@ -59,7 +59,8 @@ def picture(width, height, seed=0):
 
 def random_tensors(linear, norms, seed):
     """`linear` maps a module to (shape, has a bias), and `norms` to (width, has a bias)."""
-    rng, tensors = np.random.default_rng(seed), {}
+    rng = np.random.default_rng(seed)
+    tensors = {}
     for name, (shape, biased) in (
         linear | {name: ((width,), biased) for name, (width, biased) in norms.items()}
     ).items():
@@ -73,8 +74,12 @@ def random_tensors(linear, norms, seed):
 
 
 def qwen_tensors(config, seed):
-    width, hidden, vision = config["hidden_size"], config["intermediate_size"], config["vision_config"]
-    gated, kv_width, patch_width = config["model_type"] == "qwen2_5_vl", 128 * config["num_key_value_heads"], 320
+    width = config["hidden_size"]
+    hidden = config["intermediate_size"]
+    vision = config["vision_config"]
+    gated = config["model_type"] == "qwen2_5_vl"
+    kv_width = 128 * config["num_key_value_heads"]
+    patch_width = 320
     linear = {
         "model.embed_tokens": ((VOCABULARY, width), False),
         "visual.patch_embed.proj": ((patch_width, 3, 2, 14, 14), False),

@@ -36,7 +36,8 @@ from qvl_kernels.vector import I64
 
 
 def every_variant(type_names):
-    program, x = Program(Compute(4)), np.zeros((64, 256), np.float32)
+    program = Program(Compute(4))
+    x = np.zeros((64, 256), np.float32)
     for name in type_names:
         matrix = Matrix(name, np.zeros((64, FORMATS[name].bytes_of(256)), np.uint8))
         look_up(program, matrix, np.arange(1))
@@ -48,7 +49,8 @@ def every_variant(type_names):
     heads = Heads(2, 2, 128, "f16", "f16")
     attend(program, x, x, x, heads, AttentionBatch([64], heads, causal=True))
     normalize(program, x, x[0], x[0], 1e-6)
-    segments, gates = Segments([64]), x[:, :2]
+    segments = Segments([64])
+    gates = x[:, :2]
     convolve(program, x, x[:4], segments, 0)
     for tokens in (1, 64):
         rows = np.zeros((tokens, 512), np.float32), gates[:tokens], gates[:tokens], gates[0]

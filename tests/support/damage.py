@@ -123,7 +123,9 @@ class Specimen:
     """One file of a set that loads."""
 
     def __init__(self, path, files):
-        self.path, self.files, self.whole = path, files, path.read_bytes()
+        self.path = path
+        self.files = files
+        self.whole = path.read_bytes()
         self.header = parse_header(self.whole, "")
         self.keys = stored_metadata(self.whole, "")
         architecture = self.header.metadata.get("general.architecture", "")
@@ -147,14 +149,18 @@ class Specimen:
 
         keys = {key: tuple(stored) for key, stored in self.keys.items()}
         tensors = [[name.encode(), [*entry.shape[::-1]], *entry[1:]] for name, entry in self.header.tensors.items()]
-        patches, cut = [], None
+        patches = []
+        cut = None
         for _ in range(1 + byte() % 3):
-            action, key, tensor = byte() % 12, pick(self.names), pick(tensors)
+            action = byte() % 12
+            key = pick(self.names)
+            tensor = pick(tensors)
             value, kind, element = keys.get(key) or (None, pick([4, 6, 8]), None)
             if action == 0:
                 keys.pop(key, None)
             elif action == 1:  # of another type
-                kind, element = pick([*CODES, 8, 9, 9, 9]), pick([*CODES, 8])
+                kind = pick([*CODES, 8, 9, 9, 9])
+                element = pick([*CODES, 8])
                 keys[key] = [scalar(element) for _ in range(byte() % 5)] if kind == 9 else scalar(kind), kind, element
             elif action <= 5 and kind == 9:
                 value = [*value, scalar(element)]
@@ -236,7 +242,8 @@ def specimens(folder):
     modules = ["model.layers.0.mlp.up_proj", "model.embed_tokens"]
     adapter = as_gguf(write_peft(folder / "peft", Reference(checkpoint), modules)[0], folder / "adapter.gguf")
     rewritten(converted(checkpoint).model, folder / "split.gguf", split_max_tensors=8)
-    parts, pair = sorted(folder.glob("split-*")), {"model": qwen.model, "mmproj": qwen.mmproj}
+    parts = sorted(folder.glob("split-*"))
+    pair = {"model": qwen.model, "mmproj": qwen.mmproj}
     hybrid, tiled = (converted(write_family(folder / kind, kind), "q8_0") for kind in ("qwen3_5_moe", "internvl"))
     return [
         Specimen(hybrid.model, {"model": hybrid.model, "mmproj": hybrid.mmproj}),

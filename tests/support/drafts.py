@@ -31,7 +31,8 @@ def write_eagle3(folder, target, own_embeddings=False, **changes):
         "aux_hidden_states_layer_ids": [-1, 1, 0],
         **{key: theirs.get(key) for key in ("hidden_size", "vocab_size", "rope_theta", "rope_scaling")},
     } | changes
-    width, shapes = config["hidden_size"], {"self_attn.o_proj": (config["hidden_size"], 512)}
+    width = config["hidden_size"]
+    shapes = {"self_attn.o_proj": (config["hidden_size"], 512)}
     shapes |= {f"self_attn.{name}_proj": (rows, 2 * width) for name, rows in zip("qkv", (512, 256, 256), strict=True)}
     shapes |= {"mlp.gate_proj": (320, width), "mlp.up_proj": (320, width), "mlp.down_proj": (width, 320)}
     shapes = {f"midlayer.{name}": shape for name, shape in shapes.items()}

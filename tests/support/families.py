@@ -11,8 +11,13 @@ from tests.support.checkpoints import IDS, TEMPLATE, VOCABULARY, random_tensors,
 
 WITH_PICTURES = ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "internvl", "internvl_6b")
 KINDS = (*WITH_PICTURES, "qwen2", "qwen3", "qwen3_moe")
-WIDTH, HIDDEN, EXPERTS, EXPERT_HIDDEN = 256, 768, 12, 96
-KEY_HEADS, VALUE_HEADS, HEAD = 2, 6, 128
+WIDTH = 256
+HIDDEN = 768
+EXPERTS = 12
+EXPERT_HIDDEN = 96
+KEY_HEADS = 2
+VALUE_HEADS = 6
+HEAD = 128
 INTERNVL_TOKENS = ("<img>", "</img>", "<IMG_CONTEXT>")
 TILE = 84
 
@@ -62,10 +67,13 @@ def _swiglu(name, width, hidden):
 
 
 def _layer(kind, config, recurrent, seed):
-    width, size, hybrid = config["hidden_size"], config["head_dim"], "3_5" in kind
+    width = config["hidden_size"]
+    size = config["head_dim"]
+    hybrid = "3_5" in kind
     norms = dict.fromkeys(("input_layernorm", "post_attention_layernorm"), width)
     if recurrent:
-        channels, values = (2 * KEY_HEADS + VALUE_HEADS) * HEAD, VALUE_HEADS * HEAD
+        channels = (2 * KEY_HEADS + VALUE_HEADS) * HEAD
+        values = VALUE_HEADS * HEAD
         heights = {"qkv": channels, "z": values, "a": VALUE_HEADS, "b": VALUE_HEADS}
         shapes = {f"linear_attn.in_proj_{name}": (height, width) for name, height in heights.items()}
         shapes |= {"linear_attn.conv1d": (channels, 1, 4), "linear_attn.out_proj": (width, values)}
@@ -105,7 +113,8 @@ def _within(prefix, tensors):
 
 
 def _language(kind, config, prefix, head):
-    width, layer_types = config["hidden_size"], config.get("layer_types", config["num_hidden_layers"] * [""])
+    width = config["hidden_size"]
+    layer_types = config.get("layer_types", config["num_hidden_layers"] * [""])
     linear = dict.fromkeys((f"{prefix}embed_tokens", head), ((VOCABULARY, width), False))
     tensors = random_tensors(linear, {f"{prefix}norm": (width, False)}, 0)
     for number, each in enumerate(layer_types):
@@ -120,8 +129,10 @@ def _language(kind, config, prefix, head):
 
 
 def _qwen_tower(config):
-    patch, hidden = config["hidden_size"], config["intermediate_size"]
-    shapes, norms = {"patch_embed.proj": (patch, 3, 2, 16, 16)}, {}
+    patch = config["hidden_size"]
+    hidden = config["intermediate_size"]
+    shapes = {"patch_embed.proj": (patch, 3, 2, 16, 16)}
+    norms = {}
     for merger in ("merger", *(f"deepstack_merger_list.{n}" for n in range(len(config["deepstack_visual_indexes"])))):
         norms[f"{merger}.norm"] = patch if merger == "merger" else 4 * patch, True
         shapes |= {f"{merger}.linear_fc1": (4 * patch, 4 * patch), f"{merger}.linear_fc2": (WIDTH, 4 * patch)}
@@ -156,9 +167,13 @@ def _qwen(folder, kind):
 
 def _internvl(folder, kind):
     """The 6B tower has RMSNorm, norms of Q and K, and no biases for Q, K and V."""
-    large, patch, hidden, rng = kind == "internvl_6b", 192, 320, np.random.default_rng(40)
+    large = kind == "internvl_6b"
+    patch = 192
+    hidden = 320
+    rng = np.random.default_rng(40)
     text = _text_config("qwen2") | {"model_type": "qwen2", "rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}
-    linear, norms = {"embeddings.patch_embeddings.projection": ((patch, 3, 14, 14), True)}, {}
+    linear = {"embeddings.patch_embeddings.projection": ((patch, 3, 14, 14), True)}
+    norms = {}
     bare = {"embeddings.cls_token": (1, 1, patch), "embeddings.position_embeddings": (1, 1 + (TILE // 14) ** 2, patch)}
     for block in map("encoder.layer.{}.".format, range(3)):
         norms |= {f"{block}layernorm_{name}": (patch, not large) for name in ("before", "after")}

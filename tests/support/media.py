@@ -39,7 +39,8 @@ def video_of(frames, rate, container="mov", codec="png", times=None, options=Non
     """Lossless, as it stands. `times` are in milliseconds."""
     with av.open(data := io.BytesIO(), "w", container) as file:
         stream = file.add_stream(codec, rate, options)
-        (stream.width, stream.height), stream.pix_fmt = frames[0].size, "rgb24" if codec == "png" else "yuv420p"
+        (stream.width, stream.height) = frames[0].size
+        stream.pix_fmt = "rgb24" if codec == "png" else "yuv420p"
         if sar:
             stream.codec_context.sample_aspect_ratio = sar
         if times:
@@ -60,7 +61,8 @@ def with_display_matrix(mov, a, b, c, d):
 
 def chirp(samples, seed=0):
     """A rising tone that swells and fades, over faint noise, in steps that 16 bits hold."""
-    rng, seconds = np.random.default_rng(seed), np.arange(samples) / 16000
+    rng = np.random.default_rng(seed)
+    seconds = np.arange(samples) / 16000
     tone = 0.4 * np.sin(900 * seconds**2 + 700 * seconds) * np.cos(2 * seconds) + 0.002 * rng.standard_normal(samples)
     return (np.rint(tone * 32768) / 32768).astype(np.float32)
 

@@ -8,7 +8,8 @@ def dequantize(type_name, blocks):
 
 
 def relative_error(got, want):
-    got, want = np.asarray(got, np.float64), np.asarray(want, np.float64)
+    got = np.asarray(got, np.float64)
+    want = np.asarray(want, np.float64)
     assert got.shape == want.shape
     return float(np.linalg.norm(got - want) / np.linalg.norm(want))
 

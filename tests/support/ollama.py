@@ -102,9 +102,11 @@ def write_blob(files, path, changes=None):
     keys |= {f"vision.{key}": value for key, value in own.items()}
 
     vocabulary = {key: value for key, value in stored.items() if key.startswith("tokenizer.")}
-    tokens, types = vocabulary["tokenizer.ggml.tokens"], vocabulary["tokenizer.ggml.token_type"]
+    tokens = vocabulary["tokenizer.ggml.tokens"]
+    types = vocabulary["tokenizer.ggml.token_type"]
     for number, token in enumerate(np.flatnonzero(np.array(types) == 5)):
-        tokens[token], types[token] = f"[PAD{number}]", 4
+        tokens[token] = f"[PAD{number}]"
+        types[token] = 4
     vocabulary["tokenizer.ggml.scores"] = [*map(float, range(len(tokens)))]
     metadata = {f"{architecture}.{key}": value for key, value in keys.items()} | vocabulary | (changes or {})
     return write_gguf(path, architecture, metadata, tensors | tower)

@@ -7,7 +7,10 @@ import safetensors.numpy
 
 from tests.support.checkpoints import IDS, TEMPLATE, qwen_tensors, random_tensors, write_json, write_qwen
 
-WIDTH, HIDDEN, LAYERS, BANDS = 192, 320, 3, 128
+WIDTH = 192
+HIDDEN = 320
+LAYERS = 3
+BANDS = 128
 SPELLINGS = {
     "<|vision_start|>": "<|vision_bos|>",
     "<|vision_end|>": "<|vision_eos|>",
@@ -21,7 +24,8 @@ SPELLINGS = {
 
 def _audio_tensors(output):
     linear = {"conv1": ((WIDTH, BANDS, 3), True), "conv2": ((WIDTH, WIDTH, 3), True), "proj": ((output, WIDTH), True)}
-    linear["audio_bos_eos_token"], norms = ((2, output), False), {"ln_post": (WIDTH, True)}
+    linear["audio_bos_eos_token"] = ((2, output), False)
+    norms = {"ln_post": (WIDTH, True)}
     for layer in map("layers.{}.".format, range(LAYERS)):
         norms |= {f"{layer}{name}_layer_norm": (WIDTH, True) for name in ("self_attn", "final")}
         linear |= {f"{layer}self_attn.{name}_proj": ((WIDTH, WIDTH), name != "k") for name in ("q", "k", "v", "out")}

@@ -18,9 +18,11 @@ def write_pile(folder, count):
     """Every seventh file is broken."""
     import pillow_heif
 
-    rng, suffixes = random.Random(0), ["png", "jpg", "pdf", "tif", "webp", "heic", "png", "pdf", "jpg", "mov"]
+    rng = random.Random(0)
+    suffixes = ["png", "jpg", "pdf", "tif", "webp", "heic", "png", "pdf", "jpg", "mov"]
     for number in range(count):
-        suffix, size = suffixes[number % 10], (rng.randrange(40, 150), rng.randrange(40, 150))
+        suffix = suffixes[number % 10]
+        size = (rng.randrange(40, 150), rng.randrange(40, 150))
         (path := folder / f"box {number % 3}" / f"scan{number}.{suffix}").parent.mkdir(parents=True, exist_ok=True)
         pages = [picture(*size, 3 * number + page) for page in range(rng.randrange(1, 4))]
         if suffix in ("pdf", "tif", "mov"):
@@ -50,7 +52,8 @@ def lines_in(path):
 @contextlib.contextmanager
 def running(*arguments):
     """It takes Ctrl-C, even if a shell has started the tests in the background."""
-    command, heeding = [*COMMAND, "batch", *map(str, arguments)], lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+    command = [*COMMAND, "batch", *map(str, arguments)]
+    heeding = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
     with subprocess.Popen(command, stderr=subprocess.DEVNULL, preexec_fn=heeding) as process:
         try:
             yield process
@@ -65,7 +68,8 @@ def wait_for_lines(process, path, count):
 
 def interrupt(arguments, path, rows, times, seed=0):
     """Stop the command at random moments of its work on so many rows. Returns how often it was still running."""
-    rng, hits = random.Random(seed), 0
+    rng = random.Random(seed)
+    hits = 0
     for number, mark in enumerate(sorted(rng.sample(range(1, rows * 2 // 3), times))):
         before = path.read_bytes().rpartition(b"\n")[0] if path.exists() else b""
         with running(*arguments, "-o", path) as process:

@@ -11,7 +11,8 @@ import safetensors.numpy
 import tokenizers
 from PIL import Image
 
-MEAN, DEVIATION = np.array([0.48145466, 0.4578275, 0.40821073]), np.array([0.26862954, 0.26130258, 0.27577711])
+MEAN = np.array([0.48145466, 0.4578275, 0.40821073])
+DEVIATION = np.array([0.26862954, 0.26130258, 0.27577711])
 
 
 def resized(picture):
@@ -64,7 +65,8 @@ class Reference:
 
     def see(self, picture):
         """[rows, columns, width]. Patches stay in reading order, and a mask makes the windows."""
-        pixels, vision = (np.asarray(resized(picture)) / 255 - MEAN) / DEVIATION, self.config["vision_config"]
+        pixels = (np.asarray(resized(picture)) / 255 - MEAN) / DEVIATION
+        vision = self.config["vision_config"]
         rows, columns = pixels.shape[0] // 14, pixels.shape[1] // 14
         kernel = self.tensors["visual.patch_embed.proj.weight"].sum(2)
         x = np.einsum("rycxk,ekyx->rce", pixels.reshape(rows, 14, columns, 14, 3), kernel, optimize=True).reshape(
@@ -92,7 +94,10 @@ class Reference:
         return list(self.tokenizer.encode(turns + "<|im_start|>assistant\n").ids)
 
     def logits(self, tokens, pictures):
-        rows, positions, waiting, position = [], [], iter(pictures), 0
+        rows = []
+        positions = []
+        waiting = iter(pictures)
+        position = 0
         for token in tokens:
             is_picture = token == self.config["image_token_id"] and (picture := next(waiting, None)) is not None
             grid = self.see(picture) if is_picture else self.tensors["model.embed_tokens.weight"][token][None, None]
@@ -100,7 +105,8 @@ class Reference:
                 rows.append(grid[y, x])
                 positions.append([position] * 16 + [position + y] * 24 + [position + x] * 24)
             position += max(grid.shape[:2])
-        x, angles = np.array(rows), np.array(positions) * self.config["rope_theta"] ** -(np.arange(64) / 64)
+        x = np.array(rows)
+        angles = np.array(positions) * self.config["rope_theta"] ** -(np.arange(64) / 64)
         for layer in map("model.layers.{}".format, range(self.config["num_hidden_layers"])):
             normed = self.norm(f"{layer}.input_layernorm", x)
             q, k, v = (self.linear(f"{layer}.self_attn.{name}_proj", normed) for name in "qkv")

@@ -16,7 +16,8 @@ from tools.client import Client
 def server_in_thread(model, **policy):
     server = server_for(create_app(model, "tiny", model._defaults, Policy(**policy)))
     with listen("127.0.0.1", 0) as listener:
-        client, thread = Client(listener.getsockname()[1]), threading.Thread(target=server.run, args=([listener],))
+        client = Client(listener.getsockname()[1])
+        thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         try:
             yield client
@@ -42,7 +43,8 @@ def script(monkeypatch, model, text):
     from qvl.text.markup import encode_markup
 
     tokenizer = model._prompts.tokenizer
-    tokens, extend = [*encode_markup(text, tokenizer), tokenizer.eos], Generation.extend
+    tokens = [*encode_markup(text, tokenizer), tokenizer.eos]
+    extend = Generation.extend
 
     def scripted(answer, logits):
         logits = logits.copy()

@@ -18,7 +18,9 @@ def _linears(**shapes):
 class Eagle3(nn.Module):
     def __init__(self, config):
         super().__init__()
-        self.config, width, hidden = config, config["hidden_size"], config["intermediate_size"]
+        self.config = config
+        width = config["hidden_size"]
+        hidden = config["intermediate_size"]
         q, kv = (config[f"num_{each}_heads"] * config["head_dim"] for each in ("attention", "key_value"))
         self.fc = nn.Linear(3 * config.get("target_hidden_size", width), width, bias=False)
         norms = ("input_layernorm", "hidden_norm", "post_attention_layernorm")
@@ -33,8 +35,10 @@ class Eagle3(nn.Module):
 
     def _rotated(self, x, positions):
         """`positions` is [3, tokens]."""
-        pairs, rope = self.config["head_dim"] // 2, self.config.get("rope_scaling") or {}
-        axes, sections = torch.zeros(pairs, dtype=torch.long), rope.get("mrope_section")
+        pairs = self.config["head_dim"] // 2
+        rope = self.config.get("rope_scaling") or {}
+        axes = torch.zeros(pairs, dtype=torch.long)
+        sections = rope.get("mrope_section")
         for axis in (1, 2) if sections else ():
             in_runs = slice(sum(sections[:axis]), sum(sections[: axis + 1]))
             axes[slice(axis, 3 * sections[axis], 3) if rope.get("mrope_interleaved") else in_runs] = axis
@@ -46,7 +50,9 @@ class Eagle3(nn.Module):
 
     def forward(self, embeddings, features, positions):
         """[batch, tokens, width], with `features` after `fc`. Returns the logits, and its own features."""
-        layer, attention, mlp = self.midlayer, self.midlayer["self_attn"], self.midlayer["mlp"]
+        layer = self.midlayer
+        attention = self.midlayer["self_attn"]
+        mlp = self.midlayer["mlp"]
         normed = layer["hidden_norm"](features)
         joined = torch.cat([layer["input_layernorm"](embeddings), normed], -1)
         q, k, v = (
@@ -76,7 +82,8 @@ class MultiTokenPrediction(nn.Module):
         self.load_state_dict(
             {name.removeprefix("mtp."): each for name, each in tensors.items() if name.startswith("mtp.")}
         )
-        self.rotary_emb, self.lm_head = language.rotary_emb, target.lm_head
+        self.rotary_emb = language.rotary_emb
+        self.lm_head = target.lm_head
 
     def forward(self, embeddings, features, positions):
         x = self.fc(torch.cat([self.pre_fc_norm_embedding(embeddings), self.pre_fc_norm_hidden(features)], -1))

@@ -20,7 +20,8 @@ class Transformers:
             else transformers.AutoModelForCausalLM
         )
         if config.model_type == "qwen2_5_omni":
-            kind, config = transformers.Qwen2_5OmniThinkerForConditionalGeneration, config.thinker_config
+            kind = transformers.Qwen2_5OmniThinkerForConditionalGeneration
+            config = config.thinker_config
         self.model = kind.from_pretrained(folder, config=config, dtype=torch.float32).eval()
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
         self.folder = folder
@@ -44,12 +45,14 @@ class Transformers:
             return self._tiled_inputs(parts, pictures)
 
         # Qwen's processor class needs torchvision, for video. These are its steps for pictures.
-        inputs, text = {}, self.prompt(parts)
+        inputs = {}
+        text = self.prompt(parts)
         if pictures:
             inputs = dict(
                 transformers.Qwen2VLImageProcessorPil.from_pretrained(self.folder)(pictures, return_tensors="pt")
             )
-            pieces, counts = text.split("<|image_pad|>"), [*(inputs["image_grid_thw"].prod(1) // 4).tolist(), 0]
+            pieces = text.split("<|image_pad|>")
+            counts = [*(inputs["image_grid_thw"].prod(1) // 4).tolist(), 0]
             text = "".join(piece + "<|image_pad|>" * count for piece, count in zip(pieces, counts, strict=True))
         inputs |= self.tokenizer(text, return_tensors="pt")
         if not hasattr(self.model.config, "vision_config"):
@@ -60,7 +63,8 @@ class Transformers:
         """The steps of InternVL's processor, which needs torchvision too."""
         import transformers
 
-        inputs, text = {}, self.prompt(parts)
+        inputs = {}
+        text = self.prompt(parts)
         if pictures:
             processor = transformers.GotOcr2ImageProcessorPil.from_pretrained(self.folder)
             inputs = dict(processor(pictures, crop_to_patches=True, return_tensors="pt"))
@@ -84,10 +88,12 @@ class Transformers:
     def logits_routed_by(self, scores, parts, pictures):
         """With the experts that these `scores` choose, [tokens, experts] for each layer. Also returns by how much its
         own score for any of them falls short of being chosen."""
-        routers, shortfalls = [each for name, each in self.model.named_modules() if name.endswith("mlp.gate")], [0.0]
+        routers = [each for name, each in self.model.named_modules() if name.endswith("mlp.gate")]
+        shortfalls = [0.0]
 
         def reroute(theirs, router, _, output):
-            own, chosen = output[0], self.torch.tensor(theirs).topk(router.top_k).indices
+            own = output[0]
+            chosen = self.torch.tensor(theirs).topk(router.top_k).indices
             shortfalls.append(float((own.topk(router.top_k).values[:, -1:] - own.gather(1, chosen)).max()))
             return own, own.gather(1, chosen).softmax(1), chosen
 

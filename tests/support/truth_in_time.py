@@ -14,7 +14,9 @@ class TransformersInTime(Transformers):
         """Its inputs, and the text that takes the place of its marker."""
         import transformers
 
-        torch, kind, total = self.torch, self.model.config.model_type, len(frames)
+        torch = self.torch
+        kind = self.model.config.model_type
+        total = len(frames)
         wanted = min(max(total / rate * fps, 4), total)
         if kind.startswith("qwen3"):
             chosen = np.linspace(0, total - 1, int(wanted)).round().astype(int).tolist()
@@ -57,11 +59,15 @@ class TransformersInTime(Transformers):
 
     def inputs(self, parts, media):
         """`media` has at most one of each kind: a picture, (frames, their rate, fps), and samples."""
-        inputs, text, config = {}, self.prompt(parts), self.model.config
+        inputs = {}
+        text = self.prompt(parts)
+        config = self.model.config
         for each in media:
-            is_video, is_sound = isinstance(each, tuple), isinstance(each, np.ndarray)
+            is_video = isinstance(each, tuple)
+            is_sound = isinstance(each, np.ndarray)
             more, replacement = self._video(*each) if is_video else self._sound(each) if is_sound else self._still(each)
-            inputs, text = inputs | more, text.replace(*replacement)
+            inputs = inputs | more
+            text = text.replace(*replacement)
         inputs |= self.tokenizer(text, return_tensors="pt")
         kinds = (inputs["input_ids"] == config.image_token_id) + 2 * (inputs["input_ids"] == config.video_token_id)
         return inputs | ({} if "omni" in config.model_type else {"mm_token_type_ids": kinds.int()})

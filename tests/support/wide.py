@@ -28,6 +28,7 @@ if __name__ == "__main__":
             sums = fma((first << 16).view(F32), (second << 16).view(F32), sums)
             return fma((first & 0xFFFF0000).view(F32), (second & 0xFFFF0000).view(F32), sums)
 
-    isa.ISA, isa.LANES = Wide(**vars(isa.INSTRUCTION_SETS[0]) | {"name": "wide"}), 16
+    isa.ISA = Wide(**vars(isa.INSTRUCTION_SETS[0]) | {"name": "wide"})
+    isa.LANES = 16
     specification.loader.exec_module(package)
     sys.exit(pytest.main(sys.argv[1:]))

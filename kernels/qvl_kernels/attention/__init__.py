@@ -49,7 +49,8 @@ class AttentionBatch:
     ) -> None:
         """`pasts` is roughly what they will be placed with, so that work over many keys is cut into short steps.
         Each token that is `apart` splits its keys among the threads as it would alone, so its sums round alike."""
-        self.lengths, self.causal = lengths, causal
+        self.lengths = lengths
+        self.causal = causal
         self.pairs = sum(length**2 for length in lengths) / (1 + causal) + sum(map(operator.mul, lengths, pasts))
         run_tokens = 1 if apart else PIECE_ROWS // (heads.count // heads.kv_count)
         self._runs = [
@@ -107,11 +108,13 @@ def attend(
     layer_offset: int = 0,
 ) -> np.ndarray:
     """Store k and v at `layer_offset` in the sequences' blocks, then replace q by its attention over all stored."""
-    tokens, kv_shape = sum(sequences.lengths), (len(q), heads.kv_count * heads.size)
+    tokens = sum(sequences.lengths)
+    kv_shape = (len(q), heads.kv_count * heads.size)
     if q.shape != (tokens, heads.count * heads.size) or not k.shape == v.shape == kv_shape:
         raise ValueError(f"{q.shape}, {k.shape} and {v.shape} do not fit {tokens} tokens of {heads}")
     program.keep(sequences)
-    runs, pieces = (sequences.table, len(sequences.table), layer_offset), len(sequences.table) * heads.kv_count
+    runs = (sequences.table, len(sequences.table), layer_offset)
+    pieces = len(sequences.table) * heads.kv_count
     program.add(store_kv(layout=heads.layout), pieces, k, v, runs)
 
     # Too few pieces for the threads, as in decoding: split the keys as well.

@@ -56,7 +56,8 @@ class Storage:
 
 
 class Halves(Storage):
-    name, element = "f16", I16
+    name = "f16"
+    element = I16
 
     def narrow(self, floats: Value) -> Value:
         return ISA.to_half(floats)
@@ -73,7 +74,8 @@ class BrainPairs(Storage):
     """Only where the CPU multiplies bf16. An even slot must be stored just before the odd one that follows it, by
     the same thread. So this is for a tower's windows, and not for a cache."""
 
-    name, operands = "bf16", Operands.BF16
+    name = "bf16"
+    operands = Operands.BF16
 
     def region_bytes(self, size: int) -> int:
         return 2 * BLOCK * size
@@ -94,7 +96,8 @@ class BrainPairs(Storage):
 class ScaledBytes(Storage):
     """Int8 with an f32 scale for each 32 dimensions of a token. The scales, [run of 32][token], follow the bytes."""
 
-    name, element = "q8_0", I8
+    name = "q8_0"
+    element = I8
 
     def region_bytes(self, size: int) -> int:
         return BLOCK * (size + 4 * ceil_div(size, 32))

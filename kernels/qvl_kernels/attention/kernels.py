@@ -81,7 +81,9 @@ class Runs(NamedTuple):
 def store_kv(piece: WorkItem, k: Rows, v: Rows, runs: Runs, *, layout: HeadLayout) -> None:
     run, kv_head = runs.locate(piece.number)
     for each in loop(0, run.tokens):
-        token, slot, column = run.first_token + each, run.first_slot + each, kv_head * layout.head_size
+        token = run.first_token + each
+        slot = run.first_slot + each
+        column = kv_head * layout.head_size
         for rows in (k, v):
             (rows.row(token + 8) + column).prefetch(4 * layout.head_size)
         region = runs.head_region(run, slot, kv_head, layout)
@@ -103,7 +105,8 @@ class _Softmax:
     """The running state of a piece's rows, in scratch memory. A tile of rows meets one block of keys at a time."""
 
     def __init__(self, piece: WorkItem, layout: HeadLayout, rows: Value) -> None:
-        self.layout, self.rows = layout, (rows + TILE_ROWS - 1) // TILE_ROWS * TILE_ROWS
+        self.layout = layout
+        self.rows = (rows + TILE_ROWS - 1) // TILE_ROWS * TILE_ROWS
         self.query_words = round_up(layout.size // layout.keys.operands.value, LANES)
         self.queries = piece.scratch(F32, PIECE_ROWS * self.query_words)  # scaled, so that exp2 can stand for exp
         self.scores = piece.scratch(F32, TILE_ROWS * BLOCK)  # then, in their place, the weights as words
@@ -116,14 +119,17 @@ class _Softmax:
         self.value_passes = [part.tolist() for part in np.array_split(np.arange(0, layout.size, LANES), passes)]
         # The next block is fetched evenly over all the steps that this one takes.
         steps = self.key_steps * BLOCK // (KEY_VECTORS * LANES) + passes * BLOCK // layout.values.operands.value
-        self.upcoming, self.fetch_stride = Variable(index(0)), index(layout.bytes * TILE_ROWS // steps) // self.rows + 1
+        self.upcoming = Variable(index(0))
+        self.fetch_stride = index(layout.bytes * TILE_ROWS // steps) // self.rows + 1
 
     def _fetch(self) -> None:
         Pointer.at(self.upcoming.value, I8).prefetch(locality=2)
         self.upcoming.value += self.fetch_stride
 
     def start(self, row: Value, query: Pointer) -> None:
-        size, operands, target = self.layout.size, self.layout.keys.operands, self.queries + row * self.query_words
+        size = self.layout.size
+        operands = self.layout.keys.operands
+        target = self.queries + row * self.query_words
         parts = (self.layout.load_head(query) * (LOG2_E / math.sqrt(self.layout.head_size))).split(LANES)
         for part in range(0, len(parts), operands.value):
             target.store(
@@ -135,7 +141,9 @@ class _Softmax:
 
     def score(self, row: Value, keys: Pointer, count: Value) -> None:
         """scores = the tile's queries times a block's first `count` keys."""
-        storage, size, queries = self.layout.keys, self.layout.size, self.queries + row * self.query_words
+        storage = self.layout.keys
+        size = self.layout.size
+        queries = self.queries + row * self.query_words
         for slot in loop(0, count, KEY_VECTORS * LANES):
             tile = [[Variable(constant(F32, 0, LANES)) for _ in range(KEY_VECTORS)] for _ in range(TILE_ROWS)]
             for step in _in_pairs(self.key_steps):
@@ -160,9 +168,11 @@ class _Softmax:
         excess = functools.reduce(maximum, [highest(each) - self.peaks[row + each] for each in range(TILE_ROWS)])
         with when(any_of(~(excess <= HEADROOM))):
             for each in loop(0, TILE_ROWS):
-                peak, old = reduce(highest(each), maximum), self.peaks[row + each]
+                peak = reduce(highest(each), maximum)
+                old = self.peaks[row + each]
                 with when(peak - old > HEADROOM):
-                    self.peaks[row + each], fading = peak, exp2((old - peak).splat(LANES))
+                    self.peaks[row + each] = peak
+                    fading = exp2((old - peak).splat(LANES))
                     for start, lanes in ((self.masses, LANES), (self.sums, self.layout.size)):
                         place = start + (row + each) * lanes
                         place.store(0, join([part * fading for part in place.load(0, lanes).split(LANES)]))
@@ -171,11 +181,9 @@ class _Softmax:
         """Turn the tile's scores into weights."""
         operands = self.layout.values.operands
         for each in loop(0, TILE_ROWS):
-            scores, masses, peak = (
-                self.scores + each * BLOCK,
-                self.masses + (row + each) * LANES,
-                self.peaks[row + each],
-            )
+            scores = self.scores + each * BLOCK
+            masses = self.masses + (row + each) * LANES
+            peak = self.peaks[row + each]
             weights = [
                 exp2(part - peak, rough=operands is Operands.BF16) for part in scores.load(0, BLOCK).split(LANES)
             ]
@@ -185,8 +193,10 @@ class _Softmax:
 
     def add_values(self, row: Value, values: Pointer, count: Value) -> None:
         """sums += the tile's weights times a block's first `count` values."""
-        storage, size = self.layout.values, self.layout.size
-        depth, sums = storage.operands.value, self.sums + row * size
+        storage = self.layout.values
+        size = self.layout.size
+        depth = storage.operands.value
+        sums = self.sums + row * size
         for dimensions in self.value_passes:
             tile = [[Variable(sums.load(each * size + at, LANES)) for at in dimensions] for each in range(TILE_ROWS)]
             for step in _in_pairs((count + depth - 1) // depth):
@@ -207,7 +217,8 @@ def attention(
     share = (run.visible + splits * BLOCK - 1) // (splits * BLOCK) * BLOCK
     begin = piece.number % splits * share
     end = minimum(begin + share, run.visible)
-    rows, seen_by_all = run.tokens * group, minimum(end, run.visible - causal * (run.tokens - 1))
+    rows = run.tokens * group
+    seen_by_all = minimum(end, run.visible - causal * (run.tokens - 1))
     softmax = _Softmax(piece, layout, rows)
 
     def head_of(row: Value) -> Pointer:
@@ -219,7 +230,8 @@ def attention(
     for row in loop(0, softmax.rows):
         softmax.start(row, head_of(minimum(row, rows - 1)))
     for first in loop(begin, end, BLOCK):
-        keys, count = region_of(first), minimum(end - first, BLOCK)
+        keys = region_of(first)
+        count = minimum(end - first, BLOCK)
         softmax.upcoming.value = region_of(first + BLOCK).address
         for row in loop(0, softmax.rows, TILE_ROWS):
             softmax.score(row, keys, count)
@@ -232,16 +244,15 @@ def attention(
             softmax.add_values(row, keys + layout.key_bytes, count)
 
     for row in loop(0, rows):
-        sums, mass = (
-            softmax.sums.load(row * layout.size, layout.head_size),
-            reduce(softmax.masses.load(row * LANES, LANES)),
-        )
+        sums = softmax.sums.load(row * layout.size, layout.head_size)
+        mass = reduce(softmax.masses.load(row * LANES, LANES))
         with when(splits.equals(1)):
             head_of(row).store(0, sums * (1.0 / mass))
         with when(splits > 1):
             head = (run.first_token + row // group) * (q.width // layout.head_size) + kv_head * group + row % group
             partial = partials.row(head * splits + piece.number % splits)
-            partial[0], partial[1] = softmax.peaks[row], mass
+            partial[0] = softmax.peaks[row]
+            partial[1] = mass
             partial.store(2, sums)
 
 
@@ -251,11 +262,9 @@ def merge_splits(piece: WorkItem, q: Rows, splits: Int, partials: Rows, *, head_
     heads = q.width // head_size
     for head in loop(0, heads):
         first = (piece.number * heads + head) * splits
-        peak, mass, sums = (
-            Variable(constant(F32, LOWEST)),
-            Variable(constant(F32, 0)),
-            Variable(constant(F32, 0, head_size)),
-        )
+        peak = Variable(constant(F32, LOWEST))
+        mass = Variable(constant(F32, 0))
+        sums = Variable(constant(F32, 0, head_size))
         for split in loop(first, first + splits):
             peak.value = maximum(peak.value, partials.row(split)[0])
         for split in loop(first, first + splits):

@@ -43,7 +43,8 @@ class Words(Sequence[Value]):
     """Words that are read when first used, so that until then they take no registers."""
 
     def __init__(self, read: Callable[[int], Value], numbers: range) -> None:
-        self._read, self._numbers = read, numbers
+        self._read = read
+        self._numbers = numbers
 
     def __len__(self) -> int:
         return len(self._numbers)
@@ -100,7 +101,8 @@ class QuantFormat(Format):
         return range(self.block_values // self.run_values)
 
     def runs_in_order(self, block: QuantBlock) -> Iterator[SubBlock]:
-        waiting, runs = {}, zip(self.run_numbers, self.unpack(block), strict=True)
+        waiting = {}
+        runs = zip(self.run_numbers, self.unpack(block), strict=True)
         for wanted in sorted(self.run_numbers):
             while wanted not in waiting:
                 number, waiting[number] = next(runs)

@@ -59,7 +59,9 @@ class IQ2_XS(GridFormat):
     """74 bytes: f16 d, for each 8 values a 9-bit index and 7 signs, and a scale nibble for each 16."""
 
     def unpack(self, block: QuantBlock) -> Iterator[SubBlock]:
-        d, packed, scales = block.half(0) * 0.125, block.words(2, 16), block.words(66, 2)
+        d = block.half(0) * 0.125
+        packed = block.words(2, 16)
+        scales = block.words(66, 2)
         for run in range(16):
             halves = [field(packed, 2 * run + n, 16) for n in range(2)]
             yield _run([self.group([each & 511], _with_parity(each >> 9)) for each in halves], d, field(scales, run, 4))
@@ -69,7 +71,10 @@ class IQ2_S(GridFormat):
     """82 bytes: f16 d, 32 of indexes, 32 of signs, the indexes' high bit pairs, and a scale nibble for each 16."""
 
     def unpack(self, block: QuantBlock) -> Iterator[SubBlock]:
-        d, low, signs, tail = block.half(0) * 0.125, block.words(2, 8), block.words(34, 8), block.words(66, 4)
+        d = block.half(0) * 0.125
+        low = block.words(2, 8)
+        signs = block.words(34, 8)
+        tail = block.words(66, 4)
         for run in range(16):
             groups = [
                 self.group([field(low, n, 8) | field(tail, n, 2) << 8], field(signs, n, 8))
@@ -94,7 +99,9 @@ class IQ3_S(GridFormat):
     """110 bytes: f16 d, 64 of indexes, 8 of their ninth bits, 32 of signs, and a scale nibble for each 32."""
 
     def unpack(self, block: QuantBlock) -> Iterator[SubBlock]:
-        d, high, scales = block.half(0), block.words(66, 2), block.words(106, 1)
+        d = block.half(0)
+        high = block.words(66, 2)
+        scales = block.words(106, 1)
         for run, signs in enumerate(block.words(74, 8)):
             low = block.words(2 + 8 * run, 2)
             indexes = [field(low, n, 8) | field(high, 8 * run + n, 1) << 8 for n in range(8)]
@@ -109,7 +116,8 @@ class IQ1_S(GridFormat):
     """
 
     def unpack(self, block: QuantBlock) -> Iterator[SubBlock]:
-        d, tails = block.half(0) * 0.125, block.words(34, 4)
+        d = block.half(0) * 0.125
+        tails = block.words(34, 4)
         for run, low in enumerate(block.words(2, 8)):
             tail = field(tails, run, 16)
             groups = [self.group([field([low], n, 8) | field([tail], n, 3) << 8], -(tail >> 15)) for n in range(4)]
@@ -121,7 +129,9 @@ class IQ1_M(GridFormat):
     for each 16 values, and a nibble of the f16 d."""
 
     def unpack(self, block: QuantBlock) -> Iterator[SubBlock]:
-        low, high, tails = block.words(0, 8), block.words(32, 4), block.words(48, 2)
+        low = block.words(0, 8)
+        high = block.words(32, 4)
+        tails = block.words(48, 2)
         d = half(functools.reduce(Value.__or__, [field(tails, 4 * n + 3, 4) << 4 * n for n in range(4)])) * 0.125
         for run in range(16):
             groups = [

@@ -19,8 +19,10 @@ class Q2_K(BitPairs):
     """84 bytes: a scale nibble and a minimum nibble for each 16, 64 bytes of bit pairs, f16 d, f16 dmin."""
 
     def unpack(self, block: QuantBlock) -> Iterator[SubBlock]:
-        heads, [factors] = block.words(0, 4), block.words(80, 1)
-        d, minus_dmin = half(factors), -half(factors >> 16)
+        heads = block.words(0, 4)
+        [factors] = block.words(80, 1)
+        d = half(factors)
+        minus_dmin = -half(factors >> 16)
         for run, codes in self.bit_pairs(block.words(16, 16)):
             yield SubBlock(
                 codes, field(heads, 2 * run, 4).to(F32) * d, field(heads, 2 * run + 1, 4).to(F32) * minus_dmin
@@ -34,7 +36,9 @@ class Q3_K(BitPairs):
     """
 
     def unpack(self, block: QuantBlock) -> Iterator[SubBlock]:
-        high, (_, *low_scales, high_scales), d = block.words(0, 8), block.words(92, 4), block.half(108)
+        high = block.words(0, 8)
+        (_, *low_scales, high_scales) = block.words(92, 4)
+        d = block.half(108)
         scales = stacked(nibbles(low_scales), [bits([high_scales], shift, 2)[0] for shift in (0, 2, 4, 6)])
         for run, pairs in self.bit_pairs(block.words(32, 16)):
             codes = stacked(pairs, bits(high[run % 2 * 4 :][:4], run // 2, 1), shift=2)
@@ -51,7 +55,8 @@ class Q4_K(QuantFormat):
 
     def unpack(self, block: QuantBlock) -> Iterator[SubBlock]:
         factors, *heads, tails = block.words(0, 4)
-        d, minus_dmin = half(factors), -half(factors >> 16)
+        d = half(factors)
+        minus_dmin = -half(factors >> 16)
         scales, minimums = (
             [head & 0x3F3F3F3F, head >> 2 & 0x30303030 | tails >> shift & 0x0F0F0F0F]
             for head, shift in zip(heads, (0, 4), strict=True)
@@ -78,7 +83,9 @@ class Q6_K(BitPairs):
     """
 
     def unpack(self, block: QuantBlock) -> Iterator[SubBlock]:
-        packed, scales, d = block.words(0, 32), block.words(192, 4), block.half(208)
+        packed = block.words(0, 32)
+        scales = block.words(192, 4)
+        d = block.half(208)
         for run, high in self.bit_pairs(block.words(128, 16)):
             low = bits(packed[run // 8 * 16 + run % 4 * 4 :][:4], run % 8 // 4 * 4, 4)
             yield SubBlock(stacked(low, high), ((field(scales, run, 8) ^ 0x80) - 0x80).to(F32) * d)
@@ -88,7 +95,8 @@ class IQ4_XS(QuantFormat):
     """136 bytes: f16 d, the scales' high bit pairs, their low nibbles, and for each 32 values IQ4_NL's nibbles."""
 
     def unpack(self, block: QuantBlock) -> Iterator[SubBlock]:
-        (head, low_scales), packed = block.words(0, 2), block.words(8, 32)
+        (head, low_scales) = block.words(0, 2)
+        packed = block.words(8, 32)
         d = half(head)
         for run in range(8):
             scale = (field([low_scales], run, 4) | field([head], 8 + run, 2) << 4) - 32

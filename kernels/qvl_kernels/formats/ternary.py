@@ -17,7 +17,8 @@ class TQ1_0(QuantFormat):
     """54 bytes: 32 and then 16 of five digits each, and 4 of four. In each group, all first digits come first."""
 
     def unpack(self, block: QuantBlock) -> Iterator[SubBlock]:
-        groups, scale = ((block.words(0, 8), 5), (block.words(32, 4), 5), (block.words(48, 1), 4)), block.half(52)
+        groups = ((block.words(0, 8), 5), (block.words(32, 4), 5), (block.words(48, 1), 4))
+        scale = block.half(52)
         codes = (_digit(word, place) for words, digits in groups for place in range(digits) for word in words)
         for _ in range(8):
             yield SubBlock([*islice(codes, 8)], scale)

@@ -26,7 +26,8 @@ class PackedInputs:
 
     def __init__(self, x: np.ndarray, groups: Groups | None = None) -> None:
         """`groups` are for a stack of matrices."""
-        self.x, self.groups = x, groups or Groups.one(len(x))
+        self.x = x
+        self.groups = groups or Groups.one(len(x))
         self._packed: dict[tuple[range, MatmulForm, int], np.ndarray] = {}
 
     def packed(self, program: Program, groups: Groups, form: MatmulForm, tile_tokens: int) -> np.ndarray:
@@ -48,26 +49,33 @@ def matmul(
 ) -> np.ndarray:
     """activation(x @ matrix.T + bias): in new rows, or else added to or multiplied into the given ones."""
     shared = x if isinstance(x, PackedInputs) else PackedInputs(x)
-    groups, tokens, width = shared.groups, len(shared.groups.sources), shared.x.shape[1]
+    groups = shared.groups
+    tokens = len(shared.groups.sources)
+    width = shared.x.shape[1]
     if add_to is not None:
-        rows, join = add_to, Join.ADD
+        rows = add_to
+        join = Join.ADD
     elif multiply_into is not None:
-        rows, join = multiply_into, Join.MULTIPLY
+        rows = multiply_into
+        join = Join.MULTIPLY
     else:
-        rows, join = program.rows(tokens, matrix.height), Join.REPLACE
+        rows = program.rows(tokens, matrix.height)
+        join = Join.REPLACE
     if width != matrix.width or len(groups.table) > matrix.count or rows.shape != (tokens, matrix.height):
         raise ValueError(f"cannot multiply {shared.x.shape} by {(matrix.width, matrix.height)} into {rows.shape}")
     if not tokens:
         return rows
 
-    bias, bias_stride = matrix.bias, 0
+    bias = matrix.bias
+    bias_stride = 0
     if matrix.update:  # its product is a bias that differs for each token
         bias = matmul(program, matmul(program, shared, matrix.update[0], exact=exact), matrix.update[1], exact=exact)
         bias_stride = bias.strides[0] // 4
     biasing = matrix.blocks if bias is None else bias, bias_stride, bias is not None
     scaling = matrix.blocks if matrix.scale is None else matrix.scale, matrix.scale is not None
     output = rows, *biasing, *scaling, activation, join
-    format, cost = matrix.format, 2.0 * max(tokens, 4 * len(groups.table)) * width * matrix.height
+    format = matrix.format
+    cost = 2.0 * max(tokens, 4 * len(groups.table)) * width * matrix.height
     form, direct_tokens = _tiling(format, exact or program.compute.exact)
     few, many = groups.parted(direct_tokens)  # an expert that many tokens chose is tiled, and the next one may not be
     cost /= bool(few.sizes) + bool(many.sizes)

@@ -26,7 +26,8 @@ Sums: TypeAlias = list[list[ByteSums]]  # of one slice: [token][strip]
 
 @dataclass(frozen=True)
 class ByteForm(MatmulForm):
-    tile, extra_words = ISA.byte_tile, 2
+    tile = ISA.byte_tile
+    extra_words = 2
 
     largest_code: int
     zero: int
@@ -74,7 +75,8 @@ class ByteForm(MatmulForm):
 
     def pack(self, span: Pointer, slices: Pointer, token: Value, tokens: Value) -> None:
         """Codes lie within ±127. A NaN or an infinity reaches its scale: as integers, magnitudes keep their order."""
-        groups, sharing = [span.load(offset, GROUP) for offset in range(0, SPAN, GROUP)], self.slice_values // GROUP
+        groups = [span.load(offset, GROUP) for offset in range(0, SPAN, GROUP)]
+        sharing = self.slice_values // GROUP
         largest = reduce_groups(reduce_each([abs(group).view(I32) for group in groups], maximum), sharing, maximum)
         scales = maximum(largest.view(F32) * (1 / 127), 1e-37)  # one lane for each group
         inverses = 1.0 / scales
@@ -90,7 +92,8 @@ class ByteForm(MatmulForm):
 
     def unpack(self, format: Format, rows: list[Pointer], start: Value, end: Value, strip: Pointer) -> None:
         assert isinstance(format, QuantFormat)
-        height, sharing = self.tile[0] * LANES, self.slice_values // format.run_values
+        height = self.tile[0] * LANES
+        sharing = self.slice_values // format.run_values
         for column, block in blocks_of(rows, format, start, end):
             runs = format.runs_in_order(block)
             for offset in range(0, format.block_values, self.slice_values):
@@ -151,7 +154,8 @@ def _rounded_together(format: QuantFormat, runs: list[SubBlock]) -> SubBlock:
     reach = max(format.zero, format.largest_code - format.zero)
     top = 127 - 127 % reach if reach < 10 and not format.has_minimums else 127
     scale = maximum(bound.view(F32) * (1 / top), 1e-30)
-    to_fixed, codes = 256.0 / scale, []
+    to_fixed = 256.0 / scale
+    codes = []
     middle = (format.largest_code + 1) // 2  # where the factor's rounding error, at most 1/512 a code, is made zero
     for run in runs:
         factor = round_to_int(run.scale * to_fixed)

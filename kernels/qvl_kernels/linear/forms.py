@@ -75,7 +75,8 @@ class MatmulForm:
 
 @dataclass(frozen=True)
 class FloatForm(MatmulForm):
-    tile, extra_words = ISA.float_tile, 0
+    tile = ISA.float_tile
+    extra_words = 0
 
     operands: Operands
 
@@ -146,13 +147,15 @@ def pack_inputs(
     packed += tile_words(form, x.width, group.first_packed(select(tile_size > 0, tile_size, BATCHES[-1])))
     spans = (x.width + SPAN - 1) // SPAN
     parts = (spans + PIECE_SPANS - 1) // PIECE_SPANS
-    first, padded = own % parts * PIECE_SPANS, piece.scratch(F32, SPAN)
+    first = own % parts * PIECE_SPANS
+    padded = piece.scratch(F32, SPAN)
     for tile in loop(own // parts, (group.tokens + tile_tokens - 1) // tile_tokens, grouping.pieces // parts):
         for token in loop(0, tile_tokens):
             row, upcoming = (x.row(group.source(tile * tile_tokens + token + ahead)) for ahead in (0, 1))
             for number in loop(first, minimum(first + PIECE_SPANS, spans)):
                 (upcoming + number * SPAN).prefetch(4 * SPAN, locality=2)
-                span, count = Variable((row + number * SPAN).address), x.width - number * SPAN
+                span = Variable((row + number * SPAN).address)
+                count = x.width - number * SPAN
                 with when(count < SPAN):
                     padded.store(0, constant(F32, 0, SPAN))
                     for offset, mask in vectors(count, LANES):
@@ -169,7 +172,8 @@ def tile_words(form: MatmulForm, width: Any, tile_tokens: Any) -> Any:
 
 def pack(program: Program, x: np.ndarray, groups: Groups, form: MatmulForm, tile_tokens: int) -> np.ndarray:
     """With `tile_tokens` 0, each group's tiles are its batches."""
-    largest_tile, width = tile_tokens or BATCHES[-1], x.shape[1]
+    largest_tile = tile_tokens or BATCHES[-1]
+    width = x.shape[1]
     packed = program.bytes(4 * tile_words(form, width, len(groups.sources) + len(groups.table) * largest_tile))
     pieces, grouping = groups.with_pieces(ceil_div(groups.typical, largest_tile) * ceil_div(width, SPAN * PIECE_SPANS))
     program.add(pack_inputs(form=form), pieces, x, grouping, tile_tokens, packed)

@@ -45,7 +45,8 @@ def _multiply_tile(
     each_slice: Callable[[], None],
 ) -> None:
     """sums[token][row] += the products of that many slices."""
-    (strips, tokens), words = form.tile, form.words(form.slice_values)
+    (strips, tokens) = form.tile
+    words = form.words(form.slice_values)
     places = [[sums + (token * strips + strip) * LANES for strip in range(strips)] for token in range(tokens)]
     in_registers = not form.extra_words or 2 * strips * tokens + 4 <= ISA.registers  # beside the integer sums
     totals = [[Variable(place.load(0, LANES), None if in_registers else place) for place in row] for row in places]
@@ -69,7 +70,8 @@ def _multiply_panel(
     output: Epilogue,
 ) -> None:
     """By all of the output's tokens."""
-    height, tokens = form.tile[0] * LANES, form.tile[1]
+    height = form.tile[0] * LANES
+    tokens = form.tile[1]
     max_spans = max(1, PANEL_BYTES // (4 * form.words(SPAN) * height))
     panel = piece.scratch(F32, max_spans * form.words(SPAN) * height)
     all_sums = piece.scratch(F32, PIECE_TILES * tokens * height)
@@ -91,11 +93,13 @@ def _multiply_panel(
 
     for start in loop(0, weights.width, chunk_values):
         end = minimum(start + chunk_values, weights.width)
-        slices, is_last = (end - start + form.slice_values - 1) // form.slice_values, end.equals(weights.width)
+        slices = (end - start + form.slice_values - 1) // form.slice_values
+        is_last = end.equals(weights.width)
         for strip in loop(0, height, LANES):
             form.unpack(format, weights.strip(first_row + strip), start, end, panel + strip)
         for tile in loop(0, tiles):
-            first_token, sums = tile * tokens, all_sums + select(chunks > 1, tile * tokens * height, 0)
+            first_token = tile * tokens
+            sums = all_sums + select(chunks > 1, tile * tokens * height, 0)
             with when(start.equals(0)):
                 for offset in range(0, tokens * height, LANES):
                     sums.store(offset, constant(F32, 0, LANES))
@@ -122,7 +126,8 @@ def tiled(
     form: MatmulForm,
 ) -> None:
     """A piece is one panel, and a `run` of its group's tokens."""
-    (group, own), height = groups.locate(piece.number), form.tile[0] * LANES
+    (group, own) = groups.locate(piece.number)
+    height = form.tile[0] * LANES
     panels = (stack.height + height - 1) // height
     skipped = own // panels * run
     part = group._replace(first=group.first + skipped, tokens=minimum(group.tokens - skipped, run))
@@ -140,7 +145,8 @@ def add_gemm(
     output: tuple[Any, ...],
     cost: float,
 ) -> None:
-    tiles, panels = ceil_div(groups.sizes[-1], form.tile[1]), ceil_div(matrix.height, form.tile[0] * LANES)
+    tiles = ceil_div(groups.sizes[-1], form.tile[1])
+    panels = ceil_div(matrix.height, form.tile[0] * LANES)
     runs = max(ceil_div(tiles, PIECE_TILES), min(tiles, ceil_div(program.compute.threads, panels * len(groups.table))))
     piece_tiles = ceil_div(tiles, runs)
     pieces, grouping = groups.with_pieces(panels * ceil_div(tiles, piece_tiles))

@@ -46,7 +46,8 @@ def _batches(
     piece: WorkItem, number: Value, group: Group, weights: MatrixArgs, piece_rows: Value, output: Epilogue
 ) -> Iterator[tuple[Value, Value, int, Pointer]]:
     """Yield (first row, first token, tokens, sums) for each strip and batch, and write out the sums [token][row]."""
-    sums, batch = piece.scratch(F32, BATCHES[-1] * STRIP), group.batch
+    sums = piece.scratch(F32, BATCHES[-1] * STRIP)
+    batch = group.batch
     for first_row in loop(number * piece_rows, minimum((number + 1) * piece_rows, weights.height), STRIP):
         for first_token in loop(0, group.tokens, batch):
             for tokens in cases(batch, BATCHES):
@@ -67,11 +68,13 @@ def direct(
     format: QuantFormat,
 ) -> None:
     group, own = groups.locate(piece.number)
-    form, weights = ByteForm.exactly(format), stack.of(group)
+    form = ByteForm.exactly(format)
+    weights = stack.of(group)
     for first_row, first_token, tokens, sums in _batches(piece, own, group, weights, piece_rows, output):
         tile = packed + tile_words(form, weights.width, group.first_packed(BATCHES[-1]) + first_token)
         for row in loop(0, STRIP, LANES):
-            rows, totals = weights.strip(first_row + row), [[Variable(constant(F32, 0, LANES))] for _ in range(tokens)]
+            rows = weights.strip(first_row + row)
+            totals = [[Variable(constant(F32, 0, LANES))] for _ in range(tokens)]
             for column, block in blocks_of(rows, format, 0, weights.width):
                 # Memory is fastest in order, so the next strip is fetched front to back, a share with each run.
                 upcoming = rows[0] + LANES * (weights.row_bytes + block.start)

@@ -63,7 +63,8 @@ class Group(NamedTuple):
     @property
     def batch(self) -> Value:
         """The size that takes its tokens in the fewest and the most even batches."""
-        count, size = maximum((self.tokens + BATCHES[-1] - 1) // BATCHES[-1], 1), index(BATCHES[-1])
+        count = maximum((self.tokens + BATCHES[-1] - 1) // BATCHES[-1], 1)
+        size = index(BATCHES[-1])
         for smaller in reversed(BATCHES[:-1]):
             size = select(count * smaller < self.tokens, size, smaller)
         return size

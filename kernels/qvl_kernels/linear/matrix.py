@@ -25,7 +25,8 @@ class Matrix:
 
         `scale` multiplies the weights, and not the bias. It is broadcast to [matrices, height].
         """
-        self.format, self.count = FORMATS[type_name], len(blocks) if blocks.ndim == 3 else 1
+        self.format = FORMATS[type_name]
+        self.count = len(blocks) if blocks.ndim == 3 else 1
         self.height, row_bytes = blocks.shape[-2:]
         self.blocks = blocks if blocks.strides[-2:] == (row_bytes, 1) else np.ascontiguousarray(blocks)
         self.width = row_bytes // self.format.block_bytes * self.format.block_values

@@ -39,7 +39,8 @@ LONGEST = 46300  # with what rounding may add, its square stays under 2^31
 
 @dataclass(frozen=True)
 class ShortForm(MatmulForm):
-    tile, extra_words = ISA.float_tile, 1
+    tile = ISA.float_tile
+    extra_words = 1
 
     slice_values: int = 128
     steps: int = 64
@@ -52,14 +53,17 @@ class ShortForm(MatmulForm):
             scale = _scale(
                 span + start, self.slice_values // LANES, lambda lanes, how: reduce_groups(lanes, LANES, how)
             )
-            target, inverse = slices + tokens * self.words(start), 1.0 / scale
+            target = slices + tokens * self.words(start)
+            inverse = 1.0 / scale
             for offset in range(0, self.slice_values, LANES):
                 codes = round_to_int((span + start).load(offset, LANES) * inverse)
                 (target + token * self.steps).store(offset // 2, codes.to(I16))
             target[self.steps * tokens + token] = scale[0]
 
     def unpack(self, format: Format, rows: list[Pointer], start: Value, end: Value, strip: Pointer) -> None:
-        height, span = self.tile[0] * LANES, local(F32, SPAN * LANES)  # [column][row]
+        # [column][row]
+        height = self.tile[0] * LANES
+        span = local(F32, SPAN * LANES)
         for first in loop(start, end, SPAN):
             with when(first + SPAN > end):
                 for offset in loop(0, SPAN * LANES, LANES):
@@ -69,7 +73,8 @@ class ShortForm(MatmulForm):
                 self._round_slice(span + offset * LANES, strip + self.words(first - start + offset) * height)
 
     def _round_slice(self, columns: Pointer, target: Pointer) -> None:
-        height, scales = self.tile[0] * LANES, _scale(columns, self.slice_values, lambda lanes, _: lanes)
+        height = self.tile[0] * LANES
+        scales = _scale(columns, self.slice_values, lambda lanes, _: lanes)
         inverses = 1.0 / scales
         for step in loop(0, self.steps):
             even, odd = (
@@ -79,7 +84,8 @@ class ShortForm(MatmulForm):
         target.store(self.steps * height, scales)
 
     def multiply(self, totals: Totals, panel_slice: Pointer, tile_slice: Pointer) -> None:
-        height, tokens = self.tile[0] * LANES, len(totals)
+        height = self.tile[0] * LANES
+        tokens = len(totals)
 
         def words(step: Index) -> list[Value]:
             return (panel_slice + step * height).load(0, height).split(LANES)
@@ -101,7 +107,8 @@ class ShortForm(MatmulForm):
 def _scale(columns: Pointer, count: int, across: Callable[[Value, Combine], Value]) -> Value:
     """For `count` vectors, of which `across` may join the lanes. A NaN or an infinity makes the scale one too."""
     chains = 2 * LANES  # two side by side hide the latency
-    highest, squares = Variable(constant(I32, 0, chains)), Variable(constant(F32, 0, chains))
+    highest = Variable(constant(I32, 0, chains))
+    squares = Variable(constant(F32, 0, chains))
     for offset in loop(0, count * LANES, chains):
         highest.value = maximum(highest.value, abs(columns.load(offset, chains)).view(I32))
     largest = maximum(across(maximum(*highest.value.split(LANES)), maximum).view(F32), 1e-30)

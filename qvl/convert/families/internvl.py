@@ -47,11 +47,13 @@ _ONLY = {
     "projector_hidden_act": "gelu",
     "hidden_act": "gelu",
 }
-IMAGENET_MEAN, IMAGENET_STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
+IMAGENET_MEAN = [0.485, 0.456, 0.406]
+IMAGENET_STD = [0.229, 0.224, 0.225]
 
 
 def internvl_plan(checkpoint: Checkpoint, stored: dict[str, str]) -> GgufPlan:
-    config, images = checkpoint.config | (checkpoint.config.get("vision_config") or {}), checkpoint.image_config
+    config = checkpoint.config | (checkpoint.config.get("vision_config") or {})
+    images = checkpoint.image_config
     for key, value in _ONLY.items():
         if config.get(key, value) != value:
             raise checkpoint.error(f"its {key} is {config[key]}, and an mmproj can only describe {value}")

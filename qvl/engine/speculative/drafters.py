@@ -13,7 +13,8 @@ from qvl.models.layers.positions import text_positions
 from qvl.models.passes import CausalTransformer, Feed
 
 # Tokens that are read after a pause. Reading them all would cost what the pause had saved.
-MAX_BEHIND, MAX_BEHIND_FOR_A_HEAD = 8, 32
+MAX_BEHIND = 8
+MAX_BEHIND_FOR_A_HEAD = 32
 _NEGLIGIBLE = 6.0  # below the highest logit
 
 
@@ -78,7 +79,8 @@ class DraftModel(Drafter):
             yield from self._read(draft_state, unread[start : start + PREFILL_TOKENS], no_logits)
 
     def draft_tokens(self, draft_state: DraftState, keys: list[int], newest: int) -> Iterator[DraftToken]:
-        start, logits = max(draft_state.end, len(keys) - MAX_BEHIND), np.empty((1, self.model.vocabulary), np.float32)
+        start = max(draft_state.end, len(keys) - MAX_BEHIND)
+        logits = np.empty((1, self.model.vocabulary), np.float32)
         unread = self._text([*keys[start:], newest], start)
         while unread and draft_state.cache.length < self.model.context_length:
             for _ in self._read(draft_state, unread, logits):
@@ -95,7 +97,8 @@ class DraftHead(Drafter):
     model: SpeculativeHead
 
     def __init__(self, head: SpeculativeHead, target: Decoder) -> None:
-        self.model, self._target_width = head, target.width
+        self.model = head
+        self._target_width = target.width
         target.taps = head.taps
 
     def compile(self) -> None:
@@ -149,7 +152,8 @@ class DraftHead(Drafter):
             or not (pending := self._feed(draft_state, [*keys, newest], 1))
         ):
             return
-        (feed, slots), (logits, features) = pending, self._outputs(1)
+        (feed, slots) = pending
+        (logits, features) = self._outputs(1)
         while True:
             for _ in self.model.forward([feed], logits, features):
                 pass
@@ -157,4 +161,5 @@ class DraftHead(Drafter):
             row, confidence = _likeliest(logits[0])
             yield DraftToken(token := int(self.model.tokens[row]), confidence)
             inputs = np.hstack([self.model.embed(np.array([token])), features])
-            feed, slots = Feed(draft_state.cache, inputs, feed.positions[:, -1:] + 1), [(draft_state.end, NO_TOKEN)]
+            feed = Feed(draft_state.cache, inputs, feed.positions[:, -1:] + 1)
+            slots = [(draft_state.end, NO_TOKEN)]

@@ -11,7 +11,9 @@ _NOISE = 0.12  # in the logarithm of a step's time
 _MAX_SURPRISE = 3  # deviations. A slower step was disturbed.
 _FIRST_STEPS = 3  # they also map the weights
 _DEFAULT_SLOPE = 0.15  # of one more token in a step. Measured: 0.02 with AVX-512, 0.23 with AVX2.
-_LEVELS, _PRIOR_WEIGHT, _MEMORY = 10, 4.0, 0.97
+_LEVELS = 10
+_PRIOR_WEIGHT = 4.0
+_MEMORY = 0.97
 
 
 class DraftToken(NamedTuple):
@@ -28,7 +30,8 @@ class StepCosts:
 
     def __init__(self) -> None:
         extra = np.arange(-1, GEMV_TOKENS).clip(0)  # tokens beyond the first
-        self._logarithms, self._steps = np.log1p(_DEFAULT_SLOPE * extra), 0
+        self._logarithms = np.log1p(_DEFAULT_SLOPE * extra)
+        self._steps = 0
         slope = np.outer(*2 * [1 - np.exp(-self._logarithms)])
         self._doubt = 1 + slope + 0.1**2 * np.diag(extra > 0)  # their covariance
         self._drift = 0.03**2 + 0.01**2 * slope  # that each step adds
@@ -42,7 +45,8 @@ class StepCosts:
             return
         surprise = math.log(seconds) - self._logarithms[tokens]
         if not self._steps or (self._steps < _FIRST_STEPS and surprise < 0):
-            self._logarithms, surprise = self._logarithms + surprise, 0
+            self._logarithms = self._logarithms + surprise
+            surprise = 0
         self._steps += 1
         self._doubt += self._drift
         variance = self._doubt[tokens, tokens] + _NOISE**2
@@ -55,7 +59,8 @@ class Calibration:
     """From a drafter's confidence to the chance that its guess is right, as this answer has shown it."""
 
     def __init__(self) -> None:
-        self._right, self._made = [0.0] * _LEVELS, [0.0] * _LEVELS
+        self._right = [0.0] * _LEVELS
+        self._made = [0.0] * _LEVELS
         self.usual = 0.7  # of a guess that is not made yet
 
     @staticmethod
@@ -68,5 +73,6 @@ class Calibration:
 
     def record(self, confidence: float, right: bool) -> None:
         level = self._level(confidence)
-        self._right[level], self._made[level] = _MEMORY * self._right[level] + right, _MEMORY * self._made[level] + 1
+        self._right[level] = _MEMORY * self._right[level] + right
+        self._made[level] = _MEMORY * self._made[level] + 1
         self.usual += (right - self.usual) / 16

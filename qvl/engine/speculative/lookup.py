@@ -6,7 +6,10 @@ import numpy as np
 
 from qvl.engine.speculative.estimates import DraftToken
 
-LONG_MATCH, LONGEST_MATCH, NEARBY = 7, 16, 4  # tokens
+# tokens
+LONG_MATCH = 7
+LONGEST_MATCH = 16
+NEARBY = 4
 # How often a guess is right, by the length of the match before it. Each answer corrects these for itself.
 _CONFIDENCE = np.interp(range(LONGEST_MATCH + 1), (1, 2, 3, 4, 6, 10, 16), (0.1, 0.25, 0.4, 0.5, 0.65, 0.8, 0.95))
 _GAP = np.full(LONGEST_MATCH, -1)
@@ -34,12 +37,14 @@ class PromptLookup:
         def nearest(ends: np.ndarray) -> int:
             return int(ends[np.abs(here - self._lag - ends).argmin()])
 
-        ends, matched = np.flatnonzero(text[:-1] == tail[-1]) + 1, 1
+        ends = np.flatnonzero(text[:-1] == tail[-1]) + 1
+        matched = 1
         if not len(ends):
             return 0, 0
         resumed = nearest(ends)
         while matched < LONGEST_MATCH and len(longer := ends[text[ends - matched - 1] == tail[-matched - 1]]):
-            ends, matched = longer, matched + 1
+            ends = longer
+            matched = matched + 1
         if matched >= LONG_MATCH:
             self._lag = here - (resumed := nearest(ends))
         if self._lag and abs(here - self._lag - resumed) <= NEARBY:

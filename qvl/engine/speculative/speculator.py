@@ -18,15 +18,17 @@ from qvl.engine.speculative.lookup import PromptLookup
 from qvl_kernels import GEMV_TOKENS
 
 MAX_DRAFT_TOKENS = GEMV_TOKENS - 1  # a larger step would round otherwise than a single token's
-DEFAULT_MAX_DRAFT_TOKENS, DEFAULT_MAX_DRAFT_TOKENS_RECURRENT = (
-    15,
-    5,
-)  # for a recurrent model each guess needs a state of its own
+# for a recurrent model each guess needs a state of its own
+DEFAULT_MAX_DRAFT_TOKENS = 15
+DEFAULT_MAX_DRAFT_TOKENS_RECURRENT = 5
 STEP_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24)  # for one answer: those that the kernels' batches fill
 PLAIN_EVERY = 32  # steps. Guessing is measured against plain decoding, so that must be timed now and then.
 SURE_ENOUGH = 0.65  # a lookup's first guess with this chance spares the drafting model
 # A drafting model has an account, in tokens' time. In debt it pauses, until an allowance has paid for a new try.
-FIRST_CREDIT, NEW_TRY, MAX_CREDIT, ALLOWANCE = 1.5, 0.7, 4.0, 0.01
+FIRST_CREDIT = 1.5
+NEW_TRY = 0.7
+MAX_CREDIT = 4.0
+ALLOWANCE = 0.01
 
 
 @dataclass
@@ -52,8 +54,11 @@ class RequestSpeculator:
     """One answer's drafters, and what it has learnt of them."""
 
     def __init__(self, request: Request) -> None:
-        self.request, self.lookup = request, PromptLookup(request.prompt.keys, request.hints)
-        self.of_lookup, self.of_model, self.credit = Calibration(), Calibration(), FIRST_CREDIT
+        self.request = request
+        self.lookup = PromptLookup(request.prompt.keys, request.hints)
+        self.of_lookup = Calibration()
+        self.of_model = Calibration()
+        self.credit = FIRST_CREDIT
         self.paused = False
 
     @property
@@ -63,8 +68,11 @@ class RequestSpeculator:
 
 class Speculator:
     def __init__(self, drafter: Drafter | None, maximum: int | None, exact: bool) -> None:
-        self._exact, self._steps_with_drafts = exact, 0
-        self._drafter, self._max_draft_tokens, self.costs = drafter, maximum, StepCosts()
+        self._exact = exact
+        self._steps_with_drafts = 0
+        self._drafter = drafter
+        self._max_draft_tokens = maximum
+        self.costs = StepCosts()
 
     def drafts(self, speculators: Sequence[RequestSpeculator], sequences: Sequence[SequenceState]) -> list[Draft]:
         drafts = [self._draft(*each, len(speculators)) for each in zip(speculators, sequences, strict=True)]
@@ -102,7 +110,9 @@ class Speculator:
 
     def _draft(self, speculator: RequestSpeculator, sequence: SequenceState, batch: int) -> Draft:
         """What a schema forces, and then what a lookup finds; or else what the drafting model expects."""
-        draft, generation, room = Draft(), speculator.request.generation, self._room(speculator, sequence, batch)
+        draft = Draft()
+        generation = speculator.request.generation
+        room = self._room(speculator, sequence, batch)
         if not room:
             return draft
         for token in (forced := generation.forced_tokens()[:room]):
@@ -125,11 +135,13 @@ class Speculator:
         return draft
 
     def _while_it_pays(self, speculator: RequestSpeculator, draft_tokens: Iterator[DraftToken], batch: int) -> Draft:
-        draft, began = Draft(), time.perf_counter()
+        draft = Draft()
+        began = time.perf_counter()
         for count, draft_token in enumerate(draft_tokens, 1):
             draft.add(draft_token, speculator.of_model)
             if speculator.fixed is None:
-                spent, step = time.perf_counter() - began, self.costs.of(batch + count)
+                spent = time.perf_counter() - began
+                step = self.costs.of(batch + count)
                 rate = (batch + sum(draft.chances)) / (step + spent)
                 one_more = spent / count + (self.costs.of(batch + count + 2) - step) / 2
                 if draft.chances[-1] * speculator.of_model.usual < rate * one_more:

@@ -35,7 +35,8 @@ class KvCache:
     state_bytes = 0
 
     def __init__(self, block_bytes: int) -> None:
-        self.length, self.block_bytes = 0, block_bytes
+        self.length = 0
+        self.block_bytes = block_bytes
         self._shared_slots = 0
         self._blocks: list[np.ndarray] = []
         self.addresses = np.zeros(0, np.int64)
@@ -63,7 +64,8 @@ class KvCache:
 
     def prepare(self, tokens: int, checkpoint_hints: Sequence[int] = (), speculative: bool = False) -> Stops:
         """Make room for so many more. Nothing is lost if they never come. `speculative` ones can then be cut back."""
-        kept, needed = self._blocks_kept(), ceil_div(self.length + tokens, BLOCK)
+        kept = self._blocks_kept()
+        needed = ceil_div(self.length + tokens, BLOCK)
         if needed > kept:
             new = [new_block(self.block_bytes) for _ in range(kept, needed)]
             if kept * BLOCK < self.length:
@@ -100,8 +102,10 @@ class KvCache:
 
     def _share(self, length: int, other: "KvCache") -> None:
         other._use(self._blocks[: ceil_div(length, BLOCK)])
-        other.length, other._shared_slots = length, len(other._blocks) * BLOCK
+        other.length = length
+        other._shared_slots = len(other._blocks) * BLOCK
         self._shared_slots = max(self._shared_slots, length)
 
     def _use(self, blocks: list[np.ndarray]) -> None:
-        self._blocks, self.addresses = blocks, np.array([block.ctypes.data for block in blocks], np.int64)
+        self._blocks = blocks
+        self.addresses = np.array([block.ctypes.data for block in blocks], np.int64)

@@ -11,7 +11,8 @@ from qvl.errors import QvlError
 from qvl.models.cache.kv import KvCache, new_block
 from qvl_kernels import Stops
 
-MAX_CHECKPOINTS, NEWEST_KEPT = 6, 3
+MAX_CHECKPOINTS = 6
+NEWEST_KEPT = 3
 MIN_GAP = 32  # tokens since the last checkpoint. Fewer are quicker to read again than a state is worth in memory.
 
 
@@ -106,14 +107,16 @@ class HybridCache(KvCache):
                 {at: state for at, state in self._checkpoints.items() if at <= length},
             )
         self._spares += [state for at, state in self._trials.items() if at != length]
-        self.length, self._trials = length, {}
+        self.length = length
+        self._trials = {}
 
     def drop_spares(self) -> None:
         self._spares = []
 
     def checkpoint(self) -> None:
         if self._own is not None:
-            self._checkpoints, self._own = self._checkpoints | {self.length: self._own}, None
+            self._checkpoints = self._checkpoints | {self.length: self._own}
+            self._own = None
 
     def resumable(self, length: int) -> int:
         present = [] if self._own is None else [self.length]

@@ -19,7 +19,8 @@ from qvl_kernels import Activation, Compute, Program, gather, matmul
 
 BICUBIC = Image.Resampling.BICUBIC
 MERGER_EPSILON = 1e-5
-DEFAULT_TILES, MAX_TILES = 12, 128
+DEFAULT_TILES = 12
+MAX_TILES = 128
 
 
 class InternVlProjector(TiledProjector):
@@ -31,7 +32,8 @@ class InternVlProjector(TiledProjector):
         file = weights.file
         activation = Activation.SILU if file.integer("clip.use_silu", 0, minimum=0) else Activation.GELU
         super().__init__(weights, compute, activation, default_merge=2)
-        tower, joined = self.tower, self.patches_per_token * self.tower.width
+        tower = self.tower
+        joined = self.patches_per_token * self.tower.width
         self.max_tiles = file.integer("clip.vision.preproc_max_tiles", DEFAULT_TILES, maximum=MAX_TILES)
         self.min_tiles = file.integer("clip.vision.preproc_min_tiles", 1, maximum=self.max_tiles)
         self.max_tokens = self._tokens(self.max_tiles)

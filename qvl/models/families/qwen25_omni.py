@@ -52,7 +52,8 @@ class AudioTower(Tower):
         return Matrix.from_floats(kernel.transpose(0, 2, 1).reshape(self.width, -1), bias.ravel())
 
     def encode(self, program: Program, mel: np.ndarray) -> np.ndarray:
-        frames, hidden = len(mel), np.zeros((len(mel) + 1, self.width), np.float32)
+        frames = len(mel)
+        hidden = np.zeros((len(mel) + 1, self.width), np.float32)
         mel = gather(program, np.pad(mel, ((0, 1), (0, 0))), _taps(frames, 1))
         matmul(program, mel, self.conv1, Activation.GELU, add_to=hidden[:-1], exact=True)
 
@@ -77,7 +78,8 @@ class OmniProjector(QwenProjector):
 
     def _load_own(self, weights: WeightLoader) -> None:
         super()._load_own(weights)
-        self.family, self.audio = "Qwen2.5-Omni", AudioTower(weights, self.compute, self.output_width)
+        self.family = "Qwen2.5-Omni"
+        self.audio = AudioTower(weights, self.compute, self.output_width)
 
     def _times(self, video: Video, sampling: FrameSampling) -> np.ndarray:
         return np.arange(len(sampling.frames) // 2, dtype=np.float32) * (2 / sampling.fps) * POSITIONS_PER_SECOND

@@ -28,7 +28,9 @@ from qvl_kernels import Activation, Compute, Matrix, Program, Rotation, gather, 
 MERGE = 2  # a token is a square of this many patches a side
 ROPE_BASE = 10000.0
 MAX_TOKENS = 4096
-TIME_KEY, DEFAULT_POSITIONS_PER_SECOND = "qvl.tokens_per_second", 2  # our converter's note of another rate
+# our converter's note of another rate
+TIME_KEY = "qvl.tokens_per_second"
+DEFAULT_POSITIONS_PER_SECOND = 2
 CLIP_MEAN = [0.48145466, 0.4578275, 0.40821073]
 CLIP_STD = [0.26862954, 0.26130258, 0.27577711]
 
@@ -142,7 +144,8 @@ class QwenProjector(Projector):
         rows, columns = self._grid(frames)
         token_order, window_tokens = windows(rows // MERGE, columns // MERGE, self.window)
         patch_order = squares(rows, columns, MERGE)[token_order].ravel()
-        windowed, whole = tuple((window_tokens * self.patches_per_token).tolist()), (rows * columns,)
+        windowed = tuple((window_tokens * self.patches_per_token).tolist())
+        whole = (rows * columns,)
         reach = [whole if block in self.full_blocks else windowed for block in range(len(self.tower.blocks))]
 
         x = self._embed(program, frames, patch_order)
@@ -153,5 +156,6 @@ class QwenProjector(Projector):
     def _rotation(self, row: np.ndarray, column: np.ndarray) -> Rotation:
         """Half of the pairs turn with a patch's row and half with its column, each half through all the frequencies."""
         quarter = self.tower.heads.size // 4
-        axes, frequencies = np.repeat([0, 1], quarter), np.tile(base_frequencies(quarter, ROPE_BASE), 2)
+        axes = np.repeat([0, 1], quarter)
+        frequencies = np.tile(base_frequencies(quarter, ROPE_BASE), 2)
         return Rotation(rotation_table(np.stack([row, column]), axes, frequencies), self.tower.heads.size)

@@ -38,9 +38,12 @@ class GatedDeltaNet(Mixer):
 
     @staticmethod
     def load(config: DecoderConfig, block: str, norm: Norm) -> "GatedDeltaNet":
-        weights, width, taps = config.weights, config.width, config.integer("ssm.conv_kernel", maximum=MAX_TAPS)
+        weights = config.weights
+        width = config.width
+        taps = config.integer("ssm.conv_kernel", maximum=MAX_TAPS)
         heads = DeltaHeads(*(config.integer(f"ssm.{key}") for key in ("group_count", "time_step_rank", "state_size")))
-        count, value_width = heads.value_count, heads.value_count * heads.size
+        count = heads.value_count
+        value_width = heads.value_count * heads.size
         if heads.fault:
             raise weights.file.unsupported(heads.fault)
         if not ((rates := weights.floats(f"{block}.ssm_a", count)) <= 0).all():

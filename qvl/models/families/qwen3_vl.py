@@ -30,10 +30,12 @@ class Qwen3Projector(QwenProjector):
         return "Qwen3-VL" if has_deepstack else "Qwen3.5", Activation.TANH_GELU
 
     def _load_own(self, weights: WeightLoader) -> None:
-        file, width = weights.file, self.tower.width
+        file = weights.file
+        width = self.tower.width
         side = math.isqrt(weights.shape("v.position_embd.weight")[0])
         self.position_embd = weights.floats("v.position_embd.weight", side**2, width).reshape(side, side, width)
-        joined, epsilon = self.patches_per_token * width, self.tower.epsilon
+        joined = self.patches_per_token * width
+        epsilon = self.tower.epsilon
         key = "clip.vision.is_deepstack_layers"
         flags: Any = file.array(key)[: len(self.tower.blocks)] if key in file.metadata else []
         self.taps = {
@@ -66,7 +68,8 @@ class Qwen3Projector(QwenProjector):
                 merger(program, norm(program, gather(program, x, fours)), add_to=features.pop(0))
 
         x = self._embed(program, frames, patch_order, add_to=resampled(self.position_embd, rows, columns)[patch_order])
-        rotation, reach = self._rotation(*np.divmod(patch_order, columns)), [(len(x),)] * len(self.tower.blocks)
+        rotation = self._rotation(*np.divmod(patch_order, columns))
+        reach = [(len(x),)] * len(self.tower.blocks)
         self.tower(program, x, rotation, reach, tap)
         self.merger(program, gather(program, self.post_ln(program, x), fours), add_to=embeddings)
         return output

@@ -19,7 +19,8 @@ LANCZOS = Image.Resampling.LANCZOS
 
 class Idefics3Projector(TiledProjector):
     families: ClassVar = {"SmolVLM": ("llama",)}
-    family, grounds = "SmolVLM", False
+    family = "SmolVLM"
+    grounds = False
     media_tokens: ClassVar = {"image": MediaTokens("<image>", "<image>")}
 
     def __init__(self, weights: WeightLoader, compute: Compute) -> None:
@@ -44,11 +45,14 @@ class Idefics3Projector(TiledProjector):
     def _tiled(self, picture: Picture, longest_side: int) -> MediaLayout:
         scaled, size = fit_to_tiles(picture.size, longest_side, self.tile)
         resized = functools.cache(lambda: picture.resized(LANCZOS, scaled, size))
-        markup, views, whole = "", [], (self.tile, self.tile)
+        markup = ""
+        views = []
+        whole = (self.tile, self.tile)
         if size != whole:
             columns, rows = (range(1, side // self.tile + 1) for side in size)
             lines = ("".join(f"{AROUND}<row_{y}_col_{x}>{self.placeholder}" for x in columns) for y in rows)
-            markup, views = "\n".join(lines) + "\n\n", self._tiles(size, resized)
+            markup = "\n".join(lines) + "\n\n"
+            views = self._tiles(size, resized)
         markup += f"{AROUND}<global-img>{self.placeholder}{AROUND}"
         views += self._tiles(whole, lambda: resized().resize(whole, LANCZOS))
         return MediaLayout(size, max(picture.size) > longest_side, markup, views)

@@ -43,7 +43,9 @@ class Attention(Mixer):
         inputs: int = 0,
     ) -> Self:
         """`inputs` is the width that it reads, if that is not the one that it writes."""
-        width, q_width, kv_width = len(norm.weight), heads.count * heads.size, heads.kv_count * heads.size
+        width = len(norm.weight)
+        q_width = heads.count * heads.size
+        kv_width = heads.kv_count * heads.size
         heights = cls.q_parts * q_width, kv_width, kv_width
         q, k, v = (
             weights.matrix(f"{block}.attn_{x}", inputs or width, rows) for x, rows in zip("qkv", heights, strict=True)

@@ -21,13 +21,13 @@ class Experts(FeedForwardLayer):
 
     @staticmethod
     def load(config: DecoderConfig, block: str, norm: Norm) -> "Experts":
-        weights, width, count = config.weights, config.width, config.integer("expert_count", maximum=MAX_EXPERTS)
+        weights = config.weights
+        width = config.width
+        count = config.integer("expert_count", maximum=MAX_EXPERTS)
         hidden = weights.shape(f"{block}.ffn_down_exps.weight", rank=3)[2]
         gate, up = (weights.stack(f"{block}.ffn_{name}_exps", count, width, hidden) for name in ("gate", "up"))
-        router, used = (
-            weights.matrix(f"{block}.ffn_gate_inp", width, count),
-            config.integer("expert_used_count", maximum=count),
-        )
+        router = weights.matrix(f"{block}.ffn_gate_inp", width, count)
+        used = config.integer("expert_used_count", maximum=count)
         return Experts(
             block, norm, router, used, gate, up, weights.stack(f"{block}.ffn_down_exps", count, hidden, width)
         )

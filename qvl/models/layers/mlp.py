@@ -38,7 +38,8 @@ class Mlp(FeedForwardLayer):
     ) -> "Mlp":
         """Unless it is known to be `gated`, the file tells."""
         gate, up, down = (f"{block}.ffn_{name}" for name in names)
-        width, hidden = len(norm.weight), weights.shape(f"{up}.weight")[0]
+        width = len(norm.weight)
+        hidden = weights.shape(f"{up}.weight")[0]
         return Mlp(
             block,
             norm,

@@ -41,8 +41,10 @@ def resampled(table: np.ndarray, rows: int, columns: int) -> np.ndarray:
     """[rows * columns, width] from a grid [side, side, width], bilinearly, with its corners on the new corners."""
     for count in (columns, rows):  # each turn does the second axis, and makes it the first
         places = np.linspace(0, table.shape[1] - 1, count)
-        below, above = np.floor(places).astype(int), np.ceil(places).astype(int)
-        share, lines = (places - below).astype(np.float32)[:, None, None], table.swapaxes(0, 1)
+        below = np.floor(places).astype(int)
+        above = np.ceil(places).astype(int)
+        share = (places - below).astype(np.float32)[:, None, None]
+        lines = table.swapaxes(0, 1)
         table = lines[below] * (1 - share)
         table += lines[above] * share
     return table.reshape(rows * columns, -1)

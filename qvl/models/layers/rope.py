@@ -43,7 +43,8 @@ class Rope:
 
     @staticmethod
     def load(weights: WeightLoader, head_size: int, rope_axes: Axes | None) -> "Rope":
-        file, prefix = weights.file, f"{weights.file.architecture}.rope"
+        file = weights.file
+        prefix = f"{weights.file.architecture}.rope"
         pairs = file.integer(f"{prefix}.dimension_count", head_size, minimum=2) // 2
         if 2 * pairs > head_size:
             raise file.unsupported(f"it rotates {2 * pairs} dimensions of a head of {head_size}")

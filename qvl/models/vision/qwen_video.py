@@ -11,8 +11,12 @@ from qvl.media.video import DEFAULT_FPS, Video
 from qvl.models.vision.projector import TokenBudget
 
 DEFAULT_VIDEO_TOKENS = 8192
-MIN_FRAMES, MAX_FRAMES = 4, 768
-SMALLEST_PAIR, LEGIBLE_PAIR, LARGEST_PAIR = 4, 128, 768  # tokens
+MIN_FRAMES = 4
+MAX_FRAMES = 768
+# tokens
+SMALLEST_PAIR = 4
+LEGIBLE_PAIR = 128
+LARGEST_PAIR = 768
 
 Spread: TypeAlias = Callable[[int, float], list[int]]  # from the frames there are, and how many are wanted
 
@@ -37,12 +41,14 @@ class FrameSampling(NamedTuple):
 
 def sample(video: Video, budget: TokenBudget, cell: int, spread: Spread) -> FrameSampling:
     """A long video first gets smaller frames, and once those would be hard to read, fewer."""
-    tokens, own = budget.video or DEFAULT_VIDEO_TOKENS, math.prod(round(side / cell) for side in video.size)
+    tokens = budget.video or DEFAULT_VIDEO_TOKENS
+    own = math.prod(round(side / cell) for side in video.size)
     largest = min(budget.max_tokens or tokens, max(LARGEST_PAIR, budget.min_tokens or 0))
     minimum = budget.min_tokens or SMALLEST_PAIR
     max_frames = min(MAX_FRAMES, 2 * max(1, tokens // min(largest, max(minimum, min(own, LEGIBLE_PAIR)))))
 
-    fps, seconds = video.fps or budget.fps or DEFAULT_FPS, video.count / video.rate
+    fps = video.fps or budget.fps or DEFAULT_FPS
+    seconds = video.count / video.rate
     wanted = min(max(round(seconds * fps, 9), MIN_FRAMES), video.count)
     frames = spread(video.count, min(wanted, max_frames))
     frames += frames[-1:] * (len(frames) % 2)

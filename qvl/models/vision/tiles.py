@@ -28,7 +28,8 @@ class TiledProjector(Projector):
             raise file.unsupported(
                 f"its tiles of {self.side} patches a side cannot be merged in squares of {self.merge}"
             )
-        self.patches_per_token, self.typical_sides = self.merge**2, (self.tile,)
+        self.patches_per_token = self.merge**2
+        self.typical_sides = (self.tile,)
         self.tile_tokens = (self.side // self.merge) ** 2
 
         kernel = weights.floats("v.patch_embd.weight", tower.width, 3, tower.patch, tower.patch)
@@ -42,7 +43,9 @@ class TiledProjector(Projector):
 
     def _tiles(self, size: Size, resized: Callable[[], Image.Image]) -> list[View]:
         """Row by row."""
-        resized, side, tile = functools.cache(resized), self.side // self.merge, self.tile
+        resized = functools.cache(resized)
+        side = self.side // self.merge
+        tile = self.tile
 
         def cut(left: int, top: int) -> Image.Image:
             return resized().crop((left, top, left + tile, top + tile))

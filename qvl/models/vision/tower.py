@@ -15,9 +15,11 @@ from qvl_kernels import Activation, Compute, Heads, Program, Rotation, Windows, 
 class Tower:
     def __init__(self, weights: WeightLoader, sense: str, activation: Activation, compute: Compute) -> None:
         """`sense` is "vision" or "audio": its keys are under that, and its tensors under the first letter."""
-        file, blocks = weights.file, f"{sense[0]}.blk"
+        file = weights.file
+        blocks = f"{sense[0]}.blk"
         self.width = file.integer(f"clip.{sense}.embedding_length")
-        count, number_type = file.integer(f"clip.{sense}.attention.head_count"), Windows.number_type(compute.exact)
+        count = file.integer(f"clip.{sense}.attention.head_count")
+        number_type = Windows.number_type(compute.exact)
         self.heads = Heads(count, count, self.width // count, number_type, number_type)
         if self.heads.fault or self.width % count:
             raise file.unsupported(self.heads.fault or f"its {count} heads cannot share a width of {self.width}")

@@ -49,7 +49,8 @@ class RequestParser:
     policy: Policy
 
     def chat(self, body: ChatBody, ticket: Ticket) -> Reply:
-        prompts, tools = self.model._prompts, self._tools(body)
+        prompts = self.model._prompts
+        tools = self._tools(body)
         self._check_text(body.model_dump(exclude={"messages": {"__all__": {"content": {"__all__": set(MEDIA_KINDS)}}}}))
         logprobs = {"logprobs": body.logprobs, "top_logprobs": body.top_logprobs}
         settings = self._settings(body, logprobs | _thinking(body, prompts.template.mentions("reasoning_effort")))
@@ -67,7 +68,8 @@ class RequestParser:
         shown = [tool.model_dump(exclude_none=True) for tool in tools]
         has_calls = any(each.tool_calls or each.role == "tool" for each in body.messages)
         if (shown or has_calls) and not prompts.template.takes_tools:
-            messages, shown = with_tools_as_text(messages, shown), []
+            messages = with_tools_as_text(messages, shown)
+            shown = []
 
         form = PromptOptions(tools=shown, budgets=budgets)
         requests = self.model._requests(messages, [], form, settings, rules)
@@ -85,7 +87,8 @@ class RequestParser:
             raise ApiError("this server gives no log-probabilities of a prompt; leave out echo", param="echo")
         settings = self._settings(body, {"logprobs": body.logprobs is not None, "top_logprobs": body.logprobs})
         ticket.take(answers=len(sources) * body.n - 1)
-        form, rule = PromptOptions(raw=True, parse_special=body.parse_special), answer_rule(settings[0])
+        form = PromptOptions(raw=True, parse_special=body.parse_special)
+        rule = answer_rule(settings[0])
         requests: list[Request] = []
         echoes = []
         for source in sources:
@@ -153,14 +156,13 @@ class RequestParser:
         """What each part holds, and a budget for each medium."""
         parts = [(part, part.link) for message in body.messages for part in message.content if part.link]
         self._check_count(len(parts))
-        loader, files = MediaLoader(self.policy, self.model._runner.memory, ticket), []
+        loader = MediaLoader(self.policy, self.model._runner.memory, ticket)
+        files = []
         budgets: list[TokenBudget] = []
         for part, link in parts:
             budget = self._budget(body, part)
-            pages, fps = (
-                part.pages if link.pages is None else link.pages,
-                link.fps or part.fps or body.mm_processor_kwargs.fps,
-            )
+            pages = part.pages if link.pages is None else link.pages
+            fps = link.fps or part.fps or body.mm_processor_kwargs.fps
             files.append(loader.open(Attachment(link.url, MEDIA_KINDS[part.type], pages, fps)))
             budgets += [budget] * len(files[-1])
             self._check_count(len(budgets))
@@ -176,7 +178,8 @@ class RequestParser:
 
     def _budget(self, body: ChatBody, part: Content) -> TokenBudget:
         """The lowest of the maximums holds, the server's among them."""
-        projector, own = self.model._prompts.projector, self.model._prompts.budget
+        projector = self.model._prompts.projector
+        own = self.model._prompts.budget
         if not projector:
             raise ApiError("this server cannot see pictures; start it with the model's --mmproj", param="messages")
         assert part.link

@@ -37,9 +37,11 @@ class Reply:
     chunk_object: ClassVar[str]
 
     def __init__(self, body: Body, model_name: str, requests: Sequence[Request]) -> None:
-        self.requests, self.streams = requests, body.stream
+        self.requests = requests
+        self.streams = body.stream
         self.results: dict[int, Result] = {}
-        self._n, self._sends_usage = body.n, body.stream_options.include_usage
+        self._n = body.n
+        self._sends_usage = body.stream_options.include_usage
         self._head = {
             "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
             "created": int(time.time()),
@@ -85,7 +87,8 @@ class Reply:
     def usage(self) -> Json:
         """A prompt counts once, however many answers it has."""
         prompts = [self.results[index].usage for index in range(0, len(self.requests), self._n)]
-        read, cached = sum(each.prompt_tokens for each in prompts), sum(each.cached_tokens for each in prompts)
+        read = sum(each.prompt_tokens for each in prompts)
+        cached = sum(each.cached_tokens for each in prompts)
         written = sum(result.usage.completion_tokens for result in self.results.values())
         counts = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
         details = {"prompt_tokens_details": {"cached_tokens": cached}}
@@ -100,7 +103,8 @@ class Reply:
     def timings(self) -> Json:
         """Of the first choice, with llama.cpp's names."""
         result = self.results[0]
-        usage, timings = result.usage, result.timings
+        usage = result.usage
+        timings = result.timings
         new = usage.prompt_tokens - usage.cached_tokens
         figures = {
             "cache_n": usage.cached_tokens,
@@ -129,7 +133,9 @@ def _call(call: ToolCall) -> Json:
 
 
 class ChatReply(Reply):
-    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
 
     def __init__(
         self,
@@ -141,11 +147,13 @@ class ChatReply(Reply):
     ) -> None:
         """`opening` is the template's space, which it will write again when the answer comes back as history."""
         super().__init__(body, model, requests)
-        self._readers, self._openings = readers, [opening] * len(requests)
+        self._readers = readers
+        self._openings = [opening] * len(requests)
 
     def _content(self, index: int, text: str) -> str:
         if text:
-            text, self._openings[index] = text.removeprefix(self._openings[index]), ""
+            text = text.removeprefix(self._openings[index])
+            self._openings[index] = ""
         return reader.add(text) if (reader := self._readers[index]) else text
 
     def _ending(self, index: int, result: Result) -> tuple[str, list[ToolCall], Json]:
@@ -183,11 +191,14 @@ class ChatReply(Reply):
 
 
 class CompletionReply(Reply):
-    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+    id_prefix = "cmpl"
+    whole_object = "text_completion"
+    chunk_object = "text_completion"
 
     def __init__(self, body: Body, model: str, requests: Sequence[Request], echoes: Sequence[str]) -> None:
         super().__init__(body, model, requests)
-        self._echoes, self._offsets = echoes, [0] * len(requests)
+        self._echoes = echoes
+        self._offsets = [0] * len(requests)
 
     def _logprobs(self, index: int, tokens: Sequence[TokenLogprob]) -> Json:
         offsets = []
