@@ -94,7 +94,7 @@ def _named_by(argument: str) -> list[tuple[str, Input]]:
         return [*manifest.read_manifest(path)]
     else:
         if suffix == ".txt":  # what spreadsheets call a table with tabs
-            with contextlib.suppress(manifest.NoHeader):
+            with contextlib.suppress(manifest.NoHeaderRow):
                 return [*manifest.read_manifest(path)]
         files = [path]
     return [("", Input(name, (name,))) for name in (with_slashes(str(Path(each))) for each in files)]
