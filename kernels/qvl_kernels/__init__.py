@@ -1,4 +1,8 @@
-"""qvl's compute kernels. They know no model, and are not a public interface: see docs/architecture.md."""
+"""qvl's CPU compute kernels: matmul, attention, norms, RoPE, expert routing and recurrent layers.
+
+They know nothing about models, and are not a public interface. To learn how a kernel is written and run, read
+`vector.py`, `kernel.py` and `program.py` in that order, and docs/architecture.md.
+"""
 
 from qvl_kernels.attention import AttentionBatch, Heads, Windows, attend
 from qvl_kernels.attention.blocks import BLOCK

@@ -1,4 +1,8 @@
-"""Instruction sets: the few primitives and tile sizes in which CPUs differ. All kernels are written over these."""
+"""Instruction sets (ISAs): the SIMD primitives and GEMM register tile sizes that differ between CPUs.
+
+All kernels are written over these primitives. The register tile sizes are chosen in `INSTRUCTION_SETS`, and `ISA` is
+the first entry there that this CPU supports.
+"""
 
 import platform
 import sys
@@ -30,43 +34,49 @@ from qvl_kernels.vector import (
 
 @dataclass(frozen=True)
 class Portable:
-    """Plain LLVM vectors, which compile for any CPU. The others override what their hardware does better."""
+    """The base instruction set: plain LLVM vectors, which compile for any CPU. Subclasses override the primitives that
+    their hardware does better.
+    """
 
     name: str = "portable"
-    needs: str = ""  # LLVM's names for the CPU features
-    lanes: int = 4  # of 32 bits, in one register
-    registers: int = 16
-    float_tile: tuple[int, int] = (2, 4)  # matmul's accumulators: (vectors of weight rows, tokens)
-    byte_tile: tuple[int, int] = (2, 4)
-    largest_code: int = 127  # `dot_bytes` takes weights up to this; wider ones must be made signed
+    needs: str = ""  # the required CPU features, by LLVM's names, separated by spaces
+    lanes: int = 4  # 32-bit lanes in one vector register
+    registers: int = 16  # vector registers
+    # The GEMM register tile sizes, as (vectors of weight rows, tokens). `INSTRUCTION_SETS` explains the choice.
+    float_tile: tuple[int, int] = (2, 4)  # for the f32, bf16 and int16 micro-kernels
+    byte_tile: tuple[int, int] = (2, 4)  # for the int8 micro-kernel
+    largest_code: int = 127  # the largest unsigned weight that `dot_bytes` takes; wider codes must be made signed
     has_byte_dot: bool = False  # whether 8-bit weights multiply as fast as 4-bit ones
-    has_bf16_dot: bool = False
-    has_short_dot: ClassVar[bool] = False
+    has_bf16_dot: bool = False  # whether `dot_bf16` and `to_bf16_pairs` are available
+    has_short_dot: ClassVar[bool] = False  # whether `dot_shorts` is available
 
     def from_half(self, halves: Value) -> Value:
-        """i16 lanes that hold f16 bits, as f32. LLVM's own software conversion calls a routine that a JIT may lack."""
+        """Convert i16 lanes that hold f16 bits to f32.
+
+        This uses bit operations, because LLVM's own software conversion calls a routine that a JIT may lack.
+        """
         bits = halves.to(I32, signed=False)
         magnitude = bits & 0x7FFF
-        normal = (magnitude << 13) + (112 << 23)
+        normal = (magnitude << 13) + (112 << 23)  # 112 is f32's exponent bias minus f16's
         normal = select(magnitude >= 0x7C00, normal | 0x7F800000, normal)
         subnormal = (magnitude.to(F32) * 2.0**-24).view(I32)
         return (select(magnitude < 0x400, subnormal, normal) | (bits & 0x8000) << 16).view(F32)
 
     def to_half(self, floats: Value) -> Value:
-        """f32 lanes as f16 bits, rounded to nearest even."""
+        """Convert f32 lanes to f16 bits in i16 lanes, rounding to nearest even."""
         magnitude = abs(floats).view(I32)
         normal = minimum((magnitude - (112 << 23) + 0xFFF + (magnitude >> 13 & 1)) >> 13, 0x7C00)
         subnormal = (abs(floats) + 0.5).view(I32) - (126 << 23)  # the addition rounds to a multiple of 2^-24
         bits = select(magnitude < 113 << 23, subnormal, normal)
-        bits = select(magnitude > 0x7F800000, bits | 0x200, bits)
+        bits = select(magnitude > 0x7F800000, bits | 0x200, bits)  # a NaN stays a NaN
         return (bits | floats.view(I32) >> 16 & 0x8000).to(I16)
 
     def splats(self, words: Pointer) -> Iterator[Value]:
-        """Each word in turn, in every lane."""
+        """Yield consecutive 32-bit words from memory, each broadcast to every lane."""
         return (words[offset].splat(self.lanes) for offset in count())
 
     def look_up_bytes(self, table: Sequence[int], nibbles: Value) -> Value:
-        """Each byte, from 0 to 15, replaced by that entry of the table."""
+        """Replace each byte of `nibbles`, which must be from 0 to 15, by that entry of the 16-byte table."""
         indexes = nibbles.view(I8)
         entries = [indexes.like(entry) for entry in table]
         for bit in (1, 2, 4, 8):
@@ -74,36 +84,41 @@ class Portable:
         return entries[0].view(I32)
 
     def byte_sums(self, start: Value, largest_code: int) -> "ByteSums":
+        """Return an accumulator of int8 dot products that begins at `start`, for weights up to `largest_code`."""
         return ByteSums(self, start, largest_code)
 
     def dot_bytes(self, sums: Value, weights: Value, inputs: Value) -> Value:
-        """Each i32 lane gains the dot product of its four weight bytes and four signed input bytes."""
+        """Return `sums` plus, in each i32 lane, the dot product of four weight bytes and four signed input bytes."""
         for shift in (8, 0):  # even bytes, then odd bytes, each sign-extended within its 16 bits
-            left, right = (_high_bytes(each.view(I16) << shift).to(I32) for each in (weights, inputs))
+            left, right = (_sign_extend_high_bytes(side.view(I16) << shift).to(I32) for side in (weights, inputs))
             products = left * right
             sums = sums + (products[0::2] + products[1::2])
         return sums
 
     def dot_shorts(self, sums: Value, weights: Value, inputs: Value) -> Value:
-        """Each i32 lane gains the dot product of its two pairs of i16."""
+        """Return `sums` plus, in each i32 lane, the dot product of two i16 weights and two i16 inputs."""
         raise NotImplementedError
 
     def to_bf16_pairs(self, first: Value, second: Value) -> Value:
-        """Two f32 vectors, in order, as one vector with two bf16 in each i32 lane."""
+        """Convert two f32 vectors, in order, to one vector with two bf16 values in each i32 lane."""
         raise NotImplementedError
 
     def dot_bf16(self, sums: Value, first: Value, second: Value) -> Value:
-        """Each f32 lane gains the dot product of its two bf16 pairs."""
+        """Return `sums` plus, in each f32 lane, the dot product of a bf16 pair from each operand."""
         raise NotImplementedError
 
 
-def _high_bytes(words: Value) -> Value:
+def _sign_extend_high_bytes(words: Value) -> Value:
+    """Return the high byte of each i16 lane, sign-extended to 16 bits."""
     return ((words >> 8) ^ 0x80) - 0x80
 
 
 class ByteSums:
-    """Running i32 sums of byte products. Inputs lie within ±127. Weights lie within 0..`largest_code`, unless that is
-    more than the instruction set takes: then they are signed."""
+    """An accumulator of int8 dot products, with one i32 sum in each lane.
+
+    Inputs lie within ±127. Weights lie within 0..`largest_code`, unless that is more than the instruction set's own
+    `largest_code`: then they must be given as signed bytes.
+    """
 
     def __init__(self, isa: Portable, start: Value, largest_code: int) -> None:
         self.isa = isa
@@ -111,23 +126,32 @@ class ByteSums:
         self.largest_code = largest_code
 
     def add(self, weights: Value, inputs: Value) -> None:
+        """Add to each lane the dot product of its four weight bytes and four input bytes."""
         self.sums.value = self.isa.dot_bytes(self.sums.value, weights, inputs)
 
     def total(self) -> Value:
+        """Return the i32 sums of everything added so far."""
         return self.sums.value
 
 
-def _settled(value: Value) -> Value:
-    """The same value, computed by now. LLVM would regroup a chain of additions, and run out of registers."""
+def _optimization_barrier(value: Value) -> Value:
+    """Return the same value through empty inline assembly, which forces it to be computed by this point.
+
+    Otherwise LLVM would reassociate a chain of additions, and run out of registers.
+    """
     return Value(builder().asm(ir.FunctionType(value.llvm.type, [value.llvm.type]), "", "=v,0", [value.llvm], False))
 
 
 class PairedByteSums(ByteSums):
-    """x86 without VNNI sums pairs of products in 16 bits. They are widened only when one more might overflow."""
+    """The int8 accumulator for x86 without VNNI, where `pmaddubsw` sums pairs of products in 16 bits.
+
+    The 16-bit sums are widened to i32 only when one more addition might overflow them.
+    """
 
     def __init__(self, isa: Portable, start: Value, largest_code: int) -> None:
         super().__init__(isa, start, largest_code)
-        self.room = 32767 // (2 * min(largest_code, 128) * 127)  # 8 for 4-bit codes, 2 for 6-bit, 1 for 8-bit
+        # How many additions the 16-bit sums can take without overflow.
+        self.max_pending = 32767 // (2 * min(largest_code, 128) * 127)  # 8 for 4-bit codes, 2 for 6-bit, 1 for 8-bit
         self.pairs = Variable(constant(I16, 0, 2 * isa.lanes))
         self.pending = 0
         self.multiply = "llvm.x86.avx512.pmaddubs.w.512" if isa.lanes == 16 else "llvm.x86.avx2.pmadd.ub.sw"
@@ -135,15 +159,16 @@ class PairedByteSums(ByteSums):
     def add(self, weights: Value, inputs: Value) -> None:
         weights = weights.view(I8)
         inputs = inputs.view(I8)
-        if self.largest_code > self.isa.largest_code:  # one side must be unsigned: move the weights' signs across
+        if self.largest_code > self.isa.largest_code:  # one operand must be unsigned: move the signs to the inputs
             if self.isa.lanes == 16:
                 inputs = select(weights < 0, -inputs, inputs)
             else:
                 inputs = call("llvm.x86.avx2.psign.b", inputs.llvm.type, inputs, weights)
             weights = abs(weights)
-        self.pairs.value = _settled(self.pairs.value + call(self.multiply, self.pairs.value.llvm.type, weights, inputs))
+        pairs = self.pairs.value + call(self.multiply, self.pairs.value.llvm.type, weights, inputs)
+        self.pairs.value = _optimization_barrier(pairs)
         self.pending += 1
-        if self.pending == self.room:
+        if self.pending == self.max_pending:
             self.total()
 
     def total(self) -> Value:
@@ -156,6 +181,8 @@ class PairedByteSums(ByteSums):
 
 
 class NativeHalves(Portable):
+    """An instruction set that converts between f16 and f32 in hardware."""
+
     def from_half(self, halves: Value) -> Value:
         return halves.view(F16).to(F32)
 
@@ -164,6 +191,8 @@ class NativeHalves(Portable):
 
 
 class X86(NativeHalves):
+    """What all x86 instruction sets share: table lookup with `pshufb`."""
+
     def look_up_bytes(self, table: Sequence[int], nibbles: Value) -> Value:
         name = "avx512.pshuf.b.512" if self.lanes == 16 else "avx2.pshuf.b"
         tables = np.tile(table, self.lanes // 4)
@@ -171,6 +200,8 @@ class X86(NativeHalves):
 
 
 class Avx(X86):
+    """AVX2 or AVX-512 without VNNI."""
+
     has_short_dot = True
 
     def byte_sums(self, start: Value, largest_code: int) -> ByteSums:
@@ -182,11 +213,15 @@ class Avx(X86):
 
 
 class _BFloat(ir.Type):  # llvmlite lacks it
+    """LLVM's `bfloat` type, which llvmlite lacks."""
+
     def _to_string(self) -> str:
         return "bfloat"
 
 
 class Vnni(X86):
+    """x86 with VNNI's int8 and int16 dot products. The bf16 methods also need AVX-512 BF16 (`has_bf16_dot`)."""
+
     BF16 = _BFloat()
     has_short_dot = True
 
@@ -205,8 +240,10 @@ class Vnni(X86):
 
 
 class NeonDot(NativeHalves):
+    """Arm NEON with the dot product extension (`sdot`)."""
+
     def splats(self, words: Pointer) -> Iterator[Value]:
-        """`sdot` and `fmla` can pick a lane themselves, so one load serves four steps."""
+        """Yield broadcast words, loading four at a time: `sdot` and `fmla` can select a lane themselves."""
         for offset in count(0, 4):
             four = words.load(offset, 4)
             yield from (four[lane].splat(4) for lane in range(4))
@@ -221,7 +258,15 @@ class NeonDot(NativeHalves):
 
 _AVX2 = "avx2 fma f16c"
 _AVX512 = f"{_AVX2} avx512f avx512bw avx512dq avx512vl"
-# Best first. A tile leaves registers for its weights and one input, and for the 16-bit sums where there is no VNNI.
+# The instruction sets, fastest first. The GEMM register tile sizes are chosen here.
+#
+# A register tile of (V, T) is the V * T accumulators of the micro-kernel: V vectors of weight rows by T tokens. A step
+# does V * T multiply-adds for V + T loads, so a larger tile is faster as long as it stays in registers. It must leave
+# registers for its V weight vectors and one input: (4, 6) takes 24 + 4 + 1 of AVX-512's 32, and (2, 6) takes 12 + 2 + 1
+# of AVX2's 16. The int8 tile is smaller on some CPUs because it has both integer sums and f32 totals, and also 16-bit
+# sums where there is no VNNI.
+#
+# The columns are: name, needs, lanes, registers, float_tile, byte_tile, largest_code, has_byte_dot, has_bf16_dot.
 INSTRUCTION_SETS = (
     Vnni("avx512-bf16", f"{_AVX512} avx512vnni avx512bf16", 16, 32, (4, 6), (2, 6), 255, True, True),
     Vnni("avx512-vnni", f"{_AVX512} avx512vnni", 16, 32, (4, 6), (2, 6), 255, True),
@@ -234,7 +279,7 @@ INSTRUCTION_SETS = (
 
 
 def cpu_features() -> frozenset[str]:
-    """What Numba may compile for. NUMBA_CPU_NAME=generic and NUMBA_CPU_FEATURES narrow it."""
+    """Return the CPU features that Numba may compile for. NUMBA_CPU_NAME=generic and NUMBA_CPU_FEATURES narrow them."""
     listed = config.CPU_FEATURES
     if listed is None:
         try:

@@ -1,10 +1,19 @@
-"""`@kernel`: from a function over the vector layer to a Numba function that the thread pool can call.
+"""The `@kernel` decorator, which turns a function over the vector layer into native code for the thread pool.
 
     @kernel
-    def scale(piece: Piece, x: Rows, factor: Float, *, lanes: int) -> None: ...
+    def scale(item: WorkItem, x: Rows, factor: Float, *, lanes: int) -> None:
+        row = x.row(item.number)
+        for offset, mask in vectors(x.width, lanes):
+            row.store(offset, row.load(offset, lanes, mask) * factor, mask)
 
-Parameters after `piece` arrive at run time, in a block of 64-bit words. Keyword-only ones are fixed when compiling:
-`scale(lanes=16)` is one variant, compiled on first use.
+    program.add(scale(lanes=16), len(x), x, 0.5)  # a job with one work item for each row
+
+The Python body is a code generator. It runs once, at compile time, and emits LLVM instructions in the order of its
+statements (see `vector.py`). The pool then calls the compiled code once for each work item of a job (see `program.py`).
+
+Parameters after `item` are run-time arguments. Their annotations say how they are packed into the argument block, an
+array of 64-bit words. Keyword-only parameters are compile-time settings: `scale(lanes=16)` is one `Variant`, which is
+compiled on first use.
 """
 
 import inspect
@@ -20,12 +29,12 @@ from numba.extending import intrinsic
 from qvl_kernels.cache import compile_function
 from qvl_kernels.vector import F32, I8, I32, I64, Pointer, Rows, Type, Value, align_stack, bits_of, emitting_into
 
-SCRATCH_BYTES = 2 << 20  # for each thread
-SIGNATURE = types.void(types.int64, types.int64, types.int64)  # argument block, piece number, scratch
+SCRATCH_BYTES = 2 << 20  # scratch memory for each thread
+SIGNATURE = types.void(types.int64, types.int64, types.int64)  # argument block, work item number, scratch address
 
 
 class WorkItem:
-    """The part of a job that one call does, and the calling thread's scratch memory."""
+    """The part of a job that one kernel call does: its number within the job, and the thread's scratch memory."""
 
     def __init__(self, number: Value, scratch: Pointer) -> None:
         self.number = number
@@ -33,7 +42,7 @@ class WorkItem:
         self._used = 0
 
     def scratch(self, element: Type, count: int) -> Pointer:
-        """Uninitialized, and aligned to a cache line."""
+        """Reserve `count` elements of the thread's scratch memory, uninitialized and aligned to a cache line."""
         start = self._used
         self._used += -(-count * bits_of(element) // 512) * 64
         if self._used > SCRATCH_BYTES:
@@ -42,7 +51,7 @@ class WorkItem:
 
 
 class Variant:
-    """A kernel with its compile-time settings."""
+    """A kernel specialized for one set of compile-time settings. Its `name` labels it in profiles and in the cache."""
 
     def __init__(self, body: Callable[..., None], settings: dict[str, Any]) -> None:
         self.body = body
@@ -53,15 +62,17 @@ class Variant:
         self._compiled: dict[str, Any] = {}
 
     def emit(self, builder: Any, block: Any, number: Any, scratch: Any) -> None:
+        """Emit the kernel's LLVM instructions: load the arguments from the argument block, then run the Python body."""
         with emitting_into(builder):
             align_stack()
             words = Pointer.at(Value(block), I64)
             stream = (words[position] for position in range(1 << 10))
-            arguments = [_read(parameter, stream) for parameter in self.parameters]
+            arguments = [_unpack_argument(parameter, stream) for parameter in self.parameters]
             self.body(WorkItem(Value(number), Pointer.at(Value(scratch), I8)), *arguments, **self.settings)
 
     @property
     def address(self) -> int:
+        """The address of the machine code, which is compiled or loaded from the cache on first use."""
         if not self._compiled:  # if two threads get here, both use the code of the first to finish
             self._compiled.setdefault("code", self._compile())
         return self._compiled["code"].address
@@ -78,14 +89,15 @@ class Variant:
         return compile_function(self.name, run, SIGNATURE)
 
     def pack(self, arguments: tuple[Any, ...], arrays: list[np.ndarray]) -> list[int]:
-        """The argument block. Each array that it points into is added to `arrays`."""
+        """Return the argument block for these arguments, and append each array that it points into to `arrays`."""
         words: list[int] = []
         for parameter, argument in zip(self.parameters, arguments, strict=True):
-            _write(parameter, argument, words, arrays)
+            _pack_argument(parameter, argument, words, arrays)
         return words
 
 
 def kernel(body: Callable[..., None]) -> Callable[..., Variant]:
+    """Make `body` a kernel: a function that takes compile-time settings and returns the one `Variant` for them."""
     variants: dict[tuple[Any, ...], Variant] = {}
 
     def variant(**settings: Any) -> Variant:
@@ -95,23 +107,25 @@ def kernel(body: Callable[..., None]) -> Callable[..., Variant]:
     return variant
 
 
-def _read(parameter: Any, words: Iterator[Value]) -> Any:
+def _unpack_argument(parameter: Any, words: Iterator[Value]) -> Any:
+    """Emit the code that unpacks one argument from the argument block. This is the inverse of `_pack_argument`."""
     if isinstance(parameter, type):
-        return parameter(*(_read(field, words) for field in parameter.__annotations__.values()))
+        return parameter(*(_unpack_argument(field, words) for field in parameter.__annotations__.values()))
     kind, element = get_args(parameter)
     if kind is Pointer:
         return Pointer.at(next(words), element)
     return next(words).to(I32).view(F32) if element == F32 else next(words)
 
 
-def _write(parameter: Any, argument: Any, words: list[int], arrays: list[np.ndarray]) -> None:
+def _pack_argument(parameter: Any, argument: Any, words: list[int], arrays: list[np.ndarray]) -> None:
+    """Append one argument's words to the argument block. A NamedTuple parameter is packed field by field."""
     if parameter is Rows:
         if argument.dtype != np.float32 or (argument.strides[1] != 4 and argument.shape[1] > 1):
             raise TypeError("kernels take float32 rows whose elements are adjacent")
         argument = (argument, argument.strides[0] // 4, *argument.shape)
     if isinstance(parameter, type):
         for field, value in zip(parameter.__annotations__.values(), argument, strict=True):
-            _write(field, value, words, arrays)
+            _pack_argument(field, value, words, arrays)
     elif parameter.__origin__ is Pointer:
         arrays.append(argument)
         words.append(argument.ctypes.data)

@@ -1,4 +1,4 @@
-"""Moving values between lanes: reductions and transposes."""
+"""Cross-lane operations on vectors: horizontal reductions and transposes."""
 
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
@@ -11,38 +11,44 @@ Combine: TypeAlias = Callable[[Value, Value], Value]
 
 
 def reduce(values: Value, combine: Combine = Value.__add__) -> Value:
-    """All lanes as one scalar."""
+    """Reduce all lanes to one scalar, by default their sum."""
     while values.lanes > 1:
         values = combine(*values.split(values.lanes // 2))
     return values[0]
 
 
 def reduce_groups(values: Value, group: int, combine: Combine = Value.__add__) -> Value:
-    """Every lane becomes the reduction of its `group` neighbours."""
+    """Replace every lane by the reduction of its group of `group` adjacent lanes. `group` is a power of two."""
     for step in range(group.bit_length() - 1):
         values = combine(values, values[np.arange(values.lanes) ^ 1 << step])
     return values
 
 
 def _exchange(first: Value, second: Value, distance: int) -> tuple[Value, Value]:
-    """One butterfly of a transpose: `first` gives its odd runs of `distance` lanes for the even runs of `second`."""
+    """Do one butterfly step of a transpose.
+
+    In groups of `distance` lanes, the odd groups of `first` are swapped with the even groups of `second`.
+    """
     lane = np.arange(first.lanes)
     low = np.where(lane & distance, first.lanes + lane - distance, lane)
     return shuffle(first, second, low), shuffle(first, second, low + distance)
 
 
 def _interleave(first: Value, second: Value, run: int) -> list[Value]:
-    """Within each four lanes, runs of `run` from both in turn: of the lower two lanes, and then of the upper two."""
+    """Interleave two vectors within each four lanes, taking `run` lanes from each in turn.
+
+    The first result is made of the lower two lanes of every four, and the second of the upper two.
+    """
     low = np.array([0, first.lanes, 1, first.lanes + 1] if run == 1 else [0, 1, first.lanes, first.lanes + 1])
     low = (np.arange(0, first.lanes, 4)[:, None] + low).ravel()
     return [shuffle(first, second, low), shuffle(first, second, low + 2)]
 
 
 def transpose(rows: Sequence[Value]) -> list[Value]:
-    """N vectors of N lanes. Wider ones are transposed in squares of N, side by side."""
+    """Transpose N vectors of N lanes. Wider vectors are transposed as N x N squares that lie side by side."""
     result = list(rows)
     distance = 1
-    if len(rows) >= 4:  # squares of four first, in the shuffles that every instruction set has
+    if len(rows) >= 4:  # transpose 4 x 4 squares first, with shuffles that every instruction set has
         for at in range(0, len(rows), 4):
             upper, lower = (_interleave(rows[row], rows[row + 1], run=1) for row in (at, at + 2))
             result[at : at + 4] = _interleave(upper[0], lower[0], run=2) + _interleave(upper[1], lower[1], run=2)
@@ -56,7 +62,7 @@ def transpose(rows: Sequence[Value]) -> list[Value]:
 
 
 def reduce_each(rows: Sequence[Value], combine: Combine = Value.__add__) -> Value:
-    """N vectors of N lanes to one vector, whose lane i is the reduction of vector i."""
+    """Reduce N vectors of N lanes to one vector, whose lane i is the reduction of vector i."""
     distance = 1
     while len(rows) > 1:
         rows = [

@@ -1,7 +1,8 @@
-"""The threads that run jobs. Workers are Python threads inside a native loop; they spin briefly, then sleep.
+"""The work-stealing thread pool that runs jobs. A job is one kernel, called for a range of work items.
 
-Each thread is dealt a contiguous range of a job's pieces, so its reads stay sequential, and takes from the far end of
-the others' ranges when its own is done. The caller works too, so a job ends even if no worker ever wakes.
+Workers are Python threads inside a native loop. When idle they spin briefly, then sleep. Each thread gets a contiguous
+range of a job's work items, so its reads stay sequential, and steals from the far end of the others' ranges when its
+own is done. The calling thread works too, so a job finishes even if no worker ever wakes.
 """
 
 import atexit
@@ -24,17 +25,18 @@ from qvl_kernels.cache import compile_function
 from qvl_kernels.kernel import SCRATCH_BYTES
 from qvl_kernels.vector import I32, I64, call, constant, emitting_into
 
-# A job is four words.
-FUNCTION, ARGUMENTS, FIRST_PIECE, END_PIECE = range(4)
-# The shared state. Words that different threads write lie 128 bytes apart.
-LINE = 16
+# A job is four int64 words: the addresses of its kernel and argument block, and its range of work items.
+FUNCTION, ARGUMENTS, FIRST_ITEM, END_ITEM = range(4)
+# Indexes into the shared state, an int64 array. Words that different threads write lie 128 bytes apart, to avoid false
+# sharing.
+LINE = 16  # words in 128 bytes
 THREADS, SCRATCH, YIELD, RUNNING, CLOSED = range(5)
-JOB_FUNCTION, JOB_ARGUMENTS, JOBS_DEALT = range(LINE, LINE + 3)
-UNFINISHED = 2 * LINE
-RANGES = 3 * LINE  # one for each thread: its next piece in the low half, its end in the high half
+JOB_FUNCTION, JOB_ARGUMENTS, JOBS_STARTED = range(LINE, LINE + 3)
+UNFINISHED = 2 * LINE  # how many work items of the current job are not yet reported as done
+RANGES = 3 * LINE  # a word for each thread: its next work item in the low 32 bits, its range's end in the high 32
 
-SPINS = 2_000  # about 40 us of waiting, after which each look yields the CPU
-LINGER = 8_000  # a few ms on an idle core: enough to bridge the Python between two tokens
+SPINS = 2_000  # polls that only spin, about 40 us in all; each later poll yields the CPU
+IDLE_POLLS = 8_000  # polls before a worker sleeps: a few ms on an idle core, to span the Python between two tokens
 
 Words = Any  # a pointer to int64
 _WORDS = types.CPointer(types.int64)
@@ -42,6 +44,8 @@ _WORDS = types.CPointer(types.int64)
 
 @intrinsic
 def _load(_: Any, words: Any, at: Any) -> Any:
+    """Load words[at] atomically, with acquire ordering."""
+
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return builder.load_atomic(builder.gep(values[0], [values[1]]), "acquire", 8)
 
@@ -50,6 +54,8 @@ def _load(_: Any, words: Any, at: Any) -> Any:
 
 @intrinsic
 def _store(_: Any, words: Any, at: Any, value: Any) -> Any:
+    """Store to words[at] atomically, with release ordering."""
+
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         builder.store_atomic(values[2], builder.gep(values[0], [values[1]]), "release", 8)
 
@@ -58,6 +64,8 @@ def _store(_: Any, words: Any, at: Any, value: Any) -> Any:
 
 @intrinsic
 def _subtract(_: Any, words: Any, at: Any, amount: Any) -> Any:
+    """Subtract from words[at] atomically."""
+
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         builder.atomic_rmw("sub", builder.gep(values[0], [values[1]]), values[2], "acq_rel")
 
@@ -65,7 +73,9 @@ def _subtract(_: Any, words: Any, at: Any, amount: Any) -> Any:
 
 
 @intrinsic
-def _replace(_: Any, words: Any, at: Any, old: Any, new: Any) -> Any:
+def _compare_and_swap(_: Any, words: Any, at: Any, old: Any, new: Any) -> Any:
+    """Set words[at] to `new` atomically if it equals `old`, and return whether it did."""
+
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         outcome = builder.cmpxchg(builder.gep(values[0], [values[1]]), values[2], values[3], "acq_rel", "acquire")
         return builder.extract_value(outcome, 1)
@@ -75,6 +85,8 @@ def _replace(_: Any, words: Any, at: Any, old: Any, new: Any) -> Any:
 
 @intrinsic
 def _call(_: Any, function: Any, arguments: Any) -> Any:
+    """Call the native function at this address with a tuple of int64 arguments."""
+
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         words = cgutils.unpack_tuple(builder, values[1])
         builder.call(
@@ -86,6 +98,8 @@ def _call(_: Any, function: Any, arguments: Any) -> Any:
 
 @intrinsic
 def _pause(_: Any) -> Any:
+    """Emit the CPU's spin-wait hint."""
+
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         with emitting_into(builder):
             if platform.machine().lower() in ("x86_64", "amd64"):
@@ -97,64 +111,68 @@ def _pause(_: Any) -> Any:
 
 
 @njit(inline="always")
-def _wait(state: Words, looks: int) -> None:
-    if looks < SPINS:
+def _wait(state: Words, polls: int) -> None:
+    """Wait between two polls: spin for the first `SPINS` polls, and yield the CPU after that."""
+    if polls < SPINS:
         _pause()
     else:
         _call(state[YIELD], ())
 
 
 @njit(inline="always")
-def _take_pieces(state: Words, thread: int) -> None:
+def _run_items(state: Words, thread: int) -> None:
+    """Run the current job's work items until none is unclaimed: this thread's range first, then the others'."""
     done = 0
     for distance in range(state[THREADS]):
         at = RANGES + (thread + distance) % state[THREADS] * LINE
         while True:
-            dealt = _load(state, at)
-            first, end = dealt & 0xFFFFFFFF, dealt >> 32
+            bounds = _load(state, at)
+            first, end = bounds & 0xFFFFFFFF, bounds >> 32
             if first >= end:
                 break
-            piece, rest = (first, dealt + 1) if distance == 0 else (end - 1, dealt - (1 << 32))
-            if _replace(state, at, dealt, rest):  # the job cannot change until this piece is reported
-                _call(state[JOB_FUNCTION], (state[JOB_ARGUMENTS], piece, state[SCRATCH] + thread * SCRATCH_BYTES))
+            item, rest = (first, bounds + 1) if distance == 0 else (end - 1, bounds - (1 << 32))
+            if _compare_and_swap(state, at, bounds, rest):  # the job cannot change until this item is reported done
+                _call(state[JOB_FUNCTION], (state[JOB_ARGUMENTS], item, state[SCRATCH] + thread * SCRATCH_BYTES))
                 done += 1
     if done:
         _subtract(state, UNFINISHED, done)
 
 
 def _work(state: Words, thread: int) -> None:
+    """Run a worker's loop, helping with each new job. Return after a long enough idle time, or if the pool closes."""
     seen = -1
-    looks = 0
-    while (looks < LINGER or _load(state, RUNNING)) and not _load(state, CLOSED):
-        dealt = _load(state, JOBS_DEALT)
-        if dealt != seen:
-            _take_pieces(state, thread)
-            seen = dealt
-            looks = 0
-        _wait(state, looks)
-        looks += 1
+    polls = 0
+    while (polls < IDLE_POLLS or _load(state, RUNNING)) and not _load(state, CLOSED):
+        started = _load(state, JOBS_STARTED)
+        if started != seen:
+            _run_items(state, thread)
+            seen = started
+            polls = 0
+        _wait(state, polls)
+        polls += 1
 
 
 def _lead(state: Words, jobs: Words, count: int) -> None:
+    """Run `count` jobs in order on the calling thread: share each among the threads, help, and wait for it."""
     threads = state[THREADS]
     for job in range(0, 4 * count, 4):
-        first = jobs[job + FIRST_PIECE]
-        pieces = jobs[job + END_PIECE] - jobs[job + FIRST_PIECE]
-        if pieces == 1:
+        first = jobs[job + FIRST_ITEM]
+        items = jobs[job + END_ITEM] - jobs[job + FIRST_ITEM]
+        if items == 1:
             _call(jobs[job + FUNCTION], (jobs[job + ARGUMENTS], first, state[SCRATCH]))
             continue
         state[JOB_FUNCTION] = jobs[job + FUNCTION]
         state[JOB_ARGUMENTS] = jobs[job + ARGUMENTS]
-        state[UNFINISHED] = pieces
+        state[UNFINISHED] = items
         for thread in range(threads):
-            start, end = first + pieces * thread // threads, first + pieces * (thread + 1) // threads
+            start, end = first + items * thread // threads, first + items * (thread + 1) // threads
             _store(state, RANGES + thread * LINE, end << 32 | start)
-        _store(state, JOBS_DEALT, state[JOBS_DEALT] + 1)
-        _take_pieces(state, 0)
-        looks = 0
+        _store(state, JOBS_STARTED, state[JOBS_STARTED] + 1)
+        _run_items(state, 0)
+        polls = 0
         while _load(state, UNFINISHED):
-            _wait(state, looks)
-            looks += 1
+            _wait(state, polls)
+            polls += 1
 
 
 @functools.cache
@@ -166,11 +184,12 @@ def _native_loops() -> tuple[Any, Any]:
 
 
 def _yield_address() -> int:
+    """Return the address of the operating system's function that yields the CPU."""
     if sys.platform == "win32":
         function = ctypes.windll.kernel32.SwitchToThread
     elif sys.platform == "darwin" and hasattr(ctypes.CDLL(None), "swtch"):
-        # There `sched_yield` also drops the thread to the lowest priority, so that any other program keeps it off its
-        # core for a time slice. This Mach call only yields.
+        # On macOS `sched_yield` also drops the thread to the lowest priority, so that any other program keeps it off
+        # its core for a time slice. This Mach call only yields.
         function = ctypes.CDLL(None).swtch
     else:
         function = ctypes.CDLL(None).sched_yield
@@ -178,16 +197,19 @@ def _yield_address() -> int:
 
 
 def aligned_bytes(size: int, zeroed: bool = False) -> np.ndarray:
-    """Bytes that start on a cache line."""
+    """Allocate a uint8 array that starts on a 64-byte cache line."""
     raw = (np.zeros if zeroed else np.empty)(size + 64, np.uint8)
     return raw[-raw.ctypes.data % 64 :][:size]
 
 
-def _sleep(bell: SimpleQueue[None]) -> None:
-    bell.get()
+def _sleep(wakeup: SimpleQueue[None]) -> None:
+    """Block until the worker is woken."""
+    wakeup.get()
 
 
 class Pool:
+    """A pool of `threads` threads, of which one is the caller of `run` and the rest are workers."""
+
     def __init__(self, threads: int) -> None:
         self._loops = _native_loops()
         self._scratch = aligned_bytes(threads * SCRATCH_BYTES)
@@ -196,38 +218,38 @@ class Pool:
         self._lead = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)(self._loops[0].address)
         self._work = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(self._loops[1].address)
         self._lock = threading.Lock()
-        # Not `threading.Event`: setting one is Python code, which Ctrl-C can cut short.
-        self._bells: list[SimpleQueue[None]] = [SimpleQueue() for _ in range(1, threads)]
+        # Queues wake the workers. Setting a `threading.Event` runs Python code, which Ctrl-C can interrupt.
+        self._wakeups: list[SimpleQueue[None]] = [SimpleQueue() for _ in range(1, threads)]
         self._workers = [
-            threading.Thread(target=self._serve, args=(thread, bell), name=f"qvl-{thread}", daemon=True)
-            for thread, bell in enumerate(self._bells, 1)
+            threading.Thread(target=self._serve, args=(thread, wakeup), name=f"qvl-{thread}", daemon=True)
+            for thread, wakeup in enumerate(self._wakeups, 1)
         ]
         for worker in self._workers:
             worker.start()
 
-    def _serve(self, thread: int, bell: SimpleQueue[None]) -> None:
+    def _serve(self, thread: int, wakeup: SimpleQueue[None]) -> None:
         while not self._state[CLOSED]:
-            _sleep(bell)
+            _sleep(wakeup)
             self._work(self._state.ctypes.data, thread)
 
     def run(self, jobs: np.ndarray) -> None:
-        """Do int64 [jobs, 4] in order. Callers take turns."""
+        """Run the jobs of an int64 [jobs, 4] table in order, and return when all are done. Callers are serialized."""
         with self._lock:
             try:
                 self._state[RUNNING] = 1
-                for bell in self._bells:
-                    if bell.empty():
-                        bell.put(None)
+                for wakeup in self._wakeups:
+                    if wakeup.empty():
+                        wakeup.put(None)
                 self._lead(self._state.ctypes.data, jobs.ctypes.data, len(jobs))
             finally:
                 self._state[RUNNING] = 0
 
     def close(self) -> None:
-        """Workers must have left the compiled code before the interpreter frees it."""
+        """Stop and join the workers, which must leave the compiled code before the interpreter frees it."""
         with self._lock:
             self._state[CLOSED] = 1
-            for bell, worker in zip(self._bells, self._workers, strict=True):
-                bell.put(None)
+            for wakeup, worker in zip(self._wakeups, self._workers, strict=True):
+                wakeup.put(None)
                 worker.join()
 
 
@@ -235,8 +257,9 @@ _pools: dict[int, Pool] = {}
 
 
 def shared_pool(threads: int) -> Pool:
+    """Return the process's one pool with this number of threads, starting it on first use."""
     if threads not in _pools and _pools.setdefault(threads, new := Pool(threads)) is not new:
-        new.close()  # another thread was first
+        new.close()  # another thread created the pool first
     return _pools[threads]
 
 
@@ -247,4 +270,4 @@ def _close_pools() -> None:
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_pools.clear)  # a child has none of its parent's threads
+    os.register_at_fork(after_in_child=_pools.clear)  # a forked child has none of its parent's threads

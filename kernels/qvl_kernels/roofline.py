@@ -1,4 +1,4 @@
-"""What this machine can do at best: how fast it reads memory, and multiplies from registers."""
+"""Microbenchmarks for the roofline model: this machine's peak memory bandwidth and peak arithmetic throughput."""
 
 import time
 from typing import NamedTuple
@@ -10,11 +10,11 @@ from qvl_kernels.pool import aligned_bytes
 from qvl_kernels.program import Compute, Program
 from qvl_kernels.vector import F32, I32, Bytes, Int, Variable, constant, keep_order, loop
 
-READ_BYTES = 1 << 30  # far more than a cache holds
-PIECE_BYTES = 4 << 20
-STEPS = 1 << 17
-CHAINS = ISA.registers * 3 // 4  # independent sums, so that latency does not count
-RUN = 8  # byte products in a row: as many as 16-bit sums of 4-bit codes can take
+READ_BYTES = 1 << 30  # far more than a CPU cache holds
+ITEM_BYTES = 4 << 20  # read by one work item
+STEPS = 1 << 17  # multiply-accumulate steps in one work item
+CHAINS = ISA.registers * 3 // 4  # independent accumulators, to hide the latency of the instructions
+INNER_STEPS = 8  # consecutive int8 steps: as many as 16-bit sums of 4-bit codes can take without overflow
 VALUES_IN_A_WORD = {
     "int8": 4,
     **({"bf16": 2} if ISA.has_bf16_dot else {"int16": 2} if ISA.has_short_dot else {}),
@@ -23,37 +23,42 @@ VALUES_IN_A_WORD = {
 
 
 class Limits(NamedTuple):
-    read: float  # bytes a second
-    peaks: dict[str, float]  # operations a second, by arithmetic; a product and its addition are two
+    """A machine's measured roofline: its memory read bandwidth and its peak throughput for each number type."""
+
+    read: float  # bytes per second
+    peaks: dict[str, float]  # operations per second, by number type; a multiply-add counts as two
 
     def __str__(self) -> str:
         peaks = ", ".join(f"{arithmetic} {peak / 1e9:.0f}" for arithmetic, peak in self.peaks.items())
         return f"reads {self.read / 1e9:.1f} GB/s; {peaks} GOP/s"
 
     def or_better(self, other: "Limits") -> "Limits":
+        """Return the higher of the two measurements for each limit."""
         return Limits(max(self.read, other.read), {key: max(self.peaks[key], other.peaks[key]) for key in self.peaks})
 
 
 @kernel
-def read_memory(piece: WorkItem, data: Bytes, distance: Int, *, streams: int, locality: int) -> None:
+def read_memory(item: WorkItem, data: Bytes, distance: Int, *, streams: int, locality: int) -> None:
+    """Read `ITEM_BYTES` as `streams` interleaved sequential streams, prefetching `distance` bytes ahead."""
     total = Variable(constant(I32, 0, 16))
-    start = data + piece.number * PIECE_BYTES
-    for offset in loop(0, PIECE_BYTES // streams, 128):
-        for stream in range(0, PIECE_BYTES, PIECE_BYTES // streams):
+    start = data + item.number * ITEM_BYTES
+    for offset in loop(0, ITEM_BYTES // streams, 128):
+        for stream in range(0, ITEM_BYTES, ITEM_BYTES // streams):
             (start + offset + stream + distance).prefetch(128, locality)
             first, second = (start + offset + stream).view(I32).load(0, 32).split(16)
             total.value += first + second
-    piece.scratch(I32, 16).store(0, total.value)
+    item.scratch(I32, 16).store(0, total.value)
 
 
 @kernel
-def multiply_from_registers(piece: WorkItem, data: Bytes, *, arithmetic: str) -> None:
+def multiply_from_registers(item: WorkItem, data: Bytes, *, arithmetic: str) -> None:
+    """Run `STEPS` multiply-accumulate steps on a register tile of `CHAINS` accumulators, with operands in L1."""
     words = data.view(I32 if arithmetic.startswith("int") else F32)
     totals = [Variable(words.load(chain * LANES, LANES)) for chain in range(CHAINS)]
     rows = [totals[chain : chain + CHAINS // 6] for chain in range(0, CHAINS, CHAINS // 6)]
-    for _ in loop(0, STEPS // RUN):
+    for _ in loop(0, STEPS // INNER_STEPS):
         dots = [[ISA.byte_sums(total.value, 15) for total in row] for row in rows] if arithmetic == "int8" else []
-        for step in range(RUN) if dots else loop(0, RUN):
+        for step in range(INNER_STEPS) if dots else loop(0, INNER_STEPS):
             columns = [words.load((step + column) * LANES, LANES) for column in range(CHAINS // 6)]
             for row in range(6):
                 splat = words[step + row].splat(LANES)
@@ -68,7 +73,7 @@ def multiply_from_registers(piece: WorkItem, data: Bytes, *, arithmetic: str) ->
         for total, dot in zip(totals, (dot for row in dots for dot in row), strict=False):
             total.value = dot.total()
     for total in totals:
-        piece.scratch(F32, LANES).store(0, total.value)
+        item.scratch(F32, LANES).store(0, total.value)
 
 
 def _best_seconds(program: Program, runs: int) -> float:
@@ -82,19 +87,22 @@ def _best_seconds(program: Program, runs: int) -> float:
 
 
 def measure_limits(threads: int) -> Limits:
-    """Each is the best of several tries: a neighbour can only make one slower."""
+    """Measure the roofline with this many threads.
+
+    Each figure is the best of several runs, because other load on the machine can only slow a run down.
+    """
     data = aligned_bytes(READ_BYTES)
     zeros = aligned_bytes(4096, zeroed=True)
-    pieces = 16 * threads
+    items = 16 * threads
     data[:] = 1
     seconds = []
     for streams, distance, locality in ((1, 2048, 3), (1, 8192, 2), (2, 2048, 3), (2, 8192, 2), (4, 1024, 3)):
         program = Program(Compute(threads))
-        program.add(read_memory(streams=streams, locality=locality), READ_BYTES // PIECE_BYTES, data, distance)
+        program.add(read_memory(streams=streams, locality=locality), READ_BYTES // ITEM_BYTES, data, distance)
         seconds.append(_best_seconds(program, 4))
     peaks = {}
     for arithmetic, values in VALUES_IN_A_WORD.items():
         program = Program(Compute(threads))
-        program.add(multiply_from_registers(arithmetic=arithmetic), pieces, zeros)
-        peaks[arithmetic] = 2 * values * LANES * CHAINS * STEPS * pieces / _best_seconds(program, 12)
+        program.add(multiply_from_registers(arithmetic=arithmetic), items, zeros)
+        peaks[arithmetic] = 2 * values * LANES * CHAINS * STEPS * items / _best_seconds(program, 12)
     return Limits(READ_BYTES / min(seconds), peaks)

@@ -1,4 +1,7 @@
-"""Sending each token to a few experts, and adding up what they return."""
+"""Mixture-of-experts (MoE) routing: choosing each token's top-k experts, and summing their weighted outputs.
+
+A "share" is a routing weight: the factor by which one expert's output counts for one token.
+"""
 
 from typing import NamedTuple
 
@@ -9,7 +12,7 @@ from qvl_kernels.isa import LANES
 from qvl_kernels.kernel import WorkItem, kernel
 from qvl_kernels.linear.groups import Groups
 from qvl_kernels.program import Program, ceil_div
-from qvl_kernels.rowwise import PIECE_ROWS, rows_of
+from qvl_kernels.rowwise import ITEM_ROWS, rows_of
 from qvl_kernels.vector import (
     F32,
     I32,
@@ -28,28 +31,33 @@ from qvl_kernels.vector import (
     when,
 )
 
-MAX_EXPERTS = 4096
-_TAKEN = -(2**31)
+MAX_EXPERTS = 4096  # sizes the kernels' scratch arrays
+_TAKEN = -(2**31)  # the rank of an expert that is already chosen, below that of any score
 
 
 class Routes(NamedTuple):
-    groups: Groups  # one for each expert that any token chose
-    shares: np.ndarray  # [tokens, choices]
-    places: np.ndarray  # int64 [tokens * choices]: each choice's row among the groups'
+    """The result of routing: the tokens grouped by expert, and what `add_shares` needs to combine the outputs."""
+
+    groups: Groups  # one group for each expert that any token chose
+    shares: np.ndarray  # float32 [tokens, choices]: the routing weights
+    places: np.ndarray  # int64 [tokens * choices]: each choice's row in the output, which is sorted by expert
 
 
 @kernel
-def choose_experts(piece: WorkItem, scores: Rows, chosen: Ints, shares: Rows) -> None:
-    """Scores are ranked as integers, so that even NaNs leave each token with different experts that exist."""
-    ranks = piece.scratch(I32, MAX_EXPERTS)
-    for token in rows_of(piece, scores):
+def choose_experts(item: WorkItem, scores: Rows, chosen: Ints, shares: Rows) -> None:
+    """Write each token's top-k experts to `chosen`, and the softmax of their scores to `shares`.
+
+    Scores are compared as integers, so that a token gets distinct, valid experts even if its scores are NaN.
+    """
+    ranks = item.scratch(I32, MAX_EXPERTS)
+    for token in rows_of(item, scores):
         row = scores.row(token)
-        own = chosen + token * shares.width
+        token_experts = chosen + token * shares.width
         total = Variable(constant(F32, 0))
         for expert in loop(0, scores.width):
             bits = row[expert].view(I32)
             ranks[expert] = maximum(select(bits < 0, bits ^ 0x7FFFFFFF, bits), _TAKEN + 1)
-            total.value += row[expert] * 0.0  # a NaN reaches the shares, whether it is chosen or not
+            total.value += row[expert] * 0.0  # a NaN score reaches the weights even if its expert is not chosen
         for choice in loop(0, shares.width):
             best = Variable(index(0))
             best_rank = Variable(constant(I32, _TAKEN))
@@ -57,9 +65,9 @@ def choose_experts(piece: WorkItem, scores: Rows, chosen: Ints, shares: Rows) ->
                 with when(ranks[expert] > best_rank.value):
                     best.value = expert
                     best_rank.value = ranks[expert]
-            own[choice] = best.value
+            token_experts[choice] = best.value
             ranks[best.value] = constant(I32, _TAKEN)
-            shares.row(token)[choice] = exp(row[best.value] - row[own[0]])
+            shares.row(token)[choice] = exp(row[best.value] - row[token_experts[0]])
             total.value += shares.row(token)[choice]
         for choice in loop(0, shares.width):
             shares.row(token)[choice] /= total.value
@@ -67,10 +75,10 @@ def choose_experts(piece: WorkItem, scores: Rows, chosen: Ints, shares: Rows) ->
 
 @kernel
 def group_by_expert(
-    piece: WorkItem, chosen: Ints, shares: Rows, experts: Int, table: Ints, groups: Int, sources: Ints, places: Ints
+    item: WorkItem, chosen: Ints, shares: Rows, experts: Int, table: Ints, groups: Int, sources: Ints, places: Ints
 ) -> None:
-    """A counting sort."""
-    counts = piece.scratch(I64, MAX_EXPERTS)
+    """Group the tokens' choices by expert with a counting sort, filling `Groups.table`, `sources` and `places`."""
+    counts = item.scratch(I64, MAX_EXPERTS)
     choices = shares.height * shares.width
     for expert in loop(0, experts):
         counts[expert] = index(0)
@@ -82,7 +90,7 @@ def group_by_expert(
         with when((count := counts[expert]) > 0):
             for field, value in enumerate((expert, first.value, count)):
                 table[filled.value + field] = value
-            counts[expert] = first.value  # from here on, its next free row
+            counts[expert] = first.value  # from here on, this holds the expert's next free row
             filled.value = filled.value + 3
             first.value = first.value + count
     for word in loop(filled.value, 3 * groups):
@@ -95,21 +103,22 @@ def group_by_expert(
 
 
 def route(program: Program, scores: np.ndarray, used: int) -> Routes:
-    """Each token goes to the `used` experts that score highest, which share it by a softmax among themselves."""
+    """Route each token to the `used` experts that score highest, weighted by a softmax over only those scores."""
     tokens, experts = scores.shape
     if not tokens or not 0 < used <= experts <= MAX_EXPERTS:
         raise ValueError(f"cannot choose {used} experts by scores of {scores.shape}")
     chosen, sources, places = (program.bytes(8 * tokens * used).view(np.int64) for _ in range(3))
     table = program.bytes(24 * min(experts, tokens * used)).view(np.int64).reshape(-1, 3)
     shares = program.rows(tokens, used)
-    program.add(choose_experts(), ceil_div(tokens, PIECE_ROWS), scores, chosen, shares)
+    program.add(choose_experts(), ceil_div(tokens, ITEM_ROWS), scores, chosen, shares)
     program.add(group_by_expert(), 1, chosen, shares, experts, table, len(table), sources, places)
     return Routes(Groups(table, sources, range(1, tokens + 1)), shares, places)
 
 
 @kernel
-def add_weighted(piece: WorkItem, x: Rows, places: Ints, shares: Rows, totals: Rows) -> None:
-    for token in rows_of(piece, totals):
+def add_weighted(item: WorkItem, x: Rows, places: Ints, shares: Rows, totals: Rows) -> None:
+    """Add to each token's row of `totals` its experts' rows of `x`, each multiplied by its routing weight."""
+    for token in rows_of(item, totals):
         for choice in loop(0, shares.width):
             row = x.row(places[token * shares.width + choice])
             total = totals.row(token)
@@ -122,8 +131,11 @@ def add_weighted(piece: WorkItem, x: Rows, places: Ints, shares: Rows, totals: R
 def add_shares(
     program: Program, x: np.ndarray, shares: np.ndarray, to: np.ndarray, places: np.ndarray | None = None
 ) -> None:
-    """Each row of `to` gets one row of `x` for each of its shares, times that share: at `places`, or else in order."""
+    """Add to each row of `to` a weighted sum of rows of `x`, one for each weight in that row of `shares`.
+
+    `places` gives the row of `x` for each weight. By default the rows are taken in order.
+    """
     places = np.arange(len(x), dtype=np.int64) if places is None else places
     if not len(x) == len(places) == shares.size or to.shape != (len(shares), x.shape[1]):
         raise ValueError(f"cannot add {x.shape} in shares of {shares.shape} to {to.shape}")
-    program.add(add_weighted(), ceil_div(len(to), PIECE_ROWS), x, places, shares, to)
+    program.add(add_weighted(), ceil_div(len(to), ITEM_ROWS), x, places, shares, to)

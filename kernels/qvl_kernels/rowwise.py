@@ -1,4 +1,7 @@
-"""Operations on each row by itself: norms, rotary positions, sums, gates, and picking rows."""
+"""Row-wise operations: RMSNorm and LayerNorm, RoPE, addition, attention output gates, and gathering rows.
+
+Each kernel is followed by the function that checks shapes and records it in a program.
+"""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -29,18 +32,20 @@ from qvl_kernels.vector import (
     vectors,
 )
 
-PIECE_ROWS = 8
+ITEM_ROWS = 8  # rows in one work item
 
 
-def rows_of(piece: WorkItem, rows: Rows) -> Iterator[Value]:
-    return loop(piece.number * PIECE_ROWS, minimum((piece.number + 1) * PIECE_ROWS, rows.height))
+def rows_of(item: WorkItem, rows: Rows) -> Iterator[Value]:
+    """Emit a loop over the numbers of the rows that belong to this work item."""
+    return loop(item.number * ITEM_ROWS, minimum((item.number + 1) * ITEM_ROWS, rows.height))
 
 
 @kernel
 def norm(
-    piece: WorkItem, x: Rows, width: Int, weight: Floats, bias: Floats, epsilon: Float, output: Rows, *, centered: bool
+    item: WorkItem, x: Rows, width: Int, weight: Floats, bias: Floats, epsilon: Float, output: Rows, *, centered: bool
 ) -> None:
-    for number in rows_of(piece, x):
+    """Normalize each group of `width` elements in a row: LayerNorm if `centered`, otherwise RMSNorm."""
+    for number in rows_of(item, x):
         for start in loop(0, x.width, width):
             row = x.row(number) + start
             target = output.row(number) + start
@@ -66,18 +71,24 @@ def norm(
 def normalize(
     program: Program, x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None, epsilon: float
 ) -> np.ndarray:
-    """LayerNorm if there is a bias, else RMSNorm, of each run of a row that is as long as `weight`."""
+    """Return the LayerNorm of `x` if there is a bias, otherwise its RMSNorm.
+
+    Each group of `len(weight)` elements in a row, such as a head, is normalized separately.
+    """
     given = [weight] if bias is None else [weight, bias]
     if x.shape[1] % len(weight) or any((each.shape, each.dtype) != ((len(weight),), np.float32) for each in given):
         raise ValueError(f"a norm of rows {x.shape} needs float32 weights that divide their width")
     output = program.rows(*x.shape)
     arguments = (x, len(weight), weight, weight if bias is None else bias, epsilon, output)
-    program.add(norm(centered=bias is not None), ceil_div(len(x), PIECE_ROWS), *arguments)
+    program.add(norm(centered=bias is not None), ceil_div(len(x), ITEM_ROWS), *arguments)
     return output
 
 
 class Rotation(NamedTuple):
-    """Rotary positions. Pair i of a head is elements (i, i + pairs), or (2i, 2i + 1) with `neighbours`."""
+    """The rotary position embeddings (RoPE) of a batch of tokens.
+
+    Pair i of a head is elements (i, i + pairs), as in GPT-NeoX, or (2i, 2i + 1) with `neighbours`.
+    """
 
     table: np.ndarray  # float32 [tokens, 2 * pairs]: each pair's cosine, then each pair's sine
     head_size: int
@@ -85,8 +96,9 @@ class Rotation(NamedTuple):
 
 
 @kernel
-def rope(piece: WorkItem, x: Rows, table: Rows, *, head_size: int, pairs: int, neighbours: bool) -> None:
-    for number in rows_of(piece, x):
+def rope(item: WorkItem, x: Rows, table: Rows, *, head_size: int, pairs: int, neighbours: bool) -> None:
+    """Rotate the first `pairs` pairs of each head in place, by the cosines and sines in the token's row of `table`."""
+    for number in rows_of(item, x):
         for start in loop(0, x.width, head_size):
             head = x.row(number) + start
             (head + x.stride).prefetch(4 * head_size)
@@ -109,67 +121,72 @@ def rope(piece: WorkItem, x: Rows, table: Rows, *, head_size: int, pairs: int, n
 
 
 def rotate(program: Program, x: np.ndarray, rotation: Rotation) -> None:
-    """Turn every head of `x`, in place."""
+    """Apply RoPE to every head of `x`, in place."""
     table, head_size, neighbours = rotation
     if len(table) != len(x) or x.shape[1] % head_size or table.shape[1] > head_size:
         raise ValueError(f"cannot rotate heads of {head_size} in {x.shape} by {table.shape}")
     variant = rope(head_size=head_size, pairs=table.shape[1] // 2, neighbours=neighbours)
-    program.add(variant, ceil_div(len(x), PIECE_ROWS), x, table)
+    program.add(variant, ceil_div(len(x), ITEM_ROWS), x, table)
 
 
 @kernel
-def add_rows(piece: WorkItem, x: Rows, totals: Rows) -> None:
-    for number in rows_of(piece, x):
+def add_rows(item: WorkItem, x: Rows, totals: Rows) -> None:
+    """Add each row of `x` to the same row of `totals`."""
+    for number in rows_of(item, x):
         for offset, mask in vectors(x.width, LANES):
             total = totals.row(number)
             total.store(offset, total.load(offset, LANES, mask) + x.row(number).load(offset, LANES, mask), mask)
 
 
 def add(program: Program, x: np.ndarray, to: np.ndarray) -> None:
+    """Add `x` to `to`, in place."""
     if x.shape != to.shape:
         raise ValueError(f"cannot add {x.shape} to {to.shape}")
-    program.add(add_rows(), ceil_div(len(x), PIECE_ROWS), x, to)
+    program.add(add_rows(), ceil_div(len(x), ITEM_ROWS), x, to)
 
 
 @kernel
-def copy_heads(piece: WorkItem, x: Rows, size: Int, output: Rows) -> None:
-    for number in rows_of(piece, x):
+def copy_heads(item: WorkItem, x: Rows, size: Int, output: Rows) -> None:
+    """Copy the heads out of rows in which heads and gates of `size` elements alternate."""
+    for number in rows_of(item, x):
         for start in loop(0, output.width, size):
             for offset, mask in vectors(size, LANES):
                 output.row(number).store(start + offset, x.row(number).load(2 * start + offset, LANES, mask), mask)
 
 
 def without_gates(program: Program, x: np.ndarray, size: int) -> np.ndarray:
-    """The heads of rows in which each is followed by a gate of its own size."""
+    """Return only the heads of `x`, in whose rows each head of `size` elements is followed by a gate of that size."""
     if x.shape[1] % (2 * size):
         raise ValueError(f"{x.shape} does not hold heads and gates of {size}")
     output = program.rows(len(x), x.shape[1] // 2)
-    program.add(copy_heads(), ceil_div(len(x), PIECE_ROWS), x, size, output)
+    program.add(copy_heads(), ceil_div(len(x), ITEM_ROWS), x, size, output)
     return output
 
 
 @kernel
-def gate_heads(piece: WorkItem, x: Rows, size: Int, gated: Rows) -> None:
-    for number in rows_of(piece, x):
+def gate_heads(item: WorkItem, x: Rows, size: Int, gated: Rows) -> None:
+    """Multiply each head of `x` in place by the sigmoid of its gate in `gated`."""
+    for number in rows_of(item, x):
         for start in loop(0, x.width, size):
             head = x.row(number) + start
             gate = gated.row(number) + 2 * start + size
             for offset, mask in vectors(size, LANES):
-                opening = Activation.SIGMOID.apply(gate.load(offset, LANES, mask))
-                head.store(offset, head.load(offset, LANES, mask) * opening, mask)
+                factor = Activation.SIGMOID.apply(gate.load(offset, LANES, mask))
+                head.store(offset, head.load(offset, LANES, mask) * factor, mask)
 
 
 def apply_gates(program: Program, x: np.ndarray, size: int, gated: np.ndarray) -> None:
-    """Multiply each head of `x` by the sigmoid of the gate that `without_gates` left out of `gated`."""
+    """Multiply each head of `x` in place by the sigmoid of its gate. `gated` is what `without_gates` was given."""
     if x.shape[1] % size or gated.shape != (len(x), 2 * x.shape[1]):
         raise ValueError(f"{gated.shape} does not hold the gates of {x.shape}")
-    program.add(gate_heads(), ceil_div(len(x), PIECE_ROWS), x, size, gated)
+    program.add(gate_heads(), ceil_div(len(x), ITEM_ROWS), x, size, gated)
 
 
 @kernel
-def copy_rows(piece: WorkItem, x: Rows, numbers: Ints, output: Rows) -> None:
+def copy_rows(item: WorkItem, x: Rows, numbers: Ints, output: Rows) -> None:
+    """Fill each output row with the rows of `x` that `numbers` lists for it, concatenated."""
     joined = output.width // x.width
-    for number in rows_of(piece, output):
+    for number in rows_of(item, output):
         for part in loop(0, joined):
             source = x.row(numbers[number * joined + part])
             target = output.row(number) + part * x.width
@@ -178,15 +195,19 @@ def copy_rows(piece: WorkItem, x: Rows, numbers: Ints, output: Rows) -> None:
 
 
 def gather(program: Program, x: np.ndarray, numbers: np.ndarray) -> np.ndarray:
-    """Output row i is the rows `numbers[i]` of x, side by side. `numbers` is [rows] or [rows, joined]."""
+    """Return an array whose row i is the rows `numbers[i]` of `x`, concatenated.
+
+    `numbers` is [output rows], or [output rows, rows to concatenate].
+    """
     if numbers.size and not 0 <= numbers.min() <= numbers.max() < len(x):
         raise ValueError(f"row numbers lie outside {x.shape}")
     output = program.rows(len(numbers), x.shape[1] * (numbers.shape[1] if numbers.ndim == 2 else 1))
-    program.add(copy_rows(), ceil_div(len(numbers), PIECE_ROWS), x, np.array(numbers, np.int64, order="C"), output)
+    program.add(copy_rows(), ceil_div(len(numbers), ITEM_ROWS), x, np.array(numbers, np.int64, order="C"), output)
     return output
 
 
 def copy(program: Program, x: np.ndarray, to: np.ndarray) -> None:
+    """Copy `x` into `to`."""
     if x.shape != to.shape:
         raise ValueError(f"cannot copy {x.shape} to {to.shape}")
-    program.add(copy_rows(), ceil_div(len(x), PIECE_ROWS), x, np.arange(len(x), dtype=np.int64), to)
+    program.add(copy_rows(), ceil_div(len(x), ITEM_ROWS), x, np.arange(len(x), dtype=np.int64), to)

@@ -1,4 +1,7 @@
-"""Choosing a token from a row of logits. The order is llama.cpp's: penalties, top-k, top-p, min-p, then temperature."""
+"""Sampling a token from a row of logits, in llama.cpp's order: penalties, top-k, top-p, min-p, then temperature.
+
+This is ordinary Numba code that runs on the calling thread, not a kernel over the vector layer.
+"""
 
 import functools
 import math
@@ -14,7 +17,7 @@ Address = Any  # a pointer, indexed like an array
 
 @njit(inline="always")
 def _sift_down(heap: Address, size: int, at: int, logits: Address, sign: float) -> None:
-    """Restore a heap of token ids whose root has the greatest sign * logit."""
+    """Sift the entry at `at` down a heap of token ids whose root has the greatest sign * logit."""
     token = heap[at]
     while 2 * at + 1 < size:
         child = 2 * at + 1
@@ -29,33 +32,39 @@ def _sift_down(heap: Address, size: int, at: int, logits: Address, sign: float) 
 
 @njit(inline="always")
 def _keep_top(logits: Address, vocabulary: int, candidates: Address, count: int) -> None:
-    """Put the `count` likeliest tokens first in `candidates`. If that is one, of equal ones the lowest id wins."""
+    """Apply top-k: put the `count` likeliest tokens at the start of `candidates`.
+
+    If `count` is 1, a tie goes to the lowest token id.
+    """
     for token in range(count):
         candidates[token] = token
     if count < vocabulary:
         for at in range(count // 2, -1, -1):
             _sift_down(candidates, count, at, logits, -1.0)
-        least = logits[candidates[0]]
+        threshold = logits[candidates[0]]
         for token in range(count, vocabulary):
-            if logits[token] > least:
+            if logits[token] > threshold:
                 candidates[0] = token
                 _sift_down(candidates, count, 0, logits, -1.0)
-                least = logits[candidates[0]]
+                threshold = logits[candidates[0]]
 
 
 @njit(inline="always")
 def _keep_nucleus(logits: Address, candidates: Address, count: int, peak: float, top_p: float) -> int:
-    """Move the fewest tokens that hold `top_p` of the probability to the end of the `count`; return their start."""
-    wanted = 0.0
+    """Apply top-p (nucleus sampling) to the first `count` candidates, whose largest logit is `peak`.
+
+    Move the fewest tokens that hold `top_p` of the probability to the end of those, and return where they start.
+    """
+    missing_mass = 0.0
     for at in range(count):
-        wanted += top_p * math.exp(logits[candidates[at]] - peak)
+        missing_mass += top_p * math.exp(logits[candidates[at]] - peak)
     for at in range(count // 2, -1, -1):
         _sift_down(candidates, count, at, logits, 1.0)
     while True:
         count -= 1
         candidates[0], candidates[count] = candidates[count], candidates[0]
-        wanted -= math.exp(logits[candidates[count]] - peak)
-        if wanted <= 0 or count == 0:
+        missing_mass -= math.exp(logits[candidates[count]] - peak)
+        if missing_mass <= 0 or count == 0:
             return count
         _sift_down(candidates, count, 0, logits, 1.0)
 
@@ -65,19 +74,20 @@ def _choose(
     candidates: Address,
     vocabulary: int,
     adjustments: Address,
-    adjusted: int,
+    adjustment_count: int,
     top_k: int,
     top_p: float,
     min_p: float,
     temperature: float,
     uniform: float,
 ) -> int:
-    for at in range(adjusted):
+    """Return the sampled token id, or -1 if every logit is minus infinity. This overwrites `logits`."""
+    for at in range(adjustment_count):
         token = int(adjustments[3 * at])
         divisor = adjustments[3 * at + 1]
         shift = adjustments[3 * at + 2]
         logit = logits[token] / divisor if logits[token] > 0 else logits[token] * divisor
-        logits[token] = min(logit + shift, 3e38)
+        logits[token] = min(logit + shift, 3e38)  # stays finite as an f32
 
     count = 1 if temperature <= 0 else top_k if 0 < top_k < vocabulary else vocabulary
     _keep_top(logits, vocabulary, candidates, count)
@@ -92,7 +102,7 @@ def _choose(
 
     floor = peak + math.log(min_p) if min_p > 0 else -np.inf
     total = 0.0
-    for at in range(first, count):  # from here on `logits` holds weights
+    for at in range(first, count):  # from here on `logits` holds unnormalized probabilities
         token = candidates[at]
         logits[token] = math.exp((logits[token] - peak) / temperature) if logits[token] >= floor else 0.0
         total += logits[token]
@@ -107,6 +117,7 @@ def _choose(
 
 @functools.cache
 def compiled_sampler() -> Any:
+    """Return the native sampler, which is compiled or loaded from the cache on first use."""
     pointer = types.CPointer
     count = types.int64
     real = types.float64
@@ -123,10 +134,13 @@ def sample(
     temperature: float,
     uniform: float,
 ) -> int | None:
-    """A token id, or None if all are banned. A logit is finite or minus infinity, and `uniform` lies in [0, 1).
+    """Sample a token id from `logits`, or return None if all tokens are banned.
 
-    Each row of `adjustments` is (token, divisor, shift): that token's logit is moved towards minus infinity by the
-    divisor (a negative one is multiplied), then shifted. Rows apply in order.
+    Each logit is finite, or minus infinity for a banned token. `uniform` is the random number, in [0, 1). A temperature
+    of 0 means greedy decoding.
+
+    `adjustments` holds the penalties and logit biases as rows of (token, divisor, shift), which apply in order. The
+    token's logit is divided by the divisor if positive and multiplied by it otherwise, and then the shift is added.
     """
     working = np.array(logits, np.float32)
     adjustments = np.ascontiguousarray(adjustments, np.float64).reshape(-1, 3)

@@ -1,8 +1,21 @@
-"""The vector layer: Python expressions that emit LLVM instructions inside a Numba intrinsic.
+"""The vector layer: a small embedded language whose Python expressions emit LLVM instructions with explicit SIMD.
 
-A kernel's Python body runs once, while Numba compiles it. `Value` arithmetic, `loop` and `when` become machine code;
-plain Python (lists, `for`, `if`, NumPy index arithmetic) is resolved beforehand. So a register tile is a list of
-values, and a Python `for` over it is unrolled. Nothing here knows an instruction set: see `isa.py`.
+A kernel (see `kernel.py`) is a Python function written with this layer. Its body runs once, inside a Numba intrinsic,
+while Numba compiles it. It sees no data: a `Value` stands for a number or vector that will exist at run time, and `a +
+b` appends an add instruction to the function being built. So the order of the Python statements is the order of the
+instructions, and reordering them can change register use and speed.
+
+- Run time: `Value` arithmetic, `Pointer` loads and stores, `Variable`, `loop` and `when` become machine code.
+- Compile time: plain Python (lists, `for`, `if`, NumPy index arithmetic) only decides which instructions are emitted.
+
+So a register tile is a Python list, and a Python `for` over it is unrolled:
+
+    totals = [Variable(constant(F32, 0, 8)) for _ in range(4)]  # four accumulators of eight lanes
+    for offset in loop(0, length, 32):  # a machine loop, whose body Python runs once
+        for number, total in enumerate(totals):  # unrolled into four loads and four additions
+            total.value += data.load(offset + 8 * number, 8)
+
+Nothing here depends on an instruction set: see `isa.py` for what does.
 """
 
 import zlib
@@ -23,11 +36,12 @@ Operand: TypeAlias = "Value | int | float | np.ndarray"  # numbers and arrays be
 Index: TypeAlias = "Value | int"
 
 _builder: ContextVar[ir.IRBuilder] = ContextVar("builder")
-builder = _builder.get
+builder = _builder.get  # returns the LLVM builder that instructions currently go to
 
 
 @contextmanager
 def emitting_into(target: ir.IRBuilder) -> Iterator[None]:
+    """Direct the instructions that are emitted inside this context to the LLVM builder `target`."""
     token = _builder.set(target)
     try:
         yield
@@ -36,18 +50,20 @@ def emitting_into(target: ir.IRBuilder) -> Iterator[None]:
 
 
 def bits_of(element: Type) -> int:
+    """Return the width of an element type in bits."""
     return element.width if isinstance(element, ir.IntType) else 32 if element == F32 else 16
 
 
 def type_of(element: Type, lanes: int) -> Type:
-    """Zero lanes means a scalar."""
+    """Return the LLVM type of a vector of `lanes` elements, or of a scalar if `lanes` is 0."""
     return ir.VectorType(element, lanes) if lanes else element
 
 
 class Value:
-    """A scalar or a vector of any length; LLVM splits one that is wider than a register.
+    """An immutable run-time scalar or vector, whose operators emit instructions.
 
-    Integers wrap. `>>` shifts zeros in, `//` and `%` take no negative operands, and comparisons are signed.
+    A vector may have any length: LLVM splits one that is wider than a register. Integers wrap. `>>` shifts zeros in,
+    `//` and `%` take no negative operands, and comparisons are signed.
     """
 
     __array_ufunc__ = None  # makes `array + value` reach `__radd__`
@@ -62,7 +78,7 @@ class Value:
         raise TypeError("a run-time value has no truth while compiling: use `when` or `select`")
 
     def like(self, other: Operand) -> "Value":
-        """`other` with this value's element type and, if it is a scalar, this value's lanes."""
+        """Return `other` as an operand for this value: a number takes its element type, and a scalar its lanes."""
         if not isinstance(other, Value):
             return constant(self.element, other, self.lanes)
         return other.splat(self.lanes) if self.lanes and not other.lanes else other
@@ -141,27 +157,30 @@ class Value:
         return self._compare(">=", other)
 
     def equals(self, other: Operand) -> "Value":
+        """Compare for equality at run time, lane by lane. `==` is not overloaded."""
         return self._compare("==", other)
 
     def __getitem__(self, lanes: int | slice | np.ndarray) -> "Value":
-        """One lane as a scalar, or a vector of the chosen lanes."""
+        """Return one lane as a scalar, or a vector of the chosen lanes."""
         if isinstance(lanes, int):
             return Value(builder().extract_element(self.llvm, I32(lanes)))
         return shuffle(self, self, np.arange(self.lanes)[lanes])
 
     def splat(self, lanes: int) -> "Value":
+        """Broadcast this scalar to a vector of `lanes` lanes."""
         return vector([self])[np.zeros(lanes, int)]
 
     def split(self, lanes: int) -> list["Value"]:
+        """Cut this vector into consecutive vectors of `lanes` lanes."""
         return [self[start : start + lanes] for start in range(0, self.lanes, lanes)]
 
     def view(self, element: Type) -> "Value":
-        """The same bits as another element type."""
+        """Reinterpret the bits as another element type (a bitcast). The number of lanes changes to fit."""
         lanes = self.lanes * bits_of(self.element) // bits_of(element)
         return Value(builder().bitcast(self.llvm, type_of(element, lanes)))
 
     def to(self, element: Type, signed: bool = True) -> "Value":
-        """The same numbers as another element type. Narrowing an integer keeps its low bits."""
+        """Convert each lane's number to another element type. Narrowing an integer keeps its low bits."""
         wider = bits_of(element) > bits_of(self.element)
         if not isinstance(self.element, ir.IntType):
             name = "fpext" if wider else "fptrunc"
@@ -173,6 +192,7 @@ class Value:
 
 
 def constant(element: Type, numbers: float | np.ndarray, lanes: int = 0) -> Value:
+    """Return a constant: a vector of an array's numbers, or one number in `lanes` lanes (a scalar if 0)."""
     number = float if element == F32 else int
     if isinstance(numbers, np.ndarray):
         return Value(ir.Constant(type_of(element, len(numbers)), [number(each) for each in numbers]))
@@ -180,10 +200,12 @@ def constant(element: Type, numbers: float | np.ndarray, lanes: int = 0) -> Valu
 
 
 def index(number: Index) -> Value:
+    """Return a Python int as an i64 constant, and a `Value` unchanged."""
     return number if isinstance(number, Value) else constant(I64, number)
 
 
 def vector(scalars: Sequence[Value]) -> Value:
+    """Build a vector with one of these scalars in each lane."""
     result = ir.Constant(type_of(scalars[0].element, len(scalars)), ir.Undefined)
     for lane, scalar in enumerate(scalars):
         result = builder().insert_element(result, scalar.llvm, I32(lane))
@@ -191,40 +213,43 @@ def vector(scalars: Sequence[Value]) -> Value:
 
 
 def shuffle(first: Value, second: Value, lanes: np.ndarray) -> Value:
-    """The chosen lanes of `first` followed by `second`."""
+    """Return a vector of the chosen lanes, which are numbered through `first` and then through `second`."""
     return Value(builder().shuffle_vector(first.llvm, second.llvm, constant(I32, lanes).llvm))
 
 
 def join(parts: Sequence[Value]) -> Value:
+    """Concatenate vectors."""
     if len(parts) == 1:
         return parts[0]
     left = join(parts[: len(parts) // 2])
     right = join(parts[len(parts) // 2 :])
-    lanes = max(left.lanes, right.lanes)  # LLVM shuffles equal lengths only
+    lanes = max(left.lanes, right.lanes)  # LLVM shuffles only vectors of equal length
     padded = [part[np.arange(lanes) % part.lanes] for part in (left, right)]
     return shuffle(padded[0], padded[1], np.r_[: left.lanes, lanes : lanes + right.lanes])
 
 
 def select(condition: Value, chosen: Value, otherwise: Operand) -> Value:
+    """Return `chosen` in the lanes where `condition` holds and `otherwise` in the rest, without a branch."""
     return Value(builder().select(condition.llvm, chosen.llvm, chosen.like(otherwise).llvm))
 
 
 def any_of(mask: Value) -> Value:
+    """Return a scalar condition that holds if any lane of `mask` is set."""
     return ~Value(builder().bitcast(mask.llvm, ir.IntType(mask.lanes))).equals(0)
 
 
 def maximum(first: Value, second: Value | float) -> Value:
-    """A NaN in `first` is kept."""
+    """Return the larger value in each lane. A NaN in `first` is kept."""
     return select(first < second, first.like(second), first)
 
 
 def minimum(first: Value, second: Value | float) -> Value:
-    """A NaN in `first` is kept."""
+    """Return the smaller value in each lane. A NaN in `first` is kept."""
     return select(first > second, first.like(second), first)
 
 
 def call(name: str, result: Type, *arguments: "Value | Pointer") -> Value:
-    """Call an LLVM intrinsic."""
+    """Emit a call to the LLVM intrinsic `name`, whose return type is `result`."""
     module = builder().module
     operands = [argument.llvm for argument in arguments]
     signature = ir.FunctionType(result, [operand.type for operand in operands])
@@ -232,11 +257,12 @@ def call(name: str, result: Type, *arguments: "Value | Pointer") -> Value:
 
 
 def _suffix(element: Type, lanes: int) -> str:
+    """Return a type's suffix in the names of LLVM intrinsics, such as `v8f32`."""
     return (f"v{lanes}" if lanes else "") + element.intrinsic_name
 
 
 def fma(first: Value, second: Operand, addend: Operand) -> Value:
-    """first * second + addend, fused where the CPU can."""
+    """Return first * second + addend, as a fused multiply-add where the CPU has one."""
     name = f"llvm.fmuladd.{_suffix(F32, first.lanes)}"
     return call(name, first.llvm.type, first, first.like(second), first.like(addend))
 
@@ -246,7 +272,7 @@ def sqrt(value: Value) -> Value:
 
 
 class Pointer:
-    """An address and the type of its elements. Offsets count elements, and nothing need be aligned."""
+    """A run-time address and the type of its elements. Offsets count elements, and nothing need be aligned."""
 
     def __init__(self, llvm: ir.Value, element: Type) -> None:
         self.llvm = builder().bitcast(llvm, element.as_pointer())
@@ -254,13 +280,16 @@ class Pointer:
 
     @staticmethod
     def at(address: Value, element: Type) -> "Pointer":
+        """Return a pointer to the address that an i64 value holds."""
         return Pointer(builder().inttoptr(address.llvm, element.as_pointer()), element)
 
     @property
     def address(self) -> Value:
+        """The address as an i64 value."""
         return Value(builder().ptrtoint(self.llvm, I64))
 
     def view(self, element: Type) -> "Pointer":
+        """Return a pointer to the same address with another element type."""
         return Pointer(self.llvm, element)
 
     def __add__(self, offset: Index) -> "Pointer":
@@ -273,7 +302,7 @@ class Pointer:
         self.store(offset, value)
 
     def load(self, offset: Index, lanes: int, mask: Value | None = None) -> Value:
-        """Lanes that `mask` leaves out are not read, and hold zero."""
+        """Load a vector, or a scalar if `lanes` is 0. Lanes that `mask` leaves out are not read, and hold zero."""
         source = (self + offset).view(type_of(self.element, lanes))
         if mask is None:
             return Value(builder().load(source.llvm, align=1))
@@ -282,6 +311,7 @@ class Pointer:
         return call(name, zeros.llvm.type, source, constant(I32, 1), mask, zeros)
 
     def store(self, offset: Index, value: Value, mask: Value | None = None) -> None:
+        """Store a scalar or a vector. Lanes that `mask` leaves out are not written."""
         target = (self + offset).view(value.llvm.type)
         if mask is None:
             builder().store(value.llvm, target.llvm, align=1)
@@ -290,14 +320,14 @@ class Pointer:
             call(name, ir.VoidType(), value, target, constant(I32, 1), mask)
 
     def prefetch(self, size: int = 1, locality: int = 3) -> None:
-        """Ask for the next `size` bytes, into the nearest cache (3) or the second (2). Any address is allowed."""
+        """Prefetch the next `size` bytes into the L1 cache (`locality` 3) or L2 (2). Any address is allowed."""
         for offset in range(0, size, 64):
             hints = (constant(I32, hint) for hint in (0, locality, 1))
             call("llvm.prefetch.p0", ir.VoidType(), self.view(I8) + offset, *hints)
 
 
 def look_up_words(table: np.ndarray, indexes: Value) -> Value:
-    """table[index] for each i32 lane. The table becomes part of the compiled code; no index may lie outside it."""
+    """Gather table[index] for each i32 lane. The table is embedded in the code, and indexes are not bounds-checked."""
     module = builder().module
     name = f"table_{zlib.crc32(table.tobytes()):x}"
     if name not in module.globals:
@@ -310,7 +340,10 @@ def look_up_words(table: np.ndarray, indexes: Value) -> Value:
 
 
 class Variable:
-    """A value that changes inside a `loop` or a `when`. It lives in a register, unless it is given a `place`."""
+    """A mutable run-time value, for what changes inside a `loop` or a `when`.
+
+    It lives in a register, unless `place` gives it an address in memory.
+    """
 
     def __init__(self, initial: Value, place: Pointer | None = None) -> None:
         block = builder().block
@@ -323,6 +356,7 @@ class Variable:
 
     @property
     def value(self) -> Value:
+        """The current value. Reading it emits a load and assigning to it a store, which LLVM normally removes."""
         return Value(builder().load(self._slot, align=1))
 
     @value.setter
@@ -331,7 +365,10 @@ class Variable:
 
 
 def loop(start: Index, stop: Index, step: Index = 1) -> Iterator[Value]:
-    """A run-time `range`. Its body is emitted once, and LLVM is told to leave it as written."""
+    """Emit a run-time loop over a range: `for i in loop(start, stop, step)`.
+
+    Python runs the body once, to emit it, and LLVM is told not to unroll it.
+    """
     emit = builder()
     counter = Variable(index(start))
     test, body, after = (emit.append_basic_block(name) for name in ("test", "body", "after"))
@@ -346,6 +383,7 @@ def loop(start: Index, stop: Index, step: Index = 1) -> Iterator[Value]:
 
 
 def _no_unrolling(module: ir.Module) -> ir.MDValue:
+    """Return the LLVM loop metadata that disables unrolling."""
     hint = module.add_metadata([ir.MetaDataString(module, "llvm.loop.unroll.disable")])
     node = ir.MDValue(module, [], name=str(len(module.metadata)))
     node.operands = (node, hint)  # a loop's metadata must start with itself
@@ -354,19 +392,20 @@ def _no_unrolling(module: ir.Module) -> ir.MDValue:
 
 @contextmanager
 def when(condition: Value) -> Iterator[None]:
+    """Emit a run-time `if`: the code emitted inside `with when(condition)` runs only if the condition holds."""
     with builder().if_then(condition.llvm):
         yield
 
 
 def cases(value: Value, choices: Iterable[int]) -> Iterator[int]:
-    """A run-time switch: the body is emitted for each choice, and runs for the one that equals `value`."""
+    """Emit a run-time switch: the body is emitted for each choice, and runs for the one that equals `value`."""
     for choice in choices:
         with when(value.equals(choice)):
             yield choice
 
 
 def local(element: Type, count: int) -> Pointer:
-    """Uninitialized memory on the stack, aligned to a cache line."""
+    """Reserve `count` elements on the stack, uninitialized and aligned to a cache line."""
     with builder().goto_entry_block():
         slot = builder().alloca(element, count)
     slot.align = 64
@@ -374,23 +413,32 @@ def local(element: Type, count: int) -> Pointer:
 
 
 def align_stack() -> None:
-    """LLVM spills vectors to unaligned slots unless something on the stack demands better. On Zen 5, spills that
-    straddled cache lines made a product 40% slower in some runs."""
-    local(I8, 1).prefetch()  # a use that is not optimized away
+    """Force the stack frame to be aligned to a cache line.
+
+    LLVM spills vectors to unaligned slots unless something on the stack demands more. On Zen 5, spills that straddled
+    cache lines made a matmul 40% slower in some runs.
+    """
+    local(I8, 1).prefetch()  # the prefetch keeps the aligned slot from being optimized away
 
 
 def keep_order() -> None:
-    """No load or store moves across this point. Unrolled steps then hold only their own operands in registers."""
-    builder().fence("seq_cst", "singlethread")  # binds the compiler only: no instruction is emitted
+    """Emit a compiler barrier, across which no load or store moves.
+
+    Between unrolled steps, it makes each step hold only its own operands in registers.
+    """
+    builder().fence("seq_cst", "singlethread")  # constrains only the compiler, and becomes no machine instruction
 
 
 def first_lanes(count: Value, lanes: int) -> Value:
-    """A mask of the first `count` lanes."""
+    """Return a mask of `lanes` lanes in which the first `count` are set."""
     return constant(I32, np.arange(lanes)) < count.to(I32)
 
 
 def vectors(length: Value, lanes: int) -> Iterator[tuple[Value, Value | None]]:
-    """Cover `length` elements: (offset, no mask) for each whole vector, then (offset, mask) for the rest."""
+    """Emit a loop over `length` elements, `lanes` at a time, with a masked tail.
+
+    The body is emitted twice: with (offset, None) for the whole vectors, then with (offset, mask) for the remainder.
+    """
     whole = length // lanes * lanes
     for offset in loop(0, whole, lanes):
         yield offset, None
@@ -398,7 +446,7 @@ def vectors(length: Value, lanes: int) -> Iterator[tuple[Value, Value | None]]:
         yield whole, first_lanes(length - whole, lanes)
 
 
-# The types of a kernel's parameters. A NamedTuple of these is one too.
+# Annotations for a kernel's run-time parameters: two scalars and three pointers. A NamedTuple of them works too.
 Int: TypeAlias = Annotated[Value, I64]
 Float: TypeAlias = Annotated[Value, F32]
 Bytes: TypeAlias = Annotated[Pointer, I8]
@@ -407,7 +455,7 @@ Floats: TypeAlias = Annotated[Pointer, F32]
 
 
 class Rows(NamedTuple):
-    """A 2-D float32 array whose rows may lie apart."""
+    """A kernel parameter for a 2-D float32 array. Each row is contiguous, and rows start `stride` elements apart."""
 
     data: Floats
     stride: Int
@@ -415,4 +463,5 @@ class Rows(NamedTuple):
     width: Int
 
     def row(self, number: Index) -> Pointer:
+        """Return a pointer to the start of a row."""
         return self.data + self.stride * number

@@ -1,4 +1,7 @@
-"""How each GGUF tensor type stores its values. Matmul and row lookup are written once, over these."""
+"""The GGUF tensor types (quantization formats), and how each stores its values.
+
+Matmul and row lookup are written once, over the interface in `base.py`.
+"""
 
 from qvl_kernels.formats import grids, k_quants, simple, ternary
 from qvl_kernels.formats.base import FloatFormat, Format, QuantBlock, QuantFormat, SubBlock
@@ -7,20 +10,21 @@ __all__ = ["FORMATS", "FloatFormat", "Format", "QuantBlock", "QuantFormat", "Sub
 
 
 def _signed(*magnitudes: int) -> tuple[int, ...]:
-    """Eight levels, then their negatives."""
+    """Return 16 levels: the magnitudes, padded with zeros to eight, and then their negatives."""
     padded = (*magnitudes, *[0] * (8 - len(magnitudes)))
-    return (*padded, *(-each for each in padded))
+    return (*padded, *(-magnitude for magnitude in padded))
 
 
+# The `levels` of the non-linear formats: the integer that each nibble stands for.
 _IQ4 = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 _FP4 = _signed(0, 1, 2, 3, 4, 6, 8, 12)
 _IQ2 = _signed(8, 25, 43)
 _IQ1 = (-7, 1, 9, 0, 0, 0, 0, 0, -9, -1, 7, 0, 0, 0, 0, 0)
 
-# The name, the id in a header, and a block's values and bytes.
+# The positional arguments are the name, the GGUF type id, the values in a block, and the bytes in a block.
 FORMATS: dict[str, Format] = {
-    each.name: each
-    for each in (
+    format.name: format
+    for format in (
         FloatFormat("F32", 0, 1, 4),
         FloatFormat("F16", 1, 1, 2),
         FloatFormat("BF16", 30, 1, 2),

@@ -1,4 +1,4 @@
-"""Blocks of 256 values that are -1, 0 or 1, with an f16 scale at the end."""
+"""The ternary formats: blocks of 256 values that are -1, 0 or 1, with an f16 scale at the end."""
 
 from collections.abc import Iterator
 from itertools import islice
@@ -8,13 +8,16 @@ from qvl_kernels.vector import I16, I32, Value
 
 
 def _digit(word: Value, place: int) -> Value:
-    """Each byte is a fraction of 256. This is its base-3 digit at that place after the point."""
-    even, odd = ((each * 3**place & 0xFF) * 3 for each in (word.view(I16), word.view(I16) >> 8))
+    """Extract a base-3 digit from each byte: the one at `place` after the point, reading the byte as byte / 256."""
+    even, odd = ((lanes * 3**place & 0xFF) * 3 for lanes in (word.view(I16), word.view(I16) >> 8))
     return (even >> 8 | odd & 0xFF00).view(I32)
 
 
 class TQ1_0(QuantFormat):
-    """54 bytes: 32 and then 16 of five digits each, and 4 of four. In each group, all first digits come first."""
+    """A 54-byte block: groups of 32 and 16 bytes with five base-3 digits each, 4 bytes with four each, f16 scale.
+
+    Within a group, the values are the first digits of all its bytes, then the second digits, and so on.
+    """
 
     def unpack(self, block: QuantBlock) -> Iterator[SubBlock]:
         groups = ((block.words(0, 8), 5), (block.words(32, 4), 5), (block.words(48, 1), 4))
@@ -25,7 +28,10 @@ class TQ1_0(QuantFormat):
 
 
 class TQ2_0(QuantFormat):
-    """66 bytes: each 32 hold 128 values as bit pairs, the first 32 in the lowest."""
+    """A 66-byte block: 64 bytes of bit pairs, f16 scale.
+
+    Each 32 bytes hold 128 values, with the first 32 values in the lowest two bits.
+    """
 
     def unpack(self, block: QuantBlock) -> Iterator[SubBlock]:
         scale = block.half(64)
