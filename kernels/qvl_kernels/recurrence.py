@@ -1,7 +1,7 @@
-"""Layers that carry a state from token to token: a short causal convolution, and the gated delta rule.
+"""Recurrent layers, which carry a state from token to token: Gated DeltaNet's causal convolution and delta rule.
 
-A sequence's tokens are cut into legs. Each leg reads the state that the one before left, and leaves its own at another
-address or at the same. So a checkpoint costs no extra call, and no copy.
+A sequence's tokens are cut into segments. Each segment reads the state that the previous one left, and writes its own
+to another address or in place. So saving a checkpoint of the state costs no extra call and no copy.
 """
 
 import math
@@ -36,74 +36,86 @@ from qvl_kernels.vector import (
     when,
 )
 
-# Tokens that share one pass over a head's state. They take 2 x 4 sums for each vector of it, and those must stay in
-# registers. A longer chunk would save at most 8% of the multiplications.
+# The tokens that share one pass over a head's state in prefill. They need 2 x 4 accumulators for each vector of the
+# state, which must stay in registers. A longer chunk would save at most 8% of the multiplications.
 CHUNK = 4
-PIECE_CHANNELS = 512
-UNIT_EPSILON = 1e-6  # under the root, when queries and keys are scaled to length 1
-FORGOTTEN = 1e-20  # less of a state counts as none, since subnormal numbers are slow on some CPUs
-LARGEST_HEAD = 256
-MAX_TAPS = 8
+ITEM_CHANNELS = 512  # channels that one work item convolves
+L2_NORM_EPSILON = 1e-6  # added under the square root when queries and keys are L2-normalized
+MIN_DECAY = 1e-20  # a smaller decay factor is flushed to zero, since subnormal numbers are slow on some CPUs
+MAX_HEAD_SIZE = 256
+MAX_TAPS = 8  # the widest convolution kernel
 
-Stops: TypeAlias = Sequence[tuple[int, np.ndarray]]  # states, each after so many of the new tokens: from none to all
+# The boundaries of one sequence's segments, as (count, the state after that many of the new tokens). The counts rise
+# from 0, whose state is the input, to the number of new tokens.
+Stops: TypeAlias = Sequence[tuple[int, np.ndarray]]
 
 
 class Segments:
-    """Which rows of a batch belong to which sequence, and where its states are. It may be placed again."""
+    """Which rows of a batch belong to which sequence, and where each segment's recurrent state is.
+
+    Programs read it at run time, so a recorded program can be reused after another call of `place`.
+    """
 
     def __init__(self, lengths: Sequence[int], stepwise: bool = False) -> None:
-        """`stepwise` takes one token at a time, as decoding does."""
+        """Describe sequences with `lengths` new tokens. `stepwise` takes one token at a time, as decode does."""
         self.lengths = lengths
-        self.bytes_needed = 0
+        self.bytes_needed = 0  # the size that each state must have, for the layers recorded so far
         self.stepwise = stepwise or max(lengths) == 1
-        self.table = np.zeros((len(lengths), 2), np.int64)  # how many stops, and the address of their (row, state)
+        # For each sequence: how many boundaries it has, and the address of their (batch row, state address) pairs.
+        self.table = np.zeros((len(lengths), 2), np.int64)
         self._kept: list[np.ndarray] = []
 
     def place(self, stops: Sequence[Stops]) -> None:
-        """The states are kept alive until `release`."""
-        self._kept = [state for own in stops for _, state in own]
+        """Set each sequence's segment boundaries and their states, which are kept alive until `release`."""
+        self._kept = [state for boundaries in stops for _, state in boundaries]
         if not (self._kept or self.bytes_needed):
             return
-        for row, (first, own) in enumerate(zip(accumulate(self.lengths[:-1], initial=0), stops, strict=True)):
-            counts = [count for count, _ in own]
+        for row, (first, boundaries) in enumerate(zip(accumulate(self.lengths[:-1], initial=0), stops, strict=True)):
+            counts = [count for count, _ in boundaries]
             if counts != sorted({0, *counts, self.lengths[row]}) or counts[-1] != self.lengths[row]:
                 raise ValueError(f"stops at {counts} do not cover {self.lengths[row]} tokens")
-            if any(state.nbytes < self.bytes_needed for _, state in own):
+            if any(state.nbytes < self.bytes_needed for _, state in boundaries):
                 raise ValueError("a state is too small for its layers")
-            self._kept.append(np.array([(first + count, state.ctypes.data) for count, state in own], np.int64))
-            self.table[row] = len(own), self._kept[-1].ctypes.data
+            self._kept.append(np.array([(first + count, state.ctypes.data) for count, state in boundaries], np.int64))
+            self.table[row] = len(boundaries), self._kept[-1].ctypes.data
 
     def release(self) -> None:
+        """Drop the references to the states."""
         self._kept = []
 
-    def at(self, program: Program, offset: int, size: int) -> tuple[np.ndarray, int, int]:
-        """The `Itinerary` argument of a kernel that keeps these bytes of each state."""
+    def args(self, program: Program, offset: int, size: int) -> tuple[np.ndarray, int, int]:
+        """Return the `SegmentsArgs` values for a kernel that uses `size` bytes at `offset` in each state."""
         program.keep(self)
         self.bytes_needed = max(self.bytes_needed, offset + size)
         return self.table, len(self.table), offset
 
 
-class Itinerary(NamedTuple):
+class SegmentsArgs(NamedTuple):
+    """`Segments` as a kernel sees them, for one layer."""
+
     table: Ints
     sequences: Int
-    offset: Int
+    offset: Int  # where this layer's part starts within each state, in bytes
 
-    def segments(self, sequence: Value) -> Iterator[tuple[Value, Value, Pointer, Pointer]]:
-        """A run-time loop: the first row, the end, the state before, and the state after."""
-        stops = Pointer.at(self.table[2 * sequence + 1], I64)
+    def of(self, sequence: Value) -> Iterator[tuple[Value, Value, Pointer, Pointer]]:
+        """Emit a loop over a sequence's segments, yielding (first row, end row, state before, state after)."""
+        boundaries = Pointer.at(self.table[2 * sequence + 1], I64)
         for at in loop(2, 2 * self.table[2 * sequence], 2):
-            before, after = (Pointer.at(stops[at + side] + self.offset, F32) for side in (-1, 1))
-            yield stops[at - 2], stops[at], before, after
+            before, after = (Pointer.at(boundaries[at + side] + self.offset, F32) for side in (-1, 1))
+            yield boundaries[at - 2], boundaries[at], before, after
 
 
 @kernel
-def causal_convolution(piece: WorkItem, x: Rows, weights: Rows, itinerary: Itinerary, *, taps: int) -> None:
-    """The state is the last `taps` - 1 rows of inputs, oldest first."""
-    first_channel = piece.number // itinerary.sequences * PIECE_CHANNELS
-    for first, end, before, after in itinerary.segments(piece.number % itinerary.sequences):
+def causal_convolution(item: WorkItem, x: Rows, weights: Rows, segments: SegmentsArgs, *, taps: int) -> None:
+    """Convolve `ITEM_CHANNELS` channels of one sequence in place, and apply SiLU.
+
+    The state is the last `taps` - 1 rows of inputs, oldest first.
+    """
+    first_channel = item.number // segments.sequences * ITEM_CHANNELS
+    for first, end, before, after in segments.of(item.number % segments.sequences):
         for token in loop(first, end):
             history = Pointer.at(select(token.equals(first), before.address, after.address), F32)
-            for channel in loop(first_channel, minimum(first_channel + PIECE_CHANNELS, x.width), LANES):
+            for channel in loop(first_channel, minimum(first_channel + ITEM_CHANNELS, x.width), LANES):
                 (x.row(token + 2) + channel).prefetch()
                 window = [history.load(tap * x.width + channel, LANES) for tap in range(taps - 1)]
                 window.append(x.row(token).load(channel, LANES))
@@ -116,21 +128,26 @@ def causal_convolution(piece: WorkItem, x: Rows, weights: Rows, itinerary: Itine
 
 
 def convolution_bytes(weights: np.ndarray) -> int:
+    """Return the size of the state of a convolution whose weights are [taps, channels]."""
     return weights[1:].nbytes
 
 
 def convolve(program: Program, x: np.ndarray, weights: np.ndarray, segments: Segments, offset: int) -> None:
-    """In place, and then SiLU. `weights` is [taps, channels], and its last tap meets the token itself."""
+    """Apply a depthwise causal convolution and then SiLU to `x`, in place.
+
+    `weights` is [taps, channels], and its last tap multiplies the current token. `offset` is where this layer's part
+    starts within each state, in bytes.
+    """
     if x.shape != (sum(segments.lengths), weights.shape[1]) or x.shape[1] % LANES or not 0 < len(weights) <= MAX_TAPS:
         raise ValueError(f"cannot convolve {x.shape} with {weights.shape}")
-    pieces = len(segments.lengths) * ceil_div(x.shape[1], PIECE_CHANNELS)
-    itinerary = segments.at(program, offset, convolution_bytes(weights))
-    program.add(causal_convolution(taps=len(weights)), pieces, x, weights, itinerary)
+    items = len(segments.lengths) * ceil_div(x.shape[1], ITEM_CHANNELS)
+    segments_args = segments.args(program, offset, convolution_bytes(weights))
+    program.add(causal_convolution(taps=len(weights)), items, x, weights, segments_args)
 
 
 @dataclass(frozen=True)
 class DeltaHeads:
-    """Value head h meets the queries and keys of head h mod `key_count`."""
+    """The shape of a Gated DeltaNet layer. Value head h uses the queries and keys of head h mod `key_count`."""
 
     key_count: int
     value_count: int
@@ -138,23 +155,27 @@ class DeltaHeads:
 
     @property
     def fault(self) -> str | None:
-        """Why the kernels cannot run this shape."""
+        """The reason why the kernels cannot run this shape, or None if they can."""
         if self.value_count % self.key_count:
             return f"its {self.value_count} recurrent heads cannot share {self.key_count} heads of keys"
-        return f"its recurrent heads' size is {self.size}" if self.size % 16 or self.size > LARGEST_HEAD else None
+        return f"its recurrent heads' size is {self.size}" if self.size % 16 or self.size > MAX_HEAD_SIZE else None
 
     @property
     def channels(self) -> int:
-        """All queries, then all keys, then all values."""
+        """The width of a row of `qkv`, which holds all queries, then all keys, then all values."""
         return (2 * self.key_count + self.value_count) * self.size
 
     @property
     def state_bytes(self) -> int:
+        """The size of the state: an f32 [size, size] matrix for each value head."""
         return 4 * self.value_count * self.size**2
 
 
 class Gates(NamedTuple):
-    """For each token and head, the state fades by exp(rate * softplus(alpha)) and is corrected by sigmoid(beta)."""
+    """The delta rule's gates, for each token and head.
+
+    The state decays by exp(rate * softplus(alpha)), and its correction is weighted by sigmoid(beta).
+    """
 
     alpha: Rows
     beta: Rows
@@ -169,41 +190,46 @@ def _dot(first: Value, second: Value) -> Value:
 
 
 class _Chunk:
-    """What a few tokens do to one head, whichever columns of its state S they meet. With `fading[t][s]` what is left
-    at token t of the state that token s found, and u the corrections:
+    """The chunked gated delta rule: what a few tokens do to one head, for any columns of its state S.
 
-        u[t] = beta[t] (v[t] - fading[t][0] S'k[t] - sum over s < t of fading[t][s + 1] (k[t].k[s]) u[s])
-        output[t] = fading[t][0] S'q[t] + sum over s <= t of fading[t][s + 1] (q[t].k[s]) u[s]
-        next S = fading[last][0] S + sum over s of fading[last][s + 1] k[s] u[s]'
+    With u the corrections, ' a transpose, and `decay[t][s]` the fraction left at token t of the state that token s
+    found:
+
+        u[t] = beta[t] (v[t] - decay[t][0] S'k[t] - sum over s < t of decay[t][s + 1] (k[t].k[s]) u[s])
+        output[t] = decay[t][0] S'q[t] + sum over s <= t of decay[t][s + 1] (q[t].k[s]) u[s]
+        next S = decay[last][0] S + sum over s of decay[last][s + 1] k[s] u[s]'
     """
 
     def __init__(self, scratch: Pointer, size: int, rows: list[tuple[Pointer, Pointer, Value, Value]]) -> None:
-        """For each token: its query, its key, its fading and its beta."""
+        """Compute the terms that do not depend on the state. `rows` has each token's (query, key, decay, beta)."""
         self.size = size
         self.betas = [beta for *_, beta in rows]
-        self.fading: list[list[Value]] = []
+        self.decay: list[list[Value]] = []
         self.queries = [scratch + 2 * token * size for token in range(len(rows))]
         self.keys = [query + size for query in self.queries]
-        for token, (query, key, fading, _) in enumerate(rows):
+        for token, (query, key, decay, _) in enumerate(rows):
             for source, target, length in ((query, self.queries[token], size**-0.5), (key, self.keys[token], 1.0)):
                 values = source.load(0, size)
-                target.store(0, values * (length / sqrt(_dot(values, values) + UNIT_EPSILON)))
-            earlier = self.fading[-1] if token else [constant(F32, 1)]
-            left = [each * fading for each in earlier]
-            self.fading.append([*(select(each < FORGOTTEN, each.like(0.0), each) for each in left), constant(F32, 1)])
-        self.key_overlaps, self.query_overlaps = self._overlaps(self.keys, 0), self._overlaps(self.queries, 1)
+                target.store(0, values * (length / sqrt(_dot(values, values) + L2_NORM_EPSILON)))
+            earlier = self.decay[-1] if token else [constant(F32, 1)]
+            products = [each * decay for each in earlier]
+            flushed = [select(each < MIN_DECAY, each.like(0.0), each) for each in products]
+            self.decay.append([*flushed, constant(F32, 1)])
+        self.key_overlaps = self._overlaps(self.keys, 0)
+        self.query_overlaps = self._overlaps(self.queries, 1)
 
-    def _overlaps(self, vectors: list[Pointer], own: int) -> list[list[Value]]:
+    def _overlaps(self, vectors: list[Pointer], include_self: int) -> list[list[Value]]:
+        """Return `decay[t][s + 1] * (vectors[t].k[s])` for each s < t, or s <= t if `include_self` is 1."""
         return [
             [
-                _dot(vector.load(0, self.size), key.load(0, self.size)) * self.fading[token][earlier + 1]
-                for earlier, key in enumerate(self.keys[: token + own])
+                _dot(vector.load(0, self.size), key.load(0, self.size)) * self.decay[token][earlier + 1]
+                for earlier, key in enumerate(self.keys[: token + include_self])
             ]
             for token, vector in enumerate(vectors)
         ]
 
-    def _recall(self, state: Pointer, columns: int) -> list[Value]:
-        """S'k for each token, then S'q for each."""
+    def _read_state(self, state: Pointer, columns: int) -> list[Value]:
+        """Return S'k for each token, followed by S'q for each token."""
         vectors = *self.keys, *self.queries
         sums = [Variable(constant(F32, 0, columns)) for _ in vectors]
         for row in loop(0, self.size):
@@ -214,25 +240,28 @@ class _Chunk:
         return [total.value for total in sums]
 
     def apply(self, before: Pointer, after: Pointer, values: list[Value]) -> list[Value]:
-        """To a strip of the state, [key][column], and the same columns of the values. Returns the outputs'."""
+        """Update one strip of the state, [key][column], and return each token's output in the strip's columns.
+
+        `values` holds the same columns of each token's value.
+        """
         columns = values[0].lanes
         outputs = []
         corrections: list[Value] = []
-        recalled = self._recall(before, columns)
+        readouts = self._read_state(before, columns)
 
-        def as_of(token: int, recall: Value, overlaps: list[Value]) -> Value:
-            total = recall * self.fading[token][0]
+        def as_of(token: int, readout: Value, overlaps: list[Value]) -> Value:
+            total = readout * self.decay[token][0]
             for correction, overlap in zip(corrections, overlaps, strict=True):
                 total = fma(correction, overlap, total)
             return total
 
         for token, (value, beta) in enumerate(zip(values, self.betas, strict=True)):
-            corrections.append((value - as_of(token, recalled[token], self.key_overlaps[token])) * beta)
-            outputs.append(as_of(token, recalled[len(values) + token], self.query_overlaps[token]))
-        faded = [correction * fading for correction, fading in zip(corrections, self.fading[-1][1:], strict=True)]
+            corrections.append((value - as_of(token, readouts[token], self.key_overlaps[token])) * beta)
+            outputs.append(as_of(token, readouts[len(values) + token], self.query_overlaps[token]))
+        decayed = [correction * decay for correction, decay in zip(corrections, self.decay[-1][1:], strict=True)]
         for row in loop(0, self.size):
-            stored = before.load(row * columns, columns) * self.fading[-1][0]
-            for correction, key in zip(faded, self.keys, strict=True):
+            stored = before.load(row * columns, columns) * self.decay[-1][0]
+            for correction, key in zip(decayed, self.keys, strict=True):
                 stored = fma(correction, key[row], stored)
             after.store(row * columns, stored)
         return outputs
@@ -240,25 +269,29 @@ class _Chunk:
 
 @kernel
 def gated_delta_rule(
-    piece: WorkItem, qkv: Rows, gates: Gates, itinerary: Itinerary, output: Rows, *, size: int, chunk: int
+    item: WorkItem, qkv: Rows, gates: Gates, segments: SegmentsArgs, output: Rows, *, size: int, chunk: int
 ) -> None:
-    """One piece is one head of one sequence. Its state is a row of strips, each as wide as the registers allow."""
+    """Run the gated delta rule, `chunk` tokens at a time. One work item does one head of one sequence.
+
+    A head's state is stored as consecutive strips of columns, each as wide as the registers allow.
+    """
     heads = gates.alpha.width
     columns = math.gcd(size, LANES * ISA.registers // 16)
-    head = piece.number % heads
+    head = item.number % heads
     key_heads = (qkv.width // size - heads) // 2
-    q, k, v = (size * each for each in (head % key_heads, key_heads + head % key_heads, 2 * key_heads + head))
-    scratch = piece.scratch(F32, 2 * chunk * size)
-    for first, end, before, after in itinerary.segments(piece.number // heads):
+    # The columns at which this head's query, key and value start in a row of `qkv`.
+    q, k, v = (size * number for number in (head % key_heads, key_heads + head % key_heads, 2 * key_heads + head))
+    scratch = item.scratch(F32, 2 * chunk * size)
+    for first, end, before, after in segments.of(item.number // heads):
         for start in loop(first, end, chunk):
-            tokens = [minimum(start + each, end - 1) for each in range(chunk)]
+            tokens = [minimum(start + position, end - 1) for position in range(chunk)]
             rows = []
-            for each, token in enumerate(tokens):  # those past the end neither fade the state nor correct it
-                fading = exp(gates.rates[head] * softplus(gates.alpha.row(token)[head]))
+            for position, token in enumerate(tokens):  # tokens past the end neither decay the state nor update it
+                decay = exp(gates.rates[head] * softplus(gates.alpha.row(token)[head]))
                 beta = Activation.SIGMOID.apply(gates.beta.row(token)[head])
-                is_real = start + each < end
+                is_real = start + position < end
                 row = qkv.row(token)
-                rows.append((row + q, row + k, select(is_real, fading, 1.0), select(is_real, beta, 0.0)))
+                rows.append((row + q, row + k, select(is_real, decay, 1.0), select(is_real, beta, 0.0)))
                 for part in (q, k, v):
                     (qkv.row(token + chunk) + part).prefetch(4 * size, locality=2)
             step = _Chunk(scratch, size, rows)
@@ -266,9 +299,9 @@ def gated_delta_rule(
             for column in loop(0, size, columns):
                 strip = (head * size + column) * size
                 values = [qkv.row(t).load(v + column, columns) for t in tokens]
-                for each, result in enumerate(step.apply(state + strip, after + strip, values)):
-                    with when(start + each < end):
-                        output.row(start + each).store(head * size + column, result)
+                for position, result in enumerate(step.apply(state + strip, after + strip, values)):
+                    with when(start + position < end):
+                        output.row(start + position).store(head * size + column, result)
 
 
 def delta_rule(
@@ -281,7 +314,11 @@ def delta_rule(
     segments: Segments,
     offset: int,
 ) -> np.ndarray:
-    """Exact mode takes one step at a time, so that its results do not depend on where a prompt is cut."""
+    """Add the gated delta rule to the program, and return its output rows, [tokens, value heads * size].
+
+    `offset` is where this layer's part starts within each state, in bytes. Exact mode takes one token at a time, so
+    that its results do not depend on how a prompt is split for prefill.
+    """
     tokens = sum(segments.lengths)
     count = heads.value_count
     shapes = qkv.shape, alpha.shape, beta.shape, rates.shape
@@ -289,6 +326,6 @@ def delta_rule(
         raise ValueError(f"{shapes} do not fit {tokens} tokens of {heads}")
     output = program.rows(tokens, count * heads.size)
     variant = gated_delta_rule(size=heads.size, chunk=1 if program.compute.exact or segments.stepwise else CHUNK)
-    arguments = qkv, (alpha, beta, rates), segments.at(program, offset, heads.state_bytes), output
+    arguments = qkv, (alpha, beta, rates), segments.args(program, offset, heads.state_bytes), output
     program.add(variant, len(segments.lengths) * count, *arguments, cost=6.0 * tokens * count * heads.size**2)
     return output

@@ -1,4 +1,7 @@
-"""Attention over a ragged batch: several sequences, each with its own blocks of keys and values."""
+"""Attention over a ragged batch: several sequences, each with its own blocks of a paged KV cache.
+
+`attend` is the entry point. `blocks.py` has the layout of the KV blocks, and `kernels.py` the flash attention kernel.
+"""
 
 import operator
 from collections.abc import Sequence
@@ -7,16 +10,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from qvl_kernels.attention.blocks import BLOCK, STORAGES, HeadLayout
-from qvl_kernels.attention.kernels import PIECE_ROWS, attention, merge_splits, store_kv
+from qvl_kernels.attention.kernels import ITEM_ROWS, attention, merge_splits, store_kv
 from qvl_kernels.operands import fast_operands
 from qvl_kernels.program import Program, ceil_div
 
-LARGEST_HEAD = 512
+MAX_HEAD_SIZE = 512
 
 
 @dataclass(frozen=True)
 class Heads:
-    """The shape of one layer's attention, and the number types of its stored keys and values."""
+    """The shape of one layer's attention heads, and the number types of its KV cache."""
 
     count: int
     kv_count: int
@@ -26,58 +29,72 @@ class Heads:
 
     @property
     def fault(self) -> str | None:
-        """Why the kernels cannot run this shape."""
-        if self.count % self.kv_count or self.count // self.kv_count > PIECE_ROWS:
+        """The reason why the kernels cannot run this shape, or None if they can."""
+        if self.count % self.kv_count or self.count // self.kv_count > ITEM_ROWS:
             return f"its {self.count} heads cannot share {self.kv_count} KV heads"
-        return None if 2 <= self.size <= LARGEST_HEAD else f"its head size is {self.size}"
+        return None if 2 <= self.size <= MAX_HEAD_SIZE else f"its head size is {self.size}"
 
     @property
     def layout(self) -> HeadLayout:
+        """The layout of one KV head's part of a block."""
         return HeadLayout(self.size, STORAGES[self.key_type], STORAGES[self.value_type])
 
     @property
     def block_bytes(self) -> int:
-        """What `BLOCK` tokens take."""
+        """The bytes that one layer's keys and values take for `BLOCK` tokens."""
         return self.kv_count * self.layout.bytes
 
 
 class AttentionBatch:
-    """Which rows of a batch belong to which sequence. Programs read it as they run, so it may be placed again."""
+    """Attention metadata: which rows of a batch belong to which sequence, and where its KV blocks are.
+
+    Programs read it at run time, so a recorded program can be reused after another call of `place`.
+    """
 
     def __init__(
         self, lengths: Sequence[int], heads: Heads, causal: bool, pasts: Sequence[int] = (), apart: bool = False
     ) -> None:
-        """`pasts` is roughly what they will be placed with, so that work over many keys is cut into short steps.
-        Each token that is `apart` splits its keys among the threads as it would alone, so its sums round alike."""
+        """Describe a batch in which each sequence has `lengths[i]` new tokens.
+
+        `pasts` estimates the cached lengths that `place` will get, so that work over many keys is cut into short steps.
+        With `apart`, each token splits its keys among the threads as it would alone, so its sums round as they would
+        alone.
+        """
         self.lengths = lengths
         self.causal = causal
+        # Roughly how many (query, key) pairs each head scores.
         self.pairs = sum(length**2 for length in lengths) / (1 + causal) + sum(map(operator.mul, lengths, pasts))
-        run_tokens = 1 if apart else PIECE_ROWS // (heads.count // heads.kv_count)
-        self._runs = [
-            (sequence, start, min(run_tokens, length - start))
+        range_tokens = 1 if apart else ITEM_ROWS // (heads.count // heads.kv_count)
+        # The query ranges, as (sequence, start, tokens). One work item does one range for one KV head.
+        self._ranges = [
+            (sequence, start, min(range_tokens, length - start))
             for sequence, length in enumerate(lengths)
-            for start in range(0, length, run_tokens)
+            for start in range(0, length, range_tokens)
         ]
-        self.shares = 1 if apart else len(self._runs)  # of the work, for each KV head
-        self.table = np.zeros((len(self._runs), 5), np.int64)  # see `kernels.Run`
+        # The work items for each KV head that `attend` counts on when it decides how far to split the keys.
+        self.parallelism = 1 if apart else len(self._ranges)
+        self.table = np.zeros((len(self._ranges), 5), np.int64)  # each row is a `kernels.QueryRange`
         self._blocks: Sequence[np.ndarray] = ()
 
     def place(self, pasts: Sequence[int], blocks: Sequence[np.ndarray]) -> None:
-        """For each sequence, how many tokens it has stored already, and the int64 addresses of its blocks."""
+        """Set each sequence's number of cached tokens, and its block table: the int64 addresses of its KV blocks."""
         if any(
-            len(each) * BLOCK < past + length for each, past, length in zip(blocks, pasts, self.lengths, strict=True)
+            len(table) * BLOCK < past + length for table, past, length in zip(blocks, pasts, self.lengths, strict=True)
         ):
             raise ValueError("a sequence has too few blocks for its tokens")
         self._blocks = blocks
         first_token = 0
-        for row, (sequence, start, tokens) in enumerate(self._runs):
+        for row, (sequence, start, tokens) in enumerate(self._ranges):
             visible = pasts[sequence] + (start + tokens if self.causal else self.lengths[sequence])
             self.table[row] = first_token, tokens, pasts[sequence] + start, visible, blocks[sequence].ctypes.data
             first_token += tokens
 
 
 class Windows(AttentionBatch):
-    """Consecutive runs of rows that each attend to themselves, both ways. Their keys and values last for one call."""
+    """A batch for bidirectional attention within windows of consecutive rows, as in a vision tower.
+
+    Keys and values are stored in `memory`, and last for one call of `attend`.
+    """
 
     def __init__(self, lengths: Sequence[int], heads: Heads, memory: np.ndarray) -> None:
         super().__init__(lengths, heads, causal=False)
@@ -90,11 +107,12 @@ class Windows(AttentionBatch):
 
     @staticmethod
     def bytes_needed(lengths: Sequence[int], heads: Heads) -> int:
+        """Return the size of the `memory` that windows of these lengths need."""
         return sum(ceil_div(length, BLOCK) for length in lengths) * heads.block_bytes
 
     @staticmethod
     def number_type(exact: bool) -> str:
-        """Never f16: a vision tower's values can overflow it."""
+        """Return the type for a window's keys and values. It is never f16, which a vision tower can overflow."""
         return "f32" if exact else str(fast_operands())
 
 
@@ -107,24 +125,27 @@ def attend(
     sequences: AttentionBatch,
     layer_offset: int = 0,
 ) -> np.ndarray:
-    """Store k and v at `layer_offset` in the sequences' blocks, then replace q by its attention over all stored."""
+    """Append `k` and `v` to the KV cache, then overwrite `q` with its attention over the cache, and return it.
+
+    `layer_offset` is where this layer's heads start within each block, in bytes.
+    """
     tokens = sum(sequences.lengths)
     kv_shape = (len(q), heads.kv_count * heads.size)
     if q.shape != (tokens, heads.count * heads.size) or not k.shape == v.shape == kv_shape:
         raise ValueError(f"{q.shape}, {k.shape} and {v.shape} do not fit {tokens} tokens of {heads}")
     program.keep(sequences)
-    runs = (sequences.table, len(sequences.table), layer_offset)
-    pieces = len(sequences.table) * heads.kv_count
-    program.add(store_kv(layout=heads.layout), pieces, k, v, runs)
+    batch = (sequences.table, len(sequences.table), layer_offset)
+    items = len(sequences.table) * heads.kv_count
+    program.add(store_kv(layout=heads.layout), items, k, v, batch)
 
-    # Too few pieces for the threads, as in decoding: split the keys as well.
-    splits = 1 if program.compute.exact else ceil_div(program.compute.threads, sequences.shares * heads.kv_count)
+    # If there are too few work items for the threads, as in decode, split the keys as well (split-KV, flash decoding).
+    splits = 1 if program.compute.exact else ceil_div(program.compute.threads, sequences.parallelism * heads.kv_count)
     partials = program.rows(tokens * heads.count * splits if splits > 1 else 1, 2 + heads.size)
-    cost = 4.0 * q.shape[1] * sequences.pairs  # of a query and a key
-    arguments = (q, runs, heads.count // heads.kv_count, sequences.causal, splits, partials)
+    cost = 4.0 * q.shape[1] * sequences.pairs  # two multiply-adds for each pair and dimension
+    arguments = (q, batch, heads.count // heads.kv_count, sequences.causal, splits, partials)
     program.add(
         attention(layout=heads.layout),
-        pieces * splits,
+        items * splits,
         *arguments,
         cost=cost,
         arithmetic=str(heads.layout.keys.operands),

@@ -1,7 +1,7 @@
-"""How keys and values are stored: in blocks of 64 tokens, laid out as the attention kernel's register tiles read them.
+"""The KV cache's layout: blocks of 64 tokens, arranged as the attention kernel's register tiles read them.
 
-For each KV head a block holds its keys as [dimension][token], then its values as [token][dimension].
-In bf16, two neighbours along the first axis share a word.
+For each KV head a block holds its keys as [dimension][token], then its values as [token][dimension]. In bf16, two
+neighbours along the first axis share a 32-bit word.
 """
 
 import math
@@ -14,11 +14,15 @@ from qvl_kernels.operands import Operands
 from qvl_kernels.program import ceil_div, round_up
 from qvl_kernels.vector import F32, I8, I16, I32, Index, Pointer, Value, bits_of, constant, join, maximum, select
 
-BLOCK = 64
+BLOCK = 64  # tokens in one block of the KV cache
 
 
 class Storage:
-    """One number type. `size` is the head size rounded up to 16; the extra dimensions hold zeros."""
+    """How keys or values are stored in one number type. This base class is f32.
+
+    A `region` is one head's keys, or its values, in a block, and a `slot` is a token's position in the block. `size` is
+    the head size rounded up to a multiple of 16; the extra dimensions hold zeros.
+    """
 
     name = "f32"
     operands = Operands.F32
@@ -28,13 +32,15 @@ class Storage:
         return self.name
 
     def region_bytes(self, size: int) -> int:
-        """For one head's keys, or its values."""
+        """Return the bytes that one head's keys, or its values, take in a block."""
         return BLOCK * size * bits_of(self.element) // 8
 
     def narrow(self, floats: Value) -> Value:
+        """Convert f32 to the stored type."""
         return floats
 
     def widen(self, stored: Value) -> Value:
+        """Convert the stored type to the words that are multiplied."""
         return stored
 
     def store_key(self, region: Pointer, slot: Value, head: Value) -> None:
@@ -47,15 +53,17 @@ class Storage:
         region.view(self.element).store(slot * head.lanes, self.narrow(head))
 
     def keys(self, region: Pointer, size: int, step: Value, slot: Value) -> Value:
-        """One word of the keys in the `LANES` slots from `slot`."""
+        """Load word number `step` of each key in the `LANES` slots that start at `slot`."""
         return self.widen(region.view(self.element).load(step * BLOCK + slot, LANES))
 
     def values(self, region: Pointer, size: int, step: Value, dimension: int) -> Value:
-        """One word of the `LANES` dimensions from `dimension`."""
+        """Load `LANES` dimensions, from `dimension` on, of the value in slot `step`, or in that pair for bf16."""
         return self.widen(region.view(self.element).load(step * size + dimension, LANES))
 
 
-class Halves(Storage):
+class F16Storage(Storage):
+    """Keys or values in f16, which are converted to f32 as they are loaded."""
+
     name = "f16"
     element = I16
 
@@ -63,16 +71,19 @@ class Halves(Storage):
         return ISA.to_half(floats)
 
     def store_key(self, region: Pointer, slot: Value, head: Value) -> None:
-        """An overflow becomes NaN, since an infinite key could pass for a masked one."""
+        """Store a key, turning an overflow into NaN, since an infinite key could pass for a masked one."""
         super().store_key(region, slot, select(abs(head) < 65520.0, head, math.nan))
 
     def widen(self, stored: Value) -> Value:
         return ISA.from_half(stored)
 
 
-class BrainPairs(Storage):
-    """Only where the CPU multiplies bf16. An even slot must be stored just before the odd one that follows it, by
-    the same thread. So this is for a tower's windows, and not for a cache."""
+class Bf16Storage(Storage):
+    """Keys or values in pairs of bf16, only for CPUs that multiply bf16.
+
+    An even slot must be stored just before the odd one that follows it, by the same thread. So this type suits a vision
+    tower's windows, but not a KV cache.
+    """
 
     name = "bf16"
     operands = Operands.BF16
@@ -93,8 +104,11 @@ class BrainPairs(Storage):
             target.store(0, select((slot % 2).equals(0), bits, target.load(0, 16) | bits << 16))
 
 
-class ScaledBytes(Storage):
-    """Int8 with an f32 scale for each 32 dimensions of a token. The scales, [run of 32][token], follow the bytes."""
+class Q8Storage(Storage):
+    """Keys or values in int8, with an f32 scale for each 32 dimensions of a token.
+
+    The scales follow the bytes, as [dimension // 32][token].
+    """
 
     name = "q8_0"
     element = I8
@@ -103,16 +117,17 @@ class ScaledBytes(Storage):
         return BLOCK * (size + 4 * ceil_div(size, 32))
 
     def _scales(self, region: Pointer, size: int, dimension: Index) -> Pointer:
+        """Return the address of every slot's scale for this dimension."""
         return (region + BLOCK * size).view(F32) + dimension // 32 * BLOCK
 
     def _scaled(self, region: Pointer, slot: Value, head: Value) -> Value:
-        """Store the head's scales, and return it divided by them."""
-        runs = []
-        for number, run in enumerate(head.split(32)):
-            scale = maximum(reduce(abs(run).view(I32), maximum).view(F32) * (1 / 127), 1e-37)
+        """Store the head's scales, and return the head divided by them."""
+        parts = []
+        for number, part in enumerate(head.split(32)):
+            scale = maximum(reduce(abs(part).view(I32), maximum).view(F32) * (1 / 127), 1e-37)
             self._scales(region, head.lanes, 32 * number)[slot] = scale
-            runs.append(run * (1.0 / scale))
-        return join(runs)
+            parts.append(part * (1.0 / scale))
+        return join(parts)
 
     def narrow(self, floats: Value) -> Value:
         return round_to_int(floats).to(I8)
@@ -133,12 +148,12 @@ class ScaledBytes(Storage):
         return super().values(region, size, step, dimension) * self._scales(region, size, dimension)[step]
 
 
-STORAGES = {each.name: each for each in (Storage(), Halves(), BrainPairs(), ScaledBytes())}
+STORAGES = {each.name: each for each in (Storage(), F16Storage(), Bf16Storage(), Q8Storage())}
 
 
 @dataclass(frozen=True)
 class HeadLayout:
-    """One KV head's part of a block."""
+    """The layout of one KV head's part of a block: its keys, then its values."""
 
     head_size: int
     keys: Storage
@@ -149,6 +164,7 @@ class HeadLayout:
 
     @property
     def size(self) -> int:
+        """The stored head size, which is padded to a multiple of 16."""
         return round_up(self.head_size, 16)
 
     @property
@@ -164,5 +180,6 @@ class HeadLayout:
         return self.key_bytes + self.value_bytes
 
     def load_head(self, source: Pointer) -> Value:
+        """Load one head of f32, padded with zeros to `size`."""
         head = source.load(0, self.head_size)
         return head if self.size == self.head_size else join([head, constant(F32, 0, self.size - self.head_size)])

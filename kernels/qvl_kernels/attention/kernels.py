@@ -1,7 +1,8 @@
-"""Tiled attention with a running softmax: memory does not grow with the number of keys.
+"""Flash attention: tiled, with an online softmax, so that memory does not grow with the number of keys.
 
-One piece takes a run of tokens and one KV head. The query heads that share it become rows of one small matrix, so even
-a single token reads the cache once. In exact mode keys are summed in an order that depends on their positions alone.
+One work item takes a range of tokens and one KV head. The query heads that share that head (grouped-query attention)
+become rows of one small matrix, so even a single token reads the KV cache only once. In exact mode, keys are summed in
+an order that depends on their positions alone.
 """
 
 import functools
@@ -43,56 +44,64 @@ from qvl_kernels.vector import (
     when,
 )
 
-PIECE_ROWS = 64
-TILE_ROWS = 4
-HEADROOM = 8.0  # a row's peak is raised only when a score passes it by this much, so weights reach 2^8
-KEY_VECTORS = 4 if ISA.registers == 32 else 2
-VALUE_VECTORS = 5 if ISA.registers == 32 else 3  # at most
-LOWEST = -1e30  # finite, so that a row that has seen no key yet subtracts it from itself without a NaN
+ITEM_ROWS = 64  # the most query rows (tokens times query heads for each KV head) in a work item
+TILE_ROWS = 4  # query rows in a register tile
+HEADROOM = 8.0  # a row's running maximum is raised only when a score exceeds it by this much, so weights reach 2^8
+KEY_VECTORS = 4 if ISA.registers == 32 else 2  # the register tile's width for queries times keys
+VALUE_VECTORS = 5 if ISA.registers == 32 else 3  # its greatest width for weights times values
+# This is finite, so that a row that has seen no key yet subtracts it from itself without a NaN.
+INITIAL_MAXIMUM = -1e30
 
 
 class QueryRange(NamedTuple):
-    """Consecutive tokens of one sequence."""
+    """Consecutive new tokens of one sequence, which one work item handles for one KV head."""
 
-    first_token: Value
+    first_token: Value  # its first row in the batch
     tokens: Value
-    first_slot: Value  # where the first of them lies among the sequence's keys
-    visible: Value  # the keys that the last of them sees
-    blocks: Pointer  # the addresses of the sequence's blocks
+    first_slot: Value  # the position of its first token in the sequence's KV cache
+    visible: Value  # how many keys its last token attends to
+    blocks: Pointer  # the block table: the addresses of the sequence's KV blocks
 
 
-class Runs(NamedTuple):
-    table: Ints  # [runs][the five fields of Run]
+class BatchArgs(NamedTuple):
+    """An `AttentionBatch` as a kernel sees it, for one layer."""
+
+    table: Ints  # [length][the five fields of QueryRange]
     length: Int
-    layer_offset: Int  # of this layer's heads within a block
+    layer_offset: Int  # where this layer's heads start within a block, in bytes
 
     def locate(self, number: Value) -> tuple[QueryRange, Value]:
-        """A piece's run and KV head. Pieces of one head are neighbours, so a thread finds its keys still cached."""
+        """Return a work item's query range and KV head.
+
+        The work items of one head are consecutive, so that a thread finds the keys still in the CPU's cache.
+        """
         first_token, tokens, first_slot, visible, blocks = (
             self.table[number % self.length * 5 + field] for field in range(5)
         )
         return QueryRange(first_token, tokens, first_slot, visible, Pointer.at(blocks, I64)), number // self.length
 
-    def head_region(self, run: QueryRange, slot: Value, kv_head: Value, layout: HeadLayout) -> Pointer:
-        return Pointer.at(run.blocks[slot // BLOCK] + self.layer_offset + kv_head * layout.bytes, I8)
+    def head_region(self, query_range: QueryRange, slot: Value, kv_head: Value, layout: HeadLayout) -> Pointer:
+        """Return the address of a KV head's part of the block that holds position `slot`."""
+        return Pointer.at(query_range.blocks[slot // BLOCK] + self.layer_offset + kv_head * layout.bytes, I8)
 
 
 @kernel
-def store_kv(piece: WorkItem, k: Rows, v: Rows, runs: Runs, *, layout: HeadLayout) -> None:
-    run, kv_head = runs.locate(piece.number)
-    for each in loop(0, run.tokens):
-        token = run.first_token + each
-        slot = run.first_slot + each
+def store_kv(item: WorkItem, k: Rows, v: Rows, batch: BatchArgs, *, layout: HeadLayout) -> None:
+    """Write the new keys and values of one query range and KV head into the KV cache."""
+    query_range, kv_head = batch.locate(item.number)
+    for offset in loop(0, query_range.tokens):
+        token = query_range.first_token + offset
+        slot = query_range.first_slot + offset
         column = kv_head * layout.head_size
         for rows in (k, v):
             (rows.row(token + 8) + column).prefetch(4 * layout.head_size)
-        region = runs.head_region(run, slot, kv_head, layout)
+        region = batch.head_region(query_range, slot, kv_head, layout)
         layout.keys.store_key(region, slot % BLOCK, layout.load_head(k.row(token) + column))
         layout.values.store_value(region + layout.key_bytes, slot % BLOCK, layout.load_head(v.row(token) + column))
 
 
-def _in_pairs(steps: Index) -> Iterator[Value]:
-    """A run-time `range` that does two steps in each turn."""
+def _unrolled_by_two(steps: Index) -> Iterator[Value]:
+    """Emit a run-time `range(steps)` that does two steps in each iteration."""
     for first in loop(0, steps - 1, 2):
         for step in (first, first + 1):
             yield step
@@ -101,32 +110,38 @@ def _in_pairs(steps: Index) -> Iterator[Value]:
         yield index(steps - 1)
 
 
-class _Softmax:
-    """The running state of a piece's rows, in scratch memory. A tile of rows meets one block of keys at a time."""
+class _OnlineSoftmax:
+    """The online softmax state of a work item's query rows, in scratch memory.
 
-    def __init__(self, piece: WorkItem, layout: HeadLayout, rows: Value) -> None:
+    A tile of `TILE_ROWS` rows, starting at `row`, is processed against one block of keys at a time: `score`, `mask`,
+    `update_maxima`, `exponentiate`, then `add_values`.
+    """
+
+    def __init__(self, item: WorkItem, layout: HeadLayout, rows: Value) -> None:
         self.layout = layout
         self.rows = (rows + TILE_ROWS - 1) // TILE_ROWS * TILE_ROWS
         self.query_words = round_up(layout.size // layout.keys.operands.value, LANES)
-        self.queries = piece.scratch(F32, PIECE_ROWS * self.query_words)  # scaled, so that exp2 can stand for exp
-        self.scores = piece.scratch(F32, TILE_ROWS * BLOCK)  # then, in their place, the weights as words
-        self.sums = piece.scratch(F32, PIECE_ROWS * layout.size)  # of weighted values
-        self.masses = piece.scratch(F32, PIECE_ROWS * LANES)  # a row's lanes add up to the sum of its weights
-        self.peaks = piece.scratch(F32, PIECE_ROWS)
+        # The queries are scaled by log2(e) / sqrt(head size), so that exp2 can stand for exp.
+        self.queries = item.scratch(F32, ITEM_ROWS * self.query_words)
+        self.scores = item.scratch(F32, TILE_ROWS * BLOCK)  # overwritten by the softmax weights, as operand words
+        self.sums = item.scratch(F32, ITEM_ROWS * layout.size)  # each row's sum of weighted values
+        self.denominators = item.scratch(F32, ITEM_ROWS * LANES)  # a row's lanes add up to the sum of its weights
+        self.maxima = item.scratch(F32, ITEM_ROWS)  # each row's running maximum score, to within `HEADROOM`
 
         self.key_steps = ceil_div(layout.head_size, layout.keys.operands.value)
         passes = ceil_div(layout.size // LANES, VALUE_VECTORS)
         self.value_passes = [part.tolist() for part in np.array_split(np.arange(0, layout.size, LANES), passes)]
-        # The next block is fetched evenly over all the steps that this one takes.
+        # The next KV block is prefetched evenly over all the steps that this one takes.
         steps = self.key_steps * BLOCK // (KEY_VECTORS * LANES) + passes * BLOCK // layout.values.operands.value
-        self.upcoming = Variable(index(0))
-        self.fetch_stride = index(layout.bytes * TILE_ROWS // steps) // self.rows + 1
+        self.prefetch_address = Variable(index(0))
+        self.prefetch_stride = index(layout.bytes * TILE_ROWS // steps) // self.rows + 1
 
-    def _fetch(self) -> None:
-        Pointer.at(self.upcoming.value, I8).prefetch(locality=2)
-        self.upcoming.value += self.fetch_stride
+    def _prefetch(self) -> None:
+        Pointer.at(self.prefetch_address.value, I8).prefetch(locality=2)
+        self.prefetch_address.value += self.prefetch_stride
 
     def start(self, row: Value, query: Pointer) -> None:
+        """Store one row's scaled query, and reset its running state."""
         size = self.layout.size
         operands = self.layout.keys.operands
         target = self.queries + row * self.query_words
@@ -136,140 +151,166 @@ class _Softmax:
                 part * LANES // operands.value, operands.words([*parts, parts[0]][part : part + operands.value])
             )
         self.sums.store(row * size, constant(F32, 0, size))
-        self.masses.store(row * LANES, constant(F32, 0, LANES))
-        self.peaks[row] = constant(F32, LOWEST)
+        self.denominators.store(row * LANES, constant(F32, 0, LANES))
+        self.maxima[row] = constant(F32, INITIAL_MAXIMUM)
 
     def score(self, row: Value, keys: Pointer, count: Value) -> None:
-        """scores = the tile's queries times a block's first `count` keys."""
+        """Set `scores` to the tile's queries times a block's first `count` keys."""
         storage = self.layout.keys
         size = self.layout.size
         queries = self.queries + row * self.query_words
         for slot in loop(0, count, KEY_VECTORS * LANES):
             tile = [[Variable(constant(F32, 0, LANES)) for _ in range(KEY_VECTORS)] for _ in range(TILE_ROWS)]
-            for step in _in_pairs(self.key_steps):
-                self._fetch()
-                columns = [storage.keys(keys, size, step, slot + each * LANES) for each in range(KEY_VECTORS)]
-                splats = ((queries + step)[each * self.query_words].splat(LANES) for each in range(TILE_ROWS))
+            for step in _unrolled_by_two(self.key_steps):
+                self._prefetch()
+                columns = [storage.keys(keys, size, step, slot + part * LANES) for part in range(KEY_VECTORS)]
+                splats = ((queries + step)[tile_row * self.query_words].splat(LANES) for tile_row in range(TILE_ROWS))
                 storage.operands.accumulate(tile, splats, columns)
-            for each, totals in enumerate(tile):
-                self.scores.store(each * BLOCK + slot, join([total.value for total in totals]))
+            for tile_row, totals in enumerate(tile):
+                self.scores.store(tile_row * BLOCK + slot, join([total.value for total in totals]))
 
-    def hide(self, each: Value, visible: Value) -> None:
-        """All but the first `visible` scores of the tile's row."""
+    def mask(self, tile_row: Value, visible: Value) -> None:
+        """Set all but the first `visible` scores of one row of the tile to minus infinity."""
         shown = first_lanes(visible, BLOCK)
-        self.scores.store(each * BLOCK, select(shown, self.scores.load(each * BLOCK, BLOCK), -math.inf))
+        self.scores.store(tile_row * BLOCK, select(shown, self.scores.load(tile_row * BLOCK, BLOCK), -math.inf))
 
-    def raise_peaks(self, row: Value) -> None:
-        """Where a row's scores ask for it, which is rare, and fade what it has summed so far to match."""
+    def update_maxima(self, row: Value) -> None:
+        """Raise each maximum that a score exceeds by `HEADROOM`, which is rare, and rescale that row's sums."""
 
-        def highest(each: Index) -> Value:
-            return functools.reduce(maximum, self.scores.load(each * BLOCK, BLOCK).split(LANES))
+        def highest(tile_row: Index) -> Value:
+            return functools.reduce(maximum, self.scores.load(tile_row * BLOCK, BLOCK).split(LANES))
 
-        excess = functools.reduce(maximum, [highest(each) - self.peaks[row + each] for each in range(TILE_ROWS)])
+        excess = functools.reduce(
+            maximum, [highest(tile_row) - self.maxima[row + tile_row] for tile_row in range(TILE_ROWS)]
+        )
         with when(any_of(~(excess <= HEADROOM))):
-            for each in loop(0, TILE_ROWS):
-                peak = reduce(highest(each), maximum)
-                old = self.peaks[row + each]
-                with when(peak - old > HEADROOM):
-                    self.peaks[row + each] = peak
-                    fading = exp2((old - peak).splat(LANES))
-                    for start, lanes in ((self.masses, LANES), (self.sums, self.layout.size)):
-                        place = start + (row + each) * lanes
-                        place.store(0, join([part * fading for part in place.load(0, lanes).split(LANES)]))
+            for tile_row in loop(0, TILE_ROWS):
+                row_max = reduce(highest(tile_row), maximum)
+                old = self.maxima[row + tile_row]
+                with when(row_max - old > HEADROOM):
+                    self.maxima[row + tile_row] = row_max
+                    rescale = exp2((old - row_max).splat(LANES))
+                    for start, lanes in ((self.denominators, LANES), (self.sums, self.layout.size)):
+                        place = start + (row + tile_row) * lanes
+                        place.store(0, join([part * rescale for part in place.load(0, lanes).split(LANES)]))
 
-    def weigh(self, row: Value) -> None:
-        """Turn the tile's scores into weights."""
+    def exponentiate(self, row: Value) -> None:
+        """Turn the tile's scores into unnormalized softmax weights, and add them to the denominators."""
         operands = self.layout.values.operands
-        for each in loop(0, TILE_ROWS):
-            scores = self.scores + each * BLOCK
-            masses = self.masses + (row + each) * LANES
-            peak = self.peaks[row + each]
+        for tile_row in loop(0, TILE_ROWS):
+            scores = self.scores + tile_row * BLOCK
+            denominators = self.denominators + (row + tile_row) * LANES
+            row_max = self.maxima[row + tile_row]
             weights = [
-                exp2(part - peak, rough=operands is Operands.BF16) for part in scores.load(0, BLOCK).split(LANES)
+                exp2(part - row_max, rough=operands is Operands.BF16) for part in scores.load(0, BLOCK).split(LANES)
             ]
-            masses.store(0, sum(weights, masses.load(0, LANES)))
+            denominators.store(0, sum(weights, denominators.load(0, LANES)))
             words = [operands.words(weights[at : at + operands.value]) for at in range(0, len(weights), operands.value)]
             scores.store(0, join(words))
 
     def add_values(self, row: Value, values: Pointer, count: Value) -> None:
-        """sums += the tile's weights times a block's first `count` values."""
+        """Add the tile's weights times a block's first `count` values to `sums`."""
         storage = self.layout.values
         size = self.layout.size
-        depth = storage.operands.value
+        values_per_word = storage.operands.value
         sums = self.sums + row * size
         for dimensions in self.value_passes:
-            tile = [[Variable(sums.load(each * size + at, LANES)) for at in dimensions] for each in range(TILE_ROWS)]
-            for step in _in_pairs((count + depth - 1) // depth):
-                self._fetch()
+            tile = [
+                [Variable(sums.load(tile_row * size + at, LANES)) for at in dimensions] for tile_row in range(TILE_ROWS)
+            ]
+            for step in _unrolled_by_two((count + values_per_word - 1) // values_per_word):
+                self._prefetch()
                 columns = [storage.values(values, size, step, at) for at in dimensions]
-                splats = ((self.scores + step)[each * BLOCK].splat(LANES) for each in range(TILE_ROWS))
+                splats = ((self.scores + step)[tile_row * BLOCK].splat(LANES) for tile_row in range(TILE_ROWS))
                 storage.operands.accumulate(tile, splats, columns)
-            for each, totals in enumerate(tile):
-                sums.store(each * size + dimensions[0], join([total.value for total in totals]))
+            for tile_row, totals in enumerate(tile):
+                sums.store(tile_row * size + dimensions[0], join([total.value for total in totals]))
 
 
 @kernel
 def attention(
-    piece: WorkItem, q: Rows, runs: Runs, group: Int, causal: Int, splits: Int, partials: Rows, *, layout: HeadLayout
+    item: WorkItem,
+    q: Rows,
+    batch: BatchArgs,
+    group_size: Int,
+    causal: Int,
+    splits: Int,
+    partials: Rows,
+    *,
+    layout: HeadLayout,
 ) -> None:
-    """The result replaces the queries. Of several `splits`, each takes some of the keys and writes `partials`."""
-    run, kv_head = runs.locate(piece.number // splits)
-    share = (run.visible + splits * BLOCK - 1) // (splits * BLOCK) * BLOCK
-    begin = piece.number % splits * share
-    end = minimum(begin + share, run.visible)
-    rows = run.tokens * group
-    seen_by_all = minimum(end, run.visible - causal * (run.tokens - 1))
-    softmax = _Softmax(piece, layout, rows)
+    """Compute attention for one query range and KV head, and overwrite the queries with the result.
+
+    `group_size` query heads share a KV head. If `splits` is more than 1, each work item takes only a part of the keys,
+    and writes to `partials` instead, for `merge_splits`.
+    """
+    query_range, kv_head = batch.locate(item.number // splits)
+    split_keys = (query_range.visible + splits * BLOCK - 1) // (splits * BLOCK) * BLOCK
+    begin = item.number % splits * split_keys
+    end = minimum(begin + split_keys, query_range.visible)
+    rows = query_range.tokens * group_size
+    seen_by_all = minimum(end, query_range.visible - causal * (query_range.tokens - 1))  # earlier keys need no mask
+    softmax = _OnlineSoftmax(item, layout, rows)
 
     def head_of(row: Value) -> Pointer:
-        return q.row(run.first_token + row // group) + (kv_head * group + row % group) * layout.head_size
+        return (
+            q.row(query_range.first_token + row // group_size)
+            + (kv_head * group_size + row % group_size) * layout.head_size
+        )
 
     def region_of(slot: Value) -> Pointer:
-        return runs.head_region(run, minimum(slot, end - 1), kv_head, layout)
+        return batch.head_region(query_range, minimum(slot, end - 1), kv_head, layout)
 
     for row in loop(0, softmax.rows):
         softmax.start(row, head_of(minimum(row, rows - 1)))
     for first in loop(begin, end, BLOCK):
         keys = region_of(first)
         count = minimum(end - first, BLOCK)
-        softmax.upcoming.value = region_of(first + BLOCK).address
+        softmax.prefetch_address.value = region_of(first + BLOCK).address
         for row in loop(0, softmax.rows, TILE_ROWS):
             softmax.score(row, keys, count)
             with when(first + BLOCK > seen_by_all):
-                for each in loop(0, TILE_ROWS):
-                    later_tokens = causal * maximum(run.tokens - 1 - (row + each) // group, 0)
-                    softmax.hide(each, minimum(run.visible - later_tokens - first, count))
-            softmax.raise_peaks(row)
-            softmax.weigh(row)
+                for tile_row in loop(0, TILE_ROWS):
+                    later_tokens = causal * maximum(query_range.tokens - 1 - (row + tile_row) // group_size, 0)
+                    softmax.mask(tile_row, minimum(query_range.visible - later_tokens - first, count))
+            softmax.update_maxima(row)
+            softmax.exponentiate(row)
             softmax.add_values(row, keys + layout.key_bytes, count)
 
     for row in loop(0, rows):
         sums = softmax.sums.load(row * layout.size, layout.head_size)
-        mass = reduce(softmax.masses.load(row * LANES, LANES))
+        denominator = reduce(softmax.denominators.load(row * LANES, LANES))
         with when(splits.equals(1)):
-            head_of(row).store(0, sums * (1.0 / mass))
+            head_of(row).store(0, sums * (1.0 / denominator))
         with when(splits > 1):
-            head = (run.first_token + row // group) * (q.width // layout.head_size) + kv_head * group + row % group
-            partial = partials.row(head * splits + piece.number % splits)
-            partial[0] = softmax.peaks[row]
-            partial[1] = mass
+            head = (
+                (query_range.first_token + row // group_size) * (q.width // layout.head_size)
+                + kv_head * group_size
+                + row % group_size
+            )
+            partial = partials.row(head * splits + item.number % splits)
+            partial[0] = softmax.maxima[row]
+            partial[1] = denominator
             partial.store(2, sums)
 
 
 @kernel
-def merge_splits(piece: WorkItem, q: Rows, splits: Int, partials: Rows, *, head_size: int) -> None:
-    """A partial row is its peak, its mass and its weighted sums. One piece is one token."""
+def merge_splits(item: WorkItem, q: Rows, splits: Int, partials: Rows, *, head_size: int) -> None:
+    """Combine the partial results of split keys into `q`. One work item does one token.
+
+    A row of `partials` holds a running maximum, a softmax denominator, and then the sums of weighted values.
+    """
     heads = q.width // head_size
     for head in loop(0, heads):
-        first = (piece.number * heads + head) * splits
-        peak = Variable(constant(F32, LOWEST))
-        mass = Variable(constant(F32, 0))
+        first = (item.number * heads + head) * splits
+        row_max = Variable(constant(F32, INITIAL_MAXIMUM))
+        denominator = Variable(constant(F32, 0))
         sums = Variable(constant(F32, 0, head_size))
         for split in loop(first, first + splits):
-            peak.value = maximum(peak.value, partials.row(split)[0])
+            row_max.value = maximum(row_max.value, partials.row(split)[0])
         for split in loop(first, first + splits):
             partial = partials.row(split)
-            fading = exp2(partial[0] - peak.value)
-            mass.value = fma(partial[1], fading, mass.value)
-            sums.value = fma(partial.load(2, head_size), fading, sums.value)
-        q.row(piece.number).store(head * head_size, sums.value * (1.0 / mass.value))
+            rescale = exp2(partial[0] - row_max.value)
+            denominator.value = fma(partial[1], rescale, denominator.value)
+            sums.value = fma(partial.load(2, head_size), rescale, sums.value)
+        q.row(item.number).store(head * head_size, sums.value * (1.0 / denominator.value))

@@ -1,4 +1,18 @@
-"""The one matrix product: inputs [tokens, width] times a `Matrix`, by the path that suits them."""
+"""Matrix multiplication (linear layers): f32 inputs [tokens, width] times a weight `Matrix`, by GEMV or GEMM.
+
+Where things are chosen:
+
+- GEMV or GEMM: in `matmul`, by the token limit that `_choose_path` returns. `gemv.py` is for a few tokens, as in
+  decode, and `gemm.py` for many, as in prefill and the vision tower.
+- The number form, which is the type that is multiplied: for GEMM in `_choose_path`, among f32 and bf16 (`forms.py`),
+  int8 (`byte_form.py`) and int16 (`short_form.py`). GEMV uses int8 for quantized weights and f32 for float weights.
+- The GEMM register tile: `float_tile` and `byte_tile` in `isa.INSTRUCTION_SETS`. A form takes one as its `tile`, and
+  its `multiply` is the micro-kernel.
+- GEMM cache blocking: `PANEL_BYTES` and `ITEM_TILES` in `gemm.py`, applied by `_multiply_panel` and `add_gemm`.
+
+`matrix.py` holds the weights, `groups.py` assigns tokens to the experts of an MoE layer, and `epilogue.py` applies
+scale, bias and activation. `forms.py` defines the terms strip, panel, tile, span, slice and step.
+"""
 
 import numpy as np
 
@@ -6,7 +20,7 @@ from qvl_kernels.formats import Format, QuantFormat
 from qvl_kernels.functions import Activation
 from qvl_kernels.isa import ISA
 from qvl_kernels.linear.byte_form import ByteForm
-from qvl_kernels.linear.epilogue import Join
+from qvl_kernels.linear.epilogue import OutputMode
 from qvl_kernels.linear.forms import FloatForm, MatmulForm, pack
 from qvl_kernels.linear.gemm import add_gemm
 from qvl_kernels.linear.gemv import add_gemv
@@ -16,22 +30,23 @@ from qvl_kernels.linear.short_form import ShortForm
 from qvl_kernels.operands import Operands, fast_operands
 from qvl_kernels.program import Program
 
-GEMV_TOKENS = 24  # beyond this, unpacking a panel pays for itself
-# AVX2's panels hold the file's own codes, so they cost no more than one direct pass, which serves only 4 tokens there.
+GEMV_TOKENS = 24  # the most tokens that take the GEMV path; beyond this, unpacking a GEMM panel pays for itself
+# The same limit where GEMM would use `ByteForm`. On AVX2 its panels hold the file's own codes, so they cost no more
+# than one GEMV pass over the weights, which serves only 4 tokens there.
 GEMV_TOKENS_FOR_BYTES = 4 if ISA.name == "avx2" else GEMV_TOKENS
 
 
 class PackedInputs:
-    """Inputs to several products, packed once for all those that want the same form."""
+    """Inputs that several matmuls share, so that they are packed only once for each number form."""
 
     def __init__(self, x: np.ndarray, groups: Groups | None = None) -> None:
-        """`groups` are for a stack of matrices."""
+        """Wrap the rows `x`. For a stack of matrices, `groups` says which rows each matrix multiplies."""
         self.x = x
         self.groups = groups or Groups.one(len(x))
         self._packed: dict[tuple[range, MatmulForm, int], np.ndarray] = {}
 
     def packed(self, program: Program, groups: Groups, form: MatmulForm, tile_tokens: int) -> np.ndarray:
-        """`groups` are some of its own."""
+        """Return the inputs packed in `form`, packing them on first use. `groups` is a part of `self.groups`."""
         if (key := (groups.sizes, form, tile_tokens)) not in self._packed:
             self._packed[key] = pack(program, self.x, groups, form, tile_tokens)
         return self._packed[key]
@@ -47,20 +62,24 @@ def matmul(
     multiply_into: np.ndarray | None = None,
     exact: bool = False,
 ) -> np.ndarray:
-    """activation(x @ matrix.T + bias): in new rows, or else added to or multiplied into the given ones."""
+    """Add `activation(x @ matrix.T + bias)` to the program, and return the rows that will hold the result.
+
+    Those are new rows, unless the result is added to `add_to` or multiplied, element by element, into `multiply_into`.
+    `exact` turns on exact mode for this matmul even if the program is not exact.
+    """
     shared = x if isinstance(x, PackedInputs) else PackedInputs(x)
     groups = shared.groups
     tokens = len(shared.groups.sources)
     width = shared.x.shape[1]
     if add_to is not None:
         rows = add_to
-        join = Join.ADD
+        mode = OutputMode.ADD
     elif multiply_into is not None:
         rows = multiply_into
-        join = Join.MULTIPLY
+        mode = OutputMode.MULTIPLY
     else:
         rows = program.rows(tokens, matrix.height)
-        join = Join.REPLACE
+        mode = OutputMode.REPLACE
     if width != matrix.width or len(groups.table) > matrix.count or rows.shape != (tokens, matrix.height):
         raise ValueError(f"cannot multiply {shared.x.shape} by {(matrix.width, matrix.height)} into {rows.shape}")
     if not tokens:
@@ -68,38 +87,45 @@ def matmul(
 
     bias = matrix.bias
     bias_stride = 0
-    if matrix.update:  # its product is a bias that differs for each token
+    if matrix.update:  # the low-rank (LoRA) product enters as a bias that differs for each token
         bias = matmul(program, matmul(program, shared, matrix.update[0], exact=exact), matrix.update[1], exact=exact)
         bias_stride = bias.strides[0] // 4
-    biasing = matrix.blocks if bias is None else bias, bias_stride, bias is not None
-    scaling = matrix.blocks if matrix.scale is None else matrix.scale, matrix.scale is not None
-    output = rows, *biasing, *scaling, activation, join
+    # The fields of `Epilogue`. `matrix.blocks` stands in for a missing array, and is never read as one.
+    bias_args = matrix.blocks if bias is None else bias, bias_stride, bias is not None
+    scale_args = matrix.blocks if matrix.scale is None else matrix.scale, matrix.scale is not None
+    epilogue = rows, *bias_args, *scale_args, activation, mode
     format = matrix.format
     cost = 2.0 * max(tokens, 4 * len(groups.table)) * width * matrix.height
-    form, direct_tokens = _tiling(format, exact or program.compute.exact)
-    few, many = groups.parted(direct_tokens)  # an expert that many tokens chose is tiled, and the next one may not be
-    cost /= bool(few.sizes) + bool(many.sizes)
-    if many.sizes:
-        add_gemm(program, shared.packed(program, many, form, form.tile[1]), many, form, matrix, output, cost)
-    if few.sizes:
-        inputs = (
-            shared.packed(program, few, ByteForm.exactly(format), 0) if isinstance(format, QuantFormat) else shared.x
+    form, max_gemv_tokens = _choose_path(format, exact or program.compute.exact)
+    # The path is chosen for each group: an expert with many tokens takes GEMM, while the next may take GEMV.
+    gemv_groups, gemm_groups = groups.split_by_size(max_gemv_tokens)
+    cost /= bool(gemv_groups.sizes) + bool(gemm_groups.sizes)
+    if gemm_groups.sizes:
+        add_gemm(
+            program, shared.packed(program, gemm_groups, form, form.tile[1]), gemm_groups, form, matrix, epilogue, cost
         )
-        add_gemv(program, inputs, few, matrix, output, cost)
+    if gemv_groups.sizes:
+        inputs = (
+            shared.packed(program, gemv_groups, ByteForm.exactly(format), 0)
+            if isinstance(format, QuantFormat)
+            else shared.x
+        )
+        add_gemv(program, inputs, gemv_groups, matrix, epilogue, cost)
     return rows
 
 
-def _tiling(format: Format, exact: bool) -> tuple[MatmulForm, int]:
-    """The form for many tokens, and the most that are multiplied directly instead."""
-    if exact:  # one order of summation, whatever the number of tokens
+def _choose_path(format: Format, exact: bool) -> tuple[MatmulForm, int]:
+    """Return the number form for GEMM, and the most tokens that take the GEMV path instead."""
+    if exact:  # always GEMM, so that the order of summation does not depend on the number of tokens
         return FloatForm.of(Operands.F32), 0
     if not isinstance(format, QuantFormat):
         return float_weights_form(), GEMV_TOKENS
-    if ISA.has_short_dot and format.largest_code > ISA.largest_code:  # signed bytes would be as slow, and coarser
+    if ISA.has_short_dot and format.largest_code > ISA.largest_code:
+        # These codes are too wide for this CPU's unsigned bytes. Signed bytes would be as slow as int16, and coarser.
         return ShortForm(), GEMV_TOKENS
     return ByteForm.for_panels(format), GEMV_TOKENS_FOR_BYTES
 
 
 def float_weights_form() -> MatmulForm:
-    """The fastest that is at least as fine as bf16."""
+    """Return this CPU's fastest GEMM form for float weights that is at least as precise as bf16."""
     return ShortForm() if ISA.has_short_dot and not ISA.has_bf16_dot else FloatForm.of(fast_operands())

@@ -1,7 +1,8 @@
-"""The int8 form: bytes on both sides, each with one scale to a slice.
+"""The int8 form: bytes for both weights and inputs, each with one scale to a slice.
 
-A panel's slice ends with each row's scale and minimum. A tile's ends with each token's scale and correction: the scaled
-sum of its codes, to meet the minimums, or else the integer that cancels the weights' zero.
+A panel's slice ends with each row's scale and minimum. A tile's slice ends with each token's scale and correction. If
+the weights have minimums, the correction is the scaled sum of the token's codes, which the minimums multiply. Otherwise
+it is the integer that cancels the weights' zero point.
 """
 
 from collections.abc import Iterable, Sequence
@@ -19,34 +20,39 @@ from qvl_kernels.linear.forms import SPAN, MatmulForm, Totals
 from qvl_kernels.linear.matrix import blocks_of
 from qvl_kernels.vector import F32, I8, I16, I32, Index, Pointer, Value, constant, fma, index, keep_order, maximum
 
-GROUP = 16  # the fewest inputs that share a scale
-ROUNDED_SLICE = 64
-Sums: TypeAlias = list[list[ByteSums]]  # of one slice: [token][strip]
+MIN_SLICE = 16  # the fewest inputs that share a scale
+REQUANTIZED_SLICE = 64  # the values that share a scale when blocks of 256 are requantized for GEMM
+Sums: TypeAlias = list[list[ByteSums]]  # the integer dot products of one slice: [token][strip]
 
 
 @dataclass(frozen=True)
 class ByteForm(MatmulForm):
+    """The int8 form, for GEMV and GEMM with quantized weights. Inputs are quantized as they are packed."""
+
     tile = ISA.byte_tile
     extra_words = 2
 
-    largest_code: int
-    zero: int
+    largest_code: int  # the weights' codes lie from 0 to this
+    zero: int  # their zero point
     has_minimums: bool
 
     @staticmethod
     def exactly(format: QuantFormat) -> "ByteForm":
-        """With the format's own codes and scales."""
+        """Return the form that keeps the format's own codes and scales, with one sub-block to a slice."""
         return ByteForm(
             format.run_values, format.run_values // 4, format.largest_code, format.zero, format.has_minimums
         )
 
     @staticmethod
     def for_panels(format: QuantFormat) -> "ByteForm":
-        """Long slices are faster, since each ends by turning its sums into floats. Blocks of 256 are coarse enough
-        to be rounded again, to bytes with one scale for 64. With one for 128 they were 3% faster on Zen 5, and
-        a quarter less accurate than llama.cpp on random weights."""
+        """Return the form for GEMM, where long slices are faster, since each ends by converting its sums to floats.
+
+        With a byte dot product, blocks of 256 are coarse enough to be requantized to bytes with one scale for 64
+        values. With one for 128 they were 3% faster on Zen 5, but a quarter less accurate than llama.cpp on random
+        weights.
+        """
         if ISA.has_byte_dot and format.block_values == SPAN:
-            return ByteForm(ROUNDED_SLICE, ROUNDED_SLICE // 4, 255, 128, False)
+            return ByteForm(REQUANTIZED_SLICE, REQUANTIZED_SLICE // 4, 255, 128, False)
         return ByteForm.exactly(format)
 
     def __str__(self) -> str:
@@ -54,52 +60,61 @@ class ByteForm(MatmulForm):
 
     @property
     def _signed(self) -> bool:
-        """Whether this CPU multiplies such wide codes only as signed bytes."""
+        """Whether the codes are so wide that this CPU multiplies them only as signed bytes."""
         return self.largest_code > ISA.largest_code
 
     @property
     def _zero_to_cancel(self) -> int:
+        """The zero point of the codes as they are multiplied, after any shift to signed bytes."""
         return self.zero - 128 * self._signed
 
-    def slice_at(self, format: Format, turn: Value) -> Value:
-        """With the format's own codes, the direct product's order. Then both round alike, whatever the tokens."""
+    def slice_at(self, format: Format, position: Value) -> Value:
+        """Return the slice that is summed at `position`.
+
+        With the format's own codes this is GEMV's order, so both paths round alike, whatever the number of tokens.
+        """
         assert isinstance(format, QuantFormat)
         order = [*format.run_numbers]
         if self != ByteForm.exactly(format) or order == sorted(order):
-            return turn
-        digits = sum(number << 4 * at for at, number in enumerate(order))  # a table in one word: at most 16 runs
-        return turn - turn % len(order) + (index(digits) >> turn % len(order) * 4 & 15)
+            return position
+        # The order is a table of 4-bit entries in one 64-bit word, so a block may have at most 16 sub-blocks.
+        digits = sum(number << 4 * at for at, number in enumerate(order))
+        return position - position % len(order) + (index(digits) >> position % len(order) * 4 & 15)
 
-    def codes_for_dot(self, run: SubBlock) -> list[Value]:
-        return [word ^ 0x80808080 if self._signed else word for word in run.codes]
+    def codes_for_dot(self, sub_block: SubBlock) -> list[Value]:
+        """Return a sub-block's codes as the dot product takes them: less 128, if they must be signed."""
+        return [word ^ 0x80808080 if self._signed else word for word in sub_block.codes]
 
     def pack(self, span: Pointer, slices: Pointer, token: Value, tokens: Value) -> None:
-        """Codes lie within ±127. A NaN or an infinity reaches its scale: as integers, magnitudes keep their order."""
-        groups = [span.load(offset, GROUP) for offset in range(0, SPAN, GROUP)]
-        sharing = self.slice_values // GROUP
-        largest = reduce_groups(reduce_each([abs(group).view(I32) for group in groups], maximum), sharing, maximum)
-        scales = maximum(largest.view(F32) * (1 / 127), 1e-37)  # one lane for each group
+        """Quantize one span of a token's inputs to codes within ±127, and store them with scales and corrections.
+
+        Magnitudes are compared as integers, which keeps their order and lets a NaN or an infinity reach the scale.
+        """
+        parts = [span.load(offset, MIN_SLICE) for offset in range(0, SPAN, MIN_SLICE)]
+        parts_per_slice = self.slice_values // MIN_SLICE
+        largest = reduce_groups(reduce_each([abs(part).view(I32) for part in parts], maximum), parts_per_slice, maximum)
+        scales = maximum(largest.view(F32) * (1 / 127), 1e-37)  # one lane for each part
         inverses = 1.0 / scales
-        codes = [round_to_int(group * inverses[np.full(GROUP, lane)]) for lane, group in enumerate(groups)]
-        sums = reduce_groups(reduce_each(codes), sharing)
+        codes = [round_to_int(part * inverses[np.full(MIN_SLICE, lane)]) for lane, part in enumerate(parts)]
+        sums = reduce_groups(reduce_each(codes), parts_per_slice)
         corrections = sums.to(F32) * scales if self.has_minimums else sums * -self._zero_to_cancel
-        for group, group_codes in enumerate(codes):
-            target = slices + tokens * self.words(group * GROUP)
-            (target + token * self.steps).store(group % sharing * 4, group_codes.to(I8))
-            if group % sharing == 0:
-                target[self.steps * tokens + token] = scales[group]
-                target[(self.steps + 1) * tokens + token] = corrections[group]
+        for number, part_codes in enumerate(codes):
+            target = slices + tokens * self.words(number * MIN_SLICE)
+            (target + token * self.steps).store(number % parts_per_slice * 4, part_codes.to(I8))
+            if number % parts_per_slice == 0:
+                target[self.steps * tokens + token] = scales[number]
+                target[(self.steps + 1) * tokens + token] = corrections[number]
 
     def unpack(self, format: Format, rows: list[Pointer], start: Value, end: Value, strip: Pointer) -> None:
         assert isinstance(format, QuantFormat)
         height = self.tile[0] * LANES
-        sharing = self.slice_values // format.run_values
+        per_slice = self.slice_values // format.run_values
         for column, block in blocks_of(rows, format, start, end):
-            runs = format.runs_in_order(block)
+            sub_blocks = format.runs_in_order(block)
             for offset in range(0, format.block_values, self.slice_values):
-                run = _rounded_together(format, [*islice(runs, sharing)]) if sharing > 1 else next(runs)
+                sub_block = _requantize(format, [*islice(sub_blocks, per_slice)]) if per_slice > 1 else next(sub_blocks)
                 target = strip + self.words(column - start) * height + self.words(offset) * height
-                for step, words in enumerate([*self.codes_for_dot(run), run.scale, run.minimum]):
+                for step, words in enumerate([*self.codes_for_dot(sub_block), sub_block.scale, sub_block.minimum]):
                     if words is not None:
                         target.store(step * height, words)
 
@@ -115,13 +130,17 @@ class ByteForm(MatmulForm):
         self.add_scaled(totals, sums, words(self.steps), words(self.steps + 1), tile_slice)
 
     def start_sums(self, tokens: int, strips: int, tile_slice: Pointer) -> Sums:
+        """Return a slice's integer accumulators, each starting at any correction for the weights' zero point."""
         corrections = tile_slice.view(I32) + (self.steps + 1) * tokens
         cancels = self._zero_to_cancel and not self.has_minimums
         starts = [corrections[token] if cancels else constant(I32, 0) for token in range(tokens)]
         return [[ISA.byte_sums(start.splat(LANES), self.largest_code) for _ in range(strips)] for start in starts]
 
     def add_products(self, sums: Sums, steps: Iterable[Sequence[Value]], inputs: Pointer) -> None:
-        """`steps` gives each step's codes for every strip, and `inputs` the first token's first word."""
+        """Add a slice's byte dot products to `sums`.
+
+        `steps` gives each step's codes for every strip, and `inputs` points to the first token's first word.
+        """
         splats = [ISA.splats(inputs.view(I32) + token * self.steps) for token in range(len(sums))]
         for codes in steps:
             for token_sums, splat in zip(sums, map(next, splats), strict=True):
@@ -136,32 +155,39 @@ class ByteForm(MatmulForm):
         minimums: Sequence[Value | None],
         tile_slice: Pointer,
     ) -> None:
+        """Add a slice's integer sums, times both scales, and the term for any minimums to the f32 totals."""
         tokens = len(totals)
         for token in range(tokens):
             input_scale, scaled_sum = (tile_slice[step * tokens + token] for step in (self.steps, self.steps + 1))
-            for total, dot, scale, least in zip(totals[token], sums[token], scales, minimums, strict=True):
-                before = fma(least, scaled_sum, total.value) if self.has_minimums and least is not None else total.value
+            for total, dot, scale, minimum in zip(totals[token], sums[token], scales, minimums, strict=True):
+                before = (
+                    fma(minimum, scaled_sum, total.value) if self.has_minimums and minimum is not None else total.value
+                )
                 total.value = fma(dot.total().to(F32), scale * input_scale, before)
 
 
-def _rounded_together(format: QuantFormat, runs: list[SubBlock]) -> SubBlock:
-    """Several runs as bytes with one scale and a zero of 128: byte = (code * factor + shift) >> 8, in 16 bits."""
+def _requantize(format: QuantFormat, sub_blocks: list[SubBlock]) -> SubBlock:
+    """Merge several sub-blocks into one of bytes, with one scale and a zero point of 128.
+
+    Each byte is `(code * factor + shift) >> 8`, computed in 16-bit fixed point.
+    """
     bound = constant(I32, 0, LANES)
-    for run in runs:
+    for sub_block in sub_blocks:
         for code in (0, format.largest_code):
-            bound = maximum(bound, abs(format.value(run, code)).view(I32))
-    # With few levels, rounding errors would not cancel. So those of the largest run land on whole numbers.
+            bound = maximum(bound, abs(format.value(sub_block, code)).view(I32))
+    # With few levels, rounding errors would not cancel, so the scale puts the largest sub-block's levels on integers.
     reach = max(format.zero, format.largest_code - format.zero)
     top = 127 - 127 % reach if reach < 10 and not format.has_minimums else 127
     scale = maximum(bound.view(F32) * (1 / top), 1e-30)
     to_fixed = 256.0 / scale
     codes = []
-    middle = (format.largest_code + 1) // 2  # where the factor's rounding error, at most 1/512 a code, is made zero
-    for run in runs:
-        factor = round_to_int(run.scale * to_fixed)
-        shift = round_to_int(fma(format.value(run, middle), to_fixed, 128.5 * 256)) - factor * middle
+    # The factor's rounding error, at most 1/512 for each code, is made zero at the middle code.
+    middle = (format.largest_code + 1) // 2
+    for sub_block in sub_blocks:
+        factor = round_to_int(sub_block.scale * to_fixed)
+        shift = round_to_int(fma(format.value(sub_block, middle), to_fixed, 128.5 * 256)) - factor * middle
         factor, shift = ((each & 0xFFFF | each << 16).view(I16) for each in (factor, shift))
-        for word in run.codes:
+        for word in sub_block.codes:
             even, odd = word.view(I16) & 0xFF, word.view(I16) >> 8
             codes.append(((even * factor + shift) >> 8 | (odd * factor + shift) & 0xFF00).view(I32))
     return SubBlock(codes, scale)

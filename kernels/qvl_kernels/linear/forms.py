@@ -1,7 +1,15 @@
-"""The number forms in which inputs and weights meet, and packing inputs into one.
+"""Number forms, which are the types and layouts in which a matmul multiplies, and the packing of inputs into them.
 
-Both sides are cut along the row into slices, and offsets count 32-bit words.
-A slice of a tile of inputs is [token][step]. A slice of a panel of weights is [step][row], so a lane is an output.
+The terms that this package uses:
+
+- A strip is `LANES` weight rows, one to a vector lane, so that each lane sums one output.
+- A panel is the strips of one register tile, unpacked from the file's blocks into a form.
+- A tile of inputs is the tokens of one register tile, packed into a form.
+- A span is `SPAN` columns, the unit of packing.
+- A slice is the columns that one call of the micro-kernel multiplies. In the integer forms they share a scale.
+- A step is one 32-bit word of a slice: one f32, two 16-bit values or four bytes.
+
+A slice of a tile is laid out as [token][step], and a slice of a panel as [step][row]. Offsets count 32-bit words.
 """
 
 from collections.abc import Iterable, Sequence
@@ -14,7 +22,7 @@ from qvl_kernels.formats import FloatFormat, Format, QuantFormat
 from qvl_kernels.isa import ISA, LANES
 from qvl_kernels.kernel import WorkItem, kernel
 from qvl_kernels.lanes import transpose
-from qvl_kernels.linear.groups import BATCHES, Grouping, Groups
+from qvl_kernels.linear.groups import BATCH_SIZES, Groups, GroupsArgs
 from qvl_kernels.linear.matrix import blocks_of
 from qvl_kernels.operands import Operands
 from qvl_kernels.program import Program, ceil_div
@@ -36,45 +44,51 @@ from qvl_kernels.vector import (
     when,
 )
 
-SPAN = 256  # inputs that are packed at a time
-PIECE_SPANS = 16
-Totals: TypeAlias = Sequence[Sequence[Variable]]  # a register tile: [token][vector of weight rows]
+SPAN = 256  # how many of one token's inputs are packed at a time
+ITEM_SPANS = 16  # the most spans of a row that one work item packs
+Totals: TypeAlias = Sequence[Sequence[Variable]]  # a register tile of f32 accumulators: [token][strip]
 
 
 @dataclass(frozen=True)
 class MatmulForm:
-    tile: ClassVar[tuple[int, int]]  # of the tiled product: (vectors of weight rows, tokens)
-    extra_words: ClassVar[int]  # after a slice's steps, for each token or row
+    """The base of the number forms. Each packs inputs, unpacks weights and has a GEMM micro-kernel."""
 
-    slice_values: int
-    steps: int  # the words that hold them
+    tile: ClassVar[tuple[int, int]]  # GEMM's register tile: (strips of weight rows, tokens)
+    extra_words: ClassVar[int]  # words after a slice's steps, such as a scale, for each token or row
+
+    slice_values: int  # columns in a slice
+    steps: int  # words that hold those values, for each token or row
 
     @property
     def arithmetic(self) -> str:
+        """The name of the multiplied type, such as "int8", under which a profile counts operations."""
         return str(self).split()[0]
 
     def words(self, values: Any) -> Any:
-        """What so many values, a whole number of slices, take for each token or row."""
+        """Return the words that `values` columns take for each token or row. They must be whole slices."""
         return values // self.slice_values * (self.steps + self.extra_words)
 
-    def slice_at(self, format: Format, turn: Value) -> Value:
-        """The order in which a row's slices are summed."""
-        return turn
+    def slice_at(self, format: Format, position: Value) -> Value:
+        """Return the number of the slice that comes at `position` in the order of summation."""
+        return position
 
     def pack(self, span: Pointer, slices: Pointer, token: Value, tokens: Value) -> None:
-        """Write a span of one token's inputs into its tile."""
+        """Pack one span of f32 inputs into `slices`, as token number `token` of a tile of `tokens`."""
         raise NotImplementedError
 
     def unpack(self, format: Format, rows: list[Pointer], start: Value, end: Value, strip: Pointer) -> None:
-        """Write these columns of `LANES` weight rows into their strip of a panel."""
+        """Unpack columns `start` to `end` of `LANES` weight rows into their strip of a panel."""
         raise NotImplementedError
 
     def multiply(self, totals: Totals, panel_slice: Pointer, tile_slice: Pointer) -> None:
+        """Emit the micro-kernel: add one slice of a panel times one slice of a tile to the register tile."""
         raise NotImplementedError
 
 
 @dataclass(frozen=True)
 class FloatForm(MatmulForm):
+    """The f32 and bf16 forms, which need no scales."""
+
     tile = ISA.float_tile
     extra_words = 0
 
@@ -110,18 +124,22 @@ class FloatForm(MatmulForm):
 def write_columns(
     format: Format, operands: Operands, rows: list[Pointer], start: Value, end: Value, target: Pointer, stride: int
 ) -> None:
-    """These columns of `LANES` weight rows, as vectors of words `stride` apart. Zeros fill up a float slice."""
-    depth = operands.value
+    """Write columns `start` to `end` of `LANES` weight rows, transposed, as vectors of words `stride` apart.
+
+    For float weights, a partial last slice is padded with zeros.
+    """
+    values_per_word = operands.value
 
     def write(column: Value, steps: Iterable[Value]) -> None:
         for step, words in enumerate(steps):
-            (target + (column - start) // depth * stride).store(step * stride, words)
+            (target + (column - start) // values_per_word * stride).store(step * stride, words)
 
     def write_square(column: Value, masked: bool) -> None:
+        """Transpose and write `LANES` words of each row of float weights."""
         assert isinstance(format, FloatFormat)
-        places = [column + each * LANES for each in range(depth)]
+        places = [column + part * LANES for part in range(values_per_word)]
         masks = [first_lanes(end - place, LANES) if masked else None for place in places]
-        loaded = [[format.floats(row, *each) for each in zip(places, masks, strict=True)] for row in rows]
+        loaded = [[format.floats(row, place, mask) for place, mask in zip(places, masks, strict=True)] for row in rows]
         write(column, transpose([operands.words(floats) for floats in loaded]))
 
     if isinstance(format, QuantFormat):
@@ -131,29 +149,32 @@ def write_columns(
         return
     slice_values = FloatForm.of(operands).slice_values
     whole = end // slice_values * slice_values
-    for column in loop(start, whole, depth * LANES):
+    for column in loop(start, whole, values_per_word * LANES):
         write_square(column, masked=False)
-    for column in loop(whole, select(whole < end, whole + slice_values, whole), depth * LANES):
+    for column in loop(whole, select(whole < end, whole + slice_values, whole), values_per_word * LANES):
         write_square(column, masked=True)
 
 
 @kernel
 def pack_inputs(
-    piece: WorkItem, x: Rows, grouping: Grouping, tile_size: Int, packed: Floats, *, form: MatmulForm
+    item: WorkItem, x: Rows, grouping: GroupsArgs, tile_size: Int, packed: Floats, *, form: MatmulForm
 ) -> None:
-    """A last tile repeats the last token, and a last span ends in zeros."""
-    group, own = grouping.locate(piece.number)
-    tile_tokens = select(tile_size > 0, tile_size, group.batch)
-    packed += tile_words(form, x.width, group.first_packed(select(tile_size > 0, tile_size, BATCHES[-1])))
+    """Pack f32 rows into tiles of `tile_size` tokens in `form`. With 0, the size is each group's GEMV batch size.
+
+    A group's last tile is padded by repeating its last token, and a row's last span is padded with zeros.
+    """
+    group, item_in_group = grouping.locate(item.number)
+    tile_tokens = select(tile_size > 0, tile_size, group.batch_size)
+    packed += tile_words(form, x.width, group.first_packed(select(tile_size > 0, tile_size, BATCH_SIZES[-1])))
     spans = (x.width + SPAN - 1) // SPAN
-    parts = (spans + PIECE_SPANS - 1) // PIECE_SPANS
-    first = own % parts * PIECE_SPANS
-    padded = piece.scratch(F32, SPAN)
-    for tile in loop(own // parts, (group.tokens + tile_tokens - 1) // tile_tokens, grouping.pieces // parts):
+    parts = (spans + ITEM_SPANS - 1) // ITEM_SPANS
+    first = item_in_group % parts * ITEM_SPANS
+    padded = item.scratch(F32, SPAN)
+    for tile in loop(item_in_group // parts, (group.tokens + tile_tokens - 1) // tile_tokens, grouping.items // parts):
         for token in loop(0, tile_tokens):
-            row, upcoming = (x.row(group.source(tile * tile_tokens + token + ahead)) for ahead in (0, 1))
-            for number in loop(first, minimum(first + PIECE_SPANS, spans)):
-                (upcoming + number * SPAN).prefetch(4 * SPAN, locality=2)
+            row, next_row = (x.row(group.source(tile * tile_tokens + token + ahead)) for ahead in (0, 1))
+            for number in loop(first, minimum(first + ITEM_SPANS, spans)):
+                (next_row + number * SPAN).prefetch(4 * SPAN, locality=2)
                 span = Variable((row + number * SPAN).address)
                 count = x.width - number * SPAN
                 with when(count < SPAN):
@@ -166,15 +187,15 @@ def pack_inputs(
 
 
 def tile_words(form: MatmulForm, width: Any, tile_tokens: Any) -> Any:
-    """How far apart packed tiles lie."""
+    """Return the words that `tile_tokens` packed tokens take, which is the stride from one tile to the next."""
     return (width + SPAN - 1) // SPAN * form.words(SPAN) * tile_tokens
 
 
 def pack(program: Program, x: np.ndarray, groups: Groups, form: MatmulForm, tile_tokens: int) -> np.ndarray:
-    """With `tile_tokens` 0, each group's tiles are its batches."""
-    largest_tile = tile_tokens or BATCHES[-1]
+    """Add the packing of `x` to the program, and return its buffer. `tile_tokens` 0 packs in GEMV batches."""
+    largest_tile = tile_tokens or BATCH_SIZES[-1]
     width = x.shape[1]
     packed = program.bytes(4 * tile_words(form, width, len(groups.sources) + len(groups.table) * largest_tile))
-    pieces, grouping = groups.with_pieces(ceil_div(groups.typical, largest_tile) * ceil_div(width, SPAN * PIECE_SPANS))
-    program.add(pack_inputs(form=form), pieces, x, grouping, tile_tokens, packed)
+    items, grouping = groups.with_items(ceil_div(groups.mean_size, largest_tile) * ceil_div(width, SPAN * ITEM_SPANS))
+    program.add(pack_inputs(form=form), items, x, grouping, tile_tokens, packed)
     return packed

@@ -1,4 +1,7 @@
-"""The product for a few tokens, as in decoding: weights go from the file's blocks through registers, once."""
+"""GEMV, the matmul for a few tokens, as in decode.
+
+Weights go straight from the file's blocks into registers, without an unpacked copy, and are read from memory once.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -12,7 +15,7 @@ from qvl_kernels.lanes import reduce_each
 from qvl_kernels.linear.byte_form import ByteForm
 from qvl_kernels.linear.epilogue import Epilogue
 from qvl_kernels.linear.forms import tile_words
-from qvl_kernels.linear.groups import BATCHES, Group, Grouping, Groups
+from qvl_kernels.linear.groups import BATCH_SIZES, Group, Groups, GroupsArgs
 from qvl_kernels.linear.matrix import Matrix, MatrixArgs, blocks_of
 from qvl_kernels.program import Program, ceil_div
 from qvl_kernels.vector import (
@@ -33,98 +36,111 @@ from qvl_kernels.vector import (
     minimum,
 )
 
-STRIP = 16  # rows that are finished together: one cache line of output
-PIECE_BYTES = 48 << 10  # small enough that threads end together, large enough to hide the claiming
-FLOAT_PREFETCH = 4096  # bytes ahead; hardware prefetchers stop at each page's end
-# The strip after the next goes to the second cache. On a Zen 5 whose memory was busy, decoding was 1.5 to 2 times as
-# fast for it. Narrower CPUs have not been timed with it, and have fewer instructions to spare.
+EPILOGUE_ROWS = 16  # weight rows whose sums go through the epilogue together: one cache line of output
+# Bytes of weights in a work item: few enough that the threads finish together, enough to hide the cost of claiming it.
+ITEM_BYTES = 48 << 10
+FLOAT_PREFETCH = 4096  # bytes ahead to prefetch float weights; hardware prefetchers stop at each page's end
+# Whether to also prefetch the strip after the next into L2. On a Zen 5 whose memory was busy, this made decode 1.5 to 2
+# times as fast. CPUs with narrower vectors have not been timed with it, and can less afford the extra instructions.
 TWO_STAGE_PREFETCH = LANES == 16
-FLOAT_STEP = 64  # values: whole cache lines
+FLOAT_STEP = 64  # float weights of a row in one loop iteration: a whole number of cache lines
 
 
 def _batches(
-    piece: WorkItem, number: Value, group: Group, weights: MatrixArgs, piece_rows: Value, output: Epilogue
+    item: WorkItem, number: Value, group: Group, weights: MatrixArgs, item_rows: Value, epilogue: Epilogue
 ) -> Iterator[tuple[Value, Value, int, Pointer]]:
-    """Yield (first row, first token, tokens, sums) for each strip and batch, and write out the sums [token][row]."""
-    sums = piece.scratch(F32, BATCHES[-1] * STRIP)
-    batch = group.batch
-    for first_row in loop(number * piece_rows, minimum((number + 1) * piece_rows, weights.height), STRIP):
-        for first_token in loop(0, group.tokens, batch):
-            for tokens in cases(batch, BATCHES):
+    """Emit the loops over a work item's weight rows, `EPILOGUE_ROWS` at a time, and over its batches of tokens.
+
+    Yields (first row, first token, batch size, sums). The caller fills `sums[token][row]`, and the epilogue follows.
+    """
+    sums = item.scratch(F32, BATCH_SIZES[-1] * EPILOGUE_ROWS)
+    batch_size = group.batch_size
+    for first_row in loop(number * item_rows, minimum((number + 1) * item_rows, weights.height), EPILOGUE_ROWS):
+        for first_token in loop(0, group.tokens, batch_size):
+            for tokens in cases(batch_size, BATCH_SIZES):
                 yield first_row, first_token, tokens, sums
-            for token in loop(0, minimum(group.tokens - first_token, batch)):
-                output.of(group).write(first_token + token, first_row, STRIP, sums + token * STRIP)
+            for token in loop(0, minimum(group.tokens - first_token, batch_size)):
+                epilogue.of(group).write(first_token + token, first_row, EPILOGUE_ROWS, sums + token * EPILOGUE_ROWS)
 
 
 @kernel
 def direct(
-    piece: WorkItem,
+    item: WorkItem,
     stack: MatrixArgs,
     packed: Floats,
-    groups: Grouping,
-    piece_rows: Int,
-    output: Epilogue,
+    groups: GroupsArgs,
+    item_rows: Int,
+    epilogue: Epilogue,
     *,
     format: QuantFormat,
 ) -> None:
-    group, own = groups.locate(piece.number)
+    """The GEMV kernel for quantized weights: their own codes times int8 inputs, with one weight row to a lane.
+
+    One work item does `item_rows` weight rows for all tokens of one group.
+    """
+    group, item_in_group = groups.locate(item.number)
     form = ByteForm.exactly(format)
     weights = stack.of(group)
-    for first_row, first_token, tokens, sums in _batches(piece, own, group, weights, piece_rows, output):
-        tile = packed + tile_words(form, weights.width, group.first_packed(BATCHES[-1]) + first_token)
-        for row in loop(0, STRIP, LANES):
+    for first_row, first_token, tokens, sums in _batches(item, item_in_group, group, weights, item_rows, epilogue):
+        tile = packed + tile_words(form, weights.width, group.first_packed(BATCH_SIZES[-1]) + first_token)
+        for row in loop(0, EPILOGUE_ROWS, LANES):
             rows = weights.strip(first_row + row)
             totals = [[Variable(constant(F32, 0, LANES))] for _ in range(tokens)]
             for column, block in blocks_of(rows, format, 0, weights.width):
-                # Memory is fastest in order, so the next strip is fetched front to back, a share with each run.
-                upcoming = rows[0] + LANES * (weights.row_bytes + block.start)
+                # Sequential reads are fastest, so the next strip is prefetched in order, a part with each sub-block.
+                next_strip = rows[0] + LANES * (weights.row_bytes + block.start)
                 lines = np.arange(0, LANES * format.block_bytes, 64)
-                shares = np.array_split(lines, format.block_values // format.run_values)
-                for number, run, share in zip(format.run_numbers, format.unpack(block), shares, strict=True):
-                    for line in share.tolist():
+                line_parts = np.array_split(lines, format.block_values // format.run_values)
+                for number, sub_block, line_part in zip(
+                    format.run_numbers, format.unpack(block), line_parts, strict=True
+                ):
+                    for line in line_part.tolist():
                         if TWO_STAGE_PREFETCH:
-                            (upcoming + line + LANES * weights.row_bytes).prefetch(locality=2)
-                        (upcoming + line).prefetch()
+                            (next_strip + line + LANES * weights.row_bytes).prefetch(locality=2)
+                        (next_strip + line).prefetch()
                     inputs = tile + form.words(column) * tokens + form.words(number * form.slice_values) * tokens
                     dots = form.start_sums(tokens, 1, inputs)
-                    form.add_products(dots, ([codes] for codes in form.codes_for_dot(run)), inputs)
-                    form.add_scaled(totals, dots, [run.scale], [run.minimum], inputs)
+                    form.add_products(dots, ([codes] for codes in form.codes_for_dot(sub_block)), inputs)
+                    form.add_scaled(totals, dots, [sub_block.scale], [sub_block.minimum], inputs)
                     keep_order()
             for token, [total] in enumerate(totals):
-                sums.store(token * STRIP + row, total.value)
+                sums.store(token * EPILOGUE_ROWS + row, total.value)
 
 
 @kernel
 def direct_floats(
-    piece: WorkItem,
+    item: WorkItem,
     stack: MatrixArgs,
     x: Rows,
-    groups: Grouping,
-    piece_rows: Int,
-    output: Epilogue,
+    groups: GroupsArgs,
+    item_rows: Int,
+    epilogue: Epilogue,
     *,
     format: FloatFormat,
 ) -> None:
-    """Here lanes run along a row. Two rows share each load of inputs."""
-    lane_sums = piece.scratch(F32, BATCHES[-1] * STRIP * LANES)  # [token][row][lane]
-    group, own = groups.locate(piece.number)
+    """The GEMV kernel for float weights, which multiplies in f32 and needs no packing.
+
+    Lanes run along a row, and are summed at the end. Two weight rows share each load of inputs.
+    """
+    lane_sums = item.scratch(F32, BATCH_SIZES[-1] * EPILOGUE_ROWS * LANES)  # [token][row][lane]
+    group, item_in_group = groups.locate(item.number)
     weights = stack.of(group)
-    for first_row, first_token, tokens, sums in _batches(piece, own, group, weights, piece_rows, output):
+    for first_row, first_token, tokens, sums in _batches(item, item_in_group, group, weights, item_rows, epilogue):
         inputs = [x.row(group.source(first_token + token)) for token in range(tokens)]
-        for row in loop(0, STRIP, 2):
+        for row in loop(0, EPILOGUE_ROWS, 2):
             pair = [weights.row(first_row + row + each) for each in range(2)]
             totals = [[Variable(constant(F32, 0, LANES)) for _ in pair] for _ in inputs]
             whole = weights.width // FLOAT_STEP * FLOAT_STEP
             for column in loop(0, whole, FLOAT_STEP):
-                upcoming = pair[1] + 2 * format.bytes_of(column) + FLOAT_PREFETCH
-                upcoming.prefetch(2 * format.bytes_of(FLOAT_STEP), locality=2)
+                ahead = pair[1] + 2 * format.bytes_of(column) + FLOAT_PREFETCH
+                ahead.prefetch(2 * format.bytes_of(FLOAT_STEP), locality=2)
                 for offset in range(0, FLOAT_STEP, LANES):
                     _add_floats(totals, format, pair, inputs, column + offset, None)
             for column in loop(whole, weights.width, LANES):
                 _add_floats(totals, format, pair, inputs, column, first_lanes(weights.width - column, LANES))
             for token, token_totals in enumerate(totals):
-                lane_sums.store((token * STRIP + row) * LANES, join([total.value for total in token_totals]))
-        for first in loop(0, tokens * STRIP, LANES):
+                lane_sums.store((token * EPILOGUE_ROWS + row) * LANES, join([total.value for total in token_totals]))
+        for first in loop(0, tokens * EPILOGUE_ROWS, LANES):
             sums.store(first, reduce_each(lane_sums.load(first * LANES, LANES * LANES).split(LANES)))
 
 
@@ -136,20 +152,24 @@ def _add_floats(
     column: Value,
     mask: Value | None,
 ) -> None:
+    """Add the products of `LANES` columns to `totals[token][row]`."""
     weights = [format.floats(row, column, mask) for row in rows]
-    for token_totals, token in zip(totals, inputs, strict=True):
-        values = token.load(column, LANES, mask)
+    for token_totals, token_inputs in zip(totals, inputs, strict=True):
+        values = token_inputs.load(column, LANES, mask)
         for total, row_weights in zip(token_totals, weights, strict=True):
             total.value = fma(row_weights, values, total.value)
 
 
 def add_gemv(
-    program: Program, inputs: np.ndarray, groups: Groups, matrix: Matrix, output: tuple[Any, ...], cost: float
+    program: Program, inputs: np.ndarray, groups: Groups, matrix: Matrix, epilogue: tuple[Any, ...], cost: float
 ) -> None:
-    """`inputs` are float rows for a float matrix, and for a quantized one packed in batches."""
+    """Add a GEMV to the program. `epilogue` holds the values of an `Epilogue`.
+
+    `inputs` are float rows for a float matrix. For a quantized one they are packed in batches, in `ByteForm.exactly`.
+    """
     quantized = isinstance(matrix.format, QuantFormat)
     variant = (direct if quantized else direct_floats)(format=matrix.format)
-    piece_rows = STRIP * ceil_div(PIECE_BYTES, STRIP * matrix.blocks.shape[-1])
-    pieces, grouping = groups.with_pieces(ceil_div(matrix.height, piece_rows))
-    arguments = matrix.weights, inputs, grouping, piece_rows, output
-    program.add(variant, pieces, *arguments, cost=cost, arithmetic="int8" if quantized else "f32")
+    item_rows = EPILOGUE_ROWS * ceil_div(ITEM_BYTES, EPILOGUE_ROWS * matrix.blocks.shape[-1])
+    items, grouping = groups.with_items(ceil_div(matrix.height, item_rows))
+    arguments = matrix.weights, inputs, grouping, item_rows, epilogue
+    program.add(variant, items, *arguments, cost=cost, arithmetic="int8" if quantized else "f32")

@@ -1,4 +1,4 @@
-"""A weight matrix, as Python holds it and as kernels see it."""
+"""A weight matrix, as Python holds it and as kernels see it, and the lookup of its rows (embeddings)."""
 
 from collections.abc import Iterator
 from itertools import islice
@@ -16,14 +16,17 @@ from qvl_kernels.vector import Bytes, Index, Int, Ints, Pointer, Rows, Value, lo
 
 
 class Matrix:
-    """[height, width] weights in a file's own blocks, and a bias for each row: `width` inputs, `height` outputs."""
+    """A linear layer's weights, kept in the GGUF file's own blocks, with an optional bias and scale for each row.
+
+    The shape is [height, width]: `width` inputs and `height` outputs.
+    """
 
     def __init__(
         self, type_name: str, blocks: np.ndarray, bias: np.ndarray | None = None, scale: np.ndarray | None = None
     ) -> None:
-        """`blocks` is uint8 [height, bytes in a row], or a stack of those, such as a layer's experts.
+        """Wrap `blocks`, which is uint8 [height, bytes in a row], or a stack of those, such as a layer's experts.
 
-        `scale` multiplies the weights, and not the bias. It is broadcast to [matrices, height].
+        `scale` multiplies the weights but not the bias. It is broadcast to [matrices, height].
         """
         self.format = FORMATS[type_name]
         self.count = len(blocks) if blocks.ndim == 3 else 1
@@ -34,17 +37,17 @@ class Matrix:
             raise ValueError(f"{blocks.shape} bytes and their bias do not make a {type_name} matrix")
         self.bias = None if bias is None else np.ascontiguousarray(bias, np.float32)
         self.scale = None if scale is None else np.full((self.count, self.height), scale, np.float32)
-        self.update: tuple[Matrix, Matrix] | None = None
+        self.update: tuple[Matrix, Matrix] | None = None  # a low-rank (LoRA) update: (down, up)
 
     def scaled(self, factors: np.ndarray) -> "Matrix":
-        """With each output, bias and low-rank update included, multiplied by its factor."""
+        """Return a matrix whose outputs, bias and low-rank update included, are each multiplied by their factor."""
         bias = None if self.bias is None else self.bias * factors
         scaled = Matrix(self.format.name, self.blocks, bias, factors if self.scale is None else self.scale * factors)
         scaled.update = self.update and (self.update[0], self.update[1].scaled(factors))
         return scaled
 
     def plus_low_rank(self, down: np.ndarray, up: np.ndarray) -> "Matrix":
-        """This matrix + up @ down, with the same blocks. The update takes over the bias."""
+        """Return this matrix plus `up @ down` (LoRA), sharing its blocks. The bias moves to the update."""
         if down.shape[1:] != (self.width,) or up.shape != (self.height, len(down)) or self.update:
             raise ValueError(f"{up.shape} times {down.shape} cannot update this matrix")
         updated = Matrix(self.format.name, self.blocks, scale=self.scale)
@@ -57,51 +60,57 @@ class Matrix:
 
     @property
     def weights(self) -> tuple[np.ndarray, int, int, int, int]:
-        """The `MatrixArgs` argument of a kernel."""
+        """The values of a kernel's `MatrixArgs` argument."""
         return self.blocks, self.blocks.strides[0], self.blocks.shape[-1], self.height, self.width
 
 
 class MatrixArgs(NamedTuple):
+    """A `Matrix`, or a stack of them, as a kernel sees it."""
+
     blocks: Bytes
-    stack_stride: Int
+    stack_stride: Int  # bytes from one matrix of a stack to the next
     row_bytes: Int
     height: Int
     width: Int
 
     def of(self, group: Group) -> "MatrixArgs":
+        """Return the matrix of the stack that `group` multiplies."""
         return self._replace(blocks=self.blocks + group.matrix * self.stack_stride)
 
     def row(self, number: Value) -> Pointer:
-        """Rows past the last repeat it, so that a strip never reads beyond the matrix."""
+        """Return a row's address. Rows past the last repeat it, so that a strip never reads beyond the matrix."""
         return self.blocks + minimum(number, self.height - 1) * self.row_bytes
 
     def strip(self, first: Value) -> list[Pointer]:
+        """Return the addresses of the `LANES` rows that start at row `first`."""
         return [self.row(first + lane) for lane in range(LANES)]
 
 
 def blocks_of(rows: list[Pointer], format: QuantFormat, start: Index, end: Value) -> Iterator[tuple[Value, QuantBlock]]:
-    """A run-time loop over a strip's blocks, with each one's first column."""
+    """Emit a loop over a strip's quantized blocks from column `start` to `end`, yielding (first column, block)."""
     for number in loop(start // format.block_values, end // format.block_values):
         yield number * format.block_values, QuantBlock(rows, number * format.block_bytes)
 
 
 @kernel
-def dequantize(piece: WorkItem, weights: MatrixArgs, numbers: Ints, output: Rows, *, format: Format) -> None:
-    wanted = [minimum(piece.number * LANES + lane, output.height - 1) for lane in range(LANES)]
+def dequantize(item: WorkItem, weights: MatrixArgs, numbers: Ints, output: Rows, *, format: Format) -> None:
+    """Write the weight rows listed in `numbers` to `output` as f32. One work item does `LANES` rows."""
+    # Lanes past the last output row repeat it.
+    output_rows = [minimum(item.number * LANES + lane, output.height - 1) for lane in range(LANES)]
     if isinstance(format, QuantFormat):
-        for start, block in blocks_of([weights.row(numbers[each]) for each in wanted], format, 0, weights.width):
+        for start, block in blocks_of([weights.row(numbers[row]) for row in output_rows], format, 0, weights.width):
             values = format.floats(block)
             for column in range(0, format.block_values, LANES):
-                for each, floats in zip(wanted, transpose([*islice(values, LANES)]), strict=True):
-                    (output.row(each) + start).store(column, floats)
+                for row, floats in zip(output_rows, transpose([*islice(values, LANES)]), strict=True):
+                    (output.row(row) + start).store(column, floats)
     elif isinstance(format, FloatFormat):
-        for each in loop(wanted[0], wanted[-1] + 1):
+        for row in loop(output_rows[0], output_rows[-1] + 1):
             for offset, mask in vectors(weights.width, LANES):
-                output.row(each).store(offset, format.floats(weights.row(numbers[each]), offset, mask), mask)
+                output.row(row).store(offset, format.floats(weights.row(numbers[row]), offset, mask), mask)
 
 
 def look_up(program: Program, matrix: Matrix, numbers: np.ndarray) -> np.ndarray:
-    """The rows with these numbers, as float32."""
+    """Dequantize the rows with these numbers into new float32 rows, as for an embedding lookup (ggml's get_rows)."""
     numbers = np.array(numbers, np.int64)
     if numbers.size and not 0 <= numbers.min() <= numbers.max() < matrix.height:
         raise ValueError(f"row numbers lie outside a matrix of {matrix.height}")

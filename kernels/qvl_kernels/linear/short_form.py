@@ -1,8 +1,8 @@
-"""The int16 form: for CPUs that multiply 16-bit integers faster than floats, and for codes too wide for their bytes.
+"""The int16 form, for CPUs that multiply 16-bit integers faster than floats, and for codes too wide for their bytes.
 
-Both sides have one scale to a slice, a power of two, stored after its steps. The scale is chosen so that the slice's
-codes, as a vector, are no longer than `LONGEST`. Then no dot product overflows (Cauchy-Schwarz), yet a typical code has
-12 bits where bf16 has 8, and a lone outlier has 15.
+Weights and inputs have one scale to a slice, a power of two, stored after the slice's steps. The scale is chosen so
+that the L2 norm of the slice's codes is at most `MAX_NORM`. Then no dot product overflows int32 (Cauchy-Schwarz), yet a
+typical code has 12 bits where bf16 has 8, and a lone outlier has 15.
 """
 
 from collections.abc import Callable
@@ -34,11 +34,13 @@ from qvl_kernels.vector import (
     when,
 )
 
-LONGEST = 46300  # with what rounding may add, its square stays under 2^31
+MAX_NORM = 46300  # the limit of a slice's L2 norm: with what rounding may add, its square stays under 2^31
 
 
 @dataclass(frozen=True)
 class ShortForm(MatmulForm):
+    """The int16 form, for GEMM only. Each word holds the codes of two neighbouring columns."""
+
     tile = ISA.float_tile
     extra_words = 1
 
@@ -51,7 +53,7 @@ class ShortForm(MatmulForm):
     def pack(self, span: Pointer, slices: Pointer, token: Value, tokens: Value) -> None:
         for start in loop(0, SPAN, self.slice_values):
             scale = _scale(
-                span + start, self.slice_values // LANES, lambda lanes, how: reduce_groups(lanes, LANES, how)
+                span + start, self.slice_values // LANES, lambda lanes, combine: reduce_groups(lanes, LANES, combine)
             )
             target = slices + tokens * self.words(start)
             inverse = 1.0 / scale
@@ -61,18 +63,18 @@ class ShortForm(MatmulForm):
             target[self.steps * tokens + token] = scale[0]
 
     def unpack(self, format: Format, rows: list[Pointer], start: Value, end: Value, strip: Pointer) -> None:
-        # [column][row]
         height = self.tile[0] * LANES
-        span = local(F32, SPAN * LANES)
+        span = local(F32, SPAN * LANES)  # the dequantized weights, [column][row]
         for first in loop(start, end, SPAN):
             with when(first + SPAN > end):
                 for offset in loop(0, SPAN * LANES, LANES):
                     span.store(offset, constant(F32, 0, LANES))
             write_columns(format, Operands.F32, rows, first, minimum(first + SPAN, end), span, LANES)
             for offset in loop(0, SPAN, self.slice_values):
-                self._round_slice(span + offset * LANES, strip + self.words(first - start + offset) * height)
+                self._quantize_slice(span + offset * LANES, strip + self.words(first - start + offset) * height)
 
-    def _round_slice(self, columns: Pointer, target: Pointer) -> None:
+    def _quantize_slice(self, columns: Pointer, target: Pointer) -> None:
+        """Quantize one slice of a strip from f32 [column][row] to int16 pairs, followed by each row's scale."""
         height = self.tile[0] * LANES
         scales = _scale(columns, self.slice_values, lambda lanes, _: lanes)
         inverses = 1.0 / scales
@@ -104,18 +106,22 @@ class ShortForm(MatmulForm):
                 total.value = fma(running.value.to(F32), scales * input_scale, total.value)
 
 
-def _scale(columns: Pointer, count: int, across: Callable[[Value, Combine], Value]) -> Value:
-    """For `count` vectors, of which `across` may join the lanes. A NaN or an infinity makes the scale one too."""
-    chains = 2 * LANES  # two side by side hide the latency
+def _scale(columns: Pointer, count: int, reduce_lanes: Callable[[Value, Combine], Value]) -> Value:
+    """Return the smallest power-of-two scale that keeps the codes of `count` vectors within `MAX_NORM` and int16.
+
+    `reduce_lanes` either combines the lanes, for one token's inputs, or leaves them apart, for a strip's rows. A NaN or
+    an infinity among the values makes the scale one too.
+    """
+    chains = 2 * LANES  # two independent vectors of accumulators hide the latency
     highest = Variable(constant(I32, 0, chains))
     squares = Variable(constant(F32, 0, chains))
     for offset in loop(0, count * LANES, chains):
         highest.value = maximum(highest.value, abs(columns.load(offset, chains)).view(I32))
-    largest = maximum(across(maximum(*highest.value.split(LANES)), maximum).view(F32), 1e-30)
+    largest = maximum(reduce_lanes(maximum(*highest.value.split(LANES)), maximum).view(F32), 1e-30)
     shrink = join([1.0 / largest] * 2)
     for offset in loop(0, count * LANES, chains):
         shrunk = columns.load(offset, chains) * shrink  # so that no square overflows
         squares.value = fma(shrunk, shrunk, squares.value)
-    length = sqrt(across(Value.__add__(*squares.value.split(LANES)), Value.__add__))
-    least = largest * maximum(length * (1 / LONGEST), 1 / 32767)
-    return fma(least, 0.0, (least.view(I32) + 0x7FFFFF & 0x7F800000).view(F32))  # up to a power of two
+    norm = sqrt(reduce_lanes(Value.__add__(*squares.value.split(LANES)), Value.__add__))
+    min_scale = largest * maximum(norm * (1 / MAX_NORM), 1 / 32767)
+    return fma(min_scale, 0.0, (min_scale.view(I32) + 0x7FFFFF & 0x7F800000).view(F32))  # rounded up to a power of two
