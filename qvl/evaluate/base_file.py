@@ -1,9 +1,11 @@
-"""llama-perplexity's file of a base model's log-probabilities. It has no version. All is little-endian.
+"""Reads and writes llama-perplexity's file of a base model's log-probabilities (`--kl-divergence-base`).
 
-"_logits_", u32 chunk size, i32 vocabulary, i32 chunks, then every chunk's tokens as i32
-for each scored token:  f32 step, f32 lowest, and a u16 for each word of the vocabulary, padded to an even number
+The format has no version number, and is little-endian throughout:
 
-A log-probability is lowest + step * its u16. Those more than 16 under the highest are stored as the lowest.
+    "_logits_", u32 chunk size, i32 vocabulary size, i32 chunk count, then every chunk's tokens as i32
+    for each scored token: f32 step, f32 lowest, and a u16 for each vocabulary entry, padded to an even count
+
+A log-probability is lowest + step * its u16. Those more than 16 below the highest are stored as the lowest.
 """
 
 import logging
@@ -22,18 +24,22 @@ log = logging.getLogger("qvl")
 
 _HEADER = struct.Struct("<8sIii")
 _MAGIC = b"_logits_"
-DEPTH = 16.0
+DEPTH = 16.0  # the range of log-probabilities that a row stores, in nats below its highest
 
 
 def _row_bytes(vocabulary: int) -> int:
     return 8 + 2 * (vocabulary + vocabulary % 2)
 
 
-def _file_bytes(size: int, vocabulary: int, count: int) -> int:
-    return _HEADER.size + count * (4 * size + Chunks(np.empty(0), size).scored * _row_bytes(vocabulary))
+def _file_bytes(chunk_size: int, vocabulary: int, chunk_count: int) -> int:
+    return _HEADER.size + chunk_count * (
+        4 * chunk_size + Chunks(np.empty(0), chunk_size).scored * _row_bytes(vocabulary)
+    )
 
 
 class BaseFile:
+    """A validated file of base log-probabilities, with `count` chunks of `size` tokens each."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
@@ -57,7 +63,7 @@ class BaseFile:
         return QvlError(f"{self.path} is damaged: {fault}; write it again")
 
     def rows(self) -> Iterator[np.ndarray]:
-        """The log-probabilities for each scored token in turn."""
+        """Yield the log-probabilities over the vocabulary for each scored token in turn."""
         with self.path.open("rb") as file:
             file.seek(_HEADER.size + self.tokens.nbytes)
             while stored := file.read(_row_bytes(self.vocabulary)):
@@ -72,7 +78,10 @@ class BaseFile:
 
 @contextmanager
 def writing_base(path: Path, chunks: Chunks, vocabulary: int) -> Iterator[Callable[[np.ndarray], None]]:
-    """Yields a function to call with each scored token's log-probabilities."""
+    """Write a base file, yielding a function to call with each scored token's log-probabilities.
+
+    The file takes the place of `path` only if the block ends without an error.
+    """
 
     def write(row: np.ndarray) -> None:
         lowest = max(row.min(), row.max() - np.float32(DEPTH))

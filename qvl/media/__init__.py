@@ -1,1 +1,1 @@
-"""Media: decoding pictures, documents, video and sound, and choosing the size that they are read at."""
+"""Decoding of pictures, documents, video and sound, and the rules for resizing them for a vision tower."""

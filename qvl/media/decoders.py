@@ -1,4 +1,7 @@
-"""Where decoders run. Those of PDF, video, sound and HEIC can crash or hang, and PDFium is not thread-safe."""
+"""Runs media decoders in worker processes, under limits of time and memory.
+
+The decoders of PDF, video, sound and HEIC can crash or hang, and PDFium is not thread-safe.
+"""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -7,14 +10,16 @@ from qvl.errors import QvlError
 from qvl.system.workers import Stopped, Workers
 
 Value = TypeVar("Value")
-# the largest picture, with its file and the copies that a pickle makes
-MAX_SECONDS = 60
-MAX_BYTES = 6 << 30
+MAX_SECONDS = 60  # per call
+MAX_BYTES = 6 << 30  # per worker: room for the largest picture, its file, and the copies that pickling makes
 WORKERS = Workers(2, MAX_BYTES, "qvl.media.sources")
 
 
 def in_worker(decode: Callable[..., Value], name: str, *arguments: Any, more_seconds: float = 0) -> Value:
-    """`decode(name, *arguments)`, where `name` is what messages call the file."""
+    """Return `decode(name, *arguments)`, run in a worker process. A crash or an exceeded limit raises `QvlError`.
+
+    `name` is what messages call the file. `more_seconds` extends the time limit.
+    """
     seconds = MAX_SECONDS + more_seconds
     try:
         return WORKERS.call(seconds, decode, name, *arguments)

@@ -1,11 +1,12 @@
-"""What a file is, going by its first bytes and whatever its name says."""
+"""Detects a file's format from its magic bytes, regardless of its name."""
 
 import re
 from typing import Literal, TypeAlias
 
 Format: TypeAlias = Literal["pdf", "tiff", "heic", "picture", "recording"]
 
-HEAD_BYTES = 1024
+HEAD_BYTES = 1024  # how much of a file's start is searched for a signature
+# Regular expressions, tried in order: AVIF, HEIC and MP4 all start with an `ftyp` box.
 _SIGNATURES: dict[Format, bytes] = {
     "tiff": rb"II[*+]\0|MM\0[*+]",
     "picture": rb"\x89PNG|\xff\xd8\xff|GIF8|BM....\0\0\0\0|RIFF....WEBP|....ftypavi[fs]|....ftypm[is]f1.{4,28}avif",
@@ -15,8 +16,9 @@ _SIGNATURES: dict[Format, bytes] = {
         rb"|caff|FLV\x01|ID3[\x02-\x04]|\xff[\xe2\xe3\xf0-\xf5\xf8-\xfd]|#!AMR"
         rb"|0&\xb2\x75|\0\0\x01\xba|(G.{187}){5}|(....G.{187}){5}"
     ),
-    "pdf": rb"[^\0]*?%PDF-",  # readers allow some text before it
+    "pdf": rb"[^\0]*?%PDF-",  # PDF readers allow some text before the header
 }
+# The usual file name suffixes of the media that qvl opens.
 SUFFIXES = frozenset(
     f".{each}"
     for each in """png jpg jpeg jfif jpe jp2 webp avif gif bmp pbm pgm ppm tif tiff heic heif pdf
@@ -26,5 +28,6 @@ SUFFIXES = frozenset(
 
 
 def format_of(data: bytes) -> Format | None:
-    """None may still be one of the rarer pictures that Pillow reads."""
-    return next((each for each, start in _SIGNATURES.items() if re.match(start, data[:HEAD_BYTES], re.DOTALL)), None)
+    """Return the format whose signature `data` starts with, or None. Pillow may still open an unrecognised file."""
+    head = data[:HEAD_BYTES]
+    return next((name for name, signature in _SIGNATURES.items() if re.match(signature, head, re.DOTALL)), None)

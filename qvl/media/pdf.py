@@ -1,4 +1,4 @@
-"""PDF pages. PDFium draws each at the size that the model will read, so nothing is resampled twice."""
+"""Renders PDF pages with PDFium, directly at the size that the model needs, so nothing is resampled twice."""
 
 import contextlib
 import hashlib
@@ -13,13 +13,14 @@ from qvl.media.decoders import in_worker
 from qvl.media.pictures import Document, Picture, page_name
 from qvl.media.sizes import Size
 
-PIXELS_PER_POINT = 2  # 144 to the inch
-LONGEST_SIDE = 8192
-MAX_CHARACTERS = 1 << 16  # of a page's text
+PIXELS_PER_POINT = 2  # 144 DPI
+LONGEST_SIDE = 8192  # pixels; a larger page gets a lower resolution
+MAX_CHARACTERS = 1 << 16  # a page's text layer is cut off at this length
 
 
 def open_pdf(data: bytes, name: str) -> Document:
-    # PDFium repairs a file that is cut off, and draws what is missing as white.
+    """Open a PDF as a document. Only the page sizes are read now; a page is rendered when its pixels are needed."""
+    # Detect truncation here: PDFium would repair the file, and render what is missing as white.
     end = data.rfind(b"%%EOF")
     if end < 0 or re.search(rb"\d obj\b", data[end:]):
         raise QvlError(f"{name} is a PDF that is cut off before its end; copy or download it again")
@@ -36,7 +37,7 @@ def open_pdf(data: bytes, name: str) -> Document:
             return in_worker(_draw, title, data, number, size)
 
         def text() -> str:
-            with contextlib.suppress(QvlError):  # it only helps to guess
+            with contextlib.suppress(QvlError):  # the text is optional: it only supplies draft tokens
                 return in_worker(_text_layer, title, data, number)
             return ""
 
@@ -47,6 +48,7 @@ def open_pdf(data: bytes, name: str) -> Document:
 
 @contextlib.contextmanager
 def _opened(name: str, data: bytes) -> Iterator[Any]:
+    """Open the PDF with PDFium, and turn PDFium's errors into `QvlError`."""
     import pypdfium2
     from pypdfium2 import raw
 
@@ -62,11 +64,12 @@ def _opened(name: str, data: bytes) -> Iterator[Any]:
 
 
 def _page_sizes(name: str, data: bytes) -> list[Size | None]:
+    """Return each page's default size in pixels, or None for a damaged page."""
     import pypdfium2
 
     def size_of(index: int) -> Size | None:
         try:
-            width, height = pdf.get_page_size(index)  # upright, and cropped
+            width, height = pdf.get_page_size(index)  # in points, after rotation and cropping
         except pypdfium2.PdfiumError:
             return None
         scale = min(PIXELS_PER_POINT, LONGEST_SIDE / max(width, height, 1))
@@ -82,20 +85,23 @@ def _text_layer(name: str, data: bytes, number: int) -> str:
 
 
 def _draw(name: str, data: bytes, number: int, size: Size) -> Image.Image:
-    """pypdfium2's own `render` has one scale for both sides."""
+    """Render a page at exactly `size`. This uses the raw API, since pypdfium2's `render` scales both sides alike."""
     from pypdfium2 import PdfBitmap, raw
 
     with _opened(name, data) as pdf:
         pdf.init_forms()
         bitmap = PdfBitmap.new_native(*size, raw.FPDFBitmap_BGRx)
         bitmap.fill_rect((255, 255, 255, 255), 0, 0, *size)
-        target = bitmap, (page := pdf[number - 1]), 0, 0, *size, 0, raw.FPDF_ANNOT
+        page = pdf[number - 1]
+        target = bitmap, page, 0, 0, *size, 0, raw.FPDF_ANNOT
         raw.FPDF_RenderPageBitmap(*target)
         if pdf.formenv:
             raw.FPDF_RemoveFormFieldHighlight(pdf.formenv)
             raw.FPDF_FFLDraw(pdf.formenv, *target)
         pixels = bitmap.to_pil().convert("RGB")
-        if pixels.getcolors(1):  # PDFium leaves out a scan that it cannot decode. Asked for it alone, it fails.
+        # PDFium silently skips an image that it cannot decode. So if the page came out in one colour, decode each of
+        # its images separately, which raises an error for a damaged one.
+        if pixels.getcolors(1):
             for scan in page.get_objects([raw.FPDF_PAGEOBJ_IMAGE]):
                 scan.get_bitmap()
         return pixels

@@ -1,4 +1,4 @@
-"""Pictures, from the files that Pillow reads, from its images, and from arrays."""
+"""Opens pictures from image files (with Pillow), PIL images and NumPy arrays."""
 
 import contextlib
 import hashlib
@@ -22,27 +22,27 @@ from qvl.media.viewing import as_viewed, strips
 log = logging.getLogger("qvl")
 
 Value = TypeVar("Value")
-MAX_PIXELS = 178_956_970  # where Pillow, too, stops
-MAX_PAGES = 10_000  # of a TIFF, whose pages can only be found one after another
-_PREVIEW_OR_MASK = 0b101  # in a TIFF's NewSubfileType
+MAX_PIXELS = 178_956_970  # the same as Pillow's decompression bomb limit
+MAX_PAGES = 10_000  # per TIFF, because its pages can only be found by walking through all of them
+_PREVIEW_OR_MASK = 0b101  # bits of a TIFF's NewSubfileType tag
 
 
 @dataclass(frozen=True)
 class Picture:
-    """As a viewer shows it: upright, in RGB, with transparency on white."""
+    """A picture as a viewer shows it: upright, in RGB, with transparency composited on white."""
 
     kind: ClassVar[str] = "image"
 
-    name: str  # for messages
+    name: str  # what messages call it
     size: Size
     digest: bytes  # equal digests mean equal pixels
-    pixels: Callable[[], Image.Image]
-    page: int | None = None  # of a document
-    drawn_at: Callable[[Size], Image.Image] | None = None  # if it can be drawn at any size
-    text: Callable[[], str] = str  # that its file holds for it
+    pixels: Callable[[], Image.Image]  # may decode the file on each call
+    page: int | None = None  # its page number, if it comes from a document
+    drawn_at: Callable[[Size], Image.Image] | None = None  # renders at any size; set for PDF pages
+    text: Callable[[], str] = str  # returns a PDF page's text layer, and otherwise ""
 
     def resized(self, resample: Image.Resampling, *sizes: Size) -> Image.Image:
-        """To each size in turn."""
+        """Return the pixels resized to each of `sizes` in turn. A PDF page is rendered directly at the last size."""
         if self.drawn_at:
             return self.drawn_at(sizes[-1])
         pixels = self.pixels()
@@ -53,30 +53,36 @@ class Picture:
 
 @dataclass(frozen=True)
 class Document:
+    """A PDF or TIFF file, as `count` pages that are opened on demand."""
+
     name: str
     count: int
-    page: Callable[[int], Picture]  # from 1
+    page: Callable[[int], Picture]  # opens a page by its number, which counts from 1
 
 
 class DecodeOptions(NamedTuple):
-    """How files are decoded."""
+    """Options for decoding picture files: a size check, how much stays in memory, and process isolation."""
 
     check: Callable[[Size], None] = lambda size: None  # may refuse a picture before it is decoded
-    kept_pixels: int = 1 << 22  # a larger one is decoded again in its turn, so that only one at a time fills memory
+    # A picture with more pixels is decoded again when it is needed, so that only one large one is in memory at a time.
+    kept_pixels: int = 1 << 22
     isolated: bool = False  # whether Pillow's decoders, too, run in a worker
 
     def run(self, decode: Callable[..., Value], name: str, data: bytes, *arguments: Any) -> Value:
+        """Return `decode(name, data, *arguments)`, run in a worker process if `isolated` or if the file is HEIC."""
         if self.isolated or format_of(data) == "heic":
             return in_worker(decode, name, data, *arguments)
         return decode(name, data, *arguments)
 
 
 def page_name(name: str, number: int, count: int) -> str:
+    """Return what messages call a page of a document with `count` pages."""
     return f"page {number} of {name}" if count > 1 else name
 
 
 @contextlib.contextmanager
 def decoding(name: str) -> Iterator[None]:
+    """Turn the errors that decoders raise inside the block into a `QvlError` that names the file."""
     try:
         yield
     except Image.UnidentifiedImageError:
@@ -85,22 +91,25 @@ def decoding(name: str) -> Iterator[None]:
         ) from None
     except Image.DecompressionBombError as error:
         raise QvlError(f"{name} is too large to decode ({error}); scale it down first") from None
-    except AssertionError:  # how Pillow reports it
+    except AssertionError:  # Pillow reports a closed file with an assertion
         raise QvlError(f"{name} is a PIL image whose file is closed; call its load() before closing it") from None
     except (OSError, ValueError, SyntaxError, EOFError, RuntimeError, LookupError, TypeError, struct.error) as error:
-        cause = getattr(error, "strerror", None) or str(error).strip()  # decoders raise all of these for a damaged file
+        # Decoders raise all of these for a damaged file.
+        cause = getattr(error, "strerror", None) or str(error).strip()
         raise QvlError(f"cannot read {name}: {cause}; check the file") from None
 
 
 def picture_of(source: Image.Image | np.ndarray, name: str) -> Picture:
+    """Make a picture from a PIL image or an array. The pixels are copied."""
     with decoding(name):
         image = _from_array(source, name) if isinstance(source, np.ndarray) else source
-        _announce_frames(_checked(image, name), name)
+        _warn_if_multiframe(_checked(image, name), name)
         pixels = as_viewed(image, owned=False)
     return Picture(name, pixels.size, _digest(pixels), lambda: pixels)
 
 
 def picture_in(data: bytes, name: str, decode_options: DecodeOptions) -> Picture:
+    """Decode the picture in a file's bytes. Its size is checked from the header first."""
     if format_of(data) == "heic" and not importlib.util.find_spec("pillow_heif"):
         raise QvlError(f"{name} is HEIC, which needs qvl's `heic` extra; run `pip install pillow-heif`")
     decode_options.check(decode_options.run(_stored_size, name, data))
@@ -109,12 +118,12 @@ def picture_in(data: bytes, name: str, decode_options: DecodeOptions) -> Picture
 
 
 def open_tiff(data: bytes, name: str, decode_options: DecodeOptions) -> Document:
-    """Of several pages, none is decoded before its turn."""
+    """Open a TIFF as a document. In a multi-page file, a page is decoded only when its pixels are needed."""
     pages = decode_options.run(_tiff_pages, name, data)
     digest = hashlib.sha256(data).digest()
 
     def page(number: int) -> Picture:
-        (frame, size) = pages[number - 1]
+        frame, size = pages[number - 1]
         title = page_name(name, number, len(pages))
         if len(pages) == 1 and not frame:
             return picture_in(data, name, decode_options)
@@ -138,22 +147,23 @@ def _opened(name: str, data: bytes) -> Iterator[Image.Image]:
 
 
 def _stored_size(name: str, data: bytes) -> Size:
+    """Return the size that the file's header states, without decoding any pixels."""
     with _opened(name, data) as image:
         if _checked(image, name).format != "TIFF":
-            _announce_frames(image, name)
+            _warn_if_multiframe(image, name)
         return image.size
 
 
 def _tiff_pages(name: str, data: bytes) -> list[tuple[int, Size]]:
-    """Each one's frame and upright size."""
+    """Return each page's frame index and upright size. Previews and masks do not count as pages."""
     frames = []
     with _opened(name, data) as image:
         for number, frame in enumerate(ImageSequence.Iterator(image)):
             if number == MAX_PAGES:
                 raise QvlError(f"{name} has more than {MAX_PAGES:,} pages; split it")
-            aside = getattr(frame, "tag_v2", {}).get(ExifTags.Base.NewSubfileType, 0) & _PREVIEW_OR_MASK
-            frames.append((aside, number, _size_shown(_checked(frame, name))))
-    return [(number, size) for aside, number, size in frames if not aside] or [frames[0][1:]]
+            auxiliary = getattr(frame, "tag_v2", {}).get(ExifTags.Base.NewSubfileType, 0) & _PREVIEW_OR_MASK
+            frames.append((auxiliary, number, _size_shown(_checked(frame, name))))
+    return [(number, size) for auxiliary, number, size in frames if not auxiliary] or [frames[0][1:]]
 
 
 def _pixels(name: str, data: bytes, frame: int = 0) -> Image.Image:
@@ -167,14 +177,15 @@ def _pixels(name: str, data: bytes, frame: int = 0) -> Image.Image:
 
 
 def _size_shown(image: Image.Image) -> Size:
-    """A fax's usual rows are twice as high as its columns are wide."""
+    """Return the size with square pixels. A standard fax has pixels that are twice as high as they are wide."""
     tags = getattr(image, "tag_v2", {})
-    across, down = (float(tags.get(each) or 1) for each in (ExifTags.Base.XResolution, ExifTags.Base.YResolution))
-    is_fax = image.mode == "1" and 1.9 < across / down < 2.2 and tags.get(ExifTags.Base.Orientation, 1) < 5
-    return (image.width, round(image.height * across / down)) if is_fax else image.size
+    x_dpi, y_dpi = (float(tags.get(tag) or 1) for tag in (ExifTags.Base.XResolution, ExifTags.Base.YResolution))
+    is_fax = image.mode == "1" and 1.9 < x_dpi / y_dpi < 2.2 and tags.get(ExifTags.Base.Orientation, 1) < 5
+    return (image.width, round(image.height * x_dpi / y_dpi)) if is_fax else image.size
 
 
 def _decode_first(name: str, data: bytes, kept_pixels: int) -> tuple[Size, bytes, Image.Image | None]:
+    """Decode a picture for the first time. Return its size, its digest and, if small enough to keep, its pixels."""
     pixels = _pixels(name, data)
     return pixels.size, _digest(pixels), pixels if pixels.width * pixels.height <= kept_pixels else None
 
@@ -187,7 +198,7 @@ def _digest(pixels: Image.Image) -> bytes:
 
 
 def _checked(image: Image.Image, name: str) -> Image.Image:
-    """What its header tells, before any pixel is decoded."""
+    """Return the image, or refuse it because of its header, before any pixel is decoded."""
     if image.format == "EPS":
         raise QvlError(f"{name} is PostScript, a program that Pillow would run; save it as PNG or JPEG")
     if not all(image.size):
@@ -197,12 +208,13 @@ def _checked(image: Image.Image, name: str) -> Image.Image:
     return image
 
 
-def _announce_frames(image: Image.Image, name: str) -> None:
-    if (frames := getattr(image, "n_frames", 1)) > 1 and image.format != "MPO":  # an MPO's others are previews
+def _warn_if_multiframe(image: Image.Image, name: str) -> None:
+    if (frames := getattr(image, "n_frames", 1)) > 1 and image.format != "MPO":  # MPO's extra frames are previews
         log.warning("%s has %d pages or frames, and only number %d is read", name, frames, image.tell() + 1)
 
 
 def _from_array(array: np.ndarray, name: str) -> Image.Image:
+    """Convert an array of uint8, uint16, booleans or floats from 0 to 1 to an 8-bit image."""
     if array.dtype.kind in "fb" and array.size and 0 <= array.min() <= array.max() <= 1:
         array = np.rint(array * 255).astype(np.uint8)
     elif array.dtype == np.uint16 and array.size:

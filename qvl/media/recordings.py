@@ -1,4 +1,4 @@
-"""Files of video and sound, as PyAV opens them."""
+"""Opens video and sound files with PyAV (FFmpeg)."""
 
 import contextlib
 import hashlib
@@ -12,7 +12,7 @@ from typing import Any
 
 from qvl.errors import QvlError
 
-# FFmpeg also reads playlists and scripts, which name other files and hosts.
+# Allow only self-contained formats. FFmpeg would also follow playlists and scripts to other files and hosts.
 _ONLY_SELF_CONTAINED = {
     "format_whitelist": "mov,matroska,avi,mpeg,mpegts,flv,asf,ogg,gif,apng,wav,aiff,caf,mp3,aac,flac,amr",
     "protocol_whitelist": "none",
@@ -20,20 +20,22 @@ _ONLY_SELF_CONTAINED = {
 
 
 def _stamp(path: Path) -> tuple[int, int]:
+    """Return a file's size and modification time, which show whether it has changed."""
     status = path.stat()
     return status.st_size, status.st_mtime_ns
 
 
 @dataclass(frozen=True)
 class Recording:
-    """A file stays on its disk, since it may be larger than memory."""
+    """A video or sound file, as bytes or as a path. A path is not loaded, since the file may be larger than memory."""
 
     content: Path | bytes
     digest: bytes
-    stamp: tuple[int, int] | None = None
+    stamp: tuple[int, int] | None = None  # the file's size and modification time when it was hashed
 
     @staticmethod
     def of(content: Path | bytes, name: str) -> "Recording":
+        """Make a recording by hashing the content. Raise `QvlError` if PyAV is not installed."""
         if not importlib.util.find_spec("av"):
             raise QvlError(f"{name} is video or sound, which needs qvl's `video` extra; run `pip install av`")
         if isinstance(content, bytes):
@@ -44,10 +46,10 @@ class Recording:
 
     @contextlib.contextmanager
     def opened(self, name: str) -> Iterator[Any]:
-        """In a worker."""
+        """Open the file as a PyAV container. Call this only in a worker process, since FFmpeg can crash or hang."""
         import av
 
-        # A title in an old code page must not stop a file. From PyAV 19 on it never does, and the argument is gone.
+        # Metadata in a legacy encoding must not make opening fail. PyAV 19 and later tolerate it, and lack the option.
         lenient: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
         try:
             if isinstance(self.content, Path) and _stamp(self.content) != self.stamp:
@@ -64,10 +66,11 @@ class Recording:
 
 
 def picture_stream(container: Any) -> Any:
-    """The video, or None. A song's cover is none."""
+    """Return the container's first video stream, or None. Cover art does not count as video."""
     from av.stream import Disposition
 
-    return next((each for each in container.streams.video if not each.disposition & Disposition.attached_pic), None)
+    streams = container.streams.video
+    return next((stream for stream in streams if not stream.disposition & Disposition.attached_pic), None)
 
 
 def has_video(name: str, recording: Recording) -> bool:

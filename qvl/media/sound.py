@@ -1,4 +1,4 @@
-"""Sound, as one channel of 16,000 samples a second, and Whisper's log-mel spectrogram of that."""
+"""Decodes sound to 16 kHz mono, and computes Whisper's log-mel spectrogram of it."""
 
 import contextlib
 import hashlib
@@ -16,16 +16,17 @@ from qvl.media.recordings import Recording
 
 log = logging.getLogger("qvl")
 
-# samples
-RATE = 16000
-WINDOW = 400
-HOP = 160
+RATE = 16000  # samples per second
+WINDOW = 400  # samples in each FFT window (25 ms)
+HOP = 160  # samples from one spectrogram frame to the next (10 ms)
 MAX_MINUTES = 30  # 45,000 tokens, which is beyond Qwen2.5-Omni's context
-_FRAMES_AT_A_TIME = 4096
+_FRAMES_PER_BATCH = 4096  # bounds the memory of the FFT's intermediate arrays
 
 
 @dataclass(frozen=True)
 class Sound:
+    """A sound clip of 16 kHz mono samples, which are produced on demand."""
+
     kind: ClassVar[str] = "audio"
 
     name: str
@@ -35,17 +36,21 @@ class Sound:
 
     @property
     def frames(self) -> int:
-        """Of its spectrogram."""
+        """The number of frames in the spectrogram."""
         return -(-self.length // HOP)
 
 
 def open_sound(recording: Recording, name: str) -> Sound:
-    """It is decoded again when its turn comes, so that only one at a time fills memory."""
+    """Open a recording's sound. Only its length is kept.
+
+    The samples are decoded again when they are needed, so that only one clip is in memory at a time.
+    """
     length = in_worker(_length, name, recording)
     return Sound(name, recording.digest + b"sound", length, lambda: in_worker(_samples, name, recording))
 
 
 def sound_of(array: np.ndarray, name: str) -> Sound:
+    """Make a sound from a one-dimensional float array of 16 kHz samples."""
     if array.ndim != 1 or array.dtype.kind != "f" or not np.abs(array).max(initial=0) <= 8:
         raise QvlError(
             f"{name} is a {array.dtype} array of shape {array.shape}; give sound as one row of floats from -1 to 1, "
@@ -56,18 +61,19 @@ def sound_of(array: np.ndarray, name: str) -> Sound:
 
 
 def _length(name: str, recording: Recording) -> int:
-    samples, stated = _decoded(name, recording)
-    if (seconds := len(samples) / RATE) < 0.95 * stated - 0.2:
-        log.warning("only %.1f of the %.1f seconds that %s states can be decoded", seconds, stated, name)
+    """Return the number of samples, and warn if it is well short of the duration that the file states."""
+    samples, stated_seconds = _decode(name, recording)
+    if (seconds := len(samples) / RATE) < 0.95 * stated_seconds - 0.2:
+        log.warning("only %.1f of the %.1f seconds that %s states can be decoded", seconds, stated_seconds, name)
     return len(samples)
 
 
 def _samples(name: str, recording: Recording) -> np.ndarray:
-    return _decoded(name, recording)[0]
+    return _decode(name, recording)[0]
 
 
-def _frames(container: Any, stream: Any) -> Iterator[Any]:
-    """As a player does, it passes over what is no sound, such as a tag in the middle of an MP3."""
+def _audio_frames(container: Any, stream: Any) -> Iterator[Any]:
+    """Yield the stream's decoded frames. Like a player, skip invalid packets, such as a tag in the middle of an MP3."""
     import av
 
     for packet in container.demux(stream):
@@ -75,30 +81,37 @@ def _frames(container: Any, stream: Any) -> Iterator[Any]:
             yield from packet.decode()
 
 
-def _decoded(name: str, recording: Recording) -> tuple[np.ndarray, float]:
-    """The mean of the channels, and the seconds that the file says it has."""
+def _decode(name: str, recording: Recording) -> tuple[np.ndarray, float]:
+    """Return the 16 kHz samples, averaged over the channels, and the duration in seconds that the file states."""
     import av
 
-    pieces = [np.empty(0, np.float32)]
+    chunks = [np.empty(0, np.float32)]
     length = 0
     with recording.opened(name) as container:
         if not container.streams.audio:
             raise QvlError(f"{name} has no sound; if it is a silent video, give it as video")
         stream = container.streams.best("audio")
-        stated = float((stream.duration or 0) * stream.time_base)
-        for _, alike in itertools.groupby(_frames(container, stream), lambda each: (each.rate, each.layout.name)):
+        stated_seconds = float((stream.duration or 0) * stream.time_base)
+        # The sample rate or channel layout may change within a stream, and each change needs a new resampler.
+        for _, frames in itertools.groupby(
+            _audio_frames(container, stream), lambda each: (each.rate, each.layout.name)
+        ):
             resampler = av.AudioResampler("flt", rate=RATE)
-            for frame in itertools.chain.from_iterable(map(resampler.resample, itertools.chain(alike, [None]))):
-                pieces.append(frame.to_ndarray().reshape(frame.samples, -1).mean(axis=1))
+            # The final None flushes the resampler.
+            for frame in itertools.chain.from_iterable(map(resampler.resample, itertools.chain(frames, [None]))):
+                chunks.append(frame.to_ndarray().reshape(frame.samples, -1).mean(axis=1))
                 if (length := length + frame.samples) > MAX_MINUTES * 60 * RATE:
                     raise QvlError(f"{name} is longer than {MAX_MINUTES} minutes; cut it into pieces")
-    if not np.isfinite(samples := np.concatenate(pieces)).all():
+    if not np.isfinite(samples := np.concatenate(chunks)).all():
         raise QvlError(f"{name} is damaged: some of its samples are no numbers; check the file")
-    return samples, stated
+    return samples, stated_seconds
 
 
 def _mel_filters(bands: int) -> np.ndarray:
-    """[frequencies, bands]: triangles of equal area on Slaney's scale, which is linear up to 15 mels, or 1,000 Hz."""
+    """Return the mel filter bank, [frequencies, bands].
+
+    The filters are triangles of equal area on Slaney's scale, which is linear up to 15 mels, or 1,000 Hz.
+    """
     step = np.log(6.4) / 27
     mels = np.linspace(0, 15 + np.log(RATE / 2 / 1000) / step, bands + 2)
     edges = np.where(mels < 15, mels * 1000 / 15, 1000 * np.exp(step * (mels - 15)))
@@ -110,13 +123,17 @@ def _mel_filters(bands: int) -> np.ndarray:
 
 
 def log_mel(sound: Sound, bands: int) -> np.ndarray:
-    """float32 [frames, bands]. As in transformers, the start is mirrored, and silence follows the end."""
+    """Return the log-mel spectrogram as float32 [frames, bands].
+
+    As in transformers, the start is padded by reflection and the end with silence.
+    """
     samples = np.pad(np.pad(sound.samples(), (0, WINDOW)), (WINDOW // 2, 0), mode="reflect")
     windows = np.lib.stride_tricks.sliding_window_view(samples, WINDOW)[::HOP]
     hann = np.hanning(WINDOW + 1)[:-1]
     filters = _mel_filters(bands)
     mel = np.empty((len(windows), bands), np.float32)
-    for start in range(0, len(windows), _FRAMES_AT_A_TIME):
-        rows = np.s_[start : start + _FRAMES_AT_A_TIME]
+    for start in range(0, len(windows), _FRAMES_PER_BATCH):
+        rows = np.s_[start : start + _FRAMES_PER_BATCH]
         mel[rows] = np.log10((np.abs(np.fft.rfft(windows[rows] * hann)) ** 2 @ filters).clip(1e-10))
+    # As in Whisper, limit the dynamic range to 8 powers of ten (80 dB), and rescale.
     return (mel[: sound.frames].clip(mel.max() - 8) + 4) / 4

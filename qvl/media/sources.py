@@ -1,4 +1,4 @@
-"""From whatever a caller has, a path, bytes, an image or an array, to checked pictures, video and sound."""
+"""Opens whatever a caller passes (a path, bytes, a PIL image or an array) as validated pictures, video or sound."""
 
 import base64
 import binascii
@@ -25,23 +25,23 @@ from qvl.media.video import Video, open_video, video_of
 
 log = logging.getLogger("qvl")
 
-MAX_FILE_BYTES = 1 << 30
+MAX_FILE_BYTES = 1 << 30  # the limit for files that are loaded into memory
 DEFAULT_DECODE_OPTIONS = DecodeOptions()
 
 Medium: TypeAlias = Picture | Video | Sound
 
 
 class Opened(list[Medium]):
-    """What one source holds: a medium, or a document's pages. It may stand in for that source."""
+    """The media opened from one source: a single medium, or a document's pages. It can be passed as a source again."""
 
 
 class Attachment(NamedTuple):
-    """A source, with what its caller says of it."""
+    """A media source together with the caller's options for it."""
 
     source: Any
-    kind: str | None = None  # "video" or "audio"; else its content tells
+    kind: str | None = None  # "video" or "audio"; None detects it from the content
     pages: Pages = None
-    fps: float | None = None
+    fps: float | None = None  # the frames per second at which to sample a video
 
 
 MediaSource: TypeAlias = str | os.PathLike[str] | bytes | Image.Image | np.ndarray | Medium | Opened | Attachment
@@ -50,12 +50,16 @@ MediaSource: TypeAlias = str | os.PathLike[str] | bytes | Image.Image | np.ndarr
 def open_media(
     source: MediaSource, name: str = "the picture", pages: Pages = None, decode_options: DecodeOptions | None = None
 ) -> Opened:
-    """`name` stands in messages if the source has none of its own."""
-    given = source if isinstance(source, Attachment) else Attachment(source)
-    if isinstance(given.source, Opened):
-        return given.source
-    ranges = page_ranges(pages := pages if given.pages is None else given.pages)
-    opened = open_file(given, name, decode_options or DEFAULT_DECODE_OPTIONS)
+    """Open a source as one medium, or as the selected pages of a document.
+
+    Messages use `name` if the source has no name of its own. An attachment's own pages override `pages`.
+    """
+    attachment = source if isinstance(source, Attachment) else Attachment(source)
+    if isinstance(attachment.source, Opened):
+        return attachment.source
+    pages = pages if attachment.pages is None else attachment.pages
+    ranges = page_ranges(pages)
+    opened = open_file(attachment, name, decode_options or DEFAULT_DECODE_OPTIONS)
     if not isinstance(opened, Document):
         return Opened([opened])
     chosen = chosen_pages(pages, opened.count, opened.name)
@@ -65,42 +69,45 @@ def open_media(
 
 
 def open_picture(source: MediaSource, name: str = "the picture", pages: Pages = None) -> Picture:
-    """Where only one will do."""
+    """Open a source that must be exactly one picture or one page."""
     first, *others = open_media(source, name, pages)
     if others or not isinstance(first, Picture):
         raise QvlError(f"{first.name} is not a single picture; give one, or one page")
     return first
 
 
-def open_file(given: Attachment, name: str, decode_options: DecodeOptions) -> Medium | Document:
-    source = given.source
+def open_file(attachment: Attachment, name: str, decode_options: DecodeOptions) -> Medium | Document:
+    """Open a source with the decoder that its kind or content calls for. A PDF or TIFF gives a whole `Document`."""
+    source = attachment.source
     if isinstance(source, Medium):
         return source
-    if given.kind == "video" and isinstance(source, list | tuple | np.ndarray) and np.iterable(source):
-        frames = [open_picture(each, f"frame {number} of {name}") for number, each in enumerate(source, 1)]
-        return video_of(frames, name, given.fps)
-    if given.kind == "audio" and isinstance(source, np.ndarray):
+    if attachment.kind == "video" and isinstance(source, list | tuple | np.ndarray) and np.iterable(source):
+        frames = [open_picture(frame, f"frame {number} of {name}") for number, frame in enumerate(source, 1)]
+        return video_of(frames, name, attachment.fps)
+    if attachment.kind == "audio" and isinstance(source, np.ndarray):
         return sound_of(source, name)
-    if isinstance(source, np.ndarray | Image.Image) and not given.kind:
+    if isinstance(source, np.ndarray | Image.Image) and not attachment.kind:
         return picture_of(source, name)
 
     content, name = _content(source, name)
     with decoding(name):
         if isinstance(content, Path):
-            content = _read_unless_recording(content, name, bool(given.kind))
-        found = "recording" if given.kind or isinstance(content, Path) else format_of(content)
-        if found == "recording":
+            content = _read_unless_recording(content, name, bool(attachment.kind))
+        file_format = "recording" if attachment.kind or isinstance(content, Path) else format_of(content)
+        if file_format == "recording":
             recording = Recording.of(content, name)
-            is_video = given.kind == "video" if given.kind else in_worker(has_video, name, recording)
-            return open_video(recording, name, given.fps) if is_video else open_sound(recording, name)
+            is_video = attachment.kind == "video" if attachment.kind else in_worker(has_video, name, recording)
+            return open_video(recording, name, attachment.fps) if is_video else open_sound(recording, name)
     assert isinstance(content, bytes)
-    if found == "pdf":
+    if file_format == "pdf":
         return open_pdf(content, name)
-    return open_tiff(content, name, decode_options) if found == "tiff" else picture_in(content, name, decode_options)
+    return (
+        open_tiff(content, name, decode_options) if file_format == "tiff" else picture_in(content, name, decode_options)
+    )
 
 
 def _content(source: Any, name: str) -> tuple[Path | bytes, str]:
-    """With what to call it."""
+    """Resolve a source to a path or bytes, and return that with the name to use in messages."""
     if isinstance(source, bytes | bytearray | memoryview):
         return bytes(source), name
     if not isinstance(source, str | os.PathLike):
@@ -118,13 +125,14 @@ def _content(source: Any, name: str) -> tuple[Path | bytes, str]:
 
 
 def _read_unless_recording(path: Path, name: str, is_recording: bool) -> Path | bytes:
+    """Return a file's bytes, or just its path if it is a regular file of video or sound, which stays on disk."""
     data = io.BytesIO()
     with path.open("rb") as file:
         data.write(file.read(HEAD_BYTES))
         if path.is_file() and (is_recording or format_of(data.getvalue()) == "recording"):
             return path
         if path.stat().st_size <= MAX_FILE_BYTES:
-            while data.tell() <= MAX_FILE_BYTES and data.write(file.read(1 << 20)):  # a pipe tells no size
+            while data.tell() <= MAX_FILE_BYTES and data.write(file.read(1 << 20)):  # a pipe reports no size
                 pass
     if max(path.stat().st_size, data.tell()) > MAX_FILE_BYTES:
         raise QvlError(f"{name} is not a picture, or is above the limit of 1 GiB; check the file")
@@ -132,6 +140,7 @@ def _read_unless_recording(path: Path, name: str, is_recording: bool) -> Path | 
 
 
 def bytes_of_data_url(url: str, name: str) -> bytes:
+    """Decode the payload of a base64 `data:` URL."""
     try:
         return base64.b64decode(url.partition(";base64,")[2])
     except (binascii.Error, ValueError) as error:

@@ -1,4 +1,4 @@
-"""A video, as upright frames at an even rate. Only the frames that a model asks for are decoded."""
+"""Opens a video as upright frames at a constant frame rate. Only the frames that a model asks for are decoded."""
 
 import bisect
 import hashlib
@@ -16,12 +16,12 @@ from qvl.media.recordings import Recording, picture_stream
 from qvl.media.sizes import Size
 
 DEFAULT_FPS = 2.0
-# a video whose frames stray so far from an even rate is taken at this one
+# If any frame is more than UNEVEN_SECONDS off a constant rate, the video is treated as UNEVEN_RATE frames per second.
 UNEVEN_SECONDS = 0.25
 UNEVEN_RATE = 30.0
-SECONDS_PER_FRAME = 2  # of a worker's time: each may lie at the end of a long run from a key frame
+SECONDS_PER_FRAME = 2  # added to the worker's time limit, since each frame may lie far after its key frame
 BICUBIC = Image.Resampling.BICUBIC
-_TURNS = {  # by a display matrix's a, b, c, d, which show the point (x, y) at (ax + cy, bx + dy)
+_TRANSPOSES = {  # keyed by a display matrix's (a, b, c, d), which shows the point (x, y) at (ax + cy, bx + dy)
     (-1, 0, 0, 1): Image.Transpose.FLIP_LEFT_RIGHT,
     (-1, 0, 0, -1): Image.Transpose.ROTATE_180,
     (1, 0, 0, -1): Image.Transpose.FLIP_TOP_BOTTOM,
@@ -34,27 +34,31 @@ _TURNS = {  # by a display matrix's a, b, c, d, which show the point (x, y) at (
 
 @dataclass(frozen=True)
 class Video:
+    """A video of `count` frames at a constant rate, which are decoded on demand."""
+
     kind: ClassVar[str] = "video"
 
     name: str
     size: Size
     digest: bytes
-    count: int  # of frames
+    count: int  # the number of frames
     rate: float  # frame n is what is shown after n / rate seconds
-    frames: Callable[[Sequence[int], Size], list[Image.Image]]  # those of these numbers, resized
-    fps: float | None  # at which its caller wants it sampled
+    frames: Callable[[Sequence[int], Size], list[Image.Image]]  # decodes the frames with these numbers, resized
+    fps: float | None  # the sampling rate that the caller asked for
 
 
 def open_video(recording: Recording, name: str, fps: float | None) -> Video:
+    """Open a recording's video. Only the first frame is decoded now, to learn the size."""
+
     def frames(numbers: Sequence[int], size: Size) -> list[Image.Image]:
         return in_worker(_frames, name, recording, numbers, size, more_seconds=SECONDS_PER_FRAME * len(numbers))
 
-    size, count, rate = in_worker(_survey, name, recording)
+    size, count, rate = in_worker(_probe, name, recording)
     return Video(name, size, recording.digest, count, rate, frames, fps)
 
 
 def video_of(pictures: Sequence[Picture], name: str, fps: float | None) -> Video:
-    """From frames that were sampled at that rate."""
+    """Make a video from pictures that are frames already sampled at `fps`."""
     if len({each.size for each in pictures}) != 1:
         raise QvlError(f"{name} has no frames, or frames of several sizes; give pictures of one size")
 
@@ -67,23 +71,28 @@ def video_of(pictures: Sequence[Picture], name: str, fps: float | None) -> Video
 
 
 class _Timeline(NamedTuple):
-    """Times are in the stream's own unit."""
+    """The timestamps of a video stream's packets and frames, in units of the stream's time base."""
 
-    times: list[int]  # of each packet, in the order of decoding
-    keys: list[int]  # the packets that decoding can start at
-    shown: list[int]  # the times of the frames, in order
-    rate: float
-    unit: float  # in seconds
+    times: list[int]  # each packet's presentation timestamp, in decoding order
+    keys: list[int]  # the indices of the key frames' packets, where decoding can start
+    shown: list[int]  # the timestamps of the displayed frames, sorted
+    rate: float  # frames per second
+    unit: float  # the time base: seconds per timestamp unit
 
     @property
     def frames(self) -> int:
+        """The number of frames that the video has at the constant `rate`."""
         return round((self.shown[-1] - self.shown[0]) * self.unit * self.rate) + 1
 
     def time_of(self, number: int) -> int:
-        """Phones and screen recorders vary their rate, so a frame is found by its time and not by counting."""
+        """Return the timestamp of the frame on screen at frame `number` of the constant rate.
+
+        Phones and screen recorders vary their rate, so a frame is found by its time and not by counting.
+        """
         return self.shown[bisect.bisect(self.shown, self.shown[0] + (number + 0.5) / self.rate / self.unit) - 1]
 
     def packets_for(self, times: set[int]) -> set[int]:
+        """Return the indices of the packets needed to decode the frames at `times`, each from its key frame on."""
         needed: set[int] = set()
         for packet, time in enumerate(self.times):
             if time in times:
@@ -93,7 +102,7 @@ class _Timeline(NamedTuple):
 
 
 def _timeline(name: str, recording: Recording) -> _Timeline:
-    """From the packets alone: nothing is decoded."""
+    """Build the timeline from the packets alone, without decoding any."""
     times: list[int] = []
     keys = []
     shown = []
@@ -112,69 +121,77 @@ def _timeline(name: str, recording: Recording) -> _Timeline:
                 if keys and packet.pts >= times[keys[0]] and not packet.is_discard:
                     shown.append(packet.pts)
         unit = float(stream.time_base)
-        stated = float(stream.average_rate or 0)
-        length = (container.duration or 0) / 1e6
-    if not shown or end < 0.95 * length - 1:
-        raise QvlError(f"{name} is cut off after {end:.1f} of {length:.1f} seconds; copy or download it again")
+        stated_rate = float(stream.average_rate or 0)
+        duration = (container.duration or 0) / 1e6
+    if not shown or end < 0.95 * duration - 1:
+        raise QvlError(f"{name} is cut off after {end:.1f} of {duration:.1f} seconds; copy or download it again")
     shown.sort()
-    steps = len(shown) - 1
+    intervals = len(shown) - 1
     span = (shown[-1] - shown[0]) * unit
-    rate = steps / span if span and abs(stated * span - steps) > 0.25 else stated or DEFAULT_FPS
+    # Use the stated rate, unless it is off by more than a quarter of a frame over the whole video.
+    rate = intervals / span if span and abs(stated_rate * span - intervals) > 0.25 else stated_rate or DEFAULT_FPS
     if any(abs((time - shown[0]) * unit - number / rate) > UNEVEN_SECONDS for number, time in enumerate(shown)):
         rate = UNEVEN_RATE
     return _Timeline(times, keys, shown, rate, unit)
 
 
-def _turn(frame: Any) -> Image.Transpose | None:
+def _upright_transpose(frame: Any) -> Image.Transpose | None:
+    """Return the rotation or flip that the frame's display matrix asks for, if any."""
     if not (matrix := frame.side_data.get("DISPLAYMATRIX")):
         return None
     a, b, _, c, d = struct.unpack_from("5i", bytes(matrix))
     scale = max(abs(a), abs(b), 1), max(abs(c), abs(d), 1)
-    return _TURNS.get((round(a / scale[0]), round(b / scale[0]), round(c / scale[1]), round(d / scale[1])))
+    return _TRANSPOSES.get((round(a / scale[0]), round(b / scale[0]), round(c / scale[1]), round(d / scale[1])))
 
 
-def _survey(name: str, recording: Recording) -> tuple[Size, int, float]:
+def _probe(name: str, recording: Recording) -> tuple[Size, int, float]:
+    """Return the video's displayed size, frame count and frame rate."""
     timeline = _timeline(name, recording)
-    return _decoded(name, recording, timeline, [0], None)[0].size, timeline.frames, timeline.rate
+    return _decode(name, recording, timeline, [0], None)[0].size, timeline.frames, timeline.rate
 
 
 def _frames(name: str, recording: Recording, numbers: Sequence[int], size: Size) -> list[Image.Image]:
-    return _decoded(name, recording, _timeline(name, recording), numbers, size)
+    return _decode(name, recording, _timeline(name, recording), numbers, size)
 
 
-def _decoded(
+def _decode(
     name: str, recording: Recording, timeline: _Timeline, numbers: Sequence[int], size: Size | None
 ) -> list[Image.Image]:
-    """Skipping packets is exact in every container, and seeking is not. Some streams' key frames are no whole picture,
-    and then nothing can be skipped."""
+    """Decode the frames with these numbers, resized to `size` if it is given.
+
+    Unneeded packets are skipped, which is exact in every container, whereas seeking is not. In some streams a key
+    frame is not a whole picture, so a second attempt decodes every packet from the start.
+    """
     times = [*map(timeline.time_of, numbers)]
     needed = timeline.packets_for(set(times))
     for packets in (needed, range(max(needed) + 1)):
         with recording.opened(name) as container:
             stream = picture_stream(container)
             frames = (
-                each for each in _frames_in(container, stream, packets) if each.pts in times and not each.is_corrupt
+                frame for frame in _frames_in(container, stream, packets) if frame.pts in times and not frame.is_corrupt
             )
-            found = {each.pts: _as_shown(each, stream.sample_aspect_ratio or 1, size) for each in frames}
-        if not (lost := [time for time in times if time not in found]):
-            return [found[time] for time in times]
-    seconds = (lost[0] - timeline.shown[0]) * timeline.unit
+            images = {frame.pts: _as_shown(frame, stream.sample_aspect_ratio or 1, size) for frame in frames}
+        if not (missing := [time for time in times if time not in images]):
+            return [images[time] for time in times]
+    seconds = (missing[0] - timeline.shown[0]) * timeline.unit
     raise QvlError(f"{name} is damaged: its frame at {seconds:.1f} seconds cannot be decoded; check the file")
 
 
 def _frames_in(container: Any, stream: Any, needed: Collection[int]) -> Iterator[Any]:
+    """Decode only the packets whose indices are in `needed`, and yield their frames."""
     packets = (each for each in container.demux(stream) if each.size)
     for number, packet in zip(range(max(needed) + 1), packets, strict=False):
         if number in needed:
             yield from stream.decode(packet)
             if number + 1 not in needed:
-                yield from stream.decode(None)  # those that it holds back for reordering
+                yield from stream.decode(None)  # drain the frames that the decoder holds back for reordering
                 stream.codec_context.flush_buffers()
 
 
-def _as_shown(frame: Any, pixel_width: float, size: Size | None) -> Image.Image:
+def _as_shown(frame: Any, pixel_aspect: float, size: Size | None) -> Image.Image:
+    """Convert a frame to an upright image with square pixels, resized to `size` if it is given."""
     image = frame.to_image()
-    turn = _turn(frame)
-    image = image.resize((max(1, round(image.width * pixel_width)), image.height), BICUBIC)
-    image = image if turn is None else image.transpose(turn)
+    transpose = _upright_transpose(frame)
+    image = image.resize((max(1, round(image.width * pixel_aspect)), image.height), BICUBIC)
+    image = image if transpose is None else image.transpose(transpose)
     return image.resize(size or image.size, BICUBIC)

@@ -1,4 +1,7 @@
-"""Progress goes to the `qvl` logger at INFO level. When that is on and stderr is a terminal, long steps get a bar."""
+"""Progress reporting, on the `qvl` logger at INFO level.
+
+If that level is enabled and stderr is a terminal, long steps get a progress bar.
+"""
 
 import logging
 import sys
@@ -13,28 +16,31 @@ Item = TypeVar("Item")
 _SECONDS_BETWEEN_LINES = 60
 
 
-def following(description: str, shares: Iterable[float]) -> Iterator[float]:
-    """Pass on the steps of work that yields the share of it that is done."""
+def following(description: str, fractions: Iterable[float]) -> Iterator[float]:
+    """Pass on the completed `fractions` (0 to 1) that some work yields, while showing them as a progress bar."""
     if not (log.isEnabledFor(logging.INFO) and sys.stderr.isatty()):
-        yield from shares
+        yield from fractions
         return
     from tqdm import tqdm
 
-    layout = "{desc} {percentage:3.0f}% |{bar:20}| {elapsed}<{remaining}"
-    with tqdm(desc=description, total=1.0, bar_format=layout, leave=False, delay=0.5) as bar:
-        for share in shares:
-            bar.update(share - bar.n)
-            yield share
+    bar_format = "{desc} {percentage:3.0f}% |{bar:20}| {elapsed}<{remaining}"
+    with tqdm(desc=description, total=1.0, bar_format=bar_format, leave=False, delay=0.5) as bar:
+        for fraction in fractions:
+            bar.update(fraction - bar.n)
+            yield fraction
 
 
-def follow(description: str, shares: Iterable[float]) -> None:
-    for _ in following(description, shares):
+def follow(description: str, fractions: Iterable[float]) -> None:
+    """Run work to its end, showing the completed fractions that it yields as a progress bar."""
+    for _ in following(description, fractions):
         pass
 
 
 def counting(items: Iterable[Item], count: int, unit: str, bar: bool, together: int = 1) -> Iterator[Item]:
-    """Items that take long, with the time left: as a bar, or else in a line now and then. If so many end `together`,
-    that time is known only after the last of them."""
+    """Yield `count` slow items while reporting the time left: as a bar if allowed, or else in occasional log lines.
+
+    `together` is how many items finish as one batch. The log lines estimate the time only at the end of a batch.
+    """
     if bar and log.isEnabledFor(logging.INFO) and sys.stderr.isatty():
         from tqdm import tqdm
         from tqdm.contrib.logging import logging_redirect_tqdm
@@ -42,18 +48,19 @@ def counting(items: Iterable[Item], count: int, unit: str, bar: bool, together: 
         with logging_redirect_tqdm([log]):
             yield from tqdm(items, total=count, unit=unit, leave=False, smoothing=0, mininterval=0, miniters=1)
         return
-    began = said = time.monotonic()
+    began = last_logged = time.monotonic()
     for done, item in enumerate(items, 1):
         yield item
         if (
-            (done == together or time.monotonic() > said + _SECONDS_BETWEEN_LINES)
+            (done == together or time.monotonic() > last_logged + _SECONDS_BETWEEN_LINES)
             and not done % together
             and done < count
         ):
-            said = time.monotonic()
-            left = timedelta(seconds=round((said - began) * (count - done) / done))
+            last_logged = time.monotonic()
+            left = timedelta(seconds=round((last_logged - began) * (count - done) / done))
             log.info("%s %d of %d is done; about %s left", unit, done, count, left)
 
 
 def readable_size(count: float) -> str:
+    """Format a number of bytes in GiB or MiB."""
     return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"

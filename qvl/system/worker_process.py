@@ -1,4 +1,7 @@
-"""The program that a worker runs: see `qvl.system.workers`. A message is 8 bytes of length, and then a pickle."""
+"""The main program of a worker process in a `qvl.system.workers` pool.
+
+Requests arrive on stdin and responses leave on stdout. A message is an 8-byte length followed by a pickle.
+"""
 
 import contextlib
 import faulthandler
@@ -14,13 +17,14 @@ from qvl.errors import QvlError
 
 
 def send(pipe: IO[bytes], message: bytes) -> None:
+    """Write one length-prefixed message, continuing after partial writes."""
     for rest in (memoryview(len(message).to_bytes(8)), memoryview(message)):
         while rest:
             rest = rest[pipe.write(rest) :]
 
 
 def receive(pipe: IO[bytes]) -> bytearray:
-    """Empty if the other end has gone."""
+    """Read one length-prefixed message. The result is empty if the other end has closed the pipe."""
 
     def read(count: int) -> bytearray:
         data = bytearray()
@@ -31,7 +35,9 @@ def receive(pipe: IO[bytes]) -> bytearray:
     return read(int.from_bytes(read(8)))
 
 
-class _Collector(logging.Handler):
+class _LogCollector(logging.Handler):
+    """A logging handler that collects a call's messages, for the parent process to log."""
+
     def __init__(self) -> None:
         super().__init__()
         self.messages: list[tuple[int, str]] = []
@@ -40,15 +46,17 @@ class _Collector(logging.Handler):
         self.messages.append((record.levelno, record.getMessage()))
 
 
-def _answer(request: bytearray) -> bytes:
-    collector = _Collector()
+def _handle(request: bytearray) -> bytes:
+    """Run one pickled request under its time limit, and return the pickled (value, error, log messages)."""
+    collector = _LogCollector()
     logging.getLogger("qvl").handlers = [collector]
     try:
         seconds, function, arguments = pickle.loads(request)
         request.clear()
-        faulthandler.dump_traceback_later(seconds, exit=True)  # it needs no GIL, so it ends even one long call
+        # This watchdog needs no GIL, so it ends the process even in the middle of a long native call.
+        faulthandler.dump_traceback_later(seconds, exit=True)
         return pickle.dumps((function(*arguments), None, collector.messages))
-    except Exception as error:  # not every library's errors survive a pickle
+    except Exception as error:  # send only the text, since not every library's exceptions can be pickled
         kind = next((each for each in (QvlError, MemoryError) if isinstance(error, each)), RuntimeError)
         return pickle.dumps((None, kind(str(error)), collector.messages))
     finally:
@@ -56,9 +64,10 @@ def _answer(request: bytearray) -> bytes:
 
 
 def serve(max_bytes: int, module: str) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
-    answers = os.fdopen(os.dup(1), "wb", buffering=0)
-    os.dup2(2, 1)  # what a library prints must not mix with them
+    """Import `module`, limit the address space to `max_bytes`, and run requests until stdin closes."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles Ctrl-C
+    responses = os.fdopen(os.dup(1), "wb", buffering=0)
+    os.dup2(2, 1)  # redirect stdout to stderr, so that what a library prints cannot corrupt the responses
     importlib.import_module(module)
     with contextlib.suppress(ImportError, OSError, ValueError):  # not every system has these limits
         import resource
@@ -66,7 +75,7 @@ def serve(max_bytes: int, module: str) -> None:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         resource.setrlimit(resource.RLIMIT_AS, (max_bytes, max_bytes))
     while request := receive(sys.stdin.buffer):
-        send(answers, _answer(request))
+        send(responses, _handle(request))
 
 
 if __name__ == "__main__":

@@ -1,1 +1,1 @@
-"""Text: tokenizers, chat templates, and turning tokens back into a stream of text."""
+"""Tokenizers, chat templates, and incremental detokenization."""

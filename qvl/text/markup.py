@@ -1,7 +1,7 @@
-"""Prompt text in which control tokens count, and the quoting that keeps a user's text from becoming one.
+"""Markup is prompt text in which control tokens are parsed. Quoting keeps a user's text from injecting them.
 
-A template may trim and join what it is given, so the quoting must travel inside the string. A quoted control token is
-its id between two U+FDD0, a code point that Unicode sets aside for such internal use.
+A chat template may trim and join its inputs, so the quoting must travel inside the string. A quoted control token is
+its id between two U+FDD0, a code point that Unicode reserves for such internal use.
 """
 
 import re
@@ -13,25 +13,32 @@ _QUOTED = re.compile(f"{_QUOTE}([0-9]*){_QUOTE}")
 
 
 def quote(text: str, tokenizer: Tokenizer, parse_special: bool = False) -> str:
+    """Escape the control tokens in `text`, so that they encode as plain text. With `parse_special` they stay active."""
     text = text.replace(_QUOTE, 2 * _QUOTE)
     if parse_special:
         return text
-    return tokenizer.control_pattern.sub(lambda found: f"{_QUOTE}{tokenizer.added[found[0]]}{_QUOTE}", text)
+    return tokenizer.control_pattern.sub(lambda match: f"{_QUOTE}{tokenizer.added[match[0]]}{_QUOTE}", text)
 
 
 def unquote(markup: str, tokenizer: Tokenizer) -> str:
-    return _QUOTED.sub(lambda found: tokenizer.tokens[int(found[1])] if found[1] else _QUOTE, markup)
+    """Undo `quote`, restoring the text of each quoted control token."""
+    return _QUOTED.sub(lambda match: tokenizer.tokens[int(match[1])] if match[1] else _QUOTE, markup)
 
 
 def encode_markup(markup: str, tokenizer: Tokenizer, continues: bool = False) -> list[int]:
+    """Tokenize markup: control tokens become their ids, and quoted ones are encoded as plain text.
+
+    `continues` means that other text comes before it, as in `Tokenizer.encode`.
+    """
     tokens: list[int] = []
-    for position, piece in enumerate(tokenizer.control_pattern.split(markup)):
-        if position % 2:
-            tokens.append(tokenizer.added[piece])
+    for position, segment in enumerate(tokenizer.control_pattern.split(markup)):
+        if position % 2:  # `split` puts the control tokens at the odd positions
+            tokens.append(tokenizer.added[segment])
         else:
-            tokens += tokenizer.encode(unquote(piece, tokenizer), continues and not position)
+            tokens += tokenizer.encode(unquote(segment, tokenizer), continues and not position)
     return tokens
 
 
+# The tags around a tool call in a model's output.
 CALL_START = "<tool_call>"
 CALL_END = "</tool_call>"

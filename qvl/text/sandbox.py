@@ -1,7 +1,7 @@
-"""Renders chat templates, with the settings and helpers that transformers gives them.
+"""Renders Jinja chat templates, with the settings and helpers that transformers gives them.
 
-A template is code from a stranger's file. Jinja's sandbox keeps it from the system, but not from looping or allocating
-without end, so it runs in a worker.
+A template is untrusted code from a model file. Jinja's sandbox keeps it from the system, but not from looping or
+allocating without end, so it runs in a worker process.
 """
 
 import functools
@@ -18,11 +18,11 @@ from qvl.system.workers import Stopped, Workers
 
 MAX_SECONDS = 4
 MAX_BYTES = 512 << 20
-MAX_ADDED = 256 << 10  # characters that a template may write, beyond a multiple of what it is given
+MAX_ADDED = 256 << 10  # characters that a template may output beyond a multiple of its input's length
 RENDERER = Workers(1, MAX_BYTES, __name__)
 
 
-def _refuse(message: str) -> NoReturn:
+def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
@@ -34,15 +34,16 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
 def _compiled(source: str) -> jinja2.Template:
     environment = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols])
     environment.filters["tojson"] = _to_json
-    environment.globals.update(raise_exception=_refuse, tools=None, documents=None)
+    environment.globals.update(raise_exception=_raise_exception, tools=None, documents=None)
     environment.globals["strftime_now"] = lambda layout: datetime.now().strftime(layout)
-    # transformers' `generation` tag only marks text for training.
+    # transformers' `generation` tag only marks text for training, so it becomes a `with` block, which does nothing.
     return environment.from_string(re.sub(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})", r"\1with\2", source))
 
 
-def _answer(source: str, given: str) -> dict[str, str]:
-    variables = json.loads(given)
-    longest = MAX_ADDED + 16 * len(given)
+def _render_in_worker(source: str, variables_json: str) -> dict[str, str]:
+    """Do the work of `render` inside the worker process."""
+    variables = json.loads(variables_json)
+    max_length = MAX_ADDED + 16 * len(variables_json)
     try:
         template = _compiled(source)
         text = template.render(variables) if variables else ""
@@ -50,15 +51,15 @@ def _answer(source: str, given: str) -> dict[str, str]:
         return {"excess": "memory"}
     except Exception as error:  # a template can raise anything that its expressions can
         return {"error": str(error)[:300]}
-    return {"text": text} if len(text) <= longest else {"excess": "text"}
+    return {"text": text} if len(text) <= max_length else {"excess": "text"}
 
 
 def render(source: str, variables: dict[str, Any] | None) -> dict[str, str]:
-    """One of {"text": ...}, {"error": what the template raised} and {"excess": "time", "memory" or "text"}.
+    """Render a template under limits of time, memory and output length. Without variables, only compile it.
 
-    Without variables, the template is only compiled.
+    Return one of {"text": ...}, {"error": what the template raised} and {"excess": "time", "memory" or "text"}.
     """
     try:
-        return RENDERER.call(MAX_SECONDS, _answer, source, json.dumps(variables))
+        return RENDERER.call(MAX_SECONDS, _render_in_worker, source, json.dumps(variables))
     except Stopped as stopped:
         return {"excess": "time" if stopped.cause == "time" else "memory"}

@@ -1,4 +1,4 @@
-"""SentencePiece vocabularies, on the `sentencepiece` library."""
+"""SentencePiece (SPM) tokenization, built on the `sentencepiece` library."""
 
 import re
 import struct
@@ -15,7 +15,7 @@ def _varint(number: int) -> bytes:
 
 
 def _field(number: int, value: int | float | bytes) -> bytes:
-    """One field of a protocol buffer. The library takes its model in no other form."""
+    """Serialize one field of a protocol buffer, the only form in which the library accepts a model."""
     if isinstance(value, bytes):
         return _varint(number << 3 | 2) + _varint(len(value)) + value
     if isinstance(value, float):
@@ -24,6 +24,8 @@ def _field(number: int, value: int | float | bytes) -> bytes:
 
 
 class SentencePieces:
+    """A SentencePiece tokenizer built from a GGUF's vocabulary and scores. `Tokenizer` handles the added tokens."""
+
     def __init__(self, file: GgufFile, tokens: list[str], types: np.ndarray) -> None:
         import sentencepiece
 
@@ -35,8 +37,10 @@ class SentencePieces:
                 _field(1, _field(1, text.encode()) + _field(2, float(score)) + _field(3, kind))
                 for text, score, kind in pieces
             )
-            model += _field(2, _field(3, 2) + _field(35, "<0x00>" in tokens))  # BPE; unknown characters become bytes
-            model += _field(3, _field(3, False) + _field(4, False))  # no space is added or dropped
+            # trainer_spec: the model type is BPE, with byte fallback if the vocabulary has byte tokens.
+            model += _field(2, _field(3, 2) + _field(35, "<0x00>" in tokens))
+            # normalizer_spec: no space is added or dropped.
+            model += _field(3, _field(3, False) + _field(4, False))
             self._encoder = sentencepiece.SentencePieceProcessor(model_proto=model)
         except (RuntimeError, ValueError) as error:
             raise file.unsupported(f"the sentencepiece library does not take its vocabulary ({error})") from None
@@ -45,5 +49,6 @@ class SentencePieces:
         return list(self._encoder.encode(text))
 
     def bytes_of(self, token: str) -> bytes:
+        """Return the bytes that a vocabulary entry stands for. An entry such as `<0x0A>` is a single byte."""
         byte = _BYTE_TOKEN.fullmatch(token)
         return bytes.fromhex(byte[1]) if byte else token.replace("▁", " ").encode()

@@ -1,12 +1,17 @@
-"""From tokens' bytes to pieces of text that hold whole characters and nothing of a stop string."""
+"""Incremental detokenization: turns tokens' bytes into text deltas, and detects stop strings."""
 
 import codecs
 from collections.abc import Sequence
 
 
 class TextStream:
+    """A streaming UTF-8 decoder that ends at a stop string.
+
+    It holds back incomplete characters, and any text that could be the start of a stop string.
+    """
+
     def __init__(self, stops: Sequence[str], skipped: str = "", until: str = "") -> None:
-        """The bytes are known to start with `skipped`, which is left out. After `until`, nothing stops the text."""
+        """`skipped` is a known prefix of the bytes, which is dropped. Once `until` appears, `stops` no longer apply."""
         self._stops = [*stops, until] if stops and until else stops
         self._until = until
         self._held = ""
@@ -15,17 +20,20 @@ class TextStream:
         self.stopped = False
 
     def add(self, data: bytes, last: bool = False) -> str:
-        """The text that is now sure to be part of the answer."""
+        """Take more bytes, and return the new text that is safe to emit. `last` flushes what was held back."""
         if self.stopped:
             return ""
-        data, self._to_skip = data[self._to_skip :], max(0, self._to_skip - len(data))
+        skip = min(self._to_skip, len(data))
+        self._to_skip -= skip
+        data = data[skip:]
         text = self._held + self._decoder.decode(data, last)
-        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
-            if not (self._until and text.startswith(self._until, min(found))):
+        if stop_positions := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
+            if not (self._until and text.startswith(self._until, min(stop_positions))):
                 self.stopped = True
-                return text[: min(found)]
+                return text[: min(stop_positions)]
             self._stops = ()
+        # Hold back the longest suffix that is a prefix of a stop string.
         starts = range(0 if last else len(text))
-        sure = next((at for at in starts if any(stop.startswith(text[at:]) for stop in self._stops)), len(text))
-        self._held = text[sure:]
-        return text[:sure]
+        safe = next((at for at in starts if any(stop.startswith(text[at:]) for stop in self._stops)), len(text))
+        self._held = text[safe:]
+        return text[:safe]

@@ -1,4 +1,4 @@
-"""A tokenizer from a GGUF's metadata. Added tokens are found here; the text between them goes to BPE or SPM."""
+"""The tokenizer, built from a GGUF's metadata. It matches added tokens itself, and gives the rest to BPE or SPM."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -13,6 +13,8 @@ from qvl.text.spm import SentencePieces
 
 
 class TokenType(IntEnum):
+    """The values of `tokenizer.ggml.token_type`."""
+
     NORMAL = 1
     UNKNOWN = 2
     CONTROL = 3
@@ -21,27 +23,27 @@ class TokenType(IntEnum):
     BYTE = 6
 
 
-ADDED_TYPES = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)  # found in text before any merging
-# Files name one end token at most; the others are known by their text.
+ADDED_TYPES = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)  # matched before any merging
+# A GGUF's metadata may not name every end-of-generation token, so these are also recognised by their text.
 _END_TEXTS = (
     *("<|im_end|>", "<|endoftext|>", "<|fim_pad|>", "<|repo_name|>", "<|file_sep|>"),
     *("<end_of_utterance>", "<|eot_id|>", "<|end_of_text|>"),
 )
 
-
-_WORD_END = re.compile(r"[^\W_](?=[ \n\u3002\uff0c])")  # no token reaches across it; the last two are CJK's . and ,
-MAX_ADDED_CHARACTERS = 1 << 18  # they all go into one pattern
+# The end of a word, which no token spans, so text can be cut there. U+3002 and U+FF0C are the CJK full stop and comma.
+_WORD_END = re.compile(r"[^\W_](?=[ \n\u3002\uff0c])")
+MAX_ADDED_CHARACTERS = 1 << 18  # limits the added tokens' total length, since they are compiled into regexes
 
 
 def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
-    """The longest wins. As a group, so that `split` keeps the matches."""
+    """Compile a pattern that matches any of `texts`, longest first. It is one group, so `split` keeps the matches."""
     return re.compile(
         "(" + ("|".join(map(re.escape, sorted(filter(None, texts), key=len, reverse=True))) or "(?!)") + ")"
     )
 
 
 def tokenizer_kind(file: GgufFile) -> str:
-    """Refuses one that qvl does not know."""
+    """Return "gpt2" (BPE) or "llama" (SPM). Raise `QvlError` for an unsupported tokenizer or pre-tokenizer."""
     kind = file.text("tokenizer.ggml.model")
     if kind not in ("gpt2", "llama"):
         raise file.error(f"its tokenizer is {kind!r}, and qvl reads 'gpt2' (BPE) and 'llama' (SPM); use another model")
@@ -51,6 +53,8 @@ def tokenizer_kind(file: GgufFile) -> str:
 
 
 class Tokenizer:
+    """Converts between text and token ids, and knows the vocabulary's special tokens."""
+
     def __init__(self, file: GgufFile) -> None:
         self.tokens = file.texts("tokenizer.ggml.tokens")
         self._types = file.array("tokenizer.ggml.token_type")
@@ -65,24 +69,24 @@ class Tokenizer:
             return {self.tokens[token]: token for token in np.flatnonzero(np.isin(self._types, types)).tolist()}
 
         controls = of_type(TokenType.CONTROL, TokenType.UNKNOWN)
-        words = of_type(TokenType.USER_DEFINED)
-        self.added = words | controls
+        user_defined = of_type(TokenType.USER_DEFINED)
+        self.added = user_defined | controls  # the id of each added token, by its text
         if sum(map(len, self.added)) > MAX_ADDED_CHARACTERS:
             raise file.unsupported(
                 f"its {len(self.added):,} special tokens have more than {MAX_ADDED_CHARACTERS:,} characters in all"
             )
         self.control_pattern = _any_of(controls)
-        self._word_pattern = _any_of(words)
+        self._user_defined_pattern = _any_of(user_defined)
 
-        def named(role: str) -> int | None:
+        def special_id(role: str) -> int | None:
             token = file.metadata.get(f"tokenizer.ggml.{role}_token_id")
             return token if isinstance(token, int) and 0 <= token < len(self.tokens) else None
 
-        self.bos = named("bos")
-        self.eos = named("eos")
+        self.bos = special_id("bos")
+        self.eos = special_id("eos")
         adds_bos = file.integer("tokenizer.ggml.add_bos_token", kind == "llama", minimum=0)
-        self.opening = [self.bos] if adds_bos and self.bos is not None else []  # what the model wants before any text
-        ends = {self.eos, named("eot"), named("eom"), *(self.added.get(text) for text in _END_TEXTS)}
+        self.opening = [self.bos] if adds_bos and self.bos is not None else []  # the tokens that start every text
+        ends = {self.eos, special_id("eot"), special_id("eom"), *(self.added.get(text) for text in _END_TEXTS)}
         if "tokenizer.ggml.eos_token_ids" in file.metadata:  # Ollama's list
             ends.update(file.array("tokenizer.ggml.eos_token_ids").astype(np.int64).tolist())
         self.end_tokens = frozenset(token for token in ends if token is not None and 0 <= token < len(self.tokens))
@@ -92,6 +96,7 @@ class Tokenizer:
 
     @staticmethod
     def check_unicode(text: str) -> None:
+        """Raise `QvlError` if the text has a lone surrogate, which UTF-8 cannot encode."""
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -99,34 +104,37 @@ class Tokenizer:
             raise QvlError(f"the text is not valid Unicode near {around}; give it as UTF-8") from None
 
     def encode(self, text: str, continues: bool = False) -> list[int]:
-        """Plain text: what looks like a control token stays text. `continues` says that other text comes before it."""
+        """Tokenize plain text, without adding BOS. Text that looks like a control token stays text.
+
+        `continues` means that other text comes before it, so SentencePiece's leading space is not added.
+        """
         self.check_unicode(text)
         tokens: list[int] = []
-        for position, piece in enumerate(self._word_pattern.split(text)):
-            if piece:
+        for position, segment in enumerate(self._user_defined_pattern.split(text)):
+            if segment:
                 prefix = "" if continues and not position else self._model.prefix
-                tokens += [self.added[piece]] if position % 2 else self._model.encode(prefix + piece)
+                tokens += [self.added[segment]] if position % 2 else self._model.encode(prefix + segment)
         return tokens
 
     def encode_pieces(self, pieces: Iterable[str]) -> Iterator[list[int]]:
-        """The tokens of a text that comes in pieces, as if it had come whole."""
-        waiting = ""
+        """Tokenize a text that arrives in chunks, yielding the same tokens as if it had come whole."""
+        pending = ""
         continues = False
         for piece in pieces:
-            if cut := max((found.end() for found in _WORD_END.finditer(piece)), default=0):
-                yield self.encode(waiting + piece[:cut], continues)
-                waiting = ""
+            if cut := max((match.end() for match in _WORD_END.finditer(piece)), default=0):
+                yield self.encode(pending + piece[:cut], continues)
+                pending = ""
                 continues = True
-            waiting += piece[cut:]
-        yield self.encode(waiting, continues)
+            pending += piece[cut:]
+        yield self.encode(pending, continues)
 
     def decode(self, tokens: Iterable[int]) -> str:
-        """The inverse of `encode`. Control tokens are spelt out."""
+        """Return the text of the tokens, as the inverse of `encode`. Control tokens are spelt out."""
         text = b"".join(self.piece(token, show_special=True) for token in tokens).decode(errors="replace")
         return text.removeprefix(self._model.prefix)
 
     def piece(self, token: int, show_special: bool = False) -> bytes:
-        """A token's bytes, which may be part of a character."""
+        """Return a token's bytes, which may be part of a character. Control tokens are empty unless `show_special`."""
         match int(self._types[token]):  # NumPy compares its own integers with an enum very slowly
             case TokenType.UNUSED:
                 return b""
