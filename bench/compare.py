@@ -28,7 +28,7 @@ from qvl.convert.mixes import Type
 from qvl.evaluate.speed import noise
 from qvl.system.machine import default_threads
 from qvl_kernels import FORMATS, ISA
-from qvl_kernels.roofline import measure_limits
+from qvl_kernels.roofline import measure_roofline
 from tools.random_weights import ensure_files, write_model
 from tools.shapes import SIZES, Shapes
 
@@ -56,7 +56,7 @@ class Comparison:
         self.shapes = SIZES[flags.size]
         self.type_names = flags.types
         self.for_prefill = self.for_decoding = SETTINGS  # narrowed to the better repacking once `text` has run
-        self.limits = measure_limits(self.threads)
+        self.limits = measure_roofline(self.threads)
         versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("numba", "llama-cpp-python"))
         print(f"{flags.size}, {self.threads} threads, {ISA.name}, {self.rounds} rounds, {versions}")
 
@@ -100,7 +100,7 @@ class Comparison:
         return medians[None], best
 
     def profile(self, engine: Engine, seconds: float, stage: str, argument: object) -> None:
-        self.limits = self.limits.or_better(measure_limits(self.threads))  # on a shared machine they drift
+        self.limits = self.limits.or_better(measure_roofline(self.threads))  # on a shared machine they drift
         print(f" {stage}:", engine("break_down", stage, argument).report(seconds, self.limits), sep="\n")
 
     def text(self) -> None:

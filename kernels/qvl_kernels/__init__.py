@@ -14,8 +14,16 @@ from qvl_kernels.linear import GEMV_TOKENS, PackedInputs, matmul
 from qvl_kernels.linear.matrix import Matrix, look_up
 from qvl_kernels.pool import aligned_bytes
 from qvl_kernels.program import Compute, Program, ceil_div
-from qvl_kernels.recurrence import MAX_TAPS, DeltaHeads, Segments, Stops, convolution_bytes, convolve, delta_rule
-from qvl_kernels.routing import MAX_EXPERTS, add_shares, route
+from qvl_kernels.recurrence import (
+    MAX_TAPS,
+    DeltaHeads,
+    SegmentBoundaries,
+    Segments,
+    convolution_bytes,
+    convolve,
+    delta_rule,
+)
+from qvl_kernels.routing import MAX_EXPERTS, combine_experts, route
 from qvl_kernels.rowwise import Rotation, add, apply_gates, copy, gather, normalize, rotate, without_gates
 
 __all__ = [
@@ -35,16 +43,16 @@ __all__ = [
     "PackedInputs",
     "Program",
     "Rotation",
+    "SegmentBoundaries",
     "Segments",
-    "Stops",
     "Windows",
     "add",
-    "add_shares",
     "aligned_bytes",
     "apply_gates",
     "attend",
     "cache_folder",
     "ceil_div",
+    "combine_experts",
     "convolution_bytes",
     "convolve",
     "copy",

@@ -59,13 +59,13 @@ class _SubBlockSearch:
 
     def __init__(self, rows: list[Pointer], format: QuantFormat) -> None:
         self.format = format
-        size = format.run_values * LANES
+        size = format.sub_block_values * LANES
         self.values = local(F32, size)
         self.weights = local(F32, size)
         low = _zeros()
         high = Variable(constant(F32, -np.inf, LANES))
         squares = _zeros()
-        for number, word in enumerate(QuantBlock(rows, index(0)).words(0, format.run_values)):
+        for number, word in enumerate(QuantBlock(rows, index(0)).words(0, format.sub_block_values)):
             self.values.store(number * LANES, word.view(F32))
         for _, value in self._loop_values():
             low.value = minimum(low.value, value)
@@ -73,7 +73,7 @@ class _SubBlockSearch:
             squares.value = fma(value, value, squares.value)
         self.lowest = low.value
         self.highest = high.value
-        rms = sqrt(squares.value / format.run_values)
+        rms = sqrt(squares.value / format.sub_block_values)
 
         weight_sum = _zeros()
         weighted_value_sum = _zeros()
@@ -87,7 +87,9 @@ class _SubBlockSearch:
 
     def _loop_values(self) -> Iterator[tuple[Value, Value]]:
         """Emit a loop over the sub-blocks' values, yielding (offset, value)."""
-        return ((offset, self.values.load(offset, LANES)) for offset in loop(0, self.format.run_values * LANES, LANES))
+        return (
+            (offset, self.values.load(offset, LANES)) for offset in loop(0, self.format.sub_block_values * LANES, LANES)
+        )
 
     def stretches(self) -> Iterator[Value]:
         """Emit a loop over the candidates, yielding how much each adds to the range of codes that the values span."""
@@ -158,11 +160,11 @@ def fit(item: WorkItem, sub_blocks: Rows, lines: Rows, *, format: QuantFormat) -
             lines.row(number).store(first, result)
 
 
-def fit_runs(program: Program, sub_blocks: np.ndarray, format: QuantFormat) -> np.ndarray:
-    """Return [2, sub-blocks]: the best scale and minimum for each row of float32 [sub-blocks, `format.run_values`]."""
-    if sub_blocks.shape[1] != format.run_values:
+def fit_sub_blocks(program: Program, sub_blocks: np.ndarray, format: QuantFormat) -> np.ndarray:
+    """Return [2, sub-blocks]: the best scale and minimum for each row of float32 [sub-blocks, `format.sub_block_values`]."""
+    if sub_blocks.shape[1] != format.sub_block_values:
         raise ValueError(
-            f"each row of {sub_blocks.shape} must be one sub-block of {format}: {format.run_values} values"
+            f"each row of {sub_blocks.shape} must be one sub-block of {format}: {format.sub_block_values} values"
         )
     items = ceil_div(len(sub_blocks), ITEM_SUB_BLOCKS)
     lines = program.rows(2, items * ITEM_SUB_BLOCKS)

@@ -47,7 +47,7 @@ MAX_TAPS = 8  # the widest convolution kernel
 
 # The boundaries of one sequence's segments, as (count, the state after that many of the new tokens). The counts rise
 # from 0, whose state is the input, to the number of new tokens.
-Stops: TypeAlias = Sequence[tuple[int, np.ndarray]]
+SegmentBoundaries: TypeAlias = Sequence[tuple[int, np.ndarray]]
 
 
 class Segments:
@@ -65,7 +65,7 @@ class Segments:
         self.table = np.zeros((len(lengths), 2), np.int64)
         self._kept: list[np.ndarray] = []
 
-    def place(self, stops: Sequence[Stops]) -> None:
+    def place(self, stops: Sequence[SegmentBoundaries]) -> None:
         """Set each sequence's segment boundaries and their states, which are kept alive until `release`."""
         self._kept = [state for boundaries in stops for _, state in boundaries]
         if not (self._kept or self.bytes_needed):

@@ -22,7 +22,7 @@ VALUES_IN_A_WORD = {
 }
 
 
-class Limits(NamedTuple):
+class Roofline(NamedTuple):
     """A machine's measured roofline: its memory read bandwidth and its peak throughput for each number type."""
 
     read: float  # bytes per second
@@ -32,9 +32,9 @@ class Limits(NamedTuple):
         peaks = ", ".join(f"{arithmetic} {peak / 1e9:.0f}" for arithmetic, peak in self.peaks.items())
         return f"reads {self.read / 1e9:.1f} GB/s; {peaks} GOP/s"
 
-    def or_better(self, other: "Limits") -> "Limits":
+    def or_better(self, other: "Roofline") -> "Roofline":
         """Return the higher of the two measurements for each limit."""
-        return Limits(max(self.read, other.read), {key: max(self.peaks[key], other.peaks[key]) for key in self.peaks})
+        return Roofline(max(self.read, other.read), {key: max(self.peaks[key], other.peaks[key]) for key in self.peaks})
 
 
 @kernel
@@ -86,7 +86,7 @@ def _best_seconds(program: Program, runs: int) -> float:
     return min(times)
 
 
-def measure_limits(threads: int) -> Limits:
+def measure_roofline(threads: int) -> Roofline:
     """Measure the roofline with this many threads.
 
     Each figure is the best of several runs, because other load on the machine can only slow a run down.
@@ -105,4 +105,4 @@ def measure_limits(threads: int) -> Limits:
         program = Program(Compute(threads))
         program.add(multiply_from_registers(arithmetic=arithmetic), items, zeros)
         peaks[arithmetic] = 2 * values * LANES * CHAINS * STEPS * items / _best_seconds(program, 12)
-    return Limits(READ_BYTES / min(seconds), peaks)
+    return Roofline(READ_BYTES / min(seconds), peaks)

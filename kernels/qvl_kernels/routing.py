@@ -36,7 +36,7 @@ _TAKEN = -(2**31)  # the rank of an expert that is already chosen, below that of
 
 
 class Routes(NamedTuple):
-    """The result of routing: the tokens grouped by expert, and what `add_shares` needs to combine the outputs."""
+    """The result of routing: the tokens grouped by expert, and what `combine_experts` needs to combine the outputs."""
 
     groups: Groups  # one group for each expert that any token chose
     shares: np.ndarray  # float32 [tokens, choices]: the routing weights
@@ -128,7 +128,7 @@ def add_weighted(item: WorkItem, x: Rows, places: Ints, shares: Rows, totals: Ro
                 total.store(offset, fma(row.load(offset, LANES, mask), share, total.load(offset, LANES, mask)), mask)
 
 
-def add_shares(
+def combine_experts(
     program: Program, x: np.ndarray, shares: np.ndarray, to: np.ndarray, places: np.ndarray | None = None
 ) -> None:
     """Add to each row of `to` a weighted sum of rows of `x`, one for each weight in that row of `shares`.

@@ -1,5 +1,6 @@
 """`qvl.load`."""
 
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
@@ -43,6 +44,8 @@ from qvl.system.progress import readable_size
 from qvl.text.sandbox import RENDERER
 from qvl.text.tokenizer import Tokenizer
 from qvl_kernels import ISA, Compute
+
+log = logging.getLogger("qvl")
 
 
 def load(

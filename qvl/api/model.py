@@ -40,7 +40,7 @@ def _listed(images: Images) -> Sequence[Given]:
 
 def _form(raw: bool, parse_special: bool, pages: Pages, **options: Any) -> PromptOptions:
     """For a call that takes some of the settings that shape a prompt, and generates nothing."""
-    return PromptOptions(raw, parse_special, pages=pages).following(Settings().updated(options))
+    return PromptOptions(raw, parse_special, pages=pages).updated_from(Settings().updated(options))
 
 
 class Files(NamedTuple):
@@ -103,7 +103,7 @@ class Model:
         """Several answers to one prompt."""
         prompts = self._prompts
         shared = each_settings[0]
-        form = form.following(shared)
+        form = form.updated_from(shared)
         prompt = prompts.build(source, images, form, room=1)
         if shared.json_schema is not None and (open_message(source) or {}).get("content"):
             raise QvlError("a schema is for a whole answer, and this one is already begun; leave out one or the other")

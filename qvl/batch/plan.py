@@ -16,7 +16,6 @@ from qvl.media.formats import format_of
 from qvl.media.pages import chosen_pages
 from qvl.media.pictures import Document
 from qvl.media.sources import Attachment, open_file
-from qvl.system.progress import following
 
 
 class BatchPlan(NamedTuple):
@@ -101,7 +100,7 @@ def _split(whole: Item, rows: Sequence[Entry], retry: bool) -> list[Item]:
 
 def plan(inputs: Sequence[Input], results: Results, per_page: bool, retry: bool) -> BatchPlan:
     def with_progress(description: str) -> Iterator[float]:
-        return following(description, (done / len(inputs) for done in range(len(inputs))))
+        return with_progress(description, (done / len(inputs) for done in range(len(inputs))))
 
     wholes = [_whole(each, per_page) for _, each in zip(with_progress("checking the files"), inputs, strict=True)]
     _turn_backslashes(inputs, results)

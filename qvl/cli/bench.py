@@ -30,7 +30,7 @@ def main(arguments: Sequence[str]) -> None:
     from qvl.media.sources import open_picture
     from qvl.options.checks import checked_integer
     from qvl_kernels import ISA
-    from qvl_kernels.roofline import measure_limits
+    from qvl_kernels.roofline import measure_roofline
 
     for name in ("n_prompt", "n_gen", "repetitions"):
         checked_integer("--" + name.replace("_", "-"), getattr(flags, name), 1)
@@ -42,9 +42,9 @@ def main(arguments: Sequence[str]) -> None:
     def measure(stage: str, argument: object, describe: Callable[[float], str]) -> None:
         run = getattr(stages, stage)
         run(argument)  # maps the weights
-        before = measure_limits(stages.threads)  # on a shared machine they drift
+        before = measure_roofline(stages.threads)  # on a shared machine they drift
         seconds = statistics.median(run(argument) for _ in range(flags.repetitions))
-        limits = before.or_better(measure_limits(stages.threads))
+        limits = before.or_better(measure_roofline(stages.threads))
         print(f"{stage} {describe(seconds)}")
         print(stages.break_down(stage, argument).report(seconds, limits), flush=True)
 

@@ -22,7 +22,7 @@ from qvl.files.hub import Repository
 from qvl.files.plain import check_disk, replacing
 from qvl.models.families import EAGLE3, FAMILY_KEY
 from qvl.system.machine import default_threads
-from qvl.system.progress import follow
+from qvl.system.progress import run_with_progress
 
 log = logging.getLogger("qvl")
 
@@ -149,7 +149,7 @@ def convert(
                 log.info("writing %s", path.name)
                 plan.report(mix)
                 plan.metadata = {"general.type": role, "general.name": title, **plan.metadata}
-                follow(
+                run_with_progress(
                     path.name,
                     write_plan(pending.enter_context(replacing(path)), plan, mix, threads or default_threads()),
                 )

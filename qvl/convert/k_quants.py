@@ -4,7 +4,7 @@ import numpy as np
 
 from qvl_kernels import Compute, Program
 from qvl_kernels.formats import FORMATS, QuantFormat
-from qvl_kernels.quantize_search import fit_runs
+from qvl_kernels.quantize_search import fit_sub_blocks
 
 K_QUANTS = ("Q4_K", "Q5_K", "Q6_K")
 
@@ -33,8 +33,8 @@ def quantize_k(floats: np.ndarray, type_name: str, threads: int) -> np.ndarray:
     format = FORMATS[type_name]
     program = Program(Compute(threads))
     assert isinstance(format, QuantFormat)
-    runs = floats.reshape(-1, format.block_values // format.run_values, format.run_values)
-    lines = fit_runs(program, runs.reshape(-1, format.run_values), format)
+    runs = floats.reshape(-1, format.block_values // format.sub_block_values, format.sub_block_values)
+    lines = fit_sub_blocks(program, runs.reshape(-1, format.sub_block_values), format)
     program.run()
     scales, minimums = lines.reshape(2, len(runs), -1)
 

@@ -15,7 +15,7 @@ from qvl.models.decoder import Decoder
 from qvl.models.families import EAGLE3
 from qvl.models.normalize import normalized
 from qvl.models.projectors import load_projector
-from qvl.system.progress import follow
+from qvl.system.progress import run_with_progress
 from qvl_kernels import FORMATS, Compute
 
 _NOT_COPIED = ("general.architecture", "general.alignment", "split.")
@@ -62,7 +62,7 @@ def quantize(source: GgufFile, target: Path, mix: Mix, threads: int, requantize:
         check_disk(target, plan.bytes_in(mix), "free some space, or choose another folder")
         with replacing(target) as temporary:
             plan.report(mix)
-            follow(target.name, write_plan(temporary, plan, mix, threads))
+            run_with_progress(target.name, write_plan(temporary, plan, mix, threads))
     except OSError as error:
         raise QvlError(
             f"cannot write {target}: {error.strerror or error}; check the folder and its free space"

@@ -23,7 +23,7 @@ from qvl.models.passes import Feed
 from qvl.models.vision.projector import Projector
 from qvl.outputs.result import Timings
 from qvl.system.machine import return_freed_memory
-from qvl.system.progress import following
+from qvl.system.progress import with_progress
 from qvl_kernels import Program, ceil_div
 from qvl_kernels.sampling import compiled_sampler
 
@@ -246,7 +246,9 @@ class ModelRunner:
             feed = Feed(sequence.cache, embeddings, prompt.positions[:, start:end], rows, checkpoint_hints)
             description = f"reading tokens {start + 1}-{end} of {len(prompt)}"
             features = self._features_for([sequence], end - start)
-            timings.prefill += yield from timed(following(description, self.decoder.forward([feed], logits, features)))
+            timings.prefill += yield from timed(
+                with_progress(description, self.decoder.forward([feed], logits, features))
+            )
             sequence.keys += prompt.keys[start:end].tolist()
             self._note(sequence, feed, features)
             timings.prefill += yield from timed(self._catch_up(sequence))
@@ -273,7 +275,7 @@ class ModelRunner:
         program.show("projector", output)
         yield None
         part = f", part {span.number} of {len(span.layout.views)}" if len(span.layout.views) > 1 else ""
-        yield from following(f"encoding {span.medium.name}{part}", program.steps())
+        yield from with_progress(f"encoding {span.medium.name}{part}", program.steps())
         if not np.isfinite(output).all():
             raise NotFinite(
                 f"{self._projector_name} gave NaN or infinity for {span.medium.name}; the file is probably damaged, "

@@ -24,7 +24,7 @@ log = logging.getLogger("qvl")
 
 _HEADER = struct.Struct("<8sIii")
 _MAGIC = b"_logits_"
-DEPTH = 16.0  # the range of log-probabilities that a row stores, in nats below its highest
+LOGPROB_RANGE = 16.0  # the range of log-probabilities that a row stores, in nats below its highest
 
 
 def _row_bytes(vocabulary: int) -> int:
@@ -84,7 +84,7 @@ def writing_base(path: Path, chunks: Chunks, vocabulary: int) -> Iterator[Callab
     """
 
     def write(row: np.ndarray) -> None:
-        lowest = max(row.min(), row.max() - np.float32(DEPTH))
+        lowest = max(row.min(), row.max() - np.float32(LOGPROB_RANGE))
         step = (row.max() - lowest) / np.float32(65535)
         codes = np.rint((row - lowest).clip(0) / (step or 1)).clip(max=65535).astype("<u2")
         file.write((struct.pack("<ff", step, lowest) + codes.tobytes()).ljust(_row_bytes(vocabulary), b"\0"))

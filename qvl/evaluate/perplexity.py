@@ -8,7 +8,7 @@ import numpy as np
 
 from qvl.api.model import Model
 from qvl.errors import QvlError
-from qvl.evaluate.base_file import DEPTH, BaseFile
+from qvl.evaluate.base_file import LOGPROB_RANGE, BaseFile
 from qvl.evaluate.diagnosis import Diagnosis
 from qvl.evaluate.passages import Passage
 from qvl.evaluate.tally import Tally
@@ -24,7 +24,7 @@ class Evaluation:
 
     def __post_init__(self) -> None:
         base_model = self.base if isinstance(self.base, Model) else None
-        self.tally = Tally(-DEPTH) if isinstance(self.base, BaseFile) else Tally()
+        self.tally = Tally(-LOGPROB_RANGE) if isinstance(self.base, BaseFile) else Tally()
         self.diagnosis = Diagnosis(self.model, base_model) if self.diagnose else None
         self._saved = self.base.rows() if isinstance(self.base, BaseFile) else itertools.repeat(None)
         name = self.model._prompts.model_name

@@ -17,7 +17,7 @@ from qvl.models.layers.positions import text_positions
 from qvl.models.passes import Feed
 from qvl.outputs.result import Timings
 from qvl_kernels.program import Profile, profiling
-from qvl_kernels.roofline import Limits
+from qvl_kernels.roofline import Roofline
 
 QUESTION = "What is the total?"
 
@@ -29,12 +29,12 @@ class Breakdown(NamedTuple):
     profile: Profile
     bytes_read: int  # by one step, if the stage is decoding
 
-    def share_of_limit(self, seconds: float, limits: Limits) -> float:
+    def share_of_limit(self, seconds: float, limits: Roofline) -> float:
         """For a run that took so long. Reading limits decoding, and multiplying limits the rest."""
         at_peak = sum(count / limits.peaks[arithmetic] for arithmetic, count in self.profile.operations.items())
         return (self.bytes_read / limits.read or at_peak) / seconds
 
-    def report(self, seconds: float, limits: Limits) -> str:
+    def report(self, seconds: float, limits: Roofline) -> str:
         limit = "the read rate" if self.bytes_read else "peak"
         lines = [f"  {self.share_of_limit(seconds, limits):.0%} of {limit} ({limits})"]
         parts = self.profile.seconds | {"outside kernels": self.seconds - sum(self.profile.seconds.values())}

@@ -57,7 +57,7 @@ class PromptOptions:
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
     pages: Pages = None  # of each document that does not name its own
 
-    def following(self, settings: Settings) -> "PromptOptions":
+    def updated_from(self, settings: Settings) -> "PromptOptions":
         """With the settings that shape a prompt."""
         return replace(
             self, instruction=settings.instruction, thinking=settings.thinking, variables=settings.chat_template_kwargs

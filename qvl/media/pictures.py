@@ -108,7 +108,7 @@ def picture_of(source: Image.Image | np.ndarray, name: str) -> Picture:
     return Picture(name, pixels.size, _digest(pixels), lambda: pixels)
 
 
-def picture_in(data: bytes, name: str, decode_options: DecodeOptions) -> Picture:
+def decode_picture(data: bytes, name: str, decode_options: DecodeOptions) -> Picture:
     """Decode the picture in a file's bytes. Its size is checked from the header first."""
     if format_of(data) == "heic" and not importlib.util.find_spec("pillow_heif"):
         raise QvlError(f"{name} is HEIC, which needs qvl's `heic` extra; run `pip install pillow-heif`")
@@ -126,7 +126,7 @@ def open_tiff(data: bytes, name: str, decode_options: DecodeOptions) -> Document
         frame, size = pages[number - 1]
         title = page_name(name, number, len(pages))
         if len(pages) == 1 and not frame:
-            return picture_in(data, name, decode_options)
+            return decode_picture(data, name, decode_options)
         decode_options.check(size)
         return Picture(
             title, size, digest + b"%d" % number, lambda: decode_options.run(_pixels, title, data, frame), number

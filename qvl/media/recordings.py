@@ -65,7 +65,7 @@ class Recording:
             ) from None
 
 
-def picture_stream(container: Any) -> Any:
+def video_stream(container: Any) -> Any:
     """Return the container's first video stream, or None. Cover art does not count as video."""
     from av.stream import Disposition
 
@@ -75,4 +75,4 @@ def picture_stream(container: Any) -> Any:
 
 def has_video(name: str, recording: Recording) -> bool:
     with recording.opened(name) as container:
-        return picture_stream(container) is not None
+        return video_stream(container) is not None

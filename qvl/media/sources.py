@@ -18,7 +18,7 @@ from qvl.media.decoders import in_worker
 from qvl.media.formats import HEAD_BYTES, format_of
 from qvl.media.pages import Pages, chosen_pages, page_ranges
 from qvl.media.pdf import open_pdf
-from qvl.media.pictures import DecodeOptions, Document, Picture, decoding, open_tiff, picture_in, picture_of
+from qvl.media.pictures import DecodeOptions, Document, Picture, decode_picture, decoding, open_tiff, picture_of
 from qvl.media.recordings import Recording, has_video
 from qvl.media.sound import Sound, open_sound, sound_of
 from qvl.media.video import Video, open_video, video_of
@@ -102,7 +102,9 @@ def open_file(attachment: Attachment, name: str, decode_options: DecodeOptions) 
     if file_format == "pdf":
         return open_pdf(content, name)
     return (
-        open_tiff(content, name, decode_options) if file_format == "tiff" else picture_in(content, name, decode_options)
+        open_tiff(content, name, decode_options)
+        if file_format == "tiff"
+        else decode_picture(content, name, decode_options)
     )
 
 

@@ -12,7 +12,7 @@ from PIL import Image
 from qvl.errors import QvlError
 from qvl.media.decoders import in_worker
 from qvl.media.pictures import Picture
-from qvl.media.recordings import Recording, picture_stream
+from qvl.media.recordings import Recording, video_stream
 from qvl.media.sizes import Size
 
 DEFAULT_FPS = 2.0
@@ -108,7 +108,7 @@ def _timeline(name: str, recording: Recording) -> _Timeline:
     shown = []
     end = 0.0
     with recording.opened(name) as container:
-        if (stream := picture_stream(container)) is None:
+        if (stream := video_stream(container)) is None:
             raise QvlError(f"{name} has no video; if it is sound, give it as audio")
         for packet in container.demux():
             if packet.size and packet.pts is not None:
@@ -166,7 +166,7 @@ def _decode(
     needed = timeline.packets_for(set(times))
     for packets in (needed, range(max(needed) + 1)):
         with recording.opened(name) as container:
-            stream = picture_stream(container)
+            stream = video_stream(container)
             frames = (
                 frame for frame in _frames_in(container, stream, packets) if frame.pts in times and not frame.is_corrupt
             )

@@ -50,7 +50,7 @@ class Decoder(CausalTransformer):
         adapters.refuse_unused()
         if not any(block.mixer.block_bytes for block in blocks):
             raise file.unsupported("none of its layers has attention")
-        super().__init__(compute, blocks, config.heads, rope, self.family.neighbour_pairs)
+        super().__init__(compute, blocks, config.heads, rope, self.family.rope_adjacent_pairs)
 
     def _layers(
         self,

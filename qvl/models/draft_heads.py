@@ -89,7 +89,11 @@ class Eagle3(SpeculativeHead):
         rope = Rope.load(weights, config.heads.size, target.family.rope_axes if self.in_grids else None)
         weights.refuse_unused()
         super().__init__(
-            target.compute, [TransformerBlock(attention, self.feed_forward)], config.heads, rope, neighbour_pairs=True
+            target.compute,
+            [TransformerBlock(attention, self.feed_forward)],
+            config.heads,
+            rope,
+            rope_adjacent_pairs=True,
         )
 
     def _layers(
@@ -133,7 +137,7 @@ class MultiTokenPrediction(SpeculativeHead):
             )
         )
         super().__init__(
-            target.compute, [target.family.block(config, name)], config.heads, target.rope, neighbour_pairs=False
+            target.compute, [target.family.block(config, name)], config.heads, target.rope, rope_adjacent_pairs=False
         )
 
     def _layers(

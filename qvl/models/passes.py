@@ -54,13 +54,13 @@ class CausalTransformer:
     """The decoder, or a head that guesses for it."""
 
     def __init__(
-        self, compute: Compute, blocks: Sequence[TransformerBlock], heads: Heads, rope: Rope, neighbour_pairs: bool
+        self, compute: Compute, blocks: Sequence[TransformerBlock], heads: Heads, rope: Rope, rope_adjacent_pairs: bool
     ) -> None:
         self.compute = compute
         self.blocks = blocks
         self.heads = heads
         self.rope = rope
-        self._neighbour_pairs = neighbour_pairs
+        self._rope_adjacent_pairs = rope_adjacent_pairs
         # Where each layer's part of a cache begins: in a block, and in a state. The last row has their sizes.
         needs = [(block.mixer.block_bytes, block.mixer.state_bytes) for block in blocks]
         self._offsets: list[list[int]] = np.cumsum([(0, 0), *needs], axis=0).tolist()
@@ -83,10 +83,12 @@ class CausalTransformer:
         embeddings = program.input(sum(lengths), shape[0].columns)
         stepwise = all(each.speculative or each.tokens == 1 for each in shape)  # decoding
         rotation = Rotation(
-            program.input(sum(lengths), 2 * len(self.rope.axes)), self.heads.size, self._neighbour_pairs
+            program.input(sum(lengths), 2 * len(self.rope.axes)), self.heads.size, self._rope_adjacent_pairs
         )
-        apart = stepwise and self.compute.threads > self.heads.kv_count
-        sequences = AttentionBatch(lengths, self.heads, causal=True, pasts=[each.past for each in shape], apart=apart)
+        batch_invariant = stepwise and self.compute.threads > self.heads.kv_count
+        sequences = AttentionBatch(
+            lengths, self.heads, causal=True, pasts=[each.past for each in shape], batch_invariant=batch_invariant
+        )
         segments = Segments(lengths, stepwise)
         context = [ForwardContext(rotation, sequences, segments, *offsets) for offsets in self._offsets[:-1]]
         ends = np.cumsum(lengths)

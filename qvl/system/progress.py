@@ -16,7 +16,7 @@ Item = TypeVar("Item")
 _SECONDS_BETWEEN_LINES = 60
 
 
-def following(description: str, fractions: Iterable[float]) -> Iterator[float]:
+def with_progress(description: str, fractions: Iterable[float]) -> Iterator[float]:
     """Pass on the completed `fractions` (0 to 1) that some work yields, while showing them as a progress bar."""
     if not (log.isEnabledFor(logging.INFO) and sys.stderr.isatty()):
         yield from fractions
@@ -30,9 +30,9 @@ def following(description: str, fractions: Iterable[float]) -> Iterator[float]:
             yield fraction
 
 
-def follow(description: str, fractions: Iterable[float]) -> None:
+def run_with_progress(description: str, fractions: Iterable[float]) -> None:
     """Run work to its end, showing the completed fractions that it yields as a progress bar."""
-    for _ in following(description, fractions):
+    for _ in with_progress(description, fractions):
         pass
 
 

@@ -66,7 +66,7 @@ def assert_shows(source, want, within=0):
 @pytest.fixture(autouse=True)
 def as_if_large(monkeypatch):
     monkeypatch.setattr(viewing, "_STRIP_PIXELS", 1000)
-    monkeypatch.setattr(sources, "DEFAULT_DECODE_OPTIONS", pictures.Care(kept_pixels=0))
+    monkeypatch.setattr(sources, "DEFAULT_DECODE_OPTIONS", pictures.DecodeOptions(kept_pixels=0))
 
 
 @pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP", "TIFF", "AVIF", "HEIF"])

@@ -75,8 +75,8 @@ def test_x86_levels_that_cannot_run_here_compile_to_the_right_instructions(name,
     if FEATURES.issuperset(isa.needs.split()):
         pytest.skip("this CPU runs them")
     counts = cross_compiled(isa, "F16", "Q5_0", "IQ4_NL")
-    assert counts["direct-Q5_0"][for_bytes] and counts["direct-IQ4_NL"]["vpshufb"]
-    assert any(instructions.get(for_floats) for name, instructions in counts.items() if name.startswith("tiled-F16"))
+    assert counts["gemv-Q5_0"][for_bytes] and counts["gemv-IQ4_NL"]["vpshufb"]
+    assert any(instructions.get(for_floats) for name, instructions in counts.items() if name.startswith("gemm-F16"))
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="on Arm the other tests run these kernels themselves")
@@ -84,8 +84,8 @@ def test_arm_kernels_cross_compile_to_the_right_instructions():
     counts = cross_compiled(INSTRUCTION_SETS[-2], *TYPICAL)
     for name, instructions in counts.items():
         assert not set(instructions["calls"]) - {"memset", "memcpy", "memmove"}, name  # a JIT may lack other routines
-        if name.startswith(("direct-Q", "direct-IQ", "tiled-Q", "tiled-IQ")) and not name.endswith("f32"):
+        if name.startswith(("gemv-Q", "gemv-IQ", "gemm-Q", "gemm-IQ")) and not name.endswith("f32"):
             assert instructions["sdot"] >= 100, name
-        elif name.startswith(("direct", "tiled", "attention")):
+        elif name.startswith(("gemv", "gemm", "attention")):
             assert instructions["fmla"] >= 16, name
-    assert counts["direct_floats-F16"]["fcvtl"] and counts["direct-IQ4_NL"]["tbl"]
+    assert counts["gemv_floats-F16"]["fcvtl"] and counts["gemv-IQ4_NL"]["tbl"]

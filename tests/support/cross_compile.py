@@ -22,8 +22,8 @@ from qvl_kernels import (
     Program,
     Rotation,
     Segments,
-    add_shares,
     attend,
+    combine_experts,
     convolve,
     delta_rule,
     look_up,
@@ -55,7 +55,7 @@ def every_variant(type_names):
     for tokens in (1, 64):
         rows = np.zeros((tokens, 512), np.float32), gates[:tokens], gates[:tokens], gates[0]
         delta_rule(program, *rows, DeltaHeads(1, 2, 128), Segments([tokens]), 0)
-    add_shares(program, x, route(program, x, 1).shares, to=x)
+    combine_experts(program, x, route(program, x, 1).shares, to=x)
     rotate(program, x, Rotation(x[:, :128], 128))
     return {job.kernel for job in program._jobs}
 

@@ -52,19 +52,24 @@ class AttentionBatch:
     """
 
     def __init__(
-        self, lengths: Sequence[int], heads: Heads, causal: bool, pasts: Sequence[int] = (), apart: bool = False
+        self,
+        lengths: Sequence[int],
+        heads: Heads,
+        causal: bool,
+        pasts: Sequence[int] = (),
+        batch_invariant: bool = False,
     ) -> None:
         """Describe a batch in which each sequence has `lengths[i]` new tokens.
 
         `pasts` estimates the cached lengths that `place` will get, so that work over many keys is cut into short steps.
-        With `apart`, each token splits its keys among the threads as it would alone, so its sums round as they would
+        With `batch_invariant`, each token splits its keys among the threads as it would alone, so its sums round as they would
         alone.
         """
         self.lengths = lengths
         self.causal = causal
         # Roughly how many (query, key) pairs each head scores.
         self.pairs = sum(length**2 for length in lengths) / (1 + causal) + sum(map(operator.mul, lengths, pasts))
-        range_tokens = 1 if apart else ITEM_ROWS // (heads.count // heads.kv_count)
+        range_tokens = 1 if batch_invariant else ITEM_ROWS // (heads.count // heads.kv_count)
         # The query ranges, as (sequence, start, tokens). One work item does one range for one KV head.
         self._ranges = [
             (sequence, start, min(range_tokens, length - start))
@@ -72,7 +77,7 @@ class AttentionBatch:
             for start in range(0, length, range_tokens)
         ]
         # The work items for each KV head that `attend` counts on when it decides how far to split the keys.
-        self.parallelism = 1 if apart else len(self._ranges)
+        self.parallelism = 1 if batch_invariant else len(self._ranges)
         self.table = np.zeros((len(self._ranges), 5), np.int64)  # each row is a `kernels.QueryRange`
         self._blocks: Sequence[np.ndarray] = ()
 

@@ -3,8 +3,7 @@
 Quantized weights are read a strip of `LANES` rows at a time, one row in each vector lane. So an `unpack` method reads
 like scalar code for one block, and no sum over a row ever crosses lanes.
 
-A "code" is a weight's quantized value as an unsigned integer, and a "word" is 32 bits. In names such as `run_values`, a
-"run" is a sub-block.
+A "code" is a weight's quantized value as an unsigned integer, and a "word" is 32 bits.
 """
 
 import functools
@@ -100,27 +99,27 @@ class QuantFormat(Format):
 
     largest_code: int  # codes lie within 0..largest_code
     zero: int = 0  # the zero point, which is subtracted from each code
-    run_values: int = 32  # values in a sub-block
+    sub_block_values: int = 32  # values in a sub-block
     has_minimums: bool = False  # whether each sub-block has a minimum as well as a scale
     levels: tuple[int, ...] = ()  # the integer that each nibble stands for, in the non-linear types
 
     def unpack(self, block: QuantBlock) -> Iterator[SubBlock]:
-        """Yield the block's sub-blocks, in the order that `run_numbers` gives."""
+        """Yield the block's sub-blocks, in the order that `sub_block_order` gives."""
         raise NotImplementedError
 
     @property
-    def run_numbers(self) -> Sequence[int]:
+    def sub_block_order(self) -> Sequence[int]:
         """The numbers of the sub-blocks, in the order in which `unpack` yields them.
 
         Sub-blocks that share bytes should be adjacent, so that few words wait in registers.
         """
-        return range(self.block_values // self.run_values)
+        return range(self.block_values // self.sub_block_values)
 
-    def runs_in_order(self, block: QuantBlock) -> Iterator[SubBlock]:
+    def sub_blocks_in_order(self, block: QuantBlock) -> Iterator[SubBlock]:
         """Yield the block's sub-blocks in the order of their values in the row."""
         waiting = {}
-        sub_blocks = zip(self.run_numbers, self.unpack(block), strict=True)
-        for wanted in sorted(self.run_numbers):
+        sub_blocks = zip(self.sub_block_order, self.unpack(block), strict=True)
+        for wanted in sorted(self.sub_block_order):
             while wanted not in waiting:
                 number, waiting[number] = next(sub_blocks)
             yield waiting[wanted]
@@ -142,7 +141,7 @@ class QuantFormat(Format):
 
     def floats(self, block: QuantBlock) -> Iterator[Value]:
         """Dequantize a block, yielding its values in order, each as an f32 vector with a lane for each row."""
-        for sub_block in self.runs_in_order(block):
+        for sub_block in self.sub_blocks_in_order(block):
             yield from (
                 self.value(sub_block, word >> shift & 0xFF) for word in sub_block.codes for shift in (0, 8, 16, 24)
             )

@@ -16,13 +16,13 @@ class BitPairs(QuantFormat):
     Each 32 of those bytes hold 128 values, with the first 32 values in the lowest two bits.
     """
 
-    run_numbers = (0, 4, 2, 6, 1, 5, 3, 7, 8, 12, 10, 14, 9, 13, 11, 15)
+    sub_block_order = (0, 4, 2, 6, 1, 5, 3, 7, 8, 12, 10, 14, 9, 13, 11, 15)
 
     def bit_pairs(self, packed: Words) -> Iterator[tuple[int, list[Value]]]:
-        """Yield each sub-block's number and its 2-bit values, in the order of `run_numbers`."""
+        """Yield each sub-block's number and its 2-bit values, in the order of `sub_block_order`."""
         return (
             (number, bits(packed[number // 8 * 8 + number % 2 * 4 :][:4], number % 8 // 2 * 2, 2))
-            for number in self.run_numbers
+            for number in self.sub_block_order
         )
 
 

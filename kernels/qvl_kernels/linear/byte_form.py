@@ -40,7 +40,7 @@ class ByteForm(MatmulForm):
     def exactly(format: QuantFormat) -> "ByteForm":
         """Return the form that keeps the format's own codes and scales, with one sub-block to a slice."""
         return ByteForm(
-            format.run_values, format.run_values // 4, format.largest_code, format.zero, format.has_minimums
+            format.sub_block_values, format.sub_block_values // 4, format.largest_code, format.zero, format.has_minimums
         )
 
     @staticmethod
@@ -74,7 +74,7 @@ class ByteForm(MatmulForm):
         With the format's own codes this is GEMV's order, so both paths round alike, whatever the number of tokens.
         """
         assert isinstance(format, QuantFormat)
-        order = [*format.run_numbers]
+        order = [*format.sub_block_order]
         if self != ByteForm.exactly(format) or order == sorted(order):
             return position
         # The order is a table of 4-bit entries in one 64-bit word, so a block may have at most 16 sub-blocks.
@@ -108,9 +108,9 @@ class ByteForm(MatmulForm):
     def unpack(self, format: Format, rows: list[Pointer], start: Value, end: Value, strip: Pointer) -> None:
         assert isinstance(format, QuantFormat)
         height = self.tile[0] * LANES
-        per_slice = self.slice_values // format.run_values
+        per_slice = self.slice_values // format.sub_block_values
         for column, block in blocks_of(rows, format, start, end):
-            sub_blocks = format.runs_in_order(block)
+            sub_blocks = format.sub_blocks_in_order(block)
             for offset in range(0, format.block_values, self.slice_values):
                 sub_block = _requantize(format, [*islice(sub_blocks, per_slice)]) if per_slice > 1 else next(sub_blocks)
                 target = strip + self.words(column - start) * height + self.words(offset) * height

@@ -124,7 +124,7 @@ def _multiply_panel(
 
 
 @kernel
-def tiled(
+def gemm(
     item: WorkItem,
     stack: MatrixArgs,
     packed: Floats,
@@ -165,4 +165,4 @@ def add_gemm(
     item_tiles = ceil_div(tiles, token_splits)
     items, grouping = groups.with_items(panels * ceil_div(tiles, item_tiles))
     arguments = matrix.weights, packed, grouping, item_tiles * form.tile[1], epilogue
-    program.add(tiled(format=matrix.format, form=form), items, *arguments, cost=cost, arithmetic=form.arithmetic)
+    program.add(gemm(format=matrix.format, form=form), items, *arguments, cost=cost, arithmetic=form.arithmetic)

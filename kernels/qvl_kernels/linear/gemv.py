@@ -64,7 +64,7 @@ def _batches(
 
 
 @kernel
-def direct(
+def gemv(
     item: WorkItem,
     stack: MatrixArgs,
     packed: Floats,
@@ -90,9 +90,9 @@ def direct(
                 # Sequential reads are fastest, so the next strip is prefetched in order, a part with each sub-block.
                 next_strip = rows[0] + LANES * (weights.row_bytes + block.start)
                 lines = np.arange(0, LANES * format.block_bytes, 64)
-                line_parts = np.array_split(lines, format.block_values // format.run_values)
+                line_parts = np.array_split(lines, format.block_values // format.sub_block_values)
                 for number, sub_block, line_part in zip(
-                    format.run_numbers, format.unpack(block), line_parts, strict=True
+                    format.sub_block_order, format.unpack(block), line_parts, strict=True
                 ):
                     for line in line_part.tolist():
                         if TWO_STAGE_PREFETCH:
@@ -108,7 +108,7 @@ def direct(
 
 
 @kernel
-def direct_floats(
+def gemv_floats(
     item: WorkItem,
     stack: MatrixArgs,
     x: Rows,
@@ -168,7 +168,7 @@ def add_gemv(
     `inputs` are float rows for a float matrix. For a quantized one they are packed in batches, in `ByteForm.exactly`.
     """
     quantized = isinstance(matrix.format, QuantFormat)
-    variant = (direct if quantized else direct_floats)(format=matrix.format)
+    variant = (gemv if quantized else gemv_floats)(format=matrix.format)
     item_rows = EPILOGUE_ROWS * ceil_div(ITEM_BYTES, EPILOGUE_ROWS * matrix.blocks.shape[-1])
     items, grouping = groups.with_items(ceil_div(matrix.height, item_rows))
     arguments = matrix.weights, inputs, grouping, item_rows, epilogue

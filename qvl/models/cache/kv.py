@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from qvl_kernels import BLOCK, Stops, ceil_div
+from qvl_kernels import BLOCK, SegmentBoundaries, ceil_div
 
 
 def new_block(size: int, whole: bool = False) -> np.ndarray:
@@ -29,7 +29,7 @@ class KvCache:
     """Grows a block at a time. A block holds `BLOCK` tokens for every layer, each layer at its own offset.
 
     Forks share their blocks. Whichever is about to write a slot that another may use copies that block first.
-    `checkpoint_hints` are lengths at which a fork is likely to be wanted. They and `Stops` matter only to a `HybridCache`.
+    `checkpoint_hints` are lengths at which a fork is likely to be wanted. They and `SegmentBoundaries` matter only to a `HybridCache`.
     """
 
     state_bytes = 0
@@ -62,7 +62,9 @@ class KvCache:
         """For so many more that are tentative."""
         return KvCache.bytes_to_hold(self, self.length + tokens)
 
-    def prepare(self, tokens: int, checkpoint_hints: Sequence[int] = (), speculative: bool = False) -> Stops:
+    def prepare(
+        self, tokens: int, checkpoint_hints: Sequence[int] = (), speculative: bool = False
+    ) -> SegmentBoundaries:
         """Make room for so many more. Nothing is lost if they never come. `speculative` ones can then be cut back."""
         kept = self._blocks_kept()
         needed = ceil_div(self.length + tokens, BLOCK)

@@ -9,7 +9,7 @@ import numpy as np
 
 from qvl.errors import QvlError
 from qvl.models.cache.kv import KvCache, new_block
-from qvl_kernels import Stops
+from qvl_kernels import SegmentBoundaries
 
 MAX_CHECKPOINTS = 6
 NEWEST_KEPT = 3
@@ -66,7 +66,9 @@ class HybridCache(KvCache):
     def _spare(self) -> np.ndarray:
         return self._spares.pop() if self._spares else new_block(self.state_bytes, whole=True)
 
-    def prepare(self, tokens: int, checkpoint_hints: Sequence[int] = (), speculative: bool = False) -> Stops:
+    def prepare(
+        self, tokens: int, checkpoint_hints: Sequence[int] = (), speculative: bool = False
+    ) -> SegmentBoundaries:
         super().prepare(tokens)
         end, start = self.length + tokens, self._checkpoints.get(self.length, self._own)
         if start is None and self.length:

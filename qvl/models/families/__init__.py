@@ -38,7 +38,7 @@ class Architecture:
     feed_forward: Callable[[DecoderConfig, str, Norm], FeedForwardLayer] = swiglu
     second_norm: str = "ffn_norm"
     rope_axes: Axes | None = None  # M-RoPE: how a head's pairs are shared among time, row and column
-    neighbour_pairs: bool = False  # the converter permuted Q and K, so that pair i is elements 2i and 2i + 1
+    rope_adjacent_pairs: bool = False  # the converter permuted Q and K, so that pair i is elements 2i and 2i + 1
     # How a model that reasons between <think> tags is known: by its chat template, or only by its answer.
     thinking_shown_by: Literal["template", "answer"] | None = "template"
 
@@ -60,7 +60,7 @@ FAMILIES = {
     "qwen3": Architecture(attention_with_head_norms),
     "qwen3moe": Architecture(attention_with_head_norms, Experts.load),
     "qwen2": Architecture(),
-    "llama": Architecture(neighbour_pairs=True, thinking_shown_by=None),
+    "llama": Architecture(rope_adjacent_pairs=True, thinking_shown_by=None),
 }
 
 

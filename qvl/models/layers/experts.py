@@ -8,7 +8,7 @@ from qvl.models.layers.block import FeedForwardLayer
 from qvl.models.layers.config import DecoderConfig
 from qvl.models.layers.mlp import Mlp
 from qvl.models.layers.norm import Norm
-from qvl_kernels import MAX_EXPERTS, Activation, Matrix, PackedInputs, Program, add_shares, matmul, route
+from qvl_kernels import MAX_EXPERTS, Activation, Matrix, PackedInputs, Program, combine_experts, matmul, route
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Experts(FeedForwardLayer):
         del routed  # so that the outputs may reuse its memory
         program.show(f"{self.name} hidden", hidden)
         outputs = matmul(program, PackedInputs(hidden, routes.groups.in_order()), self.down)
-        add_shares(program, outputs, routes.shares, to=x, places=routes.places)
+        combine_experts(program, outputs, routes.shares, to=x, places=routes.places)
 
 
 @dataclass(frozen=True)
@@ -89,4 +89,4 @@ class ExpertsWithShared(Experts):
     def _add(self, program: Program, normed: PackedInputs, x: np.ndarray) -> None:
         super()._add(program, normed, x)
         output = matmul(program, self.shared.hidden(program, normed), self.shared.down)
-        add_shares(program, output, matmul(program, normed, self.shared_gate, Activation.SIGMOID), to=x)
+        combine_experts(program, output, matmul(program, normed, self.shared_gate, Activation.SIGMOID), to=x)
