@@ -155,7 +155,10 @@ def test_an_mp3_with_junk_in_it_and_one_that_is_cut_off(caplog):
         file.mux([*stream.encode(frame), *stream.encode()])
     mp3 = data.getvalue()
     assert 8 <= opened(mp3 + mp3 + bytes(2000)).length / 16000 < 8.3 and not caplog.text
-    assert opened(mp3[: len(mp3) // 2]).length < 32000 and "seconds that clip states" in caplog.text
+    half = mp3[: len(mp3) // 2]
+    with av.open(io.BytesIO(half)) as file:  # the delay that an MP3 declares depends on the PyAV that wrote it
+        decodable = sum(frame.samples for frame in file.decode(audio=0))
+    assert opened(half).length == decodable and "only 2.0 of the 4.0 seconds that clip states" in caplog.text
 
 
 def test_metadata_that_is_not_utf_8_stops_no_file():

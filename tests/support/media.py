@@ -39,7 +39,8 @@ def video_of(frames, rate, container="mov", codec="png", times=None, options=Non
     """Lossless, as it stands. `times` are in milliseconds."""
     with av.open(data := io.BytesIO(), "w", container) as file:
         stream = file.add_stream(codec, rate, options)
-        (stream.width, stream.height), stream.pix_fmt = frames[0].size, "rgb24" if codec == "png" else "yuv420p"
+        stream.codec_context.width, stream.codec_context.height = frames[0].size
+        stream.codec_context.pix_fmt = "rgb24" if codec == "png" else "yuv420p"
         if sar:
             stream.codec_context.sample_aspect_ratio = sar
         if times:
