@@ -34,6 +34,7 @@ from qvl.loading.loader import (
 from qvl.loading.pairing import load_paired
 from qvl.loading.sources import HubOptions, find_model
 from qvl.models.decoder import Decoder
+from qvl.models.families import architecture_of
 from qvl.models.features import unknown_keys
 from qvl.models.normalize import open_model
 from qvl.options.checks import checked_integer
@@ -107,7 +108,7 @@ def load(
     source = find_model(model, hub)
     adapters = [*((GgufFile(path), 1.0) for path in source.adapters), *adapters]
     file, projector_file, beside = _open_pair(source, mmproj)
-    decoder = Decoder(file, compute, cache_types[0], cache_types[1], adapters)
+    decoder = Decoder(file, architecture_of(file), compute, cache_types[0], cache_types[1], adapters)
     if unknown := unknown_keys(file):
         log.warning(
             "%s has keys that qvl does not know, so its answers may be wrong: %s", file.path, ", ".join(unknown)
@@ -118,7 +119,7 @@ def load(
         raise file.unsupported(f"it has {len(tokenizer)} tokens and {decoder.vocabulary} embeddings")
     projector = load_paired(file, projector_file, compute) if projector_file else None
     template = _template(file, source, tokenizer, chat_template)
-    tags = ThinkingTags.of(tokenizer, template, decoder.family.thinking_shown_by)
+    tags = ThinkingTags.of(tokenizer, template, decoder.architecture.thinking_shown_by)
     defaults = default_sampling(file, source, template, tags)
     draft_file = open_model(draft_source.model) if draft_source else None
     drafter = load_drafter(file, decoder, draft_file) if draft_file or guessing["draft_tokens"] != 0 else None
@@ -141,7 +142,7 @@ def load(
         template,
         projector,
         budget,
-        bool(decoder.family.rope_axes),
+        bool(decoder.architecture.rope_axes),
         context_size,
         tags,
         read_turns(source.messages, []) if source.messages else (),

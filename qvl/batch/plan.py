@@ -16,6 +16,7 @@ from qvl.media.formats import format_of
 from qvl.media.pages import chosen_pages
 from qvl.media.pictures import Document
 from qvl.media.sources import Attachment, open_file
+from qvl.system.progress import with_progress
 
 
 class BatchPlan(NamedTuple):
@@ -99,14 +100,14 @@ def _split(whole: Item, rows: Sequence[Entry], retry: bool) -> list[Item]:
 
 
 def plan(inputs: Sequence[Input], results: Results, per_page: bool, retry: bool) -> BatchPlan:
-    def with_progress(description: str) -> Iterator[float]:
+    def file_progress(description: str) -> Iterator[float]:
         return with_progress(description, (done / len(inputs) for done in range(len(inputs))))
 
-    wholes = [_whole(each, per_page) for _, each in zip(with_progress("checking the files"), inputs, strict=True)]
+    wholes = [_whole(each, per_page) for _, each in zip(file_progress("checking the files"), inputs, strict=True)]
     _turn_backslashes(inputs, results)
     _follow_moves(wholes, results)
     planned = BatchPlan([], [], [], [])
-    for _, whole in zip(with_progress("counting pages"), wholes, strict=True):
+    for _, whole in zip(file_progress("counting pages"), wholes, strict=True):
         old = results.entries.get(whole.input.id, [])
         rows = {each.page: each for each in old if each.fingerprint == whole.fingerprint}
         parts = _split(whole, [*rows.values()], retry)

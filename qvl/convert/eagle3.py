@@ -5,17 +5,17 @@ from typing import Any
 import numpy as np
 
 from qvl.convert.checkpoint import Checkpoint
-from qvl.convert.language import NAMES, pair_neighbours, rope_keys
+from qvl.convert.language import DECODER_NAMES, pair_neighbours, rope_keys
 from qvl.convert.mixes import Type
 from qvl.convert.names import in_block_order, in_blocks, renamed
 from qvl.convert.writer import GgufPlan, PlannedTensor
 from qvl.files.gguf import GgufFile
 from qvl.models.draft_heads import TARGET_KEY, default_taps
-from qvl.models.families import EAGLE3
 from qvl.models.layers.config import DecoderConfig
-from qvl.models.weights import WeightLoader
+from qvl.models.normalize import normalized
+from qvl.models.spec import EAGLE3
 
-_NAMES = NAMES | {"fc": "fc"} | in_blocks("layers", "blk", {"hidden_norm": "attn_norm_2"})
+_NAMES = DECODER_NAMES | {"fc": "fc"} | in_blocks("layers", "blk", {"hidden_norm": "attn_norm_2"})
 
 
 def is_eagle3(config: dict[str, Any]) -> bool:
@@ -41,13 +41,13 @@ def _token_map(checkpoint: Checkpoint, key: str) -> PlannedTensor:
 
 def _target_keys(checkpoint: Checkpoint, target: GgufFile, width: int) -> tuple[list[int], dict[str, Any]]:
     """llama.cpp wants the layers and a tokenizer in the head's own file."""
-    plan = DecoderConfig(WeightLoader(target), "f16", "f16")
-    if plan.width != width:
+    config = DecoderConfig(normalized(target))
+    if config.width != width:
         raise checkpoint.error(
-            f"its target's width is {width}, and that of {target.path} is {plan.width}; check --target"
+            f"its target's width is {width}, and that of {target.path} is {config.width}; check --target"
         )
     tokenizer = {key: value for key, value in target.stored_metadata().items() if key.startswith("tokenizer.ggml.")}
-    return default_taps(plan.layers), tokenizer | {TARGET_KEY: target.architecture}
+    return default_taps(config.layers), tokenizer | {TARGET_KEY: config.file.architecture}
 
 
 def eagle3_plan(checkpoint: Checkpoint, stored: dict[str, str], target: GgufFile | None) -> GgufPlan:

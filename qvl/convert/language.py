@@ -9,15 +9,12 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from qvl.convert.checkpoint import Checkpoint
-from qvl.convert.experts import EXPERT_NAMES, stack_experts
-from qvl.convert.families.qwen35 import QWEN35_NAMES, rewrite_hybrid, with_draft_layers
-from qvl.convert.names import in_block_order, in_blocks, renamed
-from qvl.convert.projectors import deepstack_blocks
+from qvl.convert.names import in_block_order, in_blocks, renamed, with_draft_layers
 from qvl.convert.vocabulary import vocabulary_metadata
 from qvl.convert.writer import GgufPlan, PlannedTensor
 from qvl.models.layers.positions import base_frequencies
 
-NAMES = {"embed_tokens": "token_embd", "norm": "output_norm", "lm_head": "output"} | in_blocks(
+DECODER_NAMES = {"embed_tokens": "token_embd", "norm": "output_norm", "lm_head": "output"} | in_blocks(
     "layers",
     "blk",
     {
@@ -52,48 +49,33 @@ def pair_neighbours(
     return {}
 
 
-def _count_deepstack(
-    checkpoint: Checkpoint, config: dict[str, Any], tensors: dict[str, PlannedTensor]
-) -> dict[str, Any]:
-    return {"n_deepstack_layers": len(deepstack_blocks(checkpoint))}
-
-
 class CheckpointFormat(NamedTuple):
     """How an architecture's checkpoints become its GGUF."""
 
     defaults: dict[str, Any]  # what transformers assumes when a config is silent, where that is not `_DEFAULTS`
-    names: dict[str, str] = NAMES
+    names: dict[str, str] = DECODER_NAMES
     rewrites: tuple[Rewrite, ...] = ()  # each may change the tensors, and returns keys
+    ties_in_text_config: bool = False  # whether transformers also reads `tie_word_embeddings` from `text_config`
 
 
 _DEFAULTS = {"rope_theta": 1e4, "rms_norm_eps": 1e-6, "max_position_embeddings": 32768}
-_QWEN3_VL = {"rope_theta": 5e5, "max_position_embeddings": 128000, "sections": (24, 20, 20)}
-_QWEN35 = {"head_dim": 256, "partial_rotary_factor": 0.25, "sections": (11, 11, 10)}
-DIALECTS = {
-    "qwen35": CheckpointFormat(_QWEN35, NAMES | QWEN35_NAMES, (rewrite_hybrid,)),
-    "qwen35moe": CheckpointFormat(_QWEN35, NAMES | QWEN35_NAMES | EXPERT_NAMES, (rewrite_hybrid, stack_experts)),
-    "qwen3vl": CheckpointFormat(_QWEN3_VL, NAMES, (_count_deepstack,)),
-    "qwen3vlmoe": CheckpointFormat(_QWEN3_VL, NAMES | EXPERT_NAMES, (_count_deepstack, stack_experts)),
-    "qwen2vl": CheckpointFormat({"rope_theta": 1e6, "rms_norm_eps": 1e-5, "sections": (16, 24, 24)}),
-    "qwen3": CheckpointFormat({}),
-    "qwen3moe": CheckpointFormat({"norm_topk_prob": False}, NAMES | EXPERT_NAMES, (stack_experts,)),
-    "qwen2": CheckpointFormat({}),
-    "llama": CheckpointFormat({"max_position_embeddings": 2048, "num_attention_heads": 32}, NAMES, (pair_neighbours,)),
-}
 _SAMPLING = {"temperature": "temp", "top_p": "top_p", "min_p": "min_p", "repetition_penalty": "penalty_repeat"}
 
 
-def language_plan(checkpoint: Checkpoint, architecture: str, stored: dict[str, str]) -> GgufPlan:
-    dialect = DIALECTS[architecture]
-    config: dict[str, Any] = _DEFAULTS | dialect.defaults | checkpoint.text_config
+def language_plan(
+    checkpoint: Checkpoint, architecture: str, checkpoint_format: CheckpointFormat, stored: dict[str, str]
+) -> GgufPlan:
+    config: dict[str, Any] = _DEFAULTS | checkpoint_format.defaults | checkpoint.text_config
     if config.get("hidden_act", "silu") != "silu" or config.get("use_sliding_window"):
         raise checkpoint.error(
             "it uses sliding windows or an activation other than SiLU, which its GGUF cannot describe"
         )
     layers = config.get("num_hidden_layers") or sum(bool(re.match(r"layers\.\d+\.input_", each)) for each in stored)
-    tensors = {each.name: each for each in renamed(checkpoint, with_draft_layers(stored, layers), dialect.names)}
+    tensors = {
+        each.name: each for each in renamed(checkpoint, with_draft_layers(stored, layers), checkpoint_format.names)
+    }
     tied = checkpoint.config.get("tie_word_embeddings") or (
-        architecture == "qwen2vl" and config.get("tie_word_embeddings")
+        checkpoint_format.ties_in_text_config and config.get("tie_word_embeddings")
     )
     if "output.weight" not in tensors and config.get("tie_word_embeddings") is False and not tied:
         raise checkpoint.error(
@@ -119,12 +101,14 @@ def language_plan(checkpoint: Checkpoint, architecture: str, stored: dict[str, s
         "attention.head_count_kv": kv_width // head_size,
         "attention.layer_norm_rms_epsilon": float(config["rms_norm_eps"]),
     }
-    share = _rope_settings(config)["partial_rotary_factor"] if "partial_rotary_factor" in dialect.defaults else 1
+    share = (
+        _rope_settings(config)["partial_rotary_factor"] if "partial_rotary_factor" in checkpoint_format.defaults else 1
+    )
     turned = int(head_size * share)
     if head_size * heads != width or turned != head_size:
         keys |= {"attention.key_length": head_size, "attention.value_length": head_size, "rope.dimension_count": turned}
     keys |= rope_keys(checkpoint, config, turned, tensors)
-    for rewrite in dialect.rewrites:
+    for rewrite in checkpoint_format.rewrites:
         keys |= rewrite(checkpoint, config | {"head_dim": head_size, "num_hidden_layers": layers}, tensors)
 
     metadata = _sampling_keys(checkpoint) | {f"{architecture}.{key}": value for key, value in keys.items()}

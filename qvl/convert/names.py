@@ -52,3 +52,12 @@ def in_block_order(tensors: Iterable[PlannedTensor]) -> list[PlannedTensor]:
 
 def in_blocks(source: str, target: str, names: Mapping[str, str]) -> dict[str, str]:
     return {f"{source}.{{}}.{old}": f"{target}.{{}}.{new}" for old, new in names.items()}
+
+
+def with_draft_layers(stored: dict[str, str], layers: int) -> dict[str, str]:
+    """The block for multi-token prediction is numbered on from the last layer."""
+
+    def renumbered(found: re.Match[str]) -> str:
+        return f"layers.{layers + int(found[1] or 0)}."
+
+    return {re.sub(r"^mtp\.(?:layers\.(\d+)\.)?", renumbered, short): key for short, key in stored.items()}

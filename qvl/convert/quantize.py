@@ -12,9 +12,9 @@ from qvl.files.gguf import GgufFile
 from qvl.files.header import architecture_at
 from qvl.files.plain import check_disk, exists, replacing
 from qvl.models.decoder import Decoder
-from qvl.models.families import EAGLE3
+from qvl.models.families import architecture_of, load_projector
 from qvl.models.normalize import normalized
-from qvl.models.projectors import load_projector
+from qvl.models.spec import EAGLE3
 from qvl.system.progress import run_with_progress
 from qvl_kernels import FORMATS, Compute
 
@@ -28,10 +28,11 @@ def _plan(source: GgufFile, requantize: bool) -> GgufPlan:
         raise source.error("this is an EAGLE-3 head; convert its checkpoint again, with that type as --outtype")
     if not source.tensor_names:
         raise source.error("it holds no tensors; give a model or an mmproj")
+    file = normalized(source)
     if source.is_projector:  # a file that qvl cannot run may have tensors that need other rules
-        load_projector(normalized(source), Compute())
+        load_projector(file, Compute())
     else:
-        Decoder(normalized(source), Compute(), "f16", "f16")
+        Decoder(file, architecture_of(file), Compute())
     tensors = []
     for name in source.tensor_names:
         shape, type_name, data = source.tensor(name)

@@ -12,9 +12,9 @@ from qvl.loading.pairing import fitting_neighbours, load_paired
 from qvl.media.pictures import Picture
 from qvl.media.sizes import Size
 from qvl.models.decoder import Decoder
-from qvl.models.families import FAMILY_KEY
+from qvl.models.families import FAMILIES, architecture_of, load_projector, projector_types
 from qvl.models.normalize import as_projector, normalized, own_projector
-from qvl.models.projectors import PROJECTORS, load_projector
+from qvl.models.spec import FAMILY_KEY
 from qvl.models.vision.projector import TokenBudget
 from qvl.text.tokenizer import tokenizer_kind
 from qvl_kernels import Compute
@@ -124,23 +124,21 @@ def inspect(stored: GgufFile, mmproj: GgufFile | None, use: Workload) -> dict[st
     try:
         if file.is_projector:
             projector = load_projector(file, use.compute)
-            facts["family"] = projector.family
+            facts["family"] = projector.family.name
+            architectures = tuple(each.name for each in projector.family.architectures)
             facts["fits"] = {
-                "architecture": projector.architectures[0],
-                "architectures": projector.architectures,
+                "architecture": architectures[0],
+                "architectures": architectures,
                 "width": projector.output_width,
             }
         elif not file.is_adapter:
-            decoder = Decoder(file, use.compute, use.key_type, use.value_type)
+            decoder = Decoder(file, architecture_of(file), use.compute, use.key_type, use.value_type)
             tokens = file.texts("tokenizer.ggml.tokens")
             tokenizer_kind(file)
-            families = {
-                kind: [name for name, architectures in each.families.items() if file.architecture in architectures]
-                for kind, each in PROJECTORS.items()
-                if each.media_tokens["image"].token in tokens
-            }
-            kinds = [kind for kind, names in families.items() if names]
-            facts["family"] = file.text(FAMILY_KEY, "") or (" or ".join(families[kinds[0]]) if kinds else None)
+            families = [each for each in FAMILIES if each.fits(file.architecture) and each.image_token in tokens]
+            kinds = projector_types(families)
+            names = [each.name for each in families if kinds[0] in each.projector_types]
+            facts["family"] = file.text(FAMILY_KEY, "") or " or ".join(names) or None
             facts["fits"] = {"projector_types": kinds, "width": decoder.width} if kinds else None
         own = own_projector(stored)
         fitting = [own] if own else fitting_neighbours(file) if facts["fits"] else []

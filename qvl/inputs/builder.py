@@ -86,10 +86,10 @@ class PromptBuilder:
                 "its mmproj file with --mmproj (in Python, mmproj=...)" + fitting * bool(self.projectors_beside)
             )
         self._announce_projector()
-        marking = self.projector.media_tokens.get(kind)
+        marking = self.projector.family.media_tokens.get(kind)
         if not marking or marking.token not in self.tokenizer.added:
             sort, able = ("sound", "Qwen2.5-Omni") if kind == "audio" else ("video", "a Qwen model")
-            raise QvlError(f"cannot use {name}: this {self.projector.family} takes no {sort}; use {able}")
+            raise QvlError(f"cannot use {name}: this {self.projector.family.name} takes no {sort}; use {able}")
         return marking
 
     @cached_property
@@ -99,9 +99,9 @@ class PromptBuilder:
         return cache(lambda: log.info("using the projector beside the model: %s", found[0]) if found else None)
 
     def check_grounding(self) -> None:
-        if self.projector and not self.projector.grounds:
+        if self.projector and not self.projector.family.box_scale:
             raise QvlError(
-                f"{self.projector.family} was not trained to answer with boxes; use a Qwen model or InternVL"
+                f"{self.projector.family.name} was not trained to answer with boxes; use a Qwen model or InternVL"
             )
 
     def render(
@@ -110,7 +110,7 @@ class PromptBuilder:
         """The prompt's markup, with one marker for each medium, and the media of each turn."""
         if options.raw and not isinstance(source, str):
             raise QvlError("a raw prompt has no template to join messages with; give one string")
-        media_tokens = self.projector.media_tokens.values() if self.projector and options.parse_special else ()
+        media_tokens = self.projector.family.media_tokens.values() if self.projector and options.parse_special else ()
         turns = read_turns(source, images, [each.marker for each in media_tokens], options.pages)
         media = [[part for part in turn.parts if not isinstance(part, str)] for turn in turns]
         markers = {each.kind: self.media_tokens_for(each.kind, each.name).marker for turn in media for each in turn}
@@ -210,8 +210,12 @@ class PromptBuilder:
     def _with_layouts(self, markup: str, media: Sequence[Medium], layouts: Sequence[MediaLayout]) -> str:
         if not self.projector:
             return markup
-        wanted = [self.projector.media_tokens[each.kind].replaced for each in media]
-        signs = {self.projector.placeholder, *wanted, *(self.projector.media_tokens[each.kind].token for each in media)}
+        wanted = [self.projector.family.media_tokens[each.kind].replaced for each in media]
+        signs = {
+            self.projector.family.image_token,
+            *wanted,
+            *(self.projector.family.media_tokens[each.kind].token for each in media),
+        }
         pieces = re.split(f"({'|'.join(map(re.escape, sorted(signs, key=len, reverse=True)))})", markup)
         if (found := pieces[1::2]) != wanted:
             sign = max(sorted(signs), key=lambda each: found.count(each) != wanted.count(each))
@@ -229,7 +233,7 @@ class PromptBuilder:
         return [
             Canvas(number, medium.size, self.projector.coordinate_scale(layout))
             for number, (at, medium, layout) in enumerate(seen)
-            if at >= first and self.projector and self.projector.grounds
+            if at >= first and self.projector and self.projector.family.box_scale
         ]
 
     @cached_property

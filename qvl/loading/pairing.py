@@ -13,9 +13,9 @@ from qvl.errors import QvlError
 from qvl.files.gguf import GgufFile, is_later_part
 from qvl.files.header import architecture_at
 from qvl.models.decoder import Decoder
-from qvl.models.families import FAMILY_KEY
+from qvl.models.families import FAMILIES, architecture_of, load_projector
 from qvl.models.normalize import as_projector, normalized, open_model, own_projector
-from qvl.models.projectors import load_projector
+from qvl.models.spec import FAMILY_KEY, Family
 from qvl.models.vision.projector import Projector
 from qvl.text.tokenizer import ADDED_TYPES, tokenizer_kind
 from qvl_kernels import Compute
@@ -23,7 +23,6 @@ from qvl_kernels import Compute
 log = logging.getLogger("qvl")
 
 _MAX_NEIGHBOURS = 32
-_PUBLISHED_CONTEXT = {"Qwen2-VL": 32768, "Qwen2.5-VL": 128000}
 
 
 def check_roles(model: GgufFile, mmproj: GgufFile | None) -> None:
@@ -45,6 +44,7 @@ def load_paired(model: GgufFile, mmproj: GgufFile, compute: Compute, strict: boo
     """The projector, if it fits the model. A doubt from the model's name alone is an error only when `strict`."""
     check_roles(model, mmproj)
     projector = load_projector(mmproj, compute)
+    family = projector.family
     width = model.integer(f"{model.architecture}.embedding_length")
 
     def mismatch(cause: str) -> QvlError:
@@ -52,8 +52,8 @@ def load_paired(model: GgufFile, mmproj: GgufFile, compute: Compute, strict: boo
             f"{mmproj.path} does not fit {model.path}: {cause}; use the mmproj that was published with the model"
         )
 
-    if model.architecture not in projector.architectures:
-        raise mismatch(f"it is of another family, {projector.family}, and the model is a {model.architecture}")
+    if not family.fits(model.architecture):
+        raise mismatch(f"it is of another family, {family.name}, and the model is a {model.architecture}")
     if projector.output_width != width:
         raise mismatch(
             f"it is for another size, with embeddings of {projector.output_width} where the model has {width}"
@@ -62,28 +62,29 @@ def load_paired(model: GgufFile, mmproj: GgufFile, compute: Compute, strict: boo
         raise mismatch(f"it gives {projector.deepstack} deepstack features, and the model takes {wanted}")
     tokens = model.texts("tokenizer.ggml.tokens")
     types = model.array("tokenizer.ggml.token_type")
-    if projector.placeholder not in (
-        tokens[each] for each in np.flatnonzero(np.isin(types[: len(tokens)], ADDED_TYPES))
-    ):
-        raise mismatch(
-            f"the model has no token {projector.placeholder}, so it was not trained on this family's pictures"
-        )
+    if family.image_token not in (tokens[each] for each in np.flatnonzero(np.isin(types[: len(tokens)], ADDED_TYPES))):
+        raise mismatch(f"the model has no token {family.image_token}, so it was not trained on this family's pictures")
 
     # Qwen2-VL and Qwen2.5-VL share an architecture, and their 7B and 72B a width. Others' files tell them apart only
     # by hints, so a name alone gives a warning.
-    named = re.search(r"qwen[ _-]?(2\.5|2)[ _-]?vl", model.text("general.name", ""), re.IGNORECASE)
-    guess = f"Qwen{named[1]}-VL" if named and model.architecture == "qwen2vl" else projector.family
-    family = model.text(FAMILY_KEY, guess)
-    if family != projector.family:
-        error = mismatch(f"it is of another family, {projector.family}, and the model is a {family}")
-        if (
-            strict
-            or FAMILY_KEY in model.metadata
-            or model.integer(f"{model.architecture}.context_length") == _PUBLISHED_CONTEXT[family]
-        ):
+    named = _family_by_name(model)
+    stated = model.text(FAMILY_KEY, (named or family).name)
+    if stated != family.name:
+        error = mismatch(f"it is of another family, {family.name}, and the model is a {stated}")
+        context = model.integer(f"{model.architecture}.context_length")
+        if strict or FAMILY_KEY in model.metadata or (named and context == named.published_context):
             raise error
         log.warning("going by the model's name, %s", error)
     return projector
+
+
+def _family_by_name(model: GgufFile) -> Family | None:
+    """Return the family that a model's `general.name` mentions, if any."""
+    name = model.text("general.name", "")
+    for family in FAMILIES:
+        if family.fits(model.architecture) and family.name_pattern and re.search(family.name_pattern, name, re.I):
+            return family
+    return None
 
 
 def check_runs(file: GgufFile, mmproj: GgufFile | None = None) -> Projector | None:
@@ -91,7 +92,7 @@ def check_runs(file: GgufFile, mmproj: GgufFile | None = None) -> Projector | No
     model = normalized(file)
     mmproj = as_projector(mmproj) if mmproj else own_projector(file)
     check_roles(model, mmproj)
-    Decoder(model, Compute(), "f16", "f16")
+    Decoder(model, architecture_of(model), Compute())
     tokenizer_kind(model)
     return load_paired(model, mmproj, Compute()) if mmproj else None
 

@@ -6,11 +6,12 @@ import numpy as np
 
 from qvl.files.gguf import GgufFile
 from qvl.models.adapters import Adapters
-from qvl.models.families import family_of
 from qvl.models.layers.block import ForwardContext
 from qvl.models.layers.config import DecoderConfig
+from qvl.models.layers.norm import load_norm
 from qvl.models.layers.rope import Rope
 from qvl.models.passes import CausalTransformer, Outputs
+from qvl.models.spec import Architecture
 from qvl.models.weights import WeightLoader
 from qvl_kernels import Compute, Matrix, Program, add, copy, gather, look_up, matmul
 
@@ -19,15 +20,16 @@ class Decoder(CausalTransformer):
     def __init__(
         self,
         file: GgufFile,
+        architecture: Architecture,
         compute: Compute,
-        key_type: str,
-        value_type: str,
+        key_type: str = "f16",
+        value_type: str = "f16",
         lora: Sequence[tuple[GgufFile, float]] = (),
     ) -> None:
         adapters = Adapters(file, lora)
-        self.family = family_of(file.architecture, str(file.path))
+        self.architecture = architecture
         weights = WeightLoader(file, adapt=adapters.applied)
-        config = DecoderConfig(weights, key_type, value_type)
+        config = DecoderConfig(file, key_type, value_type)
         self.width = config.width
         self.context_length = config.integer("context_length")
         # The layers whose inputs a head reads. One past the last is the final norm's output.
@@ -37,20 +39,20 @@ class Decoder(CausalTransformer):
         self.token_embd = weights.embeddings("token_embd", self.width, self.vocabulary)
         factors = adapters.factors("token_embd", self.vocabulary, self.width)
         self.embedding_update = factors and (Matrix.from_floats(factors[0].T), Matrix.from_floats(factors[1]))
-        blocks = [self.family.block(config, f"blk.{layer}") for layer in range(config.layers)]
+        blocks = [architecture.load_block(weights, config, f"blk.{layer}") for layer in range(config.layers)]
         self.deepstack = config.integer("n_deepstack_layers", 0, minimum=0, maximum=len(blocks) - 1)
-        self.output_norm = config.norm("output_norm")
+        self.output_norm = load_norm(weights, config, "output_norm")
         self.output = (
             weights.matrix("output", self.width, self.vocabulary)
             if "output.weight" in weights
             else adapters.applied("output", self.token_embd)
         )
-        rope = Rope.load(weights, config.heads.size, self.family.rope_axes)
+        rope = Rope.load(weights, config.heads.size, architecture.rope_axes, architecture.default_rope_base)
         weights.refuse_unused(*(f"blk.{layer}." for layer in config.draft_layers))
         adapters.refuse_unused()
         if not any(block.mixer.block_bytes for block in blocks):
             raise file.unsupported("none of its layers has attention")
-        super().__init__(compute, blocks, config.heads, rope, self.family.rope_adjacent_pairs)
+        super().__init__(compute, blocks, config.heads, rope, architecture.rope_adjacent_pairs)
 
     def _layers(
         self,

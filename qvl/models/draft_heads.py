@@ -9,13 +9,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from qvl.models.decoder import Decoder
-from qvl.models.families import swiglu
 from qvl.models.layers.attention import Attention
 from qvl.models.layers.block import ForwardContext, TransformerBlock
 from qvl.models.layers.config import DecoderConfig
-from qvl.models.layers.norm import Norm
+from qvl.models.layers.mlp import load_swiglu
+from qvl.models.layers.norm import Norm, load_norm
 from qvl.models.layers.rope import Rope
 from qvl.models.passes import CausalTransformer, Outputs
+from qvl.models.weights import WeightLoader
 from qvl_kernels import Matrix, PackedInputs, Program, copy, gather, look_up, matmul
 
 TARGET_KEY = "qvl.target_architecture"  # our converter's note, in an EAGLE-3 file
@@ -52,24 +53,24 @@ class SpeculativeHead(CausalTransformer):
 
 
 class Eagle3(SpeculativeHead):
-    def __init__(self, config: DecoderConfig, target: Decoder) -> None:
-        weights = config.weights
-        file = config.weights.file
+    def __init__(self, weights: WeightLoader, target: Decoder) -> None:
+        config = DecoderConfig(weights.file, target.heads.key_type, target.heads.value_type)
+        file = weights.file
         self.width = config.width
         key = next((key for key in ("eagle3.target_layers", "eagle3.extract_layers") if key in file.metadata), None)
         self.taps = file.array(key)[:4].tolist() if key else default_taps(len(target.blocks))
         if len(self.taps) != 3 or not all(type(each) is int and 0 <= each <= len(target.blocks) for each in self.taps):
             raise weights.misfit(f"it reads the layers {self.taps}, and the model has {len(target.blocks)}")
         self.fc = weights.matrix("fc", 3 * target.width, self.width)
-        self.embedding_norm = config.norm("blk.0.attn_norm")
-        self.feature_norm = config.norm("blk.0.attn_norm_2")
+        self.embedding_norm = load_norm(weights, config, "blk.0.attn_norm")
+        self.feature_norm = load_norm(weights, config, "blk.0.attn_norm_2")
         self.norm_before_residual = bool(config.integer("norm_before_residual", 0, minimum=0))
         attention = Attention.load(
             weights, "blk.0", "attn_output", self.feature_norm, config.heads, inputs=2 * self.width
         )
         self.attention = attention
-        self.feed_forward = swiglu(config, "blk.0", config.norm("blk.0.ffn_norm"))
-        self.output_norm = config.norm("output_norm")
+        self.feed_forward = load_swiglu(weights, config, "blk.0", load_norm(weights, config, "blk.0.ffn_norm"))
+        self.output_norm = load_norm(weights, config, "output_norm")
 
         self.tokens = weights.integers("d2t") if "d2t" in weights else np.arange(target.vocabulary)
         if not 0 <= self.tokens.min() <= self.tokens.max() < target.vocabulary:
@@ -86,7 +87,7 @@ class Eagle3(SpeculativeHead):
             else weights.matrix("output", self.width, len(self.tokens))
         )
         self.in_grids = "eagle3.rope.dimension_sections" in file.metadata
-        rope = Rope.load(weights, config.heads.size, target.family.rope_axes if self.in_grids else None)
+        rope = Rope.load(weights, config.heads.size, target.architecture.rope_axes if self.in_grids else None)
         weights.refuse_unused()
         super().__init__(
             target.compute,
@@ -117,18 +118,20 @@ class Eagle3(SpeculativeHead):
 
 
 class MultiTokenPrediction(SpeculativeHead):
-    def __init__(self, config: DecoderConfig, target: Decoder) -> None:
-        """`config` is of the target's file, or of one that holds only this block."""
-        weights = config.weights
+    def __init__(self, weights: WeightLoader, target: Decoder) -> None:
+        """`weights` are of the target's file, or of one that holds only this block."""
+        config = DecoderConfig(weights.file, target.heads.key_type, target.heads.value_type)
         name = f"blk.{config.draft_layers.start}"
         self.width = target.width
         self.taps = [len(target.blocks)]
         self.tokens = np.arange(target.vocabulary)
-        self.embedding_norm = config.norm(f"{name}.nextn.enorm")
-        self.feature_norm = config.norm(f"{name}.nextn.hnorm")
+        self.embedding_norm = load_norm(weights, config, f"{name}.nextn.enorm")
+        self.feature_norm = load_norm(weights, config, f"{name}.nextn.hnorm")
         self.eh_proj = weights.matrix(f"{name}.nextn.eh_proj", 2 * self.width, self.width)
         own_norm = f"{name}.nextn.shared_head_norm"
-        self.output_norm = config.norm(own_norm) if f"{own_norm}.weight" in weights else target.output_norm
+        self.output_norm = (
+            load_norm(weights, config, own_norm) if f"{own_norm}.weight" in weights else target.output_norm
+        )
         self.token_embd, self.output = (
             load(own, self.width, target.vocabulary) if f"{own}.weight" in weights else shared
             for load, own, shared in (
@@ -137,7 +140,11 @@ class MultiTokenPrediction(SpeculativeHead):
             )
         )
         super().__init__(
-            target.compute, [target.family.block(config, name)], config.heads, target.rope, rope_adjacent_pairs=False
+            target.compute,
+            [target.architecture.load_block(weights, config, name)],
+            config.heads,
+            target.rope,
+            rope_adjacent_pairs=False,
         )
 
     def _layers(

@@ -10,7 +10,7 @@ import qvl
 from qvl.engine import runner
 from qvl.inputs import prompt
 from qvl.models.families import qwen2_vl as qwen_vision
-from qvl.models.layers import block as layers
+from qvl.models.layers import attention, mlp
 from qvl.models.layers.positions import text_positions
 from qvl.models.passes import Feed
 from qvl.models.vision import projector as vision
@@ -151,7 +151,7 @@ def _blind_to_order(self, lengths, heads, causal, pasts=(), batch_invariant=Fals
 
 FAULTS = {
     "no causal mask": (AttentionBatch, "__init__", _blind_to_order),
-    "no rotation": (layers, "rotate", lambda *_: None),
+    "no rotation": (attention, "rotate", lambda *_: None),
     "wrong vision base": (qwen_vision, "ROPE_BASE", 1e5),
     "picture positions as text": (
         prompt,
@@ -177,7 +177,7 @@ def test_exact_logits_do_not_depend_on_chunks(model, monkeypatch):
     whole = model.logits(text, pictures)
     for rows in (1, 7):
         monkeypatch.setattr(runner, "LOGIT_ROWS", rows)
-        monkeypatch.setattr(layers, "FEED_FORWARD_ROWS", 50)
+        monkeypatch.setattr(mlp, "FEED_FORWARD_ROWS", 50)
         np.testing.assert_array_equal(model.logits(text, pictures), whole)
 
 

@@ -10,8 +10,9 @@ import safetensors.numpy
 import qvl
 from qvl.convert.families import qwen35 as qwen35_conversion
 from qvl.files.gguf import GgufFile
+from qvl.loading import loader
 from qvl.media.sizes import closest_grid
-from qvl.models import decoder, families
+from qvl.models import decoder
 from qvl.models.families import internvl, qwen35
 from qvl.models.families import qwen3_vl as qwen3_vision
 from qvl.models.layers import experts
@@ -96,9 +97,9 @@ FAULTS = {
     "no deepstack": ("qwen3_vl", decoder, "add", lambda _: _nothing),
     "sections in runs": (
         "qwen3_5",
-        decoder,
-        "family_of",
-        lambda _: lambda name, _: dataclasses.replace(families.FAMILIES[name], rope_axes=mrope_chunked),
+        loader,
+        "architecture_of",
+        lambda f: lambda file: dataclasses.replace(f(file), rope_axes=mrope_chunked),
     ),
     "positions transposed": ("qwen3_vl", qwen3_vision, "resampled", lambda f: lambda x, *n: f(x.swapaxes(0, 1), *n)),
     "an expert too few": ("qwen3_vl_moe", experts, "route", lambda f: lambda *given: f(*given[:2], given[2] - 1)),

@@ -14,7 +14,7 @@ import pytest
 import qvl
 from qvl.files.gguf import GgufFile
 from qvl.files.tensor import type_name
-from qvl.models.families import FAMILIES
+from qvl.models.families import ARCHITECTURES
 from qvl.models.features import unknown_keys
 from qvl.models.normalize import open_model
 from qvl.text.bpe import default_pre_tokenizer
@@ -130,7 +130,7 @@ def test_every_key_that_llama_cpp_reads_for_our_architectures_is_followed_or_ref
     common = re.findall(
         r"(?s)\nvoid llama_model_base::load_hparams.*?\n}", (source / "llama-model.cpp").read_text("utf-8")
     )
-    code = "".join(common) + "".join((source / "models" / f"{each}.cpp").read_text("utf-8") for each in FAMILIES)
+    code = "".join(common) + "".join((source / "models" / f"{each}.cpp").read_text("utf-8") for each in ARCHITECTURES)
     keys = {f"qwen2vl{names[each]}": 1 for each in re.findall(r"LLM_KV_\w+", code) if each in names}
     assert len(keys) > 30
     file = GgufFile(qwen2.model)

@@ -11,7 +11,7 @@ import safetensors.numpy
 
 import qvl
 from qvl.convert.checkpoint import Checkpoint
-from qvl.convert.language import NAMES
+from qvl.convert.language import DECODER_NAMES
 from qvl.convert.names import renamed, split_towers
 from tests.support.checkpoints import CASES, IDS, TEMPLATE, case, converted, picture, write_qwen
 from tests.support.numbers import log_softmax, relative_error
@@ -77,7 +77,9 @@ def dequantized_copy(files, quantized, folder):
     """The checkpoint, with the weights that a quantized GGUF really holds."""
     shutil.copytree(files.folder, folder, ignore=shutil.ignore_patterns("gguf"))
     checkpoint, tensors = Checkpoint(folder, "copy"), safetensors.numpy.load_file(folder / "model.safetensors")
-    keys = {tensor.name: tensor.read.args[0] for tensor in renamed(checkpoint, split_towers(checkpoint)[0], NAMES)}
+    keys = {
+        tensor.name: tensor.read.args[0] for tensor in renamed(checkpoint, split_towers(checkpoint)[0], DECODER_NAMES)
+    }
     for tensor in gguf.GGUFReader(quantized).tensors:
         tensors[keys[tensor.name]] = gguf.dequantize(tensor.data, tensor.tensor_type)
     safetensors.numpy.save_file(tensors, folder / "model.safetensors", {"format": "pt"})

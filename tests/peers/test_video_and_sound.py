@@ -13,6 +13,7 @@ from qvl.media.sound import log_mel, sound_of
 from qvl.models.families import qwen2_vl as qwen_vision
 from qvl.models.families import qwen3_vl as qwen3_vision
 from qvl.models.families import qwen25_omni as omni_model
+from qvl.models.families.qwen25_vl import Qwen25Projector
 from tests.peers.test_families import EXACT, check_gap
 from tests.peers.test_qwen import ENDS, FAST, llama_cpp
 from tests.support.checkpoints import picture
@@ -103,14 +104,14 @@ def test_llama_cpp_loads_our_omni_and_agrees_on_a_picture(omni, tmp_path):
 FAULTS = {
     "frames swapped": (
         "qwen2",
-        qwen_vision.QwenProjector,
+        qwen_vision.Qwen2Projector,
         "_embed",
         lambda f: lambda a, b, pair, *c: f(a, b, pair[::-1], *c),
     ),
     "no time": ("qwen2", prompt, "grid_positions", lambda f: lambda *given: f(*given[:3])),
     "time in pairs": (
         "qwen25",
-        qwen_vision.QwenProjector,
+        Qwen25Projector,
         "_times",
         lambda f: lambda *given: np.arange(len(f(*given))),
     ),

@@ -5,7 +5,9 @@ import math
 from qvl.convert.checkpoint import Checkpoint
 from qvl.convert.names import in_blocks, renamed
 from qvl.convert.projectors import FEED_FORWARD_NAMES, projector_plan, split_qkv
+from qvl.convert.spec import FamilyConverter
 from qvl.convert.writer import GgufPlan
+from qvl.models.families.internvl import INTERNVL
 
 _ORIGINAL = {
     "embeddings.class_embedding": "v.class_embd",
@@ -51,7 +53,7 @@ IMAGENET_MEAN = [0.485, 0.456, 0.406]
 IMAGENET_STD = [0.229, 0.224, 0.225]
 
 
-def internvl_plan(checkpoint: Checkpoint, stored: dict[str, str]) -> GgufPlan:
+def _plan_projector(checkpoint: Checkpoint, stored: dict[str, str]) -> GgufPlan:
     config = checkpoint.config | (checkpoint.config.get("vision_config") or {})
     images = checkpoint.image_config
     for key, value in _ONLY.items():
@@ -74,3 +76,6 @@ def internvl_plan(checkpoint: Checkpoint, stored: dict[str, str]) -> GgufPlan:
         "image_std": images.get("image_std", IMAGENET_STD),
     }
     return projector_plan("internvl", tensors, "mm.model.mlp.3.weight", {"use_gelu": True}, vision)
+
+
+CONVERTER = FamilyConverter(INTERNVL, _plan_projector)

@@ -3,10 +3,11 @@
 import numpy as np
 
 from qvl.convert.checkpoint import Checkpoint
+from qvl.convert.families.qwen25_vl import plan_windowed_tower
 from qvl.convert.names import in_blocks, renamed
-from qvl.convert.projectors import qwen_plan
+from qvl.convert.spec import FamilyConverter
 from qvl.convert.writer import GgufPlan, PlannedTensor
-from qvl.models.families.qwen25_omni import PIECE_FRAMES, POSITIONS_PER_SECOND
+from qvl.models.families.qwen25_omni import PIECE_FRAMES, POSITIONS_PER_SECOND, QWEN25_OMNI
 
 _TOWER = "audio_tower."
 NAMES = {"conv1": "a.conv1d.1", "conv2": "a.conv1d.2", "ln_post": "a.post_ln", "proj": "mm.a.fc"} | in_blocks(
@@ -23,7 +24,7 @@ def _sinusoids(count: int, width: int) -> PlannedTensor:
     return PlannedTensor("a.position_embd.weight", (count, width), lambda: np.hstack([np.sin(angles), np.cos(angles)]))
 
 
-def omni_plan(checkpoint: Checkpoint, stored: dict[str, str]) -> GgufPlan:
+def _plan_projector(checkpoint: Checkpoint, stored: dict[str, str]) -> GgufPlan:
     config = checkpoint.config | (checkpoint.config.get("audio_config") or {})
     default = {
         "n_window": PIECE_FRAMES // 2,
@@ -34,7 +35,9 @@ def omni_plan(checkpoint: Checkpoint, stored: dict[str, str]) -> GgufPlan:
         if config.get(key, value) != value:
             raise checkpoint.error(f"it has {key} {config[key]}, and an mmproj can only describe {value}")
     audio = {short.removeprefix(_TOWER): key for short, key in stored.items() if short.startswith(_TOWER)}
-    plan = qwen_plan(checkpoint, {short: key for short, key in stored.items() if not short.startswith(_TOWER)})
+    plan = plan_windowed_tower(
+        checkpoint, {short: key for short, key in stored.items() if not short.startswith(_TOWER)}
+    )
     audio.pop("audio_bos_eos_token.weight", None)  # no forward pass uses it
     tensors = [
         each.part(each.name, np.s_[:, None]) if "conv1d" in each.name and len(each.shape) == 1 else each
@@ -55,3 +58,6 @@ def omni_plan(checkpoint: Checkpoint, stored: dict[str, str]) -> GgufPlan:
     metadata |= {f"clip.audio.{key}": value for key, value in keys.items()}
     positions = _sinusoids(config.get("max_source_positions", 1500), width)
     return GgufPlan("clip", plan.metadata | metadata, [*plan.tensors, *tensors, positions])
+
+
+CONVERTER = FamilyConverter(QWEN25_OMNI, _plan_projector)

@@ -1,16 +1,20 @@
 """What llama.cpp's format changes of Qwen3.5's and 3.6's tensors."""
 
-import re
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from qvl.convert.checkpoint import Checkpoint
+from qvl.convert.experts import EXPERT_NAMES, stack_experts
+from qvl.convert.families.qwen3_vl import plan_qwen3_tower
+from qvl.convert.language import DECODER_NAMES, CheckpointFormat
 from qvl.convert.names import in_blocks
+from qvl.convert.spec import FamilyConverter
 from qvl.convert.writer import PlannedTensor
+from qvl.models.families.qwen35 import QWEN35, QWEN35_DECODER, QWEN35_MOE_DECODER
 
-QWEN35_NAMES = in_blocks(
+_NAMES = DECODER_NAMES | in_blocks(
     "layers",
     "blk",
     {
@@ -33,15 +37,6 @@ QWEN35_NAMES = in_blocks(
 # The axis that ends with a run for each value head.
 _HEAD_AXES = {"ssm_out": 1} | dict.fromkeys(("attn_qkv", "attn_gate", "ssm_conv1d"), 0)
 _ONE_FOR_A_HEAD = ("ssm_alpha", "ssm_beta", "ssm_a", "ssm_dt")
-
-
-def with_draft_layers(stored: dict[str, str], layers: int) -> dict[str, str]:
-    """The block for multi-token prediction is numbered on from the last layer."""
-
-    def renumbered(found: re.Match[str]) -> str:
-        return f"layers.{layers + int(found[1] or 0)}."
-
-    return {re.sub(r"^mtp\.(?:layers\.(\d+)\.)?", renumbered, short): key for short, key in stored.items()}
 
 
 def rewrite_hybrid(checkpoint: Checkpoint, config: dict[str, Any], tensors: dict[str, PlannedTensor]) -> dict[str, Any]:
@@ -88,3 +83,14 @@ def _reordered(tensor: PlannedTensor, order: np.ndarray, run: int, axis: int) ->
     before = tensor.shape[axis] - len(order) * run
     places = np.concatenate([np.arange(before), (before + order[:, None] * run + np.arange(run)).ravel()])
     return tensor._replace(read=lambda: np.take(tensor.read(), places, axis))
+
+
+_DEFAULTS = {"head_dim": 256, "partial_rotary_factor": 0.25, "sections": (11, 11, 10)}
+CONVERTER = FamilyConverter(
+    QWEN35,
+    plan_qwen3_tower,
+    {
+        QWEN35_DECODER: CheckpointFormat(_DEFAULTS, _NAMES, (rewrite_hybrid,)),
+        QWEN35_MOE_DECODER: CheckpointFormat(_DEFAULTS, _NAMES | EXPERT_NAMES, (rewrite_hybrid, stack_experts)),
+    },
+)

@@ -1,77 +1,49 @@
-"""How each architecture's decoder differs from the others, beyond what its tensors and keys say."""
+"""The registry of model families. Each family has one module here, which holds its spec and its own layers."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Literal
+from collections.abc import Iterable
 
 from qvl.errors import QvlError
-from qvl.models.families.qwen35 import hybrid
-from qvl.models.layers.attention import Attention
-from qvl.models.layers.block import FeedForwardLayer, Mixer, TransformerBlock
-from qvl.models.layers.config import DecoderConfig
-from qvl.models.layers.experts import Experts, ExpertsWithShared
-from qvl.models.layers.mlp import Mlp
-from qvl.models.layers.norm import Norm
-from qvl.models.layers.rope import Axes, mrope_chunked, mrope_interleaved
-from qvl_kernels import Activation
+from qvl.files.gguf import GgufFile
+from qvl.models.families.internvl import INTERNVL
+from qvl.models.families.qwen2_vl import QWEN2_VL
+from qvl.models.families.qwen3_vl import QWEN3_VL
+from qvl.models.families.qwen25_omni import QWEN25_OMNI
+from qvl.models.families.qwen25_vl import QWEN25_VL
+from qvl.models.families.qwen35 import QWEN35
+from qvl.models.families.smolvlm import SMOLVLM
+from qvl.models.spec import EAGLE3, Architecture, Family
+from qvl.models.vision.projector import Projector
+from qvl.models.weights import WeightLoader
+from qvl_kernels import Compute
+
+FAMILIES = (QWEN2_VL, QWEN25_VL, QWEN25_OMNI, QWEN3_VL, QWEN35, INTERNVL, SMOLVLM)
+ARCHITECTURES = {architecture.name: architecture for family in FAMILIES for architecture in family.architectures}
 
 
-def attention(config: DecoderConfig, block: str, norm: Norm) -> Attention:
-    return Attention.load(config.weights, block, "attn_output", norm, config.heads)
-
-
-def attention_with_head_norms(config: DecoderConfig, block: str, norm: Norm) -> Attention:
-    return replace(attention(config, block, norm), qk_norms=config.head_norms(block))
-
-
-def swiglu(config: DecoderConfig, block: str, norm: Norm) -> Mlp:
-    part = Mlp.load(config.weights, block, norm, Activation.SILU)
-    if (stated := config.integer("feed_forward_length", part.up.height)) != part.up.height:
-        fault = f"tensor {block}.ffn_up.weight has {part.up.height} rows, and its metadata says {stated}"
-        raise config.weights.file.unsupported(fault)
-    return part
-
-
-@dataclass(frozen=True)
-class Architecture:
-    mixer: Callable[[DecoderConfig, str, Norm], Mixer] = attention
-    feed_forward: Callable[[DecoderConfig, str, Norm], FeedForwardLayer] = swiglu
-    second_norm: str = "ffn_norm"
-    rope_axes: Axes | None = None  # M-RoPE: how a head's pairs are shared among time, row and column
-    rope_adjacent_pairs: bool = False  # the converter permuted Q and K, so that pair i is elements 2i and 2i + 1
-    # How a model that reasons between <think> tags is known: by its chat template, or only by its answer.
-    thinking_shown_by: Literal["template", "answer"] | None = "template"
-
-    def block(self, config: DecoderConfig, name: str) -> TransformerBlock:
-        return TransformerBlock(
-            self.mixer(config, name, config.norm(f"{name}.attn_norm")),
-            self.feed_forward(config, name, config.norm(f"{name}.{self.second_norm}")),
-        )
-
-
-FAMILY_KEY = "qvl.vision_family"  # our converter's note, in the model's file, of the family whose projector fits
-EAGLE3 = "eagle3"  # the architecture of a head: see `draft_heads.py`
-FAMILIES = {
-    "qwen35": Architecture(hybrid, swiglu, "post_attention_norm", mrope_interleaved),
-    "qwen35moe": Architecture(hybrid, ExpertsWithShared.load, "post_attention_norm", mrope_interleaved),
-    "qwen3vl": Architecture(attention_with_head_norms, rope_axes=mrope_interleaved),
-    "qwen3vlmoe": Architecture(attention_with_head_norms, Experts.load, rope_axes=mrope_interleaved),
-    "qwen2vl": Architecture(rope_axes=mrope_chunked, thinking_shown_by="answer"),
-    "qwen3": Architecture(attention_with_head_norms),
-    "qwen3moe": Architecture(attention_with_head_norms, Experts.load),
-    "qwen2": Architecture(),
-    "llama": Architecture(rope_adjacent_pairs=True, thinking_shown_by=None),
-}
-
-
-def family_of(architecture: str, file: str) -> Architecture:
-    if architecture == EAGLE3:
+def architecture_of(model: GgufFile) -> Architecture:
+    """Return the spec of a model's decoder, or raise an error that lists the architectures that qvl runs."""
+    if model.architecture == EAGLE3:
         raise QvlError(
-            f"{file} is an EAGLE-3 draft, which only guesses for another model; give that model with -m, and this "
-            "with -md (in Python, draft=...)"
+            f"{model.path} is an EAGLE-3 draft, which only drafts tokens for another model; give that model with -m, "
+            "and this with -md (in Python, draft=...)"
         )
-    if architecture not in FAMILIES:
-        raise QvlError(
-            f"{file}: its architecture is {architecture!r}; use a model that qvl runs: {', '.join(FAMILIES)}"
+    if model.architecture not in ARCHITECTURES:
+        raise model.error(
+            f"its architecture is {model.architecture!r}; use a model that qvl runs: {', '.join(ARCHITECTURES)}"
         )
-    return FAMILIES[architecture]
+    return ARCHITECTURES[model.architecture]
+
+
+def projector_types(families: Iterable[Family]) -> list[str]:
+    """Return the values of `clip.projector_type` that these families use, each once."""
+    return list(dict.fromkeys(kind for family in families for kind in family.projector_types))
+
+
+def load_projector(mmproj: GgufFile, compute: Compute) -> Projector:
+    """Find the family of an mmproj file, and load its projector."""
+    kind = mmproj.text("clip.projector_type", mmproj.text("clip.vision.projector_type", "mlp"))
+    for family in FAMILIES:
+        if kind in family.projector_types and family.matches(mmproj):
+            return family.projector(family, WeightLoader(mmproj), compute)
+    known = ", ".join(projector_types(FAMILIES))
+    raise mmproj.error(f"its projector type is {kind!r}, and qvl runs {known}; use this model's own mmproj")

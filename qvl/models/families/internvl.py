@@ -1,17 +1,18 @@
 """InternVL's projector: a grid of square tiles in about the picture's shape, then the whole picture in one more."""
 
 from dataclasses import replace
-from typing import ClassVar
 
 import numpy as np
 from PIL import Image
 
 from qvl.media.pictures import Picture
 from qvl.media.sizes import closest_grid
+from qvl.models.families.text_only import QWEN2_DECODER, QWEN3_DECODER, QWEN3_MOE_DECODER
 from qvl.models.layers.attention import Attention
 from qvl.models.layers.block import TransformerBlock
 from qvl.models.layers.mlp import Mlp
 from qvl.models.layers.norm import Norm
+from qvl.models.spec import Family
 from qvl.models.vision.projector import MediaLayout, MediaTokens, Merger, TokenBudget
 from qvl.models.vision.tiles import TiledProjector
 from qvl.models.weights import WeightLoader
@@ -24,14 +25,10 @@ MAX_TILES = 128
 
 
 class InternVlProjector(TiledProjector):
-    families: ClassVar = {"InternVL": ("qwen2", "qwen3", "qwen3moe")}
-    family = "InternVL"
-    media_tokens: ClassVar = {"image": MediaTokens("<IMG_CONTEXT>", "<IMG_CONTEXT>\n")}
-
-    def __init__(self, weights: WeightLoader, compute: Compute) -> None:
+    def __init__(self, family: Family, weights: WeightLoader, compute: Compute) -> None:
         file = weights.file
         activation = Activation.SILU if file.integer("clip.use_silu", 0, minimum=0) else Activation.GELU
-        super().__init__(weights, compute, activation, default_merge=2)
+        super().__init__(family, weights, compute, activation, default_merge=2)
         tower = self.tower
         joined = self.patches_per_token * self.tower.width
         self.max_tiles = file.integer("clip.vision.preproc_max_tiles", DEFAULT_TILES, maximum=MAX_TILES)
@@ -79,7 +76,7 @@ class InternVlProjector(TiledProjector):
         if len(views) > 1:
             views += self._tiles((self.tile, self.tile), lambda: picture.resized(BICUBIC, (self.tile, self.tile)))
         shrunk = picture.size[0] * picture.size[1] > maximum * self.tile**2
-        return MediaLayout(size, shrunk, f"<img>{self.placeholder * len(views)}</img>", views)
+        return MediaLayout(size, shrunk, f"<img>{self.family.image_token * len(views)}</img>", views)
 
     def encode(self, program: Program, pixels: Image.Image) -> np.ndarray:
         x = self.start.copy()
@@ -87,3 +84,14 @@ class InternVlProjector(TiledProjector):
         self.tower(program, x, None, [(len(x),)] * len(self.tower.blocks))
         x = gather(program, self.post_ln(program, x) if self.post_ln else x, 1 + self.squares)
         return self.merger(program, self.merger_norm(program, x))
+
+
+INTERNVL = Family(
+    name="InternVL",
+    architectures=(QWEN2_DECODER, QWEN3_DECODER, QWEN3_MOE_DECODER),
+    model_types={"internvl": None, "internvl_chat": None},
+    projector=InternVlProjector,
+    projector_types=("internvl",),
+    media_tokens={"image": MediaTokens("<IMG_CONTEXT>", "<IMG_CONTEXT>\n")},
+    box_scale="thousandths",
+)

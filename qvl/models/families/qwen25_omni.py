@@ -4,14 +4,16 @@ llama.cpp attends across 30 seconds and pads with silence. This follows transfor
 """
 
 import functools
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
 from qvl.errors import QvlError
 from qvl.media.sound import HOP, RATE, Sound, log_mel
 from qvl.media.video import Video
-from qvl.models.families.qwen2_vl import QwenProjector
+from qvl.models.families.qwen2_vl import QWEN2VL_DECODER
+from qvl.models.families.qwen25_vl import Qwen25Projector
+from qvl.models.spec import Family
 from qvl.models.vision.projector import MediaLayout, MediaTokens, View
 from qvl.models.vision.qwen_video import FrameSampling
 from qvl.models.vision.tower import Tower
@@ -68,17 +70,9 @@ class AudioTower(Tower):
         return matmul(program, self.post_ln(program, pairs), self.fc)
 
 
-class OmniProjector(QwenProjector):
-    families: ClassVar = {"Qwen2.5-Omni": ("qwen2vl",)}
-    media_tokens: ClassVar = {
-        "image": MediaTokens("<|IMAGE|>", "<|vision_bos|><|IMAGE|><|vision_eos|>"),
-        "video": MediaTokens("<|VIDEO|>", "<|vision_bos|><|VIDEO|><|vision_eos|>"),
-        "audio": MediaTokens("<|AUDIO|>", "<|audio_bos|><|AUDIO|><|audio_eos|>"),
-    }
-
-    def _load_own(self, weights: WeightLoader) -> None:
-        super()._load_own(weights)
-        self.family = "Qwen2.5-Omni"
+class OmniProjector(Qwen25Projector):
+    def _load_extras(self, weights: WeightLoader) -> None:
+        super()._load_extras(weights)
         self.audio = AudioTower(weights, self.compute, self.output_width)
 
     def _times(self, video: Video, sampling: FrameSampling) -> np.ndarray:
@@ -97,7 +91,7 @@ class OmniProjector(QwenProjector):
             for start in range(0, sound.frames, VIEW_FRAMES)
             if (tokens := _tokens(min(VIEW_FRAMES, sound.frames - start)))
         ]
-        return MediaLayout((0, 0), False, self.media_tokens["audio"].token * len(views), views)
+        return MediaLayout((0, 0), False, self.family.media_tokens["audio"].token * len(views), views)
 
     def encode(self, program: Program, content: Any) -> np.ndarray:
         is_sound = isinstance(content, np.ndarray)
@@ -106,3 +100,18 @@ class OmniProjector(QwenProjector):
     def _typical_contents(self) -> list[Any]:
         sounds = [np.zeros((frames, self.audio.bands), np.float32) for frames in (4, 2 * PIECE_FRAMES)]
         return [*super()._typical_contents(), *sounds]
+
+
+QWEN25_OMNI = Family(
+    name="Qwen2.5-Omni",
+    architectures=(QWEN2VL_DECODER,),
+    model_types={"qwen2_5_omni": QWEN2VL_DECODER, "qwen2_5_omni_thinker": QWEN2VL_DECODER},
+    projector=OmniProjector,
+    projector_types=("qwen2.5o",),
+    media_tokens={
+        "image": MediaTokens("<|IMAGE|>", "<|vision_bos|><|IMAGE|><|vision_eos|>"),
+        "video": MediaTokens("<|VIDEO|>", "<|vision_bos|><|VIDEO|><|vision_eos|>"),
+        "audio": MediaTokens("<|AUDIO|>", "<|audio_bos|><|AUDIO|><|audio_eos|>"),
+    },
+    box_scale="pixels",
+)

@@ -1,17 +1,23 @@
-"""Qwen2-VL's and Qwen2.5-VL's projector: the picture at its own shape, rotary positions, four patches to a token."""
+"""Qwen2-VL. Its projector keeps a picture's shape, uses 2-D RoPE, and merges four patches into one token.
+
+The projectors of the later Qwen families extend this one.
+"""
 
 import functools
 import math
 from collections.abc import Sequence
-from typing import ClassVar, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 from PIL import Image
 
+from qvl.files.gguf import GgufFile
 from qvl.media.pictures import Picture
-from qvl.media.sizes import Size, fit_to_grid
+from qvl.media.sizes import fit_to_grid
 from qvl.media.video import Video
 from qvl.models.layers.positions import base_frequencies, rotation_table, squares, windows
+from qvl.models.layers.rope import mrope_chunked
+from qvl.models.spec import Architecture, Family
 from qvl.models.vision.projector import (
     MediaLayout,
     MediaTokens,
@@ -28,29 +34,20 @@ from qvl_kernels import Activation, Compute, Matrix, Program, Rotation, gather, 
 MERGE = 2  # a token is a square of this many patches a side
 ROPE_BASE = 10000.0
 MAX_TOKENS = 4096
-# our converter's note of another rate
-TIME_KEY = "qvl.tokens_per_second"
-DEFAULT_POSITIONS_PER_SECOND = 2
 CLIP_MEAN = [0.48145466, 0.4578275, 0.40821073]
 CLIP_STD = [0.26862954, 0.26130258, 0.27577711]
 
 Frames: TypeAlias = Image.Image | tuple[Image.Image, Image.Image]  # a still picture, or two frames of a video
 
 
-class QwenProjector(Projector):
-    families: ClassVar = {"Qwen2-VL": ("qwen2vl",), "Qwen2.5-VL": ("qwen2vl",)}
-    media_tokens: ClassVar = {
-        "image": MediaTokens("<|image_pad|>", "<|vision_start|><|image_pad|><|vision_end|>"),
-        "video": MediaTokens("<|video_pad|>", "<|vision_start|><|video_pad|><|vision_end|>"),
-    }
+class Qwen2Projector(Projector):
     patches_per_token = MERGE * MERGE
     default_min_tokens = 4  # for a file that states none
 
-    def __init__(self, weights: WeightLoader, compute: Compute) -> None:
-        super().__init__(weights, compute)
+    def __init__(self, family: Family, weights: WeightLoader, compute: Compute) -> None:
+        super().__init__(family, weights, compute)
         file = weights.file
-        self.family, activation = self._variant(weights)
-        self.tower = tower = VisionTransformer(weights, activation, compute)
+        self.tower = tower = VisionTransformer(weights, self._activation(file), compute)
         if tower.heads.size % 4:
             raise file.unsupported(f"its head size, {tower.heads.size}, cannot be shared between rows and columns")
         if (merge := file.integer("clip.vision.spatial_merge_size", MERGE)) != MERGE:
@@ -68,7 +65,7 @@ class QwenProjector(Projector):
         self.post_ln = tower.norm(weights, "v.post_ln")
         self.output_width = weights.shape("mm.2.weight")[0]
         self.merger = Merger.load(weights, "mm.0", "mm.2", self.patches_per_token * tower.width, self.output_width)
-        self._load_own(weights)
+        self._load_extras(weights)
         weights.refuse_unused("v.position_embd.")  # a dummy, in early files
 
         area = self.cell**2
@@ -77,23 +74,24 @@ class QwenProjector(Projector):
             MAX_TOKENS, file.integer("clip.vision.image_max_pixels", MAX_TOKENS * area, minimum=area) / area
         )
 
-    def _variant(self, weights: WeightLoader) -> tuple[str, Activation]:
-        """The family, and its tower's activation. Early Qwen2.5-VL files name Qwen2-VL's projector type."""
-        if "v.blk.0.ffn_gate.weight" in weights:
-            return "Qwen2.5-VL", Activation.SILU
+    def _activation(self, file: GgufFile) -> Activation:
+        """Return the activation of the tower's feed-forward layers."""
         keys = {"clip.use_silu": Activation.SILU, "clip.use_gelu": Activation.TANH_GELU}
-        stated = (each for key, each in keys.items() if weights.file.integer(key, 0, minimum=0))
-        return "Qwen2-VL", next(stated, Activation.QUICK_GELU)
+        stated = (activation for key, activation in keys.items() if file.integer(key, 0, minimum=0))
+        return next(stated, Activation.QUICK_GELU)
 
-    def _load_own(self, weights: WeightLoader) -> None:
-        """What Qwen3's projector has no use for."""
+    def _full_attention_period(self, file: GgufFile) -> int:
+        """Return n, where every n-th block attends to the whole picture and the others use window attention."""
+        return 1
+
+    def _load_extras(self, weights: WeightLoader) -> None:
+        """Load what differs among the Qwen families. Here, that is the layout of window attention."""
         file = weights.file
-        self.positions_per_second = min(file.number(TIME_KEY, DEFAULT_POSITIONS_PER_SECOND), 1000)
         self.window = file.integer("clip.vision.window_size", 112, minimum=self.cell) // self.cell  # tokens a side
         if "clip.vision.fullatt_block_indexes" in file.metadata:
             self.full_blocks = set(file.array("clip.vision.fullatt_block_indexes").tolist())
         else:
-            period = file.integer("clip.vision.n_wa_pattern", 8) if self.family == "Qwen2.5-VL" else 1
+            period = self._full_attention_period(file)
             self.full_blocks = set(range(period - 1, len(self.tower.blocks), period))
 
     def layout_image(self, picture: Picture, budget: TokenBudget) -> MediaLayout:
@@ -101,19 +99,17 @@ class QwenProjector(Projector):
         size = fit_to_grid(picture.size, self.cell, min(budget.min_tokens or self.min_tokens, maximum), maximum)
         shrunk = math.prod(round(side / self.cell) for side in picture.size) > maximum
         view = View(size[1] // self.cell, size[0] // self.cell, lambda: picture.resized(Image.Resampling.BICUBIC, size))
-        return MediaLayout(size, shrunk, self.placeholder, [view])
+        return MediaLayout(size, shrunk, self.family.image_token, [view])
 
     def layout_video(self, video: Video, budget: TokenBudget) -> MediaLayout:
         sampling = sample(video, budget, self.cell, from_the_start)
         views = self._pairs(video, sampling, self._times(video, sampling).astype(int).tolist())
-        markup = self.media_tokens["video"].token * len(views)
+        markup = self.family.media_tokens["video"].token * len(views)
         return MediaLayout(sampling.size, sampling.reduced, markup, views, tuple(sampling.frames))
 
     def _times(self, video: Video, sampling: FrameSampling) -> np.ndarray:
-        """Each pair's position in time. In float32, as in transformers, since it is then rounded down."""
-        pairs = np.arange(len(sampling.frames) // 2, dtype=np.float32)
-        seconds = np.float32(2 / (len(sampling.frames) / video.count * video.rate))
-        return pairs if self.family == "Qwen2-VL" else pairs * (self.positions_per_second * seconds)
+        """Return the M-RoPE time position of each pair of frames. Qwen2-VL counts the pairs."""
+        return np.arange(len(sampling.frames) // 2)
 
     def _pairs(self, video: Video, sampling: FrameSampling, times: Sequence[int | None]) -> list[View]:
         frames = functools.cache(lambda: video.frames(sampling.frames, sampling.size))
@@ -123,9 +119,6 @@ class QwenProjector(Projector):
 
         columns, rows = (side // self.cell for side in sampling.size)
         return [View(rows, columns, functools.partial(pair, number), time) for number, time in enumerate(times)]
-
-    def coordinate_scale(self, layout: MediaLayout) -> Size:
-        return layout.size if self.family.startswith("Qwen2.5") else super().coordinate_scale(layout)
 
     def _grid(self, frames: Frames) -> tuple[int, int]:
         """Rows and columns of patches."""
@@ -159,3 +152,27 @@ class QwenProjector(Projector):
         axes = np.repeat([0, 1], quarter)
         frequencies = np.tile(base_frequencies(quarter, ROPE_BASE), 2)
         return Rotation(rotation_table(np.stack([row, column]), axes, frequencies), self.tower.heads.size)
+
+
+def has_gated_tower(mmproj: GgufFile) -> bool:
+    """Tell Qwen2.5-VL's mmproj from Qwen2-VL's. Early Qwen2.5-VL files state Qwen2-VL's projector type."""
+    return "v.blk.0.ffn_gate.weight" in mmproj
+
+
+QWEN2VL_DECODER = Architecture("qwen2vl", rope_axes=mrope_chunked, thinking_shown_by="answer")
+
+QWEN2_VL = Family(
+    name="Qwen2-VL",
+    architectures=(QWEN2VL_DECODER,),
+    model_types={"qwen2_vl": QWEN2VL_DECODER},
+    projector=Qwen2Projector,
+    projector_types=("qwen2vl_merger", "qwen2.5vl_merger"),
+    matches=lambda mmproj: not has_gated_tower(mmproj),
+    media_tokens={
+        "image": MediaTokens("<|image_pad|>", "<|vision_start|><|image_pad|><|vision_end|>"),
+        "video": MediaTokens("<|video_pad|>", "<|vision_start|><|video_pad|><|vision_end|>"),
+    },
+    box_scale="thousandths",
+    name_pattern=r"qwen[ _-]?2[ _-]?vl",
+    published_context=32768,
+)

@@ -1,13 +1,18 @@
 """The mixers of Qwen3.5 and 3.6: Gated DeltaNet, which has a state in place of keys and values, and gated attention."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from qvl.models.layers.attention import Attention
+from qvl.models.families.qwen3_vl import QWEN3_VL, Qwen3Projector, has_deepstack
+from qvl.models.layers.attention import Attention, load_qk_norms
 from qvl.models.layers.block import ForwardContext, Mixer
 from qvl.models.layers.config import DecoderConfig
-from qvl.models.layers.norm import Norm
+from qvl.models.layers.experts import ExpertsWithShared
+from qvl.models.layers.norm import Norm, load_norm
+from qvl.models.layers.rope import mrope_interleaved
+from qvl.models.spec import Architecture, Family
+from qvl.models.weights import WeightLoader
 from qvl_kernels import (
     MAX_TAPS,
     Activation,
@@ -37,8 +42,7 @@ class GatedDeltaNet(Mixer):
     output: Matrix
 
     @staticmethod
-    def load(config: DecoderConfig, block: str, norm: Norm) -> "GatedDeltaNet":
-        weights = config.weights
+    def load(weights: WeightLoader, config: DecoderConfig, block: str, norm: Norm) -> "GatedDeltaNet":
         width = config.width
         taps = config.integer("ssm.conv_kernel", maximum=MAX_TAPS)
         heads = DeltaHeads(*(config.integer(f"ssm.{key}") for key in ("group_count", "time_step_rank", "state_size")))
@@ -57,7 +61,7 @@ class GatedDeltaNet(Mixer):
             weights.matrix(f"{block}.ssm_alpha", width, count, bias_name=f"{block}.ssm_dt"),
             rates,
             weights.matrix(f"{block}.ssm_beta", width, count),
-            config.norm(f"{block}.ssm_norm", heads.size),
+            load_norm(weights, config, f"{block}.ssm_norm", heads.size),
             weights.matrix(f"{block}.attn_gate", width, value_width),
             weights.matrix(f"{block}.ssm_out", value_width, width),
         )
@@ -91,8 +95,33 @@ class GatedAttention(Attention):
         return mixed
 
 
-def hybrid(config: DecoderConfig, block: str, norm: Norm) -> Mixer:
+def load_hybrid_mixer(weights: WeightLoader, config: DecoderConfig, block: str, norm: Norm) -> Mixer:
     """Usually every fourth is attention. The tensors tell."""
-    if f"{block}.attn_output.weight" in config.weights:
-        return GatedAttention.load(config.weights, block, "attn_output", norm, config.heads, config.head_norms(block))
-    return GatedDeltaNet.load(config, block, norm)
+    if f"{block}.attn_output.weight" in weights:
+        return GatedAttention.load(
+            weights, block, "attn_output", norm, config.heads, load_qk_norms(weights, config, block)
+        )
+    return GatedDeltaNet.load(weights, config, block, norm)
+
+
+QWEN35_DECODER = Architecture(
+    "qwen35",
+    model_types=("qwen3_5_text",),
+    mixer=load_hybrid_mixer,
+    second_norm="post_attention_norm",
+    rope_axes=mrope_interleaved,
+)
+QWEN35_MOE_DECODER = replace(
+    QWEN35_DECODER, name="qwen35moe", model_types=("qwen3_5_moe_text",), feed_forward=ExpertsWithShared.load
+)
+
+QWEN35 = Family(
+    name="Qwen3.5",
+    architectures=(QWEN35_DECODER, QWEN35_MOE_DECODER),
+    model_types={"qwen3_5": QWEN35_DECODER, "qwen3_5_moe": QWEN35_MOE_DECODER},
+    projector=Qwen3Projector,
+    projector_types=QWEN3_VL.projector_types,
+    matches=lambda mmproj: not has_deepstack(mmproj),
+    media_tokens=QWEN3_VL.media_tokens,
+    box_scale="thousandths",
+)

@@ -4,32 +4,33 @@ Qwen3.5's and 3.6's is the same without those features.
 """
 
 import math
-from typing import Any, ClassVar
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
+from qvl.files.gguf import GgufFile
 from qvl.media.video import Video
-from qvl.models.families.qwen2_vl import MERGE, Frames, QwenProjector
+from qvl.models.families.qwen2_vl import MERGE, QWEN2_VL, Frames, Qwen2Projector
+from qvl.models.layers.attention import load_attention_with_qk_norms
+from qvl.models.layers.experts import Experts
 from qvl.models.layers.norm import Norm
 from qvl.models.layers.positions import resampled, squares
+from qvl.models.layers.rope import mrope_interleaved
+from qvl.models.spec import Architecture, Family
 from qvl.models.vision.projector import MediaLayout, Merger, TokenBudget
 from qvl.models.vision.qwen_video import from_end_to_end, sample
 from qvl.models.weights import WeightLoader
 from qvl_kernels import Activation, Program, gather
 
 
-class Qwen3Projector(QwenProjector):
-    families: ClassVar = {"Qwen3-VL": ("qwen3vl", "qwen3vlmoe"), "Qwen3.5": ("qwen35", "qwen35moe")}
-    media_tokens: ClassVar = QwenProjector.media_tokens | {
-        "video": QwenProjector.media_tokens["video"]._replace(whole=True)
-    }
+class Qwen3Projector(Qwen2Projector):
     default_min_tokens = 64
 
-    def _variant(self, weights: WeightLoader) -> tuple[str, Activation]:
-        has_deepstack = any(name.startswith("v.deepstack.") for name in weights.file.tensor_names)
-        return "Qwen3-VL" if has_deepstack else "Qwen3.5", Activation.TANH_GELU
+    def _activation(self, file: GgufFile) -> Activation:
+        return Activation.TANH_GELU
 
-    def _load_own(self, weights: WeightLoader) -> None:
+    def _load_extras(self, weights: WeightLoader) -> None:
         file = weights.file
         width = self.tower.width
         side = math.isqrt(weights.shape("v.position_embd.weight")[0])
@@ -51,7 +52,7 @@ class Qwen3Projector(QwenProjector):
         """Each pair of frames is placed as a picture is, after its time in words."""
         sampling = sample(video, budget, self.cell, from_end_to_end)
         seconds = (np.array(sampling.frames) / video.rate).reshape(-1, 2).mean(axis=1)
-        markup = "".join(f"<{each:.1f} seconds>{self.media_tokens['video'].marker}" for each in seconds)
+        markup = "".join(f"<{each:.1f} seconds>{self.family.media_tokens['video'].marker}" for each in seconds)
         views = self._pairs(video, sampling, [None] * len(seconds))
         return MediaLayout(sampling.size, sampling.reduced, markup, views, tuple(sampling.frames))
 
@@ -73,3 +74,23 @@ class Qwen3Projector(QwenProjector):
         self.tower(program, x, rotation, reach, tap)
         self.merger(program, gather(program, self.post_ln(program, x), fours), add_to=embeddings)
         return output
+
+
+def has_deepstack(mmproj: GgufFile) -> bool:
+    """Tell Qwen3-VL's mmproj from Qwen3.5's, which has the same projector type."""
+    return any(name.startswith("v.deepstack.") for name in mmproj.tensor_names)
+
+
+QWEN3VL_DECODER = Architecture("qwen3vl", mixer=load_attention_with_qk_norms, rope_axes=mrope_interleaved)
+QWEN3VL_MOE_DECODER = replace(QWEN3VL_DECODER, name="qwen3vlmoe", feed_forward=Experts.load)
+
+QWEN3_VL = Family(
+    name="Qwen3-VL",
+    architectures=(QWEN3VL_DECODER, QWEN3VL_MOE_DECODER),
+    model_types={"qwen3_vl": QWEN3VL_DECODER, "qwen3_vl_moe": QWEN3VL_MOE_DECODER},
+    projector=Qwen3Projector,
+    projector_types=("qwen3vl_merger",),
+    matches=has_deepstack,
+    media_tokens={**QWEN2_VL.media_tokens, "video": QWEN2_VL.media_tokens["video"]._replace(whole=True)},
+    box_scale="thousandths",
+)

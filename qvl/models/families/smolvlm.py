@@ -1,13 +1,14 @@
 """SmolVLM's projector: square tiles with learned positions, then the whole picture squashed into one more."""
 
 import functools
-from typing import ClassVar
 
 import numpy as np
 from PIL import Image
 
 from qvl.media.pictures import Picture
 from qvl.media.sizes import fit_to_tiles
+from qvl.models.families.text_only import LLAMA_DECODER
+from qvl.models.spec import Family
 from qvl.models.vision.projector import MediaLayout, MediaTokens, TokenBudget
 from qvl.models.vision.tiles import TiledProjector
 from qvl.models.weights import WeightLoader
@@ -18,13 +19,8 @@ LANCZOS = Image.Resampling.LANCZOS
 
 
 class Idefics3Projector(TiledProjector):
-    families: ClassVar = {"SmolVLM": ("llama",)}
-    family = "SmolVLM"
-    grounds = False
-    media_tokens: ClassVar = {"image": MediaTokens("<image>", "<image>")}
-
-    def __init__(self, weights: WeightLoader, compute: Compute) -> None:
-        super().__init__(weights, compute, Activation.TANH_GELU)
+    def __init__(self, family: Family, weights: WeightLoader, compute: Compute) -> None:
+        super().__init__(family, weights, compute, Activation.TANH_GELU)
         default = 4 * self.tile  # as in every SmolVLM
         self.longest_side = weights.file.integer("clip.vision.preproc_image_size", default, maximum=4 * default)
         self.max_tokens = (ceil_div(self.longest_side, self.tile) ** 2 + 1) * self.tile_tokens
@@ -50,10 +46,10 @@ class Idefics3Projector(TiledProjector):
         whole = (self.tile, self.tile)
         if size != whole:
             columns, rows = (range(1, side // self.tile + 1) for side in size)
-            lines = ("".join(f"{AROUND}<row_{y}_col_{x}>{self.placeholder}" for x in columns) for y in rows)
+            lines = ("".join(f"{AROUND}<row_{y}_col_{x}>{self.family.image_token}" for x in columns) for y in rows)
             markup = "\n".join(lines) + "\n\n"
             views = self._tiles(size, resized)
-        markup += f"{AROUND}<global-img>{self.placeholder}{AROUND}"
+        markup += f"{AROUND}<global-img>{self.family.image_token}{AROUND}"
         views += self._tiles(whole, lambda: resized().resize(whole, LANCZOS))
         return MediaLayout(size, max(picture.size) > longest_side, markup, views)
 
@@ -61,3 +57,14 @@ class Idefics3Projector(TiledProjector):
         x = matmul(program, self.tower.patches(pixels), self.patch_embd, add_to=self.position_embd.copy(), exact=True)
         self.tower(program, x, None, [(len(x),)] * len(self.tower.blocks))
         return matmul(program, gather(program, self.post_ln(program, x), self.squares), self.fc)
+
+
+SMOLVLM = Family(
+    name="SmolVLM",
+    architectures=(LLAMA_DECODER,),
+    model_types={"idefics3": LLAMA_DECODER, "smolvlm": LLAMA_DECODER},
+    projector=Idefics3Projector,
+    projector_types=("idefics3",),
+    media_tokens={"image": MediaTokens("<image>", "<image>")},
+    box_scale=None,
+)

@@ -1,13 +1,14 @@
 """Multi-head and grouped-query attention."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
 import numpy as np
 
 from qvl.models.layers.block import ForwardContext, Mixer
-from qvl.models.layers.norm import Norm
+from qvl.models.layers.config import DecoderConfig
+from qvl.models.layers.norm import Norm, load_norm
 from qvl.models.weights import WeightLoader
 from qvl_kernels import (
     Heads,
@@ -75,3 +76,17 @@ class Attention(Mixer):
         for rows in (k, v):
             program.show(f"{self.name} keys and values", rows)
         return attend(program, q, k, v, self.heads, context.sequences, context.block_offset)
+
+
+def load_attention(weights: WeightLoader, config: DecoderConfig, block: str, norm: Norm) -> Attention:
+    """Load a decoder block's attention, as in Llama and Qwen2."""
+    return Attention.load(weights, block, "attn_output", norm, config.heads)
+
+
+def load_attention_with_qk_norms(weights: WeightLoader, config: DecoderConfig, block: str, norm: Norm) -> Attention:
+    """Load a decoder block's attention that normalizes each head of Q and K, as in Qwen3."""
+    return replace(load_attention(weights, config, block, norm), qk_norms=load_qk_norms(weights, config, block))
+
+
+def load_qk_norms(weights: WeightLoader, config: DecoderConfig, block: str) -> list[Norm]:
+    return [load_norm(weights, config, f"{block}.attn_{each}_norm", config.heads.size) for each in "qk"]

@@ -8,6 +8,7 @@ from qvl.models.layers.block import FeedForwardLayer
 from qvl.models.layers.config import DecoderConfig
 from qvl.models.layers.mlp import Mlp
 from qvl.models.layers.norm import Norm
+from qvl.models.weights import WeightLoader
 from qvl_kernels import MAX_EXPERTS, Activation, Matrix, PackedInputs, Program, combine_experts, matmul, route
 
 
@@ -20,8 +21,7 @@ class Experts(FeedForwardLayer):
     down: Matrix
 
     @staticmethod
-    def load(config: DecoderConfig, block: str, norm: Norm) -> "Experts":
-        weights = config.weights
+    def load(weights: WeightLoader, config: DecoderConfig, block: str, norm: Norm) -> "Experts":
         width = config.width
         count = config.integer("expert_count", maximum=MAX_EXPERTS)
         hidden = weights.shape(f"{block}.ffn_down_exps.weight", rank=3)[2]
@@ -69,13 +69,11 @@ class ExpertsWithShared(Experts):
     shared_gate: Matrix
 
     @staticmethod
-    def load(config: DecoderConfig, block: str, norm: Norm) -> "ExpertsWithShared":
+    def load(weights: WeightLoader, config: DecoderConfig, block: str, norm: Norm) -> "ExpertsWithShared":
         return ExpertsWithShared(
-            **vars(Experts.load(config, block, norm)),
-            shared=Mlp.load(config.weights, block, norm, Activation.SILU, ("gate_shexp", "up_shexp", "down_shexp")),
-            shared_gate=Matrix.from_floats(
-                config.weights.squeezed(f"{block}.ffn_gate_inp_shexp.weight", config.width)[None]
-            ),
+            **vars(Experts.load(weights, config, block, norm)),
+            shared=Mlp.load(weights, block, norm, Activation.SILU, ("gate_shexp", "up_shexp", "down_shexp")),
+            shared_gate=Matrix.from_floats(weights.squeezed(f"{block}.ffn_gate_inp_shexp.weight", config.width)[None]),
         )
 
     @property

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from qvl.models.layers.block import FeedForwardLayer
+from qvl.models.layers.config import DecoderConfig
 from qvl.models.layers.norm import Norm
 from qvl.models.weights import WeightLoader
 from qvl_kernels import (
@@ -61,3 +62,12 @@ class Mlp(FeedForwardLayer):
             matmul(program, hidden, self.down, add_to=rows)
             del hidden  # so that the next rows reuse its memory
         program.show(f"{self.name} feed-forward", x)
+
+
+def load_swiglu(weights: WeightLoader, config: DecoderConfig, block: str, norm: Norm) -> Mlp:
+    """Load a decoder block's SwiGLU layer: `down(silu(gate(x)) * up(x))`."""
+    mlp = Mlp.load(weights, block, norm, Activation.SILU)
+    if (stated := config.integer("feed_forward_length", mlp.up.height)) != mlp.up.height:
+        fault = f"tensor {block}.ffn_up.weight has {mlp.up.height} rows, and its metadata says {stated}"
+        raise weights.file.unsupported(fault)
+    return mlp

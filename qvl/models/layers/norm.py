@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from qvl.models.layers.config import DecoderConfig
 from qvl.models.weights import WeightLoader
 from qvl_kernels import (
     Program,
@@ -28,3 +29,8 @@ class Norm:
 
     def __call__(self, program: Program, x: np.ndarray) -> np.ndarray:
         return normalize(program, x, self.weight, self.bias, self.epsilon)
+
+
+def load_norm(weights: WeightLoader, config: DecoderConfig, name: str, width: int | None = None) -> Norm:
+    """Load one of a decoder's norms. By default it is as wide as the hidden state."""
+    return Norm.load(weights, name, width or config.width, config.norm_epsilon)

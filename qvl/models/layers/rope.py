@@ -42,15 +42,15 @@ class Rope:
     magnitude: float
 
     @staticmethod
-    def load(weights: WeightLoader, head_size: int, rope_axes: Axes | None) -> "Rope":
+    def load(
+        weights: WeightLoader, head_size: int, rope_axes: Axes | None, default_base: float | None = None
+    ) -> "Rope":
         file = weights.file
         prefix = f"{weights.file.architecture}.rope"
         pairs = file.integer(f"{prefix}.dimension_count", head_size, minimum=2) // 2
         if 2 * pairs > head_size:
             raise file.unsupported(f"it rotates {2 * pairs} dimensions of a head of {head_size}")
-        base = file.number(
-            f"{prefix}.freq_base", 10000.0 if file.architecture == "llama" else None
-        )  # early llama files lack it
+        base = file.number(f"{prefix}.freq_base", default_base)
         if base <= 1:
             raise file.damaged(f"{prefix}.freq_base is {base}")
         frequencies = base_frequencies(pairs, base)

@@ -7,8 +7,9 @@ import numpy as np
 
 from qvl.files.gguf import GgufFile
 from qvl.files.tensor import Tensor
-from qvl.models.families import FAMILY_KEY
 from qvl.models.families.qwen2_vl import CLIP_MEAN, CLIP_STD
+from qvl.models.families.qwen25_vl import QWEN25_VL
+from qvl.models.spec import FAMILY_KEY
 from qvl.text.bpe import default_pre_tokenizer
 from qvl.text.tokenizer import TokenType
 
@@ -78,7 +79,7 @@ def language_model(file: GgufFile) -> GgufFile:
     metadata = {key: value for key, value in file.metadata.items() if not key.startswith(f"{old}.")}
     metadata |= {f"{new}.{key}": value for key, value in keys.items()} | {"general.architecture": new}
     if old == "qwen25vl":
-        metadata[FAMILY_KEY] = "Qwen2.5-VL"
+        metadata[FAMILY_KEY] = QWEN25_VL.name
     return file.view(metadata | _tokenizer_keys(file), tensors, file.size - _bytes_in(tower))
 
 

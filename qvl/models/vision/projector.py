@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -15,6 +15,9 @@ from qvl.models.layers.mlp import FEED_FORWARD_ROWS
 from qvl.models.vision.tower import Tower
 from qvl.models.weights import WeightLoader
 from qvl_kernels import Activation, Compute, Matrix, Program, matmul
+
+if TYPE_CHECKING:
+    from qvl.models.spec import Family
 
 
 class VisionTransformer(Tower):
@@ -114,28 +117,16 @@ class MediaLayout:
 class Projector:
     """An mmproj file: a vision transformer, and the layers that turn its patches into a language model's embeddings."""
 
-    families: ClassVar[dict[str, tuple[str, ...]]]  # each with the architectures of its language models
-    media_tokens: ClassVar[dict[str, MediaTokens]]  # by the kinds of media that it takes
-
-    family: str
     tower: VisionTransformer
     output_width: int
     deepstack = 0  # features as wide, that are added after the language model's first layers, one to each
-    grounds = True  # whether the family was trained to answer with boxes
     patches_per_token: int
     max_tokens: float  # of one picture, unless a budget says otherwise
     typical_sides: tuple[int, ...]  # of square views that between them need every kernel
 
-    def __init__(self, weights: WeightLoader, compute: Compute) -> None:
+    def __init__(self, family: "Family", weights: WeightLoader, compute: Compute) -> None:
+        self.family = family
         self.compute = compute
-
-    @property
-    def architectures(self) -> tuple[str, ...]:
-        return self.families[self.family]
-
-    @property
-    def placeholder(self) -> str:
-        return self.media_tokens["image"].token
 
     def layout_image(self, picture: Picture, budget: TokenBudget) -> MediaLayout:
         raise NotImplementedError
@@ -148,7 +139,7 @@ class Projector:
 
     def coordinate_scale(self, layout: MediaLayout) -> Size:
         """The width and height that the model gives a picture in its boxes and points."""
-        return 1000, 1000
+        return layout.size if self.family.box_scale == "pixels" else (1000, 1000)
 
     def encode(self, program: Program, content: Any, /) -> np.ndarray:
         """A view's embeddings: [tokens, output width], row by row, and beside them any deepstack features."""

@@ -9,6 +9,7 @@ from PIL import Image
 from qvl.errors import QvlError
 from qvl.media.sizes import Size
 from qvl.models.layers.positions import squares
+from qvl.models.spec import Family
 from qvl.models.vision.projector import Projector, View, VisionTransformer
 from qvl.models.weights import WeightLoader
 from qvl_kernels import Activation, Compute, Matrix
@@ -16,9 +17,14 @@ from qvl_kernels import Activation, Compute, Matrix
 
 class TiledProjector(Projector):
     def __init__(
-        self, weights: WeightLoader, compute: Compute, activation: Activation, default_merge: int | None = None
+        self,
+        family: Family,
+        weights: WeightLoader,
+        compute: Compute,
+        activation: Activation,
+        default_merge: int | None = None,
     ) -> None:
-        super().__init__(weights, compute)
+        super().__init__(family, weights, compute)
         file = weights.file
         self.tower = tower = VisionTransformer(weights, activation, compute)
         self.tile = file.integer("clip.vision.image_size", minimum=tower.patch)
