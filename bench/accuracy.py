@@ -12,10 +12,12 @@ from pydoc_data.topics import topics
 
 import numpy as np
 
-import qvl
+from qvl.engine.engine import Engine
 from qvl.files.plain import read_text
+from qvl.loading.loader import load_engine
 from qvl.models.layers.positions import text_positions
 from qvl.models.passes import Feed
+from qvl.options.loading import LoadOptions
 from qvl.outputs.logprobs import log_softmax
 from qvl.system.machine import default_threads
 from tools.llama_peer import LlamaCpp
@@ -24,9 +26,9 @@ CHUNK = 512
 TOGETHER = 8
 
 
-def qvl_logits(model: qvl.Model, chunks: np.ndarray, step: int) -> np.ndarray:
+def qvl_logits(engine: Engine, chunks: np.ndarray, step: int) -> np.ndarray:
     """[chunks, CHUNK, vocabulary], fed `step` tokens at a time."""
-    decoder = model._runner.decoder
+    decoder = engine.runner.decoder
     caches = [decoder.new_cache() for _ in chunks]
     logits = np.empty((*chunks.shape, decoder.vocabulary), np.float32)
     for start in range(0, CHUNK, step):
@@ -60,7 +62,9 @@ def main() -> None:
     parser.add_argument("--chunks", type=int, default=16)
     parser.add_argument("--threads", type=int, default=default_threads())
     flags = parser.parse_args()
-    exact, fast = (qvl.load(flags.model, precision=each, threads=flags.threads) for each in ("exact", "fast"))
+    exact, fast = (
+        load_engine(LoadOptions(flags.model, precision=each, threads=flags.threads)) for each in ("exact", "fast")
+    )
     tokens = exact.tokenize(read_text(flags.text) if flags.text else "\n".join(topics.values()))
     if len(tokens) < flags.chunks * CHUNK:
         parser.error(f"the text has {len(tokens)} tokens, too few for {flags.chunks} chunks")
@@ -71,7 +75,7 @@ def main() -> None:
         for first in range(0, len(chunks), TOGETHER):
             group = chunks[first : first + TOGETHER]
             for chunk, *decoded in zip(group, qvl_logits(fast, group, 1), llama_logits(peer, group, 1), strict=True):
-                base, prefilled = (qvl_logits(model, chunk[None], CHUNK)[0] for model in (exact, fast))
+                base, prefilled = (qvl_logits(engine, chunk[None], CHUNK)[0] for engine in (exact, fast))
                 results.append(divergences(base, prefilled, llama_logits(peer, chunk[None], CHUNK)[0], *decoded))
                 means = np.mean(results, axis=0).reshape(2, 2)
                 figures = [

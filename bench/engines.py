@@ -63,10 +63,11 @@ class LlamaStages:
 
 
 def _qvl_stages(model: Path, mmproj: Path | None, threads: int) -> Any:
-    import qvl
     from qvl.evaluate.speed import Stages
+    from qvl.loading.loader import load_engine
+    from qvl.options.loading import LoadOptions
 
-    return Stages(qvl.load(model, mmproj, threads=threads))
+    return Stages(load_engine(LoadOptions(model, mmproj, threads=threads)))
 
 
 _stages: Any = None  # in an engine's process
@@ -90,7 +91,7 @@ def _call(method: str, *arguments: Any) -> Any:
     if method == "prefill_with" and not isinstance(_stages, LlamaStages):
         donor = _qvl_stages(arguments[0], None, _stages.threads)
         donor.prefill(arguments[1])
-        _stages._states = donor._states
+        _stages.sequences = donor.sequences
         return None
     return getattr(_stages, method)(*arguments)
 

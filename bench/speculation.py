@@ -15,8 +15,9 @@ from statistics import median
 import numpy as np
 
 import qvl
-from qvl.inputs.builder import PromptOptions
+from qvl.loading.loader import load_engine
 from qvl.loading.sources import from_hub
+from qvl.options.loading import LoadOptions
 from qvl.system.machine import default_threads
 from qvl_kernels import ISA
 from tools.llama_peer import LlamaCpp
@@ -87,13 +88,14 @@ def main() -> None:
     }
     target, draft = (LlamaCpp(each, threads=default_threads()) for each in files)
     print(f"{flags.quant}, {default_threads()} threads, {ISA.name}; tokens a second, as medians of {flags.rounds}")
+    tokenizing = load_engine(LoadOptions(files[0]))  # to give llama.cpp the same prompt tokens
     for model in models.values():
         model.generate("Count to ten.", max_tokens=16)
     for task in flags.only:
         rates = defaultdict(list)
         results = {}
         sampling = AT_RANDOM if task == "failing" else {"temperature": 0}
-        prompt = models["plain"]._prompts.build(TASKS[task], [], PromptOptions(), 0).keys.tolist()
+        prompt = tokenizing.prepare_one(TASKS[task]).prompt.keys.tolist()
         target.roll_back(0), draft.roll_back(0)
         for _ in range(flags.rounds):
             for name, model in models.items():

@@ -4,6 +4,7 @@ import ctypes
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Self
 
 import llama_cpp as lc
 import numpy as np
@@ -87,7 +88,7 @@ class LlamaCpp:
             lc.llama_memory_seq_rm(memory, -1, position, -1)
         self.position = position
 
-    def copy_cache_of(self, other: "LlamaCpp") -> None:
+    def copy_cache_of(self, other: Self) -> None:
         size = lc.llama_state_seq_get_size(other._context, 0)
         state = (ctypes.c_uint8 * size)()
         check(not lc.llama_state_seq_get_data(other._context, state, size, 0))

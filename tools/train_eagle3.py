@@ -25,7 +25,8 @@ from huggingface_hub import snapshot_download
 import qvl
 from qvl.convert import convert
 from qvl.engine.speculative.drafters import DraftHead
-from qvl.inputs.builder import PromptOptions
+from qvl.loading.loader import load_engine
+from qvl.options.loading import LoadOptions
 from tests.support.torch_heads import Eagle3
 
 TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -62,11 +63,12 @@ def prompts() -> tuple[list[str], list[str]]:
 
 @torch.no_grad()
 def examples(model: qvl.Model, target: torch.nn.Module, questions: list[str]) -> list[Example]:
+    engine = load_engine(LoadOptions(TARGET))  # for the tokens of each prompt
     made = []
     for question, result in zip(
         questions, model.generate_batch(questions, temperature=0, max_tokens=ANSWER_TOKENS), strict=True
     ):
-        asked = model._prompts.build(question, [], PromptOptions(), 0).keys.tolist()
+        asked = engine.prepare_one(question).prompt.keys.tolist()
         tokens = torch.tensor(asked + result.tokens)
         entering = target.model(tokens[None], output_hidden_states=True).hidden_states
         labels = tokens[2:].clone()
@@ -137,7 +139,7 @@ def acceptance(draft: Path, questions: list[str]) -> float:
     return sum(each.accepted for each in results) / sum(each.drafted for each in results)
 
 
-def one_late(drafter: DraftHead, draft_state, keys, logit_rows, feed=DraftHead._feed):  # type: ignore[no-untyped-def]
+def one_late(drafter: DraftHead, draft_state, keys, logit_rows, feed=DraftHead._feed):  # type: ignore[no-untyped-def]  # noqa: SLF001
     """Each token is given the features of the one before."""
     seen = draft_state.seen
     draft_state.seen = [

@@ -1,52 +1,11 @@
 """`qvl.load`."""
 
-import logging
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
-from qvl.api.model import Files, Model
-from qvl.engine.caches import PrefixCache, VisionCache
-from qvl.engine.memory import MemoryManager
-from qvl.engine.runner import ModelRunner
-from qvl.engine.scheduler import Scheduler
-from qvl.engine.speculative.speculator import Speculator
-from qvl.errors import QvlError
-from qvl.files.gguf import GgufFile
-from qvl.inputs.builder import PromptBuilder
-from qvl.inputs.messages import checked_fps, read_turns
-from qvl.loading.defaults import default_sampling
-from qvl.loading.drafters import load_drafter
-from qvl.loading.loader import (
-    CACHE_RAM,
-    PARALLEL,
-    VISION_CACHE_RAM,
-    PathName,
-    _adapters,
-    _cache_bytes,
-    _open_pair,
-    _template,
-    checked_budget,
-    checked_cache_type,
-    checked_threads,
-    positive_or_none,
-)
-from qvl.loading.pairing import load_paired
-from qvl.loading.sources import HubOptions, find_model
-from qvl.models.decoder import Decoder
-from qvl.models.families import architecture_of
-from qvl.models.features import unknown_keys
-from qvl.models.normalize import open_model
-from qvl.options.checks import checked_integer
-from qvl.options.settings import Settings
-from qvl.outputs.thinking import ThinkingTags
-from qvl.system import machine
-from qvl.system.progress import readable_size
-from qvl.text.sandbox import RENDERER
-from qvl.text.tokenizer import Tokenizer
-from qvl_kernels import ISA, Compute
-
-log = logging.getLogger("qvl")
+from qvl.api.model import Model
+from qvl.loading.loader import load_engine
+from qvl.options.loading import LoadOptions, PathName
 
 
 def load(
@@ -74,86 +33,34 @@ def load(
     draft_tokens: int | None = None,
     draft_max_tokens: int | None = None,
 ) -> Model:
-    """Load a GGUF file, `"owner/repo[:quant]"` from the hub, or a name that `qvl models` lists, such as Ollama's.
+    """Load a model, and return it ready to use. The weights are memory-mapped, not copied.
 
-    Unless `mmproj` names a projector or is False, the model brings its own: the repository's, the one inside its file,
-    or the only one beside it that fits. docs/library.md describes each keyword.
+    Args:
+        model: A GGUF file, `"owner/repo[:quant]"` on Hugging Face, or a name that `qvl models` lists, such as Ollama's.
+        mmproj: The projector's file, or False for none. By default the model brings its own: the repository's, the one
+            inside its file, or the only one beside it that fits.
+        threads: How many threads compute. The default is the cores that this process may use.
+        ctx_size: The most tokens in a prompt and its answer. The default is what the model was trained for.
+        precision: "fast", or "exact", which is float32 throughout and slow.
+        image_max_tokens: Larger pictures are shrunk to this many tokens. The default is 4,096, or the file's if fewer.
+        image_min_tokens: Smaller pictures are enlarged to this many tokens.
+        cache_type_k: The type of the KV cache's keys: "f16" (the default), "q8_0" or "f32". Exact mode uses "f32".
+        cache_type_v: The same, for its values.
+        chat_template: Jinja source to use in place of the file's template, or "chatml".
+        hf_file: The model's file in the repository, in place of a quant.
+        hf_token: The token for a private repository. The default is `HF_TOKEN`.
+        offline: Use only files that are already downloaded.
+        lora: A GGUF adapter's path, a list of them, or a mapping from paths to scales.
+        parallel: The most requests that are batched together. The default is 16.
+        cache_ram: MiB for the prefix cache. The default is 2,048; 0 is none, and -1 is no limit.
+        vision_cache_ram: MiB for encoded pictures. The default is 256; 0 is none, and -1 is no limit.
+        video_max_tokens: The most tokens for one video. The default is 8,192.
+        video_fps: How many frames are sampled from each second of video. The default is 2.
+        draft: A small model or an EAGLE-3 head for speculative decoding, as a path or a repository.
+        draft_tokens: A fixed number of draft tokens in each step. By default qvl drafts as many as pay off.
+        draft_max_tokens: The most draft tokens in a step. 0 switches speculative decoding off.
+
+    Raises:
+        QvlError: An argument is wrong, a file is missing or damaged, or the files do not belong together.
     """
-    if not isinstance(model, str | os.PathLike) or not (
-        mmproj in (None, False) or isinstance(mmproj, str | os.PathLike)
-    ):
-        raise QvlError("the model and its mmproj must be paths; the model may also be owner/repo")
-    if precision not in ("fast", "exact"):
-        raise QvlError(f"precision is {precision!r}; choose 'fast' or 'exact'")
-    compute = Compute(checked_threads(threads), exact=precision == "exact")
-    cache_types = [checked_cache_type(each, compute.exact) for each in (cache_type_k, cache_type_v)]
-    ctx_size = positive_or_none("ctx_size", ctx_size)
-    budget = checked_budget(image_min_tokens, image_max_tokens)
-    budget = budget._replace(
-        video=positive_or_none("video_max_tokens", video_max_tokens), fps=checked_fps("video_fps", video_fps)
-    )
-    adapters = _adapters(lora)
-    parallel = positive_or_none("parallel", parallel) or PARALLEL
-    prefix_bytes = _cache_bytes("cache_ram", cache_ram, CACHE_RAM)
-    views = VisionCache(_cache_bytes("vision_cache_ram", vision_cache_ram, VISION_CACHE_RAM))
-
-    if not isinstance(draft, str | os.PathLike | None):
-        raise QvlError("the draft must be a path, or owner/repo")
-    max_draft_tokens = None if draft_max_tokens is None else checked_integer("draft_max_tokens", draft_max_tokens, 0)
-    guessing = {"draft_tokens": 0 if max_draft_tokens == 0 else draft_tokens}
-    Settings().updated(guessing)
-
-    hub = HubOptions(hf_file, mmproj is None, hf_token, offline)
-    draft_source = find_model(draft, HubOptions(None, False, hf_token, offline, as_draft=True)) if draft else None
-    source = find_model(model, hub)
-    adapters = [*((GgufFile(path), 1.0) for path in source.adapters), *adapters]
-    file, projector_file, beside = _open_pair(source, mmproj)
-    decoder = Decoder(file, architecture_of(file), compute, cache_types[0], cache_types[1], adapters)
-    if unknown := unknown_keys(file):
-        log.warning(
-            "%s has keys that qvl does not know, so its answers may be wrong: %s", file.path, ", ".join(unknown)
-        )
-    RENDERER.start()
-    tokenizer = Tokenizer(file)
-    if len(tokenizer) != decoder.vocabulary:
-        raise file.unsupported(f"it has {len(tokenizer)} tokens and {decoder.vocabulary} embeddings")
-    projector = load_paired(file, projector_file, compute) if projector_file else None
-    template = _template(file, source, tokenizer, chat_template)
-    tags = ThinkingTags.of(tokenizer, template, decoder.architecture.thinking_shown_by)
-    defaults = default_sampling(file, source, template, tags)
-    draft_file = open_model(draft_source.model) if draft_source else None
-    drafter = load_drafter(file, decoder, draft_file) if draft_file or guessing["draft_tokens"] != 0 else None
-
-    context_size = ctx_size or decoder.context_length
-    if context_size > decoder.context_length:
-        log.warning("%s was trained for %d tokens, and may answer badly beyond them", file.path, decoder.context_length)
-    mapped = sum(each.size for each in (file, projector_file, draft_file) if each)
-    if mapped > (available := machine.available_memory()):
-        sizes = readable_size(mapped), readable_size(available)
-        log.warning(
-            "%s takes %s and %s of memory is free, so it will be very slow; a smaller one would fit", file.path, *sizes
-        )
-    if ISA.name == "portable":
-        log.warning("this CPU has neither AVX2 nor NEON with dot product, so the slower portable kernels are used")
-
-    prompts = PromptBuilder(
-        str(file.path),
-        tokenizer,
-        template,
-        projector,
-        budget,
-        bool(decoder.architecture.rope_axes),
-        context_size,
-        tags,
-        read_turns(source.messages, []) if source.messages else (),
-        [each.path for each in beside],
-    )
-    memory = MemoryManager(str(file.path), mapped, PrefixCache(prefix_bytes, decoder.new_cache), views)
-    files = Files(
-        file.paths, projector_file.paths if projector_file else [], [(each.path, scale) for each, scale in adapters]
-    )
-    runner = ModelRunner(
-        decoder, projector, drafter, memory, str(file.path), str(projector_file and projector_file.path)
-    )
-    scheduler = Scheduler(runner, Speculator(drafter, max_draft_tokens, compute.exact), parallel)
-    return Model(runner, prompts, defaults.settings.updated(guessing), scheduler, files, defaults.advised)
+    return Model(load_engine(LoadOptions(**locals())))

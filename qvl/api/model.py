@@ -1,182 +1,170 @@
-"""A loaded model, as the library's users see it."""
+"""`qvl.Model`: the library's view of an `Engine`."""
 
 import contextlib
 import functools
 import logging
-import math
 from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias, Unpack
+from typing import Any, Unpack
 
 import numpy as np
 
-from qvl.api.stream import Stream, as_answered
+from qvl.api.stream import Stream
 from qvl.engine.chunks import CHUNK_TOKENS, Chunks
-from qvl.engine.request import Request
-from qvl.engine.runner import ModelRunner
-from qvl.engine.scheduler import Scheduler
+from qvl.engine.engine import Engine
 from qvl.errors import QvlError
-from qvl.inputs.builder import PromptBuilder, PromptOptions
-from qvl.inputs.messages import Given, PromptSource, open_message
+from qvl.inputs.builder import Media, PromptOptions, as_list
+from qvl.inputs.messages import PromptSource
 from qvl.inputs.tokens import Tokens, checked_tokens
 from qvl.media.pages import Pages
 from qvl.options.checks import checked_integer
 from qvl.options.schemas import Schema
 from qvl.options.settings import Options, Settings
-from qvl.outputs.constraints import Grammars, answer_rule
-from qvl.outputs.generation import Generation
 from qvl.outputs.logprobs import log_probability
 from qvl.outputs.result import Result
-from qvl.text.markup import unquote
 
 log = logging.getLogger("qvl")
 
-Images: TypeAlias = Sequence[Given] | Given | None
 
-
-def _listed(images: Images) -> Sequence[Given]:
-    return [] if images is None else images if type(images) in (list, tuple) else [images]  # type: ignore[return-value, list-item]
-
-
-def _form(raw: bool, parse_special: bool, pages: Pages, **options: Any) -> PromptOptions:
-    """For a call that takes some of the settings that shape a prompt, and generates nothing."""
+def _prompt_options(raw: bool, parse_special: bool, pages: Pages, **options: Any) -> PromptOptions:
+    """Return the prompt options of a call that generates nothing, from the settings that shape a prompt."""
     return PromptOptions(raw, parse_special, pages=pages).updated_from(Settings().updated(options))
 
 
-class Files(NamedTuple):
-    """What a model was loaded from."""
-
-    model: Sequence[Path]
-    projector: Sequence[Path]
-    adapters: Sequence[tuple[Path, float]]
-
-
 class Model:
-    """Made by `qvl.load`. It may be called from several threads.
+    """A loaded model, as `qvl.load` returns it. Calls from several threads are batched together."""
 
-    A prompt is a string (one user turn), a list of OpenAI-style messages, or token ids. `images` go where the text has
-    `<__media__>`, or else in front of the last user message. They may also be documents, whose `pages` can be
-    chosen, video and sound. `raw` leaves out the chat template, and `parse_special` lets control-token text in the
-    prompt become control tokens.
-    """
-
-    def __init__(
-        self,
-        runner: ModelRunner,
-        prompts: PromptBuilder,
-        defaults: Settings,
-        scheduler: Scheduler,
-        files: Files,
-        advised: Sequence[str] = (),
-    ) -> None:
-        self._files = files
-        self._advised = advised  # the names of the defaults that follow the makers' advice
-        self._runner = runner
-        self._prompts = prompts
-        self._defaults = defaults
-        self._scheduler = scheduler
-        self._grammars = Grammars(prompts.tokenizer)
-
-    def _request(
-        self,
-        prompt: PromptSource | Tokens = "",
-        images: Images = None,
-        raw: bool = False,
-        parse_special: bool = False,
-        pages: Pages = None,
-        **options: Any,
-    ) -> Request:
-        """Whatever can be wrong with it is found here, before any picture is encoded."""
-        settings = self._defaults.updated(options)
-        return self._requests(
-            prompt, _listed(images), PromptOptions(raw, parse_special, pages=pages), [settings], answer_rule(settings)
-        )[0]
-
-    def _requests(
-        self,
-        source: PromptSource | Tokens,
-        images: Sequence[Given],
-        form: PromptOptions,
-        each_settings: Sequence[Settings],
-        rules: str | None,
-    ) -> list[Request]:
-        """Several answers to one prompt."""
-        prompts = self._prompts
-        shared = each_settings[0]
-        form = form.updated_from(shared)
-        prompt = prompts.build(source, images, form, room=1)
-        if shared.json_schema is not None and (open_message(source) or {}).get("content"):
-            raise QvlError("a schema is for a whole answer, and this one is already begun; leave out one or the other")
-        constraint = self._grammars.compile(rules, prompts.answer_opening(source, form)) if rules else None
-
-        def answer(settings: Settings) -> Generation:
-            thinking = prompts.thinking(source, form, prompt, settings, bool(rules))
-            room = prompts.context_size - len(prompt)
-            return Generation(prompts.tokenizer, settings, constraint and constraint.copy(), thinking, room)
-
-        hints = [] if shared.draft_tokens == 0 else prompts.hints(prompt, shared.prediction)
-        return [Request(prompt, answer(settings), hints) for settings in each_settings]
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
 
     def generate(
         self,
         prompt: PromptSource | Tokens = "",
-        images: Images = None,
+        images: Media = None,
         *,
         raw: bool = False,
         parse_special: bool = False,
         pages: Pages = None,
         **options: Unpack[Options],
     ) -> Result:
-        """The whole answer."""
-        stream = Stream(self._scheduler, self._request(prompt, images, raw, parse_special, pages, **options))
-        for _ in stream:
-            pass
-        assert stream.result is not None
-        return stream.result
+        """Generate an answer to a prompt, and return it whole.
+
+        Args:
+            prompt: A string (one user turn), a list of OpenAI-style messages, or token ids. A final assistant message
+                is continued.
+            images: A picture or a list of them: paths, bytes, data URLs, PIL images or NumPy arrays. They may also be
+                documents, video and sound. They go where the text has `<__media__>`, or else in front of the last user
+                message.
+            raw: Apply no chat template.
+            parse_special: Let text such as "<|im_start|>" in the prompt become control tokens.
+            pages: The pages to read of each PDF or TIFF, counted from 1, such as 2, [1, 3] or "1-3,7".
+            **options: The generation settings below. None means the default, and the model's file may have other
+                sampling defaults than those given here.
+
+        Keyword Args:
+            max_tokens: The most tokens in the answer. By default there is no limit.
+            temperature: 0 is greedy. The default is 0.2.
+            top_k: The default is 40, and 0 is off.
+            top_p: The default is 0.95, and 1 is off.
+            min_p: The default is 0.05, and 0 is off.
+            repeat_penalty: The default is 1, which is off. The penalties count only the answer's tokens.
+            repeat_last_n: How many tokens the penalties look back on. The default is 64, and -1 is all.
+            presence_penalty: The default is 0, which is off.
+            frequency_penalty: The default is 0, which is off.
+            logit_bias: A mapping from token ids to biases. `-math.inf` bans a token.
+            seed: The seed for sampling. By default each call has a new one.
+            stop: A string or a list of them. The answer ends before the first that appears.
+            ignore_eos: Never sample a token that ends the answer.
+            show_special: Put control tokens in the text.
+            logprobs: Give each token's log-probability in `Result.logprobs`.
+            top_logprobs: Also give this many of the likeliest tokens at each position.
+            json_schema: A JSON schema or a Pydantic class that the answer must follow. See `Result.parsed`.
+            show_schema: Whether the schema is also added to the prompt, which it is by default.
+            regex: A regular expression that the whole answer must match.
+            choices: A list of strings, one of which must be the answer.
+            thinking: Whether a thinking model reasons first. By default the chat template decides.
+            thinking_budget: The most tokens of reasoning. By default there is no limit.
+            chat_template_kwargs: Variables for the chat template.
+            loop_guard: Stop an answer that repeats itself. It is on by default, unless `ignore_eos` is set.
+            prediction: Text that the answer will be much like. It only makes the answer come sooner.
+            draft_tokens: A fixed number of draft tokens in each step. 0 switches speculative decoding off.
+
+        Returns:
+            A `Result` with the text, the tokens, the finish reason, the usage and the timings.
+
+        Raises:
+            QvlError: The input is wrong, or the prompt does not fit in the context or in memory.
+        """
+        request = self._engine.prepare_one(prompt, images, raw, parse_special, pages, **options)
+        return self._engine.submit(request).result()
 
     def stream(
         self,
         prompt: PromptSource | Tokens = "",
-        images: Images = None,
+        images: Media = None,
         *,
         raw: bool = False,
         parse_special: bool = False,
         pages: Pages = None,
         **options: Unpack[Options],
     ) -> Stream:
-        """The answer in pieces of text. At its end the stream's `result` is what `generate` returns."""
-        request = self._request(prompt, images, raw, parse_special, pages, **options)
-        request.streams = True
-        return Stream(self._scheduler, request)
+        """Generate an answer, and return its text piece by piece.
+
+        Args:
+            prompt: The prompt, in any form that `generate` takes.
+            images: Its media, as for `generate`.
+            raw: Apply no chat template.
+            parse_special: Let text such as "<|im_start|>" in the prompt become control tokens.
+            pages: The pages to read of each document, as for `generate`.
+            **options: The generation settings of `generate`.
+
+        Returns:
+            A `Stream` of strings. At its end, its `result` is what `generate` would return.
+
+        Raises:
+            QvlError: The input is wrong. This is raised at once, before the stream is read.
+        """
+        return Stream(self._engine, self._engine.prepare_one(prompt, images, raw, parse_special, pages, **options))
 
     def generate_batch(
         self,
         prompts: Sequence[PromptSource | Tokens | Mapping[str, Any]],
-        images: Sequence[Images] | None = None,
+        images: Sequence[Media] | None = None,
         *,
         raw: bool = False,
         parse_special: bool = False,
         pages: Pages = None,
         **options: Unpack[Options],
     ) -> list[Result | QvlError]:
-        """An answer for each prompt, in order, decoded together. One that fails has its error in its place.
+        """Generate an answer to each of several prompts, with continuous batching.
 
-        `images` has an entry for each prompt. In place of a prompt may stand a mapping of `generate`'s arguments.
+        Args:
+            prompts: A list of prompts. An item may also be a mapping of `generate`'s arguments, which then override the
+                shared ones.
+            images: A list with the media of each prompt, or None in its place.
+            raw: Apply no chat template.
+            parse_special: Let text such as "<|im_start|>" in the prompt become control tokens.
+            pages: The pages to read of each document, as for `generate`.
+            **options: The generation settings of `generate`, for every prompt.
+
+        Returns:
+            A `Result` for each prompt, in order. A prompt that fails has its `QvlError` in that place.
+
+        Raises:
+            QvlError: An argument that all the prompts share is wrong.
         """
         if not isinstance(prompts, list | tuple) or any(isinstance(p, Mapping) and "role" in p for p in prompts):
             raise QvlError("prompts must be a list of prompts, and a conversation a list within it; or call generate")
         if images is not None and (not isinstance(images, list | tuple) or len(images) != len(prompts)):
             raise QvlError(f"images must be a list of {len(prompts)}: for each prompt a picture, a list, or None")
-        if rule := answer_rule(self._defaults.updated(options)):  # what all share is refused once
-            self._grammars.compile(rule)
+        self._engine.check_constraint(self._engine.defaults.updated(options))  # so that it is refused only once
         shared: dict[str, Any] = {"raw": raw, "parse_special": parse_special, "pages": pages, **options}
         arguments: list[dict[str, Any]] = [
             shared | {"images": pictures} | (dict(each) if isinstance(each, Mapping) else {"prompt": each})
             for each, pictures in zip(prompts, images or [None] * len(prompts), strict=True)
         ]
         outcomes = {}
-        makers = (functools.partial(self._request, **each) for each in arguments)
-        with contextlib.closing(as_answered(self._scheduler, enumerate(makers))) as answered:
+        makers = (functools.partial(self._engine.prepare_one, **each) for each in arguments)
+        with contextlib.closing(self._engine.as_completed(enumerate(makers))) as answered:
             for number, outcome in answered:
                 outcomes[number] = outcome
                 if isinstance(outcome, QvlError):
@@ -186,7 +174,7 @@ class Model:
     def logits(
         self,
         prompt: PromptSource | Tokens = "",
-        images: Images = None,
+        images: Media = None,
         *,
         raw: bool = False,
         parse_special: bool = False,
@@ -194,49 +182,91 @@ class Model:
         last: int | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> np.ndarray:
-        """float32 [prompt tokens, vocabulary]: row i scores the token after token i. `last` keeps only so many rows."""
-        maximum = math.inf if last is None else checked_integer("last", last, 1)
-        form = _form(raw, parse_special, pages, chat_template_kwargs=chat_template_kwargs)
-        built = self._prompts.build(prompt, _listed(images), form, room=0)
-        return self._runner.last_logits(built, int(min(len(built), maximum)))
+        """Return the logits after each token of a prompt. The prefix cache is not used.
+
+        Args:
+            prompt: The prompt, in any form that `generate` takes.
+            images: Its media, as for `generate`.
+            raw: Apply no chat template.
+            parse_special: Let text such as "<|im_start|>" in the prompt become control tokens.
+            pages: The pages to read of each document, as for `generate`.
+            last: Return only this many rows, for the prompt's last tokens.
+            chat_template_kwargs: Variables for the chat template.
+
+        Returns:
+            A float32 array of the shape [prompt tokens, vocabulary]. Row i scores the token that follows token i.
+        """
+        last = None if last is None else checked_integer("last", last, 1)
+        options = _prompt_options(raw, parse_special, pages, chat_template_kwargs=chat_template_kwargs)
+        request = self._engine.prepare_scoring(prompt, as_list(images), options, last)
+        for number, row in enumerate(self._engine.logit_rows(request)):
+            if number == 0:  # only now has the engine checked that there is memory for all the rows
+                logits = np.empty((request.rows, len(row)), np.float32)
+            logits[number] = row
+        return logits
 
     def score(
         self,
         prompt: PromptSource | Tokens,
         continuations: Sequence[str | Tokens],
-        images: Images = None,
+        images: Media = None,
         *,
         raw: bool = False,
         parse_special: bool = False,
         pages: Pages = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[float]:
-        """For each continuation, the natural logarithm of its probability after the prompt, which is read once."""
+        """Return how likely each of several texts is as the answer to a prompt. The prompt is prefilled once.
+
+        Args:
+            prompt: The prompt, in any form that `generate` takes.
+            continuations: A list of strings, or of lists of token ids.
+            images: Its media, as for `generate`.
+            raw: Apply no chat template.
+            parse_special: Let text such as "<|im_start|>" in the prompt become control tokens.
+            pages: The pages to read of each document, as for `generate`.
+            chat_template_kwargs: Variables for the chat template.
+
+        Returns:
+            The natural logarithm of each continuation's probability.
+        """
         if not isinstance(continuations, list | tuple):
             raise QvlError(f"continuations is a {type(continuations).__name__}; give a list of strings")
-        form = _form(raw, parse_special, pages, chat_template_kwargs=chat_template_kwargs)
-        built, tokens = self._prompts.build_with(prompt, _listed(images), form, continuations)
-        return [log_probability(self._runner.continuation_rows(built, each), each) for each in tokens]
+        options = _prompt_options(raw, parse_special, pages, chat_template_kwargs=chat_template_kwargs)
+        prepared = self._engine.prepare_continuations(prompt, as_list(images), options, continuations)
+        return [log_probability(self._engine.logit_rows(request), tokens) for tokens, request in prepared]
 
     def perplexity(self, text: str, *, chunk_size: int | None = None, chunks: int | None = None) -> float:
-        """As `qvl perplexity` gives it. Of a text shorter than one chunk, every token after the first is scored."""
-        tokenizer = self._prompts.tokenizer
-        context = self._prompts.context_size
+        """Return the model's perplexity on a text, as `qvl perplexity` computes it.
+
+        The text is cut into chunks, and the second half of each is scored. If it is shorter than one chunk, every token
+        after the first is scored.
+
+        Args:
+            text: Plain text. No chat template is applied.
+            chunk_size: The tokens in a chunk. The default is 512, or the context size if that is less.
+            chunks: Score only this many chunks.
+        """
+        engine = self._engine
+        context = engine.info.context_size
         size = checked_integer("chunk_size", min(CHUNK_TOKENS, context) if chunk_size is None else chunk_size, 3)
         if size > context:
             raise QvlError(f"chunk_size is {size}, and the context only {context}; lower it, or raise ctx_size")
-        tokens = np.array(tokenizer.opening + self.tokenize(text))
+        tokens = np.array(engine.tokenizer.opening + self.tokenize(text))
         if len(tokens) < 2:
             raise QvlError("the text has no token that follows another; give a longer one")
         maximum = None if chunks is None else checked_integer("chunks", chunks, 1) * size
         cut = Chunks(tokens[:maximum], size) if len(tokens) >= size else Chunks(tokens, len(tokens), len(tokens) - 1)
-        total = sum(log_probability(cut.rows(self._runner, tokenizer, each), each[-cut.scored :]) for each in cut)
+        total = sum(
+            log_probability(engine.logit_rows(cut.request(chunk, engine.tokenizer)), chunk[-cut.scored :])
+            for chunk in cut
+        )
         return float(np.exp(-total / (len(cut) * cut.scored)))
 
     def render(
         self,
         prompt: PromptSource = "",
-        images: Images = None,
+        images: Media = None,
         *,
         raw: bool = False,
         parse_special: bool = False,
@@ -245,8 +275,19 @@ class Model:
         thinking: bool | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> str:
-        """The prompt after the chat template, with one placeholder for each picture."""
-        form = _form(
+        """Return the prompt's text after the chat template, with one placeholder for each picture.
+
+        Args:
+            prompt: The prompt, as a string or a list of messages.
+            images: Its media, as for `generate`.
+            raw: Apply no chat template.
+            parse_special: Let text such as "<|im_start|>" in the prompt become control tokens.
+            pages: The pages to read of each document, as for `generate`.
+            json_schema: A schema, which is shown in the prompt as `generate` would show it.
+            thinking: Whether a thinking model is asked to reason first.
+            chat_template_kwargs: Variables for the chat template.
+        """
+        options = _prompt_options(
             raw,
             parse_special,
             pages,
@@ -254,14 +295,22 @@ class Model:
             thinking=thinking,
             chat_template_kwargs=chat_template_kwargs,
         )
-        return unquote(self._prompts.render(prompt, _listed(images), form)[0], self._prompts.tokenizer)
+        return self._engine.render(prompt, as_list(images), options)
 
     def tokenize(self, text: str) -> list[int]:
-        """Plain text: no template, and no special tokens."""
+        """Return the token ids of plain text.
+
+        Args:
+            text: Any string. No chat template is applied, and nothing in it becomes a control token.
+        """
         if not isinstance(text, str):
             raise QvlError(f"cannot tokenize a {type(text).__name__}; give a string")
-        return self._prompts.tokenizer.encode(text)
+        return self._engine.tokenizer.encode(text)
 
     def detokenize(self, tokens: Tokens) -> str:
-        """The inverse of `tokenize`. Control tokens are spelt out."""
-        return self._prompts.tokenizer.decode(checked_tokens(tokens, len(self._prompts.tokenizer)))
+        """Return the text of token ids. This is the inverse of `tokenize`.
+
+        Args:
+            tokens: A list or an array of token ids. Control tokens are spelt out, as in "<|im_end|>".
+        """
+        return self._engine.tokenizer.decode(checked_tokens(tokens, len(self._engine.tokenizer)))

@@ -1,117 +1,51 @@
-"""The library's end of a request: waiting for what the generation loop sends."""
+"""`qvl.Stream`."""
 
-import contextlib
-import functools
-import logging
-from collections.abc import Callable, Generator, Iterable
-from queue import Empty, SimpleQueue
-from typing import TypeVar
+from collections.abc import Iterator
 
-from qvl.engine.request import Request
-from qvl.engine.scheduler import Scheduler
-from qvl.errors import QvlError
-from qvl.outputs.events import TokenDelta
+from qvl.engine.engine import Engine
+from qvl.engine.handle import Handle
+from qvl.engine.request import GenerationRequest
+from qvl.outputs.events import Event, Finished, TokenDelta
 from qvl.outputs.result import Result
-
-log = logging.getLogger("qvl")
-
-Item = TypeVar("Item")
-
-
-def _next(queue: SimpleQueue[Item]) -> Item:
-    while True:
-        with contextlib.suppress(Empty):
-            return queue.get(timeout=0.25)  # on Windows, Ctrl-C cannot end an endless wait
-
-
-def _follow(scheduler: Scheduler, request: Request) -> Generator[TokenDelta, None, Result]:
-    try:
-        scheduler.submit(request)
-        while (event := _next(request.events)) is not None:
-            if isinstance(event, BaseException):
-                raise event
-            scheduler.wake()
-            yield event
-        return request.result()
-    finally:
-        request.cancelled = True
 
 
 class Stream:
-    """An answer's text, piece by piece. Work starts at the first read, and stays only a little ahead of the reader."""
+    """An iterator over an answer's text, as `Model.stream` returns it.
 
-    def __init__(self, scheduler: Scheduler, request: Request) -> None:
-        self._scheduler = scheduler
-        self._pieces = _follow(scheduler, request)
-        self.result: Result | None = None  # set when the last piece has been read
+    Work starts at the first read, and stays only a little ahead of the reader. Each item is a string that is not empty.
+    A failure is raised as `QvlError` by the read that meets it.
+
+    Attributes:
+        result: None until the stream has been read to its end, and then the `Result` that `generate` would return.
+    """
+
+    def __init__(self, engine: Engine, request: GenerationRequest) -> None:
+        self._engine = engine
+        self._unsubmitted: GenerationRequest | None = request
+        self._handle: Handle | None = None
+        self._events: Iterator[Event] = iter(())
+        self.result: Result | None = None
 
     def __iter__(self) -> "Stream":
         return self
 
     def __next__(self) -> str:
-        while not (text := self._next_piece().text):
-            pass
-        return text
-
-    def _next_piece(self) -> TokenDelta:
-        """With the reasoning too."""
-        try:
-            return next(self._pieces)
-        except StopIteration as end:
-            self.result = self.result or end.value
-            raise StopIteration from None
+        if request := self._unsubmitted:
+            self._unsubmitted = None
+            self._handle = self._engine.submit(request, stream=True)
+            self._events = iter(self._handle)
+        for event in self._events:
+            if isinstance(event, TokenDelta) and event.text:
+                return event.text
+            if isinstance(event, Finished):
+                self.result = event.result
+        self._handle = None
+        raise StopIteration
 
     def close(self) -> None:
-        """Stop early. Dropping the stream does the same."""
-        self._pieces.close()
-        self._scheduler.wake()
-
-
-def _as_ours(error: Exception) -> QvlError:
-    """Without the traceback, whose frames hold pictures and scratch."""
-    if isinstance(error, MemoryError):
-        return QvlError("out of memory; shorten the prompt, lower image_max_tokens, or close other programs")
-    if isinstance(error, QvlError):
-        return QvlError(str(error))
-    log.warning("a request failed", exc_info=error)
-    return QvlError(repr(error))
-
-
-def as_answered(
-    scheduler: Scheduler, makers: Iterable[tuple[Item, Callable[[], Request]]]
-) -> Generator[tuple[Item, Result | QvlError], None, None]:
-    """Each item with its outcome, as they end. A request is made shortly before its turn, while the others run, and its
-    pictures are decoded then. So few are open at a time, and the loop waits for none."""
-    running: dict[Request, Item] = {}
-    ended: SimpleQueue[Request] = SimpleQueue()
-
-    def collect() -> tuple[Item, Result | QvlError]:
-        item = running.pop(request := _next(ended))
-        request.notify = lambda: None  # or it would hold itself, and its pictures, until the garbage is collected
-        try:
-            if isinstance(ending := request.events.get(), BaseException):
-                raise ending
-            return item, request.result()
-        except Exception as error:  # a class's validator may raise anything
-            return item, _as_ours(error)
-
-    try:
-        for item, make in makers:
-            while len(running) > scheduler.parallel or not ended.empty():
-                yield collect()
-            request = None
-            try:
-                running[request := make()] = item
-                request.prompt = request.prompt.decoded()
-                request.background = True
-                request.notify = functools.partial(ended.put, request)
-                scheduler.submit(request)
-            except Exception as error:
-                if request:
-                    del running[request]
-                yield item, _as_ours(error)
-        while running:
-            yield collect()
-    finally:
-        for request in running:
-            request.cancelled = True
+        """Stop the answer early, and free its memory. Dropping the stream does the same."""
+        self._unsubmitted = None
+        self._events = iter(())
+        if self._handle:
+            self._handle.cancel()
+            self._handle = None

@@ -8,13 +8,14 @@ from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import qvl
-from qvl.api.model import Model
 from qvl.batch.items import Input, Item
 from qvl.batch.job import Job, describe_files
 from qvl.batch.reading import answered_rows
 from qvl.batch.results import Row
+from qvl.engine.engine import Engine
 from qvl.errors import QvlError
+from qvl.loading.loader import load_engine
+from qvl.options.loading import LoadOptions
 
 log = logging.getLogger("qvl")
 
@@ -26,22 +27,22 @@ class Reader:
     def __init__(self, job: Job, folder: Path) -> None:
         self._job = job
         self._folder = folder
-        self._model: Model | None = None
+        self._engine: Engine | None = None
 
-    def _load(self) -> Model:
+    def _load(self) -> Engine:
         with contextlib.suppress(OSError):  # absolute paths need no such folder
             os.chdir(self._folder)
-        model = qvl.load(**self._job.loading)
-        if any(self._job.run[key] != value for key, value in describe_files(model).items()):
+        engine = load_engine(LoadOptions(**self._job.loading))
+        if any(self._job.run[key] != value for key, value in describe_files(engine).items()):
             raise QvlError("its model or projector is another file than this machine's; copy the same files to it")
-        return model
+        return engine
 
     def __call__(self, batch: dict[str, Any]) -> dict[str, list[str]]:
         listed = map(json.loads, batch["item"])
         items = [Item(Input(name, tuple(files), *more), *rest) for (name, files, *more), *rest in listed]
         try:
-            self._model = self._model or self._load()
-            return {"row": [*map(json.dumps, answered_rows(self._model, self._job, items))]}
+            self._engine = self._engine or self._load()
+            return {"row": [*map(json.dumps, answered_rows(self._engine, self._job, items))]}
         except QvlError as error:
             return {"row": [json.dumps(str(error))]}
 

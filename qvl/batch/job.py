@@ -6,9 +6,9 @@ import math
 import secrets
 from typing import Any, NamedTuple
 
-from qvl.api.model import Model
 from qvl.batch.items import digest_of, file_digest
 from qvl.batch.results import Results
+from qvl.engine.engine import Engine
 from qvl.errors import QvlError
 from qvl.inputs.wording import Wording
 from qvl.options.schemas import plain_schema
@@ -25,7 +25,7 @@ _DIGESTED = ("model", "projector", "prompt", "schema")
 
 
 class Job(NamedTuple):
-    loading: dict[str, Any]  # for `qvl.load`
+    loading: dict[str, Any]  # for `LoadOptions`
     wording: Wording
     options: dict[str, Any]  # for `Model.generate`
     run: dict[str, Any]
@@ -36,11 +36,11 @@ def _stated(**values: Any) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
 
-def describe_files(model: Model) -> dict[str, str | None]:
+def describe_files(engine: Engine) -> dict[str, str | None]:
     """By their content, wherever they lie."""
-    files = model._files
+    files = engine.info.files
     adapters = [(file_digest(path), scale) for path, scale in files.adapters]
-    preamble = [(turn.role, turn.parts) for turn in model._prompts.preamble]  # from Ollama's store
+    preamble = [(turn.role, turn.parts) for turn in engine.info.preamble]  # from Ollama's store
     return {
         "model": digest_of([*map(file_digest, files.model), *adapters, *preamble]),
         "projector": digest_of([*map(file_digest, files.projector)]) if files.projector else None,
@@ -73,12 +73,12 @@ def describe_settings(loading: dict[str, Any], wording: Wording, settings: Setti
     }
 
 
-def without_advice(model: Model, options: dict[str, Any], results: Results) -> dict[str, Any]:
+def without_advice(engine: Engine, options: dict[str, Any], results: Results) -> dict[str, Any]:
     """The options with which to go on from stored results.
 
     A run that began before qvl followed the makers' advice on sampling keeps the defaults that it began with.
     """
-    plain = {name: getattr(Settings(), name) for name in model._advised if options.get(name) is None}
+    plain = {name: getattr(Settings(), name) for name in engine.info.advised_settings if options.get(name) is None}
     return options | plain if results.run and not plain.keys() & results.run.get("sampling", {}).keys() else options
 
 

@@ -8,13 +8,13 @@ from collections.abc import Generator, Iterable, Iterator
 from dataclasses import asdict
 from typing import Any
 
-from qvl.api.model import Model
-from qvl.api.stream import as_answered
 from qvl.batch.items import Input, Item
 from qvl.batch.job import Job
 from qvl.batch.results import FORMAT, Row
-from qvl.engine.request import Request
+from qvl.engine.engine import Engine
+from qvl.engine.request import GenerationRequest
 from qvl.errors import QvlError
+from qvl.inputs.builder import PromptOptions
 from qvl.media.pictures import DecodeOptions, Document
 from qvl.media.sources import Attachment, Medium, Opened, open_file, open_media
 from qvl.outputs.result import Result
@@ -67,25 +67,25 @@ def _answer_fields(result: Result, job: Job, opening: str) -> dict[str, Any]:
     return fields | {name: value for name, value in rarer.items() if value}
 
 
-def answered_rows(model: Model, job: Job, items: Iterable[Item]) -> Generator[Row, None, None]:
+def answered_rows(engine: Engine, job: Job, items: Iterable[Item]) -> Generator[Row, None, None]:
     """In the order in which they end."""
     open_input = functools.lru_cache(1)(_open)  # a document's pages come one after another
-    opening = "" if job.wording.raw else model._prompts._answer_opening
+    opening = engine.answer_opening("", PromptOptions(raw=job.wording.raw))
 
-    def request(item: Item) -> Request:
+    def request(item: Item) -> GenerationRequest:
         if item.fault:
             raise QvlError(item.fault)
         opened = open_input(item.input, item.fingerprint, item.by_page)
         media = [opened.page(item.page or 1)] if isinstance(opened, Document) else opened
         wording = job.wording._replace(question=item.input.prompt or job.wording.question)
         options: dict[str, Any] = job.options | {"seed": item.seed(job.run["seed"])}
-        return model._request(images=media, **wording.arguments, **options)
+        return engine.prepare_one(images=media, **wording.arguments, **options)
 
     makers = ((item, functools.partial(request, item)) for item in items)
-    with _without_sizes_logged(), contextlib.closing(as_answered(model._scheduler, makers)) as answered:
+    with _without_sizes_logged(), contextlib.closing(engine.as_completed(makers)) as answered:
         for item, outcome in answered:
-            if isinstance(outcome, QvlError) and model._scheduler.fault:  # it is not this item's
-                raise model._scheduler.fault
+            if isinstance(outcome, QvlError) and engine.fault:  # it is not this item's
+                raise engine.fault
             row: Row = {"source": item.input.source, "id": item.input.id, "page": item.page, "pages": item.pages}
             row |= {"error": str(outcome)} if isinstance(outcome, QvlError) else _answer_fields(outcome, job, opening)
             yield row | {"input": item.fingerprint, "format": FORMAT, "run": job.run}

@@ -5,15 +5,17 @@ import json
 import logging
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from qvl.cli.option_flags import add_option_flags
 from qvl.cli.parser import Parser
 from qvl.errors import QvlError
 from qvl.files.plain import read_text
+from qvl.options.settings import SETTINGS, Settings
 
 if TYPE_CHECKING:
-    from qvl.api.stream import Stream
+    from qvl.engine.handle import Handle
     from qvl.outputs.result import Result
 
 log = logging.getLogger("qvl")
@@ -36,60 +38,34 @@ def _variables(text: str) -> dict[str, Any]:
     raise argparse.ArgumentTypeError(f"""write a JSON object, like '{{"add_vision_id": true}}', not {text!r}""")
 
 
-def add_sampling_flags(parser: Parser, title: str, max_tokens: str) -> Callable[..., object]:
-    """Returns the function that adds a flag to their group."""
+def add_sampling_flags(parser: Parser, title: str, max_tokens_help: str) -> Callable[..., object]:
+    """Add the flags that answers, batches and the server share. Return the function that adds a flag to their group."""
     add = parser.add_argument_group(f"{title} (the model's file may have other sampling defaults)").add_argument
-    add("-n", "--predict", "--n-predict", dest="max_tokens", type=int, metavar="N", help=max_tokens)
-    add("--temp", "--temperature", dest="temperature", type=float, metavar="X", help="0 is greedy (default: 0.2)")
-    add("--top-k", type=int, metavar="N", help="0 is off (default: 40)")
-    add("--top-p", type=float, metavar="X", help="1 is off (default: 0.95)")
-    add("--min-p", type=float, metavar="X", help="0 is off (default: 0.05)")
-    add("--repeat-penalty", type=float, metavar="X", help="1 is off (default)")
-    add("--repeat-last-n", type=int, metavar="N", help="tokens that penalties look back on; -1 is all (default: 64)")
-    add("--presence-penalty", type=float, metavar="X", help="0 is off (default)")
-    add("--frequency-penalty", type=float, metavar="X", help="0 is off (default)")
-    add("-l", "--logit-bias", type=_bias, action="append", default=[], metavar="ID+X", help="like 15043+1 or 15043-inf")
-    add("-s", "--seed", type=int, metavar="N", help="default: a new one each time")
-    add("-rea", "--reasoning", choices=_REASONING, default="auto", help="whether a thinking model thinks first")
-    add("--reasoning-budget", dest="thinking_budget", type=int, metavar="N", help="most tokens of that; -1 is no limit")
-    add("--chat-template-kwargs", type=_variables, metavar="JSON", help="variables for the chat template")
-    add(
-        "--no-loop-guard",
-        dest="loop_guard",
-        action="store_false",
-        default=None,
-        help="let an answer repeat itself without end",
+    add_option_flags(
+        add,
+        Settings,
+        "sampling",
+        max_tokens={"help": max_tokens_help},
+        logit_bias={"type": _bias, "action": "append", "default": []},
+        thinking={"choices": _REASONING, "default": "auto"},
+        chat_template_kwargs={"type": _variables},
     )
     return add
 
 
 def add_answer_flags(parser: Parser) -> None:
-    add = add_sampling_flags(parser, "answer", "most tokens (default: no limit)")
-    add(
-        "-r",
-        "--stop",
-        "--reverse-prompt",
-        action="append",
-        default=[],
-        metavar="TEXT",
-        help="end the answer before this",
-    )
-    add("--ignore-eos", action="store_true", help="never choose a token that ends the answer")
-    add("-sp", "--special", dest="show_special", action="store_true", help="show control tokens in the answer")
+    """Add the sampling flags, and those for stop strings and structured output."""
+    add = add_sampling_flags(parser, "answer", SETTINGS["max_tokens"].help)
+    add_option_flags(add, Settings, "answer", stop={"action": "append", "default": []})
     add("--prediction-file", metavar="FILE", help="text that the answer will be much like; it only makes it quicker")
     add = parser.add_argument_group("structured output").add_argument
-    add("-j", "--json-schema", metavar="SCHEMA", help="answer in JSON that follows it; {} is any JSON")
-    add("-jf", "--json-schema-file", metavar="FILE", help="the same, from a file")
-    add("--no-show-schema", dest="show_schema", action="store_false", help="keep the schema out of the prompt")
-    add("--regex", metavar="PATTERN", help="the whole answer matches it")
-    add("--choice", dest="choices", action="append", metavar="TEXT", help="repeat it: the answer is one of these")
+    add_option_flags(add, Settings, "structured output", choices={"action": "append"})
+    add("-jf", "--json-schema-file", metavar="FILE", help="a schema for --json-schema, from a file")
 
 
 def answer_options(flags: argparse.Namespace) -> dict[str, Any]:
-    """The keywords for `Model.stream`."""
-    from qvl.options.settings import Options
-
-    options = {name: value for name, value in vars(flags).items() if name in Options.__annotations__}
+    """Return the generation settings that the flags give, as keywords of `Model.generate`."""
+    options = {name: value for name, value in vars(flags).items() if name in SETTINGS}
     if getattr(flags, "json_schema_file", None) is not None:
         if flags.json_schema is not None:
             raise QvlError("both --json-schema and --json-schema-file give a schema; leave one out")
@@ -100,41 +76,46 @@ def answer_options(flags: argparse.Namespace) -> dict[str, Any]:
     return options | {
         "logit_bias": dict(flags.logit_bias),
         "stop": options.get("stop") or None,  # or it would replace the model's own
-        "thinking": _REASONING[flags.reasoning],
+        "thinking": _REASONING[flags.thinking],
         "max_tokens": -1 if flags.max_tokens == -2 else flags.max_tokens,  # llama.cpp's "until the context is full"
     }
 
 
-def _text_of(stream: "Stream") -> Iterator[str]:
-    """Reasoning goes to stderr, so that stdout holds only the answer."""
-    reasoned = False
-    for text, _, reasoning in iter(stream._next_piece, None):
-        if reasoning and log.isEnabledFor(logging.INFO):
-            print(reasoning, end="", file=sys.stderr, flush=True)
-            reasoned = True
-        if text and reasoned:
-            print(end="\n\n", file=sys.stderr, flush=True)
-            reasoned = False
-        if text:
-            yield text
-    if reasoned:
-        print(file=sys.stderr)
+def print_answer(handle: "Handle", pieces: list[str], continues: bool = False) -> "Result":
+    """Print an answer as it streams. Reasoning goes to stderr, so that stdout holds only the answer.
 
+    Each printed piece is also appended to `pieces`, so that an interrupted answer is not lost.
+    """
+    from qvl.outputs.events import Finished, TokenDelta
 
-def print_answer(stream: "Stream", pieces: list[str], continues: bool = False) -> None:
-    """`pieces` gains what is printed, so an interrupted answer is not lost."""
+    result = None
+    in_reasoning = False
     try:
-        for piece in _text_of(stream):
-            # Some templates end in "Assistant:", and leave the space after it to the model.
-            pieces.append(piece if pieces or continues else piece.removeprefix(" "))
-            sys.stdout.write(pieces[-1])
-            sys.stdout.flush()
+        for event in handle:
+            if isinstance(event, Finished):
+                result = event.result
+            if not isinstance(event, TokenDelta):
+                continue
+            if event.reasoning and log.isEnabledFor(logging.INFO):
+                print(event.reasoning, end="", file=sys.stderr, flush=True)
+                in_reasoning = True
+            if event.text:
+                if in_reasoning:
+                    print(end="\n\n", file=sys.stderr, flush=True)
+                    in_reasoning = False
+                # Some templates end in "Assistant:", and leave the space after it to the model.
+                pieces.append(event.text if pieces or continues else event.text.removeprefix(" "))
+                sys.stdout.write(pieces[-1])
+                sys.stdout.flush()
+        if in_reasoning:
+            print(file=sys.stderr)
     finally:
-        stream.close()
-        if pieces or stream.result:
+        handle.cancel()
+        if pieces or result:
             print(flush=True)
-    if stream.result:
-        log.info("%s", _timings(stream.result))
+    assert result
+    log.info("%s", _timings(result))
+    return result
 
 
 def _timings(result: "Result") -> str:

@@ -8,21 +8,21 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-import qvl
 from qvl.cli.answers import add_answer_flags, answer_options
 from qvl.cli.model_flags import add_model_flags, model_arguments
 from qvl.cli.parser import Parser
 from qvl.cli.prompts import add_prompt_flags, read_wording
 from qvl.errors import QvlError, printable
 from qvl.files.plain import exists, user_path
+from qvl.options.loading import LoadOptions
 from qvl.system.progress import counting
 
 if TYPE_CHECKING:
-    from qvl.api.model import Model
     from qvl.batch.items import Input
     from qvl.batch.job import Job
     from qvl.batch.plan import BatchPlan
     from qvl.batch.results import Results
+    from qvl.engine.engine import Engine
 
 log = logging.getLogger("qvl")
 
@@ -61,9 +61,10 @@ def build_parser() -> Parser:
     return parser
 
 
-def _prepare(flags: argparse.Namespace, inputs: Sequence["Input"], results: "Results") -> tuple["Model", "Job"]:
+def _prepare(flags: argparse.Namespace, inputs: Sequence["Input"], results: "Results") -> tuple["Engine", "Job"]:
     """What would fail for every item fails here."""
     from qvl.batch.job import Job, describe_files, describe_settings, settle_run, without_advice
+    from qvl.loading.loader import load_engine
     from qvl.options.settings import Settings
 
     wording = read_wording(flags)
@@ -78,15 +79,15 @@ def _prepare(flags: argparse.Namespace, inputs: Sequence["Input"], results: "Res
         caches = {"cache_ram": SHARED_START_MIB, "vision_cache_ram": 0}
         loading |= {name: size for name, size in caches.items() if loading[name] is None}
 
-    model = qvl.load(**loading)
-    model._prompts.media_tokens_for("image", inputs[0].id)
+    engine = load_engine(LoadOptions(**loading))
+    engine.check_medium("image", inputs[0].id)
     if flags.draw:
-        model._prompts.check_grounding()
-    options = without_advice(model, options, results)
-    settings = model._defaults.updated(options)
-    model._request(**wording._replace(question="?").arguments, **options)  # tries the template and the schema
-    described = describe_files(model) | describe_settings(loading, wording, settings, flags.per)
-    return model, Job(loading, wording, options, settle_run(described, settings, results, flags.retry_failed))
+        engine.check_grounding()
+    options = without_advice(engine, options, results)
+    settings = engine.defaults.updated(options)
+    engine.prepare_one(**wording._replace(question="?").arguments, **options)  # tries the template and the schema
+    described = describe_files(engine) | describe_settings(loading, wording, settings, flags.per)
+    return engine, Job(loading, wording, options, settle_run(described, settings, results, flags.retry_failed))
 
 
 def _work(flags: argparse.Namespace, inputs: Sequence["Input"], results: "Results") -> "BatchPlan":
@@ -94,17 +95,17 @@ def _work(flags: argparse.Namespace, inputs: Sequence["Input"], results: "Result
     from qvl.batch.plan import plan
     from qvl.batch.reading import answered_rows
 
-    model, job = _prepare(flags, inputs, results)
+    engine, job = _prepare(flags, inputs, results)
     planned = plan(inputs, results, flags.per == "page", flags.retry_failed)
     pending = planned.pending
-    parallel = model._scheduler.parallel
+    parallel = engine.info.parallel
     changed = (
         f"; changed inputs: {len(planned.changed)}, such as {printable(planned.changed[0])}" if planned.changed else ""
     )
     log.info("items: %d, already done: %d%s", len(planned.items), len(planned.items) - len(pending), changed)
     if pending:
         local = flags.ray is None
-        rows = answered_rows(model, job, pending) if local else rows_from_ray(flags.ray, job, pending, parallel)
+        rows = answered_rows(engine, job, pending) if local else rows_from_ray(flags.ray, job, pending, parallel)
         try:
             with contextlib.closing(rows):
                 for row in counting(rows, len(pending), "item", bar=True, together=parallel):

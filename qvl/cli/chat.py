@@ -5,10 +5,11 @@ import logging
 import sys
 from typing import Any
 
-from qvl.api.model import Model
 from qvl.cli.answers import print_answer
+from qvl.engine.engine import Engine
 from qvl.errors import QvlError
 from qvl.files.plain import exists
+from qvl.inputs.builder import PromptOptions
 from qvl.inputs.messages import read_turns
 from qvl.media.pages import Pages
 from qvl.media.sources import Attachment, Opened, open_media
@@ -25,9 +26,9 @@ _KINDS = {"/image": None, "/pdf": None, "/video": "video", "/audio": "audio"}
 
 class Chat:
     def __init__(
-        self, model: Model, opening: list[dict[str, Any]], files: list[Opened], pages: Pages, options: dict[str, Any]
+        self, engine: Engine, opening: list[dict[str, Any]], files: list[Opened], pages: Pages, options: dict[str, Any]
     ) -> None:
-        self._model = model
+        self._engine = engine
         self._opening = opening
         self._pages = pages
         self._options = options
@@ -35,7 +36,7 @@ class Chat:
         self._waiting = files
 
     def run(self) -> None:
-        self._model.render("", self._waiting)  # refuses pictures now if there is no projector
+        self._engine.render("", self._waiting, PromptOptions())  # refuses pictures now if there is no projector
         print(HELP, file=sys.stderr)
         while (line := _read_line()) not in (None, "/quit", "/exit"):
             try:
@@ -63,9 +64,9 @@ class Chat:
         forms = typed, typed.strip("'\""), typed.replace("\\", "")
         name = next(filter(exists, forms), forms[1])
         kind = _KINDS[command]
-        self._model._prompts.media_tokens_for(kind or "image", name)
+        self._engine.check_medium(kind or "image", name)
         file = open_media(Attachment(name, kind), pages=self._pages)
-        self._model.render("", [file])
+        self._engine.render("", [file], PromptOptions())
         self._waiting.append(file)
         log.info("%s goes with your next message", name)
 
@@ -77,20 +78,20 @@ class Chat:
         ]
         question = {"role": "user", "content": content}
         pieces: list[str] = []
-        stream = None
+        result = None
         try:
-            stream = self._model.stream([*self._messages, question], **self._options)
-            print_answer(stream, pieces)
+            request = self._engine.prepare_one([*self._messages, question], **self._options)
+            result = print_answer(self._engine.submit(request, stream=True), pieces)
         except KeyboardInterrupt:
             log.info("stopped")
             if not pieces:  # nothing was said, so the pictures go on waiting
                 return
         answer = "".join(pieces)
         if self._options["show_special"]:  # they were for the eye; the template writes its own
-            answer = self._model._prompts.tokenizer.control_pattern.sub("", answer)
+            answer = self._engine.tokenizer.control_pattern.sub("", answer)
         reply = {"role": "assistant", "content": answer}
-        if stream and stream.result and stream.result.reasoning:  # for a template that preserves it
-            reply["reasoning_content"] = stream.result.reasoning
+        if result and result.reasoning:  # for a template that preserves it
+            reply["reasoning_content"] = result.reasoning
         self._messages += [question, reply]
         self._waiting = []
 

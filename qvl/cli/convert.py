@@ -48,7 +48,7 @@ def main(arguments: Sequence[str]) -> None:
     from qvl.convert import convert, download_checkpoint
     from qvl.files.gguf import GgufFile
     from qvl.files.hub import Repository
-    from qvl.loading.loader import checked_threads
+    from qvl.loading.checks import checked_threads
 
     folder = user_path(flags.source)
     threads = checked_threads(flags.threads)

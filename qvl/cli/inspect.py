@@ -118,7 +118,7 @@ def main(arguments: Sequence[str]) -> None:
         parser.error("give one GGUF file, or one repository with -hf")
 
     from qvl.evaluate.inspection import Workload, inspect
-    from qvl.loading.loader import checked_budget, checked_cache_type, positive_or_none
+    from qvl.loading.checks import checked_budget, checked_cache_type, positive_or_none
     from qvl_kernels import Compute
 
     compute = Compute(exact=flags.precision == "exact")

@@ -5,14 +5,16 @@ import logging
 import re
 from typing import TYPE_CHECKING, Any
 
-import qvl
+from qvl.cli.option_flags import add_option_flags
 from qvl.cli.parser import Parser, comma_separated
 from qvl.errors import QvlError
 from qvl.files.names import HubOnly, parse_hub_name
 from qvl.files.plain import read_text
+from qvl.options.fields import options_of
+from qvl.options.loading import LoadOptions
 
 if TYPE_CHECKING:
-    from qvl.api.model import Model
+    from qvl.engine.engine import Engine
 
 log = logging.getLogger("qvl")
 
@@ -64,8 +66,7 @@ def _speculation(kinds: str) -> str:
 
 
 def add_hub_flags(group: Any) -> None:
-    group.add_argument("-hft", "--hf-token", metavar="TOKEN", help="for private repositories (default: HF_TOKEN)")
-    group.add_argument("--offline", action="store_true", help="use only what is already downloaded")
+    add_option_flags(group.add_argument, LoadOptions, "hub")
 
 
 def add_model_flags(parser: Parser) -> None:
@@ -74,48 +75,25 @@ def add_model_flags(parser: Parser) -> None:
     add("-m", "--model", metavar="MODEL", help="a GGUF file, OWNER/REPO[:QUANT], or a name from `qvl models`")
     add("-mm", "--mmproj", metavar="FILE", help="its projector, for pictures (default: the one that fits beside it)")
     add("-hf", "-hfr", "--hf-repo", metavar="OWNER/REPO[:QUANT]", help="download both from Hugging Face")
-    add("-hff", "--hf-file", metavar="FILE", help="the repository's model file, in place of QUANT")
     add("--no-mmproj", "--no-mmproj-auto", action="store_true", help="load no projector")
     add("--lora", action=_Adapters, default=[], metavar="FILE", help="a GGUF adapter; repeat it, or use commas")
     add("--lora-scaled", action=_Adapters, nargs="+", dest="lora", metavar="FILE:SCALE", help="one with a strength")
     add_hub_flags(group)
-    add("-t", "--threads", type=int, metavar="N", help="default: the cores that this process may use")
-    add("-c", "--ctx-size", type=int, metavar="N", help="most tokens in a conversation (default: the model's)")
-    add("--precision", choices=("fast", "exact"), default="fast", help="exact is f32 throughout, and slow")
-    add("-ctk", "--cache-type-k", metavar="TYPE", help="of cached keys: f16 (default), q8_0 or f32")
-    add("-ctv", "--cache-type-v", metavar="TYPE", help="of cached values, likewise")
-    add("-np", "--parallel", type=int, metavar="N", help="most answers that are worked on at once (default: 16)")
-    add("-cram", "--cache-ram", type=float, metavar="MIB", help="for earlier prompts' keys and values (default: 2048)")
-    add("--vision-cache-ram", type=float, metavar="MIB", help="for encoded pictures (default: 256)")
-    add("--image-max-tokens", type=int, metavar="N", help="for one picture (default: 4096, or the file's if fewer)")
-    add("--image-min-tokens", type=int, metavar="N", help="smaller pictures are enlarged")
-    add("--video-max-tokens", type=int, metavar="N", help="for one video (default: 8192)")
-    add("--video-fps", type=float, metavar="X", help="frames that are read of each second (default: 2)")
-    add("--chat-template", metavar="JINJA", help="in place of the file's own: a template's text, or chatml")
-    add("--chat-template-file", metavar="FILE", help="the same, from a file")
+    add_option_flags(add, LoadOptions, "model", precision={"choices": ("fast", "exact"), "default": "fast"})
+    add("--chat-template-file", metavar="FILE", help="a chat template, from a file")
     add("--log-disable", action="store_true", help="write only warnings and errors to stderr")
-    add = parser.add_argument_group("speculation (it changes no answer)").add_argument
+    add = parser.add_argument_group("speculative decoding (it changes no answer)").add_argument
     add(
         "-md",
         "--model-draft",
         "--spec-draft-model",
         metavar="FILE",
-        help="a small model, or an EAGLE-3 head, to guess with",
+        help="a small model, or an EAGLE-3 head, to draft tokens with",
     )
     add(
         "-hfd", "-hfrd", "--hf-repo-draft", "--spec-draft-hf", metavar="OWNER/REPO[:QUANT]", help="the same, downloaded"
     )
-    add(
-        "--draft-max",
-        "--draft",
-        "--draft-n",
-        "--spec-draft-n-max",
-        dest="draft_max_tokens",
-        type=int,
-        metavar="N",
-        help="most guesses in a step; 0 is none (default: 15, in Qwen3.5 5)",
-    )
-    add("--draft-tokens", type=int, metavar="N", help="always so many (default: as many as pay)")
+    add_option_flags(add, LoadOptions, "speculation")
     add(
         "--spec-type",
         type=_speculation,
@@ -137,44 +115,29 @@ def named_source(name: str | None, repository: str | None) -> str | None:
     return HubOnly(repository)
 
 
-def load_model(flags: argparse.Namespace) -> "Model":
-    return qvl.load(**model_arguments(flags))
+def load_model(flags: argparse.Namespace) -> "Engine":
+    """Load the model that the flags name."""
+    from qvl.loading.loader import load_engine
+
+    return load_engine(LoadOptions(**model_arguments(flags)))
 
 
 def model_arguments(flags: argparse.Namespace) -> dict[str, Any]:
-    """For `qvl.load`."""
+    """Return the fields of `LoadOptions` that the flags give."""
     if flags.log_disable:
         log.setLevel(logging.WARNING)
     if bool(flags.model) == bool(flags.hf_repo) or (flags.hf_file and not parse_hub_name(flags.model or flags.hf_repo)):
         raise QvlError("give either a model with -m, or a repository with -hf; `qvl` alone says which to take")
     if flags.ignored:
         log.info("note: these flags have no effect here: %s", " ".join(dict.fromkeys(flags.ignored)))
-    same_names = (
-        "threads",
-        "ctx_size",
-        "precision",
-        "image_max_tokens",
-        "image_min_tokens",
-        "video_max_tokens",
-        "video_fps",
-        "cache_type_k",
-        "cache_type_v",
-        "hf_file",
-        "hf_token",
-        "offline",
-        "lora",
-        "parallel",
-        "draft_max_tokens",
-        "cache_ram",
-        "vision_cache_ram",
-    )
+    declared = {name: getattr(flags, name) for name, option in options_of(LoadOptions).items() if option.flags}
     if flags.model_draft and flags.hf_repo_draft:
         raise QvlError("both -md and -hfd give a draft; leave one out")
-    return {
+    return declared | {
         "model": named_source(flags.model, flags.hf_repo),
         "draft": named_source(flags.model_draft, flags.hf_repo_draft),
         "draft_tokens": 0 if flags.spec_type == "none" else flags.draft_tokens,
         "mmproj": False if flags.no_mmproj else flags.mmproj,
         "chat_template": read_text(flags.chat_template_file) if flags.chat_template_file else flags.chat_template,
-        **{name: getattr(flags, name) for name in same_names},
+        "lora": flags.lora,
     }

@@ -10,7 +10,6 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-import qvl
 from qvl.cli.model_flags import add_model_flags, load_model
 from qvl.cli.parser import Parser
 from qvl.errors import QvlError
@@ -18,7 +17,7 @@ from qvl.files.plain import text_pieces, user_path
 from qvl.system.progress import counting
 
 if TYPE_CHECKING:
-    from qvl.api.model import Model
+    from qvl.engine.engine import Engine
     from qvl.evaluate.passages import Passage
     from qvl.evaluate.perplexity import Evaluation
 
@@ -83,7 +82,7 @@ def _check(flags: argparse.Namespace) -> None:
         log.warning("%s is scored as plain text; for rows of pictures and answers, give it with --jsonl", flags.file)
 
 
-def _base_model(flags: argparse.Namespace) -> "Model":
+def _base_model(flags: argparse.Namespace) -> "Engine":
     """The same but for what the --base flags change, without adapters, and with the default KV cache."""
     changes: dict[str, Any] = {"lora": [], "cache_type_k": None, "cache_type_v": None, "ignored": []}
     if flags.base_model:
@@ -105,9 +104,11 @@ def main(arguments: Sequence[str]) -> None:
     _check(flags)
 
     from qvl.engine.chunks import CHUNK_TOKENS, Chunks
+    from qvl.engine.engine import Engine
     from qvl.evaluate.base_file import BaseFile, writing_base
     from qvl.evaluate.passages import questions, text_chunks, text_passages
     from qvl.evaluate.perplexity import Evaluation
+    from qvl.inputs.builder import PromptOptions
 
     # What can be wrong with the inputs is found before a model is downloaded.
     maximum = max(flags.chunks, 0)
@@ -128,16 +129,17 @@ def main(arguments: Sequence[str]) -> None:
         )
         pieces = itertools.chain([next(pieces)], pieces)
 
-    model = load_model(flags)
-    evaluation = Evaluation(model, _base_model(flags) if _compares_directly(flags) else saved, flags.diagnose)
+    engine = load_model(flags)
+    evaluation = Evaluation(engine, _base_model(flags) if _compares_directly(flags) else saved, flags.diagnose)
     if flags.jsonl:
         for row in rows:  # a bad picture must not come to light after hours of scoring
-            row.passage(model)
-        if isinstance(evaluation.base, qvl.Model) and evaluation.base.render("?") != model.render("?"):
+            row.passage(engine)
+        probe = "?", (), PromptOptions()
+        if isinstance(evaluation.base, Engine) and evaluation.base.render(*probe) != engine.render(*probe):
             log.warning("the chat templates differ, which adds to the divergence; --chat-template-file sets both")
-        _run(flags, evaluation, (row.passage(model) for row in rows), len(rows), "row")
+        _run(flags, evaluation, (row.passage(engine) for row in rows), len(rows), "row")
         return
-    tokenizer = model._prompts.tokenizer
+    tokenizer = engine.tokenizer
     size = flags.ctx_size
     if saved:
         chunks = Chunks(saved.tokens[: maximum * size or None], size)

@@ -30,7 +30,7 @@ def main(arguments: Sequence[str]) -> None:
     from qvl.convert.mixes import MIXES, mix_named
     from qvl.convert.quantize import quantize
     from qvl.files.gguf import GgufFile
-    from qvl.loading.loader import checked_threads
+    from qvl.loading.checks import checked_threads
 
     if flags.target.upper() in {*MIXES, *(name.removesuffix("_M") for name in MIXES)}:
         raise QvlError(f"{flags.target} stands where the output belongs; write `qvl quantize IN OUT {flags.target}`")

@@ -130,6 +130,7 @@ def main(arguments: Sequence[str]) -> None:
     wording = read_wording(flags)
     wording = wording._replace(question=_question(wording.question, flags))
 
+    from qvl.inputs.builder import PromptOptions
     from qvl.media.pages import page_ranges
     from qvl.media.sources import Attachment, open_media
     from qvl.options.settings import Settings
@@ -141,30 +142,28 @@ def main(arguments: Sequence[str]) -> None:
     media = [medium for file in files for medium in file]
     drawing = _drawing_path(flags, [each.source for each in given], media)
     options = answer_options(flags)
-    Settings().updated(options)
-    model = load_model(flags)
+    settings = Settings().updated(options)
+    engine = load_model(flags)
     if flags.boxes or drawing:
-        model._prompts.check_grounding()
+        engine.check_grounding()
     if wording.question is None:
         from qvl.cli.chat import Chat
 
-        Chat(model, wording.opening, files, flags.pages, options | {"parse_special": flags.parse_special}).run()
+        Chat(engine, wording.opening, files, flags.pages, options | {"parse_special": flags.parse_special}).run()
         return
 
-    schema = options["json_schema"]
     if flags.print_prompt or flags.verbose_prompt:
-        shown = {name: options[name] for name in ("thinking", "chat_template_kwargs")}
-        shown["json_schema"] = schema if flags.show_schema else None
-        rendered = model.render(images=files, **wording.arguments, **shown)
+        prompt_options = PromptOptions(wording.raw, wording.parse_special).updated_from(settings)
+        rendered = engine.render(wording.arguments["prompt"], files, prompt_options)
         print(rendered, file=sys.stdout if flags.print_prompt else sys.stderr)
     if flags.print_prompt:
         return
-    stream = model.stream(images=files, **wording.arguments, **options)
-    constrained = any(each is not None for each in (schema, flags.regex, flags.choices))
+    request = engine.prepare_one(images=files, **wording.arguments, **options)
+    constrained = bool(settings.constraints)
+    continues = flags.raw or bool(flags.prefill) or constrained
     with contextlib.redirect_stdout(sys.stderr if flags.boxes else sys.stdout):
-        print_answer(stream, [], continues=flags.raw or bool(flags.prefill) or constrained)
-    assert stream.result
+        result = print_answer(engine.submit(request, stream=True), [], continues)
     if flags.boxes or drawing:
-        _show_marks(stream.result, next(each for each in media if each.kind == "image"), flags.boxes, drawing)
-    if constrained and stream.result.finish_reason != "stop":
+        _show_marks(result, next(each for each in media if each.kind == "image"), flags.boxes, drawing)
+    if constrained and result.finish_reason != "stop":
         raise QvlError("the answer was cut off, so it lacks the form asked for; see -n, --ctx-size and --stop")

@@ -15,6 +15,7 @@ from qvl.cli.model_flags import add_model_flags, load_model
 from qvl.cli.parser import Parser
 from qvl.errors import QvlError
 from qvl.files.plain import exists, user_path
+from qvl.options.settings import Settings
 from qvl.server.policy import Policy
 
 log = logging.getLogger("qvl")
@@ -99,7 +100,6 @@ def main(arguments: Sequence[str]) -> None:
     if not 0 <= flags.port < 65536:
         raise QvlError(f"--port is {flags.port}; give a number from 0 to 65535")
 
-    from qvl.options.settings import Settings
     from qvl.server.app import create_app
     from qvl.server.listening import listen, serve
 
@@ -110,8 +110,8 @@ def main(arguments: Sequence[str]) -> None:
         address, port = listener.getsockname()[:2]
         if not ipaddress.ip_address(address).is_loopback and not policy.api_key:
             log.warning("warning: whoever can reach this machine can use this server; give it an --api-key")
-        model = load_model(flags)
+        engine = load_model(flags)
         name = flags.alias or flags.hf_repo or (Path(flags.model).stem if exists(flags.model) else flags.model)
-        app = create_app(model, name, model._defaults.updated(options), policy)
+        app = create_app(engine, name, engine.defaults.updated(options), policy)
         print(f"serving {name} at http://{f'[{address}]' if ':' in address else address}:{port}", flush=True)
         serve(app, listener)

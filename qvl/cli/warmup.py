@@ -18,7 +18,7 @@ def build_parser() -> Parser:
 
 
 def main(arguments: Sequence[str]) -> None:
-    load_model(build_parser().read(arguments))._runner.compile(with_projector=True)
+    load_model(build_parser().read(arguments)).warm_up(with_grammars=False)
 
     from qvl_kernels import ISA, cache_folder
 

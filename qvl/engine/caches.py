@@ -1,4 +1,7 @@
-"""What is kept so that nothing is computed twice: conversations, and the tower's output. The least lately used goes."""
+"""The prefix cache, which keeps the KV caches of earlier sequences, and the vision cache, which keeps image embeddings.
+
+Both evict the least recently used (LRU) entry, when they pass their own limit or when `MemoryManager` needs room.
+"""
 
 import logging
 import os
@@ -15,11 +18,11 @@ from qvl_kernels import BLOCK
 log = logging.getLogger("qvl")
 
 MAX_CACHED_SEQUENCES = 128  # every prompt is compared with each
-# A shorter shared start, such as a system prompt, is processed again. That costs little, and unrelated calls then
+# A shorter shared prefix, such as a system prompt, is prefilled again. That costs little, and unrelated calls then
 # cannot change each other's rounding.
 MIN_REUSE = 64
 
-_lock = threading.RLock()  # `score` and `logits` run beside the generation loop
+_lock = threading.RLock()  # the server's threads evict entries and read sizes while the scheduler runs
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
@@ -30,11 +33,15 @@ class _CacheEntry:
         self.keys = np.array(sequence.keys)
 
     def shared_with(self, keys: np.ndarray) -> int:
+        """Return the length of the common prefix."""
         count = min(len(self.keys), len(keys))
         return int(np.argmin(np.append(keys[:count] == self.keys[:count], False)))
 
     def reusable_by(self, prompt: Prompt) -> int:
-        """Only its own prompt can have every token spared: any other needs the logits of its last one."""
+        """Return how many of the prompt's tokens this entry saves from prefill.
+
+        Only the entry's own prompt can skip all of them. Any other must prefill its last token, to get logits.
+        """
         shared = self.shared_with(prompt.keys)
         asked = self.sequence.prompt_length
         resumable = self.sequence.cache.resumable
@@ -45,6 +52,8 @@ class _CacheEntry:
 
 
 class PrefixCache:
+    """The sequences of earlier requests, least recently used first. Entries share their common KV blocks."""
+
     def __init__(self, max_bytes: int, new_cache: Callable[[], KvCache]) -> None:
         self.max_bytes = max_bytes
         self._new_cache = new_cache
@@ -52,14 +61,14 @@ class PrefixCache:
 
     @property
     def bytes(self) -> int:
-        """A block or a state that several share counts once."""
+        """The memory held. A KV block or a recurrent state that several entries share counts once."""
         held = [each.sequence for each in list(self._entries)]
         memory = {address: size for each in held for cache in each.caches for address, size in cache.memory.items()}
         logits = sum(each.prompt_logits.nbytes for each in held if each.prompt_logits is not None)
         return sum(memory.values()) + logits
 
     def match(self, prompt: Prompt) -> SequenceState:
-        """A new conversation, with as much of the prompt as any stored one has read."""
+        """Return a new sequence that holds the longest cached prefix of the prompt, which may be empty."""
         with _lock:
             best = max(reversed(self._entries), key=lambda each: each.reusable_by(prompt), default=None)
             if not best or not (length := best.reusable_by(prompt)):
@@ -68,7 +77,7 @@ class PrefixCache:
             return best.sequence.fork(length)
 
     def insert(self, sequence: SequenceState) -> None:
-        """As it is now: it may go on growing."""
+        """Store a snapshot of a sequence, which may go on growing. Entries that are prefixes of it are dropped."""
         room = self.max_bytes - (0 if sequence.prompt_logits is None else sequence.prompt_logits.nbytes)
         cache = sequence.cache
         length = cache.resumable((room - cache.state_bytes) // cache.block_bytes * BLOCK)
@@ -79,20 +88,23 @@ class PrefixCache:
         with _lock:
             new = _CacheEntry(sequence.fork(length, room))
             if sum(each.bytes for each in new.sequence.caches) > room:
-                new.sequence.draft_state = None  # it only helps to guess
+                new.sequence.draft_state = None  # it only speeds up drafting
             others = [each for each in self._entries if each.shared_with(new.keys) < len(each.keys)]
             self._entries = [*others, new][-MAX_CACHED_SEQUENCES:]
             while self.bytes > self.max_bytes:
                 self.evict_lru()
 
     def evict_lru(self, leaving: int = 0) -> bool:
+        """Evict the least recently used sequence, unless only `leaving` are left. Return whether one was evicted."""
         with _lock:
             return len(self._entries) > leaving and bool(self._entries.pop(0))
 
 
 class VisionCache:
-    """By a view's key in its prompt, which covers the pixels, their shape, and the size that the budget gave them.
-    Each projector has a cache of its own."""
+    """The embeddings of encoded views, least recently used first. Each projector has its own cache.
+
+    A view's key is a hash of its pixels, their shape, and the size that the token budget gave them.
+    """
 
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = max_bytes
@@ -117,5 +129,6 @@ class VisionCache:
                     self.evict_lru()
 
     def evict_lru(self, leaving: int = 0) -> bool:
+        """Evict the least recently used view, unless only `leaving` are left. Return whether one was evicted."""
         with _lock:
             return len(self._entries) > leaving and self._entries.pop(next(iter(self._entries))) is not None

@@ -1,11 +1,11 @@
-"""How likely a model finds a text. Long ones are cut into chunks as llama-perplexity cuts them."""
+"""Cuts a text's tokens into chunks for perplexity, as llama-perplexity does."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from qvl.engine.runner import ModelRunner
+from qvl.engine.request import ScoringRequest
 from qvl.inputs.prompt import Prompt
 from qvl.text.tokenizer import Tokenizer
 
@@ -14,7 +14,7 @@ CHUNK_TOKENS = 512
 
 @dataclass(frozen=True)
 class Chunks:
-    """Each is read by itself, and only its end is scored, since the first tokens have little to go on."""
+    """A text in chunks. Each is prefilled alone, and only its end is scored, since its start has little context."""
 
     tokens: np.ndarray
     size: int
@@ -22,6 +22,7 @@ class Chunks:
 
     @property
     def scored(self) -> int:
+        """The number of tokens that are scored in each chunk."""
         return self.stride or self.size - self.size // 2 - 1
 
     def __len__(self) -> int:
@@ -30,7 +31,7 @@ class Chunks:
     def __iter__(self) -> Iterator[np.ndarray]:
         return (self.tokens[number * (self.stride or self.size) :][: self.size] for number in range(len(self)))
 
-    def rows(self, runner: ModelRunner, tokenizer: Tokenizer, chunk: np.ndarray) -> Iterator[np.ndarray]:
-        """The logits from which each of `chunk[-scored:]` would be chosen."""
-        first = tokenizer.opening  # takes the place of the chunk's own first token
-        return runner.logit_rows(Prompt.of_tokens([*first, *chunk[len(first) : -1]]), self.size - 1 - self.scored)
+    def request(self, chunk: np.ndarray, tokenizer: Tokenizer) -> ScoringRequest:
+        """Return the request for the logits that each of `chunk[-scored:]` would be sampled from."""
+        bos = tokenizer.opening  # as in llama.cpp, it replaces the chunk's own first token
+        return ScoringRequest(Prompt.of_tokens([*bos, *chunk[len(bos) : -1]]), self.size - 1 - self.scored)

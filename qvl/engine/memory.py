@@ -1,4 +1,4 @@
-"""How much memory a prompt will take, and finding it before it is taken."""
+"""Estimates the memory that a request needs, and evicts cache entries to free it before it is allocated."""
 
 from qvl.engine.caches import PrefixCache, VisionCache
 from qvl.errors import QvlError
@@ -7,17 +7,17 @@ from qvl.models.vision.projector import Projector
 from qvl.system.machine import available_memory
 from qvl.system.progress import readable_size
 
-PREFILL_TOKENS = 1024  # in one forward call: enough to hide the unpacking of weights
-DECODING_BYTES_PER_PIXEL = 8  # of a picture's file: the image, and a turned or converted copy
-SPARE_BYTES = 256 << 20  # that caches leave free, beyond the room for the weights
+PREFILL_TOKENS = 1024  # the most in one chunk of prefill, which is enough to hide the unpacking of weights
+DECODING_BYTES_PER_PIXEL = 8  # to decode a picture's file: the image, and a rotated or converted copy
+SPARE_BYTES = 256 << 20  # what the caches leave free, beyond the room for the weights
 
 
 class NoMemory(QvlError):
-    pass
+    """A prompt cannot fit in memory, even with every cache evicted."""
 
 
 def working_bytes(decoder: Decoder, projector: Projector | None, tokens: int, view_tokens: int) -> int:
-    """The scratch of reading so many tokens, of which the largest view of a picture has `view_tokens`."""
+    """Return the scratch memory for prefilling `tokens` tokens, where the largest view has `view_tokens`."""
     encoding = (
         projector.tower.working_bytes(view_tokens * projector.patches_per_token) if projector and view_tokens else 0
     )
@@ -25,7 +25,7 @@ def working_bytes(decoder: Decoder, projector: Projector | None, tokens: int, vi
 
 
 class MemoryManager:
-    """The machine's free memory, and the caches, which give way to any request."""
+    """Watches the machine's free memory, and evicts from the two caches whenever a request needs more."""
 
     def __init__(self, model_name: str, weight_bytes: int, prefixes: PrefixCache, views: VisionCache) -> None:
         self._model_name = model_name
@@ -35,22 +35,29 @@ class MemoryManager:
 
     @property
     def obtainable(self) -> int:
+        """The bytes that would be free with both caches evicted."""
         return available_memory() + self.prefixes.bytes + self.views.bytes
 
     def can_spare(self, needed: int) -> bool:
-        """For what is not needed: without dropping anything, or pushing the weights out."""
+        """Return whether optional work can have these bytes without evicting a cache or paging out the weights."""
         return available_memory() >= needed + self._weight_bytes
 
     def free(self, needed: int, leaving: int = 0) -> bool:
-        """Whether so many bytes are free, once enough is dropped. Views go last: they cost far more for their size."""
+        """Evict cache entries until `needed` bytes are free, and return whether they are.
+
+        Each cache keeps its newest `leaving` entries. Views go last, since they cost far more to recompute per byte.
+        """
         while available_memory() < needed:
             if not (self.prefixes.evict_lru(leaving) or self.views.evict_lru(leaving)):
                 return False
         return True
 
     def trim(self) -> None:
-        """After a cache has grown. Mapped weights count as free memory, and must not be pushed out by what may never
-        be used again. The newest entries stay, or a chat would read everything anew at each turn."""
+        """Evict entries until the weights fit in memory again. Call this after a cache has grown.
+
+        The system counts mapped weights as free memory, so the caches could page them out. The newest entries stay, or
+        a chat would prefill its whole history at each turn.
+        """
         self.free(self._weight_bytes + SPARE_BYTES, leaving=1)
 
     def refusal(self, needed: int, tokens: int) -> NoMemory:

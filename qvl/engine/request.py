@@ -1,5 +1,10 @@
-"""A request, as it passes between the generation loop and whoever asked."""
+"""The requests that the scheduler runs: one kind generates an answer, and the other only scores a prompt.
 
+A request is shared by two threads. The scheduler's thread puts messages in its queue, and the caller's thread takes
+them out through a `Handle`.
+"""
+
+import contextvars
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -10,77 +15,140 @@ import numpy as np
 
 from qvl.inputs.prompt import Prompt
 from qvl.options.schemas import parsed
-from qvl.outputs.events import TokenDelta
+from qvl.outputs.events import Event, Failed, Finished, LogitRows, TokenDelta
 from qvl.outputs.generation import Generation
 from qvl.outputs.grounding import marks_in
 from qvl.outputs.result import Result, Timings, Usage
+from qvl.outputs.tool_calls import ToolCall, ToolCallParser
 
-MAX_UNREAD = 32  # pieces; a stream whose reader is further behind is given no more time
+MAX_UNREAD = 32  # token deltas; a stream whose reader is this far behind is paused
 
-# The last is a request's final event: its end, or why it failed.
-Event: TypeAlias = TokenDelta | BaseException | None
+Message: TypeAlias = TokenDelta | LogitRows | Failed | None  # None marks the end of a request that did not fail
 
 
 @dataclass(eq=False)
 class Request:
+    """What both kinds of request have in common: a prompt, and a queue of messages for the caller."""
+
     prompt: Prompt
+    messages: SimpleQueue[Message] = field(default_factory=SimpleQueue, init=False)
+    messages_read: int = field(default=0, init=False)  # how many the caller has finished with
+    notify: Callable[[], None] | None = field(default=None, init=False)  # the scheduler calls it after each message
+    streams: bool = field(default=False, init=False)  # whether each token delta is sent as it comes
+    # Nobody watches a background request grow, so it decodes when that is cheapest: in the largest possible batch.
+    background: bool = field(default=False, init=False)
+    cancelled: bool = field(default=False, init=False)  # the caller sets it, and the scheduler looks between steps
+
+    @property
+    def stalled(self) -> bool:
+        """Whether the request is paused until the caller reads more. A stalled request gets no steps."""
+        return self.messages.qsize() >= MAX_UNREAD
+
+    def send(self, message: Message) -> None:
+        if self.streams or not isinstance(message, TokenDelta):
+            self.messages.put(message)
+            if notify := self.notify:
+                notify()
+
+    def events_for(self, message: Message) -> list[Event]:
+        """Turn a message into the events that the caller sees. This runs on the caller's thread."""
+        return [] if message is None else [message]
+
+
+@dataclass(eq=False)
+class ScoringRequest(Request):
+    """A prefill-only request for the logits after each token of `prompt`, from token number `first_row` on."""
+
+    first_row: int
+    # If set, this start of `prompt` goes through the prefix cache, and `first_row` is its last token. Otherwise the
+    # cache is neither read nor written, so that the logits cannot depend on earlier requests.
+    cached_prefix: Prompt | None = None
+    keeps_rows: bool = False  # whether the caller holds all rows at once, which the memory check must then count
+    blocks_sent: int = field(default=0, init=False)
+    # Its steps run in the caller's context, so that `watching` and `profiling` see them.
+    context: contextvars.Context = field(default_factory=contextvars.copy_context, init=False)
+
+    @property
+    def rows(self) -> int:
+        return len(self.prompt) - self.first_row
+
+    @property
+    def stalled(self) -> bool:
+        """One block of rows can take 150 MB, so the next is computed only when the caller has finished with it."""
+        return self.blocks_sent > self.messages_read
+
+
+@dataclass(eq=False)
+class GenerationRequest(Request):
+    """A request for one answer to a prompt."""
+
     generation: Generation
-    hints: Sequence[Sequence[int]] = ()  # texts that the answer may well follow
-    streams: bool = False  # whether pieces are sent, or only the end
-    background: bool = (
-        False  # nobody watches it grow, so it decodes when that is cheapest: in as large a batch as can be
-    )
-    notify: Callable[[], None] = lambda: None  # called by the loop after each event
-    cancelled: bool = False  # the asker sets it, and the loop looks between steps
+    hints: Sequence[Sequence[int]] = ()  # texts that the answer may follow, for prompt lookup to draft from
+    tool_parser: ToolCallParser | None = None
     cached_tokens: int = 0
     drafted: int = 0
     accepted: int = 0
     first_token_time: float = 0.0  # by `time.monotonic`
     timings: Timings = field(default_factory=Timings)
-    events: SimpleQueue[Event] = field(default_factory=SimpleQueue)
 
-    @property
-    def stalled(self) -> bool:
-        return self.events.qsize() >= MAX_UNREAD
-
-    def send(self, event: Event) -> None:
-        if self.streams or not isinstance(event, TokenDelta):
-            self.events.put(event)
-            self.notify()
+    def prompt_so_far(self) -> Prompt:
+        """Return what a prefill must cover: the prompt, and after a preemption also the tokens generated until then."""
+        return self.prompt.followed_by(self.generation.tokens)
 
     def extend(self, rows: Iterable[np.ndarray], draft_tokens: Sequence[int] = ()) -> int:
-        """Choose a token from each row of logits, for as long as the one before was guessed. Returns how many were."""
+        """Sample a token from each row of logits until one differs from its draft token. Return the number accepted."""
         generation = self.generation
         began = time.perf_counter()
-        for right, logits in enumerate(rows):
+        for accepted, logits in enumerate(rows):
             delta = generation.extend(logits)
             self.first_token_time = self.first_token_time or time.monotonic()
             self.send(delta)
-            if generation.finish_reason or [*draft_tokens[right : right + 1]] != generation.tokens[-1:]:
+            if generation.finish_reason or [*draft_tokens[accepted : accepted + 1]] != generation.tokens[-1:]:
                 break
-        self.drafted = self.drafted + len(draft_tokens)
-        self.accepted = self.accepted + right
+        self.drafted += len(draft_tokens)
+        self.accepted += accepted
         self.timings.decode += time.perf_counter() - began
-        return right
+        return accepted
 
-    def result(self) -> Result:
-        """After its end. For the asker to call, since parsing may run the validators of their class."""
+    def events_for(self, message: Message) -> list[Event]:
+        """Take tool calls out of the text, and build the result at the end.
+
+        A request that does not stream gets all of its text in one token delta, just before `Finished`.
+        """
+        parser = self.tool_parser
+        if isinstance(message, TokenDelta) and parser:
+            return [message._replace(text=parser.add(message.text))]
+        if message is not None:
+            return [message]
+        result = self._result()
+        text = "" if self.streams else result.text
+        calls: list[ToolCall] = []
+        if parser:
+            text = parser.add(text)
+            rest, calls = parser.finish()
+            text += rest
+        return [*calls, *([TokenDelta(text, [])] if text else []), Finished(result)]
+
+    def _result(self) -> Result:
+        """Build the result. Parsing may run the validators of the caller's class, so the scheduler must not do this."""
         generation = self.generation
-        settings = self.generation.settings
+        settings = generation.settings
         assert generation.finish_reason
         schema = settings.json_schema
         text = "".join(delta.text for delta in generation.deltas)
+        boxes, points = marks_in(self.prompt.begun + generation.with_control_tokens(), self.prompt.canvases)
         return Result(
-            text,
-            generation.tokens,
-            generation.finish_reason,
-            Usage(len(self.prompt), self.cached_tokens, len(generation.tokens)),
-            self.timings,
-            self.prompt.pictures,
-            parsed(text, schema) if schema is not None and generation.finish_reason == "stop" else None,
-            [each for delta in generation.deltas for each in delta.logprobs] if settings.logprobs else None,
-            "".join(delta.reasoning for delta in generation.deltas),
-            *marks_in(self.prompt.begun + generation.with_control_tokens(), self.prompt.canvases),
-            self.drafted,
-            self.accepted,
+            text=text,
+            tokens=generation.tokens,
+            finish_reason=generation.finish_reason,
+            usage=Usage(len(self.prompt), self.cached_tokens, len(generation.tokens)),
+            timings=self.timings,
+            pictures=self.prompt.pictures,
+            parsed=parsed(text, schema) if schema is not None and generation.finish_reason == "stop" else None,
+            logprobs=[each for delta in generation.deltas for each in delta.logprobs] if settings.logprobs else None,
+            reasoning="".join(delta.reasoning for delta in generation.deltas),
+            boxes=boxes,
+            points=points,
+            drafted=self.drafted,
+            accepted=self.accepted,
         )

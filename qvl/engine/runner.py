@@ -1,4 +1,4 @@
-"""Feeds prompts and tokens to the decoder, and encodes pictures as their turn comes."""
+"""The model runner: it runs the prefill and decode steps that the scheduler chooses, and the vision tower for them."""
 
 import logging
 import math
@@ -9,9 +9,10 @@ from itertools import pairwise
 import numpy as np
 
 from qvl.engine.memory import DECODING_BYTES_PER_PIXEL, PREFILL_TOKENS, MemoryManager, working_bytes
+from qvl.engine.request import GenerationRequest, Request, ScoringRequest
 from qvl.engine.sequence import SequenceState
 from qvl.engine.speculative.drafters import Drafter
-from qvl.engine.steps import Steps, aside, finish, timed
+from qvl.engine.steps import Steps, in_background, timed
 from qvl.errors import QvlError
 from qvl.inputs.prompt import Prompt, Span
 from qvl.media.pictures import Picture
@@ -27,21 +28,23 @@ from qvl.system.progress import with_progress
 from qvl_kernels import Program, ceil_div
 from qvl_kernels.sampling import compiled_sampler
 
-sizes_log = logging.getLogger("qvl.sizes")  # a batch silences it: its rows have the sizes
+sizes_log = logging.getLogger("qvl.sizes")  # a batch silences this logger, because its rows hold the sizes
 
-LOGIT_ROWS = 256  # in one forward call, when every token's are wanted: 150 MB with Qwen's vocabulary
+LOGIT_ROWS = 256  # the most rows of logits in one forward pass: 150 MB with Qwen's vocabulary
 
 
 class NotFinite(QvlError):
-    pass
+    """The model or its projector produced NaN or infinity."""
 
 
 def _even_bounds(start: int, end: int, maximum: int) -> list[int]:
+    """Return the bounds that cut `start` to `end` into the fewest even chunks of at most `maximum`."""
     count = ceil_div(end - start, maximum)
     return [start + (end - start) * each // count for each in range(count + 1)]
 
 
-def _announce(span: Span) -> None:
+def _log_size(span: Span) -> None:
+    """Log the size at which a medium is encoded, with a warning if it was shrunk."""
     medium = span.medium
     layout = span.layout
     if isinstance(medium, Sound):
@@ -56,6 +59,8 @@ def _announce(span: Span) -> None:
 
 
 class ModelRunner:
+    """Turns prompts and tokens into forward passes of the decoder. A picture is encoded when prefill reaches it."""
+
     def __init__(
         self,
         decoder: Decoder,
@@ -76,7 +81,7 @@ class ModelRunner:
         self.done: Counter[str] = Counter()  # "views" encoded, and tokens "prefilled" and "decoded"
 
     def compile(self, with_projector: bool) -> None:
-        """Kernels compile when first needed. Doing it beforehand keeps that out of the timings, and out of the loop."""
+        """Compile the kernels now. They would otherwise compile on first use, inside the loop and its timings."""
         compiled_sampler()
         for part in (self.decoder, self.drafter, self.projector if with_projector else None):
             if part and part not in self._compiled:
@@ -86,45 +91,73 @@ class ModelRunner:
 
     def compile_for(self, prompt: Prompt) -> None:
         if not self._compiled:  # a first prompt that cannot fit is refused without that wait
-            self._check_memory(SequenceState(self.decoder.new_cache()), prompt, 1)
+            needed = self.prefill_bytes(SequenceState(self.decoder.new_cache()), prompt)
+            if needed > self.memory.obtainable or not self.memory.free(needed):
+                raise self.memory.refusal(needed, len(prompt))
         self.compile(with_projector=bool(prompt.spans))
 
+    def new_sequence(self, request: Request) -> SequenceState:
+        """Return the sequence that a request starts from, with as much of its prompt as the prefix cache holds."""
+        if isinstance(request, ScoringRequest):
+            if request.cached_prefix is None:
+                return SequenceState(self.decoder.new_cache())
+            return self.memory.prefixes.match(request.cached_prefix)
+        assert isinstance(request, GenerationRequest)
+        sequence = self.memory.prefixes.match(request.prompt_so_far())
+        drafter = self.drafter if request.generation.settings.draft_tokens != 0 else None
+        sequence.draft_state = (sequence.draft_state or drafter.new_draft_state()) if drafter else None
+        return sequence
+
+    def request_bytes(self, sequence: SequenceState, request: Request) -> int:
+        """Return the memory that a request's prefill needs beyond what `sequence` already holds."""
+        if isinstance(request, ScoringRequest):
+            block = min(request.rows, LOGIT_ROWS)
+            return self.prefill_bytes(
+                sequence, request.prompt, 2 * block + (request.rows if request.keeps_rows else block)
+            )
+        assert isinstance(request, GenerationRequest)
+        return self.prefill_bytes(sequence, request.prompt_so_far())
+
     def views_to_encode(self, sequence: SequenceState, prompt: Prompt) -> list[Span]:
-        unread = [span for span in prompt.spans if span.end > len(sequence.keys)]
-        return [span for span in unread if self.memory.views.get(span.key) is None]
+        """Return the prompt's views that are in neither the sequence nor the vision cache."""
+        uncached = [span for span in prompt.spans if span.end > len(sequence.keys)]
+        return [span for span in uncached if self.memory.views.get(span.key) is None]
 
     def prefill_bytes(self, sequence: SequenceState, prompt: Prompt, logit_rows: int = 1) -> int:
-        """Views that are cached count too, since they may be gone when their turn comes."""
-        read = len(sequence.keys)
-        unread = [span for span in prompt.spans if span.end > read]
-        largest = max((span.end - span.start for span in unread), default=0)
-        sizes = [span.medium.size for span in unread if isinstance(span.medium, Picture)]
+        """Return the memory that prefill may take. Cached views count too, since they may be evicted before use."""
+        cached = len(sequence.keys)
+        uncached = [span for span in prompt.spans if span.end > cached]
+        largest = max((span.end - span.start for span in uncached), default=0)
+        sizes = [span.medium.size for span in uncached if isinstance(span.medium, Picture)]
         decoding = DECODING_BYTES_PER_PIXEL * max(map(math.prod, sizes), default=0)
         return (
             sequence.cache.bytes_to_hold(len(prompt) + 1, self._checkpoint_hints(sequence, prompt))
             + (sequence.draft_state.cache.bytes_to_hold(len(prompt) + 1) if sequence.draft_state else 0)
             + 4 * largest * self.view_width
             + 4 * logit_rows * self.decoder.vocabulary
-            + max(decoding, working_bytes(self.decoder, self.projector, len(prompt) - read, largest))
+            + max(decoding, working_bytes(self.decoder, self.projector, len(prompt) - cached, largest))
         )
 
     def _checkpoint_hints(self, sequence: SequenceState, prompt: Prompt) -> list[int]:
-        """Where a later prompt may part from this one: at its seams, or anywhere in a long text."""
+        """Return the positions at which a recurrent state is worth saving, because a later prompt may diverge there.
+
+        They are the prompt's boundaries, and regular positions in a long text.
+        """
         if not self.memory.prefixes.max_bytes:
             return []
-        shunned = [range(span.start, span.end) for span in prompt.spans]
-        shunned += [
-            range(boundary - MIN_GAP, boundary) for boundary in prompt.boundaries
-        ]  # or the seam would get no checkpoint
+        avoided = [range(span.start, span.end) for span in prompt.spans]
+        # A checkpoint just before a boundary would leave the boundary itself without one.
+        avoided += [range(boundary - MIN_GAP, boundary) for boundary in prompt.boundaries]
         regular = range(len(sequence.keys), len(prompt), PREFILL_TOKENS)
-        return sorted({*prompt.boundaries, *(mark for mark in regular if not any(mark in each for each in shunned))})
+        return sorted({*prompt.boundaries, *(mark for mark in regular if not any(mark in each for each in avoided))})
 
     def cache_prefix(self, sequence: SequenceState) -> None:
+        """Put a sequence, as it is now, in the prefix cache."""
         self.memory.prefixes.insert(sequence)
         self.memory.trim()
 
     def prefill(self, sequence: SequenceState, prompt: Prompt, timings: Timings) -> Steps[np.ndarray]:
-        """The logits of the token that follows the prompt."""
+        """Prefill what the sequence lacks of the prompt, in steps. Return the logits for the first answer token."""
         if sequence.prompt_logits is None or sequence.prompt_length != len(prompt):
             for logits in self._prefill_chunks(
                 sequence, prompt, len(prompt) - 1, timings, self._checkpoint_hints(sequence, prompt)
@@ -135,16 +168,16 @@ class ModelRunner:
                     sequence.prompt_logits = logits[0]
                     sequence.prompt_length = len(prompt)
             self.cache_prefix(sequence)
-        else:  # the draft's cache may not have reached as far back
+        else:  # the whole prompt is cached, but the drafter's own cache may lag behind
             yield from timed(self._catch_up(sequence))
         sequence.position = int(prompt.positions.max()) + 1
         assert sequence.prompt_logits is not None
         return sequence.prompt_logits
 
     def decode(self, sequences: Sequence[SequenceState], tokens: Sequence[Sequence[int]]) -> list[np.ndarray]:
-        """Give each conversation its token, and any guesses after that, which it may `rollback`.
+        """Run one batched decode step. Each sequence gets its last token, followed by any draft tokens.
 
-        Returns each one's logits, a row for each token. They may not be `finite`.
+        Return each sequence's logits, with a row for each token. The caller checks that they are `finite`.
         """
         embeddings = self.decoder.embed(np.concatenate(tokens))
         ends = np.cumsum([*map(len, tokens)])
@@ -159,26 +192,30 @@ class ModelRunner:
         for sequence, own, feed, end in zip(sequences, tokens, feeds, ends, strict=True):
             sequence.keys += own
             sequence.position += len(own)
-            self._note(sequence, feed, None if features is None else features[end - len(own) : end])
+            self._inform_drafter(sequence, feed, None if features is None else features[end - len(own) : end])
         self.done["decoded"] += len(sequences)
         return np.split(logits, ends[:-1])
 
-    def _note(self, sequence: SequenceState, feed: Feed, features: np.ndarray | None) -> None:
+    def _inform_drafter(self, sequence: SequenceState, feed: Feed, features: np.ndarray | None) -> None:
+        """Show the drafter what the decoder has just processed."""
         if self.drafter and sequence.draft_state:
             with sequence.drafting():
                 self.drafter.note(sequence.draft_state, sequence.keys, feed, features)
 
     def _catch_up(self, sequence: SequenceState) -> Iterator[object]:
+        """Bring the drafter's own KV cache up to the end of the sequence, in steps."""
         if self.drafter and sequence.draft_state:
             with sequence.drafting():
                 yield from self.drafter.catch_up(sequence.draft_state, sequence.keys)
                 sequence.draft_state.settle(sequence.keys)
 
     def _features_for(self, sequences: Sequence[SequenceState], tokens: int) -> np.ndarray | None:
+        """Allocate room for the hidden states that a draft head reads, if any sequence uses one."""
         needed = self.decoder.taps and any(each.draft_state for each in sequences)
         return np.empty((tokens, len(self.decoder.taps) * self.decoder.width), np.float32) if needed else None
 
     def finite(self, logits: np.ndarray) -> np.ndarray:
+        """Return the logits, or raise `NotFinite`."""
         if not np.isfinite(logits).all():
             raise NotFinite(
                 f"{self._model_name} gave NaN or infinite logits; if --precision exact gives them too, the file is "
@@ -186,37 +223,15 @@ class ModelRunner:
             )
         return logits
 
-    def last_logits(self, prompt: Prompt, count: int) -> np.ndarray:
-        """Those after each of the prompt's last `count` tokens."""
-        self._check_memory(SequenceState(self.decoder.new_cache()), prompt, count + 2 * min(count, LOGIT_ROWS))
-        logits = np.empty((count, self.decoder.vocabulary), np.float32)
-        for number, row in enumerate(self.logit_rows(prompt, len(prompt) - count)):
-            logits[number] = row
-        return logits
-
-    def logit_rows(self, prompt: Prompt, first: int) -> Iterator[np.ndarray]:
-        """The logits after each token from `first` on. No prefix is reused or kept."""
-        sequence = SequenceState(self.decoder.new_cache())
-        self._check_memory(sequence, prompt, 3 * min(len(prompt) - first, LOGIT_ROWS))
-        yield from self._rows(sequence, prompt, first)
-
-    def continuation_rows(self, prompt: Prompt, tokens: Sequence[int]) -> Iterator[np.ndarray]:
-        """The logits from which each of these tokens would be chosen. The prompt stays cached."""
-        sequence = self.memory.prefixes.match(prompt)
-        longer = prompt.followed_by(tokens[:-1])
-        self._check_memory(sequence, longer, 3 * min(len(tokens), LOGIT_ROWS))
-        yield finish(self.prefill(sequence, prompt, Timings()))
-        if len(tokens) > 1:
-            yield from self._rows(sequence, longer, len(prompt))
-
-    def _check_memory(self, sequence: SequenceState, prompt: Prompt, logit_rows: int) -> None:
-        needed = self.prefill_bytes(sequence, prompt, logit_rows)
-        if needed > self.memory.obtainable or not self.memory.free(needed):
-            raise self.memory.refusal(needed, len(prompt))
-
-    def _rows(self, sequence: SequenceState, prompt: Prompt, first: int) -> Iterator[np.ndarray]:
-        for logits in self._prefill_chunks(sequence, prompt, first, Timings()):
-            yield from () if logits is None else logits
+    def score(self, sequence: SequenceState, request: ScoringRequest) -> Iterator[np.ndarray | None]:
+        """Prefill a scoring request. Yield None between steps, and its logits in blocks of rows."""
+        first_row = request.first_row
+        if request.cached_prefix is not None:
+            last = yield from self.prefill(sequence, request.cached_prefix, Timings())
+            yield last[None]
+            first_row += 1
+        if first_row < len(request.prompt):
+            yield from self._prefill_chunks(sequence, request.prompt, first_row, Timings())
 
     def _prefill_chunks(
         self,
@@ -226,18 +241,20 @@ class ModelRunner:
         timings: Timings,
         checkpoint_hints: Sequence[int] = (),
     ) -> Iterator[np.ndarray | None]:
-        """Feed what the conversation lacks of the prompt. Yields None between steps, and in blocks the logits from
-        token `first` on."""
+        """Run chunked prefill over what the sequence lacks of the prompt.
+
+        Yield None between steps, and blocks of the logits after each token from number `first` on.
+        """
         wanted = _even_bounds(first, len(prompt), LOGIT_ROWS)
         bounds = _even_bounds(len(sequence.keys), wanted[1], PREFILL_TOKENS) + wanted[2:]
-        latest: dict[int, np.ndarray] = {}  # by its key: a view that may reach into the next chunk
+        latest: dict[int, np.ndarray] = {}  # the last view, by its key, since it may reach into the next chunk
         for start, end in pairwise(bounds):
             embeddings = self.decoder.embed(prompt.keys[start:end].clip(0))
             for span in prompt.spans:
                 low, high = max(start, span.start), min(end, span.end)
                 if low < high:
                     if span.key not in latest:
-                        latest = {span.key: (yield from self._view(span, timings))}
+                        latest = {span.key: (yield from self._view_embeddings(span, timings))}
                     embeddings = np.pad(embeddings, ((0, 0), (0, self.view_width - embeddings.shape[1])))
                     embeddings[low - start : high - start] = latest[span.key][low - span.start : high - span.start]
 
@@ -250,13 +267,14 @@ class ModelRunner:
                 with_progress(description, self.decoder.forward([feed], logits, features))
             )
             sequence.keys += prompt.keys[start:end].tolist()
-            self._note(sequence, feed, features)
+            self._inform_drafter(sequence, feed, features)
             timings.prefill += yield from timed(self._catch_up(sequence))
             self.done["prefilled"] += end - start
             if rows:
                 yield self.finite(logits)
 
-    def _view(self, span: Span, timings: Timings) -> Steps[np.ndarray]:
+    def _view_embeddings(self, span: Span, timings: Timings) -> Steps[np.ndarray]:
+        """Return a view's embeddings from the vision cache, or encode and cache them."""
         if (embeddings := self.memory.views.get(span.key)) is None:
             embeddings = np.empty((span.end - span.start, self.view_width), np.float32)
             timings.encode += yield from timed(self.encode(span, embeddings))
@@ -265,13 +283,13 @@ class ModelRunner:
         return embeddings
 
     def encode(self, span: Span, embeddings: np.ndarray) -> Iterator[object]:
-        """Steps that fill `embeddings`."""
+        """Run the vision tower and the projector on one view, in steps, and write the result to `embeddings`."""
         assert self.projector is not None
         if span.number == 1:
-            _announce(span)
+            _log_size(span)
         self.decoder.release_scratch()
         program = Program(self.projector.compute)
-        output = self.projector.encode(program, (yield from aside(span.view.content)))
+        output = self.projector.encode(program, (yield from in_background(span.view.content)))
         program.show("projector", output)
         yield None
         part = f", part {span.number} of {len(span.layout.views)}" if len(span.layout.views) > 1 else ""

@@ -1,14 +1,17 @@
-"""The generation loop. Every answer comes from here, and requests join and leave between its steps.
+"""The scheduler: the one generation loop, with continuous batching and chunked prefill.
 
-    waiting -> reading (pictures and prompt, in steps) -> writing (a token or more a step, in one batch) -> ended
-        ^---------------------- set aside, when memory runs short ----'
+Requests join and leave the batch between steps:
 
-It runs on a thread of its own, which lives only while there is work. So Ctrl-C reaches a caller that is merely
-waiting, and cannot leave a batch half advanced.
+    waiting -> prefill (pictures and prompt, in short steps) -> decode (one or more tokens a step, batched) -> ended
+        ^------------------- preempted, when memory runs short ------'
+
+A scoring request ends after its prefill. The loop runs on a thread of its own, which lives only while there is work.
+So Ctrl-C reaches a caller that is merely waiting, and cannot leave a batch half advanced.
 """
 
 import atexit
 import contextlib
+import contextvars
 import logging
 import os
 import threading
@@ -21,43 +24,53 @@ from functools import cached_property
 
 import numpy as np
 
-from qvl.engine.request import Request
+from qvl.engine.request import GenerationRequest, Request, ScoringRequest
 from qvl.engine.runner import ModelRunner
 from qvl.engine.sequence import SequenceState
 from qvl.engine.speculative.speculator import Draft, RequestSpeculator, Speculator
 from qvl.engine.steps import Steps
 from qvl.errors import QvlError
+from qvl.outputs.events import Failed, LogitRows
 
 log = logging.getLogger("qvl")
 
-SHORT_PROMPT_TOKENS = 256  # a request with no more to read, and no picture to encode, need not wait behind a page
-MAX_DEBT = 0.4  # seconds; however long a step of writing took, reading gets no more than this before the next
+SHORT_PROMPT_TOKENS = 256  # a request with no more to prefill, and no picture to encode, need not wait behind a page
+MAX_PREFILL_CREDIT = 0.4  # seconds; however long a decode step took, prefill gets no more than this before the next
 
 
 class LoopDied(QvlError):
-    pass
+    """The scheduler's thread failed outside any one request. The model must be loaded again."""
 
 
 @dataclass(eq=False)
 class _RequestState:
-    """The loop's own record of a request."""
+    """The scheduler's own record of a request."""
 
     request: Request
-    is_short: bool = False
-    sequence: SequenceState | None = None  # None while it waits
-    prefill: Steps[np.ndarray] | None = None
-    reserved: int = 0  # bytes that its reading may take. The system counts them only once they are touched.
+    is_short: bool = False  # see `SHORT_PROMPT_TOKENS`
+    sequence: SequenceState | None = None  # None while the request waits
+    prefill: Steps[None] | None = None  # the steps that remain of its prefill
+    reserved: int = 0  # bytes that its prefill may take; the system counts them only once they are touched
+
+    @property
+    def answer(self) -> GenerationRequest:
+        """The request, once it has reached decoding, which a scoring request never does."""
+        assert isinstance(self.request, GenerationRequest)
+        return self.request
 
     @cached_property
     def speculator(self) -> RequestSpeculator:
-        return RequestSpeculator(self.request)
+        return RequestSpeculator(self.answer)
 
     @property
     def active(self) -> bool:
+        """Whether it is admitted, and not stalled by a slow reader."""
         return self.sequence is not None and not self.request.stalled
 
 
 class Scheduler:
+    """Admits requests as memory allows, and alternates between steps of prefill and batched steps of decoding."""
+
     def __init__(self, runner: ModelRunner, speculator: Speculator, parallel: int) -> None:
         self._speculator = speculator
         self._runner = runner
@@ -68,17 +81,20 @@ class Scheduler:
         self._states: list[_RequestState] = []  # oldest first
         self._lock = threading.Lock()
         self._running = threading.Lock()
-        self._stirred = False
+        self._woken = False
         self._thread: threading.Thread | None = None
-        self._owed = 0.0  # seconds that reading has had, beyond what writing has
+        self._prefill_lead = 0.0  # the seconds that prefill has had beyond what decoding has had
         self._short_of_memory = False  # then nothing is admitted until a request has left, or none is active
-        self._prefill_steps = 0
+        self._prefill_turn = 0
         _schedulers.add(self)
 
-    # For any thread.
+    # Any thread may call these.
 
     def submit(self, request: Request) -> None:
-        self._runner.compile_for(request.prompt)
+        if isinstance(request, ScoringRequest):
+            request.context = contextvars.copy_context()
+        else:
+            self._runner.compile_for(request.prompt)
         with self._lock:
             if self.fault:
                 raise LoopDied(*self.fault.args)
@@ -86,18 +102,37 @@ class Scheduler:
         self.wake()
 
     def wake(self) -> None:
-        """Something may have become possible: a request has come, or a stalled reader has read."""
+        """Start the loop if it has work. Call this when a request arrives, is cancelled or is no longer stalled."""
         with self._lock:
-            self._stirred = True
+            self._woken = True
             if (self._arrivals or self._states) and not (self._thread and self._thread.is_alive()):
                 self._thread = threading.Thread(target=self._run, name="qvl-loop", daemon=True)
                 self._thread.start()
 
     def counts(self) -> tuple[int, int]:
-        """How many requests are running, and how many waiting."""
+        """Return how many requests are running, and how many are waiting."""
         states = list(self._states)
         running = sum(state.sequence is not None for state in states)
         return running, len(states) - running + len(self._arrivals)
+
+    def stop_at_exit(self) -> None:
+        """Cancel every request and wait for the loop, which must leave compiled code before Python frees that."""
+        requests = self._requests()
+        for request in requests:
+            request.cancelled = True
+        if (thread := self._thread) and thread.is_alive():
+            thread.join()
+        for request in requests:  # a later exit handler may wait for a thread that waits for these
+            request.send(Failed(QvlError("the program is ending; wait for the answer before it exits")))
+
+    def reset_after_fork(self) -> None:
+        """Fail the parent's requests in a forked child. It has no loop, and they may be in the middle of a step."""
+        self._lock = threading.Lock()
+        self._running = threading.Lock()
+        self._thread = None
+        for request in self._requests():
+            request.notify = None
+        self._fail_all(QvlError("this answer was begun before the process forked; ask again"))
 
     def _requests(self) -> list[Request]:
         return [*list(self._arrivals), *(state.request for state in list(self._states))]
@@ -108,14 +143,14 @@ class Scheduler:
         self._arrivals.clear()
         for request in requests:
             with contextlib.suppress(Exception):
-                request.send(type(error)(*error.args))
+                request.send(Failed(type(error)(*error.args)))
 
     # The loop.
 
     def _run(self) -> None:
         try:
-            with self._running:  # Ctrl-C in `wake` can leave a thread that it has not seen start
-                while self._step() or not self._rests():
+            with self._running:  # Ctrl-C in `wake` can leave a second thread that it has not seen start
+                while self._step() or not self._may_exit():
                     pass
         except BaseException as error:
             log.exception("the generation loop died")
@@ -123,55 +158,66 @@ class Scheduler:
                 self.fault = LoopDied(f"the generation loop died ({error!r}); load the model again, and report this")
                 self._fail_all(self.fault)
 
-    def _rests(self) -> bool:
+    def _may_exit(self) -> bool:
+        """Return whether the idle thread may end, which it may if `wake` has not been called since the last check."""
         with self._lock:
-            stirred = self._stirred
-            self._stirred = False
-            if not stirred:
+            woken = self._woken
+            self._woken = False
+            if not woken:
                 self._thread = None
-            return not stirred
+            return not woken
 
     def _step(self) -> bool:
-        """One step of reading or of writing. While there is both to do, writing gets half of the time or more."""
+        """Run one step of prefill or of decoding, and return whether there was one to run.
+
+        While there is both to do and a caller is watching, decoding gets at least half of the time.
+        """
         self._take_arrivals()
         for state in [state for state in self._states if state.request.cancelled]:
             with self._guarding(state):
                 self._end(state)
         self._admit()
-        prefilling = [state for state in self._states if state.prefill]
-        decoding = [state for state in self._states if state.active and not state.prefill]
-        watched = bool(decoding) and not all(state.request.background for state in (*prefilling, *decoding))
+        active = [state for state in self._states if state.active]
+        prefilling = [state for state in active if state.prefill]
+        decoding = [state for state in active if not state.prefill]
+        watched = bool(decoding) and not all(state.request.background for state in active)
         began = time.perf_counter()
-        if prefilling and not (watched and self._owed > 0):
-            self._prefill_steps += 1
-            self._prefill(prefilling[self._prefill_steps % len(prefilling)])
-            self._owed = self._owed + time.perf_counter() - began if watched else 0.0
+        if prefilling and not (watched and self._prefill_lead > 0):
+            self._prefill_turn += 1
+            self._prefill(prefilling[self._prefill_turn % len(prefilling)])
+            self._prefill_lead = self._prefill_lead + time.perf_counter() - began if watched else 0.0
         elif decoding:
-            self._decode(self._with_room(decoding))
-            self._owed = max(self._owed - (time.perf_counter() - began), -MAX_DEBT)
-        return bool(prefilling or decoding)
+            self._decode(self._make_room_to_decode(decoding))
+            self._prefill_lead = max(self._prefill_lead - (time.perf_counter() - began), -MAX_PREFILL_CREDIT)
+        return bool(active)
 
     @contextlib.contextmanager
     def _guarding(self, state: _RequestState) -> Iterator[None]:
-        """Whatever goes wrong is this request's own. Nothing of it is cached."""
+        """Make any exception fail this request alone. Its sequence does not enter the prefix cache."""
         try:
             yield
         except BaseException as error:
             self._remove(state)
-            state.request.send(error)
+            state.request.send(Failed(error))
+
+    # Admission and memory.
 
     def _take_arrivals(self) -> None:
         while self._arrivals:
-            self._states.append(state := _RequestState(self._arrivals[0]))
-            self._arrivals.popleft()
+            state = _RequestState(self._arrivals[0])
+            self._states.append(state)
+            self._arrivals.popleft()  # only now, so that other threads find the request in one list or the other
             with self._guarding(state):
                 prompt = state.request.prompt
-                start = self._memory.prefixes.match(prompt)
-                unread = len(prompt) - len(start.keys)
-                state.is_short = unread <= SHORT_PROMPT_TOKENS and not self._runner.views_to_encode(start, prompt)
+                cached = self._runner.new_sequence(state.request)
+                uncached = len(prompt) - len(cached.keys)
+                state.is_short = uncached <= SHORT_PROMPT_TOKENS and not self._runner.views_to_encode(cached, prompt)
 
     def _admit(self) -> None:
-        """One brief request and one other read at a time, so a second request for a picture finds the first's work."""
+        """Start waiting requests, oldest first.
+
+        Only one short and one long request prefill at a time, so a second request about a picture finds it cached.
+        """
         for state in [state for state in self._states if state.sequence is None and not state.request.stalled]:
             active = [each for each in self._states if each.active]
             if len(active) >= self.parallel or (active and self._short_of_memory):
@@ -181,36 +227,35 @@ class Scheduler:
                     self._start(state)
 
     def _start(self, state: _RequestState) -> None:
-        """Or leave it waiting for another's memory, or refuse it if there is nobody to wait for."""
+        """Start prefill for a waiting request.
+
+        If memory is short, preempt a stalled request or wait for a running one. If there is neither, end the request.
+        """
         request = state.request
-        prompt = request.prompt.followed_by(request.generation.tokens)  # it has some if it was set aside
-        sequence = self._memory.prefixes.match(prompt)
-        drafter = self._runner.drafter if request.generation.settings.draft_tokens != 0 else None
-        sequence.draft_state = (sequence.draft_state or drafter.new_draft_state()) if drafter else None
-        needed = self._runner.prefill_bytes(sequence, prompt)
+        sequence = self._runner.new_sequence(request)
+        needed = self._runner.request_bytes(sequence, request)
         held = sum(each.sequence.cache.bytes + each.reserved for each in self._states if each.sequence)
-        possible = needed <= self._memory.obtainable + held
-        while possible and not self._free(needed):
+        fits = needed <= self._memory.obtainable + held
+        while fits and not self._free(needed):
             if stalled := [each for each in self._states if each.sequence and not each.active]:
                 self._preempt(stalled[-1])
             elif any(each.active for each in self._states):
                 self._short_of_memory = True
                 return
             else:
-                possible = False
-        if possible:
-            if not request.generation.tokens:
-                request.cached_tokens = len(sequence.keys)
+                fits = False
+        if fits:
             state.sequence = sequence
             state.reserved = needed
+            state.prefill = self._run_prefill(request, sequence)
             self._short_of_memory = False
-            state.prefill = self._runner.prefill(sequence, prompt, request.timings)
-        elif request.generation.tokens:
+        elif isinstance(request, GenerationRequest) and request.generation.tokens:
             self._cut_off(state)
         else:
-            raise self._memory.refusal(needed, len(prompt))
+            raise self._memory.refusal(needed, len(request.prompt))
 
     def _free(self, needed: int) -> bool:
+        """Evict cache entries until `needed` bytes are free beyond all reservations. Return whether they are."""
         needed += sum(state.reserved for state in self._states)
         if not self._memory.can_spare(needed):
             for state in self._states:
@@ -218,8 +263,11 @@ class Scheduler:
                     state.sequence.cache.drop_spares()
         return self._memory.free(needed)
 
-    def _with_room(self, decoding: list[_RequestState]) -> list[_RequestState]:
-        """Those that memory allows one more token. The oldest request is the last to give way, so it always goes on."""
+    def _make_room_to_decode(self, decoding: list[_RequestState]) -> list[_RequestState]:
+        """Preempt requests until the others have memory for one more token, and return those others.
+
+        Stalled requests go first, then the newest. The oldest is preempted last, so it always makes progress.
+        """
 
         def growth() -> int:
             caches = [state.sequence.cache for state in decoding if state.sequence]
@@ -233,18 +281,52 @@ class Scheduler:
                 self._cut_off(holders[0])
         return [state for state in decoding if state.sequence]
 
+    def _preempt(self, state: _RequestState) -> None:
+        """Drop a request's KV cache and make it wait. It keeps its tokens and its sampler, and is recomputed later."""
+        log.info("memory is short, so a request is preempted: it is set aside until another has ended")
+        self._release(state)
+        state.is_short = False
+        self._short_of_memory = True
+
+    # Prefill.
+
+    def _run_prefill(self, request: Request, sequence: SequenceState) -> Steps[None]:
+        """Yield between the steps of a request's prefill. At its end, an answer has its first token."""
+        if isinstance(request, GenerationRequest):
+            if not request.generation.tokens:
+                request.cached_tokens = len(sequence.keys)
+            logits = yield from self._runner.prefill(sequence, request.prompt_so_far(), request.timings)
+            request.extend([logits])
+            return
+        assert isinstance(request, ScoringRequest)
+        blocks = 0
+        for block in self._runner.score(sequence, request):
+            blocks += block is not None
+            if block is not None and blocks > request.blocks_sent:  # after a preemption, the first are already sent
+                request.blocks_sent = blocks
+                request.send(LogitRows(block))
+            yield
+
     def _prefill(self, state: _RequestState) -> None:
+        """Run one step of a request's prefill."""
         assert state.prefill
+        request = state.request
         with self._guarding(state):
             try:
-                next(state.prefill)
-            except StopIteration as end:
+                if isinstance(request, ScoringRequest):
+                    request.context.run(next, state.prefill)
+                else:
+                    next(state.prefill)
+            except StopIteration:
                 state.prefill = None
                 state.reserved = 0
-                state.request.extend([end.value])
-                self._end_if_finished(state)
+                if isinstance(request, ScoringRequest) or state.answer.generation.finish_reason:
+                    self._finish(state)
+
+    # Decoding.
 
     def _decode(self, states: list[_RequestState]) -> None:
+        """Run one forward pass over the last token and the draft tokens of every request, and sample from it."""
         if not states:
             return
         began = time.perf_counter()
@@ -252,12 +334,11 @@ class Scheduler:
         try:
             drafts = self._drafts(states, sequences)
             tokens = [
-                [state.request.generation.tokens[-1], *draft.tokens]
-                for state, draft in zip(states, drafts, strict=True)
+                [state.answer.generation.tokens[-1], *draft.tokens] for state, draft in zip(states, drafts, strict=True)
             ]
-            stepping = time.perf_counter()
+            forward_began = time.perf_counter()
             rows = self._runner.decode(sequences, tokens)
-        except BaseException:  # each cache is as it was, or knows that it is spoilt, so each can try alone
+        except BaseException:  # each KV cache is unchanged or marked as spoilt, so each request can retry alone
             if len(states) == 1:
                 with self._guarding(states[0]):
                     raise
@@ -266,15 +347,15 @@ class Scheduler:
                     self._decode([state])
             return
         ended = time.perf_counter()
-        self._speculator.costs.record(sum(map(len, tokens)), ended - stepping)
+        self._speculator.costs.record(sum(map(len, tokens)), ended - forward_began)
         for state, draft, logits in zip(states, drafts, rows, strict=True):
-            state.request.timings.decode += ended - began
-            state.request.timings.decode_steps += 1
+            state.answer.timings.decode += ended - began
+            state.answer.timings.decode_steps += 1
             with self._guarding(state):
                 self._verify(state, draft, logits, len(states))
 
     def _drafts(self, states: list[_RequestState], sequences: list[SequenceState]) -> list[Draft]:
-        """Nothing gives way to a guess when memory is short."""
+        """Return each request's draft tokens. If memory is short there are none: nothing is evicted for a draft."""
         drafts = self._speculator.drafts([state.speculator for state in states], sequences)
         pairs = zip(sequences, drafts, strict=True)
         needed = sum(each.cache.bytes_to_try(1 + draft.length) for each, draft in pairs if draft.length)
@@ -284,39 +365,36 @@ class Scheduler:
         return drafts
 
     def _verify(self, state: _RequestState, draft: Draft, rows: np.ndarray, batch: int) -> None:
+        """Sample from a request's rows of logits, and roll its KV cache back past any rejected draft tokens."""
         assert state.sequence
-        request = state.request
-        known = len(state.request.generation.tokens)
-        right = request.extend(map(self._runner.finite, rows), draft.tokens)
-        state.sequence.rollback(draft.length - right)
-        self._runner.done["decoded"] += right
-        self._speculator.learn(state.speculator, draft, request.generation.tokens[known:], batch)
-        self._end_if_finished(state)
+        generation = state.answer.generation
+        known = len(generation.tokens)
+        accepted = state.answer.extend(map(self._runner.finite, rows), draft.tokens)
+        state.sequence.rollback(draft.length - accepted)
+        self._runner.done["decoded"] += accepted
+        self._speculator.learn(state.speculator, draft, generation.tokens[known:], batch)
+        if generation.finish_reason:
+            self._finish(state)
 
-    def _end_if_finished(self, state: _RequestState) -> None:
-        if state.request.generation.finish_reason:
-            self._end(state)
+    # Ending requests.
 
     def _cut_off(self, state: _RequestState) -> None:
-        generation = state.request.generation
+        """End an answer early because there is no memory for its next token."""
+        generation = state.answer.generation
         log.warning("the answer ends here, after %d tokens: there is no memory for more", len(generation.tokens))
         with self._guarding(state):
             state.request.send(generation.cut_off())
-            self._end(state)
+            self._finish(state)
 
-    def _preempt(self, state: _RequestState) -> None:
-        """It keeps its tokens and its random stream, and is read again when there is room."""
-        log.info("memory is short, so a request is set aside until another has ended")
-        self._release(state)
-        state.is_short = False
-        self._short_of_memory = True
+    def _finish(self, state: _RequestState) -> None:
+        self._end(state)
+        state.request.send(None)
 
     def _end(self, state: _RequestState) -> None:
-        if state.sequence:
+        """Remove a finished or cancelled request. An answer's sequence enters the prefix cache, for the next turn."""
+        if state.sequence and isinstance(state.request, GenerationRequest):
             self._runner.cache_prefix(state.sequence)
         self._remove(state)
-        if state.request.generation.finish_reason:
-            state.request.send(None)
 
     def _remove(self, state: _RequestState) -> None:
         self._release(state)
@@ -335,27 +413,15 @@ _schedulers: weakref.WeakSet[Scheduler] = weakref.WeakSet()
 
 
 @atexit.register
-def _stop_all() -> None:
-    """The loops must have left the compiled code before the interpreter frees it."""
+def _stop_all_at_exit() -> None:
     for scheduler in list(_schedulers):
-        for request in (requests := scheduler._requests()):
-            request.cancelled = True
-        if (thread := scheduler._thread) and thread.is_alive():
-            thread.join()
-        for request in requests:  # a later exit handler may wait for whoever waits for these
-            request.send(QvlError("the program is ending; wait for the answer before it exits"))
+        scheduler.stop_at_exit()
 
 
-def _start_anew() -> None:
-    """A forked child has no loop, and its parent's requests may be in the middle of a step."""
+def _reset_all_after_fork() -> None:
     for scheduler in list(_schedulers):
-        scheduler._lock = threading.Lock()
-        scheduler._running = threading.Lock()
-        scheduler._thread = None
-        for request in scheduler._requests():
-            request.notify = lambda: None
-        scheduler._fail_all(QvlError("this answer was begun before the process forked; ask again"))
+        scheduler.reset_after_fork()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_start_anew)
+    os.register_at_fork(after_in_child=_reset_all_after_fork)

@@ -1,4 +1,4 @@
-"""What the decoder has read of one sequence."""
+"""The state of one sequence: its KV cache, and the tokens that are in it."""
 
 import contextlib
 import logging
@@ -16,11 +16,13 @@ log = logging.getLogger("qvl")
 
 @dataclass
 class SequenceState:
+    """One sequence's KV cache and position. A running request has one, and so has each entry of the prefix cache."""
+
     cache: KvCache
     keys: list[int] = field(default_factory=list)  # see `Prompt.keys`; one for each token in the cache
-    position: int = 0  # of the next token, once a whole prompt is read
+    position: int = 0  # of the next token, once a whole prompt is prefilled
     prompt_length: int = 0
-    prompt_logits: np.ndarray | None = None  # after that many tokens: asking again needs no forward call
+    prompt_logits: np.ndarray | None = None  # after `prompt_length` tokens, so the same prompt needs no prefill
     draft_state: DraftState | None = None
 
     @property
@@ -29,7 +31,7 @@ class SequenceState:
 
     @contextlib.contextmanager
     def drafting(self) -> Iterator[None]:
-        """If the drafting model fails, as for want of memory, the answer goes on without it."""
+        """Catch a failure of the draft model, such as a lack of memory, and let the answer go on without it."""
         try:
             yield
         except Exception as error:
@@ -37,7 +39,7 @@ class SequenceState:
             self.draft_state = None
 
     def rollback(self, count: int) -> None:
-        """After a step with guesses: so many were wrong."""
+        """Remove the last `count` tokens, which are rejected draft tokens."""
         del self.keys[len(self.keys) - count :]
         self.cache.truncate(len(self.keys))
         self.position -= count
@@ -45,7 +47,7 @@ class SequenceState:
             self.draft_state.settle(self.keys)
 
     def fork(self, length: int, max_bytes: float = math.inf) -> "SequenceState":
-        """Its first `length` tokens, to go on from. The cache must be `resumable` there."""
+        """Return a copy-on-write copy of the first `length` tokens. The cache must be `resumable` at that length."""
         start = SequenceState(self.cache.fork(length, max_bytes), self.keys[:length])
         start.draft_state = self.draft_state and self.draft_state.fork(length)
         if length >= self.prompt_length:

@@ -1,4 +1,7 @@
-"""Long work is a generator that yields between steps of a fraction of a second, so that it can wait or be dropped."""
+"""Helpers for long work that is written as a generator.
+
+Such a generator yields between steps of a fraction of a second, so that the scheduler can interleave or cancel it.
+"""
 
 import threading
 import time
@@ -11,6 +14,7 @@ Steps: TypeAlias = Generator[None, None, Value]
 
 
 def finish(steps: Steps[Value]) -> Value:
+    """Run all the steps, and return the generator's value."""
     while True:
         try:
             next(steps)
@@ -19,7 +23,7 @@ def finish(steps: Steps[Value]) -> Value:
 
 
 def timed(steps: Iterable[object]) -> Steps[float]:
-    """Returns the seconds spent in the steps, and not between them."""
+    """Run the steps one at a time, and return the seconds spent in them, without the time between them."""
     seconds = 0.0
     began = time.perf_counter()
     for _ in steps:
@@ -29,8 +33,8 @@ def timed(steps: Iterable[object]) -> Steps[float]:
     return seconds + time.perf_counter() - began
 
 
-def aside(work: Callable[[], Value]) -> Steps[Value]:
-    """For one long call that lets go of the GIL: it runs on another thread."""
+def in_background(work: Callable[[], Value]) -> Steps[Value]:
+    """Run one long call that releases the GIL on another thread, and yield until it returns."""
     outcome: Future[Value] = Future()
 
     def run() -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from qvl.api.model import Model
+from qvl.engine.engine import Engine
 from qvl.evaluate.passages import Passage
 from qvl.models.layers.block import TransformerBlock
 from qvl_kernels.program import watching
@@ -55,19 +55,19 @@ class _Probe:
 
 
 class Diagnosis:
-    def __init__(self, model: Model, base: Model | None) -> None:
-        self._model = model
+    def __init__(self, engine: Engine, base: Engine | None) -> None:
+        self._engine = engine
         self._base = base
-        self._probes = {each: _Probe() for each in (model, base) if each}
+        self._probes = {each: _Probe() for each in (engine, base) if each}
         self._distances: dict[str, list[float]] = {}  # their sum and their number
         self._worst: list[tuple[float, int, dict[str, Any]]] = []
         self._tokens = 0
 
-    def rows(self, passage: Passage, model: Model) -> Iterator[np.ndarray]:
+    def rows(self, passage: Passage, engine: Engine) -> Iterator[np.ndarray]:
         """The passage's, watched."""
-        rows = passage.rows(model)
+        rows = passage.rows(engine)
         while True:
-            with watching(self._probes[model]):
+            with watching(self._probes[engine]):
                 row = next(rows, None)
             if row is None:
                 return
@@ -78,7 +78,7 @@ class Diagnosis:
         if len(self._worst) == WORST_TOKENS and badness <= self._worst[0][0]:
             return
         token = passage.tokens[at]
-        spell = self._model.detokenize
+        spell = self._engine.tokenizer.decode
         entry = {
             "place": f"{passage.name}, token {len(passage.before) + at + 1}",
             "before": spell([*passage.before[-CONTEXT_TOKENS:], *passage.tokens[:at]][-CONTEXT_TOKENS:]),
@@ -103,7 +103,7 @@ class Diagnosis:
     def _parting(self, distances: dict[str, float]) -> str | None:
         """Rounding builds up gradually, and to a level that the weights' bits explain. A fault is a jump above that."""
         before = 0.0
-        runners = [model._runner for model in self._probes]
+        runners = [engine.runner for engine in self._probes]
         in_tower = _rounding(block for each in runners if each.projector for block in each.projector.tower.blocks)
         in_decoder = _rounding(block for each in runners for block in each.decoder.blocks)
         in_decoder = max(in_decoder, JUMP * distances.get("projector", 0))  # it inherits the tower's

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qvl.api.model import Model
 from qvl.engine.chunks import Chunks
+from qvl.engine.engine import Engine
 from qvl.errors import QvlError
 from qvl.files.plain import exists, json_rows, user_path
 from qvl.inputs.builder import PromptOptions
@@ -23,7 +23,7 @@ class Passage(NamedTuple):
     name: str
     before: Sequence[int]  # the last of the text that leads up to it
     tokens: Sequence[int]  # the ones that are scored
-    rows: Callable[[Model], Iterator[np.ndarray]]  # a model's logits for each of them
+    rows: Callable[[Engine], Iterator[np.ndarray]]  # a model's logits for each of them
 
 
 def text_chunks(pieces: Iterable[str], name: str, tokenizer: Tokenizer, size: int, stride: int, maximum: int) -> Chunks:
@@ -43,8 +43,8 @@ def text_chunks(pieces: Iterable[str], name: str, tokenizer: Tokenizer, size: in
 
 
 def text_passages(chunks: Chunks) -> Iterator[Passage]:
-    def rows(chunk: np.ndarray, model: Model) -> Iterator[np.ndarray]:
-        return chunks.rows(model._runner, model._prompts.tokenizer, chunk)
+    def rows(chunk: np.ndarray, engine: Engine) -> Iterator[np.ndarray]:
+        return engine.logit_rows(chunks.request(chunk, engine.tokenizer))
 
     for number, chunk in enumerate(chunks, 1):
         before, scored = (each.tolist() for each in np.split(chunk, [-chunks.scored]))
@@ -74,17 +74,17 @@ class Question(NamedTuple):
             raise QvlError(f'{place} needs a "prompt" and an "answer", both strings, and the answer not empty')
         return Question(place, pictures, row["prompt"], row["answer"])
 
-    def passage(self, model: Model) -> Passage:
+    def passage(self, engine: Engine) -> Passage:
         """Every model must have this one's vocabulary."""
         try:
             pictures = [medium for each in self.pictures for medium in open_media(each)]
-            _, [tokens] = model._prompts.build_with(self.prompt, pictures, PromptOptions(), [self.answer])
+            [(tokens, _)] = engine.prepare_continuations(self.prompt, pictures, PromptOptions(), [self.answer])
         except QvlError as error:
             raise QvlError(f"{self.place}: {error}") from None
 
-        def rows(model: Model) -> Iterator[np.ndarray]:
-            prompt, _ = model._prompts.build_with(self.prompt, pictures, PromptOptions(), [tokens])
-            return model._runner.continuation_rows(prompt, tokens)
+        def rows(engine: Engine) -> Iterator[np.ndarray]:
+            [(_, request)] = engine.prepare_continuations(self.prompt, pictures, PromptOptions(), [tokens])
+            return engine.logit_rows(request)
 
         return Passage(self.place, [], tokens, rows)
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from qvl.api.model import Model
+from qvl.engine.engine import Engine
 from qvl.engine.sequence import SequenceState
 from qvl.engine.steps import finish, timed
 from qvl.inputs.builder import PromptOptions
@@ -51,13 +51,13 @@ def noise(size: tuple[int, int]) -> Image.Image:
 class Stages:
     """Each method returns seconds. `decode` and `batch` go on from the last `prefill`, and leave it as it was."""
 
-    def __init__(self, model: Model) -> None:
-        self._model = model
-        self._runner = model._runner
-        self._decoder = model._runner.decoder
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._runner = engine.runner
+        self._decoder = engine.runner.decoder
         self._runner.compile(with_projector=True)
         self._random = np.random.default_rng(0)
-        self._states: list[SequenceState] = []
+        self.sequences: list[SequenceState] = []
         self.threads = self._decoder.compute.threads
         self.sees = self._runner.projector is not None
 
@@ -70,35 +70,35 @@ class Stages:
     def first_token(self, picture: Image.Image) -> tuple[float, float]:
         """From a picture and a question to the first token, and the encoding's part of that."""
         self._forget()
-        self._states = []
+        self.sequences = []
         began = time.perf_counter()
-        result = self._model.generate(QUESTION, [picture], max_tokens=1)
+        result = self._engine.submit(self._engine.prepare_one(QUESTION, [picture], max_tokens=1)).result()
         return time.perf_counter() - began, result.timings.encode
 
     def encode(self, picture: Image.Image) -> float:
-        spans = self._model._prompts.build("", [picture], PromptOptions(raw=True), room=0).spans
+        spans = self._engine.prepare_scoring("", [picture], PromptOptions(raw=True)).prompt.spans
         outputs = [np.empty((span.end - span.start, self._runner.view_width), np.float32) for span in spans]
         return sum(finish(timed(self._runner.encode(*each))) for each in zip(spans, outputs, strict=True))
 
     def prefill(self, tokens: int, sequences: int = 1) -> float:
         """For one sequence."""
-        self._states = [SequenceState(self._decoder.new_cache()) for _ in range(sequences)]
+        self.sequences = [SequenceState(self._decoder.new_cache()) for _ in range(sequences)]
         timings = Timings()
-        for sequence in self._states:
+        for sequence in self.sequences:
             finish(self._runner.prefill(sequence, Prompt.of_tokens(self._tokens(tokens)), timings))
         self._forget()
         return timings.prefill / sequences
 
     def decode(self, steps: int) -> float:
         """For one step, through the runner."""
-        return self._time_steps(steps, lambda: self._runner.decode(self._states[:1], [self._tokens(1).tolist()]))
+        return self._time_steps(steps, lambda: self._runner.decode(self.sequences[:1], [self._tokens(1).tolist()]))
 
     def batch(self, steps: int, sequences: int, new_tokens: int) -> float:
         """For one forward call that gives each sequence `new_tokens`, and wants all their logits."""
         logits = np.empty((sequences * new_tokens, self._decoder.vocabulary), np.float32)
 
         def forward() -> None:
-            caches = [sequence.cache for sequence in self._states[:sequences]]
+            caches = [sequence.cache for sequence in self.sequences[:sequences]]
             rows = np.split(self._decoder.embed(self._tokens(len(logits))), sequences)
             feeds = [
                 Feed(cache, each, text_positions(cache.length, new_tokens), new_tokens)
@@ -110,14 +110,14 @@ class Stages:
         return self._time_steps(steps, forward)
 
     def _time_steps(self, steps: int, step: Callable[[], object]) -> float:
-        before = self._states
-        self._states = [each.fork(each.cache.length) for each in self._states]
+        before = self.sequences
+        self.sequences = [each.fork(each.cache.length) for each in self.sequences]
         step()  # records the program
         began = time.perf_counter()
         for _ in range(steps):
             step()
         seconds = time.perf_counter() - began
-        self._states = before
+        self.sequences = before
         return seconds / steps
 
     def break_down(self, stage: str, *arguments: object) -> Breakdown:
@@ -128,6 +128,6 @@ class Stages:
             seconds = time.perf_counter() - began
         if stage != "decode":
             return Breakdown(seconds, profile, 0)
-        cache = self._states[0].cache
+        cache = self.sequences[0].cache
         read = self._decoder.bytes_per_token + len(cache.addresses) * cache.block_bytes + cache.state_bytes
         return Breakdown(seconds, profile, read)

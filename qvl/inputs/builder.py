@@ -1,4 +1,4 @@
-"""From what a caller gives to a prompt. Its length is known, and can be refused, before any picture is resized."""
+"""Builds the prompt of a request from its messages and media."""
 
 import logging
 import re
@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, TypeAlias, cast
 
 from qvl.errors import QvlError
 from qvl.inputs.messages import Given, PromptSource, Turn, begun_text, open_message, read_turns, with_parsed_arguments
@@ -39,14 +39,23 @@ log = logging.getLogger("qvl")
 
 MAX_HINT_CHARACTERS = 1 << 18
 
+Media: TypeAlias = Sequence[Given] | Given | None  # the `images` argument of the library's methods
+
 
 class TooLong(QvlError):
-    pass
+    """A prompt does not fit in the context."""
+
+
+def as_list(media: Media) -> Sequence[Given]:
+    """Return the `images` argument as a list. A named tuple, such as an opened file, is one item."""
+    if media is None:
+        return []
+    return media if type(media) in (list, tuple) else [media]  # type: ignore[return-value, list-item]
 
 
 @dataclass(frozen=True)
 class PromptOptions:
-    """How what a caller gives becomes a prompt."""
+    """The options that decide how a caller's text and media become a prompt."""
 
     raw: bool = False
     parse_special: bool = False
@@ -58,7 +67,7 @@ class PromptOptions:
     pages: Pages = None  # of each document that does not name its own
 
     def updated_from(self, settings: Settings) -> "PromptOptions":
-        """With the settings that shape a prompt."""
+        """Return a copy with the generation settings that also shape the prompt."""
         return replace(
             self, instruction=settings.instruction, thinking=settings.thinking, variables=settings.chat_template_kwargs
         )
@@ -66,6 +75,8 @@ class PromptOptions:
 
 @dataclass(frozen=True)
 class PromptBuilder:
+    """Builds a `Prompt` from messages and media: it renders the chat template, lays out the media and tokenizes."""
+
     model_name: str
     tokenizer: Tokenizer
     template: ChatTemplate
@@ -75,10 +86,11 @@ class PromptBuilder:
     context_size: int
     thinking_tags: ThinkingTags | None  # if the model may think
     preamble: Sequence[Turn] = ()  # opens every conversation. A caller's system message replaces its own.
-    projectors_beside: Sequence[Path] = ()  # that fit, if none was named. A single one is the `projector`.
+    projectors_beside: Sequence[Path] = ()  # those that fit, if none was named; a single one is the `projector`
+    projector_doubt: str = ""  # why that one may belong to another model
 
     def media_tokens_for(self, kind: str, name: str) -> MediaTokens:
-        """Or the reason why the model cannot take the medium that has this name."""
+        """Return the tokens for a kind of medium, or raise an error that says why the model cannot take `name`."""
         if not self.projector:
             fitting = f"; several beside it fit: {', '.join(map(str, self.projectors_beside))}"
             raise QvlError(
@@ -86,17 +98,24 @@ class PromptBuilder:
                 "its mmproj file with --mmproj (in Python, mmproj=...)" + fitting * bool(self.projectors_beside)
             )
         self._announce_projector()
-        marking = self.projector.family.media_tokens.get(kind)
-        if not marking or marking.token not in self.tokenizer.added:
-            sort, able = ("sound", "Qwen2.5-Omni") if kind == "audio" else ("video", "a Qwen model")
-            raise QvlError(f"cannot use {name}: this {self.projector.family.name} takes no {sort}; use {able}")
-        return marking
+        tokens = self.projector.family.media_tokens.get(kind)
+        if not tokens or tokens.token not in self.tokenizer.added:
+            noun, alternative = ("sound", "Qwen2.5-Omni") if kind == "audio" else ("video", "a Qwen model")
+            raise QvlError(f"cannot use {name}: this {self.projector.family.name} takes no {noun}; use {alternative}")
+        return tokens
 
     @cached_property
     def _announce_projector(self) -> Callable[[], None]:
-        """Says once, when a medium first needs it, which projector was found beside the model."""
-        found = self.projectors_beside
-        return cache(lambda: log.info("using the projector beside the model: %s", found[0]) if found else None)
+        """A function that logs, on its first call only, which projector was found beside the model."""
+
+        def announce() -> None:
+            if self.projectors_beside:
+                level = logging.WARNING if self.projector_doubt else logging.INFO
+                log.log(
+                    level, "using the projector beside the model: %s%s", self.projectors_beside[0], self.projector_doubt
+                )
+
+        return cache(announce)
 
     def check_grounding(self) -> None:
         if self.projector and not self.projector.family.box_scale:
@@ -107,7 +126,7 @@ class PromptBuilder:
     def render(
         self, source: PromptSource, images: Sequence[Given], options: PromptOptions
     ) -> tuple[str, list[list[Medium]]]:
-        """The prompt's markup, with one marker for each medium, and the media of each turn."""
+        """Apply the chat template. Return the markup, with one marker for each medium, and the media of each turn."""
         if options.raw and not isinstance(source, str):
             raise QvlError("a raw prompt has no template to join messages with; give one string")
         media_tokens = self.projector.family.media_tokens.values() if self.projector and options.parse_special else ()
@@ -146,12 +165,16 @@ class PromptBuilder:
         return bos + markup.removeprefix(bos), media
 
     def _before_an_answer(self, source: PromptSource | Tokens) -> str | None:
-        """A thinking model's open message, if it is empty or holds only the start of its reasoning."""
-        text = begun_text(source) if self.thinking_tags and len(source) > 1 else None
-        return text if text is not None and (not text or is_unfinished(text)) else None
+        """Return the text of a thinking model's open message, if it is empty or holds only unfinished reasoning."""
+        if not self.thinking_tags or len(source) < 2 or (text := begun_text(source)) is None:
+            return None
+        if text:
+            return text if is_unfinished(text) else None
+        template_knows_reasoning = self.thinking_tags.start is not None or self.template.mentions(START)
+        return "" if template_knows_reasoning else None
 
     def _quoted(self, value: Any, parse_special: bool) -> Any:
-        """As plain JSON, with every string quoted."""
+        """Return a value as plain JSON, with each string quoted so that it cannot become control tokens."""
         if isinstance(value, Mapping):
             return {
                 self._quoted(str(key), parse_special): self._quoted(each, parse_special) for key, each in value.items()
@@ -176,7 +199,7 @@ class PromptBuilder:
     def build(
         self, source: PromptSource | Tokens, images: Sequence[Given], options: PromptOptions, room: int
     ) -> Prompt:
-        """`room` is how many more tokens must fit in the context after it."""
+        """Build the prompt. `room` is how many more tokens must fit in the context after it."""
         if are_tokens(source):
             if images:
                 raise QvlError("token ids cannot go with pictures; give the prompt as text, with raw=True if need be")
@@ -208,26 +231,27 @@ class PromptBuilder:
         )
 
     def _with_layouts(self, markup: str, media: Sequence[Medium], layouts: Sequence[MediaLayout]) -> str:
+        """Replace each medium's marker with its layout, which has one placeholder token for each view."""
         if not self.projector:
             return markup
         wanted = [self.projector.family.media_tokens[each.kind].replaced for each in media]
-        signs = {
+        placeholders = {
             self.projector.family.image_token,
             *wanted,
             *(self.projector.family.media_tokens[each.kind].token for each in media),
         }
-        pieces = re.split(f"({'|'.join(map(re.escape, sorted(signs, key=len, reverse=True)))})", markup)
+        pieces = re.split(f"({'|'.join(map(re.escape, sorted(placeholders, key=len, reverse=True)))})", markup)
         if (found := pieces[1::2]) != wanted:
-            sign = max(sorted(signs), key=lambda each: found.count(each) != wanted.count(each))
+            placeholder = max(sorted(placeholders), key=lambda each: found.count(each) != wanted.count(each))
             raise QvlError(
-                f"the rendered prompt has {found.count(sign)} {sign} for {wanted.count(sign)} pictures; put pictures "
-                "in user messages, and see --print-prompt"
+                f"the rendered prompt has {found.count(placeholder)} {placeholder} for {wanted.count(placeholder)} "
+                "pictures; put pictures in user messages, and see --print-prompt"
             )
         pieces[1::2] = [layout.markup for layout in layouts]
         return "".join(pieces)
 
     def _canvases(self, media: Sequence[Medium], layouts: Sequence[MediaLayout], latest: int) -> list[Canvas]:
-        """An answer is taken to be about the last message that has media: the `latest` of these."""
+        """Return the coordinate systems for boxes. An answer is taken to be about the last `latest` media."""
         first = len(media) - latest
         seen = [(at, each, layouts[at]) for at, each in enumerate(media) if not isinstance(each, Sound)]
         return [
@@ -247,7 +271,7 @@ class PromptBuilder:
         return " " if begun == self.render(question, [], PromptOptions())[0] + " " else ""
 
     def answer_opening(self, source: PromptSource | Tokens, options: PromptOptions) -> str:
-        """What the model is expected to write first, after this prompt."""
+        """Return what the model is expected to write first after this prompt: a space, or nothing."""
         return "" if options.raw or are_tokens(source) or open_message(source) else self._answer_opening
 
     def thinking(
@@ -258,7 +282,7 @@ class PromptBuilder:
         settings: Settings,
         constrained: bool,
     ) -> ReasoningParser | None:
-        """For one answer to this prompt, if that may start with reasoning."""
+        """Return a reasoning parser for one answer to this prompt, or None if the answer cannot start with reasoning."""
         if not self.thinking_tags or options.raw or are_tokens(source):
             return None
         last = last_tag(self.tokenizer, prompt.keys)
@@ -266,14 +290,14 @@ class PromptBuilder:
         if not begun and (last is not None or (open_message(source) or {}).get("content")):
             return None
         kind = TextReasoningParser if self.thinking_tags.start is None else ReasoningParser
-        if kind is TextReasoningParser and settings.constraints and not begun:  # the form holds from the first token
+        if kind is TextReasoningParser and settings.constraints and not begun:  # it is constrained from the start
             return None
         budget = 0 if options.thinking is False else settings.thinking_budget
         call = self.tokenizer.added.get(settings.stops_until)
         return kind(self.thinking_tags, self.tokenizer, begun, budget, constrained, call)
 
     def hints(self, prompt: Prompt, prediction: str) -> list[list[int]]:
-        """What the caller expects, and the text that documents hold. The model reads neither."""
+        """Tokenize the predicted answer and the documents' text layer, for prompt lookup. The model sees neither."""
         pages = (span.medium.text() for span in prompt.spans if span.number == 1 and isinstance(span.medium, Picture))
         texts = (prediction, "\n".join(filter(None, pages)))
         return [self.tokenizer.encode(text[:MAX_HINT_CHARACTERS], continues=True) for text in texts if text]
@@ -285,7 +309,7 @@ class PromptBuilder:
         options: PromptOptions,
         continuations: Sequence[str | Tokens],
     ) -> tuple[Prompt, list[list[int]]]:
-        """A prompt, and the tokens of each text that might follow it."""
+        """Build a prompt, and tokenize each text that might follow it."""
         prompt = self.build(source, images, options, room=0)
         tokens = []
         for each in continuations:

@@ -1,17 +1,77 @@
-"""Tools in the prompt, for a chat template that does not know them."""
+"""The tools of a request: how they enter the prompt, and the format in which the model calls them."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from qvl.outputs.tool_calls import as_json
+from qvl.errors import QvlError
+from qvl.options.schemas import plain_schema
+from qvl.outputs.constraints import Grammars, json_rule
+from qvl.outputs.tool_calls import ToolFormat, as_json
+from qvl.outputs.tool_formats import JsonToolFormat, TaggedToolFormat
 from qvl.text.markup import CALL_END, CALL_START
+from qvl.text.template import ChatTemplate
+
+_NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
+
+
+class BadTool(QvlError):
+    """The schema of a strict tool cannot be enforced."""
+
+
+class ToolDefinition(NamedTuple):
+    """A tool that the model may call."""
+
+    function: Mapping[str, Any]  # its "name", and optionally its "description" and the schema of its "parameters"
+    strict: bool = False  # whether the arguments must follow the schema
+
+
+@dataclass(frozen=True)
+class ToolOptions:
+    """The tools of one request. Even with none, the messages may hold earlier calls and their results."""
+
+    tools: Sequence[ToolDefinition] = ()
+    required: bool = False  # whether the answer must be a call
+    parallel: bool = True  # whether it may have several
+
+    def formats(self, template: ChatTemplate, grammars: Grammars) -> list[ToolFormat]:
+        """Return the call format of each tool. The chat template shows whether the model writes JSON or tags."""
+        format_class = TaggedToolFormat if template.tags_parameters else JsonToolFormat
+        return [_tool_format(tool, format_class, grammars) for tool in self.tools]
+
+    def for_template(self, messages: Any, template: ChatTemplate) -> tuple[Any, list[dict[str, Any]]]:
+        """Return the messages and the `tools` variable for the chat template."""
+        definitions = [{"type": "function", "function": tool.function} for tool in self.tools]
+        has_calls = any(message.get("tool_calls") or message["role"] == "tool" for message in messages)
+        if (definitions or has_calls) and not template.takes_tools:
+            return with_tools_as_text(messages, definitions), []
+        return messages, definitions
+
+
+def _tool_format(tool: ToolDefinition, format_class: type[ToolFormat], grammars: Grammars) -> ToolFormat:
+    """Clients attach tools of their own to plain chat, so only a strict tool's schema has to compile."""
+    name = tool.function["name"]
+    parameters = tool.function.get("parameters")
+    try:
+        schema = plain_schema(parameters or _NO_ARGUMENTS) | {"type": "object"}
+        grammars.compile(json_rule(schema))  # so that no format meets a malformed schema
+        tool_format = format_class(name, schema, tool.strict)
+        if format_class is TaggedToolFormat:
+            grammars.compile("\n".join(["tool", *tool_format.rules("tool")]))
+    except QvlError as error:
+        if tool.strict:
+            raise BadTool(f"tool {name}: {error}") from None
+        return format_class(name, parameters or {}, enforced=False)
+    return tool_format
 
 
 def with_tools_as_text(
     messages: Sequence[Mapping[str, Any]], tools: Sequence[Mapping[str, Any]]
 ) -> list[dict[str, Any]]:
-    """For a template that knows no tools, such as Qwen2.5-VL's: they, their calls and their results become text.
-    Each message's content is a list of parts."""
+    """Write tools, their calls and their results into the messages, for a template that knows no tools.
+
+    Qwen2.5-VL's template is one. Each message's content must be a list of parts.
+    """
 
     def text(words: str) -> dict[str, str]:
         return {"type": "text", "text": words}

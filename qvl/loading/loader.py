@@ -1,36 +1,153 @@
-"""`qvl.load`: open the files, and check all that can be checked before any long work."""
+"""`load_engine`: opens a model's files, checks all that can be checked before any long work, and builds the engine."""
 
 import logging
 import os
-import sys
 from collections.abc import Mapping
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
+from qvl.engine.caches import PrefixCache, VisionCache
+from qvl.engine.engine import Engine
+from qvl.engine.info import ModelFiles, ModelInfo, VisionInfo
+from qvl.engine.memory import MemoryManager
+from qvl.engine.runner import ModelRunner
+from qvl.engine.scheduler import Scheduler
+from qvl.engine.speculative.speculator import Speculator
 from qvl.errors import QvlError
 from qvl.files.gguf import GgufFile
 from qvl.files.plain import exists, user_path
-from qvl.loading.pairing import check_roles, fitting_neighbours
+from qvl.inputs.builder import PromptBuilder
+from qvl.inputs.messages import checked_fps, read_turns
+from qvl.loading.checks import (
+    check_paths,
+    checked_budget,
+    checked_cache_bytes,
+    checked_cache_type,
+    checked_draft_tokens,
+    checked_threads,
+    positive_or_none,
+)
+from qvl.loading.defaults import default_sampling
+from qvl.loading.drafters import load_drafter
+from qvl.loading.pairing import check_roles, fitting_neighbours, load_paired, name_mismatch
+from qvl.loading.sources import HubOptions, find_model
 from qvl.loading.stores.source import Source
-from qvl.models.normalize import as_projector, normalized, own_projector
-from qvl.models.vision.projector import TokenBudget
-from qvl.options.checks import checked_integer, checked_number
+from qvl.models.decoder import Decoder
+from qvl.models.families import architecture_of
+from qvl.models.features import unknown_keys
+from qvl.models.normalize import as_projector, normalized, open_model, own_projector
+from qvl.models.vision.projector import Projector
+from qvl.options.checks import checked_number
+from qvl.options.loading import CACHE_RAM, PARALLEL, VISION_CACHE_RAM, LoadOptions, PathName
+from qvl.outputs.thinking import ThinkingTags
 from qvl.system import machine
+from qvl.system.progress import readable_size
+from qvl.text.sandbox import RENDERER
 from qvl.text.template import CHATML, THINKING_CHATML, ChatTemplate
 from qvl.text.tokenizer import Tokenizer
+from qvl_kernels import ISA, Compute
 
 log = logging.getLogger("qvl")
 
-CACHE_TYPES = ("f16", "q8_0", "f32")
-PARALLEL = 16
-CACHE_RAM = 2048
-VISION_CACHE_RAM = 256
-PathName: TypeAlias = str | os.PathLike[str]
+
+def load_engine(options: LoadOptions) -> Engine:
+    """Find and open the files that `options` name, and build an engine. Bad options fail before any download."""
+    check_paths(options)
+    if options.precision not in ("fast", "exact"):
+        raise QvlError(f"precision is {options.precision!r}; choose 'fast' or 'exact'")
+    compute = Compute(checked_threads(options.threads), exact=options.precision == "exact")
+    key_type = checked_cache_type(options.cache_type_k, compute.exact)
+    value_type = checked_cache_type(options.cache_type_v, compute.exact)
+    ctx_size = positive_or_none("ctx_size", options.ctx_size)
+    budget = checked_budget(options.image_min_tokens, options.image_max_tokens)._replace(
+        video=positive_or_none("video_max_tokens", options.video_max_tokens),
+        fps=checked_fps("video_fps", options.video_fps),
+    )
+    adapters = _open_adapters(options.lora)
+    parallel = positive_or_none("parallel", options.parallel) or PARALLEL
+    prefix_cache_bytes = checked_cache_bytes("cache_ram", options.cache_ram, CACHE_RAM)
+    vision_cache_bytes = checked_cache_bytes("vision_cache_ram", options.vision_cache_ram, VISION_CACHE_RAM)
+    draft_tokens, max_draft_tokens = checked_draft_tokens(options)
+
+    # Find the files, which may download them.
+    draft_hub = HubOptions(None, False, options.hf_token, options.offline, as_draft=True)
+    draft_source = find_model(options.draft, draft_hub) if options.draft else None
+    hub = HubOptions(options.hf_file, options.mmproj is None, options.hf_token, options.offline)
+    source = find_model(options.model, hub)
+    adapters = [*((GgufFile(path), 1.0) for path in source.adapters), *adapters]
+    file, mmproj, beside = _open_pair(source, options.mmproj)
+    name = str(file.path)
+
+    # Load the model's parts.
+    decoder = Decoder(file, architecture_of(file), compute, key_type, value_type, adapters)
+    if unknown := unknown_keys(file):
+        log.warning("%s has keys that qvl does not know, so its answers may be wrong: %s", name, ", ".join(unknown))
+    RENDERER.start()  # the template's sandbox starts while the tokenizer is built
+    tokenizer = Tokenizer(file)
+    if len(tokenizer) != decoder.vocabulary:
+        raise file.unsupported(f"it has {len(tokenizer)} tokens and {decoder.vocabulary} embeddings")
+    projector = load_paired(file, mmproj, compute) if mmproj else None
+    template = _template(file, source, tokenizer, options.chat_template)
+    thinking_tags = ThinkingTags.of(tokenizer, template, decoder.architecture.thinking_shown_by)
+    defaults = default_sampling(file, source, template, thinking_tags)
+    draft_file = open_model(draft_source.model) if draft_source else None
+    drafter = load_drafter(file, decoder, draft_file) if draft_file or draft_tokens != 0 else None
+
+    context_size = ctx_size or decoder.context_length
+    if context_size > decoder.context_length:
+        log.warning("%s was trained for %d tokens, and may answer badly beyond them", name, decoder.context_length)
+    weight_bytes = sum(each.size for each in (file, mmproj, draft_file) if each)
+    _warn_if_slow(name, weight_bytes)
+
+    # Put the engine together.
+    prompts = PromptBuilder(
+        model_name=name,
+        tokenizer=tokenizer,
+        template=template,
+        projector=projector,
+        budget=budget,
+        grid_positions=bool(decoder.architecture.rope_axes),
+        context_size=context_size,
+        thinking_tags=thinking_tags,
+        preamble=read_turns(source.messages, []) if source.messages else (),
+        projectors_beside=[each.path for each in beside],
+        projector_doubt=name_mismatch(file, beside[0]) if beside else "",
+    )
+    prefix_cache = PrefixCache(prefix_cache_bytes, decoder.new_cache)
+    memory = MemoryManager(name, weight_bytes, prefix_cache, VisionCache(vision_cache_bytes))
+    runner = ModelRunner(decoder, projector, drafter, memory, name, str(mmproj and mmproj.path))
+    scheduler = Scheduler(runner, Speculator(drafter, max_draft_tokens, compute.exact), parallel)
+    info = ModelInfo(
+        name=name,
+        files=ModelFiles(file.paths, mmproj.paths if mmproj else [], [(each.path, scale) for each, scale in adapters]),
+        context_size=context_size,
+        parallel=parallel,
+        budget=budget,
+        vision=_vision_info(projector) if projector else None,
+        preamble=prompts.preamble,
+        advised_settings=defaults.advised,
+        takes_reasoning_effort=template.mentions("reasoning_effort"),
+    )
+    return Engine(info, defaults.settings.updated({"draft_tokens": draft_tokens}), prompts, runner, scheduler)
+
+
+def _vision_info(projector: Projector) -> VisionInfo:
+    return VisionInfo(projector.tower.patch**2 * projector.patches_per_token, int(projector.max_tokens))
+
+
+def _warn_if_slow(name: str, weight_bytes: int) -> None:
+    if weight_bytes > (available := machine.available_memory()):
+        sizes = readable_size(weight_bytes), readable_size(available)
+        log.warning(
+            "%s takes %s and %s of memory is free, so it will be very slow; a smaller one would fit", name, *sizes
+        )
+    if ISA.name == "portable":
+        log.warning("this CPU has neither AVX2 nor NEON with dot product, so the slower portable kernels are used")
 
 
 def _open_pair(
     source: Source, mmproj: PathName | Literal[False] | None
 ) -> tuple[GgufFile, GgufFile | None, list[GgufFile]]:
-    """The model, its projector, and the projectors that fit beside it if nothing else named one."""
+    """Open the model and its projector. If nothing names a projector, also return those beside it that fit."""
     whole = GgufFile(source.model)
     model = normalized(whole)
     named = source.projector if mmproj is None else mmproj
@@ -40,19 +157,8 @@ def _open_pair(
     return model, beside[0] if len(beside) == 1 else projector, beside
 
 
-def _cache_bytes(name: str, mebibytes: float | None, default: int) -> int:
-    """As in llama.cpp, -1 is no limit."""
-    if mebibytes == -1:
-        return sys.maxsize
-    return int(checked_number(name, default if mebibytes is None else mebibytes, 0, 2**40) * 2**20)
-
-
-def positive_or_none(name: str, value: int | None) -> int | None:
-    """As in llama.cpp, 0 and -1 ask for the default."""
-    return None if value is None or checked_integer(name, value, -1) < 1 else int(value)
-
-
-def _adapters(lora: Any) -> list[tuple[GgufFile, float]]:
+def _open_adapters(lora: Any) -> list[tuple[GgufFile, float]]:
+    """Open the LoRA adapters that the `lora` option names, and return each with its scale."""
     listed = lora.items() if isinstance(lora, Mapping) else lora if isinstance(lora, list | tuple) else [lora]
     adapters = []
     for each in [] if lora is None else listed:
@@ -65,31 +171,8 @@ def _adapters(lora: Any) -> list[tuple[GgufFile, float]]:
     return adapters
 
 
-def checked_threads(asked: int | None) -> int:
-    threads = positive_or_none("threads", asked) or machine.default_threads()
-    maximum = machine.max_threads()
-    if threads > maximum:
-        log.warning("using %d threads, not %d: this process has no more CPUs", maximum, threads)
-    return min(threads, maximum)
-
-
-def checked_budget(minimum: int | None, maximum: int | None) -> TokenBudget:
-    minimum = positive_or_none("image_min_tokens", minimum)
-    maximum = positive_or_none("image_max_tokens", maximum)
-    if minimum and maximum and minimum > maximum:
-        raise QvlError(f"image_min_tokens ({minimum}) is above image_max_tokens ({maximum}); change one of them")
-    return TokenBudget(minimum, maximum)
-
-
-def checked_cache_type(asked: str | None, exact: bool) -> str:
-    if asked not in (None, *CACHE_TYPES):
-        raise QvlError(f"the KV cache cannot be {asked!r}; choose from {', '.join(CACHE_TYPES)}")
-    if exact and asked not in (None, "f32"):
-        raise QvlError(f"exact precision keeps the KV cache in f32, not {asked}; leave out the cache type")
-    return asked or ("f32" if exact else "f16")
-
-
 def _template(file: GgufFile, source: Source, tokenizer: Tokenizer, given: str | None) -> ChatTemplate:
+    """Return the chat template: the given one, or else the file's, or else ChatML."""
     if given not in (None, "chatml") and not (isinstance(given, str) and ("{{" in given or "{%" in given)):
         raise QvlError(f"the chat template {str(given)[:40]!r} is not Jinja; give a template's text, or 'chatml'")
     ollama_uses_chatml = "<|im_start|>" in source.go_template

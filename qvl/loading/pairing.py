@@ -1,4 +1,4 @@
-"""Whether a model and a projector belong together. A wrong pair would answer fluently, and wrongly."""
+"""Checks that a model and a projector belong together. A wrong pair would answer fluently, and wrongly."""
 
 import contextlib
 import itertools
@@ -26,6 +26,7 @@ _MAX_NEIGHBOURS = 32
 
 
 def check_roles(model: GgufFile, mmproj: GgufFile | None) -> None:
+    """Raise an error if a file was given in the wrong role, such as the projector as the model."""
     for file in (model, mmproj):
         if file and file.is_adapter:
             raise file.error("this is a LoRA adapter; give it with --lora, beside the model that it was trained on")
@@ -41,7 +42,7 @@ def check_roles(model: GgufFile, mmproj: GgufFile | None) -> None:
 
 
 def load_paired(model: GgufFile, mmproj: GgufFile, compute: Compute, strict: bool = False) -> Projector:
-    """The projector, if it fits the model. A doubt from the model's name alone is an error only when `strict`."""
+    """Load a projector and check that it fits the model. A doubt from a name alone is an error only if `strict`."""
     check_roles(model, mmproj)
     projector = load_projector(mmproj, compute)
     family = projector.family
@@ -87,6 +88,18 @@ def _family_by_name(model: GgufFile) -> Family | None:
     return None
 
 
+def name_mismatch(model: GgufFile, mmproj: GgufFile) -> str:
+    """Return a clause for a warning if the two files name different models, or else an empty string.
+
+    Models of one family can share a width, so a projector that fits may still have been trained for another.
+    """
+    names = [file.text("general.name", "") for file in (mmproj, model)]
+    first, second = (re.sub(r"[\W_]", "", name.casefold()) for name in names)
+    if first in second or second in first:
+        return ""
+    return f"; it is named {names[0]!r:.80} and the model {names[1]!r:.80}, so check that they belong together"
+
+
 def check_runs(file: GgufFile, mmproj: GgufFile | None = None) -> Projector | None:
     """Refuse what `load` would refuse of these files, as far as that shows without building the tokenizer."""
     model = normalized(file)
@@ -98,7 +111,7 @@ def check_runs(file: GgufFile, mmproj: GgufFile | None = None) -> Projector | No
 
 
 def _neighbours(file: GgufFile) -> Iterator[Path]:
-    """The files of the other kind in the same folder."""
+    """Yield the projectors in a model's folder, or the models in a projector's."""
     if file.has_weights:
         for path in sorted(file.path.absolute().parent.glob("*.[gG][gG][uU][fF]")):
             if not is_later_part(path.name) and (architecture_at(path) == "clip") != file.is_projector:
@@ -106,7 +119,7 @@ def _neighbours(file: GgufFile) -> Iterator[Path]:
 
 
 def fitting_neighbours(file: GgufFile) -> list[GgufFile]:
-    """The projectors beside a model that fit it, or the models beside a projector."""
+    """Return the projectors beside a model that fit it, or the models beside a projector that it fits."""
     fitting = []
     for path in itertools.islice(_neighbours(file), _MAX_NEIGHBOURS):
         with contextlib.suppress(QvlError):

@@ -1,14 +1,16 @@
-"""How one answer is generated. The defaults are llama-mtmd-cli's, unless the model's file has its own."""
+"""The generation settings. The defaults are llama-mtmd-cli's, unless the model's file has its own."""
 
 import dataclasses
+import functools
 import logging
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, TypedDict
 
 from qvl.errors import QvlError
 from qvl.options.checks import checked_integer, checked_number
+from qvl.options.fields import option, options_of
 from qvl.options.schemas import Schema, instruction, plain_schema
 
 log = logging.getLogger("qvl")
@@ -17,7 +19,7 @@ _OWN_VARIABLES = {"messages", "tools", "add_generation_prompt"}
 
 
 class Options(TypedDict, total=False):
-    """The keywords of `generate` and `stream`. None means the default."""
+    """The options of `Settings` as keywords of `generate` and `stream`, for type checkers. None means the default."""
 
     max_tokens: int | None
     temperature: float | None
@@ -48,46 +50,90 @@ class Options(TypedDict, total=False):
 
 
 def _number_in(key: Any) -> Any:
-    """JSON's keys are strings."""
+    """Return a token id that came as a key of a JSON object, and so as a string, as an integer."""
     return int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key
+
+
+_sampling = functools.partial(option, group="sampling")
+_answer = functools.partial(option, group="answer")
+_structured = functools.partial(option, group="structured output")
 
 
 @dataclass
 class Settings:
-    max_tokens: int = -1  # no limit
-    temperature: float = 0.2
-    top_k: int = 40
-    top_p: float = 0.95
-    min_p: float = 0.05
-    repeat_penalty: float = 1.0
-    repeat_last_n: int = 64  # of the answer's tokens; -1 is all
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
-    seed: int = -1  # a new one each time
-    stop: Sequence[str] = ()
-    ignore_eos: bool = False
-    show_special: bool = False
-    logprobs: bool = False
-    top_logprobs: int = 0
-    json_schema: Schema | None = None
-    show_schema: bool = True
-    regex: str | None = None
-    choices: Sequence[str] | None = None
-    thinking: bool | None = None  # as the template has it
-    thinking_budget: int = -1
-    chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)  # variables for the chat template
-    loop_guard: bool | None = None  # on, unless `ignore_eos` asks for an answer without an end
-    prediction: str = ""
-    draft_tokens: int | None = None  # as many as pay
-    stops_until: str = ""  # once the answer has this text, such as the start of a tool call, `stop` no longer holds
+    """The checked settings of one answer.
+
+    The names and defaults of these fields are part of a batch's `run` record. A change stops old runs from resuming.
+    An option with no `keys` may still reach the server in OpenAI's own form; see `qvl/server/dialects/openai/`.
+    """
+
+    max_tokens: int = _sampling(
+        -1, int, "the most tokens in an answer (default: no limit)", "-n --predict --n-predict", minimum=-1
+    )
+    temperature: float = _sampling(0.2, float, "0 is greedy", "--temp --temperature", minimum=0, keys="temperature")
+    top_k: int = _sampling(40, int, "0 is off", "--top-k", minimum=-1, keys="top_k")
+    top_p: float = _sampling(0.95, float, "1 is off", "--top-p", minimum=0, maximum=1, keys="top_p")
+    min_p: float = _sampling(0.05, float, "0 is off", "--min-p", minimum=0, maximum=1, keys="min_p")
+    repeat_penalty: float = _sampling(
+        1.0, float, "1 is off", "--repeat-penalty", minimum=0.001, keys="repeat_penalty repetition_penalty"
+    )
+    repeat_last_n: int = _sampling(
+        64,
+        int,
+        "the answer's tokens that penalties look back on; -1 is all",
+        "--repeat-last-n",
+        minimum=-1,
+        keys="repeat_last_n",
+    )
+    presence_penalty: float = _sampling(0.0, float, "0 is off", "--presence-penalty", keys="presence_penalty")
+    frequency_penalty: float = _sampling(0.0, float, "0 is off", "--frequency-penalty", keys="frequency_penalty")
+    logit_bias: Mapping[int, float] = _sampling(
+        {}, None, "like 15043+1 or 15043-inf", "-l --logit-bias", metavar="ID+X", keys="logit_bias"
+    )
+    seed: int = _sampling(-1, int, "default: a new one each time", "-s --seed", minimum=-1)
+    stop: Sequence[str] = _answer((), None, "end the answer before this", "-r --stop --reverse-prompt", metavar="TEXT")
+    ignore_eos: bool = _answer(
+        False, bool, "never sample a token that ends the answer", "--ignore-eos", keys="ignore_eos"
+    )
+    show_special: bool = _answer(False, bool, "show control tokens in the answer", "-sp --special")
+    logprobs: bool = option(False, bool, "give each token's log-probability")
+    top_logprobs: int = option(0, int, "also give this many of the likeliest tokens", minimum=0)
+    json_schema: Schema | None = _structured(
+        None,
+        None,
+        "answer in JSON that follows it; {} is any JSON",
+        "-j --json-schema",
+        metavar="SCHEMA",
+        keys="json_schema guided_json",
+    )
+    show_schema: bool = _structured(
+        True, bool, "keep the schema out of the prompt", "--no-show-schema", keys="show_schema"
+    )
+    regex: str | None = _structured(
+        None, str, "the whole answer matches it", "--regex", metavar="PATTERN", keys="regex guided_regex"
+    )
+    choices: Sequence[str] | None = _structured(
+        None, None, "repeat it: the answer is one of these", "--choice", metavar="TEXT", keys="choices guided_choice"
+    )
+    thinking: bool | None = _sampling(None, None, "whether a thinking model reasons first", "-rea --reasoning")
+    thinking_budget: int = _sampling(
+        -1, int, "the most tokens of reasoning (default: no limit)", "--reasoning-budget", minimum=-1
+    )
+    chat_template_kwargs: Mapping[str, Any] = _sampling(
+        {}, None, "variables for the chat template", "--chat-template-kwargs", metavar="JSON"
+    )
+    # None means on, unless `ignore_eos` asks for an answer without an end.
+    loop_guard: bool | None = _sampling(
+        None, bool, "let an answer repeat itself without end", "--no-loop-guard", keys="loop_guard"
+    )
+    prediction: str = option("", str, "text that the answer will be much like")
+    draft_tokens: int | None = option(None, int, "a fixed number of draft tokens in each step", minimum=0)
+    # This is not an option. Once the answer has this text, such as the start of a tool call, `stop` no longer holds.
+    stops_until: str = ""
 
     def __post_init__(self) -> None:
-        for name in ("max_tokens", "top_k", "repeat_last_n", "seed", "thinking_budget"):
-            setattr(self, name, checked_integer(name, getattr(self, name), -1))
-        bounds = {"temperature": (0,), "top_p": (0, 1), "min_p": (0, 1), "repeat_penalty": (0.001,)}
-        for name in (*bounds, "presence_penalty", "frequency_penalty"):
-            setattr(self, name, checked_number(name, getattr(self, name), *bounds.get(name, ())))
+        for name, declared in SETTINGS.items():
+            setattr(self, name, declared.checked(name, getattr(self, name)))
         if isinstance(self.stop, str):
             self.stop = [self.stop]
         if not isinstance(self.stop, Sequence) or not all(isinstance(stop, str) and stop for stop in self.stop):
@@ -103,20 +149,18 @@ class Settings:
         }
         if not isinstance(self.logprobs, bool):
             raise QvlError(f"logprobs is {self.logprobs!r}; give True, and the number of alternatives as top_logprobs")
-        self.logprobs |= checked_integer("top_logprobs", self.top_logprobs, 0) > 0
+        self.logprobs |= self.top_logprobs > 0
         if not isinstance(self.thinking, bool | None):
             raise QvlError(f"thinking is {self.thinking!r}; give True or False, and a limit as thinking_budget")
         if not isinstance(self.loop_guard, bool | None):
             raise QvlError(f"loop_guard is {self.loop_guard!r}; give True or False")
         if not isinstance(self.prediction, str):
             raise QvlError(f"prediction is a {type(self.prediction).__name__}; give the text that you expect")
-        if self.draft_tokens is not None:
-            self.draft_tokens = checked_integer("draft_tokens", self.draft_tokens, 0)
         self._check_constraints()
 
     @property
     def constraints(self) -> list[str]:
-        """The names of those that are given."""
+        """The names of the settings for constrained decoding that are given."""
         return [name for name in ("json_schema", "regex", "choices") if getattr(self, name) is not None]
 
     def _check_constraints(self) -> None:
@@ -136,12 +180,13 @@ class Settings:
 
     @property
     def instruction(self) -> str:
-        """What is added to the last user message."""
+        """The text that shows the schema to the model. It is added to the last user message."""
         return instruction(self.json_schema) if self.json_schema is not None and self.show_schema else ""
 
     def updated(self, options: Mapping[str, Any]) -> "Settings":
-        if unknown := options.keys() - Options.__annotations__.keys():
-            raise QvlError(f"{min(unknown)!r} is no setting; choose from {', '.join(Options.__annotations__)}")
+        """Return a checked copy with these options. One whose value is None keeps its present value."""
+        if unknown := options.keys() - SETTINGS.keys():
+            raise QvlError(f"{min(unknown)!r} is no setting; choose from {', '.join(SETTINGS)}")
         given = {name: value for name, value in options.items() if value is not None}
         if "chat_template_kwargs" in given:
             given = self._with_template_variables(given.pop("chat_template_kwargs")) | given
@@ -151,7 +196,7 @@ class Settings:
         return settings
 
     def _with_template_variables(self, given: Any) -> dict[str, Any]:
-        """The settings that `chat_template_kwargs` changes. Its variables join those that are set already."""
+        """Return the settings that `chat_template_kwargs` changes. Its variables join those that are already set."""
         if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
             raise QvlError(f'chat_template_kwargs is {given!r:.60}; give a mapping such as {{"add_vision_id": true}}')
         variables = {name: value for name, value in given.items() if value is not None}
@@ -167,3 +212,6 @@ class Settings:
             if not isinstance(changes["thinking"], bool):
                 raise QvlError(f"enable_thinking is {changes['thinking']!r:.60}; give true or false, without quotes")
         return changes | {"chat_template_kwargs": {**self.chat_template_kwargs, **variables}}
+
+
+SETTINGS = options_of(Settings)

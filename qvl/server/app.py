@@ -9,7 +9,7 @@ from fastapi.middleware.cors import CORSMiddleware
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
-from qvl.api.model import Model
+from qvl.engine.engine import Engine
 from qvl.options.settings import Settings
 from qvl.server.dialects.openai.bodies import ChatBody, CompletionBody, read_body
 from qvl.server.dialects.openai.parser import RequestParser
@@ -28,9 +28,9 @@ _PAGE_HEADERS = {  # even text that did become HTML could run nothing, and reach
 }
 
 
-def create_app(model: Model, name: str, defaults: Settings, policy: Policy) -> FastAPI:
-    service = Service(model, policy)
-    questions = RequestParser(model, name, defaults, policy)
+def create_app(engine: Engine, name: str, defaults: Settings, policy: Policy) -> FastAPI:
+    service = Service(engine, policy)
+    parser = RequestParser(engine, name, defaults, policy)
     started = int(time.time())
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     app.add_middleware(Guard, policy=policy, open_paths=frozenset({"/health", *_PAGE}))
@@ -39,14 +39,14 @@ def create_app(model: Model, name: str, defaults: Settings, policy: Policy) -> F
 
     @app.post("/v1/chat/completions")
     async def chat() -> Response:
-        return Exchange(service, lambda data, ticket: questions.chat(read_body(data, ChatBody), ticket))
+        return Exchange(service, lambda data, ticket: parser.chat(read_body(data, ChatBody), ticket))
 
     @app.post("/v1/completions")
     async def completion() -> Response:
-        return Exchange(service, lambda data, ticket: questions.completion(read_body(data, CompletionBody), ticket))
+        return Exchange(service, lambda data, ticket: parser.completion(read_body(data, CompletionBody), ticket))
 
     def card(model_id: str) -> dict[str, Any]:
-        facts = {"max_model_len": model._prompts.context_size, "vision": model._prompts.projector is not None}
+        facts = {"max_model_len": engine.info.context_size, "vision": engine.info.vision is not None}
         return {"id": model_id, "object": "model", "created": started, "owned_by": "qvl"} | facts
 
     @app.get("/v1/models")

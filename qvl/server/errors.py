@@ -1,4 +1,4 @@
-"""Failures in OpenAI's form. Its client sends a request again after a 5xx, so bad input must never get one."""
+"""Failures with their HTTP status. Clients send a request again after a 5xx, so bad input must never get one."""
 
 import json
 import logging
@@ -11,6 +11,8 @@ from qvl.engine.runner import NotFinite
 from qvl.engine.scheduler import LoopDied
 from qvl.errors import QvlError
 from qvl.inputs.builder import TooLong
+from qvl.inputs.tools import BadTool
+from qvl.server.dialects.openai.errors import error_body
 
 log = logging.getLogger("qvl")
 
@@ -20,7 +22,6 @@ _ENGINE_ERRORS = {
     NotFinite: (500, "not_finite"),
     LoopDied: (503, "loop_died"),
 }
-_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
 class ApiError(QvlError):
@@ -34,6 +35,8 @@ class ApiError(QvlError):
     def of(error: BaseException) -> "ApiError":
         if isinstance(error, ApiError):
             return error
+        if isinstance(error, BadTool):
+            return ApiError(str(error), param="tools")
         if isinstance(error, QvlError):
             return ApiError(str(error), *_ENGINE_ERRORS.get(type(error), (400, None)))
         if isinstance(error, MemoryError):
@@ -43,8 +46,7 @@ class ApiError(QvlError):
 
     @property
     def body(self) -> dict[str, Any]:
-        kind = _TYPES.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
-        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+        return error_body(str(self), self.status, self.code, self.param)
 
     def response(self) -> Response:
         headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "5"}}.get(self.status)

@@ -14,8 +14,8 @@ from fastapi import Response
 from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
 
-from qvl.outputs.events import TokenDelta
-from qvl.outputs.result import Result
+from qvl.engine.handle import Handle
+from qvl.outputs.events import Failed, Finished, LogitRows
 from qvl.server.dialects.openai.replies import Reply
 from qvl.server.errors import ApiError, json_response
 from qvl.server.policy import BODY_SECONDS, IDLE_SECONDS
@@ -46,6 +46,7 @@ class Exchange(Response):
         self._service = service
         self._prepare = prepare
         self._arrived: asyncio.Queue[int] = asyncio.Queue()  # the index of a request, for each event that it has sent
+        self._handles: list[Handle] = []
         self._status = LEFT
         self._streaming = False
         self._began = time.monotonic()
@@ -99,7 +100,6 @@ class Exchange(Response):
         work.cancel()
 
     async def _answer(self, data: bytearray, ticket: Ticket) -> None:
-        reply = None
         try:
             await self._service.until_ready()
             reply = await self._service.on_thread(lambda: self._prepare(data, ticket))
@@ -112,9 +112,8 @@ class Exchange(Response):
         except Exception as error:
             await self._refuse(ApiError.of(error))
         finally:
-            for request in reply.requests if reply else ():
-                request.cancelled = True
-            self._service.scheduler.wake()
+            for handle in self._handles:
+                handle.cancel()
 
     def _submit(self, reply: Reply) -> None:
         loop = asyncio.get_running_loop()
@@ -124,42 +123,40 @@ class Exchange(Response):
                 loop.call_soon_threadsafe(self._arrived.put_nowait, index)
 
         for index, request in enumerate(reply.requests):
-            request.streams = reply.streams
-            request.notify = functools.partial(notify, index)
-            self._service.scheduler.submit(request)
+            self._handles.append(self._service.engine.submit(request, functools.partial(notify, index), reply.streams))
 
-    async def _next(self, reply: Reply, seconds: float | None) -> tuple[int, TokenDelta | Result] | None:
-        """None if nothing came in that time."""
+    async def _next_chunks(self, reply: Reply, seconds: float | None) -> list[Any] | None:
+        """Wait for a request's next events, add them to the reply, and return their chunks, or None on a timeout."""
         with anyio.move_on_after(seconds):
-            request = reply.requests[index := await self._arrived.get()]
-            event = request.events.get_nowait()
-            self._service.scheduler.wake()
-            if isinstance(event, BaseException):
-                raise ApiError.of(event)
-            if event is not None:
-                return index, event
-            reply.results[index] = request.result()
-            self._service.metrics.record(reply.results[index], request.first_token_time - self._began)
-            return index, reply.results[index]
+            index = await self._arrived.get()
+            chunks = []
+            for event in self._handles[index].poll():
+                assert not isinstance(event, LogitRows)
+                if isinstance(event, Failed):
+                    raise ApiError.of(event.error)
+                if isinstance(event, Finished):
+                    self._service.metrics.record(event.result, reply.requests[index].first_token_time - self._began)
+                chunks += reply.add(index, event)
+            return chunks
         return None
 
     async def _send_whole(self, reply: Reply) -> None:
         while len(reply.results) < len(reply.requests):
-            await self._next(reply, None)
+            await self._next_chunks(reply, None)
         response = await self._service.on_thread(lambda: json_response(reply.whole()))
         self._succeed(reply)
         await response(self._scope, self._receive, self._send)
 
     async def _stream(self, reply: Reply) -> None:
-        event = await self._next(reply, HEADER_SECONDS)
+        chunks = await self._next_chunks(reply, HEADER_SECONDS)
         await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         self._streaming = True
         await self._send_events(reply.opening_chunks())
         while True:
-            await (self._send_events(reply.chunks(*event)) if event else self._send_text(": working\n\n"))
+            await (self._send_text(": working\n\n") if chunks is None else self._send_events(chunks))
             if len(reply.results) == len(reply.requests):
                 break
-            event = await self._next(reply, KEEP_ALIVE_SECONDS)
+            chunks = await self._next_chunks(reply, KEEP_ALIVE_SECONDS)
         self._succeed(reply)
         await self._send_text("data: [DONE]\n\n", last=True)
 

@@ -9,7 +9,8 @@ import urllib.request
 from pathlib import Path
 from typing import Any
 
-from qvl.engine.memory import DECODING_BYTES_PER_PIXEL, MemoryManager
+from qvl.engine.engine import Engine
+from qvl.engine.memory import DECODING_BYTES_PER_PIXEL
 from qvl.media.formats import format_of
 from qvl.media.pictures import DecodeOptions
 from qvl.media.sizes import Size
@@ -25,9 +26,9 @@ _decoding = threading.Semaphore(2)  # a large picture takes hundreds of MB while
 class MediaLoader:
     """For one request."""
 
-    def __init__(self, policy: Policy, memory: MemoryManager, ticket: Ticket) -> None:
+    def __init__(self, policy: Policy, engine: Engine, ticket: Ticket) -> None:
         self._policy = policy
-        self._memory = memory
+        self._engine = engine
         self._ticket = ticket
         self._count = 0
 
@@ -57,7 +58,7 @@ class MediaLoader:
                 f"{name} is {size[0]}x{size[1]}, above this server's {self._policy.max_pixels:,} pixels; scale it "
                 "down, or raise --max-pixels"
             )
-        if not self._memory.free(DECODING_BYTES_PER_PIXEL * pixels):
+        if not self._engine.make_room(DECODING_BYTES_PER_PIXEL * pixels):
             raise MemoryError
 
     def _receive(self, source: Any, name: str) -> bytes:

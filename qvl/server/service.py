@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import anyio
 
-from qvl.api.model import Model
+from qvl.engine.engine import Engine
 from qvl.server.errors import ApiError
 from qvl.server.metrics import Metrics
 from qvl.server.policy import BODIES_HELD, Policy
@@ -19,12 +19,11 @@ Value = TypeVar("Value")
 
 
 class Service:
-    def __init__(self, model: Model, policy: Policy) -> None:
-        self._model = model
+    def __init__(self, engine: Engine, policy: Policy) -> None:
+        self.engine = engine
         self.policy = policy
-        self.scheduler = model._scheduler
-        self.queue = Queue(self.scheduler.parallel + policy.max_queue, BODIES_HELD * policy.body_bytes)
-        self.metrics = Metrics(model._runner, self.scheduler)
+        self.queue = Queue(engine.info.parallel + policy.max_queue, BODIES_HELD * policy.body_bytes)
+        self.metrics = Metrics(engine)
         self._threads: anyio.CapacityLimiter | None = None  # it must be made on the event loop
         self._warm_up_fault: str | None = None
         self._warming = threading.Thread(target=self._warm_up, name="qvl-warm-up")
@@ -32,9 +31,7 @@ class Service:
 
     def _warm_up(self) -> None:
         try:
-            self._model._runner.compile(with_projector=True)
-            if self._model._prompts.tokenizer.end_tokens:
-                self._model._grammars.prepare()
+            self.engine.warm_up()
         except Exception as error:
             log.exception("the kernels could not be compiled")
             self._warm_up_fault = f"the kernels could not be compiled ({error!r}); see the server's log"
@@ -44,7 +41,7 @@ class Service:
         return self._warming.is_alive()
 
     def check_health(self) -> None:
-        if fault := self._warm_up_fault or self.scheduler.fault:
+        if fault := self._warm_up_fault or self.engine.fault:
             raise ApiError(str(fault), 503, "loop_died")
 
     async def on_thread(self, work: Callable[[], Value]) -> Value:

@@ -70,7 +70,7 @@ def test_greedy_tokens_after_a_picture(qwen2, model):
     tokens = model.generate(text, pictures, temperature=0, max_tokens=40, ignore_eos=True).tokens
     reference = Reference(qwen2.folder)
     logits = reference.logits(reference.prompt_tokens(parts) + tokens[:-1], pictures)[-40:]
-    logits[:, sorted(model._prompts.tokenizer.end_tokens)] = -np.inf
+    logits[:, sorted(model._engine.tokenizer.end_tokens)] = -np.inf
     assert tokens == logits.argmax(1).tolist()
     assert len(set(tokens)) > 5
 
@@ -182,7 +182,7 @@ def test_exact_logits_do_not_depend_on_chunks(model, monkeypatch):
 
 
 def test_a_ragged_batch_equals_its_sequences_alone(model):
-    decoder, rng = model._runner.decoder, np.random.default_rng(0)
+    decoder, rng = model._engine.runner.decoder, np.random.default_rng(0)
     sequences = [decoder.embed(rng.integers(0, 256, length)) for length in (70, 9, 31)]
 
     def forward(caches, embeddings, wanted):

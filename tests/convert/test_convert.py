@@ -112,8 +112,8 @@ def test_added_tokens_pixel_limits_and_sampling_defaults_are_kept(folder):
     files = converted(folder)
     model = qvl.load(files.model, files.mmproj)
     assert model.tokenize("<new>") == [285]
-    assert (model._runner.projector.min_tokens, model._runner.projector.max_tokens) == (10, 100)
-    defaults = model._defaults
+    assert (model._engine.runner.projector.min_tokens, model._engine.runner.projector.max_tokens) == (10, 100)
+    defaults = model._engine.defaults
     assert (defaults.temperature, defaults.top_k, defaults.top_p, defaults.repeat_penalty) == (0.5, 1, 0.25, 1.5)
     assert model.generate("Hi", logit_bias={IDS["x"]: 99}, max_tokens=3).finish_reason == "stop"
 
@@ -160,7 +160,7 @@ def test_only_the_weights_that_transformers_reads_count(qwen25, folder):
 
 def test_a_checkpoint_that_does_not_sample_stays_greedy(folder):
     write_json(folder, {"generation_config.json": {"do_sample": False, "temperature": 1.0}})
-    assert qvl.load(converted(folder).model)._defaults.temperature == 0
+    assert qvl.load(converted(folder).model)._engine.defaults.temperature == 0
 
 
 def test_damaged_checkpoints(folder):

@@ -87,7 +87,7 @@ def test_nothing_is_lost(qwen2, command, tmp_path, monkeypatch):
     assert "Q4_K_M" in refused(source, target, "IQ2_XS")
     assert "--allow-requantize" in refused(target, source, "Q4_0")
     assert "folder" in refused(source, tmp_path, "Q4_0")
-    assert "No such file" in refused(source, tmp_path / "absent" / "out.gguf", "Q4_0")
+    assert "check the folder" in refused(source, tmp_path / "absent" / "out.gguf", "Q4_0")
     rewritten(qwen2.model, source, edit=lambda tensors: tensors["blk.2.ffn_up.weight"].put(9, np.nan))
     assert "blk.2.ffn_up.weight holds NaN" in refused(source, target, "Q4_K_M")
     assert command("quantize", "--allow-requantize", target, source, "Q4_0").status == 0

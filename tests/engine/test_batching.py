@@ -109,7 +109,7 @@ def test_the_same_bytes_in_another_shape_are_another_picture(model, alone):
         shaped = Image.frombytes("RGB", size, data)
         options = GREEDY | {"logprobs": True}
         assert model.generate(text, [shaped], **options).logprobs == alone(text, [shaped], **options).logprobs
-    assert model._runner.done["views"] == 2
+    assert model._engine.runner.done["views"] == 2
 
 
 def test_forks_of_one_conversation_do_not_disturb_each_other(model, alone):
@@ -127,19 +127,19 @@ def test_forks_of_one_conversation_do_not_disturb_each_other(model, alone):
 
 
 def test_caches_keep_to_their_limits_and_drop_the_least_lately_used(load):
-    block, view = load()._runner.decoder.new_cache().block_bytes, 15 * 512 * 4
+    block, view = load()._engine.runner.decoder.new_cache().block_bytes, 15 * 512 * 4
     model = load(cache_ram=4.5 * block / 2**20, vision_cache_ram=2.5 * view / 2**20)
 
     def ask(seed):
-        result, held = model.generate("Hi", [picture(140, 84, seed)], max_tokens=1), model._runner.memory
+        result, held = model.generate("Hi", [picture(140, 84, seed)], max_tokens=1), model._engine.runner.memory
         assert held.prefixes.bytes <= 4.5 * block and held.views.bytes <= 2.5 * view
         assert 64 < result.usage.prompt_tokens <= 128
         return result.usage.cached_tokens == result.usage.prompt_tokens
 
     assert [ask(seed) for seed in (0, 1, 0, 2, 0, 1)] == [False, False, True, False, True, False]
-    assert model._runner.done["views"] == 3
+    assert model._engine.runner.done["views"] == 3
     ask(3), ask(4), ask(1)
-    assert model._runner.done["views"] == 6
+    assert model._engine.runner.done["views"] == 6
     model.generate("long " * 100, max_tokens=1)
     assert model.generate("long " * 100, max_tokens=1).usage.cached_tokens == 4 * 64
 
@@ -149,18 +149,18 @@ def test_streams_go_on_while_a_picture_is_read_and_a_brief_question_overtakes_it
     model = load(image_min_tokens=4000, ctx_size=10**6)
     stream = model.stream("Hi", **LETTERS)
     next(stream)
-    page = model._request("Hi", [picture(140, 84)], max_tokens=1)
-    model._scheduler.submit(page)
+    page = model._engine.prepare_one("Hi", [picture(140, 84)], max_tokens=1)
+    model._engine._scheduler.submit(page)
     for _ in range(MAX_UNREAD + 5):
         next(stream)
     assert model.generate("Ho", max_tokens=2).usage.completion_tokens == 2
-    assert not page.answer.finish_reason
+    assert not page.generation.finish_reason
     page.cancelled = True
 
 
 def test_attention_over_a_long_past_is_cut_into_more_steps(model):
     short, long = (
-        model._runner.decoder._record([FeedShape(1024, 1, past, 512)], False).program for past in (0, 100_000)
+        model._engine.runner.decoder._record([FeedShape(1024, 1, past, 512)], False).program for past in (0, 100_000)
     )
     assert len(long._steps) > 5 * len(short._steps)
 
@@ -171,23 +171,26 @@ def test_a_stalled_or_abandoned_stream_costs_nothing_and_holds_no_place(load, al
     first = next(stalled), next(dropped)
     del dropped
     assert model.generate("Ho", **GREEDY).tokens == alone("Ho", **GREEDY).tokens
-    until(lambda: not model._scheduler._thread)
-    assert model._scheduler.counts() == (1, 0) and model._runner.done["decoded"] <= 2 * (MAX_UNREAD + 1) + 20
+    until(lambda: not model._engine._scheduler._thread)
+    assert (
+        model._engine._scheduler.counts() == (1, 0)
+        and model._engine.runner.done["decoded"] <= 2 * (MAX_UNREAD + 1) + 20
+    )
     assert first[0] + "".join(stalled) == alone("Hi", max_tokens=100, temperature=0, **LETTERS).text
 
 
 def test_closing_a_stalled_stream_frees_it(model):
     next(stream := model.stream("Hi", **LETTERS))
-    until(lambda: not model._scheduler._thread)
+    until(lambda: not model._engine._scheduler._thread)
     stream.close()
-    until(lambda: model._scheduler.counts() == (0, 0))
+    until(lambda: model._engine._scheduler.counts() == (0, 0))
 
 
 def test_a_batch_goes_on_while_another_caller_is_reading(load, monkeypatch):
     monkeypatch.setattr(program, "STEP_COST", 2e7)
     model = load(image_min_tokens=2000)
-    model._scheduler.submit(page := model._request("Hi", [picture(140, 84)], max_tokens=1))
-    assert len(model.generate_batch(["Hi"], **GREEDY)[0].tokens) == 20 and not page.answer.finish_reason
+    model._engine._scheduler.submit(page := model._engine.prepare_one("Hi", [picture(140, 84)], max_tokens=1))
+    assert len(model.generate_batch(["Hi"], **GREEDY)[0].tokens) == 20 and not page.generation.finish_reason
     page.cancelled = True
 
 
@@ -197,7 +200,7 @@ def test_a_pass_that_one_thread_has_taken_is_not_put_back_by_another(model):
             return iter([self.popitem()[0]])  # just after it was seen
 
     model.generate("Hi", **GREEDY, draft_tokens=0)
-    decoder = model._runner.decoder
+    decoder = model._engine.runner.decoder
     decoder._passes = Taken(decoder._passes)
     decoder.release_scratch()
     assert not len(decoder._passes)
@@ -215,7 +218,7 @@ def test_an_exit_handler_that_waits_for_a_caller_does_not_hang(qwen2):
 def test_an_idle_model_has_no_loop_and_can_be_freed(load):
     model = load()
     model.generate("Hi", max_tokens=2)
-    runner = weakref.ref(model._runner)
+    runner = weakref.ref(model._engine.runner)
     del model
     until(lambda: gc.collect() is not None and not runner())
     until(lambda: "qvl-loop" not in [thread.name for thread in threading.enumerate()])
@@ -263,7 +266,7 @@ def small_machine(monkeypatch):
         from qvl.engine import runner
         from qvl.models.cache import kv as cache
 
-        size, new_block, live, peak = model._runner.decoder.new_cache().block_bytes, cache.new_block, [], [0]
+        size, new_block, live, peak = model._engine.runner.decoder.new_cache().block_bytes, cache.new_block, [], [0]
 
         def counted(size):
             weakref.finalize(block := new_block(size), live.pop)

@@ -57,7 +57,7 @@ def test_a_follow_up_an_edit_and_a_regeneration_do_not_reread_the_chat(load, ask
     assert ask(model, first, answer, "Or not?")[1] == turn + len(model.tokenize("Or not?")) + ending
     assert ask(model, about_the_picture("Which?"))[1] == 1 + len(model.tokenize("Which?")) + 1 + ending
     assert ask(model, first, answer, LONG, second, "And?")[1] < 100
-    assert model._runner.done["views"] == 1
+    assert model._engine.runner.done["views"] == 1
 
 
 def test_another_ending_of_a_long_text_rereads_at_most_a_chunk(load, ask, monkeypatch):
@@ -70,16 +70,18 @@ def test_another_ending_of_a_long_text_rereads_at_most_a_chunk(load, ask, monkey
 def test_the_end_of_a_picture_has_a_checkpoint_wherever_chunks_end(load, ask, monkeypatch):
     model = load(vision_cache_ram=0)
     end = (
-        model._prompts.build([{"role": "user", "content": about_the_picture("")}], [], PromptOptions(), 0).spans[0].end
+        model._engine._prompts.build([{"role": "user", "content": about_the_picture("")}], [], PromptOptions(), 0)
+        .spans[0]
+        .end
     )
     monkeypatch.setattr(runner, "PREFILL_TOKENS", end - 5)
     for question in (LONG, "Which?"):
         ask(model, about_the_picture(question))
-    assert model._runner.done["views"] == 1
+    assert model._engine.runner.done["views"] == 1
 
 
 def test_states_are_few_and_count_against_the_cache(load, ask, monkeypatch):
-    live, counts, size = weakref.WeakSet(), [], load()._runner.decoder.new_cache().state_bytes
+    live, counts, size = weakref.WeakSet(), [], load()._engine.runner.decoder.new_cache().state_bytes
 
     def counted(size, whole=False):
         live.add(memory := mmap.mmap(-1, size))
@@ -95,9 +97,9 @@ def test_states_are_few_and_count_against_the_cache(load, ask, monkeypatch):
         model.generate([*chat, {"role": "user", "content": "So?"}], **OPTIONS, draft_tokens=guesses)
         assert max(counts) <= states.MAX_CHECKPOINTS + 2 + guesses  # as is reserved, and a state for each guess
         until(lambda: 0 < len(live) <= most)  # noqa: B023
-        assert len(live) * size < model._runner.memory.prefixes.bytes <= mebibytes << 20
+        assert len(live) * size < model._engine.runner.memory.prefixes.bytes <= mebibytes << 20
         assert ask(model, *chat, "So?")[1] == 0
-        model._runner.memory.free(2**62)
+        model._engine.runner.memory.free(2**62)
         until(lambda: not live)
 
 
@@ -109,14 +111,14 @@ def test_a_prompt_that_is_given_up_midway_leaves_only_true_states(load, ask, mon
         yield from steps(program)
         calls.append(program)
         if len(calls) == 6:  # two to get ready, and two for each chunk
-            for request in model._scheduler._requests():
+            for request in model._engine._scheduler._requests():
                 request.cancelled = True
             yield 1.0
 
     with monkeypatch.context() as patch:
         patch.setattr(Program, "steps", cancelling)
-        model._scheduler.submit(*model._requests(LONG * 12, [], PromptOptions(), [Settings()], None))
-        until(lambda: len(calls) == 6 and model._scheduler.counts() == (0, 0))
+        model._engine._scheduler.submit(*model._engine.prepare(LONG * 12, [], PromptOptions(), Settings()))
+        until(lambda: len(calls) == 6 and model._engine._scheduler.counts() == (0, 0))
     assert 50 < len(model.logits(LONG * 12)) - ask(model, LONG * 12)[1] <= 100
 
 
@@ -125,7 +127,7 @@ def test_a_step_that_fails_midway_is_an_error_and_never_a_wrong_answer(load, ask
 
     def failing(program):
         yield from steps(program)
-        if model._runner.done["decoded"] > 10 and len(program._jobs) > 9 and failures:
+        if model._engine.runner.done["decoded"] > 10 and len(program._jobs) > 9 and failures:
             raise failures.pop()
 
     monkeypatch.setattr(Program, "steps", failing)

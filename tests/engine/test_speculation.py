@@ -134,9 +134,14 @@ def test_in_fast_mode_a_neighbours_guesses_change_no_bit(tmp_path):
 @pytest.mark.parametrize("method", ["note", "catch_up", "draft_tokens"])
 def test_an_answer_outlives_its_drafting_model(generated, monkeypatch, caplog, method):
     model, calls = qvl.load(generated("qwen3_5").model, precision="exact", cache_ram=0), itertools.count()
-    want, own = model.generate("Hi", **LETTERS, temperature=0, draft_tokens=0), getattr(model._runner.drafter, method)
+    want, own = (
+        model.generate("Hi", **LETTERS, temperature=0, draft_tokens=0),
+        getattr(model._engine.runner.drafter, method),
+    )
     monkeypatch.setattr(
-        model._runner.drafter, method, lambda *given: own(*given) if next(calls) < 3 * (method != "catch_up") else 1 / 0
+        model._engine.runner.drafter,
+        method,
+        lambda *given: own(*given) if next(calls) < 3 * (method != "catch_up") else 1 / 0,
     )
     same(model.generate("Hi", **LETTERS, temperature=0, draft_tokens=3), want)
     assert "goes on without the drafting model" in caplog.text
@@ -210,7 +215,7 @@ def test_the_length_follows_acceptance_and_cost(model, monkeypatch, slope, right
     """The clock is a made-up one, with this cost for each guess."""
     options = LETTERS | {"temperature": 1, "seed": 0, "max_tokens": 300}
     text, record, sizes = model.generate("?", **options, draft_tokens=0).text, StepCosts.record, []
-    model._scheduler._speculator.costs = StepCosts()
+    model._engine._scheduler._speculator.costs = StepCosts()
     monkeypatch.setattr(StepCosts, "record", lambda self, n, _: sizes.append(n) or record(self, n, 1 + slope * (n - 1)))
     for _ in range(2):
         sizes.clear()
@@ -220,8 +225,8 @@ def test_the_length_follows_acceptance_and_cost(model, monkeypatch, slope, right
 
 def test_a_drafting_model_that_fails_is_mostly_paused(qwen2, generated, monkeypatch):
     model, calls = qvl.load(qwen2.model, draft=generated("qwen2").model), []
-    guesses = model._runner.drafter.draft_tokens
-    monkeypatch.setattr(model._runner.drafter, "draft_tokens", lambda *given: calls.append(1) or guesses(*given))
+    guesses = model._engine.runner.drafter.draft_tokens
+    monkeypatch.setattr(model._engine.runner.drafter, "draft_tokens", lambda *given: calls.append(1) or guesses(*given))
     monkeypatch.setattr(StepCosts, "of", lambda self, tokens: 1e-5 * tokens)
     assert (
         len(model.generate("?", **LETTERS | {"max_tokens": 300}, temperature=1).tokens) == 300 and 0 < len(calls) < 10

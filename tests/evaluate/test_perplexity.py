@@ -78,7 +78,7 @@ def test_a_text_in_pieces_has_the_tokens_of_the_whole(model):
     rng, alphabet = np.random.default_rng(0), [*"aeth' .\n\r\t09é中。\u0301", " the", "\n\n", "'s", "<tool_call>"]
     for _ in range(300):
         pieces = ["".join(rng.choice(alphabet, 6)) for _ in range(6)]
-        tokens = [token for each in model._prompts.tokenizer.encode_pieces(pieces) for token in each]
+        tokens = [token for each in model._engine.tokenizer.encode_pieces(pieces) for token in each]
         assert tokens == model.tokenize("".join(pieces))
 
 
@@ -87,7 +87,7 @@ def test_memory_does_not_grow_with_the_text(model, tmp_path):
     for copies in (500, 4000):
         (tmp_path / "text").write_text(TEXT * copies, "utf-8")
         tracemalloc.start()
-        chunks = text_chunks(text_pieces(tmp_path / "text"), "", model._prompts.tokenizer, 512, 0, 0)
+        chunks = text_chunks(text_pieces(tmp_path / "text"), "", model._engine.tokenizer, 512, 0, 0)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
         assert len(chunks) == len(model.tokenize(TEXT * copies)) // 512

@@ -21,7 +21,9 @@ SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=3
 def refusal(path, **options):
     with pytest.raises(qvl.QvlError, match=path.name) as caught:
         qvl.load(path, **options).render("Hi")
-    return str(caught.value)
+    message = str(caught.value)
+    del caught  # its traceback keeps the file mapped, and Windows lets no one write to a mapped file
+    return message
 
 
 @pytest.fixture

@@ -39,7 +39,7 @@ def test_version_2_and_split_files(qwen25, tmp_path):
 
 
 def test_weights_stay_mapped(qwen25):
-    blocks = qvl.load(qwen25.model)._runner.decoder.blocks[0].feed_forward.up.blocks
+    blocks = qvl.load(qwen25.model)._engine.runner.decoder.blocks[0].feed_forward.up.blocks
     assert not blocks.flags.owndata and not blocks.flags.writeable
 
 

@@ -17,7 +17,7 @@ PICTURE = "<|vision_start|><|image_pad|><|vision_end|>"
 
 
 def keys_of(model, prompt, images=(), raw=False, parse_special=False):
-    return model._prompts.build(prompt, images, PromptOptions(raw, parse_special), 0).keys.tolist()
+    return model._engine._prompts.build(prompt, images, PromptOptions(raw, parse_special), 0).keys.tolist()
 
 
 def user(content):
@@ -202,7 +202,7 @@ def test_token_limits_and_the_report_of_shrinking(qwen2, tmp_path, caplog):
     assert read((280, 140), limited, image_max_tokens=50) == ((280, 140), 50, False)
     assert (
         qvl.load(qwen2.model, qwen2.mmproj)
-        ._prompts.build("", [Image.new("RGB", (4000, 4000))], PromptOptions(), 0)
+        ._engine._prompts.build("", [Image.new("RGB", (4000, 4000))], PromptOptions(), 0)
         .pictures[0]
         .tokens
         == 4096

@@ -79,9 +79,13 @@ def test_the_command_and_a_batch(qwen2, command, png, tmp_path):
 
 
 def test_the_server(model, monkeypatch):
-    prompts, build = [], type(model._prompts).render
-    monkeypatch.setattr(type(model._prompts), "render", lambda *given: prompts.append(build(*given)) or prompts[-1])
-    model._defaults = model._defaults.updated({"chat_template_kwargs": {"note": "Flag.", "preserve_thinking": False}})
+    prompts, build = [], type(model._engine._prompts).render
+    monkeypatch.setattr(
+        type(model._engine._prompts), "render", lambda *given: prompts.append(build(*given)) or prompts[-1]
+    )
+    model._engine.defaults = model._engine.defaults.updated(
+        {"chat_template_kwargs": {"note": "Flag.", "preserve_thinking": False}}
+    )
 
     with server_in_thread(model) as server:
 

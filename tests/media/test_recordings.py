@@ -107,7 +107,7 @@ def test_a_video_keeps_within_its_budget(qwen2, size, tokens, frames, read_at):
     from qvl.inputs.builder import PromptOptions
 
     model = qvl.load(qwen2.model, qwen2.mmproj, video_max_tokens=tokens)
-    [read] = model._prompts.build("", [video_of([Image.new("RGB", size)] * 30, 3)], PromptOptions(), 0).pictures
+    [read] = model._engine._prompts.build("", [video_of([Image.new("RGB", size)] * 30, 3)], PromptOptions(), 0).pictures
     assert (read.frames, read.read_at) == (frames, read_at) and read.tokens <= (tokens or 8192)
 
 

@@ -56,7 +56,7 @@ def test_merged_matrices_of_qwen35(generated, tmp_path, names):
     assert all(any(MERGES[each][0] in name for name in GgufFile(path).tensors) for each in names)
     np.testing.assert_array_equal(logits(path, files.mmproj), logits(files.model, files.mmproj))
     model = qvl.load(path, draft_tokens=2)
-    assert all(map(is_mapped, model._runner.decoder.blocks[0].mixer.matrices))
+    assert all(map(is_mapped, model._engine.runner.decoder.blocks[0].mixer.matrices))
     assert model.generate("Hi", max_tokens=6, temperature=0).drafted  # by its MTP block
 
 
@@ -97,9 +97,9 @@ def test_ollamas_blobs(generated, qwen25, command, tmp_path, caplog, kind):
     assert "does not know" not in caplog.text
 
     model = qvl.load(blob)
-    assert all(is_mapped(each) for half in model._runner.projector.tower.blocks[0] for each in half.matrices)
+    assert all(is_mapped(each) for half in model._engine.runner.projector.tower.blocks[0] for each in half.matrices)
     assert model.tokenize("[PAD0]") == qvl.load(files.model).tokenize("[PAD0]")
-    assert bool(model._runner.drafter) == kind.startswith("qwen3_5")
+    assert bool(model._engine.runner.drafter) == kind.startswith("qwen3_5")
     facts = json.loads(command("inspect", blob, "--json").out)
     assert (facts["fault"], facts["kv_heads"], facts["memory"]["weights"]) == (None, 2, blob.stat().st_size)
     assert facts["memory"]["picture"]

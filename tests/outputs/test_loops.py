@@ -8,7 +8,7 @@ from tests.support.serving import script, server_in_thread
 
 def stopped_after(model, text):
     """In characters, which for this vocabulary are about tokens."""
-    guard, tokens = LoopGuard(model._prompts.tokenizer), model.tokenize(text)
+    guard, tokens = LoopGuard(model._engine.tokenizer), model.tokenize(text)
     return next((len(model.detokenize(tokens[:at])) for at, each in enumerate(tokens, 1) if guard.trips_at(each)), None)
 
 

@@ -123,8 +123,11 @@ def test_a_schema_cannot_follow_an_answer_that_is_begun(model):
 def test_the_schema_is_shown_as_text_unless_that_is_switched_off(model, png):
     shown = model.render("Hi", [png], json_schema=POINT)
     assert f"Hi\n\nAnswer in JSON that follows this schema:\n{json.dumps(POINT)}<|im_end|>" in shown
-    asked = [model._request("Hi", json_schema=POINT, show_schema=show).prompt.keys.tolist() for show in (True, False)]
-    assert asked[1] == model._request("Hi").prompt.keys.tolist() != asked[0]
+    asked = [
+        model._engine.prepare_one("Hi", json_schema=POINT, show_schema=show).prompt.keys.tolist()
+        for show in (True, False)
+    ]
+    assert asked[1] == model._engine.prepare_one("Hi").prompt.keys.tolist() != asked[0]
     assert asked[0].count(IDS["<|im_end|>"]) == asked[1].count(IDS["<|im_end|>"])
 
 

@@ -116,7 +116,7 @@ def test_an_open_message_that_has_not_got_past_its_reasoning(file, monkeypatch, 
 
 def test_a_thinking_model_gets_its_makers_sampling(file, tmp_path):
     def sampling(path, source):
-        settings = qvl.load(path, chat_template=source)._defaults
+        settings = qvl.load(path, chat_template=source)._engine.defaults
         return settings.temperature, settings.top_p, settings.top_k, settings.min_p
 
     assert sampling(file, template("prompt")) == (0.6, 0.95, 20, 0)

@@ -28,7 +28,7 @@ def ours(monkeypatch, files, draft, name, precision="exact"):
         [],
         drafters._likeliest,
     )
-    runner, prompt = model._runner, model._prompts.build(text, pictures, PromptOptions(), 1)
+    runner, prompt = model._engine.runner, model._engine._prompts.build(text, pictures, PromptOptions(), 1)
     conversation = SequenceState(runner.decoder.new_cache(), draft_state=runner.drafter.new_draft_state())
     with monkeypatch.context() as patch:
         patch.setattr("qvl.engine.runner.PREFILL_TOKENS", 40)  # so that pairs span the chunks

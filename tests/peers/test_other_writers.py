@@ -63,7 +63,7 @@ def same_mtp_block(model, reference):
     block = next(name for name in ours if ".nextn." in name).partition("nextn")[0]
     for name in (name for name in ours if name.startswith(block)):
         np.testing.assert_allclose(theirs[name].floats().ravel(), ours[name].floats().ravel(), atol=1e-6, err_msg=name)
-    return qvl.load(model)._runner.drafter is not None
+    return qvl.load(model)._engine.runner.drafter is not None
 
 
 @pytest.mark.parametrize("kind", CLASSES)
@@ -177,7 +177,7 @@ def test_models_that_ollama_imported(ollama, checkpoint, tmp_path, kind):
     ollama(f"{kind}:tiny", f"FROM {folder}")
     for name in ["no picture"] if kind in TEXT_ONLY else ["two pictures", "ragged windows", "enlarged"]:
         check_agreement(folder, name, f"{kind}:tiny")
-    [blob] = qvl.load(f"{kind}:tiny")._files.model
+    [blob] = qvl.load(f"{kind}:tiny")._engine.info.files.model
     assert not unknown_keys(open_model(blob))
     if kind in IN_OLLAMA:
         ours = converted(folder)
@@ -198,7 +198,7 @@ def test_a_model_that_ollama_quantized(ollama, checkpoint, tmp_path, kind):
     """The yardstick is the same blob with every tensor dequantized by the gguf package."""
     ollama(f"{kind}:q4", f"FROM {checkpoint(kind)}", "--quantize", "q4_K_M")
     model, (text, pictures, _) = qvl.load(f"{kind}:q4", precision="exact"), case("two pictures")
-    reader = gguf.GGUFReader(model._files.model[0])
+    reader = gguf.GGUFReader(model._engine.info.files.model[0])
     assert "Q4_K" in {each.tensor_type.name for each in reader.tensors}
     keys = keys_of(reader)
     tensors = {each.name: gguf.dequantize(each.data, each.tensor_type) for each in reader.tensors}

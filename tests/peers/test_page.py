@@ -69,7 +69,7 @@ def test_pictures_text_as_text_figures_and_a_new_chat(model, png, monkeypatch, e
 
 def test_a_key_an_error_and_stopping(qwen2, expect):
     model = qvl.load(qwen2.model, ctx_size=10**6)
-    model._defaults = model._defaults.updated({"logit_bias": {IDS["b"]: 100}})
+    model._engine.defaults = model._engine.defaults.updated({"logit_bias": {IDS["b"]: 100}})
     with server_in_thread(model, api_key="secret", max_tokens=10**6) as server, chat_page(server.url) as page:
         say(page, "Hi")
         expect(page.locator("#error")).to_contain_text("API key")
@@ -79,7 +79,7 @@ def test_a_key_an_error_and_stopping(qwen2, expect):
             say(page, "Hi")
             expect(page.locator(".assistant .text").last).to_contain_text("bbb")
             page.click(button)
-            until(lambda: not model._scheduler._states)
+            until(lambda: not model._engine._scheduler._states)
             expect(page.locator(".note")).to_have_text(["Stopped"] if button == "#stop" else [])
             expect(page.locator("#send")).to_be_visible()
 

@@ -84,7 +84,7 @@ def test_the_int8_tower_on_real_activations(published):
             layer.register_forward_pre_hook(lambda _, inputs: as_int8(inputs[0]))
         yardstick = relative_error(tower.connector(tower.vision_model(pixels).last_hidden_state)[0], want)
 
-    projector = qvl.load(f"HuggingFaceTB/{SMOLVLM}:q8_0")._runner.projector
+    projector = qvl.load(f"HuggingFaceTB/{SMOLVLM}:q8_0")._engine.runner.projector
     program = Program(projector.compute)
     embeddings = projector.encode(program, picture)
     program.run()
@@ -96,7 +96,7 @@ def test_llama_cpp_reads_our_smolvlm():
     from tools.llama_peer import LlamaCpp
 
     files = from_hub(f"HuggingFaceTB/{SMOLVLM}")
-    tokenizer = qvl.load(files[0])._prompts.tokenizer
+    tokenizer = qvl.load(files[0])._engine.tokenizer
     with LlamaCpp(*files) as peer:
         prompt = "<|im_start|>User:<__media__>What is the invoice number?<end_of_utterance>\nAssistant:"
         tokens = [peer.read(prompt, [Image.open(INVOICE)]).argmax()]

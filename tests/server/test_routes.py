@@ -88,7 +88,10 @@ def test_n_answers_share_one_reading(chat, model, solo):
     whole = chat.create(model="", messages=messages, n=3, seed=5, **options)
     assert [each.message.content for each in whole.choices] == [each.text for each in want]
     assert whole.usage.total_tokens == want[0].usage.prompt_tokens + 36
-    assert (model._runner.done["views"], model._runner.done["prefilled"]) == (1, want[0].usage.prompt_tokens)
+    assert (model._engine.runner.done["views"], model._engine.runner.done["prefilled"]) == (
+        1,
+        want[0].usage.prompt_tokens,
+    )
     with chat.stream(model="", messages=messages, n=3, seed=5, **options) as stream:
         list(stream)
         assert [each.message.content for each in stream.current_completion_snapshot.choices] == [w.text for w in want]

@@ -207,8 +207,8 @@ def test_a_full_queue_and_leaving_at_any_stage(qwen2, monkeypatch):
                 with server.open(CHAT, HI):
                     until(lambda: answers(server) == (2, 1))
                     assert refusal(server, HI)[0] == 429 and server.ask("/v1/models")[0] == 200
-                until(lambda: len(model._scheduler._states) == 2)
-            until(lambda: len(model._scheduler._states) == 1)
+                until(lambda: len(model._engine._scheduler._states) == 2)
+            until(lambda: len(model._engine._scheduler._states) == 1)
         assert "lower n" in refusal(server, HI | {"n": 4})[1]
         assert server.ask(CHAT, HI)[0] == 200 and answers(server) == (1, 0)
 

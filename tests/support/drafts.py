@@ -55,7 +55,7 @@ def converted_head(folder, outtype="f32", target=None):
 
 def make_mostly_right(monkeypatch, model, prompt_tokens, answer):
     """Random weights guess nothing. The drafter still runs, but three in four of its guesses become the truth."""
-    drafter = model._runner.drafter
+    drafter = model._engine.runner.drafter
     own = drafter.draft_tokens
 
     def guesses(draft_state, keys, newest):

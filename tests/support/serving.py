@@ -14,7 +14,7 @@ from tools.client import Client
 
 @contextlib.contextmanager
 def server_in_thread(model, **policy):
-    server = server_for(create_app(model, "tiny", model._defaults, Policy(**policy)))
+    server = server_for(create_app(model._engine, "tiny", model._engine.defaults, Policy(**policy)))
     with listen("127.0.0.1", 0) as listener:
         client = Client(listener.getsockname()[1])
         thread = threading.Thread(target=server.run, args=([listener],))
@@ -42,7 +42,7 @@ def script(monkeypatch, model, text):
     from qvl.outputs.generation import Generation
     from qvl.text.markup import encode_markup
 
-    tokenizer = model._prompts.tokenizer
+    tokenizer = model._engine.tokenizer
     tokens = [*encode_markup(text, tokenizer), tokenizer.eos]
     extend = Generation.extend
 

@@ -62,8 +62,8 @@ class AttentionBatch:
         """Describe a batch in which each sequence has `lengths[i]` new tokens.
 
         `pasts` estimates the cached lengths that `place` will get, so that work over many keys is cut into short steps.
-        With `batch_invariant`, each token splits its keys among the threads as it would alone, so its sums round as they would
-        alone.
+        With `batch_invariant`, each token splits its keys among the threads as it would alone, so its sums round
+        the same in any batch.
         """
         self.lengths = lengths
         self.causal = causal

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from qvl.engine.request import MAX_UNREAD, Request
+from qvl.engine.request import MAX_UNREAD, GenerationRequest
 from qvl.engine.sequence import SequenceState
 from qvl.engine.speculative.drafters import Drafter
 from qvl.engine.speculative.estimates import Calibration, DraftToken, StepCosts
@@ -53,7 +53,7 @@ class Draft:
 class RequestSpeculator:
     """One answer's drafters, and what it has learnt of them."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: GenerationRequest) -> None:
         self.request = request
         self.lookup = PromptLookup(request.prompt.keys, request.hints)
         self.of_lookup = Calibration()
@@ -96,7 +96,7 @@ class Speculator:
             wanted = min(self._max_draft_tokens or usual, GEMV_TOKENS - batch)
         else:
             wanted = 0
-        unread = MAX_UNREAD - 1 - request.events.qsize()
+        unread = MAX_UNREAD - 1 - request.messages.qsize()
         return max(
             0,
             min(

@@ -1,1 +1,1 @@
-"""The HTTP APIs that the server speaks. Each turns a request body into engine requests, and events into its wire format."""
+"""A folder for each HTTP API. It turns a body into the engine's arguments, and events into its wire format."""

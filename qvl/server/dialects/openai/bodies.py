@@ -1,10 +1,20 @@
 """The JSON that clients send. Unknown keys are ignored, and null is as good as absent."""
 
 import json
-from typing import Annotated, Any, Literal, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NoReturn, TypeVar
 
-from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, StrictInt, ValidationError, model_validator
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    Field,
+    StrictInt,
+    ValidationError,
+    create_model,
+    model_validator,
+)
 
+from qvl.options.settings import SETTINGS
 from qvl.server.errors import ApiError
 from qvl.server.policy import (
     LONGEST_STOP,
@@ -25,10 +35,6 @@ Alternatives = Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)]
 def _string_as(expand: Any) -> BeforeValidator:
     """For a value that has a short form."""
     return BeforeValidator(lambda value: expand(value) if isinstance(value, str) else value)
-
-
-def _or_as_in_vllm(*names: str) -> Any:
-    return Field(default=None, validation_alias=AliasChoices(*names))
 
 
 class JsonObject(BaseModel):
@@ -148,8 +154,26 @@ class TemplateKeywords(JsonObject, extra="allow"):
     enable_thinking: bool | None = None
 
 
-class Body(JsonObject):
-    """What both routes take. Those of type `Any` are the library's settings, which it checks itself."""
+def _setting_fields() -> dict[str, Any]:
+    """Return a pydantic field for each setting that declares request keys. `Settings` checks the values itself."""
+    return {
+        name: (
+            bool | None if option.kind is bool else Any,
+            Field(None, validation_alias=AliasChoices(*option.request_keys)),
+        )
+        for name, option in SETTINGS.items()
+        if option.request_keys
+    }
+
+
+if TYPE_CHECKING:
+    SettingsBody = JsonObject
+else:
+    SettingsBody = create_model("SettingsBody", __base__=JsonObject, **_setting_fields())
+
+
+class Body(SettingsBody):
+    """The keys that both routes take: the settings that are passed on unchanged, and these, in OpenAI's own form."""
 
     model: str = Field("", max_length=1000)
     stream: bool = False
@@ -164,21 +188,6 @@ class Body(JsonObject):
         _string_as(lambda stop: [stop]),
     ] = None
     response_format: ResponseFormat = ResponseFormat()
-    temperature: Any = None
-    top_k: Any = None
-    top_p: Any = None
-    min_p: Any = None
-    repeat_penalty: Any = _or_as_in_vllm("repeat_penalty", "repetition_penalty")
-    repeat_last_n: Any = None
-    presence_penalty: Any = None
-    frequency_penalty: Any = None
-    logit_bias: Any = None
-    json_schema: Any = _or_as_in_vllm("json_schema", "guided_json")
-    regex: Any = _or_as_in_vllm("regex", "guided_regex")
-    choices: Any = _or_as_in_vllm("choices", "guided_choice")
-    ignore_eos: bool | None = None
-    show_schema: bool | None = None
-    loop_guard: bool | None = None
     prediction: Prediction = Prediction()
 
 

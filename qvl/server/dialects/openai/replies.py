@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any, ClassVar, TypeAlias
 
-from qvl.engine.request import Request
-from qvl.outputs.events import TokenDelta
+from qvl.engine.request import GenerationRequest
+from qvl.outputs.events import Finished, TokenDelta
 from qvl.outputs.result import Alternative, Result, TokenLogprob
-from qvl.outputs.tool_calls import ToolCall, ToolCallParser
+from qvl.outputs.tool_calls import ToolCall
 from qvl.server.dialects.openai.bodies import Body
 
 Json: TypeAlias = dict[str, Any]
@@ -36,10 +36,12 @@ class Reply:
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, body: Body, model_name: str, requests: Sequence[Request]) -> None:
+    def __init__(self, body: Body, model_name: str, requests: Sequence[GenerationRequest]) -> None:
         self.requests = requests
         self.streams = body.stream
         self.results: dict[int, Result] = {}
+        self._texts: list[list[str]] = [[] for _ in requests]
+        self._calls: list[list[ToolCall]] = [[] for _ in requests]
         self._n = body.n
         self._sends_usage = body.stream_options.include_usage
         self._head = {
@@ -51,10 +53,10 @@ class Reply:
     def _opening_choice(self, index: int) -> Json | None:
         raise NotImplementedError
 
-    def _delta_choice(self, index: int, delta: TokenDelta) -> Json | None:
+    def _delta_choices(self, index: int, delta: TokenDelta) -> list[Json]:
         raise NotImplementedError
 
-    def _closing_choices(self, index: int, result: Result) -> Iterator[Json]:
+    def _closing_choice(self, index: int, result: Result) -> Json:
         raise NotImplementedError
 
     def _whole_choice(self, index: int, result: Result) -> Json:
@@ -73,11 +75,15 @@ class Reply:
         choices = [self._opening_choice(index) for index in range(len(self.requests))]
         return [self._chunk(index, choice) for index, choice in enumerate(choices) if choice]
 
-    def chunks(self, index: int, event: TokenDelta | Result) -> list[Json]:
-        """The last of all carries the timings."""
+    def add(self, index: int, event: TokenDelta | ToolCall | Finished) -> list[Json]:
+        """Record an event of answer number `index`, and return its chunks. The last chunk of all has the timings."""
         if isinstance(event, TokenDelta):
-            return [self._chunk(index, choice)] if (choice := self._delta_choice(index, event)) else []
-        chunks = [self._chunk(index, choice) for choice in self._closing_choices(index, event)]
+            return [self._chunk(index, choice) for choice in self._delta_choices(index, event)]
+        if isinstance(event, ToolCall):
+            self._calls[index].append(event)
+            return [self._chunk(index, choice) for choice in _call_choices(len(self._calls[index]) - 1, event)]
+        self.results[index] = event.result
+        chunks = [self._chunk(index, self._closing_choice(index, event.result))]
         if len(self.results) == len(self.requests):
             if self._sends_usage:
                 chunks.append(chunks[-1] | {"choices": [], "usage": self.usage()})
@@ -132,62 +138,51 @@ def _call(call: ToolCall) -> Json:
     return {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": call._asdict()}
 
 
+def _call_choices(number: int, call: ToolCall) -> Iterator[Json]:
+    """Yield the deltas of a streamed tool call: its name, and then its arguments in slices."""
+    yield {"delta": {"tool_calls": [{"index": number} | _call(call._replace(arguments=""))]}}
+    for text in _slices(call.arguments):
+        yield {"delta": {"tool_calls": [{"index": number, "function": {"arguments": text}}]}}
+
+
 class ChatReply(Reply):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(
-        self,
-        body: Body,
-        model: str,
-        requests: Sequence[Request],
-        readers: Sequence[ToolCallParser | None],
-        opening: str,
-    ) -> None:
+    def __init__(self, body: Body, model: str, requests: Sequence[GenerationRequest], opening: str) -> None:
         """`opening` is the template's space, which it will write again when the answer comes back as history."""
         super().__init__(body, model, requests)
-        self._readers = readers
         self._openings = [opening] * len(requests)
-
-    def _content(self, index: int, text: str) -> str:
-        if text:
-            text = text.removeprefix(self._openings[index])
-            self._openings[index] = ""
-        return reader.add(text) if (reader := self._readers[index]) else text
-
-    def _ending(self, index: int, result: Result) -> tuple[str, list[ToolCall], Json]:
-        rest, calls = reader.finish() if (reader := self._readers[index]) else ("", [])
-        return rest, calls, _finish(result, calls)
 
     def _opening_choice(self, index: int) -> Json:
         return {"delta": {"role": "assistant", "content": ""}}
 
-    def _delta_choice(self, index: int, delta: TokenDelta) -> Json | None:
-        if not (text := self._content(index, delta.text)) and not delta.logprobs and not delta.reasoning:
-            return None
-        fields = {"reasoning_content": delta.reasoning} if delta.reasoning else {"content": text}
-        return {"delta": fields, "logprobs": _chat_logprobs(delta.logprobs) if delta.logprobs else None}
+    def _delta_choices(self, index: int, delta: TokenDelta) -> list[Json]:
+        text = delta.text.removeprefix(self._openings[index])
+        if delta.text:
+            self._openings[index] = ""
+        self._texts[index].append(text)
+        if not text and not delta.logprobs and not delta.reasoning:
+            return []
+        first, *others = _slices(text) or [""]
+        fields = {"reasoning_content": delta.reasoning} if delta.reasoning else {"content": first}
+        logprobs = _chat_logprobs(delta.logprobs) if delta.logprobs else None
+        return [{"delta": fields, "logprobs": logprobs}, *({"delta": {"content": each}} for each in others)]
 
-    def _closing_choices(self, index: int, result: Result) -> Iterator[Json]:
-        rest, calls, finish = self._ending(index, result)
-        for number, call in enumerate(calls):
-            yield {"delta": {"tool_calls": [{"index": number} | _call(call._replace(arguments=""))]}}
-            for text in _slices(call.arguments):
-                yield {"delta": {"tool_calls": [{"index": number, "function": {"arguments": text}}]}}
-        yield from ({"delta": {"content": text}} for text in _slices(rest))
-        yield {"delta": {}} | finish
+    def _closing_choice(self, index: int, result: Result) -> Json:
+        return {"delta": {}} | _finish(result, self._calls[index])
 
     def _whole_choice(self, index: int, result: Result) -> Json:
-        text = self._content(index, result.text)
-        rest, calls, finish = self._ending(index, result)
-        message: Json = {"role": "assistant", "content": text + rest, "refusal": None}
+        text = "".join(self._texts[index])
+        calls = self._calls[index]
+        message: Json = {"role": "assistant", "content": text, "refusal": None}
         if result.reasoning:
             message["reasoning_content"] = result.reasoning
         if calls:
-            message |= {"content": text + rest or None, "tool_calls": [*map(_call, calls)]}
+            message |= {"content": text or None, "tool_calls": [*map(_call, calls)]}
         logprobs = None if result.logprobs is None else _chat_logprobs(result.logprobs)
-        return {"message": message, "logprobs": logprobs} | finish
+        return {"message": message, "logprobs": logprobs} | _finish(result, calls)
 
 
 class CompletionReply(Reply):
@@ -195,7 +190,7 @@ class CompletionReply(Reply):
     whole_object = "text_completion"
     chunk_object = "text_completion"
 
-    def __init__(self, body: Body, model: str, requests: Sequence[Request], echoes: Sequence[str]) -> None:
+    def __init__(self, body: Body, model: str, requests: Sequence[GenerationRequest], echoes: Sequence[str]) -> None:
         super().__init__(body, model, requests)
         self._echoes = echoes
         self._offsets = [0] * len(requests)
@@ -215,13 +210,13 @@ class CompletionReply(Reply):
     def _opening_choice(self, index: int) -> Json | None:
         return {"text": self._echoes[index]} if self._echoes[index] else None
 
-    def _delta_choice(self, index: int, delta: TokenDelta) -> Json | None:
+    def _delta_choices(self, index: int, delta: TokenDelta) -> list[Json]:
         if not any(delta):
-            return None
-        return {"text": delta.text, "logprobs": self._logprobs(index, delta.logprobs) if delta.logprobs else None}
+            return []
+        return [{"text": delta.text, "logprobs": self._logprobs(index, delta.logprobs) if delta.logprobs else None}]
 
-    def _closing_choices(self, index: int, result: Result) -> Iterator[Json]:
-        yield {"text": ""} | _finish(result)
+    def _closing_choice(self, index: int, result: Result) -> Json:
+        return {"text": ""} | _finish(result)
 
     def _whole_choice(self, index: int, result: Result) -> Json:
         logprobs = None if result.logprobs is None else self._logprobs(index, result.logprobs)

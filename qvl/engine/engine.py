@@ -1,0 +1,261 @@
+"""`Engine`: the one way into a loaded model, for the library, the command, the server, batches and evaluation."""
+
+import functools
+import logging
+from collections.abc import Callable, Generator, Iterable, Sequence
+from dataclasses import replace
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+import numpy as np
+
+from qvl.engine.handle import Handle, wait_for
+from qvl.engine.info import EngineStats, ModelInfo
+from qvl.engine.request import GenerationRequest, Request, ScoringRequest
+from qvl.engine.runner import ModelRunner
+from qvl.engine.scheduler import Scheduler
+from qvl.errors import QvlError
+from qvl.inputs.builder import Media, PromptBuilder, PromptOptions, as_list
+from qvl.inputs.messages import Given, PromptSource, open_message
+from qvl.inputs.tokens import Tokens
+from qvl.inputs.tools import ToolOptions
+from qvl.media.pages import Pages
+from qvl.options.settings import Settings
+from qvl.outputs.constraints import Grammars, answer_rule
+from qvl.outputs.events import LogitRows
+from qvl.outputs.generation import Generation
+from qvl.outputs.result import Result
+from qvl.outputs.tool_calls import ToolCallParser, ToolFormat, call_rules
+from qvl.text.markup import CALL_START, unquote
+
+log = logging.getLogger("qvl")
+
+Key = TypeVar("Key")
+
+
+class Engine:
+    """A loaded model with its scheduler. Any thread may call it.
+
+    A request takes two calls. `prepare` or `prepare_scoring` builds it on the caller's thread, and that is where bad
+    input fails, before any picture is encoded. `submit` then hands it to the scheduler, and returns a `Handle`.
+    """
+
+    def __init__(
+        self, info: ModelInfo, defaults: Settings, prompts: PromptBuilder, runner: ModelRunner, scheduler: Scheduler
+    ) -> None:
+        self.info = info
+        self.defaults = defaults
+        self.tokenizer = prompts.tokenizer
+        self.runner = runner  # only for evaluation and benchmarks, which time stages and look into layers
+        self._prompts = prompts
+        self._scheduler = scheduler
+        self._grammars = Grammars(prompts.tokenizer)
+
+    # Building requests.
+
+    def render(self, source: PromptSource, media: Sequence[Given], options: PromptOptions) -> str:
+        """Return the prompt's text after the chat template, with one placeholder for each medium."""
+        markup, _ = self._prompts.render(source, media, options)
+        return unquote(markup, self.tokenizer)
+
+    def prepare(
+        self,
+        source: PromptSource | Tokens,
+        media: Sequence[Given],
+        options: PromptOptions,
+        settings: Settings,
+        tools: ToolOptions | None = None,
+        n: int = 1,
+    ) -> list[GenerationRequest]:
+        """Build the requests for `n` answers to one prompt. Answer number i has the seed `settings.seed + i`.
+
+        With `tools`, the source must be a list of messages whose content is a list of parts.
+        """
+        prompts = self._prompts
+        options = options.updated_from(settings)
+        rules = own_rule = answer_rule(settings)
+        formats: list[ToolFormat] = []
+        if tools:
+            formats = tools.formats(prompts.template, self._grammars)
+            source, definitions = tools.for_template(source, prompts.template)
+            options = replace(options, tools=definitions)
+            if formats:
+                rules = call_rules(formats, tools.required, tools.parallel, own_rule)
+                settings = replace(settings, stops_until=CALL_START)
+
+        prompt = prompts.build(source, media, options, room=1)
+        if settings.json_schema is not None and (open_message(source) or {}).get("content"):
+            raise QvlError(
+                "a JSON schema cannot be combined with an answer that is already begun; remove the schema, or the "
+                "final assistant message"
+            )
+        constraint = self._grammars.compile(rules, prompts.answer_opening(source, options)) if rules else None
+        hints = [] if settings.draft_tokens == 0 else prompts.hints(prompt, settings.prediction)
+        room = prompts.context_size - len(prompt)
+
+        requests = []
+        for number in range(n):
+            own = replace(settings, seed=settings.seed + number) if settings.seed >= 0 else settings
+            thinking = prompts.thinking(source, options, prompt, own, bool(rules))
+            generation = Generation(self.tokenizer, own, constraint and constraint.copy(), thinking, room)
+            parser = ToolCallParser(formats, only_at_start=bool(own_rule)) if formats else None
+            requests.append(GenerationRequest(prompt, generation, hints, parser))
+        return requests
+
+    def prepare_one(
+        self,
+        prompt: PromptSource | Tokens = "",
+        images: Media = None,
+        raw: bool = False,
+        parse_special: bool = False,
+        pages: Pages = None,
+        **settings: Any,
+    ) -> GenerationRequest:
+        """Build the request for one answer from the arguments of `Model.generate`."""
+        options = PromptOptions(raw, parse_special, pages=pages)
+        [request] = self.prepare(prompt, as_list(images), options, self.defaults.updated(settings))
+        return request
+
+    def prepare_scoring(
+        self, source: PromptSource | Tokens, media: Sequence[Given], options: PromptOptions, last: int | None = None
+    ) -> ScoringRequest:
+        """Build a request for the logits after each token of a prompt, or after only its `last` tokens."""
+        prompt = self._prompts.build(source, media, options, room=0)
+        return ScoringRequest(prompt, first_row=max(0, len(prompt) - last) if last else 0, keeps_rows=True)
+
+    def prepare_continuations(
+        self,
+        source: PromptSource | Tokens,
+        media: Sequence[Given],
+        options: PromptOptions,
+        continuations: Sequence[str | Tokens],
+    ) -> list[tuple[list[int], ScoringRequest]]:
+        """Return each continuation's tokens, and a request for the logits that they would be sampled from.
+
+        The requests share the prompt through the prefix cache, so it is prefilled once.
+        """
+        prompt, token_lists = self._prompts.build_with(source, media, options, continuations)
+        return [
+            (tokens, ScoringRequest(prompt.followed_by(tokens[:-1]), len(prompt) - 1, cached_prefix=prompt))
+            for tokens in token_lists
+        ]
+
+    def answer_opening(self, source: PromptSource | Tokens, options: PromptOptions) -> str:
+        """Return the space that the model will write before its answer, where the chat template leaves that to it."""
+        return self._prompts.answer_opening(source, options)
+
+    # Checks that callers make before long work.
+
+    def check_medium(self, kind: str, name: str) -> None:
+        """Raise an error that mentions `name` if the model cannot take this kind: "image", "video" or "audio"."""
+        self._prompts.media_tokens_for(kind, name)
+
+    def check_grounding(self) -> None:
+        """Raise an error if the model's family was not trained to answer with boxes."""
+        self._prompts.check_grounding()
+
+    def check_constraint(self, settings: Settings) -> None:
+        """Raise an error if the schema, regular expression or choices in `settings` do not compile."""
+        if rule := answer_rule(settings):
+            self._grammars.compile(rule)
+
+    # Running requests.
+
+    def submit(self, request: Request, notify: Callable[[], None] | None = None, stream: bool = False) -> Handle:
+        """Hand a request to the scheduler.
+
+        The scheduler's thread calls `notify` whenever there is something new to `poll`. With `stream`, an answer's
+        text comes token by token, and decoding pauses while the caller is far behind.
+        """
+        request.notify = notify
+        request.streams = stream
+        try:
+            self._scheduler.submit(request)
+        except BaseException:  # Ctrl-C may come when the request is already queued
+            request.cancelled = True
+            raise
+        return Handle(self._scheduler, request)
+
+    def logit_rows(self, request: ScoringRequest) -> Generator[np.ndarray, None, None]:
+        """Run a scoring request, and yield its logits row by row. Work starts at the first read."""
+        for event in self.submit(request):
+            assert isinstance(event, LogitRows)
+            yield from event.logits
+
+    def as_completed(
+        self, makers: Iterable[tuple[Key, Callable[[], GenerationRequest]]]
+    ) -> Generator[tuple[Key, Result | QvlError], None, None]:
+        """Run many requests with continuous batching, and yield each key with its result or error as it ends.
+
+        A request is made shortly before its turn, while the others run, and its pictures are decoded then. So only a
+        few are open at a time, and the scheduler never waits for one.
+        """
+        running: dict[Request, tuple[Key, Handle]] = {}
+        ended: SimpleQueue[Request] = SimpleQueue()
+
+        def collect() -> tuple[Key, Result | QvlError]:
+            request = wait_for(ended)
+            request.notify = None  # or the request would refer to itself, and keep its pictures until a GC pass
+            key, handle = running.pop(request)
+            try:
+                return key, handle.result()
+            except Exception as error:  # a class's validator may raise anything
+                return key, _as_qvl_error(error)
+
+        try:
+            for key, make in makers:
+                while len(running) > self.info.parallel or not ended.empty():
+                    yield collect()
+                try:
+                    request = make()
+                    request.prompt = request.prompt.decoded()
+                    request.background = True
+                    running[request] = key, self.submit(request, functools.partial(ended.put, request))
+                except Exception as error:
+                    yield key, _as_qvl_error(error)
+            while running:
+                yield collect()
+        finally:
+            for unfinished in running:
+                unfinished.cancelled = True
+
+    # Housekeeping.
+
+    def warm_up(self, with_grammars: bool = True) -> None:
+        """Compile the kernels and prepare constrained decoding, so that the first request waits for neither."""
+        self.runner.compile(with_projector=True)
+        if with_grammars and self.tokenizer.end_tokens:
+            self._grammars.prepare()
+
+    def make_room(self, size: int) -> bool:
+        """Evict cache entries until `size` bytes of memory are free. Return whether that succeeded."""
+        return self.runner.memory.free(size)
+
+    @property
+    def fault(self) -> QvlError | None:
+        """The error that stopped the scheduler for good, if one did. Every later request fails with it."""
+        return self._scheduler.fault
+
+    def stats(self) -> EngineStats:
+        running, waiting = self._scheduler.counts()
+        done = self.runner.done
+        memory = self.runner.memory
+        return EngineStats(
+            running=running,
+            waiting=waiting,
+            encoded_views=done["views"],
+            prefilled_tokens=done["prefilled"],
+            decoded_tokens=done["decoded"],
+            prefix_cache_bytes=memory.prefixes.bytes,
+            vision_cache_bytes=memory.views.bytes,
+        )
+
+
+def _as_qvl_error(error: Exception) -> QvlError:
+    """Return a new error without the traceback, whose frames hold pictures and scratch memory."""
+    if isinstance(error, MemoryError):
+        return QvlError("out of memory; shorten the prompt, lower image_max_tokens, or close other programs")
+    if isinstance(error, QvlError):
+        return QvlError(str(error))
+    log.warning("a request failed", exc_info=error)
+    return QvlError(repr(error))

@@ -1,0 +1,51 @@
+"""What an engine tells its callers about the model, and about its own load."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from qvl.inputs.messages import Turn
+from qvl.models.vision.projector import TokenBudget
+
+
+class ModelFiles(NamedTuple):
+    """The files that a model was loaded from. A split GGUF has a path for each part."""
+
+    model: Sequence[Path]
+    projector: Sequence[Path]
+    adapters: Sequence[tuple[Path, float]]  # each with its scale
+
+
+class VisionInfo(NamedTuple):
+    """The facts about a projector that are needed to turn a limit in pixels into a `TokenBudget`."""
+
+    pixels_per_token: int
+    max_tokens: int  # of one picture, unless a budget says otherwise
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """The facts about a loaded model. They never change."""
+
+    name: str  # the model's path, for messages
+    files: ModelFiles
+    context_size: int
+    parallel: int  # the most requests that run at once
+    budget: TokenBudget  # for media whose request gives none
+    vision: VisionInfo | None  # None if no projector is loaded
+    preamble: Sequence[Turn]  # the messages from Ollama's store that open every conversation
+    advised_settings: Sequence[str]  # the names of the default settings that follow the advice of the model's makers
+    takes_reasoning_effort: bool  # whether the chat template reads `reasoning_effort`
+
+
+class EngineStats(NamedTuple):
+    """A snapshot of an engine's load and counters."""
+
+    running: int
+    waiting: int
+    encoded_views: int
+    prefilled_tokens: int
+    decoded_tokens: int
+    prefix_cache_bytes: int
+    vision_cache_bytes: int
