@@ -1,1 +1,1 @@
-"""Models: architecture only. They record kernel operations into programs, and hold nothing of any conversation."""
+"""The model architectures. They record kernel operations into programs, and hold no state of any sequence."""

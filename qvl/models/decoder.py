@@ -1,4 +1,4 @@
-"""The language model."""
+"""The language model: token embeddings, a stack of transformer blocks, a final norm and the LM head."""
 
 from collections.abc import Sequence
 
@@ -17,6 +17,8 @@ from qvl_kernels import Compute, Matrix, Program, add, copy, gather, look_up, ma
 
 
 class Decoder(CausalTransformer):
+    """A decoder-only transformer loaded from a GGUF file. Its `Architecture` chooses the layers of each block."""
+
     def __init__(
         self,
         file: GgufFile,
@@ -26,22 +28,25 @@ class Decoder(CausalTransformer):
         value_type: str = "f16",
         lora: Sequence[tuple[GgufFile, float]] = (),
     ) -> None:
+        """Load the weights. `key_type` and `value_type` are the KV cache's; `lora` has (adapter, scale) pairs."""
         adapters = Adapters(file, lora)
         self.architecture = architecture
         weights = WeightLoader(file, adapt=adapters.applied)
         config = DecoderConfig(file, key_type, value_type)
         self.width = config.width
         self.context_length = config.integer("context_length")
-        # The layers whose inputs a head reads. One past the last is the final norm's output.
+        # The layers whose inputs a draft head takes as its features. `len(blocks)` means the final norm's output.
         self.taps: Sequence[int] = ()
 
         self.vocabulary = weights.shape("token_embd.weight")[0]
         self.token_embd = weights.embeddings("token_embd", self.width, self.vocabulary)
         factors = adapters.factors("token_embd", self.vocabulary, self.width)
+        # LoRA's update to the embeddings: a table to look tokens up in, and a matrix to multiply those rows by.
         self.embedding_update = factors and (Matrix.from_floats(factors[0].T), Matrix.from_floats(factors[1]))
         blocks = [architecture.load_block(weights, config, f"blk.{layer}") for layer in range(config.layers)]
         self.deepstack = config.integer("n_deepstack_layers", 0, minimum=0, maximum=len(blocks) - 1)
         self.output_norm = load_norm(weights, config, "output_norm")
+        # The LM head. A file without one has tied embeddings.
         self.output = (
             weights.matrix("output", self.width, self.vocabulary)
             if "output.weight" in weights
@@ -60,14 +65,16 @@ class Decoder(CausalTransformer):
         inputs: np.ndarray,
         context: Sequence[ForwardContext],
         logit_rows: np.ndarray,
-        tapped: bool,
+        with_features: bool,
     ) -> Outputs:
+        """Record the blocks, the final norm and the LM head. Deepstack features are added after the first blocks."""
         x, *deepstack = np.split(inputs, inputs.shape[1] // self.width, axis=1)
-        features = program.rows(len(x), len(self.taps) * self.width) if tapped else None
+        features = program.rows(len(x), len(self.taps) * self.width) if with_features else None
 
         def tap(layer: int, rows: np.ndarray) -> None:
-            for number in (number for number, each in enumerate(self.taps) if each == layer):
-                if features is not None:
+            """Copy `rows` into the features, if a draft head needs the input of this layer."""
+            for number, tapped_layer in enumerate(self.taps):
+                if tapped_layer == layer and features is not None:
                     copy(program, rows, to=features[:, number * self.width : (number + 1) * self.width])
 
         program.show("embeddings", x)
@@ -75,11 +82,14 @@ class Decoder(CausalTransformer):
             tap(layer, x)
             block.mixer.add_to(program, x, context[layer])
             if block is self.blocks[-1]:
-                if tapped and len(self.blocks) in self.taps and len(logit_rows) < len(x):
-                    # On a copy, so that a head changes no rounding of the wanted rows.
-                    block.feed_forward.add_to(program, every := gather(program, x, np.arange(len(x))))
-                    tap(len(self.blocks), self.output_norm(program, every))
-                x = gather(program, x, logit_rows)  # the other rows have left their mark on the cache, and are done
+                if with_features and len(self.blocks) in self.taps and len(logit_rows) < len(x):
+                    # The draft head needs every row's final hidden state. These are computed on a copy, so that
+                    # having a head does not change how the logit rows are rounded.
+                    all_rows = gather(program, x, np.arange(len(x)))
+                    block.feed_forward.add_to(program, all_rows)
+                    tap(len(self.blocks), self.output_norm(program, all_rows))
+                # Every row is in the cache by now, so only those that need logits go on.
+                x = gather(program, x, logit_rows)
             block.feed_forward.add_to(program, x)
             if layer < len(deepstack):
                 add(program, deepstack[layer], to=x)
@@ -91,27 +101,27 @@ class Decoder(CausalTransformer):
         return Outputs(logits, features)
 
     def embed(self, tokens: np.ndarray) -> np.ndarray:
+        """Return the tokens' embeddings, [tokens, width]."""
         program = Program(self.compute)
         embeddings = look_up(program, self.token_embd, tokens)
         if self.embedding_update:
-            matmul(
-                program, look_up(program, self.embedding_update[0], tokens), self.embedding_update[1], add_to=embeddings
-            )
+            down, up = self.embedding_update
+            matmul(program, look_up(program, down, tokens), up, add_to=embeddings)
         program.run()
         return embeddings
 
     @property
     def bytes_per_token(self) -> int:
-        """The weights that one step of decoding reads."""
+        """The bytes of weights that one decode step reads."""
         return sum(sublayer.bytes_per_token for block in self.blocks for sublayer in block) + self.output.blocks.nbytes
 
     def working_bytes(self, tokens: int) -> int:
-        """The scratch of one forward call, generously."""
+        """Return a generous estimate of the scratch memory of one forward pass over this many tokens."""
         widest = max(sublayer.scratch_width for block in self.blocks for sublayer in block)
         return 8 * tokens * ((6 + self.deepstack + 2 * len(self.taps)) * self.width + widest)
 
     def compile(self) -> None:
-        """Get ready the kernels of decoding and of prefill."""
+        """Compile the kernels for decode and for prefill."""
         for tokens in (1, 64):
             self.embed(np.zeros(tokens, np.int64))
         self._compile((1 + self.deepstack) * self.width, bool(self.taps))

@@ -1,7 +1,8 @@
-"""Heads of one block that guess a decoder's next tokens from its features: EAGLE-3, and Qwen3.5's MTP block.
+"""Draft heads for speculative decoding: EAGLE-3, and Qwen3.5's multi-token prediction (MTP) block.
 
-A row holds the features of token i, after the embedding of token i + 1. It stands at token i's position, and scores
-token i + 2. The features that it gives stand in for those of token i + 1, so that the head can guess further.
+A head is one transformer block that drafts tokens from the target model's hidden states, called its features. An input
+row is the embedding of token i + 1 followed by the features of token i. It has token i's position, and gives the logits
+of token i + 2. Its output features stand in for those of token i + 1, so that the head can draft further.
 """
 
 from collections.abc import Sequence
@@ -19,40 +20,48 @@ from qvl.models.passes import CausalTransformer, Outputs
 from qvl.models.weights import WeightLoader
 from qvl_kernels import Matrix, PackedInputs, Program, copy, gather, look_up, matmul
 
-TARGET_KEY = "qvl.target_architecture"  # our converter's note, in an EAGLE-3 file
+TARGET_KEY = "qvl.target_architecture"  # qvl's converter stores this in an EAGLE-3 file
 
 
 def default_taps(layers: int) -> list[int]:
+    """Return the target's layers that an EAGLE-3 head reads if its file lists none: a low, a middle and a high one."""
     return [2, layers // 2, layers - 3]
 
 
 class SpeculativeHead(CausalTransformer):
+    """The base of the draft heads: a one-block transformer over token embeddings and the target's features."""
+
     width: int
     taps: Sequence[int]  # see `Decoder.taps`
     token_embd: Matrix
     output: Matrix
-    tokens: np.ndarray  # for each of its logits, the target's token
+    tokens: np.ndarray  # for each of its logits, the token's id in the target's vocabulary
     embedding_norm: Norm
     feature_norm: Norm
-    in_grids = True  # whether it takes the target's positions, or counts tokens
+    in_grids = True  # whether it uses the target's M-RoPE positions, or else each token's index
 
     def embed(self, tokens: np.ndarray) -> np.ndarray:
+        """Return the tokens' embeddings, [tokens, width]."""
         embeddings = look_up(program := Program(self.compute), self.token_embd, tokens)
         program.run()
         return embeddings
 
-    def _joined(self, program: Program, embeddings: np.ndarray, features: np.ndarray) -> np.ndarray:
+    def _concatenate(self, program: Program, embeddings: np.ndarray, features: np.ndarray) -> np.ndarray:
+        """Normalize the embeddings and the features, and concatenate them to [tokens, 2 * width]."""
         rows = program.rows(len(embeddings), 2 * self.width)
         copy(program, self.embedding_norm(program, embeddings), to=rows[:, : self.width])
         copy(program, self.feature_norm(program, features), to=rows[:, self.width :])
         return rows
 
     def compile(self, feature_width: int) -> None:
+        """Compile the head's kernels. `feature_width` is the total width of the target's features."""
         self.embed(np.zeros(1, np.int64))
-        self._compile(self.width + feature_width, tapped=True)
+        self._compile(self.width + feature_width, with_features=True)
 
 
 class Eagle3(SpeculativeHead):
+    """An EAGLE-3 head. It fuses the features of three of the target's layers, and may have a smaller vocabulary."""
+
     def __init__(self, weights: WeightLoader, target: Decoder) -> None:
         config = DecoderConfig(weights.file, target.heads.key_type, target.heads.value_type)
         file = weights.file
@@ -65,25 +74,25 @@ class Eagle3(SpeculativeHead):
         self.embedding_norm = load_norm(weights, config, "blk.0.attn_norm")
         self.feature_norm = load_norm(weights, config, "blk.0.attn_norm_2")
         self.norm_before_residual = bool(config.integer("norm_before_residual", 0, minimum=0))
-        attention = Attention.load(
+        self.attention = Attention.load(
             weights, "blk.0", "attn_output", self.feature_norm, config.heads, inputs=2 * self.width
         )
-        self.attention = attention
         self.feed_forward = load_swiglu(weights, config, "blk.0", load_norm(weights, config, "blk.0.ffn_norm"))
         self.output_norm = load_norm(weights, config, "output_norm")
 
         self.tokens = weights.integers("d2t") if "d2t" in weights else np.arange(target.vocabulary)
         if not 0 <= self.tokens.min() <= self.tokens.max() < target.vocabulary:
             raise weights.misfit(f"it guesses tokens up to {self.tokens.max()}, and the model has {target.vocabulary}")
-        borrows = self.width == target.width  # what it lacks
+        # A head as wide as the target uses the target's embeddings and LM head if it has none of its own.
+        can_share = self.width == target.width
         self.token_embd = (
             target.token_embd
-            if borrows and "token_embd.weight" not in weights
+            if can_share and "token_embd.weight" not in weights
             else weights.embeddings("token_embd", self.width, target.vocabulary)
         )
         self.output = (
             target.output
-            if borrows and "output.weight" not in weights and "d2t" not in weights
+            if can_share and "output.weight" not in weights and "d2t" not in weights
             else weights.matrix("output", self.width, len(self.tokens))
         )
         self.in_grids = "eagle3.rope.dimension_sections" in file.metadata
@@ -91,7 +100,7 @@ class Eagle3(SpeculativeHead):
         weights.refuse_unused()
         super().__init__(
             target.compute,
-            [TransformerBlock(attention, self.feed_forward)],
+            [TransformerBlock(self.attention, self.feed_forward)],
             config.heads,
             rope,
             rope_adjacent_pairs=True,
@@ -103,12 +112,12 @@ class Eagle3(SpeculativeHead):
         inputs: np.ndarray,
         context: Sequence[ForwardContext],
         logit_rows: np.ndarray,
-        tapped: bool,
+        with_features: bool,
     ) -> Outputs:
         embeddings, x = np.split(inputs, [self.width], axis=1)
-        if x.shape[1] == self.fc.width:  # the target's three features, and not its own one
+        if x.shape[1] == self.fc.width:  # these are the target's three features, not the head's own output
             x = matmul(program, x, self.fc)
-        joined = PackedInputs(self._joined(program, embeddings, x))
+        joined = PackedInputs(self._concatenate(program, embeddings, x))
         if self.norm_before_residual:
             x = self.feature_norm(program, x)
         self.attention.add_from(program, joined, x, context[0])
@@ -118,8 +127,10 @@ class Eagle3(SpeculativeHead):
 
 
 class MultiTokenPrediction(SpeculativeHead):
+    """Qwen3.5's MTP head: one more decoder block, which reads the target's final hidden state."""
+
     def __init__(self, weights: WeightLoader, target: Decoder) -> None:
-        """`weights` are of the target's file, or of one that holds only this block."""
+        """Load the head. `weights` are those of the target's file, or of a file that holds only this block."""
         config = DecoderConfig(weights.file, target.heads.key_type, target.heads.value_type)
         name = f"blk.{config.draft_layers.start}"
         self.width = target.width
@@ -132,6 +143,7 @@ class MultiTokenPrediction(SpeculativeHead):
         self.output_norm = (
             load_norm(weights, config, own_norm) if f"{own_norm}.weight" in weights else target.output_norm
         )
+        # The head shares the target's embeddings and LM head, unless the file has its own.
         self.token_embd, self.output = (
             load(own, self.width, target.vocabulary) if f"{own}.weight" in weights else shared
             for load, own, shared in (
@@ -153,10 +165,10 @@ class MultiTokenPrediction(SpeculativeHead):
         inputs: np.ndarray,
         context: Sequence[ForwardContext],
         logit_rows: np.ndarray,
-        tapped: bool,
+        with_features: bool,
     ) -> Outputs:
         [block] = self.blocks
-        x = matmul(program, self._joined(program, *np.split(inputs, 2, axis=1)), self.eh_proj)
+        x = matmul(program, self._concatenate(program, *np.split(inputs, 2, axis=1)), self.eh_proj)
         block.mixer.add_to(program, x, context[0])
         x = gather(program, x, logit_rows)
         block.feed_forward.add_to(program, x)

@@ -1,4 +1,4 @@
-"""The GGUF keys that ask for arithmetic which qvl lacks. Ignoring one would give wrong answers, and no error."""
+"""Detects GGUF keys that ask for arithmetic which qvl lacks. Ignoring one would silently give wrong answers."""
 
 import re
 from typing import Any, NamedTuple
@@ -9,8 +9,10 @@ from qvl.files.gguf import GgufFile, describe_value
 
 
 class Feature(NamedTuple):
+    """A model feature that qvl does not support, and that a GGUF key turns on."""
+
     description: str
-    off_values: tuple[Any, ...] = ()  # with which the key changes nothing
+    off_values: tuple[Any, ...] = ()  # the values with which the key changes nothing
 
 
 # A name that ends in a dot stands for every key that starts with it. ARCH stands for the file's architecture.
@@ -58,6 +60,7 @@ _UNDERSTOOD = re.compile(
 
 
 def _feature_of(key: str, architecture: str) -> Feature | None:
+    """Return the unsupported feature that a key controls, or None."""
     names = {key, re.sub(rf"^{re.escape(architecture)}\.", "ARCH.", key)}
     for listed, feature in UNSUPPORTED.items():
         if any(name.startswith(listed) if listed.endswith(".") else name == listed for name in names):
@@ -66,10 +69,12 @@ def _feature_of(key: str, architecture: str) -> Feature | None:
 
 
 def refuse_unsupported(file: GgufFile) -> None:
+    """Raise an error if the file's metadata turns on a feature in `UNSUPPORTED`."""
     architecture = file.architecture
     for key, value in file.metadata.items():
         if feature := _feature_of(key, architecture):
-            values = value.tolist() if isinstance(value, np.ndarray) else value if type(value) is list else [value]
+            plain = value.tolist() if isinstance(value, np.ndarray) else value
+            values = plain if type(plain) is list else [plain]
             if not all(isinstance(each, int | float | str) and each in feature.off_values for each in values):
                 raise file.error(
                     f"it uses {feature.description} ({key} is {describe_value(value)}), which qvl cannot compute; "
@@ -78,7 +83,7 @@ def refuse_unsupported(file: GgufFile) -> None:
 
 
 def unknown_keys(file: GgufFile) -> list[str]:
-    """The keys under a language model's architecture of which qvl cannot tell whether they matter."""
+    """Return the keys under a language model's architecture that qvl does not know, and that may matter."""
     prefix = f"{file.architecture}."
     return [
         key

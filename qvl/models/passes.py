@@ -1,6 +1,7 @@
-"""One forward call takes a ragged batch: prefill, decoding, batching and checking guesses are all that call.
+"""The forward pass over a ragged batch. Prefill, decode, continuous batching and draft verification all use it.
 
-A pass is recorded once for each shape of batch, and then only has its inputs refilled.
+A pass is recorded as a program once for each shape of batch, much as a CUDA graph is. Running it again only refills its
+inputs.
 """
 
 from collections.abc import Iterator, Sequence
@@ -14,36 +15,43 @@ from qvl.models.layers.block import ForwardContext, TransformerBlock
 from qvl.models.layers.rope import Rope
 from qvl_kernels import GEMV_TOKENS, AttentionBatch, Compute, Heads, Program, Rotation, Segments
 
-KEPT_TOKENS = 96  # in all the small passes that are kept
+MAX_KEPT_TOKENS = 96  # the most tokens, in total, of the recorded passes that are kept for reuse
 
 
 class Feed(NamedTuple):
-    """New tokens for one sequence."""
+    """One sequence's part of a batch: its cache and its new tokens."""
 
     cache: KvCache
-    embeddings: np.ndarray  # [tokens, width]. Beside them stand a picture's deepstack features, or a head's.
-    positions: np.ndarray  # [3, tokens]
+    # [tokens, width], and in further columns any deepstack features of a picture, or a draft head's input features.
+    embeddings: np.ndarray
+    positions: np.ndarray  # [3, tokens]: time, row and column, for M-RoPE
     logit_rows: int = 1  # how many of the last tokens need logits
     checkpoint_hints: Sequence[int] = ()  # see `KvCache`
-    speculative: bool = False  # all but the first may be cut back, and each is computed as it would be by itself
+    # Whether the tokens after the first are draft tokens. They can be rolled back, and each token is computed as it
+    # would be if it were decoded alone.
+    speculative: bool = False
 
 
 class FeedShape(NamedTuple):
-    """All that a recorded pass knows of a feed."""
+    """Everything about a feed that a recorded pass depends on. Batches of the same shapes reuse one pass."""
 
     tokens: int
     logit_rows: int
-    past: int  # rounded down
-    columns: int
+    past: int  # the tokens already cached, rounded down so that the shape seldom changes
+    columns: int  # of the feed's embeddings
     speculative: bool = False
 
 
 class Outputs(NamedTuple):
+    """The results of a forward pass: the logits, and the hidden states that a draft head takes as its features."""
+
     logits: np.ndarray
     features: np.ndarray | None
 
 
 class _Pass(NamedTuple):
+    """A recorded forward pass, with the buffers that are refilled before each run and read after it."""
+
     program: Program
     embeddings: np.ndarray
     context: ForwardContext
@@ -51,7 +59,7 @@ class _Pass(NamedTuple):
 
 
 class CausalTransformer:
-    """The decoder, or a head that guesses for it."""
+    """The base of the decoder and the draft heads. It records and runs the passes that `_layers` defines."""
 
     def __init__(
         self, compute: Compute, blocks: Sequence[TransformerBlock], heads: Heads, rope: Rope, rope_adjacent_pairs: bool
@@ -61,10 +69,10 @@ class CausalTransformer:
         self.heads = heads
         self.rope = rope
         self._rope_adjacent_pairs = rope_adjacent_pairs
-        # Where each layer's part of a cache begins: in a block, and in a state. The last row has their sizes.
+        # Each layer's byte offsets in a KV block and in a recurrent state. The last entry has the sizes of the two.
         needs = [(block.mixer.block_bytes, block.mixer.state_bytes) for block in blocks]
         self._offsets: list[list[int]] = np.cumsum([(0, 0), *needs], axis=0).tolist()
-        self._passes: dict[tuple[tuple[FeedShape, ...], bool], _Pass] = {}
+        self._passes: dict[tuple[tuple[FeedShape, ...], bool], _Pass] = {}  # least recently used first
 
     def _layers(
         self,
@@ -72,19 +80,23 @@ class CausalTransformer:
         inputs: np.ndarray,
         context: Sequence[ForwardContext],
         logit_rows: np.ndarray,
-        tapped: bool,
+        with_features: bool,
     ) -> Outputs:
-        """The architecture. `logit_rows` numbers the rows that need logits, and features are needed only if `tapped`."""
+        """Record the model's layers into `program`.
+
+        `context` has an entry for each block. `logit_rows` holds the indices of the rows that need logits. Features may
+        be left out unless `with_features` is set.
+        """
         raise NotImplementedError
 
-    def _record(self, shape: Sequence[FeedShape], tapped: bool) -> _Pass:
+    def _record(self, shape: Sequence[FeedShape], with_features: bool) -> _Pass:
+        """Record a forward pass for batches of this shape."""
         program = Program(self.compute)
         lengths = [each.tokens for each in shape]
         embeddings = program.input(sum(lengths), shape[0].columns)
-        stepwise = all(each.speculative or each.tokens == 1 for each in shape)  # decoding
-        rotation = Rotation(
-            program.input(sum(lengths), 2 * len(self.rope.axes)), self.heads.size, self._rope_adjacent_pairs
-        )
+        stepwise = all(each.speculative or each.tokens == 1 for each in shape)  # decode, not prefill
+        rope_table = program.input(sum(lengths), 2 * len(self.rope.axes))
+        rotation = Rotation(rope_table, self.heads.size, self._rope_adjacent_pairs)
         batch_invariant = stepwise and self.compute.threads > self.heads.kv_count
         sequences = AttentionBatch(
             lengths, self.heads, causal=True, pasts=[each.past for each in shape], batch_invariant=batch_invariant
@@ -93,15 +105,20 @@ class CausalTransformer:
         context = [ForwardContext(rotation, sequences, segments, *offsets) for offsets in self._offsets[:-1]]
         ends = np.cumsum(lengths)
         logit_rows = np.concatenate(
-            [np.arange(end - each.logit_rows, end) for end, each in zip(ends, shape, strict=True)]
+            [np.arange(end - feed.logit_rows, end) for end, feed in zip(ends, shape, strict=True)]
         )
-        return _Pass(program, embeddings, context[0], self._layers(program, embeddings, context, logit_rows, tapped))
+        outputs = self._layers(program, embeddings, context, logit_rows, with_features)
+        return _Pass(program, embeddings, context[0], outputs)
 
     def forward(self, feeds: Sequence[Feed], logits: np.ndarray, features: np.ndarray | None = None) -> Iterator[float]:
-        """Extend each cache, and fill `logits` and `features`. Yields the share done; if it is not run to its end, the
-        caches are as they were, unless a state was being written in place."""
+        """Run one forward pass, which extends each feed's cache and fills `logits` and `features`.
+
+        This generator yields the fraction done. If it is abandoned midway, the caches stay as they were, except for a
+        recurrent state that was being updated in place.
+        """
         key = tuple(map(_shape_of, feeds)), features is not None
-        recorded = self._passes.pop(key, None) or self._record(*key)  # taken out, so no two threads share it
+        # The pass is taken out of the dict while it runs, so that no two threads share it.
+        recorded = self._passes.pop(key, None) or self._record(*key)
         rotation, sequences, segments = recorded.context[:3]
         assert rotation and segments
         np.concatenate([feed.embeddings for feed in feeds], out=recorded.embeddings)
@@ -123,21 +140,27 @@ class CausalTransformer:
         self._passes[key] = recorded
 
     def new_cache(self) -> KvCache:
+        """Return an empty cache for one sequence."""
         block_bytes, state_bytes = self._offsets[-1]
         return HybridCache(block_bytes, state_bytes) if state_bytes else KvCache(block_bytes)
 
     def release_scratch(self) -> None:
-        """Keep only the latest small passes: those of decoding, whose shape changes with requests and guesses."""
+        """Free the recorded passes and their scratch memory, except for the most recently used small ones.
+
+        Those are decode passes. Several are kept, since the shape changes with the requests and their draft tokens.
+        """
         kept = 0
-        for key in reversed(list(self._passes)):  # in place: a copy could bring back one that another thread took
+        # The dict is changed in place. Replacing it with a copy could bring back a pass that another thread has taken.
+        for key in reversed(list(self._passes)):
             tokens = sum(each.tokens for each in key[0])
             kept += max(tokens, 4) if tokens <= GEMV_TOKENS else 0
-            if tokens > GEMV_TOKENS or kept > KEPT_TOKENS:
+            if tokens > GEMV_TOKENS or kept > MAX_KEPT_TOKENS:
                 self._passes.pop(key, None)
 
-    def _compile(self, columns: int, tapped: bool) -> None:
-        for tokens in (1, 64):  # between them they need every kernel
-            self._record([FeedShape(tokens, 1, 0, columns)], tapped).program.compile()
+    def _compile(self, columns: int, with_features: bool) -> None:
+        """Compile the kernels for inputs with this many columns."""
+        for tokens in (1, 64):  # a decode pass and a prefill pass, which together use every kernel
+            self._record([FeedShape(tokens, 1, 0, columns)], with_features).program.compile()
 
 
 def _shape_of(feed: Feed) -> FeedShape:

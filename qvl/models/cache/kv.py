@@ -1,9 +1,10 @@
-"""One sequence's keys and values."""
+"""One sequence's paged KV cache, whose blocks are shared copy-on-write between sequences with a common prefix."""
 
 import contextlib
 import math
 import mmap
 from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
 
@@ -11,9 +12,9 @@ from qvl_kernels import BLOCK, SegmentBoundaries, ceil_div
 
 
 def new_block(size: int, whole: bool = False) -> np.ndarray:
-    """Zeros. Mapped, not from the heap, so that the system has the memory back the moment that it is dropped.
+    """Return `size` zeroed bytes, memory-mapped so that the system gets them back as soon as they are dropped.
 
-    One that will be written `whole` asks for huge pages.
+    Set `whole` if all of the block will be written. It then asks for huge pages.
     """
     try:
         memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
@@ -26,88 +27,100 @@ def new_block(size: int, whole: bool = False) -> np.ndarray:
 
 
 class KvCache:
-    """Grows a block at a time. A block holds `BLOCK` tokens for every layer, each layer at its own offset.
+    """The keys and values of one sequence, in blocks. A block holds `BLOCK` tokens, each layer at its own offset.
 
-    Forks share their blocks. Whichever is about to write a slot that another may use copies that block first.
-    `checkpoint_hints` are lengths at which a fork is likely to be wanted. They and `SegmentBoundaries` matter only to a `HybridCache`.
+    Forks share their blocks. A cache that is about to write a slot that another may use copies that block first. A
+    forward pass calls `prepare`, `begin` and `advance`, in that order.
+
+    `checkpoint_hints` are lengths at which a fork is likely to be wanted. They, `SegmentBoundaries` and the methods
+    that do nothing here matter only to a `HybridCache`.
     """
 
-    state_bytes = 0
+    state_bytes = 0  # the size of one recurrent state; see `HybridCache`
 
     def __init__(self, block_bytes: int) -> None:
-        self.length = 0
+        self.length = 0  # in tokens
         self.block_bytes = block_bytes
-        self._shared_slots = 0
+        self._shared_slots = 0  # the token slots below this may be in use by another cache
         self._blocks: list[np.ndarray] = []
-        self.addresses = np.zeros(0, np.int64)
+        self.addresses = np.zeros(0, np.int64)  # the block table that the attention kernels read
 
     @property
     def memory(self) -> dict[int, int]:
-        """The bytes at each address that it holds."""
+        """The size in bytes of each allocation, by address, so that callers can count shared blocks once."""
         return dict.fromkeys(self.addresses.tolist(), self.block_bytes)
 
     @property
     def bytes(self) -> int:
+        """The memory that it holds, including what it shares with forks."""
         return sum(self.memory.values())
 
     def _blocks_kept(self) -> int:
-        """When the next token is written."""
+        """Return how many blocks stay when the next token is written. A shared block is replaced by a copy."""
         return self.length // BLOCK if self.length < self._shared_slots else len(self._blocks)
 
     def bytes_to_hold(self, tokens: int, checkpoint_hints: Sequence[int] = ()) -> int:
-        """Beyond what it has already."""
+        """Return how many more bytes it must allocate to reach a length of `tokens`."""
         return max(0, ceil_div(tokens, BLOCK) - self._blocks_kept()) * self.block_bytes
 
     def bytes_to_try(self, tokens: int) -> int:
-        """For so many more that are tentative."""
+        """Return how many more bytes it must allocate to verify `tokens` new speculative tokens."""
         return KvCache.bytes_to_hold(self, self.length + tokens)
 
     def prepare(
         self, tokens: int, checkpoint_hints: Sequence[int] = (), speculative: bool = False
     ) -> SegmentBoundaries:
-        """Make room for so many more. Nothing is lost if they never come. `speculative` ones can then be cut back."""
+        """Allocate room for `tokens` more tokens. Nothing is lost if the forward pass then never runs.
+
+        If they are `speculative`, `truncate` can roll back to any of them afterwards.
+        """
         kept = self._blocks_kept()
         needed = ceil_div(self.length + tokens, BLOCK)
         if needed > kept:
             new = [new_block(self.block_bytes) for _ in range(kept, needed)]
             if kept * BLOCK < self.length:
                 new[0][:] = self._blocks[kept]
-            self._use(self._blocks[:kept] + new)
+            self._set_blocks(self._blocks[:kept] + new)
         self._shared_slots = min(self._shared_slots, self.length)
         return []
 
     def begin(self) -> None:
-        """Let go of whatever they are about to overwrite."""
+        """Drop whatever the forward pass is about to overwrite, so that an interrupted pass leaves nothing corrupt."""
 
     def advance(self, tokens: int) -> None:
+        """Commit the tokens of a forward pass that has finished."""
         self.length += tokens
 
     def truncate(self, length: int) -> None:
-        """To a length that is `resumable`, or among the tentative tokens that came last."""
+        """Roll back to `length`, which must be `resumable` or lie among the last pass's speculative tokens."""
         self.length = length
 
     def drop_spares(self) -> None:
-        """Give back the memory that it keeps for tentative tokens."""
+        """Free the buffers that it keeps for reuse in speculative decoding."""
 
     def checkpoint(self) -> None:
-        """So that the present length stays `resumable`."""
+        """Keep the current length `resumable` after more tokens are added."""
 
     def resumable(self, length: int) -> int:
-        """The longest fork that there can be, up to this length."""
+        """Return the longest prefix, of at most `length` tokens, that can be forked or rolled back to."""
         return min(length, self.length)
 
     def fork(self, length: int, max_bytes: float = math.inf) -> "KvCache":
-        """Another with this one's first `length` tokens. Beyond `max_bytes`, it takes only what it must."""
+        """Return a new cache that shares this one's first `length` tokens.
+
+        It leaves out optional checkpoints that would take it beyond `max_bytes`.
+        """
         other = KvCache(self.block_bytes)
         self._share(length, other)
         return other
 
-    def _share(self, length: int, other: "KvCache") -> None:
-        other._use(self._blocks[: ceil_div(length, BLOCK)])
+    def _share(self, length: int, other: Self) -> None:
+        """Give `other` the blocks of the first `length` tokens, and mark them copy-on-write in both caches."""
+        other._set_blocks(self._blocks[: ceil_div(length, BLOCK)])
         other.length = length
         other._shared_slots = len(other._blocks) * BLOCK
         self._shared_slots = max(self._shared_slots, length)
 
-    def _use(self, blocks: list[np.ndarray]) -> None:
+    def _set_blocks(self, blocks: list[np.ndarray]) -> None:
         self._blocks = blocks
         self.addresses = np.array([block.ctypes.data for block in blocks], np.int64)

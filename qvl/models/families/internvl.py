@@ -1,4 +1,7 @@
-"""InternVL's projector: a grid of square tiles in about the picture's shape, then the whole picture in one more."""
+"""InternVL. Its projector takes a grid of square tiles in about the picture's shape, then a thumbnail as one more.
+
+The tower has a class token, learned position embeddings and layer scale. The decoder is Qwen2's or Qwen3's.
+"""
 
 from dataclasses import replace
 
@@ -19,37 +22,43 @@ from qvl.models.weights import WeightLoader
 from qvl_kernels import Activation, Compute, Program, gather, matmul
 
 BICUBIC = Image.Resampling.BICUBIC
-MERGER_EPSILON = 1e-5
-DEFAULT_TILES = 12
+MERGER_EPSILON = 1e-5  # for the merger's LayerNorm
+DEFAULT_TILES = 12  # the most tiles for a picture, if the file does not state it
 MAX_TILES = 128
 
 
 class InternVlProjector(TiledProjector):
+    """The vision tower of InternVL (InternViT), and the pixel shuffle and merger that follow it."""
+
     def __init__(self, family: Family, weights: WeightLoader, compute: Compute) -> None:
         file = weights.file
         activation = Activation.SILU if file.integer("clip.use_silu", 0, minimum=0) else Activation.GELU
         super().__init__(family, weights, compute, activation, default_merge=2)
         tower = self.tower
-        joined = self.patches_per_token * self.tower.width
+        merged_width = self.patches_per_token * self.tower.width
         self.max_tiles = file.integer("clip.vision.preproc_max_tiles", DEFAULT_TILES, maximum=MAX_TILES)
         self.min_tiles = file.integer("clip.vision.preproc_min_tiles", 1, maximum=self.max_tiles)
         self.max_tokens = self._tokens(self.max_tiles)
 
-        # A class token goes first. It is attended to, and then dropped.
+        # The tower's input starts from the position embeddings, with a class token in the first row. That token is
+        # attended to, and then dropped.
         positions = weights.squeezed("v.position_embd.weight", 1 + self.side**2, tower.width)
-        self.start = np.vstack([positions[:1] + weights.squeezed("v.class_embd", tower.width), positions[1:]])
-        tower.blocks = [self._completed(weights, block) for block in tower.blocks]
+        self.initial_rows = np.vstack([positions[:1] + weights.squeezed("v.class_embd", tower.width), positions[1:]])
+        tower.blocks = [self._with_layer_scale(weights, block) for block in tower.blocks]
         self.post_ln = tower.norm(weights, "v.post_ln") if "v.post_ln.weight" in weights else None
         self.output_width = weights.shape("mm.model.mlp.3.weight")[0]
-        self.merger_norm = Norm.load(weights, "mm.model.mlp.0", joined, MERGER_EPSILON)
-        self.merger = Merger.load(weights, "mm.model.mlp.1", "mm.model.mlp.3", joined, self.output_width)
+        self.merger_norm = Norm.load(weights, "mm.model.mlp.0", merged_width, MERGER_EPSILON)
+        self.merger = Merger.load(weights, "mm.model.mlp.1", "mm.model.mlp.3", merged_width, self.output_width)
         weights.refuse_unused()
 
-    def _completed(self, weights: WeightLoader, block: TransformerBlock) -> TransformerBlock:
-        """Both halves scale what they add. The 6B tower also norms Q and K, across all heads."""
+    def _with_layer_scale(self, weights: WeightLoader, block: TransformerBlock) -> TransformerBlock:
+        """Return the block with layer scale on both sublayers' outputs, and with QK norms if the file has them.
+
+        The 6B tower has those norms, which span all heads.
+        """
         attention, feed_forward = block
         assert isinstance(attention, Attention) and isinstance(feed_forward, Mlp)
-        first, second = (weights.floats(f"{attention.name}.ls{half}.weight", self.tower.width) for half in (1, 2))
+        first, second = (weights.floats(f"{attention.name}.ls{number}.weight", self.tower.width) for number in (1, 2))
         names = [f"{attention.name}.attn_{each}_norm" for each in "qk"]
         qk_norms = [self.tower.norm(weights, name) for name in names if f"{names[0]}.weight" in weights]
         return TransformerBlock(
@@ -58,19 +67,19 @@ class InternVlProjector(TiledProjector):
         )
 
     def _tokens(self, tiles: int) -> int:
+        """Return the tokens for this many tiles, including the thumbnail that is added to two or more."""
         return (tiles + (tiles > 1)) * self.tile_tokens
 
     def layout_image(self, picture: Picture, budget: TokenBudget) -> MediaLayout:
-        """The budget bounds the number of tiles, and the picture's shape chooses within that."""
+        """Choose the grid that is closest to the picture's shape, among the tile counts that the budget allows."""
         counts = range(1, MAX_TILES + 1)
         limit = budget.max_tokens or max(self.max_tokens, (budget.min_tokens or 0) + self.tile_tokens)
         maximum = max((tiles for tiles in counts if self._tokens(tiles) <= limit), default=0)
         if not maximum:
             raise self._too_few_tokens()
         minimum = next((tiles for tiles in counts if self._tokens(tiles) >= (budget.min_tokens or 0)), maximum)
-        columns, rows = closest_grid(
-            picture.size, self.tile, min(minimum if budget.min_tokens else self.min_tiles, maximum), maximum
-        )
+        minimum = min(minimum if budget.min_tokens else self.min_tiles, maximum)
+        columns, rows = closest_grid(picture.size, self.tile, minimum, maximum)
         size = columns * self.tile, rows * self.tile
         views = self._tiles(size, lambda: picture.resized(BICUBIC, size))
         if len(views) > 1:
@@ -79,10 +88,10 @@ class InternVlProjector(TiledProjector):
         return MediaLayout(size, shrunk, f"<img>{self.family.image_token * len(views)}</img>", views)
 
     def encode(self, program: Program, pixels: Image.Image) -> np.ndarray:
-        x = self.start.copy()
+        x = self.initial_rows.copy()
         matmul(program, self.tower.patches(pixels), self.patch_embd, add_to=x[1:], exact=True)
-        self.tower(program, x, None, [(len(x),)] * len(self.tower.blocks))
-        x = gather(program, self.post_ln(program, x) if self.post_ln else x, 1 + self.squares)
+        self.tower(program, x, rotation=None, windows=[(len(x),)] * len(self.tower.blocks))
+        x = gather(program, self.post_ln(program, x) if self.post_ln else x, 1 + self.squares)  # skips the class token
         return self.merger(program, self.merger_norm(program, x))
 
 

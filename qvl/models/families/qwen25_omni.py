@@ -1,4 +1,4 @@
-"""Qwen2.5-Omni's projector: Qwen2.5-VL's, and beside it a tower for sound, which is Whisper's encoder in short pieces.
+"""Qwen2.5-Omni. It is Qwen2.5-VL with an audio tower, which is Whisper's encoder run on windows of 2 seconds.
 
 llama.cpp attends across 30 seconds and pads with silence. This follows transformers, which does neither.
 """
@@ -20,49 +20,58 @@ from qvl.models.vision.tower import Tower
 from qvl.models.weights import WeightLoader
 from qvl_kernels import Activation, Compute, Matrix, Program, add, gather, matmul
 
-PIECE_FRAMES = 200  # 2 seconds, which are convolved, numbered and attended to by themselves
-VIEW_FRAMES = 15 * PIECE_FRAMES  # bounds the memory
-POSITIONS_PER_SECOND = 25
+# The spectrogram frames in a window of 2 seconds. Convolutions, positions and attention stay within one window.
+PIECE_FRAMES = 200
+VIEW_FRAMES = 15 * PIECE_FRAMES  # the most frames encoded at a time, which bounds the memory
+POSITIONS_PER_SECOND = 25  # M-RoPE time positions for each second of video
 
 
 def _tokens(frames: int) -> int:
+    """Return the tokens for this many spectrogram frames. A strided convolution and then pooling each halve them."""
     return (frames + 1) // 2 // 2
 
 
 def _taps(frames: int, stride: int) -> np.ndarray:
-    """[outputs, 3]: the frames under a convolution. Beyond a piece's edge it is number `frames`, a row of zeros."""
+    """Return the indices of the frames under each step of a convolution, [outputs, 3].
+
+    Beyond a window's edge the index is `frames`, where the caller puts a row of zeros as padding.
+    """
     centres = np.arange(0, frames, stride)[:, None]
     taps = centres + np.arange(-1, 2)
     return np.where((taps // PIECE_FRAMES == centres // PIECE_FRAMES) & (taps < frames), taps, frames)
 
 
 class AudioTower(Tower):
+    """The audio encoder: two convolutions, transformer blocks, average pooling of pairs, and a linear layer."""
+
     def __init__(self, weights: WeightLoader, compute: Compute, output_width: int) -> None:
         super().__init__(weights, "audio", Activation.GELU, compute)
         self.bands = weights.file.integer("clip.audio.num_mel_bins")
-        self.conv1, self.conv2 = self._convolution(weights, 1, self.bands), self._convolution(weights, 2, self.width)
+        self.conv1 = self._convolution(weights, 1, self.bands)
+        self.conv2 = self._convolution(weights, 2, self.width)
         rows = max(PIECE_FRAMES // 2, weights.shape("a.position_embd.weight")[0])
         self.position_embd = weights.floats("a.position_embd.weight", rows, self.width)[: PIECE_FRAMES // 2].copy()
-        # The norm of two rows' mean is that of their sum, with four times the epsilon.
+        # Pooling sums two rows rather than averaging them. With four times the epsilon, the norm's result is the same.
         self.post_ln = self.norm(weights, "a.post_ln", 4 * self.epsilon)
         self.fc = weights.matrix("mm.a.fc", self.width, output_width)
 
     def _convolution(self, weights: WeightLoader, number: int, channels: int) -> Matrix:
-        """For three frames side by side."""
+        """Load a 1-D convolution as a matrix that multiplies three concatenated frames."""
         kernel = weights.floats(f"a.conv1d.{number}.weight", self.width, channels, 3)
         bias = weights.floats(f"a.conv1d.{number}.bias", self.width, 1)
         return Matrix.from_floats(kernel.transpose(0, 2, 1).reshape(self.width, -1), bias.ravel())
 
     def encode(self, program: Program, mel: np.ndarray) -> np.ndarray:
+        """Record the encoding of a log-mel spectrogram, [frames, bands], and return [tokens, output width]."""
         frames = len(mel)
         hidden = np.zeros((len(mel) + 1, self.width), np.float32)
         mel = gather(program, np.pad(mel, ((0, 1), (0, 0))), _taps(frames, 1))
         matmul(program, mel, self.conv1, Activation.GELU, add_to=hidden[:-1], exact=True)
 
-        piece, position = np.divmod(np.arange((frames + 1) // 2), PIECE_FRAMES // 2)
+        window, position = np.divmod(np.arange((frames + 1) // 2), PIECE_FRAMES // 2)
         x = self.position_embd[position]
         matmul(program, gather(program, hidden, _taps(frames, 2)), self.conv2, Activation.GELU, add_to=x, exact=True)
-        self(program, x, None, [tuple(np.bincount(piece).tolist())] * len(self.blocks))
+        self(program, x, rotation=None, windows=[tuple(np.bincount(window).tolist())] * len(self.blocks))
 
         firsts = 2 * np.arange(_tokens(frames))
         pairs = gather(program, x, firsts)
@@ -71,6 +80,8 @@ class AudioTower(Tower):
 
 
 class OmniProjector(Qwen25Projector):
+    """Qwen2.5-VL's projector together with the audio tower."""
+
     def _load_extras(self, weights: WeightLoader) -> None:
         super()._load_extras(weights)
         self.audio = AudioTower(weights, self.compute, self.output_width)
@@ -79,9 +90,11 @@ class OmniProjector(Qwen25Projector):
         return np.arange(len(sampling.frames) // 2, dtype=np.float32) * (2 / sampling.fps) * POSITIONS_PER_SECOND
 
     def layout_audio(self, sound: Sound) -> MediaLayout:
+        """Split a sound's spectrogram into views of at most `VIEW_FRAMES` frames."""
         if not _tokens(sound.frames):
             raise QvlError(f"{sound.name} has no more than {2000 * HOP // RATE} ms of sound; give a longer one")
-        mel = functools.cache(lambda: log_mel(sound, self.audio.bands))  # whole: its floor depends on its peak
+        # The spectrogram is computed for the whole sound at once, because its floor depends on its peak.
+        mel = functools.cache(lambda: log_mel(sound, self.audio.bands))
 
         def frames_from(start: int) -> np.ndarray:
             return mel()[start : start + VIEW_FRAMES]

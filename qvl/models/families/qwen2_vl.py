@@ -32,8 +32,8 @@ from qvl.models.weights import WeightLoader
 from qvl_kernels import Activation, Compute, Matrix, Program, Rotation, gather, matmul
 
 MERGE = 2  # a token is a square of this many patches a side
-ROPE_BASE = 10000.0
-MAX_TOKENS = 4096
+ROPE_BASE = 10000.0  # of the vision tower
+MAX_TOKENS = 4096  # for one picture, unless a budget says otherwise
 CLIP_MEAN = [0.48145466, 0.4578275, 0.40821073]
 CLIP_STD = [0.26862954, 0.26130258, 0.27577711]
 
@@ -41,6 +41,8 @@ Frames: TypeAlias = Image.Image | tuple[Image.Image, Image.Image]  # a still pic
 
 
 class Qwen2Projector(Projector):
+    """The vision tower and the merger of Qwen2-VL."""
+
     patches_per_token = MERGE * MERGE
     default_min_tokens = 4  # for a file that states none
 
@@ -52,13 +54,14 @@ class Qwen2Projector(Projector):
             raise file.unsupported(f"its head size, {tower.heads.size}, cannot be shared between rows and columns")
         if (merge := file.integer("clip.vision.spatial_merge_size", MERGE)) != MERGE:
             raise file.error(f"it merges squares of {merge} patches a side, and qvl only of {MERGE}; use another model")
-        self.cell = MERGE * tower.patch
+        self.cell = MERGE * tower.patch  # a token's side, in pixels
         self.typical_sides = self.cell, 8 * self.cell
 
         def kernel(name: str) -> np.ndarray:
             return weights.floats(name, tower.width, 3, tower.patch, tower.patch).reshape(tower.width, -1)
 
-        # The kernel spans two frames: K0 a + K1 b = (K0 + K1) b + K0 (a - b). In a still picture a is b.
+        # The patch convolution spans two frames, a and b: K0 a + K1 b = (K0 + K1) b + K0 (a - b).
+        # In a still picture a equals b, so only videos need the second term, `_motion_embd`.
         bias = weights.optional_floats("v.patch_embd.bias", tower.width)
         self.patch_embd = Matrix.from_floats(kernel("v.patch_embd.weight") + kernel("v.patch_embd.weight.1"), bias)
         self._motion_embd = functools.cache(lambda: Matrix.from_floats(kernel("v.patch_embd.weight")))
@@ -66,13 +69,12 @@ class Qwen2Projector(Projector):
         self.output_width = weights.shape("mm.2.weight")[0]
         self.merger = Merger.load(weights, "mm.0", "mm.2", self.patches_per_token * tower.width, self.output_width)
         self._load_extras(weights)
-        weights.refuse_unused("v.position_embd.")  # a dummy, in early files
+        weights.refuse_unused("v.position_embd.")  # early files have a dummy tensor of this name
 
         area = self.cell**2
         self.min_tokens = file.integer("clip.vision.image_min_pixels", self.default_min_tokens * area) / area
-        self.max_tokens = min(
-            MAX_TOKENS, file.integer("clip.vision.image_max_pixels", MAX_TOKENS * area, minimum=area) / area
-        )
+        max_pixels = file.integer("clip.vision.image_max_pixels", MAX_TOKENS * area, minimum=area)
+        self.max_tokens = min(MAX_TOKENS, max_pixels / area)
 
     def _activation(self, file: GgufFile) -> Activation:
         """Return the activation of the tower's feed-forward layers."""
@@ -95,6 +97,7 @@ class Qwen2Projector(Projector):
             self.full_blocks = set(range(period - 1, len(self.tower.blocks), period))
 
     def layout_image(self, picture: Picture, budget: TokenBudget) -> MediaLayout:
+        """Resize a picture to a whole number of tokens within the budget, as one view (Qwen's `smart_resize`)."""
         maximum = budget.max_tokens or max(self.max_tokens, budget.min_tokens or 0)
         size = fit_to_grid(picture.size, self.cell, min(budget.min_tokens or self.min_tokens, maximum), maximum)
         shrunk = math.prod(round(side / self.cell) for side in picture.size) > maximum
@@ -102,6 +105,7 @@ class Qwen2Projector(Projector):
         return MediaLayout(size, shrunk, self.family.image_token, [view])
 
     def layout_video(self, video: Video, budget: TokenBudget) -> MediaLayout:
+        """Sample a video's frames, and make each pair of them a view with its own time position."""
         sampling = sample(video, budget, self.cell, from_the_start)
         views = self._pairs(video, sampling, self._times(video, sampling).astype(int).tolist())
         markup = self.family.media_tokens["video"].token * len(views)
@@ -112,6 +116,7 @@ class Qwen2Projector(Projector):
         return np.arange(len(sampling.frames) // 2)
 
     def _pairs(self, video: Video, sampling: FrameSampling, times: Sequence[int | None]) -> list[View]:
+        """Return a view for each pair of frames. All the frames are decoded when the first view needs them."""
         frames = functools.cache(lambda: video.frames(sampling.frames, sampling.size))
 
         def pair(number: int) -> Frames:
@@ -121,14 +126,16 @@ class Qwen2Projector(Projector):
         return [View(rows, columns, functools.partial(pair, number), time) for number, time in enumerate(times)]
 
     def _grid(self, frames: Frames) -> tuple[int, int]:
-        """Rows and columns of patches."""
+        """Return the number of rows and columns of patches."""
         width, height = (frames[0] if isinstance(frames, tuple) else frames).size
         return height // self.tower.patch, width // self.tower.patch
 
     def _embed(
         self, program: Program, frames: Frames, order: np.ndarray, add_to: np.ndarray | None = None
     ) -> np.ndarray:
-        *first, last = (self.tower.patches(each, order) for each in (frames if isinstance(frames, tuple) else [frames]))
+        """Record the patch embedding of a picture or a pair of frames, with the patches in this `order`."""
+        pictures = frames if isinstance(frames, tuple) else [frames]
+        *first, last = (self.tower.patches(picture, order) for picture in pictures)
         x = matmul(program, last, self.patch_embd, add_to=add_to, exact=True)
         return matmul(program, first[0] - last, self._motion_embd(), add_to=x, exact=True) if first else x
 
@@ -139,15 +146,19 @@ class Qwen2Projector(Projector):
         patch_order = squares(rows, columns, MERGE)[token_order].ravel()
         windowed = tuple((window_tokens * self.patches_per_token).tolist())
         whole = (rows * columns,)
-        reach = [whole if block in self.full_blocks else windowed for block in range(len(self.tower.blocks))]
+        block_windows = [whole if block in self.full_blocks else windowed for block in range(len(self.tower.blocks))]
 
         x = self._embed(program, frames, patch_order)
-        self.tower(program, x, self._rotation(*np.divmod(patch_order, columns)), reach)
-        fours = np.arange(len(x)).reshape(-1, self.patches_per_token)[np.argsort(token_order)]
-        return self.merger(program, gather(program, self.post_ln(program, x), fours))
+        self.tower(program, x, self._rotation(*np.divmod(patch_order, columns)), block_windows)
+        # Each token's four rows of `x`, with the tokens back in row-major order.
+        token_patches = np.arange(len(x)).reshape(-1, self.patches_per_token)[np.argsort(token_order)]
+        return self.merger(program, gather(program, self.post_ln(program, x), token_patches))
 
     def _rotation(self, row: np.ndarray, column: np.ndarray) -> Rotation:
-        """Half of the pairs turn with a patch's row and half with its column, each half through all the frequencies."""
+        """Return the 2-D RoPE for patches at these rows and columns.
+
+        Half of a head's pairs rotate with the row and half with the column. Each half uses all the frequencies.
+        """
         quarter = self.tower.heads.size // 4
         axes = np.repeat([0, 1], quarter)
         frequencies = np.tile(base_frequencies(quarter, ROPE_BASE), 2)

@@ -1,4 +1,7 @@
-"""The mixers of Qwen3.5 and 3.6: Gated DeltaNet, which has a state in place of keys and values, and gated attention."""
+"""Qwen3.5 and 3.6. Their decoder is a hybrid of Gated DeltaNet, which is linear attention, and gated attention.
+
+DeltaNet keeps a recurrent state of fixed size in place of a KV cache. The projector is Qwen3-VL's without deepstack.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -31,18 +34,24 @@ from qvl_kernels import (
 
 @dataclass(frozen=True)
 class GatedDeltaNet(Mixer):
+    """A recurrent mixer: projections, a causal convolution, the gated delta rule, a gated norm, and the output.
+
+    Its part of a sequence's state is the delta rule's matrices, followed by the convolution's latest inputs.
+    """
+
     heads: DeltaHeads
     qkv: Matrix
     convolution: np.ndarray  # [taps, channels]
-    alpha: Matrix
-    rates: np.ndarray
-    beta: Matrix
+    alpha: Matrix  # with `rates`, it sets how much each head's state decays at each token
+    rates: np.ndarray  # -exp(A_log), for each value head
+    beta: Matrix  # it sets how strongly each token updates the state
     head_norm: Norm
     gate: Matrix
     output: Matrix
 
     @staticmethod
     def load(weights: WeightLoader, config: DecoderConfig, block: str, norm: Norm) -> "GatedDeltaNet":
+        """Load a decoder block's Gated DeltaNet, whose GGUF keys and tensors are mostly named `ssm`."""
         width = config.width
         taps = config.integer("ssm.conv_kernel", maximum=MAX_TAPS)
         heads = DeltaHeads(*(config.integer(f"ssm.{key}") for key in ("group_count", "time_step_rank", "state_size")))
@@ -83,7 +92,7 @@ class GatedDeltaNet(Mixer):
 
 
 class GatedAttention(Attention):
-    """Each head of `q` is followed by a gate for that head's result."""
+    """Attention with an output gate. In the Q projection, each head's query is followed by that head's gate."""
 
     q_parts = 2
 
@@ -96,7 +105,7 @@ class GatedAttention(Attention):
 
 
 def load_hybrid_mixer(weights: WeightLoader, config: DecoderConfig, block: str, norm: Norm) -> Mixer:
-    """Usually every fourth is attention. The tensors tell."""
+    """Load a block's gated attention or its DeltaNet, as its tensors show. Usually every fourth is attention."""
     if f"{block}.attn_output.weight" in weights:
         return GatedAttention.load(
             weights, block, "attn_output", norm, config.heads, load_qk_norms(weights, config, block)

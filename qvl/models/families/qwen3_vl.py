@@ -1,6 +1,6 @@
-"""Qwen3-VL's projector: Qwen2-VL's, with a learned table of positions, and deepstack features from some blocks.
+"""Qwen3-VL. Its projector is Qwen2-VL's with learned position embeddings, and deepstack features from some blocks.
 
-Qwen3.5's and 3.6's is the same without those features.
+Its decoder has QK norms and interleaved M-RoPE. Qwen3.5 and 3.6 use the same projector without deepstack features.
 """
 
 import math
@@ -25,54 +25,59 @@ from qvl_kernels import Activation, Program, gather
 
 
 class Qwen3Projector(Qwen2Projector):
+    """The vision tower, the merger and the deepstack mergers of Qwen3-VL."""
+
     default_min_tokens = 64
 
     def _activation(self, file: GgufFile) -> Activation:
         return Activation.TANH_GELU
 
     def _load_extras(self, weights: WeightLoader) -> None:
+        """Load the position embeddings, and a norm and a merger for each block that gives deepstack features."""
         file = weights.file
         width = self.tower.width
         side = math.isqrt(weights.shape("v.position_embd.weight")[0])
         self.position_embd = weights.floats("v.position_embd.weight", side**2, width).reshape(side, side, width)
-        joined = self.patches_per_token * width
+        merged_width = self.patches_per_token * width
         epsilon = self.tower.epsilon
         key = "clip.vision.is_deepstack_layers"
         flags: Any = file.array(key)[: len(self.tower.blocks)] if key in file.metadata else []
         self.taps = {
             block: (
-                Norm.load(weights, f"v.deepstack.{block}.norm", joined, epsilon),
-                Merger.load(weights, f"v.deepstack.{block}.fc1", f"v.deepstack.{block}.fc2", joined, self.output_width),
+                Norm.load(weights, f"v.deepstack.{block}.norm", merged_width, epsilon),
+                Merger.load(
+                    weights, f"v.deepstack.{block}.fc1", f"v.deepstack.{block}.fc2", merged_width, self.output_width
+                ),
             )
             for block in np.flatnonzero(flags).tolist()
         }
         self.deepstack = len(self.taps)
 
     def layout_video(self, video: Video, budget: TokenBudget) -> MediaLayout:
-        """Each pair of frames is placed as a picture is, after its time in words."""
+        """Lay out each pair of frames like a picture, after a timestamp in text such as "<1.5 seconds>"."""
         sampling = sample(video, budget, self.cell, from_end_to_end)
         seconds = (np.array(sampling.frames) / video.rate).reshape(-1, 2).mean(axis=1)
-        markup = "".join(f"<{each:.1f} seconds>{self.family.media_tokens['video'].marker}" for each in seconds)
+        markup = "".join(f"<{time:.1f} seconds>{self.family.media_tokens['video'].marker}" for time in seconds)
         views = self._pairs(video, sampling, [None] * len(seconds))
         return MediaLayout(sampling.size, sampling.reduced, markup, views, tuple(sampling.frames))
 
     def encode(self, program: Program, frames: Frames) -> np.ndarray:
         rows, columns = self._grid(frames)
-        patch_order = squares(rows, columns, MERGE).ravel()  # token by token
-        fours = np.arange(rows * columns).reshape(-1, self.patches_per_token)
-        output = np.zeros((len(fours), (1 + self.deepstack) * self.output_width), np.float32)
+        patch_order = squares(rows, columns, MERGE).ravel()  # each token's four patches are consecutive
+        token_patches = np.arange(rows * columns).reshape(-1, self.patches_per_token)
+        output = np.zeros((len(token_patches), (1 + self.deepstack) * self.output_width), np.float32)
         embeddings, *features = np.split(output, 1 + self.deepstack, axis=1)
 
         def tap(block: int) -> None:
+            """Compute the next deepstack feature from this block's output, if the block gives one."""
             if block in self.taps:
                 norm, merger = self.taps[block]
-                merger(program, norm(program, gather(program, x, fours)), add_to=features.pop(0))
+                merger(program, norm(program, gather(program, x, token_patches)), add_to=features.pop(0))
 
         x = self._embed(program, frames, patch_order, add_to=resampled(self.position_embd, rows, columns)[patch_order])
         rotation = self._rotation(*np.divmod(patch_order, columns))
-        reach = [(len(x),)] * len(self.tower.blocks)
-        self.tower(program, x, rotation, reach, tap)
-        self.merger(program, gather(program, self.post_ln(program, x), fours), add_to=embeddings)
+        self.tower(program, x, rotation, windows=[(len(x),)] * len(self.tower.blocks), after_block=tap)
+        self.merger(program, gather(program, self.post_ln(program, x), token_patches), add_to=embeddings)
         return output
 
 

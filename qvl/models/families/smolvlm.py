@@ -1,4 +1,7 @@
-"""SmolVLM's projector: square tiles with learned positions, then the whole picture squashed into one more."""
+"""SmolVLM. Its projector, Idefics3's, takes square tiles and then the whole picture squashed into one more tile.
+
+The tower has learned position embeddings, and the decoder is Llama's.
+"""
 
 import functools
 
@@ -14,11 +17,13 @@ from qvl.models.vision.tiles import TiledProjector
 from qvl.models.weights import WeightLoader
 from qvl_kernels import Activation, Compute, Program, ceil_div, gather, matmul
 
-AROUND = "<fake_token_around_image>"
+SEPARATOR = "<fake_token_around_image>"  # comes before each tile, and after the last
 LANCZOS = Image.Resampling.LANCZOS
 
 
 class Idefics3Projector(TiledProjector):
+    """The vision tower of SmolVLM, and the pixel shuffle and linear layer that follow it."""
+
     def __init__(self, family: Family, weights: WeightLoader, compute: Compute) -> None:
         super().__init__(family, weights, compute, Activation.TANH_GELU)
         default = 4 * self.tile  # as in every SmolVLM
@@ -31,7 +36,7 @@ class Idefics3Projector(TiledProjector):
         weights.refuse_unused()
 
     def layout_image(self, picture: Picture, budget: TokenBudget) -> MediaLayout:
-        """With as many tiles as the budget allows. Small pictures are always enlarged, so it has no use for a least."""
+        """Use as many tiles as the budget allows. `min_tokens` is ignored, as small pictures are always enlarged."""
         for longest_side in range(self.longest_side, 0, -self.tile):
             layout = self._tiled(picture, longest_side)
             if layout.tokens <= (budget.max_tokens or layout.tokens):
@@ -39,6 +44,7 @@ class Idefics3Projector(TiledProjector):
         raise self._too_few_tokens()
 
     def _tiled(self, picture: Picture, longest_side: int) -> MediaLayout:
+        """Return the layout for a picture whose longer side is scaled to `longest_side` pixels."""
         scaled, size = fit_to_tiles(picture.size, longest_side, self.tile)
         resized = functools.cache(lambda: picture.resized(LANCZOS, scaled, size))
         markup = ""
@@ -46,16 +52,16 @@ class Idefics3Projector(TiledProjector):
         whole = (self.tile, self.tile)
         if size != whole:
             columns, rows = (range(1, side // self.tile + 1) for side in size)
-            lines = ("".join(f"{AROUND}<row_{y}_col_{x}>{self.family.image_token}" for x in columns) for y in rows)
+            lines = ("".join(f"{SEPARATOR}<row_{y}_col_{x}>{self.family.image_token}" for x in columns) for y in rows)
             markup = "\n".join(lines) + "\n\n"
             views = self._tiles(size, resized)
-        markup += f"{AROUND}<global-img>{self.family.image_token}{AROUND}"
+        markup += f"{SEPARATOR}<global-img>{self.family.image_token}{SEPARATOR}"
         views += self._tiles(whole, lambda: resized().resize(whole, LANCZOS))
         return MediaLayout(size, max(picture.size) > longest_side, markup, views)
 
     def encode(self, program: Program, pixels: Image.Image) -> np.ndarray:
         x = matmul(program, self.tower.patches(pixels), self.patch_embd, add_to=self.position_embd.copy(), exact=True)
-        self.tower(program, x, None, [(len(x),)] * len(self.tower.blocks))
+        self.tower(program, x, rotation=None, windows=[(len(x),)] * len(self.tower.blocks))
         return matmul(program, gather(program, self.post_ln(program, x), self.squares), self.fc)
 
 

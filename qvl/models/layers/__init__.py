@@ -1,1 +1,1 @@
-"""What transformer blocks are built from."""
+"""The layers that transformer blocks are built from: attention, MLP, mixture of experts, norms and RoPE."""

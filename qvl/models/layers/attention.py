@@ -23,14 +23,16 @@ from qvl_kernels import (
 
 @dataclass(frozen=True)
 class Attention(Mixer):
-    q_parts: ClassVar[int] = 1  # for each head
+    """Self-attention: Q, K and V projections, optional QK norms, RoPE, attention, and the output projection."""
+
+    q_parts: ClassVar[int] = 1  # how many head-sized vectors the Q projection gives for each head
 
     heads: Heads
     q: Matrix
     k: Matrix
     v: Matrix
     output: Matrix
-    qk_norms: Sequence[Norm]  # two, or none
+    qk_norms: Sequence[Norm]  # the norms of Q and of K, or empty
 
     @classmethod
     def load(
@@ -43,13 +45,14 @@ class Attention(Mixer):
         qk_norms: Sequence[Norm] = (),
         inputs: int = 0,
     ) -> Self:
-        """`inputs` is the width that it reads, if that is not the one that it writes."""
+        """Load a block's attention. `inputs` is the width of its input rows, if that is not the hidden size."""
         width = len(norm.weight)
         q_width = heads.count * heads.size
         kv_width = heads.kv_count * heads.size
         heights = cls.q_parts * q_width, kv_width, kv_width
         q, k, v = (
-            weights.matrix(f"{block}.attn_{x}", inputs or width, rows) for x, rows in zip("qkv", heights, strict=True)
+            weights.matrix(f"{block}.attn_{part}", inputs or width, rows)
+            for part, rows in zip("qkv", heights, strict=True)
         )
         return cls(block, norm, heads, q, k, v, weights.matrix(f"{block}.{output_name}", q_width, width), qk_norms)
 
@@ -61,6 +64,7 @@ class Attention(Mixer):
         self.add_from(program, PackedInputs(self.norm(program, x)), x, context)
 
     def add_from(self, program: Program, normed: PackedInputs, x: np.ndarray, context: ForwardContext) -> None:
+        """Add the attention over the already normalized rows `normed` to the residual stream `x`."""
         q, k, v = (matmul(program, normed, matrix) for matrix in (self.q, self.k, self.v))
         matmul(program, self._attend(program, q, k, v, context), self.output, add_to=x)
         program.show(f"{self.name} attention", x)
@@ -68,6 +72,7 @@ class Attention(Mixer):
     def _attend(
         self, program: Program, q: np.ndarray, k: np.ndarray, v: np.ndarray, context: ForwardContext
     ) -> np.ndarray:
+        """Apply the QK norms and RoPE, store K and V in the cache, and return the heads' outputs."""
         if self.qk_norms:
             q, k = (norm(program, rows) for norm, rows in zip(self.qk_norms, (q, k), strict=True))
         if context.rotation:
@@ -89,4 +94,5 @@ def load_attention_with_qk_norms(weights: WeightLoader, config: DecoderConfig, b
 
 
 def load_qk_norms(weights: WeightLoader, config: DecoderConfig, block: str) -> list[Norm]:
+    """Load the norms that are applied to each head of Q and of K."""
     return [load_norm(weights, config, f"{block}.attn_{each}_norm", config.heads.size) for each in "qk"]

@@ -1,4 +1,4 @@
-"""A mixture of experts: many small feed-forward layers, of which a router picks a few for each token."""
+"""A mixture of experts (MoE): many small feed-forward layers, of which a router picks a few for each token."""
 
 from dataclasses import dataclass
 
@@ -14,29 +14,31 @@ from qvl_kernels import MAX_EXPERTS, Activation, Matrix, PackedInputs, Program, 
 
 @dataclass(frozen=True)
 class Experts(FeedForwardLayer):
+    """A sparse MoE layer. Each token gets the weighted sum of the outputs of its top-k SwiGLU experts."""
+
     router: Matrix
-    used: int
-    gate: Matrix  # these three are stacks, with a matrix for each expert
+    used: int  # the experts for each token: the k of top-k
+    # These three are stacks, with a matrix for each expert.
+    gate: Matrix
     up: Matrix
     down: Matrix
 
     @staticmethod
     def load(weights: WeightLoader, config: DecoderConfig, block: str, norm: Norm) -> "Experts":
+        """Load a decoder block's router and experts."""
         width = config.width
         count = config.integer("expert_count", maximum=MAX_EXPERTS)
         hidden = weights.shape(f"{block}.ffn_down_exps.weight", rank=3)[2]
         gate, up = (weights.stack(f"{block}.ffn_{name}_exps", count, width, hidden) for name in ("gate", "up"))
         router = weights.matrix(f"{block}.ffn_gate_inp", width, count)
         used = config.integer("expert_used_count", maximum=count)
-        return Experts(
-            block, norm, router, used, gate, up, weights.stack(f"{block}.ffn_down_exps", count, hidden, width)
-        )
+        down = weights.stack(f"{block}.ffn_down_exps", count, hidden, width)
+        return Experts(block, norm, router, used, gate, up, down)
 
     @property
     def bytes_per_token(self) -> int:
-        return self.router.blocks.nbytes + sum(
-            each.blocks[: self.used].nbytes for each in (self.gate, self.up, self.down)
-        )
+        expert_bytes = sum(stack.blocks[: self.used].nbytes for stack in (self.gate, self.up, self.down))
+        return self.router.blocks.nbytes + expert_bytes
 
     @property
     def scratch_width(self) -> int:
@@ -48,12 +50,12 @@ class Experts(FeedForwardLayer):
         program.show(f"{self.name} feed-forward", x)
 
     def _add(self, program: Program, normed: PackedInputs, x: np.ndarray) -> None:
+        """Route the normalized rows, run their experts, and add the weighted outputs to `x`."""
         scores = matmul(program, normed, self.router)
         program.show(f"{self.name} router", scores)
         routes = route(program, scores, self.used)
-        routed = PackedInputs(
-            normed.x, routes.groups
-        )  # a row for each token and each of its experts, in the experts' order
+        # There is a row for each pair of a token and one of its experts, sorted by expert.
+        routed = PackedInputs(normed.x, routes.groups)
         hidden = matmul(program, routed, self.up, multiply_into=matmul(program, routed, self.gate, Activation.SILU))
         del routed  # so that the outputs may reuse its memory
         program.show(f"{self.name} hidden", hidden)
@@ -63,13 +65,14 @@ class Experts(FeedForwardLayer):
 
 @dataclass(frozen=True)
 class ExpertsWithShared(Experts):
-    """One more expert takes every token, through a gate of its own."""
+    """An MoE layer with one more expert, which every token uses. A sigmoid gate scales its output."""
 
     shared: Mlp
     shared_gate: Matrix
 
     @staticmethod
     def load(weights: WeightLoader, config: DecoderConfig, block: str, norm: Norm) -> "ExpertsWithShared":
+        """Load a decoder block's router, routed experts and shared expert."""
         return ExpertsWithShared(
             **vars(Experts.load(weights, config, block, norm)),
             shared=Mlp.load(weights, block, norm, Activation.SILU, ("gate_shexp", "up_shexp", "down_shexp")),

@@ -18,11 +18,13 @@ from qvl_kernels import (
     matmul,
 )
 
-FEED_FORWARD_ROWS = 1536  # at a time: bounds the memory of the wide hidden layer
+FEED_FORWARD_ROWS = 1536  # the most rows computed at a time, which bounds the memory of the wide hidden layer
 
 
 @dataclass(frozen=True)
 class Mlp(FeedForwardLayer):
+    """An MLP: `down(activation(gate(x)) * up(x))`, or `down(activation(up(x)))` if it has no gate."""
+
     gate: Matrix | None
     up: Matrix
     down: Matrix
@@ -37,7 +39,7 @@ class Mlp(FeedForwardLayer):
         names: Sequence[str] = ("gate", "up", "down"),
         gated: bool = True,
     ) -> "Mlp":
-        """Unless it is known to be `gated`, the file tells."""
+        """Load a block's MLP. `gated` requires a gate; otherwise it has one only if the file does."""
         gate, up, down = (f"{block}.ffn_{name}" for name in names)
         width = len(norm.weight)
         hidden = weights.shape(f"{up}.weight")[0]
@@ -51,6 +53,7 @@ class Mlp(FeedForwardLayer):
         )
 
     def hidden(self, program: Program, normed: PackedInputs) -> np.ndarray:
+        """Return the hidden activations, which are the input of the down projection."""
         if self.gate is None:
             return matmul(program, normed, self.up, self.activation)
         return matmul(program, normed, self.up, multiply_into=matmul(program, normed, self.gate, self.activation))

@@ -14,7 +14,10 @@ from qvl_kernels import (
 
 @dataclass(frozen=True)
 class Norm:
-    """LayerNorm where the file has a bias, else RMSNorm. Wider rows are normed in runs of its width, such as heads."""
+    """A LayerNorm if it has a bias, and otherwise an RMSNorm.
+
+    A row that is wider than the weight is normalized in groups of that width, such as one head at a time.
+    """
 
     weight: np.ndarray
     bias: np.ndarray | None
@@ -22,6 +25,7 @@ class Norm:
 
     @staticmethod
     def load(weights: WeightLoader, name: str, width: int, epsilon: float) -> "Norm":
+        """Load `name`.weight, and `name`.bias if the file has it."""
         weight = weights.floats(f"{name}.weight", width)
         if weights.file.has_weights and not weight.any():  # downloaders reserve a file's whole size first
             raise weights.file.damaged(f"tensor {name}.weight is all zeros, as in a download that has not finished")

@@ -1,4 +1,4 @@
-"""Cuts merged matrices, such as `attn_qkv`, into the separate ones that the layers load. A cut is between rows."""
+"""Splits merged (fused) matrices, such as `attn_qkv`, by rows into the separate ones that the layers load."""
 
 import re
 
@@ -7,11 +7,11 @@ from qvl.files.gguf import GgufFile
 _MERGED = re.compile(
     r"(?P<block>(?:[av]\.)?blk\.\d+)\.(?P<matrix>attn_qkv|attn_qkv_gate|ssm_beta_alpha|ffn_gate_up_exps)\.(?P<suffix>.*)"
 )
-_FOR_ALL_ROWS = ("scale", "input_scale", "weight.lora_a")  # each part gets the whole of these
+_SHARED_SUFFIXES = ("scale", "input_scale", "weight.lora_a")  # tensors with these suffixes go whole to each part
 
 
 def _part_heights(model: GgufFile, block: str, matrix: str, rows: int) -> dict[str, int]:
-    """The parts of a merged matrix, in order. Empty if it is to stay whole."""
+    """Return the name and the row count of each part of a merged matrix, in order, or {} if it stays whole."""
     if matrix == "ssm_beta_alpha":
         return dict.fromkeys(("ssm_beta", "ssm_alpha"), rows // 2)
     if matrix == "ffn_gate_up_exps":
@@ -29,9 +29,9 @@ def _part_heights(model: GgufFile, block: str, matrix: str, rows: int) -> dict[s
 
 
 def unmerged(file: GgufFile, model: GgufFile) -> GgufFile:
-    """`file` is the `model` itself, or a LoRA adapter for it.
+    """Return a view of `file` with its merged matrices split. `file` is `model` itself, or a LoRA adapter for it.
 
-    A matrix that cannot be cut keeps its name, and the loader then refuses it by that name.
+    A matrix that cannot be split keeps its name, and the loader then refuses it by that name.
     """
     tensors = dict(file.tensors)
     for name, tensor in file.tensors.items():
@@ -46,7 +46,7 @@ def unmerged(file: GgufFile, model: GgufFile) -> GgufFile:
         names = [f"{block}.{part}.{suffix}" for part in heights]
         if sum(heights.values()) != rows or min(heights.values(), default=0) < 1 or any(map(file.__contains__, names)):
             continue
-        if suffix in _FOR_ALL_ROWS:
+        if suffix in _SHARED_SUFFIXES:
             parts = [tensor] * len(names)
         elif tensor is weight:
             parts = tensor.split([*heights.values()], axis=len(tensor.shape) - 2)

@@ -1,4 +1,4 @@
-"""The files that Ollama's own converter writes. One holds the language model and, under `v.`, the vision tower."""
+"""Normalizes the files of Ollama's own converter, which hold both the language model and, under `v.`, the tower."""
 
 import re
 from typing import Any
@@ -13,14 +13,15 @@ from qvl.models.spec import FAMILY_KEY
 from qvl.text.bpe import default_pre_tokenizer
 from qvl.text.tokenizer import TokenType
 
-_WITH_TOWERS = ("qwen25vl", "qwen3vl", "qwen3vlmoe", "qwen35", "qwen35moe")
-_QWEN3_VL_SECTIONS = 24, 20, 20  # Ollama does not store them
+_ARCHITECTURES_WITH_TOWERS = ("qwen25vl", "qwen3vl", "qwen3vlmoe", "qwen35", "qwen35moe")
+_QWEN3_VL_SECTIONS = 24, 20, 20  # the M-RoPE sections, which Ollama does not store
+# The tables below map Ollama's names to llama.cpp's.
 _TEXT_KEYS = {
     "rope.mrope_section": "rope.dimension_sections",
     "mrope_sections": "rope.dimension_sections",
     "norm_top_k_prob": "expert_weights_norm",
 }
-_VISION_KEYS = {"shortest_edge": "image_min_pixels", "longest_edge": "image_max_pixels"}  # they are areas
+_VISION_KEYS = {"shortest_edge": "image_min_pixels", "longest_edge": "image_max_pixels"}  # both are areas, not edges
 _TOWER_NAMES = {
     r"patch_embd_0\.weight": "v.patch_embd.weight",
     r"patch_embd_1\.weight": "v.patch_embd.weight.1",
@@ -37,11 +38,12 @@ _MTP_NORMS = {"pre_fc_norm_embedding": "enorm", "pre_fc_norm_hidden": "hnorm", "
 
 
 def has_tower(file: GgufFile) -> bool:
-    return file.architecture in _WITH_TOWERS and any(name.startswith("v.") for name in file.tensors)
+    """Return whether this is a model's file with its vision tower inside."""
+    return file.architecture in _ARCHITECTURES_WITH_TOWERS and any(name.startswith("v.") for name in file.tensors)
 
 
 def _tower_tensors(file: GgufFile) -> dict[str, Tensor]:
-    return {name: each for name, each in file.tensors.items() if name.startswith("v.")} if has_tower(file) else {}
+    return {name: tensor for name, tensor in file.tensors.items() if name.startswith("v.")} if has_tower(file) else {}
 
 
 def _bytes_in(tensors: dict[str, Tensor]) -> int:
@@ -49,15 +51,19 @@ def _bytes_in(tensors: dict[str, Tensor]) -> int:
 
 
 def _deepstack_blocks(file: GgufFile) -> list[int]:
+    """Return the indices of the tower's blocks that give deepstack features."""
     key = f"{file.architecture}.vision.deepstack_visual_indexes"
     return file.array(key)[:256].tolist() if key in file.metadata else []
 
 
 def language_model(file: GgufFile) -> GgufFile:
-    """Without the tower. A file from another writer has none of what is changed here."""
+    """Return a view of the language model alone, with llama.cpp's keys and tensor names.
+
+    Files from other converters have nothing that this changes.
+    """
     old = file.architecture
     new = "qwen2vl" if old == "qwen25vl" else old
-    keys = {key.removeprefix(f"{old}."): each for key, each in file.metadata.items() if key.startswith(f"{old}.")}
+    keys = {key.removeprefix(f"{old}."): value for key, value in file.metadata.items() if key.startswith(f"{old}.")}
     keys = {key: value for key, value in keys.items() if not key.startswith("vision.")}
     for theirs, ours in _TEXT_KEYS.items():
         if theirs in keys:
@@ -84,12 +90,14 @@ def language_model(file: GgufFile) -> GgufFile:
 
 
 def _tokenizer_keys(file: GgufFile) -> dict[str, Any]:
+    """Return the tokenizer's keys that need correcting: the pre-tokenizer, and the types of padding tokens."""
     keys: dict[str, Any] = {}
-    if has_tower(file) and file.text("tokenizer.ggml.pre", "") == "default":  # Ollama goes by the architecture
+    if has_tower(file) and file.text("tokenizer.ggml.pre", "") == "default":  # Ollama picks it by architecture
         keys["tokenizer.ggml.pre"] = default_pre_tokenizer(file.architecture)
     tokens = file.metadata.get("tokenizer.ggml.tokens")
     types = file.metadata.get("tokenizer.ggml.token_type")
-    if isinstance(tokens, list) and isinstance(types, np.ndarray):  # ids without a token must not match users' text
+    if isinstance(tokens, list) and isinstance(types, np.ndarray):
+        # Ids without a token are filled with "[PADn]", which must not match text that a user writes.
         added = np.flatnonzero(types[: len(tokens)] == TokenType.USER_DEFINED).tolist()
         types = keys["tokenizer.ggml.token_type"] = types.copy()
         types[[token for token in added if re.fullmatch(r"\[PAD\d+\]", tokens[token])]] = TokenType.UNUSED
@@ -97,9 +105,9 @@ def _tokenizer_keys(file: GgufFile) -> dict[str, Any]:
 
 
 def _mtp_block(file: GgufFile) -> dict[str, Tensor]:
-    """The block for multi-token prediction, numbered on from the last layer. The model runs without it.
+    """Return the tensors of the multi-token prediction (MTP) block, renamed as the block after the last layer.
 
-    It is left out where its experts are stored one by one, because stacking them would copy them.
+    The model runs without it. It is left out if its experts are stored one by one, because stacking would copy them.
     """
     names = [name for name in file.tensors if name.startswith("mtp.")]
     if "mtp.fc.weight" not in names or any(".experts." in name for name in names):
@@ -107,16 +115,15 @@ def _mtp_block(file: GgufFile) -> dict[str, Tensor]:
     block = f"blk.{file.integer(f'{file.architecture}.block_count')}."
     tensors = {name.replace("mtp.layers.0.", block): file.tensors[name] for name in names if ".layers.0." in name}
     tensors[f"{block}nextn.eh_proj.weight"] = file.tensors["mtp.fc.weight"]
-    for theirs, ours in _MTP_NORMS.items():  # Ollama adds the 1 to every norm but these
+    for theirs, ours in _MTP_NORMS.items():  # Qwen3.5's norms scale by 1 + weight; Ollama adds the 1 to all but these
         if f"mtp.{theirs}.weight" in file:
-            tensors[f"{block}nextn.{ours}.weight"] = Tensor.from_floats(
-                file.tensor(f"mtp.{theirs}.weight").floats() + 1
-            )
+            weight = file.tensor(f"mtp.{theirs}.weight").floats()
+            tensors[f"{block}nextn.{ours}.weight"] = Tensor.from_floats(weight + 1)
     return tensors
 
 
 def projector(file: GgufFile) -> GgufFile:
-    """The tower of a file that has one, as an mmproj."""
+    """Return a view of the file's vision tower as a llama.cpp mmproj. The file must have a tower."""
     prefix = f"{file.architecture}.vision."
     is_qwen25 = file.architecture == "qwen25vl"
     keys: dict[str, Any] = {
@@ -125,7 +132,8 @@ def projector(file: GgufFile) -> GgufFile:
         "image_std": np.array(CLIP_STD if is_qwen25 else [0.5] * 3),
     }
     for key, value in file.metadata.items():
-        is_unset = not value.size if isinstance(value, np.ndarray) else not value  # as Ollama writes what it lacks
+        # Ollama writes zero or an empty array for a value that it lacks.
+        is_unset = not value.size if isinstance(value, np.ndarray) else not value
         if key.startswith(prefix) and not is_unset:
             keys[_VISION_KEYS.get(key.removeprefix(prefix), key.removeprefix(prefix))] = value
     deepstack = _deepstack_blocks(file)
@@ -146,6 +154,7 @@ def projector(file: GgufFile) -> GgufFile:
 
 
 def _renamed(name: str, renames: dict[str, str]) -> str:
+    """Rename a tower's tensor by the first pattern that matches after its `v.` prefix."""
     for pattern, replacement in renames.items():
         if found := re.match(rf"v\.{pattern}", name):
             return found.expand(replacement) + name[found.end() :]
@@ -153,7 +162,7 @@ def _renamed(name: str, renames: dict[str, str]) -> str:
 
 
 def _patch_kernels(file: GgufFile) -> dict[str, Tensor]:
-    """From [width * colour, frame, y, x] to one [width, colour, y, x] for each of the two frames."""
+    """Split the patch embedding, [width * colour, frame, y, x], into a [width, colour, y, x] for each of 2 frames."""
     whole = file.tensor("v.patch_embed.weight")
     if len(whole.shape) != 4 or whole.shape[0] % 3 or whole.shape[1] != 2:
         raise file.unsupported(f"tensor v.patch_embed.weight has the shape {whole.shape}")

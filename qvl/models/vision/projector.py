@@ -1,4 +1,4 @@
-"""The vision transformer, and what every family's projector has in common."""
+"""The vision transformer (ViT), the base class of projectors, and the records that lay media out in a prompt."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,33 +21,35 @@ if TYPE_CHECKING:
 
 
 class VisionTransformer(Tower):
+    """The vision tower: a `Tower` that also cuts pictures into normalized patches."""
+
     def __init__(self, weights: WeightLoader, activation: Activation, compute: Compute) -> None:
         super().__init__(weights, "vision", activation, compute)
         file = weights.file
-        self.patch = file.integer("clip.vision.patch_size")
-        self._mean, self._deviation = (
-            file.array(f"clip.vision.image_{key}").astype(np.float32) for key in ("mean", "std")
-        )
+        self.patch = file.integer("clip.vision.patch_size")  # pixels a side
+        self._mean, self._std = (file.array(f"clip.vision.image_{key}").astype(np.float32) for key in ("mean", "std"))
         if not (
-            self._mean.shape == self._deviation.shape == (3,)
+            self._mean.shape == self._std.shape == (3,)
             and (np.abs(self._mean) < 1e3).all()
-            and (np.abs(np.log(np.abs(self._deviation) + 1e-30)) < 10).all()
+            and (np.abs(np.log(np.abs(self._std) + 1e-30)) < 10).all()
         ):
             raise file.damaged("its mean and deviation of pixels are not one sensible number for each colour")
 
     def patches(self, pixels: Image.Image, order: np.ndarray | slice = np.s_[:]) -> np.ndarray:
-        """Normalized, float32 [patches, channel * y * x]. `order` picks from the patches numbered row by row."""
+        """Return a picture's normalized patches, float32 [patches, channel * y * x].
+
+        `order` selects and orders them by their row-major indices.
+        """
         rows, columns = pixels.height // self.patch, pixels.width // self.patch
-        grid = np.asarray(pixels)[: rows * self.patch, : columns * self.patch].reshape(
-            rows, self.patch, columns, self.patch, 3
-        )
+        cropped = np.asarray(pixels)[: rows * self.patch, : columns * self.patch]
+        grid = cropped.reshape(rows, self.patch, columns, self.patch, 3)
         patches = grid.transpose(0, 2, 4, 1, 3).reshape(rows * columns, 3, -1)[order].astype(np.float32)
         patches -= 255 * self._mean[:, None]
-        patches /= 255 * self._deviation[:, None]
+        patches /= 255 * self._std[:, None]
         return patches.reshape(len(patches), -1)
 
     def working_bytes(self, patches: int) -> int:
-        """The scratch of one picture, generously."""
+        """Return a generous estimate of the scratch memory for encoding this many patches."""
         return (
             4 * patches * (10 * self.width + 4 * self.patch**2)
             + 8 * FEED_FORWARD_ROWS * self.blocks[0].feed_forward.scratch_width
@@ -55,13 +57,14 @@ class VisionTransformer(Tower):
 
 
 class Merger(NamedTuple):
-    """From a token's patches, side by side, to its embedding."""
+    """The two-layer GELU MLP that turns a token's concatenated patches into its image embedding."""
 
     up: Matrix
     down: Matrix
 
     @staticmethod
     def load(weights: WeightLoader, up: str, down: str, inputs: int, outputs: int) -> "Merger":
+        """Load the two linear layers whose tensors are named `up` and `down`."""
         hidden = weights.shape(f"{down}.weight")[1]
         return Merger(weights.matrix(up, inputs, hidden), weights.matrix(down, hidden, outputs))
 
@@ -70,86 +73,98 @@ class Merger(NamedTuple):
 
 
 class TokenBudget(NamedTuple):
-    """A caller's bounds on tokens. None leaves the choice to the projector."""
+    """A caller's limits on the tokens of pictures and videos. None leaves the choice to the projector."""
 
-    min_tokens: int | None = None  # of one picture, or one pair of frames
+    min_tokens: int | None = None  # this and `max_tokens` are for one picture, or one pair of frames
     max_tokens: int | None = None
-    video: int | None = None  # most of a whole video
-    fps: float | None = None
+    video: int | None = None  # the most tokens for a whole video
+    fps: float | None = None  # the frames to sample from each second of video
 
 
 class MediaTokens(NamedTuple):
-    """How one kind of medium appears in a prompt's text."""
+    """The special tokens that stand for one kind of media in a prompt's text."""
 
-    token: str  # that embeddings stand in for
-    marker: str  # what a chat template writes
-    whole: bool = False  # whether a reading's markup replaces all of the marker, or only the token
+    token: str  # the placeholder that embeddings replace
+    marker: str  # what a chat template writes, which includes the placeholder
+    whole: bool = False  # whether a layout's markup replaces all of the marker, or only the token
 
     @property
     def replaced(self) -> str:
+        """The text in a rendered prompt that `MediaLayout.markup` replaces."""
         return self.marker if self.whole else self.token
 
 
 class View(NamedTuple):
-    """What a tower encodes by itself into a grid of tokens: a picture, a tile, two frames, or a stretch of sound."""
+    """What a tower encodes at once into a grid of tokens: a picture, a tile, two frames, or a stretch of sound."""
 
     rows: int
     columns: int
-    content: Callable[[], Any]  # for `Projector.encode`. It decodes and resizes only when called.
-    time: int | None = None  # if it lies over its reading's first view, by how many positions it is later
+    content: Callable[[], Any]  # returns the input for `Projector.encode`; decodes and resizes only when called
+    # Its M-RoPE time offset from the layout's first view, whose rows and columns it then shares. None means that its
+    # positions follow those of the preceding tokens.
+    time: int | None = None
 
 
 @dataclass(frozen=True)
 class MediaLayout:
-    """How a medium enters a prompt. It is known before any pixel is touched."""
+    """How one picture, video or sound enters a prompt. It is computed before any pixel is decoded."""
 
-    size: Size
-    shrunk: bool
-    markup: str  # with its marking's token for each view
+    size: Size  # in pixels, after resizing
+    shrunk: bool  # whether a limit made it smaller, or left a video fewer frames
+    markup: str  # its text in the prompt, with one placeholder token for each view
     views: list[View]
-    frames: tuple[int, ...] = ()  # of a video
+    frames: tuple[int, ...] = ()  # the indices of a video's sampled frames
 
     @property
     def tokens(self) -> int:
+        """The number of embeddings in all of its views."""
         return sum(view.rows * view.columns for view in self.views)
 
 
 class Projector:
-    """An mmproj file: a vision transformer, and the layers that turn its patches into a language model's embeddings."""
+    """The base class for mmproj files: a vision tower, and the layers that turn its output into image embeddings."""
 
     tower: VisionTransformer
     output_width: int
-    deepstack = 0  # features as wide, that are added after the language model's first layers, one to each
+    # The number of deepstack features, each `output_width` wide. Feature i is added after the decoder's layer i.
+    deepstack = 0
     patches_per_token: int
-    max_tokens: float  # of one picture, unless a budget says otherwise
-    typical_sides: tuple[int, ...]  # of square views that between them need every kernel
+    max_tokens: float  # for one picture, unless a budget says otherwise
+    typical_sides: tuple[int, ...]  # the sides, in pixels, of square pictures that together use every kernel
 
     def __init__(self, family: "Family", weights: WeightLoader, compute: Compute) -> None:
         self.family = family
         self.compute = compute
 
     def layout_image(self, picture: Picture, budget: TokenBudget) -> MediaLayout:
+        """Choose a picture's size and views within the budget."""
         raise NotImplementedError
 
     def layout_video(self, video: Video, budget: TokenBudget) -> MediaLayout:
+        """Choose a video's frames, size and views within the budget."""
         raise NotImplementedError
 
     def layout_audio(self, sound: Sound) -> MediaLayout:
+        """Split a sound into views."""
         raise NotImplementedError
 
     def coordinate_scale(self, layout: MediaLayout) -> Size:
-        """The width and height that the model gives a picture in its boxes and points."""
+        """Return a picture's width and height in the units of the model's boxes and points."""
         return layout.size if self.family.box_scale == "pixels" else (1000, 1000)
 
     def encode(self, program: Program, content: Any, /) -> np.ndarray:
-        """A view's embeddings: [tokens, output width], row by row, and beside them any deepstack features."""
+        """Record the encoding of one view, and return the array that its embeddings will fill.
+
+        That is [tokens, output width] in row-major order, with any deepstack features in further columns.
+        """
         raise NotImplementedError
 
     def _typical_contents(self) -> list[Any]:
+        """Return blank inputs for `encode` that together use every kernel."""
         return [Image.new("RGB", (side, side)) for side in self.typical_sides]
 
     def compile(self) -> None:
-        """Get ready the kernels of a view with few tokens, and of one with many."""
+        """Compile the kernels, for views with few tokens and with many."""
         for content in self._typical_contents():
             program = Program(self.compute)
             self.encode(program, content)

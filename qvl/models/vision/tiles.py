@@ -1,4 +1,4 @@
-"""What the projectors have in common whose towers see one size only, and so take a picture in square tiles."""
+"""The base of the projectors whose vision tower takes one fixed size, so that pictures are cut into square tiles."""
 
 import functools
 from collections.abc import Callable
@@ -16,6 +16,8 @@ from qvl_kernels import Activation, Compute, Matrix
 
 
 class TiledProjector(Projector):
+    """A projector that encodes each tile separately, and merges squares of patches into tokens (pixel shuffle)."""
+
     def __init__(
         self,
         family: Family,
@@ -27,9 +29,9 @@ class TiledProjector(Projector):
         super().__init__(family, weights, compute)
         file = weights.file
         self.tower = tower = VisionTransformer(weights, activation, compute)
-        self.tile = file.integer("clip.vision.image_size", minimum=tower.patch)
-        self.merge = file.integer("clip.vision.projector.scale_factor", default_merge)
-        self.side = self.tile // tower.patch  # in patches
+        self.tile = file.integer("clip.vision.image_size", minimum=tower.patch)  # pixels a side
+        self.merge = file.integer("clip.vision.projector.scale_factor", default_merge)  # a token's side, in patches
+        self.side = self.tile // tower.patch  # a tile's side, in patches
         if self.side % self.merge:
             raise file.unsupported(
                 f"its tiles of {self.side} patches a side cannot be merged in squares of {self.merge}"
@@ -44,11 +46,11 @@ class TiledProjector(Projector):
 
     @property
     def squares(self) -> np.ndarray:
-        """Each token's patches."""
+        """The indices of each token's patches, [tokens, patches per token]."""
         return squares(self.side, self.side, self.merge)
 
     def _tiles(self, size: Size, resized: Callable[[], Image.Image]) -> list[View]:
-        """Row by row."""
+        """Return a view for each tile, in row-major order. `resized` lazily makes the picture of this `size`."""
         resized = functools.cache(resized)
         side = self.side // self.merge
         tile = self.tile

@@ -1,4 +1,4 @@
-"""A transformer whose rows attend to each other both ways: the body of every tower, for pictures or for sound."""
+"""The transformer encoder that is the body of every vision tower and audio tower."""
 
 from collections.abc import Callable, Sequence
 
@@ -13,26 +13,29 @@ from qvl_kernels import Activation, Compute, Heads, Program, Rotation, Windows, 
 
 
 class Tower:
-    def __init__(self, weights: WeightLoader, sense: str, activation: Activation, compute: Compute) -> None:
-        """`sense` is "vision" or "audio": its keys are under that, and its tensors under the first letter."""
+    """A stack of transformer blocks with bidirectional attention, loaded from an mmproj file."""
+
+    def __init__(self, weights: WeightLoader, modality: str, activation: Activation, compute: Compute) -> None:
+        """Load the blocks. `modality` is "vision" or "audio"; the tensor names start with its first letter."""
         file = weights.file
-        blocks = f"{sense[0]}.blk"
-        self.width = file.integer(f"clip.{sense}.embedding_length")
-        count = file.integer(f"clip.{sense}.attention.head_count")
+        blocks = f"{modality[0]}.blk"
+        self.width = file.integer(f"clip.{modality}.embedding_length")
+        count = file.integer(f"clip.{modality}.attention.head_count")
         number_type = Windows.number_type(compute.exact)
         self.heads = Heads(count, count, self.width // count, number_type, number_type)
         if self.heads.fault or self.width % count:
             raise file.unsupported(self.heads.fault or f"its {count} heads cannot share a width of {self.width}")
-        self.epsilon = file.number(f"clip.{sense}.attention.layer_norm_epsilon")
+        self.epsilon = file.number(f"clip.{modality}.attention.layer_norm_epsilon")
         self.blocks = [
             TransformerBlock(
                 Attention.load(weights, block, "attn_out", self.norm(weights, f"{block}.ln1"), self.heads),
                 Mlp.load(weights, block, self.norm(weights, f"{block}.ln2"), activation, gated=False),
             )
-            for block in (f"{blocks}.{number}" for number in range(file.integer(f"clip.{sense}.block_count")))
+            for block in (f"{blocks}.{number}" for number in range(file.integer(f"clip.{modality}.block_count")))
         ]
 
     def norm(self, weights: WeightLoader, name: str, epsilon: float | None = None) -> Norm:
+        """Load a norm of the tower's width, by default with the tower's epsilon."""
         return Norm.load(weights, name, self.width, epsilon or self.epsilon)
 
     def __call__(
@@ -43,7 +46,10 @@ class Tower:
         windows: Sequence[tuple[int, ...]],
         after_block: Callable[[int], None] = lambda number: None,
     ) -> None:
-        """In place. `windows` gives, for each block, the lengths of the runs of rows that attend to each other."""
+        """Record all the blocks, which update `x` in place. `after_block` is called with each block's index.
+
+        `windows` gives, for each block, the lengths of the consecutive groups of rows that attend to each other.
+        """
         memory = aligned_bytes(max(Windows.bytes_needed(lengths, self.heads) for lengths in set(windows)))
         sequences = {lengths: Windows(lengths, self.heads, memory) for lengths in set(windows)}
         program.show("patches", x)
