@@ -1,26 +1,31 @@
+"""The exception that qvl raises, and helpers for reporting errors safely."""
+
 import errno
 import sys
 
 
 class QvlError(Exception):
-    """A failure that the caller can put right. The message names the cause and the fix."""
+    """A failure that the caller can fix. The message names the cause and the fix."""
 
     def __init__(self, *arguments: object) -> None:
-        super().__init__(*(_printable(each) if isinstance(each, str) else each for each in arguments))
+        super().__init__(*(_safe_message(each) if isinstance(each, str) else each for each in arguments))
 
 
-def _printable(message: str) -> str:
-    """Messages quote files. What those hold must not fill a terminal, nor steer it."""
+def _safe_message(message: str) -> str:
+    """Shorten and escape a message. It may quote a file, whose contents must not flood or control a terminal."""
     return printable(message if len(message) < 4000 else f"{message[:1500]} ... {message[-500:]}")
 
 
 def printable(text: str) -> str:
-    """With control characters as escapes."""
+    """Return the text with its control characters replaced by backslash escapes."""
     return "".join(ascii(each)[1:-1] if each < " " or "\x7f" <= each <= "\x9f" else each for each in text)
 
 
 def is_closed_pipe(error: OSError) -> bool:
-    """Windows' C library reports one as EINVAL. Its other causes name a file, or come with an error code of Windows."""
+    """Return whether an error means that the reader of a pipe has closed it.
+
+    Windows' C library reports that as EINVAL. Other EINVAL errors name a file or carry a Windows error code.
+    """
     if sys.platform == "win32" and error.errno == errno.EINVAL:
         return error.filename is None and error.winerror is None
     return isinstance(error, BrokenPipeError)

@@ -161,7 +161,10 @@ def fit(item: WorkItem, sub_blocks: Rows, lines: Rows, *, format: QuantFormat) -
 
 
 def fit_sub_blocks(program: Program, sub_blocks: np.ndarray, format: QuantFormat) -> np.ndarray:
-    """Return [2, sub-blocks]: the best scale and minimum for each row of float32 [sub-blocks, `format.sub_block_values`]."""
+    """Return [2, sub-blocks]: the best scale and minimum for each row of `sub_blocks`.
+
+    `sub_blocks` is float32 [sub-blocks, `format.sub_block_values`].
+    """
     if sub_blocks.shape[1] != format.sub_block_values:
         raise ValueError(
             f"each row of {sub_blocks.shape} must be one sub-block of {format}: {format.sub_block_values} values"

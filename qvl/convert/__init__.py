@@ -1,4 +1,7 @@
-"""From a transformers checkpoint to a model and its mmproj, in llama.cpp's format."""
+"""Converts a transformers checkpoint to a GGUF model and its mmproj file, in llama.cpp's format.
+
+Each file is first described by a `GgufPlan`: its metadata, and tensors that are read only when they are written.
+"""
 
 import contextlib
 import logging
@@ -22,11 +25,12 @@ from qvl.system.progress import run_with_progress
 
 log = logging.getLogger("qvl")
 
-VERSION = 1  # raise it when the same checkpoint would give different files: cached conversions are then made again
+# Raise the version when the same checkpoint would give different files. Cached conversions are then made again.
+VERSION = 1
 
 
 def is_convertible(folder: Path) -> bool:
-    """Whether it holds all the weights of a checkpoint of a model that qvl converts."""
+    """Return whether a folder holds a complete checkpoint of a model that qvl converts. EAGLE-3 heads do not count."""
     try:
         config = Checkpoint(folder, folder.name).config
         identify(config, folder.name)
@@ -36,7 +40,7 @@ def is_convertible(folder: Path) -> bool:
 
 
 def download_checkpoint(repository: Repository) -> Path:
-    """Its config is checked before its weights are fetched."""
+    """Download a repository's checkpoint and return its folder. The config is checked before fetching any weights."""
     weights = weight_files(repository.files, repository.fetch)
     if not weights or "config.json" not in repository.files:
         place = f"the cached copy of {repository.name}" if repository.offline else repository.name
@@ -47,12 +51,12 @@ def download_checkpoint(repository: Repository) -> Path:
     refuse_rotated(repository.files, repository.name)
     if not is_eagle3(config):
         identify(config, repository.name)
-    small = [
+    config_files = [
         file
         for file in repository.files
         if "/" not in file and file.endswith((".json", ".jinja", "merges.txt", "tokenizer.model"))
     ]
-    for file in small + weights:
+    for file in config_files + weights:
         repository.fetch(file)
     return config_path.parent
 
@@ -66,9 +70,10 @@ def convert(
     threads: int | None = None,
     target: GgufFile | None = None,
 ) -> list[Path]:
-    """Write the model, then its mmproj if it has one. "auto" keeps the checkpoint's own number type.
+    """Write a checkpoint as a GGUF model, then its mmproj if it has a vision tower, and return the files' paths.
 
-    `target` is the model that an EAGLE-3 head is for.
+    `name` identifies the checkpoint in messages and file names. `outtype` names a `Mix`, or is "auto" to keep the
+    checkpoint's dtype. `adapter` is a PEFT adapter to merge in. `target` is the model that an EAGLE-3 head drafts for.
     """
     checkpoint = Merged(folder, name, adapter) if adapter else Checkpoint(folder, name)
     architecture, converter = (None, None) if is_eagle3(checkpoint.config) else identify(checkpoint.config, name)
@@ -88,6 +93,7 @@ def convert(
         if converter:
             plans[title].metadata[FAMILY_KEY] = converter.family.name
             plans[f"mmproj-{title}"] = converter.plan_projector(checkpoint, vision)
+        # The dtype of this large matrix is taken as the checkpoint's dtype.
         typical = (
             text.get("layers.0.mlp.up_proj.weight") or text["embed_tokens.weight" if architecture else "fc.weight"]
         )

@@ -1,4 +1,4 @@
-"""Conversions of hub repositories, made once and kept in the user's cache folder."""
+"""The cache of converted Hugging Face repositories. Each is converted once and kept in the user's cache folder."""
 
 import hashlib
 import json
@@ -19,7 +19,9 @@ from qvl_kernels import cache_folder
 
 log = logging.getLogger("qvl")
 
-MANIFEST = "manifest.json"  # written last: {file name: {"stamp": [size, time], "sha256": ...}}, the model first
+# The manifest is written last, so it marks a conversion as complete. It lists the model first, in the form
+# {file name: {"stamp": [size, modification time], "sha256": ...}}.
+MANIFEST = "manifest.json"
 
 
 def _stamp(path: Path) -> list[int]:
@@ -32,7 +34,10 @@ def _digest(path: Path) -> str:
 
 
 def _intact_files(folder: Path) -> list[Path]:
-    """Empty unless all are as they were written. Only a file that was touched since is read to find out."""
+    """Return a conversion's files, or an empty list if any is missing or differs from the manifest.
+
+    A file is hashed only if its size or modification time has changed.
+    """
     try:
         manifest: dict[str, Any] = json.loads((folder / MANIFEST).read_bytes())
         if all(
@@ -46,26 +51,29 @@ def _intact_files(folder: Path) -> list[Path]:
 
 
 def conversions_of(repository: str) -> Path:
-    """The folder that has a folder for each revision and type."""
+    """Return the folder of a repository's conversions, which has a subfolder for each revision and type."""
     return cache_folder() / "converted" / repository.replace("/", "--")
 
 
 class Conversion(NamedTuple):
+    """One cached conversion of a repository."""
+
     repository: str
     revision: str
-    version: int  # of the converter
+    version: int  # the converter's `VERSION` when it wrote the files
     outtype: str
     files: list[Path]  # the model, then any projector
 
 
 def conversions() -> Iterator[Conversion]:
-    """Those that are whole."""
+    """Yield the cached conversions whose files are complete and undamaged."""
     for folder in sorted(conversions_of("").glob("*/*")):
         if (found := re.fullmatch(r"(\w+)-v(\d+)-(\w+)", folder.name)) and (files := _intact_files(folder)):
             yield Conversion(folder.parent.name.replace("--", "/", 1), found[1], int(found[2]), found[3], files)
 
 
 def converted(repository: Repository, outtype: str) -> tuple[Path, Path | None]:
+    """Return the paths of a repository's model and mmproj, converting its checkpoint if they are not cached."""
     try:
         outtype = outtype if outtype == "auto" else mix_named(outtype).name.lower()
     except QvlError as error:
@@ -77,6 +85,7 @@ def converted(repository: Repository, outtype: str) -> tuple[Path, Path | None]:
         try:
             folder.mkdir(parents=True, exist_ok=True)
             with filelock.FileLock(folder / "lock"):
+                # Another process may have converted it while this one waited for the lock.
                 files = _intact_files(folder) or _convert_into(folder, source, repository.name, outtype)
         except OSError as error:
             raise QvlError(f"cannot write to {folder}: {error.strerror}; set QVL_CACHE to another folder") from None
@@ -86,7 +95,7 @@ def converted(repository: Repository, outtype: str) -> tuple[Path, Path | None]:
 def _convert_into(folder: Path, source: Path, name: str, outtype: str) -> list[Path]:
     again = " again, since the cached copy is damaged" if (folder / MANIFEST).exists() else " once"
     log.warning("converting %s to GGUF%s; it is kept in %s", name, again, folder)
-    for leftover in folder.glob(".*.part"):  # of a run that was killed
+    for leftover in folder.glob(".*.part"):  # temporary files from a run that was killed
         leftover.unlink()
     files = convert(source, name, folder, outtype)
     with replacing(folder / MANIFEST) as manifest:

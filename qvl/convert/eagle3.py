@@ -1,4 +1,7 @@
-"""The plan of an EAGLE-3 head. Its checkpoint calls itself a llama, and says little of the model that it is for."""
+"""Converts EAGLE-3 heads, which propose draft tokens for speculative decoding.
+
+A head's checkpoint calls itself a Llama, and says little about the target model that it drafts for.
+"""
 
 from typing import Any
 
@@ -19,11 +22,15 @@ _NAMES = DECODER_NAMES | {"fc": "fc"} | in_blocks("layers", "blk", {"hidden_norm
 
 
 def is_eagle3(config: dict[str, Any]) -> bool:
+    """Return whether a config.json describes an EAGLE-3 head."""
     return "draft_vocab_size" in config
 
 
 def _taps(checkpoint: Checkpoint, config: dict[str, Any]) -> list[int] | None:
-    """vLLM's key counts the layer that the features enter, and AngelSlim's the one that they leave."""
+    """Return the three target layers whose input hidden states the head reads, or None if the config names none.
+
+    vLLM's key gives the layer that a hidden state enters, and AngelSlim's gives the layer that it leaves.
+    """
     nested = config.get("eagle_config")
     for key, offset in (("eagle_aux_hidden_state_layer_ids", 0), ("aux_hidden_states_layer_ids", 1)):
         if layers := (config | nested if isinstance(nested, dict) else config).get(key):
@@ -34,13 +41,16 @@ def _taps(checkpoint: Checkpoint, config: dict[str, Any]) -> list[int] | None:
 
 
 def _token_map(checkpoint: Checkpoint, key: str) -> PlannedTensor:
-    """The checkpoint has each token's distance to the target's, and the file has the target's."""
+    """Plan `d2t`, the map from draft token ids to the target's. The checkpoint stores offsets, and GGUF stores ids."""
     offsets = checkpoint.read(key).astype("<i8")
     return PlannedTensor("d2t", offsets.shape, lambda: (offsets + np.arange(len(offsets))).view(np.uint8), Type.I64)
 
 
 def _target_keys(checkpoint: Checkpoint, target: GgufFile, width: int) -> tuple[list[int], dict[str, Any]]:
-    """llama.cpp wants the layers and a tokenizer in the head's own file."""
+    """Return the target's default tap layers, and its tokenizer and architecture as metadata.
+
+    llama.cpp needs the layers and a tokenizer in the head's own file.
+    """
     config = DecoderConfig(normalized(target))
     if config.width != width:
         raise checkpoint.error(
@@ -51,6 +61,7 @@ def _target_keys(checkpoint: Checkpoint, target: GgufFile, width: int) -> tuple[
 
 
 def eagle3_plan(checkpoint: Checkpoint, stored: dict[str, str], target: GgufFile | None) -> GgufPlan:
+    """Plan the GGUF of an EAGLE-3 head. `stored` maps its tensors' short names to their stored names."""
     config: dict[str, Any] = {"rope_theta": 1e4, "rms_norm_eps": 1e-6, "max_position_embeddings": 2048}
     config |= checkpoint.text_config
     config |= config.get("transformer_layer_config") or {}
@@ -62,7 +73,7 @@ def eagle3_plan(checkpoint: Checkpoint, stored: dict[str, str], target: GgufFile
         short.replace("midlayer.", "layers.0."): key for short, key in stored.items() if short not in ("d2t", "t2d")
     }
     tensors = {each.name: each for each in renamed(checkpoint, weights, _NAMES)}
-    (width, features) = tensors["fc.weight"].shape
+    width, features = tensors["fc.weight"].shape
     heads = config["num_attention_heads"]
     if type(heads) is not int or heads < 1 or tensors["blk.0.attn_q.weight"].shape[0] % (2 * heads):
         raise checkpoint.error("its num_attention_heads does not fit its tensors; check config.json")
@@ -86,16 +97,16 @@ def eagle3_plan(checkpoint: Checkpoint, stored: dict[str, str], target: GgufFile
         "norm_before_residual": bool(config.get("norm_before_residual")),
     } | rope_keys(checkpoint, config, head_size, tensors)
     metadata: dict[str, Any] = {}
-    if "rope.dimension_sections" in keys:
+    if "rope.dimension_sections" in keys:  # the kind of M-RoPE shows the target's architecture
         interleaved = any(
             (config.get(key) or {}).get("mrope_interleaved") for key in ("rope_scaling", "rope_parameters")
         )
         metadata[TARGET_KEY] = "qwen3vl" if interleaved else "qwen2vl"
     taps = _taps(checkpoint, config)
     if target:
-        default, theirs = _target_keys(checkpoint, target, features // 3)
-        taps = taps or default
-        metadata = metadata | theirs
+        target_taps, target_metadata = _target_keys(checkpoint, target, features // 3)
+        taps = taps or target_taps
+        metadata = metadata | target_metadata
     keys |= {"target_layers": taps} if taps else {}
     return GgufPlan(
         EAGLE3, metadata | {f"{EAGLE3}.{key}": value for key, value in keys.items()}, in_block_order(tensors.values())

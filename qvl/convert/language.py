@@ -1,4 +1,4 @@
-"""The plan of a language model's GGUF."""
+"""Plans the GGUF of a language model: its tensors, hyperparameters, RoPE scaling and sampling defaults."""
 
 import functools
 import math
@@ -31,13 +31,18 @@ DECODER_NAMES = {"embed_tokens": "token_embd", "norm": "output_norm", "lm_head":
         "mlp.down_proj": "ffn_down",
     },
 )
+# A rewrite takes the checkpoint, its text config and the planned tensors by GGUF name. It may change the tensors in
+# place, and returns metadata keys, without the architecture's prefix.
 Rewrite: TypeAlias = Callable[[Checkpoint, dict[str, Any], dict[str, PlannedTensor]], dict[str, Any]]
 
 
 def pair_neighbours(
     checkpoint: Checkpoint, config: dict[str, Any], tensors: dict[str, PlannedTensor]
 ) -> dict[str, Any]:
-    """Within each head of Q and K, rows j and j + size / 2 become rows 2j and 2j + 1."""
+    """Permute the rows of Q and K for the `llama` architecture's RoPE, which rotates adjacent pairs.
+
+    Within each head, rows j and j + head_dim / 2 become rows 2j and 2j + 1.
+    """
 
     def paired(tensor: PlannedTensor) -> np.ndarray:
         halves = tensor.read().reshape(-1, 2, config["head_dim"] // 2, *tensor.shape[1:])
@@ -50,21 +55,22 @@ def pair_neighbours(
 
 
 class CheckpointFormat(NamedTuple):
-    """How an architecture's checkpoints become its GGUF."""
+    """The rules that turn one decoder architecture's checkpoints into GGUF."""
 
-    defaults: dict[str, Any]  # what transformers assumes when a config is silent, where that is not `_DEFAULTS`
-    names: dict[str, str] = DECODER_NAMES
-    rewrites: tuple[Rewrite, ...] = ()  # each may change the tensors, and returns keys
+    defaults: dict[str, Any]  # transformers' defaults for missing config keys, where they differ from `_DEFAULTS`
+    names: dict[str, str] = DECODER_NAMES  # from transformers' tensor names to GGUF's
+    rewrites: tuple[Rewrite, ...] = ()  # applied in order, after the tensors are renamed
     ties_in_text_config: bool = False  # whether transformers also reads `tie_word_embeddings` from `text_config`
 
 
 _DEFAULTS = {"rope_theta": 1e4, "rms_norm_eps": 1e-6, "max_position_embeddings": 32768}
-_SAMPLING = {"temperature": "temp", "top_p": "top_p", "min_p": "min_p", "repetition_penalty": "penalty_repeat"}
+_SAMPLING_KEYS = {"temperature": "temp", "top_p": "top_p", "min_p": "min_p", "repetition_penalty": "penalty_repeat"}
 
 
 def language_plan(
     checkpoint: Checkpoint, architecture: str, checkpoint_format: CheckpointFormat, stored: dict[str, str]
 ) -> GgufPlan:
+    """Plan the GGUF of a language model. `stored` maps its tensors' short names to their stored names."""
     config: dict[str, Any] = _DEFAULTS | checkpoint_format.defaults | checkpoint.text_config
     if config.get("hidden_act", "silu") != "silu" or config.get("use_sliding_window"):
         raise checkpoint.error(
@@ -88,7 +94,7 @@ def language_plan(
     ):
         del tensors["output.weight"]
 
-    (vocabulary, width) = tensors["token_embd.weight"].shape
+    vocabulary_size, width = tensors["token_embd.weight"].shape
     heads = config["num_attention_heads"]
     kv_width = next((each.shape[0] for name, each in tensors.items() if name.endswith(".attn_k.weight")), 0)
     head_size = config.get("head_dim") or tensors["blk.0.attn_q.weight"].shape[0] // heads
@@ -101,56 +107,70 @@ def language_plan(
         "attention.head_count_kv": kv_width // head_size,
         "attention.layer_norm_rms_epsilon": float(config["rms_norm_eps"]),
     }
-    share = (
+    rotary_fraction = (
         _rope_settings(config)["partial_rotary_factor"] if "partial_rotary_factor" in checkpoint_format.defaults else 1
     )
-    turned = int(head_size * share)
-    if head_size * heads != width or turned != head_size:
-        keys |= {"attention.key_length": head_size, "attention.value_length": head_size, "rope.dimension_count": turned}
-    keys |= rope_keys(checkpoint, config, turned, tensors)
+    rotary_dims = int(head_size * rotary_fraction)
+    if head_size * heads != width or rotary_dims != head_size:
+        keys |= {
+            "attention.key_length": head_size,
+            "attention.value_length": head_size,
+            "rope.dimension_count": rotary_dims,
+        }
+    keys |= rope_keys(checkpoint, config, rotary_dims, tensors)
     for rewrite in checkpoint_format.rewrites:
         keys |= rewrite(checkpoint, config | {"head_dim": head_size, "num_hidden_layers": layers}, tensors)
 
     metadata = _sampling_keys(checkpoint) | {f"{architecture}.{key}": value for key, value in keys.items()}
-    metadata |= vocabulary_metadata(checkpoint, vocabulary, architecture)
+    metadata |= vocabulary_metadata(checkpoint, vocabulary_size, architecture)
     return GgufPlan(architecture, metadata, in_block_order(tensors.values()))
 
 
 def _rope_settings(config: dict[str, Any]) -> dict[str, Any]:
+    """Return the RoPE settings, merged from the places where different versions of transformers keep them."""
     default = {key: config.get(key) for key in ("rope_theta", "partial_rotary_factor")}
     return default | (config.get("rope_parameters") or {}) | (config.get("rope_scaling") or {})
 
 
 def rope_keys(
-    checkpoint: Checkpoint, config: dict[str, Any], turned: int, tensors: dict[str, PlannedTensor]
+    checkpoint: Checkpoint, config: dict[str, Any], rotary_dims: int, tensors: dict[str, PlannedTensor]
 ) -> dict[str, Any]:
-    """For so many `turned` dimensions of a head. Llama 3's scaling is a tensor, which is added."""
+    """Return the RoPE metadata keys for heads in which `rotary_dims` dimensions are rotated.
+
+    GGUF stores Llama 3's RoPE scaling as a tensor, which this adds to `tensors`.
+    """
     rope = _rope_settings(config)
     keys: dict[str, Any] = {"rope.freq_base": float(rope["rope_theta"])}
     if sections := rope.get("mrope_section", config.get("sections")):
         keys["rope.dimension_sections"] = [*sections, 0][:4]
     if (kind := rope.get("rope_type", rope.get("type", "default"))) == "llama3":
         tensors["rope_freqs.weight"] = PlannedTensor(
-            "rope_freqs.weight", (turned // 2,), functools.partial(_llama3_divisors, rope, turned)
+            "rope_freqs.weight", (rotary_dims // 2,), functools.partial(_llama3_divisors, rope, rotary_dims)
         )
-    elif kind not in ("default", "mrope", "dynamic"):  # the last changes nothing within the context that is stated
+    elif kind not in ("default", "mrope", "dynamic"):  # dynamic scaling has no effect within the stated context length
         keys |= _scaling_keys(checkpoint, kind, rope, config["max_position_embeddings"])
     return keys
 
 
-def _llama3_divisors(rope: dict[str, Any], head_size: int) -> np.ndarray:
-    turns = (
-        rope["original_max_position_embeddings"] * base_frequencies(head_size // 2, rope["rope_theta"]) / (2 * math.pi)
+def _llama3_divisors(rope: dict[str, Any], rotary_dims: int) -> np.ndarray:
+    """Return what Llama 3's scaling divides each RoPE frequency by: from 1 for high ones to `factor` for low ones."""
+    rotations = (
+        rope["original_max_position_embeddings"]
+        * base_frequencies(rotary_dims // 2, rope["rope_theta"])
+        / (2 * math.pi)
     )
-    kept = np.clip((turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"]), 0, 1)
-    return np.asarray(1 / (kept + (1 - kept) / rope["factor"]))
+    unscaled = np.clip(
+        (rotations - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"]), 0, 1
+    )
+    return np.asarray(1 / (unscaled + (1 - unscaled) / rope["factor"]))
 
 
 def _scaling_keys(checkpoint: Checkpoint, kind: str, rope: dict[str, Any], context: int) -> dict[str, Any]:
+    """Return the metadata keys for linear or YaRN RoPE scaling."""
     if kind not in ("linear", "yarn"):
         raise checkpoint.error(f"its RoPE scaling is {kind!r}, and qvl converts linear, yarn and llama3; remove it")
-    for option, plain in {"attention_factor": None, "mscale": None, "mscale_all_dim": None, "truncate": True}.items():
-        if rope.get(option, plain) != plain:
+    for option, default in {"attention_factor": None, "mscale": None, "mscale_all_dim": None, "truncate": True}.items():
+        if rope.get(option, default) != default:
             raise checkpoint.error(f"qvl cannot keep its RoPE scaling's {option}; remove that from config.json")
     keys = {"type": kind, "factor": float(rope["factor"])}
     if kind == "yarn":
@@ -160,8 +180,9 @@ def _scaling_keys(checkpoint: Checkpoint, kind: str, rope: dict[str, Any], conte
 
 
 def _sampling_keys(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Return the sampling defaults in generation_config.json as metadata keys."""
     stated = {key: value for key, value in checkpoint.json("generation_config.json").items() if value is not None}
-    keys: dict[str, Any] = {key: float(stated[name]) for name, key in _SAMPLING.items() if name in stated}
+    keys: dict[str, Any] = {key: float(stated[name]) for name, key in _SAMPLING_KEYS.items() if name in stated}
     if stated.get("do_sample") is False:
         keys["temp"] = 0.0
     if "top_k" in stated:

@@ -1,4 +1,8 @@
-"""From transformers' tensor names, older and current, to GGUF's."""
+"""Maps transformers' tensor names, both older and current, to GGUF's.
+
+A tensor's stored name is its key in the checkpoint. Its short name is that key without the prefixes that differ between
+versions of transformers, such as `model.language_model.`.
+"""
 
 import functools
 import re
@@ -11,19 +15,19 @@ _VISION = re.compile(
     r"(?:model\.|thinker\.)?"
     r"(?:(?:visual|vision_model|vision_tower|connector|multi_modal_projector)\.|(?=mlp1|audio_tower))(.*)"
 )
-_SPEECH = ("talker.", "token2wav.")  # Omni's voice
+_SPEECH = ("talker.", "token2wav.")  # Omni's speech output, which is not converted
 _NUMBER = re.compile(r"(?:(?<=layers\.|blocks\.)|(?<=layer\.)|(?<=experts\.))\d+")
 _TEXT_PREFIX = re.compile(r"^(?:thinker\.|model\.|language_model\.|text_model\.)*")
 
 
 def place_of(key: str) -> tuple[bool, str]:
-    """Whether a tensor is the projector's, and its name without the prefixes that differ between versions."""
+    """Return (whether the tensor belongs in the mmproj, its short name) for a stored name."""
     found = _VISION.fullmatch(key)
     return (True, found[1]) if found else (False, _TEXT_PREFIX.sub("", key, 1))
 
 
 def split_towers(checkpoint: Checkpoint) -> tuple[dict[str, str], dict[str, str]]:
-    """The language model's tensors and the projector's, each from a name without its prefixes to the stored name."""
+    """Return the language model's tensors and the mmproj's, each as a mapping from short names to stored names."""
     towers: tuple[dict[str, str], dict[str, str]] = {}, {}
     for key in checkpoint.tensors:
         if not key.endswith("rotary_emb.inv_freq") and not key.startswith(_SPEECH):
@@ -33,8 +37,11 @@ def split_towers(checkpoint: Checkpoint) -> tuple[dict[str, str], dict[str, str]
 
 
 def renamed(checkpoint: Checkpoint, stored: Mapping[str, str], names: Mapping[str, str]) -> list[PlannedTensor]:
-    """`names` maps modules, and parameters that are in none, with {} for a block's or an expert's number. A tensor
-    that it lacks is refused, never dropped."""
+    """Plan the tensors in `stored` under their GGUF names, in block order.
+
+    `names` maps the short names of modules, and of parameters outside any module, with {} for a block's or an expert's
+    number. A tensor that it does not cover is an error, and is never dropped silently.
+    """
     planned = []
     for short, key in stored.items():
         pattern = _NUMBER.sub("{}", short)
@@ -47,15 +54,17 @@ def renamed(checkpoint: Checkpoint, stored: Mapping[str, str], names: Mapping[st
 
 
 def in_block_order(tensors: Iterable[PlannedTensor]) -> list[PlannedTensor]:
+    """Sort tensors by name, comparing numbers by value, so that blk.2 comes before blk.10."""
     return sorted(tensors, key=lambda tensor: re.sub(r"\d+", lambda number: number[0].zfill(5), tensor.name))
 
 
 def in_blocks(source: str, target: str, names: Mapping[str, str]) -> dict[str, str]:
+    """Prefix a name map so that it applies in every block: `source.{}.old` becomes `target.{}.new`."""
     return {f"{source}.{{}}.{old}": f"{target}.{{}}.{new}" for old, new in names.items()}
 
 
 def with_draft_layers(stored: dict[str, str], layers: int) -> dict[str, str]:
-    """The block for multi-token prediction is numbered on from the last layer."""
+    """Rename the multi-token prediction (`mtp.`) tensors as extra layers after the model's last one."""
 
     def renumbered(found: re.Match[str]) -> str:
         return f"layers.{layers + int(found[1] or 0)}."

@@ -1,4 +1,4 @@
-"""What the converters of all families share in planning an mmproj file."""
+"""The parts of planning an mmproj file (the vision tower and projector) that all families share."""
 
 from typing import Any
 
@@ -18,7 +18,10 @@ FEED_FORWARD_NAMES = {
 def projector_plan(
     kind: str, tensors: list[PlannedTensor], output: str, flags: dict[str, Any], vision: dict[str, Any]
 ) -> GgufPlan:
-    """The keys that the tensors' shapes tell are added."""
+    """Plan an mmproj of the projector type `kind`, adding the metadata keys that follow from the tensors' shapes.
+
+    `output` names the projector's last matrix. `flags` are stored under `clip.`, and `vision` under `clip.vision.`.
+    """
     shapes = {tensor.name: tensor.shape for tensor in tensors}
     width, _, patch, _ = shapes["v.patch_embd.weight"]
     vision = vision | {
@@ -30,14 +33,17 @@ def projector_plan(
     }
     for key in ("image_mean", "image_std"):
         vision[key] = [float(value) for value in vision[key]]
-    keys = {"has_vision_encoder": True, "projector_type": kind, **flags} | {
-        f"vision.{key}": value for key, value in vision.items()
-    }
+    keys = {"has_vision_encoder": True, "projector_type": kind, **flags}
+    keys |= {f"vision.{key}": value for key, value in vision.items()}
     return GgufPlan("clip", {f"clip.{key}": value for key, value in keys.items()}, tensors)
 
 
 def split_qkv(tensor: PlannedTensor) -> list[PlannedTensor]:
+    """Split a fused QKV weight or bias into Q, K and V. Any other tensor is returned unchanged."""
     if ".attn_qkv." not in tensor.name:
         return [tensor]
     rows = tensor.shape[0] // 3
-    return [tensor.part(tensor.name.replace("qkv", x), np.s_[n * rows : (n + 1) * rows]) for n, x in enumerate("qkv")]
+    return [
+        tensor.part(tensor.name.replace("qkv", letter), np.s_[index * rows : (index + 1) * rows])
+        for index, letter in enumerate("qkv")
+    ]

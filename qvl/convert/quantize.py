@@ -1,4 +1,4 @@
-"""From one GGUF to another with other tensor types."""
+"""Quantizes a GGUF file: writes a copy of it with other tensor types, as llama-quantize does."""
 
 import functools
 from pathlib import Path
@@ -22,6 +22,7 @@ _NOT_COPIED = ("general.architecture", "general.alignment", "split.")
 
 
 def _plan(source: GgufFile, requantize: bool) -> GgufPlan:
+    """Plan a copy of `source`, after checking that it can be quantized."""
     if source.is_adapter:
         raise source.error("this is a LoRA adapter, which is used as it is; quantize the model")
     if source.architecture == EAGLE3:
@@ -29,7 +30,8 @@ def _plan(source: GgufFile, requantize: bool) -> GgufPlan:
     if not source.tensor_names:
         raise source.error("it holds no tensors; give a model or an mmproj")
     file = normalized(source)
-    if source.is_projector:  # a file that qvl cannot run may have tensors that need other rules
+    # Loading the file checks that qvl can run it. Any other file may have tensors that need other quantization rules.
+    if source.is_projector:
         load_projector(file, Compute())
     else:
         Decoder(file, architecture_of(file), Compute())
@@ -47,7 +49,10 @@ def _plan(source: GgufFile, requantize: bool) -> GgufPlan:
 
 
 def _check_replaceable(target: Path, source: GgufFile) -> None:
-    """`qvl quantize *.gguf Q8_0` must not put a model in its projector's place."""
+    """Refuse to overwrite the input, or a file of another kind.
+
+    For example, `qvl quantize *.gguf Q8_0` must not replace a projector with its model.
+    """
     if any(target.samefile(path) for path in source.paths):
         raise QvlError(f"{target} is the input itself, which would be lost; give another name for the output")
     if target.is_file() and target.stat().st_size and architecture_at(target) != source.architecture:
@@ -55,7 +60,10 @@ def _check_replaceable(target: Path, source: GgufFile) -> None:
 
 
 def quantize(source: GgufFile, target: Path, mix: Mix, threads: int, requantize: bool = False) -> None:
-    """A split source becomes one file. Tensors keep their names, and merged ones stay merged."""
+    """Write `source` to `target` with the tensor types of `mix`. `requantize` allows an already quantized source.
+
+    A split source becomes one file. Tensors keep their names, and fused tensors stay fused.
+    """
     plan = _plan(source, requantize)
     try:
         if exists(target):

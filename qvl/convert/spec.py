@@ -14,6 +14,6 @@ class FamilyConverter:
     """The converter's part of a family. The engine's part is the `Family` in `qvl/models/families/`."""
 
     family: Family
-    # It takes the checkpoint and its tower's tensors, as a mapping from short names to stored names.
+    # Plans the mmproj from the checkpoint and its tower's tensors, as a mapping from short names to stored names.
     plan_projector: Callable[[Checkpoint, dict[str, str]], GgufPlan]
     decoders: Mapping[Architecture, CheckpointFormat] = field(default_factory=dict)  # those that the family introduces

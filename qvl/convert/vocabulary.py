@@ -1,4 +1,4 @@
-"""A checkpoint's tokenizer and chat template, as GGUF metadata."""
+"""Converts a checkpoint's tokenizer and chat template to GGUF metadata."""
 
 import logging
 from typing import Any
@@ -10,21 +10,25 @@ from qvl.text.tokenizer import TokenType
 
 log = logging.getLogger("qvl")
 
-Vocabulary = dict[int, tuple[str, TokenType]]
+Vocabulary = dict[int, tuple[str, TokenType]]  # each token's text and type, by id
 
 
 def vocabulary_metadata(checkpoint: Checkpoint, size: int, architecture: str) -> dict[str, Any]:
-    """`size` is the number of embeddings; ids without a token are filled in."""
-    described = checkpoint.json("tokenizer.json")
+    """Return the `tokenizer.*` metadata keys. `size` is the number of embeddings; unused ids get padding tokens."""
+    tokenizer_json = checkpoint.json("tokenizer.json")
     settings = checkpoint.json("tokenizer_config.json")
-    is_spm = (checkpoint.folder / "tokenizer.model").exists() and described.get("model", {}).get("byte_fallback", True)
+    is_spm = (checkpoint.folder / "tokenizer.model").exists() and tokenizer_json.get("model", {}).get(
+        "byte_fallback", True
+    )
     vocabulary, metadata = (
-        _sentence_pieces(checkpoint, size) if is_spm else _byte_pairs(checkpoint, described, architecture)
+        _sentencepiece_vocabulary(checkpoint, size)
+        if is_spm
+        else _bpe_vocabulary(checkpoint, tokenizer_json, architecture)
     )
 
     added = {token: {"content": text} for text, token in checkpoint.json("added_tokens.json").items()}
     added |= {int(token): entry for token, entry in settings.get("added_tokens_decoder", {}).items()}
-    added |= {entry["id"]: entry for entry in described.get("added_tokens", ())}
+    added |= {entry["id"]: entry for entry in tokenizer_json.get("added_tokens", ())}
     for token, entry in added.items():
         text = entry["content"]
         if token not in vocabulary or vocabulary[token][1] != TokenType.UNKNOWN:
@@ -44,43 +48,50 @@ def vocabulary_metadata(checkpoint: Checkpoint, size: int, architecture: str) ->
         )
         if isinstance(found, int) and 0 <= found < size:
             metadata[f"{key}_token_id"] = found
-    # A GGUF has room for two more tokens that end an answer.
+    # Besides EOS, GGUF has keys for two more tokens that end generation.
     ends = checkpoint.json("generation_config.json").get("eos_token_id")
-    others = [
+    other_ends = [
         end
         for end in (ends if isinstance(ends, list) else [ends])
         if end in vocabulary and end != metadata.get("eos_token_id")
     ]
-    metadata |= dict(zip(("eot_token_id", "eom_token_id"), others, strict=False))
+    metadata |= dict(zip(("eot_token_id", "eom_token_id"), other_ends, strict=False))
     metadata["add_bos_token"] = bool(settings.get("add_bos_token", is_spm or metadata.get("pre") == "llama-bpe"))
 
-    return {f"tokenizer.ggml.{key}": value for key, value in metadata.items()} | (
-        {"tokenizer.chat_template": template} if template else {}
-    )
+    keys = {f"tokenizer.ggml.{key}": value for key, value in metadata.items()}
+    if template:
+        keys["tokenizer.chat_template"] = template
+    return keys
 
 
 def _drop_tokens_without_embeddings(checkpoint: Checkpoint, vocabulary: Vocabulary, size: int, template: str) -> None:
-    """A processor may add a token that the model can neither read nor write, as Granite-Docling's does."""
-    beyond = {token: vocabulary.pop(token) for token in sorted(vocabulary) if token >= size}
-    for text, kind in beyond.values():
+    """Remove the tokens whose ids have no embedding, or raise `QvlError` if text or the chat template needs one.
+
+    A processor may add a token that is never the model's input or output, as Granite-Docling's does.
+    """
+    dropped = {token: vocabulary.pop(token) for token in sorted(vocabulary) if token >= size}
+    for text, kind in dropped.values():
         if kind == TokenType.NORMAL or text in template:
             raise checkpoint.error(
-                f"its tokenizer has ids up to {max(beyond)} and it has {size} embeddings, so it cannot read {text!r}; "
+                f"its tokenizer has ids up to {max(dropped)} and it has {size} embeddings, so it cannot read {text!r}; "
                 "resize them"
             )
-    if beyond:
-        log.info("left out, as added tokens without embeddings: %s", " ".join(text for text, _ in beyond.values()))
+    if dropped:
+        log.info("left out, as added tokens without embeddings: %s", " ".join(text for text, _ in dropped.values()))
 
 
-def _byte_pairs(
-    checkpoint: Checkpoint, described: dict[str, Any], architecture: str
+def _bpe_vocabulary(
+    checkpoint: Checkpoint, tokenizer_json: dict[str, Any], architecture: str
 ) -> tuple[Vocabulary, dict[str, Any]]:
-    if described:
-        if described["model"].get("type", "BPE") != "BPE":
-            raise checkpoint.error(f"its tokenizer is {described['model']['type']}; qvl converts BPE and SentencePiece")
-        ids = described["model"]["vocab"]
-        pre = _pre_tokenizer(checkpoint, described.get("pre_tokenizer") or {})
-        merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in described["model"]["merges"]]
+    """Return a byte-level BPE vocabulary and its metadata, from tokenizer.json or from vocab.json and merges.txt."""
+    if tokenizer_json:
+        if tokenizer_json["model"].get("type", "BPE") != "BPE":
+            raise checkpoint.error(
+                f"its tokenizer is {tokenizer_json['model']['type']}; qvl converts BPE and SentencePiece"
+            )
+        ids = tokenizer_json["model"]["vocab"]
+        pre = _pre_tokenizer(checkpoint, tokenizer_json.get("pre_tokenizer") or {})
+        merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in tokenizer_json["model"]["merges"]]
     elif ids := checkpoint.json("vocab.json"):
         lines = read_text(checkpoint.folder / "merges.txt").split("\n")
         merges = [line for line in lines if line and not line.startswith("#version")]
@@ -89,29 +100,29 @@ def _byte_pairs(
         raise checkpoint.error(
             "it has no tokenizer.json, vocab.json or tokenizer.model; copy the base model's beside it"
         )
-    return {token: (text, TokenType.NORMAL) for text, token in ids.items()}, {
-        "model": "gpt2",
-        "pre": pre,
-        "merges": merges,
-    }
+    vocabulary = {token: (text, TokenType.NORMAL) for text, token in ids.items()}
+    return vocabulary, {"model": "gpt2", "pre": pre, "merges": merges}
 
 
-def _pre_tokenizer(checkpoint: Checkpoint, described: dict[str, Any]) -> str:
-    def essence(steps: list[dict[str, Any]]) -> list[Any]:
+def _pre_tokenizer(checkpoint: Checkpoint, description: dict[str, Any]) -> str:
+    """Return the GGUF name of the pre-tokenizer that tokenizer.json describes."""
+
+    def comparable(steps: list[dict[str, Any]]) -> list[Any]:
         return [
             (step.get("type"), step.get("pattern"), step.get("use_regex", True), bool(step.get("add_prefix_space")))
             for step in steps
         ]
 
     for name, steps in PRE_TOKENIZERS.items():
-        if essence(steps) == essence(described.get("pretokenizers", [described])):
+        if comparable(steps) == comparable(description.get("pretokenizers", [description])):
             return name
     raise checkpoint.error(
         f"its tokenizer.json splits text in none of the ways that qvl knows ({', '.join(PRE_TOKENIZERS)})"
     )
 
 
-def _sentence_pieces(checkpoint: Checkpoint, size: int) -> tuple[Vocabulary, dict[str, Any]]:
+def _sentencepiece_vocabulary(checkpoint: Checkpoint, size: int) -> tuple[Vocabulary, dict[str, Any]]:
+    """Return a SentencePiece vocabulary and its metadata, from tokenizer.model."""
     import sentencepiece
 
     try:
@@ -138,11 +149,11 @@ def _sentence_pieces(checkpoint: Checkpoint, size: int) -> tuple[Vocabulary, dic
 
 
 def _chat_template(checkpoint: Checkpoint, settings: dict[str, Any]) -> str | None:
-    """A processor's template comes before the tokenizer's, which may know nothing of pictures."""
+    """Return the chat template. The processor's is preferred, since the tokenizer's may not handle pictures."""
     if (checkpoint.folder / "chat_template.jinja").exists():
         return read_text(checkpoint.folder / "chat_template.jinja")
-    for holder in (checkpoint.json("chat_template.json"), checkpoint.json("processor_config.json"), settings):
-        template = holder.get("chat_template")
+    for config in (checkpoint.json("chat_template.json"), checkpoint.json("processor_config.json"), settings):
+        template = config.get("chat_template")
         if isinstance(template, list):
             template = next((each["template"] for each in template if each["name"] == "default"), None)
         if template:

@@ -1,4 +1,4 @@
-"""Writes a GGUF from a plan. Tensors are encoded in slices, a few at a time, on several threads."""
+"""Writes a GGUF file from a plan. Tensors are quantized in slices on several threads, and streamed to the file."""
 
 import logging
 import math
@@ -21,41 +21,50 @@ from qvl.system.progress import readable_size
 
 log = logging.getLogger("qvl")
 
-_SLICE_VALUES = 1 << 20
-_LARGEST_F16 = 65519  # that rounds to a finite one. Quantized blocks keep their factors in f16, too.
+_SLICE_VALUES = 1 << 20  # values that one thread encodes at a time
+# The largest integer that rounds to a finite f16. It limits quantized types too, since their scales are f16.
+_LARGEST_F16 = 65519
 
 
 class PlannedTensor(NamedTuple):
+    """A tensor to be written, with its GGUF name and shape. Its data is not loaded until `read` is called."""
+
     name: str
     shape: tuple[int, ...]
     read: Callable[[], np.ndarray]
-    packed: Type | None = None  # if `read` gives the bytes of this type, and not numbers
+    packed: Type | None = None  # if set, `read` returns the raw bytes of this type instead of numbers
 
     def part(self, name: str, where: Any) -> "PlannedTensor":
-        """`where` holds slices and numbers, as in NumPy."""
+        """Plan a part of this tensor under `name`. `where` is a NumPy index of slices and integers."""
         return PlannedTensor(name, np.broadcast_to(0, self.shape)[where].shape, lambda: self.read()[where])
 
 
 @dataclass
 class GgufPlan:
-    """In the metadata an int is written as u32 and a float as f32. In a list, ints are i32."""
+    """The contents of a GGUF file to be written: its architecture, metadata and tensors.
+
+    In the metadata an int is written as u32 and a float as f32. In a list, ints are i32.
+    """
 
     architecture: str
     metadata: dict[str, Any] = field(default_factory=dict)
     tensors: list[PlannedTensor] = field(default_factory=list)
 
     def choices(self, mix: Mix) -> list[Choice]:
+        """Return the type that each tensor gets in `mix`."""
         return choose_types({tensor.name: tensor.shape for tensor in self.tensors}, mix)
 
     def sizes(self, kinds: Iterable[Type]) -> list[int]:
+        """Return each tensor's size in bytes, given its type in `kinds`."""
         shapes = (tensor.shape for tensor in self.tensors)
         return [math.prod(gguf.quant_shape_to_byte_shape(*each)) for each in zip(shapes, kinds, strict=True)]
 
     def bytes_in(self, mix: Mix) -> int:
+        """Return the total size of the tensors in `mix`."""
         return sum(self.sizes(choice.stored for choice in self.choices(mix)))
 
     def report(self, mix: Mix) -> None:
-        """The types that it gets, and where they are not the mix's own."""
+        """Log the size and tensor types that `mix` gives, and warn of tensors that fall back to another type."""
         choices = self.choices(mix)
         size = self.bytes_in(mix)
         bits = 8 * size / sum(math.prod(tensor.shape) for tensor in self.tensors)
@@ -78,6 +87,7 @@ class GgufPlan:
 
 
 def _encode(tensor: PlannedTensor, rows: np.ndarray, kind: Type, threads: int) -> np.ndarray:
+    """Convert some of a tensor's rows to the type `kind`, dequantizing them first if they are packed."""
     if tensor.packed == kind:
         return rows
     with np.errstate(all="ignore"):
@@ -92,20 +102,21 @@ def _encode(tensor: PlannedTensor, rows: np.ndarray, kind: Type, threads: int) -
 
 
 def _encoded(plan: GgufPlan, kinds: list[Type], threads: int) -> Iterator[np.ndarray]:
-    waiting: deque[Future[np.ndarray]] = deque()
+    """Yield the tensors' encoded slices in file order. Few are in flight at a time, which bounds the memory."""
+    pending: deque[Future[np.ndarray]] = deque()
     with ThreadPoolExecutor(threads) as workers:
         for tensor, kind in zip(plan.tensors, kinds, strict=True):
             rows = tensor.read().reshape(math.prod(tensor.shape[:-1]), -1)
             step = max(1, _SLICE_VALUES // tensor.shape[-1])
             for start in range(0, len(rows), step):
-                waiting.append(workers.submit(_encode, tensor, rows[start : start + step], kind, threads))
-                if len(waiting) > 2 * threads:
-                    yield waiting.popleft().result()
-        yield from (each.result() for each in waiting)
+                pending.append(workers.submit(_encode, tensor, rows[start : start + step], kind, threads))
+                if len(pending) > 2 * threads:
+                    yield pending.popleft().result()
+        yield from (each.result() for each in pending)
 
 
 def write_plan(path: Path, plan: GgufPlan, mix: Mix, threads: int) -> Iterator[float]:
-    """Yields the share that is written."""
+    """Return an iterator that quantizes and writes the file as it is consumed, and yields the fraction written."""
     kinds = [choice.stored for choice in plan.choices(mix)]
     metadata = {"general.file_type": mix.file_type, "general.quantization_version": 2}
     metadata |= {key: value for key, value in plan.metadata.items() if key not in metadata}
@@ -113,10 +124,12 @@ def write_plan(path: Path, plan: GgufPlan, mix: Mix, threads: int) -> Iterator[f
 
 
 def _add_key(writer: gguf.GGUFWriter, key: str, value: Any) -> None:
+    """Add a metadata key. A `StoredValue` keeps its GGUF type, and any other value gets one from its Python type."""
     if isinstance(value, StoredValue):
         content = value.value.tolist() if isinstance(value.value, np.ndarray) else value.value
         element = None if value.element_type_id is None else gguf.GGUFValueType(value.element_type_id)
-        if content != [] and element != gguf.GGUFValueType.ARRAY:  # the package keeps neither of these
+        # Empty and nested arrays are left out, since the `gguf` package cannot preserve them.
+        if content != [] and element != gguf.GGUFValueType.ARRAY:
             writer.add_key_value(key, content, gguf.GGUFValueType(value.type_id), element)
     elif isinstance(value, np.int32):
         writer.add_int32(key, int(value))
@@ -127,7 +140,10 @@ def _add_key(writer: gguf.GGUFWriter, key: str, value: Any) -> None:
 
 
 def write_gguf(path: Path, plan: GgufPlan, kinds: list[Type], encoded: Iterator[np.ndarray]) -> Iterator[float]:
-    """`encoded` gives the planned tensors' bytes, each in its kind, in one piece or several."""
+    """Write a GGUF file from tensors that are already encoded, yielding the fraction written.
+
+    `encoded` yields the planned tensors' bytes in order, in the types `kinds`. A tensor may come in several chunks.
+    """
     writer = gguf.GGUFWriter(path, plan.architecture)
     sizes = plan.sizes(kinds)
     for key, value in plan.metadata.items():
@@ -141,7 +157,7 @@ def write_gguf(path: Path, plan: GgufPlan, kinds: list[Type], encoded: Iterator[
         writer.write_ti_data_to_file()
     finally:
         writer.close()
-    with path.open("ab") as file:  # the package would want each tensor whole
+    with path.open("ab") as file:  # the `gguf` package's writer would need each tensor whole in memory
         total = sum(sizes)
         written = 0
         writer.write_padding(file, file.tell())

@@ -1,4 +1,4 @@
-"""Which drafter a model gets, and whether it fits."""
+"""Loads the drafter for speculative decoding, and checks that it matches the target model."""
 
 import logging
 
@@ -19,40 +19,48 @@ log = logging.getLogger("qvl")
 
 
 def _ordinary_tokens(file: GgufFile) -> list[tuple[int, str]]:
-    """Models of one family differ in their control tokens, and in how far they are padded."""
+    """Return (id, text) for each normal token. Models of one family differ in their control and padding tokens."""
     tokens = file.texts("tokenizer.ggml.tokens")
     types = file.array("tokenizer.ggml.token_type")
     return [(each, tokens[each]) for each in np.flatnonzero(types[: len(tokens)] == TokenType.NORMAL).tolist()]
 
 
-def _own_block(weights: WeightLoader, target: Decoder) -> Drafter | None:
+def _builtin_mtp_head(weights: WeightLoader, target: Decoder) -> Drafter | None:
+    """Return a drafter for the target's own multi-token prediction (MTP) block, if its file has a usable one."""
     if f"blk.{DecoderConfig(weights.file).draft_layers.start}.nextn.eh_proj.weight" not in weights:
         return None
     try:
         return DraftHead(MultiTokenPrediction(weights, target), target)
-    except QvlError as error:  # the model does not need it
+    except QvlError as error:  # the model still works without speculative decoding
         log.warning("its block for multi-token prediction is not used: %s", error)
         return None
 
 
 def load_drafter(file: GgufFile, target: Decoder, draft: GgufFile | None) -> Drafter | None:
-    """`file` is the target's. Without a `draft` it may have a block for multi-token prediction."""
+    """Return the drafter for `target`, which was loaded from `file`, or None if there is none.
+
+    `draft` is a small language model, an EAGLE-3 head, or a multi-token prediction (MTP) block in a file of its own.
+    Without it, the target's own MTP block is used, if it has one.
+    """
     cache_types = target.heads.key_type, target.heads.value_type
     if not draft:
-        return _own_block(WeightLoader(file), target)
+        return _builtin_mtp_head(WeightLoader(file), target)
 
     advice = f"it is a draft for another model than {file.path}, so use one that was made for that"
     if draft.is_projector or draft.is_adapter:
         raise draft.error("this is a projector or an adapter; a draft is a small language model, or an EAGLE-3 head")
-    is_head = draft.architecture == EAGLE3
-    if (not is_head or "tokenizer.ggml.tokens" in draft.metadata) and _ordinary_tokens(draft) != _ordinary_tokens(file):
+    is_eagle3 = draft.architecture == EAGLE3
+    if (not is_eagle3 or "tokenizer.ggml.tokens" in draft.metadata) and _ordinary_tokens(draft) != _ordinary_tokens(
+        file
+    ):
         raise QvlError(f"{draft.path} has another vocabulary; {advice}")
-    if not is_head and "blk.0.attn_norm.weight" not in draft and draft.architecture == file.architecture:
+    # A file of the target's architecture without a first layer holds only an MTP block.
+    if not is_eagle3 and "blk.0.attn_norm.weight" not in draft and draft.architecture == file.architecture:
         return DraftHead(MultiTokenPrediction(WeightLoader(draft, advice), target), target)
-    if not is_head:
+    if not is_eagle3:
         return DraftModel(Decoder(draft, architecture_of(draft), target.compute, *cache_types), target.vocabulary)
 
-    wanted = {
+    must_match = {
         "architecture": (
             draft.text(TARGET_KEY, file.architecture).removesuffix("moe"),
             file.architecture.removesuffix("moe"),
@@ -60,7 +68,7 @@ def load_drafter(file: GgufFile, target: Decoder, draft: GgufFile | None) -> Dra
         "width": (draft.integer(f"{EAGLE3}.target_hidden_size"), target.width),
         "vocabulary": (draft.integer(f"{EAGLE3}.vocab_size", target.vocabulary), target.vocabulary),
     }
-    for name, (theirs, ours) in wanted.items():
-        if theirs != ours:
-            raise draft.error(f"its target's {name} is {theirs}, and the model's is {ours}; {advice}")
+    for name, (expected, actual) in must_match.items():
+        if expected != actual:
+            raise draft.error(f"its target's {name} is {expected}, and the model's is {actual}; {advice}")
     return DraftHead(Eagle3(WeightLoader(draft, advice), target), target)

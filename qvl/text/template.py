@@ -1,4 +1,4 @@
-"""Chat templates: fitting messages to what each one expects."""
+"""Applies a model's chat template, adapting the messages to the form that the template expects."""
 
 import logging
 from collections.abc import Mapping
@@ -16,8 +16,9 @@ CHATML = (
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
 )
 THINKING_CHATML = CHATML + "{% if add_generation_prompt %}{{ '<think>\n' }}{% endif %}"
-_NEAREST_EFFORTS = {"high": "xhigh", "max": "xhigh", "minimal": "low"}  # from OpenAI's and Ollama's to Qwen3.8's
-_MARK = "\ufdd1mark\ufdd1"  # finds a message's text in the output
+# Maps OpenAI's and Ollama's levels of `reasoning_effort` to the nearest of Qwen3.8's.
+_NEAREST_EFFORTS = {"high": "xhigh", "max": "xhigh", "minimal": "low"}
+_SENTINEL = "\ufdd1mark\ufdd1"  # put in a message to find where its text appears in the rendered output
 
 # {"role": ..., "content": [{"type": "text", "text": ...} or {"type": "image", "video" or "audio"}, ...]}
 Message = dict[str, Any]
@@ -29,75 +30,97 @@ def _warn_once(message: str) -> None:
 
 
 class ChatTemplate:
+    """A Jinja chat template. What it supports is found out by rendering probe messages.
+
+    `origin` names the template in error messages, and `bos` and `eos` are the texts of those tokens.
+    """
+
     def __init__(self, source: str, origin: str, bos: str, eos: str) -> None:
         self._source = source
         self._origin = origin
         self._tokens = {"bos_token": bos, "eos_token": eos}
-        if fault := self._ask(None).get("error"):
+        if fault := self._try_render(None).get("error"):
             raise self.error(f"does not compile ({fault})")
 
     def mentions(self, text: str) -> bool:
+        """Return whether the template's source contains `text`."""
         return text in self._source
 
     def error(self, fault: str) -> QvlError:
         return QvlError(f"{self._origin} {fault}; --chat-template-file replaces it")
 
-    def _ask(self, messages: list[Message] | None, /, **others: Any) -> dict[str, str]:
-        variables = messages and {"messages": messages, "add_generation_prompt": True, **self._tokens, **others}
-        answer = sandbox.render(self._source, variables or None)
-        if "excess" in answer:
-            verb = "writes" if answer["excess"] == "text" else "takes"
-            raise self.error(f"{verb} far more {answer['excess']} than a template should, and was stopped")
-        return answer
+    def _try_render(self, messages: list[Message] | None, /, **extra_variables: Any) -> dict[str, str]:
+        """Render in the sandbox, and return {"text": ...} or {"error": ...}. Without messages, only compile.
 
-    def _render(self, messages: list[Message], /, **others: Any) -> str:
-        answer = self._ask(messages, **others)
-        if "error" in answer:
-            raise self.error(f"refused these messages ({answer['error']})")
-        return answer["text"]
+        A template that exceeds the sandbox's limits raises `QvlError`.
+        """
+        variables = messages and {
+            "messages": messages,
+            "add_generation_prompt": True,
+            **self._tokens,
+            **extra_variables,
+        }
+        result = sandbox.render(self._source, variables or None)
+        if "excess" in result:
+            verb = "writes" if result["excess"] == "text" else "takes"
+            raise self.error(f"{verb} far more {result['excess']} than a template should, and was stopped")
+        return result
 
-    def _try(self, content: Any) -> str:
-        return self._ask([{"role": "user", "content": content}]).get("text", "")
+    def _render(self, messages: list[Message], /, **extra_variables: Any) -> str:
+        result = self._try_render(messages, **extra_variables)
+        if "error" in result:
+            raise self.error(f"refused these messages ({result['error']})")
+        return result["text"]
+
+    def _probe(self, content: Any) -> str:
+        """Render one user message with this content, and return the text, or an empty string if the template fails."""
+        return self._try_render([{"role": "user", "content": content}]).get("text", "")
 
     @cached_property
     def _takes_parts(self) -> bool:
-        """A text model's template fails on a list of parts, or prints the list."""
-        rendered = self._try([{"type": "text", "text": _MARK}])
-        return _MARK in rendered
+        """Whether content may be a list of parts. A text model's template fails on one, or prints the list itself."""
+        rendered = self._probe([{"type": "text", "text": _SENTINEL}])
+        return _SENTINEL in rendered
 
     @cached_property
     def _takes_strings(self) -> bool:
-        """Some vision templates loop over a string's characters, and print nothing."""
-        return _MARK in self._try(_MARK)
+        """Whether content may be a string. Some vision templates loop over its characters and print nothing."""
+        return _SENTINEL in self._probe(_SENTINEL)
 
     @cached_property
     def _shows_late_system_messages(self) -> bool:
-        """Qwen3-VL's drops them without a word, and Qwen3.5's refuses them."""
-        turns = zip(("user", "assistant", "system", "user"), ("?", "!", _MARK, "?"), strict=True)
+        """Whether a system message after the first message is rendered.
+
+        Qwen3-VL's template drops it silently, and Qwen3.5's raises an error.
+        """
+        turns = zip(("user", "assistant", "system", "user"), ("?", "!", _SENTINEL, "?"), strict=True)
         messages = [{"role": role, "content": [{"type": "text", "text": text}]} for role, text in turns]
-        return _MARK in self._ask([self._adapt(each, {}) for each in messages]).get("text", "")
+        return _SENTINEL in self._try_render([self._adapt(each, {}) for each in messages]).get("text", "")
 
     @property
-    def _question(self) -> Message:
+    def _probe_message(self) -> Message:
         return self._adapt({"role": "user", "content": [{"type": "text", "text": "?"}]}, {})
 
     @cached_property
-    def _with_a_tool(self) -> str:
-        tool = {"type": "function", "function": {"name": "f", "description": _MARK, "parameters": {}}}
-        return self._ask([self._question], tools=[tool]).get("text", "")
+    def _tool_probe(self) -> str:
+        tool = {"type": "function", "function": {"name": "f", "description": _SENTINEL, "parameters": {}}}
+        return self._try_render([self._probe_message], tools=[tool]).get("text", "")
 
     @property
     def takes_tools(self) -> bool:
-        """Whether it shows them, and asks for calls in a form that qvl reads."""
-        return _MARK in self._with_a_tool and CALL_START in self._with_a_tool
+        """Whether the template renders tool definitions, and asks for tool calls in a format that qvl parses."""
+        return _SENTINEL in self._tool_probe and CALL_START in self._tool_probe
 
     @property
     def tags_parameters(self) -> bool:
-        """Whether that form is Qwen3.5's, and not JSON."""
-        return self.takes_tools and "<parameter=" in self._with_a_tool
+        """Whether tool calls use Qwen3.5's `<parameter=...>` tags instead of JSON."""
+        return self.takes_tools and "<parameter=" in self._tool_probe
 
     def _adapt(self, message: Message, unplaced: Mapping[str, str]) -> Message:
-        """`unplaced` has the markers of the kinds of media that the template does not write itself."""
+        """Return a message with its content in the form that the template takes: a string or a list of parts.
+
+        `unplaced` has the markers for the kinds of media that the template does not render. Those parts become text.
+        """
         parts = [
             {"type": "text", "text": unplaced[part["type"]]} if part["type"] in unplaced else part
             for part in message["content"] or [{"type": "text", "text": ""}]  # templates may look at the first part
@@ -107,7 +130,10 @@ class ChatTemplate:
         return message | {"content": parts}
 
     def fitted(self, variables: Mapping[str, Any]) -> dict[str, Any]:
-        """A caller's variables, with a `reasoning_effort` that the template refuses changed to its nearest level."""
+        """Return a caller's template variables, replacing a rejected `reasoning_effort` with the nearest level.
+
+        A variable that the template never mentions causes a warning.
+        """
         for name in variables:
             if not self.mentions(name):
                 _warn_once(f"the chat template does not read {name!r:.60}, so it has no effect")
@@ -115,7 +141,7 @@ class ChatTemplate:
         if (
             isinstance(effort, str)
             and effort in _NEAREST_EFFORTS
-            and "error" in self._ask([self._question], **variables)
+            and "error" in self._try_render([self._probe_message], **variables)
         ):
             return {**variables, "reasoning_effort": _NEAREST_EFFORTS[effort]}
         return dict(variables)
@@ -123,23 +149,27 @@ class ChatTemplate:
     def render(
         self, messages: list[Message], markers: Mapping[str, str], variables: Mapping[str, Any], continues: bool
     ) -> str:
-        """Each medium appears as its kind's marker. A final assistant message stays open if the answer `continues`."""
+        """Render messages as prompt text, in which each picture, video or audio part appears as its kind's marker.
+
+        If `continues` is set, a final assistant message is left open, so that generation continues it.
+        """
         unplaced = {
             kind: marker
             for kind, marker in markers.items()
-            if not (self._takes_parts and marker in self._try([{"type": kind}]))
+            if not (self._takes_parts and marker in self._probe([{"type": kind}]))
         }
         while [each["role"] for each in messages[:2]] == ["system"] * 2 and not self._shows_late_system_messages:
-            first, second, *rest = messages  # such as a system and a developer message
+            # Merge two leading system messages, such as a system and a developer message.
+            first, second, *rest = messages
             gap = {"type": "text", "text": "\n\n"}
             messages = [first | {"content": [*first["content"], gap, *second["content"]]}, *rest]
         *earlier, last = messages
-        # The mark shows where an open message ends, and that the template does not drop the last message's text.
-        marked = last | {"content": [*last["content"], {"type": "text", "text": _MARK}]}
+        # The sentinel shows where an open message ends, and that the template does not drop the last message's text.
+        marked = last | {"content": [*last["content"], {"type": "text", "text": _SENTINEL}]}
         adapted = [self._adapt(message, unplaced) for message in (*earlier, marked)]
         if any(message["role"] == "system" for message in messages[1:]) and not self._shows_late_system_messages:
             raise self.error("has no place for a system message after the first message; move it to the start")
-        before, found, _ = self._render(adapted, add_generation_prompt=False, **variables).rpartition(_MARK)
+        before, found, _ = self._render(adapted, add_generation_prompt=False, **variables).rpartition(_SENTINEL)
         if not found:
             raise self.error(f"leaves out the last message, whose role is {last['role']!r}")
         if last["role"] == "assistant" and continues:

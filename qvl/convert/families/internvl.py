@@ -1,4 +1,4 @@
-"""The plan of InternVL's mmproj, from OpenGVLab's own layout or from transformers'."""
+"""Converts InternVL checkpoints, in OpenGVLab's original layout or in transformers'."""
 
 import math
 
@@ -9,7 +9,7 @@ from qvl.convert.spec import FamilyConverter
 from qvl.convert.writer import GgufPlan
 from qvl.models.families.internvl import INTERNVL
 
-_ORIGINAL = {
+_ORIGINAL_NAMES = {
     "embeddings.class_embedding": "v.class_embd",
     "embeddings.position_embedding": "v.position_embd.weight",
     "embeddings.patch_embedding": "v.patch_embd",
@@ -22,7 +22,7 @@ _ORIGINAL = {
         | FEED_FORWARD_NAMES,
     ),
 }
-_TRANSFORMERS = {
+_TRANSFORMERS_NAMES = {
     "embeddings.cls_token": "v.class_embd",
     "embeddings.position_embeddings": "v.position_embd.weight",
     "embeddings.patch_embeddings.projection": "v.patch_embd",
@@ -40,7 +40,8 @@ _TRANSFORMERS = {
         | FEED_FORWARD_NAMES,
     ),
 }
-_ONLY = {
+# An mmproj has no keys for these settings, so each must have this value.
+_FIXED_SETTINGS = {
     "ps_version": "v2",
     "use_thumbnail": True,
     "select_layer": -1,
@@ -56,20 +57,24 @@ IMAGENET_STD = [0.229, 0.224, 0.225]
 def _plan_projector(checkpoint: Checkpoint, stored: dict[str, str]) -> GgufPlan:
     config = checkpoint.config | (checkpoint.config.get("vision_config") or {})
     images = checkpoint.image_config
-    for key, value in _ONLY.items():
+    for key, value in _FIXED_SETTINGS.items():
         if config.get(key, value) != value:
             raise checkpoint.error(f"its {key} is {config[key]}, and an mmproj can only describe {value}")
-    tensors = [part for tensor in renamed(checkpoint, stored, _ORIGINAL | _TRANSFORMERS) for part in split_qkv(tensor)]
+    tensors = [
+        part
+        for tensor in renamed(checkpoint, stored, _ORIGINAL_NAMES | _TRANSFORMERS_NAMES)
+        for part in split_qkv(tensor)
+    ]
     shapes = {tensor.name: tensor.shape for tensor in tensors}
-    minimum, maximum = (
+    min_tiles, max_tiles = (
         images.get(f"{end}_patches") or config.get(f"{end}_dynamic_patch") or default
         for end, default in (("min", 1), ("max", 12))
     )
     vision = {
         "image_size": math.isqrt(shapes["v.position_embd.weight"][1] - 1) * shapes["v.patch_embd.weight"][-1],
         "projector.scale_factor": round(1 / config.get("downsample_ratio", 0.5)),
-        "preproc_min_tiles": minimum if config.get("dynamic_image_size", True) else 1,
-        "preproc_max_tiles": maximum if config.get("dynamic_image_size", True) else 1,
+        "preproc_min_tiles": min_tiles if config.get("dynamic_image_size", True) else 1,
+        "preproc_max_tiles": max_tiles if config.get("dynamic_image_size", True) else 1,
         "attention.head_count": config.get("num_attention_heads", 16),
         "attention.layer_norm_epsilon": float(config.get("layer_norm_eps", 1e-6)),
         "image_mean": images.get("image_mean", IMAGENET_MEAN),

@@ -14,13 +14,13 @@ def plan_windowed_tower(checkpoint: Checkpoint, stored: dict[str, str]) -> GgufP
     vision = qwen_vision_keys(checkpoint, "silu")
     tensors = qwen_tower_tensors(checkpoint, stored)
 
-    # llama.cpp reads the period alone; the list is for the towers that no period describes.
-    full = list(config.get("fullatt_block_indexes", (7, 15, 23, 31)))
+    # llama.cpp reads only the period of the full-attention blocks. Their list is stored too if no period describes it.
+    full_attention_blocks = list(config.get("fullatt_block_indexes", (7, 15, 23, 31)))
     depth = config.get("depth", 32)
-    period = min(full, default=depth) + 1
+    period = min(full_attention_blocks, default=depth) + 1
     vision |= {"n_wa_pattern": period, "window_size": config.get("window_size", 112)}
-    if [block for block in sorted(full) if block < depth] != list(range(period - 1, depth, period)):
-        vision["fullatt_block_indexes"] = full
+    if [block for block in sorted(full_attention_blocks) if block < depth] != list(range(period - 1, depth, period)):
+        vision["fullatt_block_indexes"] = full_attention_blocks
     return projector_plan("qwen2.5vl_merger", tensors, "mm.2.weight", {"use_silu": True}, vision)
 
 

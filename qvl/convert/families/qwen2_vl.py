@@ -22,24 +22,26 @@ QWEN_NAMES = {
         "v.blk",
         {"norm1": "ln1", "norm2": "ln2", "attn.qkv": "attn_qkv", "attn.proj": "attn_out"} | FEED_FORWARD_NAMES,
     ),
-    **in_blocks("blocks", "v.blk", {f"attn.{name}": f"attn_{name}" for name in "qkv"}),  # Omni's
+    **in_blocks("blocks", "v.blk", {f"attn.{name}": f"attn_{name}" for name in "qkv"}),  # Omni stores Q, K and V apart
 }
 
 
 def split_frames(tensor: PlannedTensor) -> list[PlannedTensor]:
+    """Split the 3D patch embedding into a 2D kernel for each of its two frames. Other tensors are unchanged."""
     if tensor.name != "v.patch_embd.weight":  # [width, colour, frame, y, x]
         return [tensor]
     return [tensor.part(tensor.name + suffix, np.s_[:, :, frame]) for frame, suffix in enumerate(("", ".1"))]
 
 
 def qwen_vision_keys(checkpoint: Checkpoint, activation: str) -> dict[str, Any]:
+    """Return the `clip.vision.` keys that Qwen's towers share, after checking that the tower uses `activation`."""
     config = checkpoint.config.get("vision_config") or {}
     images = checkpoint.image_config
     for key, value in {"spatial_merge_size": 2, "temporal_patch_size": 2, "hidden_act": activation}.items():
         if config.get(key, value) != value:
             raise checkpoint.error(f"its vision tower has {key} {config[key]}, and an mmproj can only describe {value}")
     vision = {
-        "image_size": 560,  # llama.cpp wants the key; nothing depends on its value
+        "image_size": 560,  # llama.cpp requires the key, but nothing depends on its value
         "attention.head_count": config.get("num_heads", 16),
         "attention.layer_norm_epsilon": 1e-6,
         "image_mean": images.get("image_mean", CLIP_MEAN),

@@ -1,4 +1,4 @@
-"""Converts Idefics3 checkpoints, such as SmolVLM and Granite-Docling."""
+"""Converts SmolVLM checkpoints, and others of the Idefics3 architecture, such as Granite-Docling."""
 
 from qvl.convert.checkpoint import Checkpoint
 from qvl.convert.names import in_blocks, renamed

@@ -1,4 +1,4 @@
-"""Converts the decoders of Qwen2, Qwen3 and Llama, by themselves or inside InternVL and SmolVLM."""
+"""Converts Qwen2, Qwen3 and Llama checkpoints. InternVL and SmolVLM use the same decoders."""
 
 from qvl.convert.experts import EXPERT_NAMES, stack_experts
 from qvl.convert.language import DECODER_NAMES, CheckpointFormat, pair_neighbours
