@@ -1,4 +1,4 @@
-"""From the forms in which callers give a prompt to one: messages whose parts are text and media, in order."""
+"""Normalizes the forms in which callers give a prompt into turns, whose parts are text and opened media, in order."""
 
 import json
 import logging
@@ -16,24 +16,29 @@ from qvl.options.checks import checked_number
 log = logging.getLogger("qvl")
 
 MEDIA_MARKER = "<__media__>"
-_SIZING_KEYS = {"min_pixels", "max_pixels", "resized_width", "resized_height"}  # of Qwen's own helper package
+# Options of a part that qvl refuses. The sizing keys are those of Qwen's own helper package.
+_SIZING_KEYS = {"min_pixels", "max_pixels", "resized_width", "resized_height"}
 _CUTTING_KEYS = {"video_start", "video_end", "nframes", "num_frames", "min_frames", "max_frames", "total_pixels"}
-_PART_KINDS = {  # None is whatever the content shows
+# The kind of medium for each type of part. None means that it is detected from the content.
+_PART_KINDS = {
     **dict.fromkeys(("image", "image_url", "file")),
     **dict.fromkeys(("video", "video_url"), "video"),
     **dict.fromkeys(("audio", "audio_url", "input_audio"), "audio"),
 }
 PromptSource: TypeAlias = str | Sequence[Mapping[str, Any]]
-Given: TypeAlias = MediaSource | Mapping[str, Any]  # beside the messages: a source, or a part as in a message
+# An entry of `images`, given beside the messages: a source, or a content part as in a message.
+Given: TypeAlias = MediaSource | Mapping[str, Any]
 
 
 class Turn(NamedTuple):
+    """One message, with its media opened."""
+
     role: str
     parts: list[str | Medium]  # no two strings are adjacent
     extras: dict[str, Any]  # the message's other keys, for the template
 
 
-_SLOT = Attachment(None)  # without a source, it is a place for the next of those that were given beside the messages
+_SLOT = Attachment(None)  # an attachment without a source marks the place for the next entry of `images`
 
 
 def _is_slot(part: Any) -> bool:
@@ -43,14 +48,17 @@ def _is_slot(part: Any) -> bool:
 def read_turns(
     prompt: PromptSource, images: Sequence[Given], markers: Sequence[str] = (), pages: Pages = None
 ) -> list[Turn]:
-    """`images` go where the text has `<__media__>` or one of `markers`, or else in front of the last user message."""
+    """Validate a prompt, open its media, and return its messages as turns.
+
+    `images` go where the text has `<__media__>` or one of `markers`, or else in front of the last user message.
+    """
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     if not isinstance(messages, list | tuple) or not messages:
         raise QvlError("the prompt must be a string, or a list of at least one message with a role and content")
     roles = [_role(message, number) for number, message in enumerate(messages, 1)]
     contents = [_parts(message.get("content"), number) for number, message in enumerate(messages, 1)]
     if images:
-        contents = [[piece for part in parts for piece in _split(part, markers)] for parts in contents]
+        contents = [[split for part in parts for split in _split_at_markers(part, markers)] for parts in contents]
     elif any(isinstance(part, str) and MEDIA_MARKER in part for part in contents[-1]):
         log.warning("the prompt has %s and no picture was given, so it is read as text", MEDIA_MARKER)
 
@@ -58,21 +66,22 @@ def read_turns(
     if images and not slots:
         if "user" not in roles:
             raise QvlError("pictures were given, and no message is the user's; add one")
-        contents[len(roles) - 1 - roles[::-1].index("user")][:0] = [_SLOT] * len(images)
+        last_user = len(roles) - 1 - roles[::-1].index("user")
+        contents[last_user][:0] = [_SLOT] * len(images)
     elif slots != len(images):
         raise QvlError(
             f"the prompt has {slots} {MEDIA_MARKER} markers for {len(images)} pictures; give one for each, or none"
         )
 
     turns = []
-    waiting = iter(images)
+    unplaced = iter(images)
     count = 0
     for message, role, parts in zip(messages, roles, contents, strict=True):
         turn = Turn(role, [], {key: value for key, value in message.items() if key not in ("role", "content")})
         for part in parts:
             if not isinstance(part, str):
                 count += 1
-                turn.parts.extend(_opened(part, next(waiting) if _is_slot(part) else part.source, count, pages))
+                turn.parts.extend(_open_part(part, next(unplaced) if _is_slot(part) else part.source, count, pages))
             elif turn.parts and isinstance(turn.parts[-1], str):
                 turn.parts[-1] += part
             elif part:
@@ -81,16 +90,16 @@ def read_turns(
     return turns
 
 
-def _opened(part: Attachment, given: Given, count: int, pages: Pages) -> list[Medium]:
-    """What is said beside the source itself wins over what its place in the message says."""
+def _open_part(part: Attachment, given: Given, count: int, pages: Pages) -> list[Medium]:
+    """Open the media of one part. Options given with the source override those of its place in the message.
+
+    `count` is the part's number among the prompt's media, for error messages.
+    """
     name = f"{part.kind or 'picture'} {count}"
-    own = (
-        _attachment(given, name)
-        if isinstance(given, Mapping)
-        else given
-        if isinstance(given, Attachment)
-        else Attachment(given)
-    )
+    if isinstance(given, Mapping):
+        own = _attachment(given, name)
+    else:
+        own = given if isinstance(given, Attachment) else Attachment(given)
     if own is None or (own.source is None and given is not None):
         raise QvlError(f"{name} is a dict that names no file; give a part as in a message")
     merged = part._replace(**{key: value for key, value in own._asdict().items() if value is not None})
@@ -98,7 +107,11 @@ def _opened(part: Attachment, given: Given, count: int, pages: Pages) -> list[Me
 
 
 def _attachment(part: Mapping[str, Any], place: str) -> Attachment | None:
-    """OpenAI's parts hold their source and settings under their type's name, and transformers' beside it."""
+    """Return the attachment that a content part describes, or None if it is not a media part.
+
+    OpenAI's parts nest their source and options under their type's name, and transformers' parts have them beside it.
+    `place` names the part in error messages.
+    """
     if sizing := sorted(_SIZING_KEYS.intersection(part)):
         raise QvlError(f"{place} sets {sizing[0]}; resize the picture, or load with image_max_tokens")
     if not isinstance(name := part.get("type"), str) or name not in _PART_KINDS:
@@ -106,9 +119,8 @@ def _attachment(part: Mapping[str, Any], place: str) -> Attachment | None:
     fields = {**part, **part[name], name: None} if isinstance(part.get(name), Mapping) else part
     if cutting := sorted(_CUTTING_KEYS.intersection(fields)):
         raise QvlError(f"{place} sets {cutting[0]}; cut the video first, give fps, or load with video_max_tokens")
-    key = next(
-        (key for key in (name, "audio_url", "path", "url", "file_data", "data") if fields.get(key) is not None), ""
-    )
+    source_keys = (name, "audio_url", "path", "url", "file_data", "data")
+    key = next((key for key in source_keys if fields.get(key) is not None), "")
     if not key and (name in part or name not in ("image", "video", "audio")):
         return None
     source = fields.get(key)
@@ -122,17 +134,21 @@ def _attachment(part: Mapping[str, Any], place: str) -> Attachment | None:
 
 
 def checked_fps(name: str, fps: Any) -> float | None:
+    """Return a frame rate as a float, or None for None. Raise `QvlError` if it is not a number in range."""
     return None if fps is None else checked_number(name, fps, 0.001, 1000)
 
 
 def open_message(prompt: Any) -> Mapping[str, Any] | None:
-    """The final assistant message that the answer will continue, in a prompt that has been read without error."""
+    """Return the final assistant message, which the answer continues, or None. The prompt must already be validated."""
     last = None if isinstance(prompt, str) else prompt[-1]
     return last if isinstance(last, Mapping) and last["role"] == "assistant" else None
 
 
 def begun_text(prompt: Any) -> str | None:
-    """The text of that message, unless it has reasoning or calls beside it."""
+    """Return the text of the final assistant message. Return None if there is none, or it has more than text.
+
+    Media, reasoning and tool calls all count as more than text.
+    """
     message = open_message(prompt)
     if message is None or message.get("tool_calls") or message.get("reasoning_content"):
         return None
@@ -141,7 +157,10 @@ def begun_text(prompt: Any) -> str | None:
 
 
 def with_parsed_arguments(turn: Turn, number: int) -> Turn:
-    """For a template that writes a call's arguments one by one. OpenAI's form has them as one string of JSON."""
+    """Return the turn with the arguments of its tool calls parsed into dicts.
+
+    OpenAI's format has them as one JSON string, but some templates write the arguments one by one.
+    """
 
     def parsed(call: Any) -> dict[str, Any]:
         try:
@@ -154,11 +173,9 @@ def with_parsed_arguments(turn: Turn, number: int) -> Turn:
             raise QvlError(f"a tool call in message {number} has no JSON object as its arguments; give one") from None
 
     calls = turn.extras.get("tool_calls")
-    return (
-        turn._replace(extras=turn.extras | {"tool_calls": [*map(parsed, calls)]})
-        if isinstance(calls, list | tuple)
-        else turn
-    )
+    if not isinstance(calls, list | tuple):
+        return turn
+    return turn._replace(extras=turn.extras | {"tool_calls": [*map(parsed, calls)]})
 
 
 def _fields(given: Any) -> dict[str, Any]:
@@ -166,6 +183,7 @@ def _fields(given: Any) -> dict[str, Any]:
 
 
 def _role(message: Any, number: int) -> str:
+    """Return a message's validated role. OpenAI's "developer" becomes "system"."""
     role = message.get("role") if isinstance(message, Mapping) else None
     if role not in ("system", "developer", "user", "assistant", "tool"):
         raise QvlError(f'message {number} needs a "role" of system, user, assistant or tool')
@@ -173,7 +191,7 @@ def _role(message: Any, number: int) -> str:
 
 
 def _parts(content: Any, number: int) -> list[Any]:
-    """Each is a string or an `Attachment`."""
+    """Return a message's content as a list of strings and `Attachment`s."""
     if content is None or isinstance(content, str):
         return [content or ""]
     if not isinstance(content, list | tuple):
@@ -196,9 +214,10 @@ def _parts(content: Any, number: int) -> list[Any]:
     return parts
 
 
-def _split(part: Any, markers: Sequence[str]) -> list[Any]:
+def _split_at_markers(part: Any, markers: Sequence[str]) -> list[Any]:
+    """Split a text part at its media markers, with a slot in place of each."""
     if not isinstance(part, str):
         return [part]
     for marker in markers:
         part = part.replace(marker, MEDIA_MARKER)
-    return [piece for text in part.split(MEDIA_MARKER) for piece in (_SLOT, text)][1:]
+    return [each for text in part.split(MEDIA_MARKER) for each in (_SLOT, text)][1:]

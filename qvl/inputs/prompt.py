@@ -1,4 +1,4 @@
-"""A prompt as the decoder meets it: a position for every token, and the places where the embeddings of media go."""
+"""A tokenized prompt as the decoder takes it: a position for each token, and the spans that media embeddings fill."""
 
 import hashlib
 from collections.abc import Container, Sequence
@@ -18,14 +18,14 @@ from qvl.outputs.result import PageSize, PictureSize, VideoSize
 
 
 class Span(NamedTuple):
-    """The tokens that one view fills."""
+    """The run of prompt tokens that one view's embeddings fill."""
 
     start: int
     key: int  # see `Prompt.keys`
     view: View
     medium: Medium
     layout: MediaLayout
-    number: int  # among the reading's views, from 1
+    number: int  # among the layout's views, from 1
 
     @property
     def end(self) -> int:
@@ -34,11 +34,17 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class Prompt:
-    keys: np.ndarray  # int64: a token's id, or in a span a negative hash of the view. Equal keys mean equal embeddings.
+    """A tokenized prompt with its positions and media, ready for prefill.
+
+    `keys` (int64) has one entry for each token: its id, or inside a span a negative hash of the view. Equal keys mean
+    equal embeddings, so the prefix cache compares keys.
+    """
+
+    keys: np.ndarray
     positions: np.ndarray  # [3, tokens]
     spans: list[Span]
     pictures: list[PictureSize]
-    boundaries: Sequence[int] = ()  # how many tokens there are up to the end of each medium and of each turn
+    boundaries: Sequence[int] = ()  # the token counts at the end of each medium and of each turn
     canvases: Sequence[Canvas] = ()  # the pictures that boxes in the answer may be on
     begun: str = ""  # the text that the answer continues
 
@@ -47,10 +53,11 @@ class Prompt:
 
     @staticmethod
     def of_tokens(tokens: Sequence[int] | np.ndarray) -> "Prompt":
+        """Return a text-only prompt of these token ids."""
         return Prompt(np.array(tokens, np.int64), text_positions(0, len(tokens)), [], [])
 
     def decoded(self) -> "Prompt":
-        """With every view's content ready, so that the generation loop will not wait for it."""
+        """Return a copy with every view's content already decoded, so that the generation loop will not wait for it."""
 
         def ready(span: Span) -> Span:
             content = span.view.content()
@@ -59,29 +66,35 @@ class Prompt:
         return replace(self, spans=[*map(ready, self.spans)])
 
     def followed_by(self, tokens: Sequence[int]) -> "Prompt":
+        """Return a copy with these text tokens appended."""
         positions = np.hstack([self.positions, text_positions(int(self.positions.max()) + 1, len(tokens))])
         return replace(self, keys=np.append(self.keys, np.array(tokens, np.int64)), positions=positions)
 
 
 class PlacedMedium(NamedTuple):
+    """A medium in a prompt, with its layout and its placeholder token."""
+
     medium: Medium
     layout: MediaLayout
     placeholder: int  # the token that stands for each of its views
 
 
 def _size_of(medium: Picture | Video, layout: MediaLayout) -> PictureSize:
-    facts = medium.size, layout.size, layout.tokens
+    fields = medium.size, layout.size, layout.tokens
     if isinstance(medium, Video):
-        return VideoSize(*facts, len(layout.frames))
-    return PageSize(*facts, medium.page) if medium.page else PictureSize(*facts)
+        return VideoSize(*fields, len(layout.frames))
+    return PageSize(*fields, medium.page) if medium.page else PictureSize(*fields)
 
 
 def lay_out(tokens: list[int], placed: Sequence[PlacedMedium], end_tokens: Container[int], in_grids: bool) -> Prompt:
-    """`tokens` has a placeholder for each view. Unless they lie `in_grids`, a view's tokens count on like text."""
+    """Build a prompt from `tokens`, expanding the one placeholder that each view has there into a span.
+
+    With `in_grids`, a picture's or video's tokens get grid positions (M-RoPE). Otherwise they count on like text.
+    """
     keys: list[int] = []
     positions = []
     spans = []
-    taken = 0
+    consumed = 0
     position = 0
 
     def add(new_keys: list[int], new_positions: np.ndarray | None = None) -> None:
@@ -94,9 +107,9 @@ def lay_out(tokens: list[int], placed: Sequence[PlacedMedium], end_tokens: Conta
         times = [view.time for view in layout.views]
         digest = hashlib.sha256(repr((layout.size, layout.frames, times)).encode() + medium.digest)
         for number, view in enumerate(layout.views, 1):
-            at = tokens.index(placeholder, taken)
-            add(tokens[taken:at])
-            if number == 1 or view.time is None:
+            at = tokens.index(placeholder, consumed)
+            add(tokens[consumed:at])
+            if number == 1 or view.time is None:  # views with a time share the first view's origin
                 origin = position
             digest.update(b"next view")
             key = -1 - (int.from_bytes(digest.digest()[:8]) >> 1)
@@ -104,9 +117,9 @@ def lay_out(tokens: list[int], placed: Sequence[PlacedMedium], end_tokens: Conta
             in_grid = in_grids and not isinstance(medium, Sound)
             grid = grid_positions(origin, view.rows, view.columns, view.time or 0) if in_grid else None
             add([key] * (view.rows * view.columns), grid)
-            taken = at + 1
-    add(tokens[taken:])
-    sizes = [_size_of(each, read) for each, read, _ in placed if not isinstance(each, Sound)]
+            consumed = at + 1
+    add(tokens[consumed:])
+    sizes = [_size_of(medium, layout) for medium, layout, _ in placed if not isinstance(medium, Sound)]
     boundaries = [span.end for span in spans if span.number == len(span.layout.views)]
     boundaries += [length for length, key in enumerate(keys, 1) if key in end_tokens]
     return Prompt(np.array(keys, np.int64), np.concatenate(positions, axis=1), spans, sizes, boundaries)

@@ -12,12 +12,13 @@ Tokens: TypeAlias = Sequence[int] | np.ndarray
 
 
 def are_tokens(prompt: Any) -> bool:
-    """As opposed to text or messages."""
+    """Return whether a prompt is given as token ids, not as text or messages."""
     listed = isinstance(prompt, list | tuple) and len(prompt) > 0 and isinstance(prompt[0], numbers.Number)
     return listed or (isinstance(prompt, np.ndarray) and prompt.ndim > 0)
 
 
 def checked_tokens(tokens: Any, vocabulary: int) -> list[int]:
+    """Return token ids as a list of ints, or raise `QvlError` if they are not all ids below `vocabulary`."""
     tokens = tokens.tolist() if isinstance(tokens, np.ndarray) else tokens
     if not isinstance(tokens, list | tuple | range):
         raise QvlError(f"token ids must come as a list, not as a {type(tokens).__name__}")

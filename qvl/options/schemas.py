@@ -1,4 +1,4 @@
-"""JSON schemas as callers give them: a mapping, its JSON text, or a Pydantic class."""
+"""Normalizes the JSON schemas that callers give (a mapping, JSON text or a Pydantic class), and parses the answers."""
 
 import json
 import logging
@@ -11,20 +11,23 @@ log = logging.getLogger("qvl")
 
 Schema: TypeAlias = Mapping[str, Any] | str | type
 
-_DECIMAL = "^(?!^[-+.]*$)"  # how Pydantic's patterns for a Decimal start; llguidance has no look-ahead
-_NAME_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")  # their keys are names, not keywords
-_HOLD_SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
-_REMARKS = {"$schema", "$id", "$comment", "title", "description"}
-_KEYWORDS = {"type", "$ref", "enum", "const", "required", "pattern", "not", *_HOLD_SCHEMAS, *_NAME_SCHEMAS}
+_DECIMAL_PATTERN = "^(?!^[-+.]*$)"  # how Pydantic's patterns for a Decimal start; llguidance has no look-ahead
+_SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")  # each maps names to schemas
+_SUBSCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")  # each holds schemas
+_ANNOTATIONS = {"$schema", "$id", "$comment", "title", "description"}
+_KEYWORDS = {"type", "$ref", "enum", "const", "required", "pattern", "not", *_SUBSCHEMAS, *_SCHEMA_MAPS}
 
 
 def plain_schema(schema: Schema) -> dict[str, Any]:
-    """One that llguidance can follow, where a rewriting that changes no parsed value makes it so."""
+    """Return a schema as a plain dict, or raise `QvlError` if it is not a schema.
+
+    Parts that llguidance cannot enforce are rewritten where that changes no parsed value.
+    """
     is_class = isinstance(schema, type) and hasattr(schema, "model_json_schema")
     try:
         given = _schema_of_class(schema) if is_class else schema
         plain = json.loads(given if isinstance(given, str) else json.dumps(given, default=dict))
-        if isinstance(plain, dict) and plain.keys() - _REMARKS and not plain.keys() & _KEYWORDS:
+        if isinstance(plain, dict) and plain.keys() - _ANNOTATIONS and not plain.keys() & _KEYWORDS:
             raise QvlError(f'json_schema has no "type", so it allows anything; give a schema, not {str(given)[:60]}')
         if isinstance(plain, dict):
             return _narrowed(plain, closed=is_class)
@@ -34,11 +37,12 @@ def plain_schema(schema: Schema) -> dict[str, Any]:
 
 
 def _schema_of_class(model: Any) -> dict[str, Any]:
+    """Return the JSON schema of a Pydantic class."""
     from pydantic.json_schema import GenerateJsonSchema
 
     class Generator(GenerateJsonSchema):
         def decimal_schema(self, schema: Any) -> dict[str, Any]:
-            """As a number only: its other form is any string at all."""
+            """Allow a Decimal only as a number, because its other form would allow any string at all."""
             given = super().decimal_schema(schema)
             return next((each for each in given.get("anyOf", ()) if each.get("type") == "number"), given)
 
@@ -46,7 +50,11 @@ def _schema_of_class(model: Any) -> dict[str, Any]:
 
 
 def _narrowed(schema: Any, closed: bool) -> Any:
-    """`closed` is for a class, which would throw away a set's repeats, and keys that it does not list."""
+    """Return a copy of a schema in which, at every depth, a Decimal's string form is removed.
+
+    `closed` is for a Pydantic class, which would discard a set's repeats and any keys that it does not list. It drops
+    `uniqueItems`, and forbids additional properties unless the schema says otherwise.
+    """
     if isinstance(schema, list):
         return [_narrowed(each, closed) for each in schema]
     if not isinstance(schema, dict):
@@ -54,12 +62,14 @@ def _narrowed(schema: Any, closed: bool) -> Any:
     result = dict(schema)
     if isinstance(branches := result.get("anyOf"), list):  # a Decimal may always be written as a number
         patterns = [str(each.get("pattern")) if isinstance(each, dict) else "" for each in branches]
-        kept = [each for each, pattern in zip(branches, patterns, strict=True) if not pattern.startswith(_DECIMAL)]
+        kept = [
+            each for each, pattern in zip(branches, patterns, strict=True) if not pattern.startswith(_DECIMAL_PATTERN)
+        ]
         result["anyOf"] = kept or branches
     for key, value in result.items():
-        if key in _HOLD_SCHEMAS:
+        if key in _SUBSCHEMAS:
             result[key] = _narrowed(value, closed)
-        elif key in _NAME_SCHEMAS and isinstance(value, dict):
+        elif key in _SCHEMA_MAPS and isinstance(value, dict):
             result[key] = {name: _narrowed(each, closed) for name, each in value.items()}
     if closed:
         result.pop("uniqueItems", None)
@@ -69,7 +79,10 @@ def _narrowed(schema: Any, closed: bool) -> Any:
 
 
 def instruction(schema: Schema) -> str:
-    """What the model is told. A constraint alone would force names on it whose meaning it never saw."""
+    """Return the text that shows the schema to the model in the prompt.
+
+    Constrained decoding alone would force field names on the model whose meaning it never saw.
+    """
     plain = plain_schema(schema)
     if plain in ({}, {"type": "object"}):
         return "Answer in JSON."
@@ -77,7 +90,7 @@ def instruction(schema: Schema) -> str:
 
 
 def parsed(text: str, schema: Schema) -> Any:
-    """A whole answer's value. None if a check that no schema can state refuses it."""
+    """Return a complete answer's value, or None with a warning if it is refused, as by a Pydantic validator."""
     try:
         return schema.model_validate_json(text) if isinstance(schema, type) else json.loads(text)  # type: ignore[attr-defined]
     except (ValueError, RecursionError) as error:

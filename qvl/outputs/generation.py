@@ -1,4 +1,4 @@
-"""One answer as it grows: from each row of logits to a token, its text, and whether that was the last."""
+"""The generation of one answer: from each row of logits to a token, its text, and the decision whether to stop."""
 
 import logging
 
@@ -19,6 +19,11 @@ log = logging.getLogger("qvl")
 
 
 class Generation:
+    """One answer in progress: its sampler, constraint, reasoning parser, stop conditions and the tokens so far.
+
+    `room` is the number of tokens that the context has left after the prompt.
+    """
+
     def __init__(
         self,
         tokenizer: Tokenizer,
@@ -27,7 +32,6 @@ class Generation:
         thinking: ReasoningParser | None,
         room: int,
     ) -> None:
-        """`room` is how many tokens the context has left."""
         self._tokenizer = tokenizer
         self.settings = settings
         self._room = room
@@ -36,9 +40,9 @@ class Generation:
         self._limit = room if settings.max_tokens < 0 else min(room, settings.max_tokens)
         self._sampler = Sampler(settings, tokenizer)
         self._text = TextStream(settings.stop, constraint.opening if constraint else "", settings.stops_until)
-        self._after_thinking = False  # then new lines are only the gap before the answer
+        self._after_thinking = False  # while true, newlines only separate reasoning from answer, and are dropped
         guarded = not settings.ignore_eos if settings.loop_guard is None else settings.loop_guard
-        self._guard = LoopGuard(tokenizer) if guarded else None
+        self._loop_guard = LoopGuard(tokenizer) if guarded else None
         self._reasoning_tokens = 0
         self.tokens: list[int] = []
         self.deltas: list[TokenDelta] = []
@@ -46,51 +50,55 @@ class Generation:
 
     @property
     def tokens_left(self) -> int:
+        """The number of tokens that may still be generated, under `max_tokens` and the context size."""
         return self._limit - len(self.tokens)
 
     @property
     def _open_thinking(self) -> ReasoningParser | None:
-        """While reasoning may still come."""
+        """The reasoning parser while reasoning may still come, and None after that."""
         return self._thinking if self._thinking and not self._thinking.over else None
 
     def forced_tokens(self) -> list[int]:
+        """Return the tokens that the constraint forces next. There are none while reasoning may still come."""
         return self._constraint.forced_tokens() if self._constraint and not self._open_thinking else []
 
-    def count_possible(self, guesses: list[int]) -> int:
-        """How many of these could come next, with the answer going on after them."""
-        count = next((at for at, each in enumerate(guesses) if each in self._tokenizer.end_tokens), len(guesses))
+    def count_possible(self, draft_tokens: list[int]) -> int:
+        """Return how many of these draft tokens could be accepted: those before any end token or forbidden token."""
+        end_tokens = self._tokenizer.end_tokens
+        count = next((at for at, token in enumerate(draft_tokens) if token in end_tokens), len(draft_tokens))
         if self._constraint and count and not self._open_thinking:
-            return self._constraint.count_possible(guesses[:count])
+            return self._constraint.count_possible(draft_tokens[:count])
         return count
 
     def extend(self, logits: np.ndarray) -> TokenDelta:
+        """Sample the next token from a row of logits and return its delta. Set `finish_reason` if it is the last."""
         if not self._limit:
             return self.cut_off()
         thinking = self._open_thinking
         allowed = self._constraint.masked(logits) if self._constraint else logits
         token = self._sampler.choose(thinking.masked(logits, allowed) if thinking else allowed)
-        ends = token in self._tokenizer.end_tokens
+        is_last = token in self._tokenizer.end_tokens
         logprobs = []
         text = ""
         reasoning = None
-        if not ends:
+        if not is_last:
             self.tokens.append(token)
             logprobs = [self._logprob(logits, token)] if self.settings.logprobs else []
             reasoning = thinking.take(token) if thinking else None
         if reasoning is None:
             text = self._text.add(self._answer_bytes(self._bytes_of(token)))
-            ends = ends or bool(self._constraint and self._constraint.take(token))
+            is_last = is_last or bool(self._constraint and self._constraint.take(token))
         elif thinking and thinking.begun:
             self._after_thinking = not self._constraint
             self._reasoning_tokens = len(self.tokens)
-        elif self._constraint:  # what is held back as a possible tag may yet be the answer's start
+        elif self._constraint:  # text that is held back as a possible tag may yet be the start of the answer
             self._constraint.take(token)
 
-        if self._text.stopped and self.settings.constraints:  # it is cut off: it lacks the form that was asked for
+        if self._text.stopped and self.settings.constraints:  # a stop string left the structured output incomplete
             self.finish_reason = "length"
-        elif ends or self._text.stopped:
+        elif is_last or self._text.stopped:
             self.finish_reason = "stop"
-        elif self._guard and self._guard.trips_at(token):
+        elif self._loop_guard and self._loop_guard.trips_at(token):
             self.finish_reason = "loop"
             log.warning(
                 "an answer repeated itself, and was stopped after %d tokens; see --no-loop-guard", len(self.tokens)
@@ -102,39 +110,46 @@ class Generation:
         return self._add(TokenDelta(text, logprobs, reasoning or ""))
 
     def _bytes_of(self, token: int) -> bytes:
+        """Return a token's bytes in the text. An end token has none, unless `show_special` and no constraint."""
         show_special = self.settings.show_special
         if token in self._tokenizer.end_tokens and (self._constraint or not show_special):
             return b""
         return self._tokenizer.piece(token, show_special)
 
     def _answer_bytes(self, data: bytes) -> bytes:
-        """With what was held back as a possible tag, and without the gap after the reasoning."""
+        """Return `data` after any bytes held back as a possible tag, without the newlines that follow reasoning."""
         data = self._thinking.release() + data if self._thinking else data
         if self._after_thinking:
-            self._after_thinking = not (data := data.lstrip(b"\n"))
+            data = data.lstrip(b"\n")
+            self._after_thinking = not data
         return data
 
     def with_control_tokens(self) -> str:
-        """Its text without the reasoning. Qwen2-VL writes its boxes between tokens that the usual text hides."""
+        """Return the answer's text with its control tokens, and without the reasoning.
+
+        Qwen2-VL writes its boxes between control tokens, which the usual text hides.
+        """
         return self._tokenizer.decode(self.tokens[self._reasoning_tokens :])
 
     def cut_off(self) -> TokenDelta:
+        """End the answer with the finish reason "length", and return the last delta."""
         self.finish_reason = "length"
         return self._add(TokenDelta("", []))
 
     def _add(self, delta: TokenDelta) -> TokenDelta:
+        """Record a delta and return it. The last one also gets any text that was still held back."""
         rest = self._text.add(self._answer_bytes(b""), last=True) if self.finish_reason else ""
         self.deltas.append(delta._replace(text=delta.text + rest))
         return self.deltas[-1]
 
     def _logprob(self, logits: np.ndarray, token: int) -> TokenLogprob:
-        """The model's own opinion, before any bias, penalty, constraint or temperature."""
+        """Return the token's log-probability and top alternatives, before any bias, penalty, mask or temperature."""
         logprobs = log_softmax(logits)
         count = min(self.settings.top_logprobs, len(logits))
         likeliest = np.argpartition(-logprobs, count - 1)[:count].tolist() if count else []
 
-        def facts(token: int) -> tuple[int, bytes, float]:
+        def fields(token: int) -> tuple[int, bytes, float]:
             return token, self._tokenizer.piece(token, show_special=True), float(logprobs[token])
 
-        top = [Alternative(*facts(each)) for each in sorted(likeliest, key=lambda each: (-logprobs[each], each))]
-        return TokenLogprob(*facts(token), top)
+        top = [Alternative(*fields(each)) for each in sorted(likeliest, key=lambda each: (-logprobs[each], each))]
+        return TokenLogprob(*fields(token), top)

@@ -1,4 +1,7 @@
-"""The boxes and points in an answer, from a family's own forms and scale to the pixels of the user's picture."""
+"""Grounding: finds the boxes and points in an answer, and converts them to pixels of the user's picture.
+
+Each model family has its own output formats and its own coordinate scale.
+"""
 
 import json
 import logging
@@ -12,28 +15,31 @@ from qvl.outputs.result import Box, Point
 
 log = logging.getLogger("qvl")
 
-MARGIN = 0.25  # of the picture: so far beyond its edge, a mark is moved onto it
-_KEYS = {"bbox_2d": 4, "bbox": 4, "point_2d": 2, "point": 2}
+MARGIN = 0.25  # a mark up to this fraction of the picture beyond its edge is clamped; one further out is dropped
+_KEYS = {"bbox_2d": 4, "bbox": 4, "point_2d": 2, "point": 2}  # JSON keys, and the numbers in one mark
 _NUMBER = re.compile(r"-?\d+(?:\.\d+)?")
 _LABEL = r"[^<>]{0,500}"
 _IN_BRACKETS = r"[-\d\s.,()\[\]]+"
-_TAGGED = re.compile(  # Qwen2-VL's and InternVL's. A label holds for every box up to the next label.
+# The tags of Qwen2-VL and InternVL. A label applies to every box up to the next label.
+_TAGGED = re.compile(
     rf"(?:<\|object_ref_start\|>|<ref>)(?P<label>{_LABEL})(?:<\|object_ref_end\|>|</ref>)"
     rf"|(?:<\|box_start\|>|<box>)(?P<boxes>{_IN_BRACKETS})(?:<\|box_end\|>|</box>)"
 )
-_HTML = re.compile(rf'<(?P<label>\w+)\s[^<>]*?data-bbox="(?P<box>{_IN_BRACKETS})"')  # Qwen's layout of a document
+_HTML = re.compile(rf'<(?P<label>\w+)\s[^<>]*?data-bbox="(?P<box>{_IN_BRACKETS})"')  # Qwen's HTML document layout
 _XML = re.compile(rf'<points?(?P<points>(?:\s+[xy]\d*="[-\d.]+")+)[^<>]*>(?P<label>{_LABEL})')
 
 
 class Canvas(NamedTuple):
-    """A picture that an answer may be about."""
+    """A picture that an answer's coordinates may refer to."""
 
-    number: int  # in the result's `pictures`
-    size: Size
-    scale: Size  # the width and height that the model counts in
+    number: int  # its index in the result's `pictures`
+    size: Size  # of the original, in pixels
+    scale: Size  # its width and height in the model's coordinates
 
 
-class _Found(NamedTuple):
+class _Mark(NamedTuple):
+    """A box (four numbers) or a point (two) as the answer gives it, on the model's scale."""
+
     label: str
     numbers: Sequence[float]
 
@@ -42,12 +48,14 @@ def _numbers(text: str) -> list[float]:
     return [float(each) for each in _NUMBER.findall(text)]
 
 
-def _groups(label: str, numbers: Sequence[float], length: int) -> Iterator[_Found]:
+def _groups(label: str, numbers: Sequence[float], length: int) -> Iterator[_Mark]:
+    """Split `numbers` into marks of `length` numbers each. Yield nothing if they do not divide evenly."""
     if not len(numbers) % length:
-        yield from (_Found(label, numbers[at : at + length]) for at in range(0, len(numbers), length))
+        yield from (_Mark(label, numbers[at : at + length]) for at in range(0, len(numbers), length))
 
 
-def _in_value(value: Any) -> Iterator[_Found]:
+def _in_value(value: Any) -> Iterator[_Mark]:
+    """Yield the marks at any depth of a parsed JSON value."""
     if isinstance(value, dict):
         label = next((value[key] for key in ("label", "text_content", "text") if isinstance(value.get(key), str)), "")
         for key, length in _KEYS.items():
@@ -59,11 +67,13 @@ def _in_value(value: Any) -> Iterator[_Found]:
         yield from _in_value(inner)
 
 
-def _in_json(text: str) -> Iterator[_Found]:
-    """Every whole object, wherever it stands: in a fence, among prose, or in a list that was cut off."""
+def _in_json(text: str) -> Iterator[_Mark]:
+    """Yield the marks of each complete JSON object: in a code fence, among prose, or in a list that was cut off."""
+    if not any(f'"{key}"' in text for key in _KEYS):
+        return
     decoder = json.JSONDecoder(parse_int=float, strict=False)
     end = 0
-    for opening in re.finditer(r'\{\s*"', text) if any(f'"{key}"' in text for key in _KEYS) else ():
+    for opening in re.finditer(r'\{\s*"', text):
         if opening.start() >= end:
             try:
                 value, end = decoder.raw_decode(text, opening.start())
@@ -72,7 +82,8 @@ def _in_json(text: str) -> Iterator[_Found]:
                 continue
 
 
-def _in_tags(text: str) -> Iterator[_Found]:
+def _in_tags(text: str) -> Iterator[_Mark]:
+    """Yield the marks that are written as box tags, `data-bbox` attributes or `<points>` elements."""
     label = ""
     for found in _TAGGED.finditer(text):
         label = label if found["label"] is None else found["label"]
@@ -85,7 +96,11 @@ def _in_tags(text: str) -> Iterator[_Found]:
 
 
 def marks_in(answer: str, canvases: Sequence[Canvas]) -> tuple[list[Box], list[Point]]:
-    """`answer` has its control tokens. No form says which of several pictures is meant, so those must be alike."""
+    """Return the boxes and points in an answer, in pixels of the original picture.
+
+    `answer` must include its control tokens. No format says which picture is meant, so nothing is returned if the
+    canvases differ in size or scale.
+    """
     found = [*_in_json(answer), *_in_tags(answer)] if canvases else []
     if found and len({each[1:] for each in canvases}) > 1:
         log.warning("the answer has boxes or points, and does not say on which picture; ask about one at a time")
@@ -93,9 +108,9 @@ def marks_in(answer: str, canvases: Sequence[Canvas]) -> tuple[list[Box], list[P
     boxes = []
     points = []
     for label, numbers in found:
-        (number, size, scale) = canvases[0]
+        number, size, scale = canvases[0]
         others = canvases[1:]
-        fractions = 0 < max(numbers) <= 1 and any(each % 1 for each in numbers)
+        fractions = 0 < max(numbers) <= 1 and any(each % 1 for each in numbers)  # on a scale from 0 to 1
         if fractions or not all(-MARGIN < each / scale[at % 2] < 1 + MARGIN for at, each in enumerate(numbers)):
             log.warning("%s is left out: it is not on this model's scale, %dx%d", [*numbers], *scale)
             continue

@@ -1,7 +1,7 @@
-"""Notices an answer that has fallen into repeating itself, token for token.
+"""Detects an answer that has fallen into a repetition loop, token for token.
 
-A table of identical rows looks the same, until it has more rows than a page could hold. So what may be a row is
-allowed many more repeats than prose is.
+A table of identical rows looks like a loop until it has more rows than a page could hold. So text that may be a table
+row is allowed many more repeats than prose is.
 """
 
 import re
@@ -10,10 +10,11 @@ import numpy as np
 
 from qvl.text.tokenizer import Tokenizer
 
-LONGEST_UNIT = 1024  # tokens
-# it must reach both
+MAX_PERIOD = 1024  # tokens in the longest repeated text that is detected
+# Prose is a loop once it reaches both of these counts.
 PROSE_REPEATS = 8
 PROSE_TOKENS = 400
+# A possible table row is a loop once it exceeds both of these counts, or MAX_ROW_TOKENS.
 ROW_REPEATS = 200
 ROW_TOKENS = 1024
 MAX_ROW_TOKENS = 8192
@@ -21,22 +22,28 @@ _ROW_MARKS = re.compile(r"[|;\t<{\[&\d]")
 
 
 def _may_be_a_row(unit: str) -> bool:
-    """A line by itself may be one, as in a list. A paragraph with a blank line after it needs a table's marks."""
+    """Return whether repeated text may be a row of a table or list.
+
+    A single line may be one. Anything else, such as a paragraph and a blank line, needs a digit or table punctuation.
+    """
     return bool(unit.strip()) and (bool(_ROW_MARKS.search(unit)) or ("\n" in unit and "\n\n" not in 2 * unit))
 
 
 class LoopGuard:
+    """Watches one answer's tokens for exact repetition, with any period up to `MAX_PERIOD`."""
+
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._periods = np.arange(1, LONGEST_UNIT + 1)
-        self._enough = np.maximum(PROSE_TOKENS, PROSE_REPEATS * self._periods)
-        self._recent = np.full(LONGEST_UNIT, -1)  # the newest first
-        self._spans = self._periods.copy()  # for each period, how many of the last tokens have it
+        self._periods = np.arange(1, MAX_PERIOD + 1)
+        self._min_spans = np.maximum(PROSE_TOKENS, PROSE_REPEATS * self._periods)
+        self._recent = np.full(MAX_PERIOD, -1)  # the latest tokens, newest first
+        self._spans = self._periods.copy()  # for each period, how many of the latest tokens repeat with it
 
     def trips_at(self, token: int) -> bool:
+        """Record the next token, and return whether the answer has now repeated itself enough to be stopped."""
         self._spans = np.where(self._recent == token, self._spans + 1, self._periods)
         self._recent = np.append(token, self._recent[:-1])
-        if not (periods := self._periods[self._spans >= self._enough]).size:
+        if not (periods := self._periods[self._spans >= self._min_spans]).size:
             return False
         period = int(periods[0])
         if not _may_be_a_row(self._tokenizer.decode(self._recent[:period][::-1].tolist())):

@@ -1,4 +1,4 @@
-"""What an answer comes back as."""
+"""`Result`, which holds a finished answer, and the records inside it."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
@@ -14,28 +14,51 @@ FinishReason: TypeAlias = Literal["stop", "length", "loop"]
 
 @dataclass(frozen=True)
 class Usage:
-    prompt_tokens: int  # pictures included
-    cached_tokens: int  # of those, the ones that an earlier call had already processed
+    """The token counts of one request.
+
+    Attributes:
+        prompt_tokens: The tokens in the prompt, those of pictures included.
+        cached_tokens: How many of the prompt's tokens came from the prefix cache, and so needed no prefill.
+        completion_tokens: The generated tokens, with any reasoning and without the end token.
+    """
+
+    prompt_tokens: int
+    cached_tokens: int
     completion_tokens: int
 
     @property
     def total_tokens(self) -> int:
+        """The sum of `prompt_tokens` and `completion_tokens`."""
         return self.prompt_tokens + self.completion_tokens
 
 
 @dataclass
 class Timings:
-    """In seconds of the steps that this answer had a part in. Waiting for others is not counted."""
+    """The time spent in the steps that one request took part in. Waiting for other requests is not counted.
 
-    encode: float = 0.0  # resizing pictures, and the vision tower
+    Attributes:
+        encode: Seconds spent resizing pictures and running the vision tower.
+        prefill: Seconds spent processing the prompt.
+        decode: Seconds spent generating tokens.
+        decode_steps: The number of forward passes in decoding. The first token needs none, and each accepted draft
+            token saves one.
+    """
+
+    encode: float = 0.0
     prefill: float = 0.0
     decode: float = 0.0
-    decode_steps: int = 0  # forward calls; the first token needs none, nor does one that was guessed
+    decode_steps: int = 0
 
 
 @dataclass(frozen=True)
 class PictureSize:
-    """Sizes are (width, height)."""
+    """The size of one picture in the prompt.
+
+    Attributes:
+        original: Its own (width, height) in pixels.
+        read_at: The (width, height) that it was resized to for the model.
+        tokens: The number of prompt tokens that it takes.
+    """
 
     original: tuple[int, int]
     read_at: tuple[int, int]
@@ -44,23 +67,51 @@ class PictureSize:
 
 @dataclass(frozen=True)
 class PageSize(PictureSize):
+    """The size of one page of a document, with the attributes of `PictureSize` and one more.
+
+    Attributes:
+        page: The page's number, from 1.
+    """
+
     page: int
 
 
 @dataclass(frozen=True)
 class VideoSize(PictureSize):
-    frames: int  # that were read
+    """The size of a video, with the attributes of `PictureSize` and one more.
+
+    Attributes:
+        frames: The number of frames that the model was given.
+    """
+
+    frames: int
 
 
 @dataclass(frozen=True)
 class Box:
+    """A bounding box that the answer gives.
+
+    Attributes:
+        label: The answer's name for what is in the box, or "" if it gives none.
+        box: (left, top, right, bottom), in pixels of the upright original picture.
+        picture: The picture's index in `Result.pictures`, or None if it may be any of several that have the same size.
+    """
+
     label: str
-    box: tuple[int, int, int, int]  # left, top, right, bottom, in pixels of the upright original
-    picture: int | None  # which of the result's `pictures`; None if it may be any of several that have one size
+    box: tuple[int, int, int, int]
+    picture: int | None
 
 
 @dataclass(frozen=True)
 class Point:
+    """A point that the answer gives.
+
+    Attributes:
+        label: The answer's name for what is at the point, or "" if it gives none.
+        point: (x, y), in pixels of the upright original picture.
+        picture: The picture's index in `Result.pictures`, or None if it may be any of several that have the same size.
+    """
+
     label: str
     point: tuple[int, int]
     picture: int | None
@@ -68,43 +119,94 @@ class Point:
 
 @dataclass(frozen=True)
 class Alternative:
+    """A token that the model could generate at one position, with its log-probability.
+
+    Attributes:
+        token: The token id.
+        bytes: The token's UTF-8 bytes, which may be only part of a character.
+        logprob: The natural logarithm of its probability, before any bias, penalty, constraint or temperature.
+    """
+
     token: int
-    bytes: bytes  # may be part of a character
+    bytes: bytes
     logprob: float
 
     @property
     def text(self) -> str:
+        """The token's bytes as text, with U+FFFD in place of an incomplete character."""
         return self.bytes.decode(errors="replace")
 
 
 @dataclass(frozen=True)
 class TokenLogprob(Alternative):
-    top: list[Alternative]  # the likeliest first
+    """A generated token and its log-probability, with the attributes of `Alternative` and one more.
+
+    Attributes:
+        top: The `top_logprobs` likeliest tokens at this position, the likeliest first.
+    """
+
+    top: list[Alternative]
 
 
 @dataclass(frozen=True)
 class Result:
+    """A finished answer, as `Model.generate` returns it.
+
+    Attributes:
+        text: The answer's text, without any reasoning.
+        tokens: The generated token ids, with any reasoning and without the end token.
+        finish_reason: Why generation ended. It is "stop" at an end token, a stop string or the end of a structured
+            answer, and "loop" if the answer kept repeating itself. It is "length" if `max_tokens`, the context or
+            memory ran out, or a stop string cut a structured answer short.
+        usage: The token counts, as a `Usage`.
+        timings: The seconds spent encoding pictures, in prefill and in decoding, as a `Timings`.
+        pictures: A `PictureSize` for each picture in the prompt. A document's page has a `PageSize`, and a video a
+            `VideoSize`.
+        parsed: With a `json_schema`, the answer's value: an instance of the Pydantic class, or else the parsed JSON. It
+            is None without a schema, if the answer was cut off, or if the class's validator refuses it.
+        logprobs: A `TokenLogprob` for each of `tokens`, or None if log-probabilities were not asked for.
+        reasoning: What a thinking model wrote before its answer.
+        boxes: The bounding boxes in the answer, each a `Box` in pixels of the original picture.
+        points: The points in the answer, each a `Point` in pixels of the original picture.
+        drafted: The number of draft tokens that speculative decoding verified.
+        accepted: How many of those were accepted. Each saved a decode step.
+    """
+
     text: str
-    tokens: list[int]  # the answer's, without the one that ended it
+    tokens: list[int]
     finish_reason: FinishReason
     usage: Usage
     timings: Timings
     pictures: list[PictureSize]
-    parsed: Any = None  # with a `json_schema`, the value of an answer that is whole
-    logprobs: list[TokenLogprob] | None = None  # one for each of `tokens`
-    reasoning: str = ""  # what a thinking model wrote first. It is in `tokens`, and not in `text`.
+    parsed: Any = None
+    logprobs: list[TokenLogprob] | None = None
+    reasoning: str = ""
     boxes: list[Box] = field(default_factory=list)
     points: list[Point] = field(default_factory=list)
-    drafted: int = 0  # tokens that were guessed, and checked
-    accepted: int = 0  # of those, the ones that were right. Each spared a step.
+    drafted: int = 0
+    accepted: int = 0
 
     def draw(self, picture: MediaSource) -> Image.Image:
-        """An upright copy of the picture that was asked about, with the boxes and points on it."""
+        """Draw the answer's boxes and points on a copy of the picture that was asked about.
+
+        Args:
+            picture: That picture again, as a path, bytes, a `data:` or `file:` URL, a PIL image or an array. Of a
+                document, the page that was asked about is taken.
+
+        Returns:
+            An upright copy of the picture as a PIL image, with the boxes and points on it.
+
+        Raises:
+            QvlError: If the prompt had no picture, if the boxes or points may be on any of several pictures, or if
+                `picture` cannot be opened as one picture or has another size than the one that was asked about.
+        """
         marks: list[Box | Point] = [*self.boxes, *self.points]
         if not self.pictures or any(each.picture is None for each in marks):
             raise QvlError("the answer is not about one picture; ask about a single picture or page, and draw on that")
-        read = self.pictures[marks[0].picture or 0 if marks else -1]
-        if (opened := open_picture(picture, pages=getattr(read, "page", None))).size != read.original:
+        index = (marks[0].picture or 0) if marks else -1
+        asked_about = self.pictures[index]
+        opened = open_picture(picture, pages=getattr(asked_about, "page", None))
+        if opened.size != asked_about.original:
             raise QvlError(f"{opened.name} has another size than the picture that was asked about; give that one")
         places = [(each.label, each.box if isinstance(each, Box) else each.point) for each in marks]
         return with_marks(opened.pixels(), places)

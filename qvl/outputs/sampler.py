@@ -1,4 +1,4 @@
-"""One sequence's sampling: its settings, its random stream and the tokens it has chosen."""
+"""Token sampling for one sequence: logit bias, penalties, top-k, top-p, min-p and temperature."""
 
 import math
 from collections import Counter
@@ -12,6 +12,8 @@ from qvl_kernels.sampling import sample
 
 
 class Sampler:
+    """One sequence's sampler, with its settings, its random number generator and the tokens that it has sampled."""
+
     def __init__(self, settings: Settings, tokenizer: Tokenizer) -> None:
         if outside := [token for token in settings.logit_bias if token >= len(tokenizer)]:
             raise QvlError(f"logit_bias names token {outside[0]}; the vocabulary's ids end at {len(tokenizer) - 1}")
@@ -22,17 +24,19 @@ class Sampler:
             **dict.fromkeys(tokenizer.end_tokens if settings.ignore_eos else (), -math.inf),
         }
         self._biases = np.array([(token, 1.0, bias) for token, bias in biases.items()]).reshape(-1, 3)
-        self._chosen: list[int] = []
+        self._sampled: list[int] = []
 
     def _penalties(self) -> list[tuple[int, float, float]]:
+        """Return (token, divisor, shift) for each token sampled in the last `repeat_last_n`, as `sample` takes them."""
         settings = self._settings
-        start = 0 if settings.repeat_last_n < 0 else max(0, len(self._chosen) - settings.repeat_last_n)
+        start = 0 if settings.repeat_last_n < 0 else max(0, len(self._sampled) - settings.repeat_last_n)
         return [
             (token, settings.repeat_penalty, -settings.presence_penalty - count * settings.frequency_penalty)
-            for token, count in Counter(self._chosen[start:]).items()
+            for token, count in Counter(self._sampled[start:]).items()
         ]
 
     def choose(self, logits: np.ndarray) -> int:
+        """Sample the next token from a row of logits, and remember it for the penalties."""
         settings = self._settings
         adjustments = np.vstack([self._biases, np.reshape(self._penalties(), (-1, 3))])
         token = sample(
@@ -46,5 +50,5 @@ class Sampler:
         )
         if token is None:
             raise QvlError("logit_bias bans every token that could come next; leave at least one")
-        self._chosen.append(token)
+        self._sampled.append(token)
         return token

@@ -1,4 +1,7 @@
-"""Tool calls, which Qwen's models write between <tool_call> tags. `qvl.outputs.tool_formats` has the forms within those."""
+"""The grammar and the parser for tool calls, which Qwen's models write between <tool_call> tags.
+
+The formats inside the tags are in `qvl.outputs.tool_formats`.
+"""
 
 import json
 import re
@@ -14,30 +17,32 @@ _CLOSING = re.compile(rf"\s*{CALL_END}")
 
 
 class ToolCall(NamedTuple):
+    """One parsed call of a tool."""
+
     name: str
-    arguments: str  # JSON
+    arguments: str  # a JSON object, as text
 
 
 @dataclass(frozen=True)
 class ToolFormat:
-    """A tool, and the form in which a model writes a call to it."""
+    """A tool, and the format in which a model writes a call to it."""
 
     name: str
-    schema: Mapping[str, Any]  # of its arguments
-    strict: bool = False
-    enforced: bool = True  # else any arguments may be written, and the schema only helps to read them
+    schema: Mapping[str, Any]  # the JSON schema of its arguments
+    strict: bool = False  # OpenAI's `strict`: the arguments must follow the schema exactly
+    enforced: bool = True  # if false, any arguments may be written, and the schema only helps to parse them
 
     @property
     def head(self) -> str:
-        """How a call starts."""
+        """The text that a call starts with, up to its arguments."""
         raise NotImplementedError
 
     def rules(self, label: str) -> list[str]:
-        """The grammar of what follows its head: the rule `label`, and others whose names start with that."""
+        """Return the Lark rules for what follows the head: the rule `label`, and others whose names start with it."""
         raise NotImplementedError
 
     def read(self, text: str) -> tuple[str, str] | None:
-        """From the text after its head: the arguments as JSON, and the rest. None if they were cut off."""
+        """Parse the text after the head into the arguments as JSON and the rest. Return None if it was cut off."""
         raise NotImplementedError
 
 
@@ -46,8 +51,10 @@ def as_json(value: Any) -> str:
 
 
 def call_rules(tool_formats: Sequence[ToolFormat], required: bool, several: bool, otherwise: str | None) -> str:
-    """A grammar for an answer that may call these tools. Unless a call is `required`, the answer may follow the rule
-    `otherwise`, or if there is none say anything before or in place of one.
+    """Return the grammar of an answer that may call these tools, once or `several` times.
+
+    Unless a call is `required`, the answer may follow the rule `otherwise` instead. Without such a rule, any text may
+    come before the calls or in their place.
     """
     calls = f'call ("\\n" "{CALL_START}" call)* "\\n"?' if several else "call"
     if required or otherwise:
@@ -56,35 +63,37 @@ def call_rules(tool_formats: Sequence[ToolFormat], required: bool, several: bool
         rules = [f"TEXT | lead {calls}", f'lead[lazy]: TEXT "{CALL_START}"', "TEXT: /(?s:.*)/"]
     bodies = " | ".join(f"{as_json(each.head)} tool_{number}" for number, each in enumerate(tool_formats))
     rules.append(f'call: "\\n"? ({bodies}) "\\n"? "{CALL_END}"')
-    return "\n".join(
-        [*rules, *(rule for number, each in enumerate(tool_formats) for rule in each.rules(f"tool_{number}"))]
-    )
+    for number, tool_format in enumerate(tool_formats):
+        rules += tool_format.rules(f"tool_{number}")
+    return "\n".join(rules)
 
 
 class ToolCallParser:
-    """Parts an answer that follows `call_rules` into its text, as it comes, and its calls, at the end."""
+    """Splits an answer that follows `call_rules` into its text, which is streamed, and its calls, parsed at the end.
+
+    `only_at_start` is for an answer that is either calls or JSON, whose strings may hold any text, even a call's tag.
+    """
 
     def __init__(self, tool_formats: Sequence[ToolFormat], only_at_start: bool) -> None:
-        """`only_at_start` is for an answer that is either calls or JSON, whose strings may hold any text."""
-        self._before = TextStream([CALL_START])
-        self._whole = ""
-        self._given = 0
+        self._text_before_calls = TextStream([CALL_START])
+        self._answer = ""
+        self._emitted = 0  # how many characters of the answer `add` has returned
         self._tool_formats = tool_formats
         self._only_at_start = only_at_start
 
     def add(self, text: str) -> str:
-        """The text that is now sure to be no part of a call."""
-        self._whole += text
-        if self._only_at_start and not CALL_START.startswith(self._whole[: len(CALL_START)]):
-            sure = self._whole[self._given :]
+        """Take more of the answer, and return the text that is now known to be no part of a call."""
+        self._answer += text
+        if self._only_at_start and not CALL_START.startswith(self._answer[: len(CALL_START)]):
+            content = self._answer[self._emitted :]
         else:
-            sure = self._before.add(text.encode())
-        self._given += len(sure)
-        return sure
+            content = self._text_before_calls.add(text.encode())
+        self._emitted += len(content)
+        return content
 
     def finish(self) -> tuple[str, list[ToolCall]]:
-        """A call that was cut off is no call, and comes as text."""
-        rest = self._whole[self._given :]
+        """Return the remaining text and the parsed calls. A call that was cut off is returned as text."""
+        rest = self._answer[self._emitted :]
         calls = []
         while opening := _OPENING.match(rest):
             tool_format = next((each for each in self._tool_formats if rest.startswith(each.head, opening.end())), None)

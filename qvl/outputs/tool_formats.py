@@ -1,4 +1,4 @@
-"""The two forms in which Qwen's models write a call between its tags: each one's grammar, and reading it back."""
+"""The two formats in which Qwen's models write a tool call between its tags, each with its grammar and its parser."""
 
 import functools
 import json
@@ -13,18 +13,20 @@ from qvl.outputs.tool_calls import ToolFormat, as_json
 
 _TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 _ALL_TYPES = frozenset({*_TYPES.values(), "null"})
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as a template writes them in earlier calls
-_NARROW_A_STRING = {"pattern", "format", "minLength", "maxLength", "enum", "const", "not"}
-_BIND_PARAMETERS = {"$ref", "anyOf", "oneOf", "allOf", "not", "if", "enum", "const", "patternProperties"}
-_BIND_PARAMETERS |= {"minProperties", "maxProperties", "dependentRequired", "dependentSchemas", "propertyNames"}
-_MAX_BRANCHES = 256  # that are followed for one parameter: references may go round in circles
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # templates write these in earlier calls
+# Schema keywords that restrict which strings are allowed.
+_STRING_RESTRICTIONS = {"pattern", "format", "minLength", "maxLength", "enum", "const", "not"}
+# Schema keywords that constrain the arguments as a whole, which a grammar of separate parameters cannot enforce.
+_WHOLE_OBJECT_KEYWORDS = {"$ref", "anyOf", "oneOf", "allOf", "not", "if", "enum", "const", "patternProperties"}
+_WHOLE_OBJECT_KEYWORDS |= {"minProperties", "maxProperties", "dependentRequired", "dependentSchemas", "propertyNames"}
+_MAX_BRANCHES = 256  # the most that are followed for one parameter, because references may be circular
 _NAME = r"[^>\n]+"
 _END = "</parameter>\n"
 _PARAMETER = re.compile(rf"<parameter=({_NAME})>\n?(.*?)\n?{_END}", re.DOTALL)
 
 
 class JsonToolFormat(ToolFormat):
-    """{"name": "move", "arguments": {"x": 1}}"""
+    """A call written as JSON: `{"name": "move", "arguments": {"x": 1}}`."""
 
     @property
     def head(self) -> str:
@@ -43,9 +45,9 @@ class JsonToolFormat(ToolFormat):
 
 
 class TaggedToolFormat(ToolFormat):
-    """Qwen3.5's: <function=move> <parameter=x> 1 </parameter> </function>, with a new line between each two.
+    """A call written in Qwen3.5's tags: `<function=move> <parameter=x> 1 </parameter> </function>`, each on a line.
 
-    A string stands bare, so only the schema tells "1" from 1. Other values are JSON.
+    A string is written bare, without quotes, so only the schema distinguishes "1" from 1. Other values are JSON.
     """
 
     @property
@@ -54,6 +56,7 @@ class TaggedToolFormat(ToolFormat):
 
     @functools.cached_property
     def _parameters(self) -> dict[str, Any]:
+        """The schema of each parameter that the tool's schema names, in any of its branches."""
         listed = [each.get("properties") for each in self._branches(self.schema)]
         return {name: schema for each in listed if isinstance(each, Mapping) for name, schema in each.items()}
 
@@ -61,17 +64,17 @@ class TaggedToolFormat(ToolFormat):
         return self._parameters.get(name, self.schema.get("additionalProperties", {}))
 
     def rules(self, label: str) -> list[str]:
-        """Required parameters come in the schema's order, and the others anywhere."""
+        """Return the Lark rules for a call. Required parameters come in the schema's order, the others anywhere."""
         if not self.enforced:
             return TaggedToolFormat(self.name, {}).rules(label)
-        needed = self.schema.get("required", [])
-        if binding := sorted(_BIND_PARAMETERS & self.schema.keys()):
+        required_names = self.schema.get("required", [])
+        if unsupported := sorted(_WHOLE_OBJECT_KEYWORDS & self.schema.keys()):
             raise QvlError(
-                f"this model writes each parameter by itself, which cannot follow {binding[0]}; leave it out"
+                f"this model writes each parameter by itself, which cannot follow {unsupported[0]}; leave it out"
             )
-        spellings = {name: as_json(name) for name in (*self._parameters, *needed)}
-        if odd := [name for name in spellings if not re.fullmatch(_NAME, name)]:
-            raise QvlError(f"this model cannot write a parameter named {odd[0]!r}; rename it")
+        spellings = {name: as_json(name) for name in (*self._parameters, *required_names)}
+        if unwritable := [name for name in spellings if not re.fullmatch(_NAME, name)]:
+            raise QvlError(f"this model cannot write a parameter named {unwritable[0]!r}; rename it")
         rules = [f"{label.upper()}_OTHER: /{_NAME}/" + (f" & ~({' | '.join(spellings.values())})" * bool(spellings))]
         if self.schema.get("additionalProperties", not spellings) is not False:
             spellings[""] = f"{label.upper()}_OTHER"
@@ -80,84 +83,87 @@ class TaggedToolFormat(ToolFormat):
             if self._schema_of(name) is not False:
                 rules += self._value_rules(f"{label}_{number}", self._schema_of(name))
                 parameters[name] = f'"<parameter=" {spelling} ">" {label}_{number}'
-        required, optional = (
-            [rule for name, rule in parameters.items() if (name in needed) == each] for each in (True, False)
-        )
+        required = [rule for name, rule in parameters.items() if name in required_names]
+        optional = [rule for name, rule in parameters.items() if name not in required_names]
         between = f" {label}_optional* " if optional else " "
         rules += [f"{label}_optional: {' | '.join(optional)}"] if optional else []
         return [f"{label}:" + between.join(["", *required, '"</function>"']), *rules]
 
     def _value_rules(self, label: str, schema: Any) -> list[str]:
-        """From the new line before a value to the one after its closing tag."""
+        """Return the rules for one value, from the newline before it to the one after its closing tag."""
         end = as_json(f"\n{_END}")
-        if words := self._words(schema):
+        if words := self._literals(schema):
             return [f'{label}: "\\n" ({" | ".join(map(as_json, words))}) {end}']
         if self._is_bare(schema):
             return [f"{label}[lazy]: /(?s:.*)/ {as_json(_END)}"]
-        return [f'{label}: "\\n" {label}_json {end}', f"{label}_json: {json_rule(self._rooted(schema))}"]
+        return [f'{label}: "\\n" {label}_json {end}', f"{label}_json: {json_rule(self._standalone(schema))}"]
 
     def _branches(self, schema: Any) -> list[dict[str, Any]]:
-        """The alternatives that it allows, with references followed. It may be malformed."""
-        waiting = [_as_dict(schema)]
+        """Return the alternatives that a schema allows, with references followed. The schema may be malformed."""
+        pending = [_as_dict(schema)]
         branches = []
         for _ in range(_MAX_BRANCHES):
-            if not waiting:
+            if not pending:
                 break
-            own = waiting.pop(0)
-            if "$ref" in own:
-                steps = str(own.pop("$ref")).split("/")[1:]
-                waiting.append(
-                    functools.reduce(lambda at, step: _as_dict(at.get(step)), steps, dict(self.schema)) | own
+            branch = pending.pop(0)
+            if "$ref" in branch:
+                steps = str(branch.pop("$ref")).split("/")[1:]
+                pending.append(
+                    functools.reduce(lambda at, step: _as_dict(at.get(step)), steps, dict(self.schema)) | branch
                 )
-            elif parts := _as_list(own.pop("allOf", None)):
-                waiting.append(functools.reduce(operator.or_, map(_as_dict, parts), own))
-            elif alternatives := _as_list(own.pop("anyOf", None) or own.pop("oneOf", None)):
-                waiting += [own | _as_dict(each) for each in alternatives]
+            elif parts := _as_list(branch.pop("allOf", None)):
+                pending.append(functools.reduce(operator.or_, map(_as_dict, parts), branch))
+            elif alternatives := _as_list(branch.pop("anyOf", None) or branch.pop("oneOf", None)):
+                pending += [branch | _as_dict(each) for each in alternatives]
             else:
-                branches.append(own)
-        return branches + [{}] * bool(waiting)
+                branches.append(branch)
+        return branches + [{}] * bool(pending)
 
     def _types(self, schema: Any) -> set[str]:
+        """Return the names of the JSON types that a schema allows."""
         types: set[str] = set()
         for branch in self._branches(schema):
-            stated = branch.get("type") or [*map(_type_of, _listed(branch))] or [*_ALL_TYPES]
+            stated = branch.get("type") or [*map(_type_of, _enum_values(branch))] or [*_ALL_TYPES]
             types.update(map(str, _as_list(stated) or [stated]))
         return types | ({"integer"} if "number" in types else set())
 
-    def _words(self, schema: Any) -> dict[str, Any]:
-        """If it allows only a few plain values: each by its spellings."""
+    def _literals(self, schema: Any) -> dict[str, Any]:
+        """Return a map from spelling to value if the schema allows only a few plain values, or else an empty one."""
         values: list[Any] = []
         for branch in self._branches(schema):
             types = self._types(branch)
-            if not _listed(branch) and not types <= {"boolean", "null"}:
+            if not _enum_values(branch) and not types <= {"boolean", "null"}:
                 return {}
-            values += _listed(branch) or [each for each in (True, False, None) if _type_of(each) in types]
+            values += _enum_values(branch) or [each for each in (True, False, None) if _type_of(each) in types]
         if any(isinstance(each, list | dict) or not re.fullmatch(r"[^<\n]+", str(each)) for each in values):
             return {}
         words = {spell(each): each for each in values if not isinstance(each, str) for spell in (as_json, str)}
         return words | {each: each for each in values if isinstance(each, str)}
 
     def _is_bare(self, schema: Any) -> bool:
-        """Bare text cannot be held to anything, so a strict tool has all but plain strings written as JSON."""
+        """Return whether a value is written as bare text, not as JSON.
+
+        Bare text cannot be constrained, so a strict tool has everything but plain strings written as JSON.
+        """
         types = self._types(schema)
-        narrowed = any(_NARROW_A_STRING & each.keys() for each in self._branches(schema))
+        narrowed = any(_STRING_RESTRICTIONS & each.keys() for each in self._branches(schema))
         return "string" in types and not (self.strict and (narrowed or types - {"string", "null"}))
 
-    def _rooted(self, schema: Any) -> Any:
-        """As a schema of its own, in which references still lead into the tool's."""
+    def _standalone(self, schema: Any) -> Any:
+        """Return a parameter's schema as a root schema, whose references still lead into the tool's schema."""
         if '"$ref"' not in as_json(schema):
             return schema if isinstance(schema, Mapping) else {}
         moved = json.loads(as_json([schema, self.schema]).replace('"$ref": "#', '"$ref": "#/$defs/tool'))
         return moved[0] | {"$defs": {"tool": moved[1]}}
 
     def _value(self, schema: Any, text: str) -> str:
-        """As JSON."""
-        if text in (words := self._words(schema)):
+        """Convert the text of a parameter's value to JSON."""
+        if text in (words := self._literals(schema)):
             return as_json(words[text])
         if self.enforced and not self._is_bare(schema):
             return text
         try:
-            value = json.loads(literal := _PYTHON_WORDS.get(text, text), parse_constant=_refuse)
+            value = json.loads(literal := _PYTHON_WORDS.get(text, text), parse_constant=_refuse_constant)
         except (ValueError, RecursionError):
             return as_json(text)
         return literal if _type_of(value) in self._types(schema) - {"string"} else as_json(text)
@@ -182,7 +188,8 @@ def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else []
 
 
-def _listed(schema: Mapping[str, Any]) -> list[Any]:
+def _enum_values(schema: Mapping[str, Any]) -> list[Any]:
+    """Return the values that a schema's `const` or `enum` lists."""
     return [schema["const"]] if "const" in schema else _as_list(schema.get("enum"))
 
 
@@ -190,5 +197,5 @@ def _type_of(value: Any) -> str:
     return _TYPES.get(type(value), "null")
 
 
-def _refuse(constant: str) -> None:
+def _refuse_constant(constant: str) -> None:
     raise ValueError(f"{constant} is not JSON")

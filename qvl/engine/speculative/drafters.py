@@ -1,4 +1,4 @@
-"""Drafters that are models: a small decoder that reads the text, or a head that reads the target's features."""
+"""Drafters that are models: a small draft model that is fed the text, or a head that is fed the target's features."""
 
 from collections.abc import Iterator, Sequence
 
@@ -12,87 +12,97 @@ from qvl.models.draft_heads import SpeculativeHead
 from qvl.models.layers.positions import text_positions
 from qvl.models.passes import CausalTransformer, Feed
 
-# Tokens that are read after a pause. Reading them all would cost what the pause had saved.
-MAX_BEHIND = 8
-MAX_BEHIND_FOR_A_HEAD = 32
-_NEGLIGIBLE = 6.0  # below the highest logit
+# The most tokens that a drafter catches up on after a pause. Processing them all would cost what the pause saved.
+MAX_CATCH_UP = 8
+MAX_HEAD_CATCH_UP = 32
+_NEGLIGIBLE_LOGIT_GAP = 6.0  # logits this far below the highest are left out of the softmax
 
 
 def _likeliest(logits: np.ndarray) -> DraftToken:
+    """Return the argmax of the logits, with its softmax probability as the confidence (0 if that is not finite)."""
     best = int(logits.argmax())
-    rivals = logits[logits > logits[best] - _NEGLIGIBLE]
-    return DraftToken(
-        best, 1 / float(np.exp(rivals - logits[best]).sum()) if np.isfinite(logits[best]) and len(rivals) else 0.0
-    )
+    candidates = logits[logits > logits[best] - _NEGLIGIBLE_LOGIT_GAP]
+    if not np.isfinite(logits[best]) or not len(candidates):
+        return DraftToken(best, 0.0)
+    return DraftToken(best, 1 / float(np.exp(candidates - logits[best]).sum()))
 
 
 class Drafter:
+    """A model that proposes draft tokens for the target model.
+
+    It is shared by all sequences, each of which has its own `DraftState`. In every method, `keys` are the tokens that
+    the target has processed so far (see `Prompt.keys`).
+    """
+
     model: CausalTransformer
 
     def new_draft_state(self) -> DraftState:
         return DraftState(self.model.new_cache())
 
     def compile(self) -> None:
+        """Compile the drafter's kernels ahead of its first use."""
         raise NotImplementedError
 
     def note(self, draft_state: DraftState, keys: list[int], feed: Feed, features: np.ndarray | None) -> None:
-        """The target has read this feed, which is the end of `keys`."""
+        """Record a forward pass of the target: its `feed`, which is the end of `keys`, and the features it gave."""
 
     def catch_up(self, draft_state: DraftState, keys: list[int]) -> Iterator[object]:
-        """Steps that read all of a prompt that the trail lacks."""
+        """Prefill the drafter's KV cache with the prompt tokens that it lacks, yielding between steps."""
         raise NotImplementedError
 
     def draft_tokens(self, draft_state: DraftState, keys: list[int], newest: int) -> Iterator[DraftToken]:
-        """For what follows `newest`, the token that the target will read next. Each costs a forward call."""
+        """Yield draft tokens to follow `newest`, the target's next input token. Each costs one forward pass."""
         raise NotImplementedError
 
 
 class DraftModel(Drafter):
-    """A small language model with the same vocabulary. It reads the text, and passes over pictures."""
+    """A small language model with the target's vocabulary. It is fed the text only, and skips pictures."""
 
     model: Decoder
 
     def __init__(self, decoder: Decoder, target_vocabulary: int) -> None:
         self.model = decoder
-        self._shared = min(decoder.vocabulary, target_vocabulary)
+        self._shared_vocabulary = min(decoder.vocabulary, target_vocabulary)
 
     def compile(self) -> None:
         self.model.compile()
 
-    def _text(self, keys: Sequence[int], start: int) -> list[tuple[int, int]]:
-        return [(at, key) for at, key in enumerate(keys, start) if 0 <= key < self._shared]
+    def _text_slots(self, keys: Sequence[int], start: int) -> list[tuple[int, int]]:
+        """Return (index, token) for the keys that are text tokens of both models. The first key has index `start`."""
+        return [(at, key) for at, key in enumerate(keys, start) if 0 <= key < self._shared_vocabulary]
 
-    def _read(self, draft_state: DraftState, slots: list[tuple[int, int]], logits: np.ndarray) -> Iterator[object]:
+    def _forward(self, draft_state: DraftState, slots: list[tuple[int, int]], logits: np.ndarray) -> Iterator[object]:
+        """Run the draft model on these slots, and fill `logits` for the last `len(logits)` of them."""
         embeddings = self.model.embed(np.array([key for _, key in slots]))
-        yield from self.model.forward(
-            [Feed(draft_state.cache, embeddings, text_positions(draft_state.cache.length, len(slots)), len(logits))],
-            logits,
-        )
+        positions = text_positions(draft_state.cache.length, len(slots))
+        yield from self.model.forward([Feed(draft_state.cache, embeddings, positions, len(logits))], logits)
         draft_state.slots += slots
 
     def catch_up(self, draft_state: DraftState, keys: list[int]) -> Iterator[object]:
-        unread = self._text(keys[draft_state.end :], draft_state.end)[
-            : max(0, self.model.context_length - draft_state.cache.length)
-        ]
+        room = max(0, self.model.context_length - draft_state.cache.length)
+        pending = self._text_slots(keys[draft_state.end :], draft_state.end)[:room]
         no_logits = np.empty((0, self.model.vocabulary), np.float32)
-        for start in range(0, len(unread), PREFILL_TOKENS):
-            yield from self._read(draft_state, unread[start : start + PREFILL_TOKENS], no_logits)
+        for start in range(0, len(pending), PREFILL_TOKENS):
+            yield from self._forward(draft_state, pending[start : start + PREFILL_TOKENS], no_logits)
 
     def draft_tokens(self, draft_state: DraftState, keys: list[int], newest: int) -> Iterator[DraftToken]:
-        start = max(draft_state.end, len(keys) - MAX_BEHIND)
+        start = max(draft_state.end, len(keys) - MAX_CATCH_UP)
         logits = np.empty((1, self.model.vocabulary), np.float32)
-        unread = self._text([*keys[start:], newest], start)
-        while unread and draft_state.cache.length < self.model.context_length:
-            for _ in self._read(draft_state, unread, logits):
+        pending = self._text_slots([*keys[start:], newest], start)
+        while pending and draft_state.cache.length < self.model.context_length:
+            for _ in self._forward(draft_state, pending, logits):
                 pass
-            if draft_state.end == len(keys) + 1:
+            if draft_state.end == len(keys) + 1:  # only draft tokens follow, so a rollback may return here
                 draft_state.cache.checkpoint()
-            yield (draft_token := _likeliest(logits[0, : self._shared]))
-            unread = [(draft_state.end, draft_token.token)]
+            yield (draft_token := _likeliest(logits[0, : self._shared_vocabulary]))
+            pending = [(draft_state.end, draft_token.token)]
 
 
 class DraftHead(Drafter):
-    """It makes the target keep the features that it reads."""
+    """An EAGLE-3 head or MTP block, which drafts from the target's hidden states (its features).
+
+    Creating one sets the target's `taps`, so that the target outputs the features that the head needs.
+    """
 
     model: SpeculativeHead
 
@@ -106,21 +116,21 @@ class DraftHead(Drafter):
 
     def note(self, draft_state: DraftState, keys: list[int], feed: Feed, features: np.ndarray | None) -> None:
         assert features is not None
-        features = features.copy()  # not a view of the whole batch's
-        del draft_state.seen[:-MAX_BEHIND_FOR_A_HEAD]
+        features = features.copy()  # a view would keep the whole batch's features alive
+        del draft_state.seen[:-MAX_HEAD_CATCH_UP]
         takes_pictures = self.model.width == self._target_width
         for row, at in enumerate(range(len(keys) - len(features), len(keys))):
             picture = feed.embeddings[row, : self._target_width] if keys[at] < 0 and takes_pictures else None
-            draft_state.seen.append(
-                TargetToken(
-                    at, picture, features[row], feed.positions[:, row] if self.model.in_grids else np.full(3, at)
-                )
-            )
+            position = feed.positions[:, row] if self.model.in_grids else np.full(3, at)
+            draft_state.seen.append(TargetToken(at, picture, features[row], position))
 
     def _feed(
         self, draft_state: DraftState, keys: list[int], logit_rows: int
     ) -> tuple[Feed, list[tuple[int, int]]] | None:
-        """Each token's features with the token after it, as far as that is known."""
+        """Return the head's next input and the slots that it fills, or None if there is nothing new.
+
+        Each row pairs one token's features with the embedding of the token after it, as far as that is known.
+        """
         rows = [each for each in draft_state.seen if draft_state.end <= each.at + 1 < len(keys)]
         if not rows:
             return None
@@ -134,13 +144,14 @@ class DraftHead(Drafter):
         return Feed(draft_state.cache, inputs, np.stack([each.position for each in rows], axis=1), logit_rows), slots
 
     def _outputs(self, rows: int) -> tuple[np.ndarray, np.ndarray]:
+        """Allocate the logits and the features for a forward pass of the head."""
         return np.empty((rows, len(self.model.tokens)), np.float32), np.empty((rows, self.model.width), np.float32)
 
     def catch_up(self, draft_state: DraftState, keys: list[int]) -> Iterator[object]:
         if pending := self._feed(draft_state, keys, logit_rows=0):
             yield from self.model.forward(pending[:1], *self._outputs(0))
             draft_state.slots += pending[1]
-        # A copy, which lets go of the whole chunk's arrays.
+        # Only the last token is still needed. Copying its features frees the whole prefill chunk's arrays.
         draft_state.seen = [
             each._replace(picture=None, features=each.features.copy()) for each in draft_state.seen[-1:]
         ]
@@ -152,14 +163,15 @@ class DraftHead(Drafter):
             or not (pending := self._feed(draft_state, [*keys, newest], 1))
         ):
             return
-        (feed, slots) = pending
-        (logits, features) = self._outputs(1)
+        feed, slots = pending
+        logits, features = self._outputs(1)
         while True:
             for _ in self.model.forward([feed], logits, features):
                 pass
             draft_state.slots += slots
             row, confidence = _likeliest(logits[0])
             yield DraftToken(token := int(self.model.tokens[row]), confidence)
+            # To draft further, the head's own features stand in for the target's.
             inputs = np.hstack([self.model.embed(np.array([token])), features])
             feed = Feed(draft_state.cache, inputs, feed.positions[:, -1:] + 1)
             slots = [(draft_state.end, NO_TOKEN)]

@@ -1,4 +1,4 @@
-"""What is measured while answers are written: how long a step takes, and how often guesses are right."""
+"""Online estimates for speculative decoding: how long a decode step takes, and how often draft tokens are accepted."""
 
 import math
 from typing import NamedTuple
@@ -7,72 +7,79 @@ import numpy as np
 
 from qvl_kernels import GEMV_TOKENS
 
-_NOISE = 0.12  # in the logarithm of a step's time
-_MAX_SURPRISE = 3  # deviations. A slower step was disturbed.
-_FIRST_STEPS = 3  # they also map the weights
-_DEFAULT_SLOPE = 0.15  # of one more token in a step. Measured: 0.02 with AVX-512, 0.23 with AVX2.
-_LEVELS = 10
-_PRIOR_WEIGHT = 4.0
-_MEMORY = 0.97
+_NOISE = 0.12  # the standard deviation of the logarithm of a step's time
+_MAX_RESIDUAL = 3  # standard deviations. A step that is slower still was disturbed, and counts as this slow.
+_WARMUP_STEPS = 3  # these are slow, because they also page in the memory-mapped weights
+# The cost of one more token in a step, relative to a one-token step. Measured: 0.02 with AVX-512, 0.23 with AVX2.
+_DEFAULT_SLOPE = 0.15
+_BINS = 10  # confidences are counted in this many equal bins
+_PRIOR_WEIGHT = 4.0  # the drafter's own confidence weighs as much as this many observations
+_DECAY = 0.97  # each observation scales the earlier ones in its bin by this
 
 
 class DraftToken(NamedTuple):
+    """A token that a drafter proposes."""
+
     token: int
-    confidence: float  # the drafter's own, from 0 to 1
+    confidence: float  # the drafter's own estimate that it will be accepted, from 0 to 1
 
 
 class StepCosts:
-    """The seconds of a step, by its tokens.
+    """Estimates the seconds that a decode step takes, as a function of the number of tokens in it.
 
-    A machine's speed drifts, and the cost of one size against another does not. A Kalman filter on the logarithms
-    tells the two apart: the drift moves all sizes together, and a surprise in one size also tells of the slope.
+    A machine's speed drifts, but the cost of one step size relative to another does not. A Kalman filter on the
+    logarithms of the times separates the two: drift moves all sizes together, and an unexpected time for one size also
+    corrects the slope.
     """
 
     def __init__(self) -> None:
         extra = np.arange(-1, GEMV_TOKENS).clip(0)  # tokens beyond the first
-        self._logarithms = np.log1p(_DEFAULT_SLOPE * extra)
+        self._log_seconds = np.log1p(_DEFAULT_SLOPE * extra)
         self._steps = 0
-        slope = np.outer(*2 * [1 - np.exp(-self._logarithms)])
-        self._doubt = 1 + slope + 0.1**2 * np.diag(extra > 0)  # their covariance
-        self._drift = 0.03**2 + 0.01**2 * slope  # that each step adds
+        slope = np.outer(*2 * [1 - np.exp(-self._log_seconds)])
+        self._covariance = 1 + slope + 0.1**2 * np.diag(extra > 0)
+        self._drift = 0.03**2 + 0.01**2 * slope  # the process noise, which each step adds to the covariance
 
     def of(self, tokens: int) -> float:
-        """Zero until a step has been timed."""
-        return math.exp(self._logarithms[min(tokens, GEMV_TOKENS)]) * bool(self._steps)
+        """Return the estimated seconds of a step with this many tokens, or 0 until a step has been timed."""
+        return math.exp(self._log_seconds[min(tokens, GEMV_TOKENS)]) * bool(self._steps)
 
     def record(self, tokens: int, seconds: float) -> None:
+        """Update the estimates with a measured step. Steps too large for the GEMV path are ignored."""
         if tokens > GEMV_TOKENS:
             return
-        surprise = math.log(seconds) - self._logarithms[tokens]
-        if not self._steps or (self._steps < _FIRST_STEPS and surprise < 0):
-            self._logarithms = self._logarithms + surprise
-            surprise = 0
+        residual = math.log(seconds) - self._log_seconds[tokens]
+        if not self._steps or (self._steps < _WARMUP_STEPS and residual < 0):
+            self._log_seconds = self._log_seconds + residual
+            residual = 0
         self._steps += 1
-        self._doubt += self._drift
-        variance = self._doubt[tokens, tokens] + _NOISE**2
-        gains = self._doubt[tokens] / variance
-        self._logarithms += gains * min(surprise, _MAX_SURPRISE * math.sqrt(variance))
-        self._doubt -= np.outer(gains, self._doubt[tokens])
+        self._covariance += self._drift
+        variance = self._covariance[tokens, tokens] + _NOISE**2
+        gains = self._covariance[tokens] / variance
+        self._log_seconds += gains * min(residual, _MAX_RESIDUAL * math.sqrt(variance))
+        self._covariance -= np.outer(gains, self._covariance[tokens])
 
 
 class Calibration:
-    """From a drafter's confidence to the chance that its guess is right, as this answer has shown it."""
+    """Maps a drafter's confidence to the probability of acceptance, as observed in one request."""
 
     def __init__(self) -> None:
-        self._right = [0.0] * _LEVELS
-        self._made = [0.0] * _LEVELS
-        self.usual = 0.7  # of a guess that is not made yet
+        self._accepted = [0.0] * _BINS
+        self._drafted = [0.0] * _BINS
+        self.acceptance_rate = 0.7  # a moving average, used for tokens that are not drafted yet
 
     @staticmethod
-    def _level(confidence: float) -> int:
-        return min(int(confidence * _LEVELS), _LEVELS - 1)
+    def _bin(confidence: float) -> int:
+        return min(int(confidence * _BINS), _BINS - 1)
 
     def chance(self, confidence: float) -> float:
-        level = self._level(confidence)
-        return (self._right[level] + _PRIOR_WEIGHT * confidence) / (self._made[level] + _PRIOR_WEIGHT)
+        """Return the probability that a draft token with this confidence is accepted."""
+        index = self._bin(confidence)
+        return (self._accepted[index] + _PRIOR_WEIGHT * confidence) / (self._drafted[index] + _PRIOR_WEIGHT)
 
-    def record(self, confidence: float, right: bool) -> None:
-        level = self._level(confidence)
-        self._right[level] = _MEMORY * self._right[level] + right
-        self._made[level] = _MEMORY * self._made[level] + 1
-        self.usual += (right - self.usual) / 16
+    def record(self, confidence: float, accepted: bool) -> None:
+        """Count a draft token as accepted or rejected."""
+        index = self._bin(confidence)
+        self._accepted[index] = _DECAY * self._accepted[index] + accepted
+        self._drafted[index] = _DECAY * self._drafted[index] + 1
+        self.acceptance_rate += (accepted - self.acceptance_rate) / 16
