@@ -16,7 +16,7 @@ from qvl.engine.runner import ModelRunner
 from qvl.engine.scheduler import Scheduler
 from qvl.errors import QvlError
 from qvl.inputs.builder import Media, PromptBuilder, PromptOptions, as_list
-from qvl.inputs.messages import Given, PromptSource, open_message
+from qvl.inputs.messages import MediaInput, PromptSource, continued_message
 from qvl.inputs.tokens import Tokens
 from qvl.inputs.tools import ToolOptions
 from qvl.media.pages import Pages
@@ -53,7 +53,7 @@ class Engine:
 
     # Building requests.
 
-    def render(self, source: PromptSource, media: Sequence[Given], options: PromptOptions) -> str:
+    def render(self, source: PromptSource, media: Sequence[MediaInput], options: PromptOptions) -> str:
         """Return the prompt's text after the chat template, with one placeholder for each medium."""
         markup, _ = self._prompts.render(source, media, options)
         return unquote(markup, self.tokenizer)
@@ -61,7 +61,7 @@ class Engine:
     def prepare(
         self,
         source: PromptSource | Tokens,
-        media: Sequence[Given],
+        media: Sequence[MediaInput],
         options: PromptOptions,
         settings: Settings,
         tools: ToolOptions | None = None,
@@ -84,7 +84,7 @@ class Engine:
                 settings = replace(settings, stops_until=CALL_START)
 
         prompt = prompts.build(source, media, options, room=1)
-        if settings.json_schema is not None and (open_message(source) or {}).get("content"):
+        if settings.json_schema is not None and (continued_message(source) or {}).get("content"):
             raise QvlError(
                 "a JSON schema cannot be combined with an answer that is already begun; remove the schema, or the "
                 "final assistant message"
@@ -117,7 +117,11 @@ class Engine:
         return request
 
     def prepare_scoring(
-        self, source: PromptSource | Tokens, media: Sequence[Given], options: PromptOptions, last: int | None = None
+        self,
+        source: PromptSource | Tokens,
+        media: Sequence[MediaInput],
+        options: PromptOptions,
+        last: int | None = None,
     ) -> ScoringRequest:
         """Build a request for the logits after each token of a prompt, or after only its `last` tokens."""
         prompt = self._prompts.build(source, media, options, room=0)
@@ -126,7 +130,7 @@ class Engine:
     def prepare_continuations(
         self,
         source: PromptSource | Tokens,
-        media: Sequence[Given],
+        media: Sequence[MediaInput],
         options: PromptOptions,
         continuations: Sequence[str | Tokens],
     ) -> list[tuple[list[int], ScoringRequest]]:

@@ -358,7 +358,7 @@ class Scheduler:
         """Return each request's draft tokens. If memory is short there are none: nothing is evicted for a draft."""
         drafts = self._speculator.drafts([state.speculator for state in states], sequences)
         pairs = zip(sequences, drafts, strict=True)
-        needed = sum(each.cache.bytes_to_try(1 + draft.length) for each, draft in pairs if draft.length)
+        needed = sum(each.cache.bytes_to_verify(1 + draft.length) for each, draft in pairs if draft.length)
         if needed and not self._memory.can_spare(2 * needed + sum(state.reserved for state in self._states)):
             for draft in drafts:
                 draft.length = 0

@@ -10,7 +10,15 @@ from pathlib import Path
 from typing import Any, TypeAlias, cast
 
 from qvl.errors import QvlError
-from qvl.inputs.messages import Given, PromptSource, Turn, begun_text, open_message, read_turns, with_parsed_arguments
+from qvl.inputs.messages import (
+    MediaInput,
+    PromptSource,
+    Turn,
+    begun_text,
+    continued_message,
+    read_turns,
+    with_parsed_arguments,
+)
 from qvl.inputs.prompt import PlacedMedium, Prompt, lay_out
 from qvl.inputs.tokens import Tokens, are_tokens, checked_tokens
 from qvl.media.pages import Pages
@@ -39,14 +47,14 @@ log = logging.getLogger("qvl")
 
 MAX_HINT_CHARACTERS = 1 << 18
 
-Media: TypeAlias = Sequence[Given] | Given | None  # the `images` argument of the library's methods
+Media: TypeAlias = Sequence[MediaInput] | MediaInput | None  # the `images` argument of the library's methods
 
 
 class TooLong(QvlError):
     """A prompt does not fit in the context."""
 
 
-def as_list(media: Media) -> Sequence[Given]:
+def as_list(media: Media) -> Sequence[MediaInput]:
     """Return the `images` argument as a list. A named tuple, such as an opened file, is one item."""
     if media is None:
         return []
@@ -124,7 +132,7 @@ class PromptBuilder:
             )
 
     def render(
-        self, source: PromptSource, images: Sequence[Given], options: PromptOptions
+        self, source: PromptSource, images: Sequence[MediaInput], options: PromptOptions
     ) -> tuple[str, list[list[Medium]]]:
         """Apply the chat template. Return the markup, with one marker for each medium, and the media of each turn."""
         if options.raw and not isinstance(source, str):
@@ -133,7 +141,7 @@ class PromptBuilder:
         turns = read_turns(source, images, [each.marker for each in media_tokens], options.pages)
         media = [[part for part in turn.parts if not isinstance(part, str)] for turn in turns]
         markers = {each.kind: self.media_tokens_for(each.kind, each.name).marker for turn in media for each in turn}
-        if any(turn.extras.get("tool_calls") for turn in turns) and self.template.tags_parameters:
+        if any(turn.extras.get("tool_calls") for turn in turns) and self.template.uses_tagged_tool_calls:
             turns = [with_parsed_arguments(turn, number) for number, turn in enumerate(turns, 1)]
         if self.preamble and not options.raw:
             system = turns[:1] if turns[0].role == "system" else []
@@ -147,7 +155,7 @@ class PromptBuilder:
             if options.instruction and (asked := [each["content"] for each in messages if each["role"] == "user"]):
                 text = "\n\n" * any("text" in part for part in asked[-1][-1:]) + options.instruction
                 asked[-1].append({"type": "text", "text": self._quoted(text, parse_special=False)})
-            variables = self.template.fitted(self._quoted(options.variables, options.parse_special))
+            variables = self.template.adapt_variables(self._quoted(options.variables, options.parse_special))
             variables["tools"] = self._quoted(options.tools, parse_special=False) or None
             variables |= {} if options.thinking is None else {"enable_thinking": options.thinking}
             # A template would show an open message as one whose reasoning is over.
@@ -197,7 +205,7 @@ class PromptBuilder:
         return {**self._quoted(turn.extras, parse_special), "role": turn.role, "content": content}
 
     def build(
-        self, source: PromptSource | Tokens, images: Sequence[Given], options: PromptOptions, room: int
+        self, source: PromptSource | Tokens, images: Sequence[MediaInput], options: PromptOptions, room: int
     ) -> Prompt:
         """Build the prompt. `room` is how many more tokens must fit in the context after it."""
         if are_tokens(source):
@@ -272,7 +280,7 @@ class PromptBuilder:
 
     def answer_opening(self, source: PromptSource | Tokens, options: PromptOptions) -> str:
         """Return what the model is expected to write first after this prompt: a space, or nothing."""
-        return "" if options.raw or are_tokens(source) or open_message(source) else self._answer_opening
+        return "" if options.raw or are_tokens(source) or continued_message(source) else self._answer_opening
 
     def thinking(
         self,
@@ -287,7 +295,7 @@ class PromptBuilder:
             return None
         last = last_tag(self.tokenizer, prompt.keys)
         begun = last == START or bool(self._before_an_answer(source))
-        if not begun and (last is not None or (open_message(source) or {}).get("content")):
+        if not begun and (last is not None or (continued_message(source) or {}).get("content")):
             return None
         kind = TextReasoningParser if self.thinking_tags.start is None else ReasoningParser
         if kind is TextReasoningParser and settings.constraints and not begun:  # it is constrained from the start
@@ -305,7 +313,7 @@ class PromptBuilder:
     def build_with(
         self,
         source: PromptSource | Tokens,
-        images: Sequence[Given],
+        images: Sequence[MediaInput],
         options: PromptOptions,
         continuations: Sequence[str | Tokens],
     ) -> tuple[Prompt, list[list[int]]]:

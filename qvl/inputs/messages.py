@@ -27,7 +27,7 @@ _PART_KINDS = {
 }
 PromptSource: TypeAlias = str | Sequence[Mapping[str, Any]]
 # An entry of `images`, given beside the messages: a source, or a content part as in a message.
-Given: TypeAlias = MediaSource | Mapping[str, Any]
+MediaInput: TypeAlias = MediaSource | Mapping[str, Any]
 
 
 class Turn(NamedTuple):
@@ -46,7 +46,7 @@ def _is_slot(part: Any) -> bool:
 
 
 def read_turns(
-    prompt: PromptSource, images: Sequence[Given], markers: Sequence[str] = (), pages: Pages = None
+    prompt: PromptSource, images: Sequence[MediaInput], markers: Sequence[str] = (), pages: Pages = None
 ) -> list[Turn]:
     """Validate a prompt, open its media, and return its messages as turns.
 
@@ -90,7 +90,7 @@ def read_turns(
     return turns
 
 
-def _open_part(part: Attachment, given: Given, count: int, pages: Pages) -> list[Medium]:
+def _open_part(part: Attachment, given: MediaInput, count: int, pages: Pages) -> list[Medium]:
     """Open the media of one part. Options given with the source override those of its place in the message.
 
     `count` is the part's number among the prompt's media, for error messages.
@@ -138,7 +138,7 @@ def checked_fps(name: str, fps: Any) -> float | None:
     return None if fps is None else checked_number(name, fps, 0.001, 1000)
 
 
-def open_message(prompt: Any) -> Mapping[str, Any] | None:
+def continued_message(prompt: Any) -> Mapping[str, Any] | None:
     """Return the final assistant message, which the answer continues, or None. The prompt must already be validated."""
     last = None if isinstance(prompt, str) else prompt[-1]
     return last if isinstance(last, Mapping) and last["role"] == "assistant" else None
@@ -149,7 +149,7 @@ def begun_text(prompt: Any) -> str | None:
 
     Media, reasoning and tool calls all count as more than text.
     """
-    message = open_message(prompt)
+    message = continued_message(prompt)
     if message is None or message.get("tool_calls") or message.get("reasoning_content"):
         return None
     parts = _parts(message.get("content"), len(prompt))

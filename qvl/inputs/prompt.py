@@ -86,10 +86,10 @@ def _size_of(medium: Picture | Video, layout: MediaLayout) -> PictureSize:
     return PageSize(*fields, medium.page) if medium.page else PictureSize(*fields)
 
 
-def lay_out(tokens: list[int], placed: Sequence[PlacedMedium], end_tokens: Container[int], in_grids: bool) -> Prompt:
+def lay_out(tokens: list[int], placed: Sequence[PlacedMedium], end_tokens: Container[int], uses_mrope: bool) -> Prompt:
     """Build a prompt from `tokens`, expanding the one placeholder that each view has there into a span.
 
-    With `in_grids`, a picture's or video's tokens get grid positions (M-RoPE). Otherwise they count on like text.
+    With `uses_mrope`, a picture's or video's tokens get grid positions (M-RoPE). Otherwise they count on like text.
     """
     keys: list[int] = []
     positions = []
@@ -114,7 +114,7 @@ def lay_out(tokens: list[int], placed: Sequence[PlacedMedium], end_tokens: Conta
             digest.update(b"next view")
             key = -1 - (int.from_bytes(digest.digest()[:8]) >> 1)
             spans.append(Span(len(keys), key, view, medium, layout, number))
-            in_grid = in_grids and not isinstance(medium, Sound)
+            in_grid = uses_mrope and not isinstance(medium, Sound)
             grid = grid_positions(origin, view.rows, view.columns, view.time or 0) if in_grid else None
             add([key] * (view.rows * view.columns), grid)
             consumed = at + 1

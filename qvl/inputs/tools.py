@@ -36,7 +36,7 @@ class ToolOptions:
 
     def formats(self, template: ChatTemplate, grammars: Grammars) -> list[ToolFormat]:
         """Return the call format of each tool. The chat template shows whether the model writes JSON or tags."""
-        format_class = TaggedToolFormat if template.tags_parameters else JsonToolFormat
+        format_class = TaggedToolFormat if template.uses_tagged_tool_calls else JsonToolFormat
         return [_tool_format(tool, format_class, grammars) for tool in self.tools]
 
     def for_template(self, messages: Any, template: ChatTemplate) -> tuple[Any, list[dict[str, Any]]]:

@@ -38,7 +38,7 @@ class SpeculativeHead(CausalTransformer):
     tokens: np.ndarray  # for each of its logits, the token's id in the target's vocabulary
     embedding_norm: Norm
     feature_norm: Norm
-    in_grids = True  # whether it uses the target's M-RoPE positions, or else each token's index
+    uses_mrope = True  # whether it uses the target's M-RoPE positions, or else each token's index
 
     def embed(self, tokens: np.ndarray) -> np.ndarray:
         """Return the tokens' embeddings, [tokens, width]."""
@@ -95,8 +95,8 @@ class Eagle3(SpeculativeHead):
             if can_share and "output.weight" not in weights and "d2t" not in weights
             else weights.matrix("output", self.width, len(self.tokens))
         )
-        self.in_grids = "eagle3.rope.dimension_sections" in file.metadata
-        rope = Rope.load(weights, config.heads.size, target.architecture.rope_axes if self.in_grids else None)
+        self.uses_mrope = "eagle3.rope.dimension_sections" in file.metadata
+        rope = Rope.load(weights, config.heads.size, target.architecture.rope_axes if self.uses_mrope else None)
         weights.refuse_unused()
         super().__init__(
             target.compute,

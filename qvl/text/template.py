@@ -112,7 +112,7 @@ class ChatTemplate:
         return _SENTINEL in self._tool_probe and CALL_START in self._tool_probe
 
     @property
-    def tags_parameters(self) -> bool:
+    def uses_tagged_tool_calls(self) -> bool:
         """Whether tool calls use Qwen3.5's `<parameter=...>` tags instead of JSON."""
         return self.takes_tools and "<parameter=" in self._tool_probe
 
@@ -129,7 +129,7 @@ class ChatTemplate:
             return message | {"content": "".join(part["text"] for part in parts)}
         return message | {"content": parts}
 
-    def fitted(self, variables: Mapping[str, Any]) -> dict[str, Any]:
+    def adapt_variables(self, variables: Mapping[str, Any]) -> dict[str, Any]:
         """Return a caller's template variables, replacing a rejected `reasoning_effort` with the nearest level.
 
         A variable that the template never mentions causes a warning.

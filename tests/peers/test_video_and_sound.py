@@ -122,7 +122,7 @@ FAULTS = {
         "from_end_to_end",
         lambda _: lambda _, n: [*range(0, 6 * int(n), 6)],
     ),
-    "sound in one piece": ("sound", omni_model, "PIECE_FRAMES", lambda _: 3000),
+    "sound in one piece": ("sound", omni_model, "WINDOW_FRAMES", lambda _: 3000),
 }
 
 

@@ -7,7 +7,7 @@ from qvl.convert.families.qwen25_vl import plan_windowed_tower
 from qvl.convert.names import in_blocks, renamed
 from qvl.convert.spec import FamilyConverter
 from qvl.convert.writer import GgufPlan, PlannedTensor
-from qvl.models.families.qwen25_omni import PIECE_FRAMES, POSITIONS_PER_SECOND, QWEN25_OMNI
+from qvl.models.families.qwen25_omni import POSITIONS_PER_SECOND, QWEN25_OMNI, WINDOW_FRAMES
 
 _AUDIO_PREFIX = "audio_tower."
 _AUDIO_NAMES = {"conv1": "a.conv1d.1", "conv2": "a.conv1d.2", "ln_post": "a.post_ln", "proj": "mm.a.fc"} | in_blocks(
@@ -30,7 +30,7 @@ def _sinusoids(count: int, width: int) -> PlannedTensor:
 def _plan_projector(checkpoint: Checkpoint, stored: dict[str, str]) -> GgufPlan:
     config = checkpoint.config | (checkpoint.config.get("audio_config") or {})
     fixed_settings = {
-        "n_window": PIECE_FRAMES // 2,
+        "n_window": WINDOW_FRAMES // 2,
         "activation_function": "gelu",
         "position_id_per_seconds": POSITIONS_PER_SECOND,
     }

@@ -121,7 +121,7 @@ class DraftHead(Drafter):
         takes_pictures = self.model.width == self._target_width
         for row, at in enumerate(range(len(keys) - len(features), len(keys))):
             picture = feed.embeddings[row, : self._target_width] if keys[at] < 0 and takes_pictures else None
-            position = feed.positions[:, row] if self.model.in_grids else np.full(3, at)
+            position = feed.positions[:, row] if self.model.uses_mrope else np.full(3, at)
             draft_state.seen.append(TargetToken(at, picture, features[row], position))
 
     def _feed(

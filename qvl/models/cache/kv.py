@@ -63,7 +63,7 @@ class KvCache:
         """Return how many more bytes it must allocate to reach a length of `tokens`."""
         return max(0, ceil_div(tokens, BLOCK) - self._blocks_kept()) * self.block_bytes
 
-    def bytes_to_try(self, tokens: int) -> int:
+    def bytes_to_verify(self, tokens: int) -> int:
         """Return how many more bytes it must allocate to verify `tokens` new speculative tokens."""
         return KvCache.bytes_to_hold(self, self.length + tokens)
 

@@ -73,8 +73,10 @@ class HybridCache(KvCache):
         states = temporary + min(len(self._new_checkpoints(checkpoint_hints, tokens)), MAX_CHECKPOINTS)
         return super().bytes_to_hold(tokens) + states * self.state_bytes
 
-    def bytes_to_try(self, tokens: int) -> int:
-        return super().bytes_to_try(tokens) + max(0, tokens - self._in_place(1) - len(self._spares)) * self.state_bytes
+    def bytes_to_verify(self, tokens: int) -> int:
+        return (
+            super().bytes_to_verify(tokens) + max(0, tokens - self._in_place(1) - len(self._spares)) * self.state_bytes
+        )
 
     def _take_spare(self) -> np.ndarray:
         """Return a buffer for one state, reusing a spare one if there is any."""

@@ -21,8 +21,8 @@ from qvl.models.weights import WeightLoader
 from qvl_kernels import Activation, Compute, Matrix, Program, add, gather, matmul
 
 # The spectrogram frames in a window of 2 seconds. Convolutions, positions and attention stay within one window.
-PIECE_FRAMES = 200
-VIEW_FRAMES = 15 * PIECE_FRAMES  # the most frames encoded at a time, which bounds the memory
+WINDOW_FRAMES = 200
+VIEW_FRAMES = 15 * WINDOW_FRAMES  # the most frames encoded at a time, which bounds the memory
 POSITIONS_PER_SECOND = 25  # M-RoPE time positions for each second of video
 
 
@@ -38,7 +38,7 @@ def _taps(frames: int, stride: int) -> np.ndarray:
     """
     centres = np.arange(0, frames, stride)[:, None]
     taps = centres + np.arange(-1, 2)
-    return np.where((taps // PIECE_FRAMES == centres // PIECE_FRAMES) & (taps < frames), taps, frames)
+    return np.where((taps // WINDOW_FRAMES == centres // WINDOW_FRAMES) & (taps < frames), taps, frames)
 
 
 class AudioTower(Tower):
@@ -49,8 +49,8 @@ class AudioTower(Tower):
         self.bands = weights.file.integer("clip.audio.num_mel_bins")
         self.conv1 = self._convolution(weights, 1, self.bands)
         self.conv2 = self._convolution(weights, 2, self.width)
-        rows = max(PIECE_FRAMES // 2, weights.shape("a.position_embd.weight")[0])
-        self.position_embd = weights.floats("a.position_embd.weight", rows, self.width)[: PIECE_FRAMES // 2].copy()
+        rows = max(WINDOW_FRAMES // 2, weights.shape("a.position_embd.weight")[0])
+        self.position_embd = weights.floats("a.position_embd.weight", rows, self.width)[: WINDOW_FRAMES // 2].copy()
         # Pooling sums two rows rather than averaging them. With four times the epsilon, the norm's result is the same.
         self.post_ln = self.norm(weights, "a.post_ln", 4 * self.epsilon)
         self.fc = weights.matrix("mm.a.fc", self.width, output_width)
@@ -68,7 +68,7 @@ class AudioTower(Tower):
         mel = gather(program, np.pad(mel, ((0, 1), (0, 0))), _taps(frames, 1))
         matmul(program, mel, self.conv1, Activation.GELU, add_to=hidden[:-1], exact=True)
 
-        window, position = np.divmod(np.arange((frames + 1) // 2), PIECE_FRAMES // 2)
+        window, position = np.divmod(np.arange((frames + 1) // 2), WINDOW_FRAMES // 2)
         x = self.position_embd[position]
         matmul(program, gather(program, hidden, _taps(frames, 2)), self.conv2, Activation.GELU, add_to=x, exact=True)
         self(program, x, rotation=None, windows=[tuple(np.bincount(window).tolist())] * len(self.blocks))
@@ -111,7 +111,7 @@ class OmniProjector(Qwen25Projector):
         return self.audio.encode(program, content) if is_sound else super().encode(program, content)
 
     def _typical_contents(self) -> list[Any]:
-        sounds = [np.zeros((frames, self.audio.bands), np.float32) for frames in (4, 2 * PIECE_FRAMES)]
+        sounds = [np.zeros((frames, self.audio.bands), np.float32) for frames in (4, 2 * WINDOW_FRAMES)]
         return [*super()._typical_contents(), *sounds]
 
 
