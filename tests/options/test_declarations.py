@@ -23,7 +23,7 @@ DOCS = Path(__file__).parents[2] / "docs"
 
 def table_rows(page, heading):
     """The rows of the first table under a heading, as (the names in the first cell, the second cell)."""
-    section = (DOCS / page).read_text("utf-8").split(f"# {heading}\n")[1]
+    section = (DOCS / page).read_text("utf-8").split(f"## {heading}")[1]
     rows = [line.split("|") for line in re.search(r"(?m)(^\|.*\n)+", section)[0].splitlines()[2:]]
     return [(re.findall(r"`(\w+)", row[1]), row[2].strip()) for row in rows]
 
@@ -36,7 +36,7 @@ def test_the_keywords_of_load_are_the_load_options():
     keywords = {name: each.default for name, each in inspect.signature(qvl.load).parameters.items()}
     declared = {name: option.default for name, option in options_of(LoadOptions).items()}
     assert keywords == {"model": inspect.Parameter.empty, **declared}
-    assert {name for names, _ in table_rows("library.md", "Loading") for name in names} == keywords.keys()
+    assert {name for names, _ in table_rows("library.md", "`qvl.load") for name in names} == keywords.keys()
     assert model_arguments(build_parser().read(["-m", "m.gguf"])).keys() == keywords.keys()
 
 
@@ -57,7 +57,7 @@ def test_the_manual_has_the_declared_defaults():
 
 
 def test_the_request_keys_are_in_the_manual():
-    listed = {name for names, _ in table_rows("server.md", "Request keys") for name in names}
+    listed = {name for names, _ in table_rows("server.md", "Requests") for name in names}
     assert {name for name in SETTINGS if name in ChatBody.model_fields} <= listed
 
 
