@@ -1,4 +1,4 @@
-"""The same rows from Ray Data, which places the work, and repeats what a lost worker had not delivered."""
+"""Running a batch on a Ray cluster. Ray Data places the work, and repeats what a lost worker had not delivered."""
 
 import contextlib
 import json
@@ -21,8 +21,11 @@ log = logging.getLogger("qvl")
 
 
 class Reader:
-    """One engine. Items and rows travel as JSON, which Arrow leaves as it is. A string in a row's place is a
-    message that ends the run: Ray would wrap an exception in pages of its own."""
+    """A Ray actor that loads one engine, and turns batches of items into rows.
+
+    Items and rows travel as JSON, which Arrow leaves as it is. A string in a row's place is an error message that ends
+    the run: Ray would wrap an exception in pages of its own text.
+    """
 
     def __init__(self, job: Job, folder: Path) -> None:
         self._job = job
@@ -30,7 +33,8 @@ class Reader:
         self._engine: Engine | None = None
 
     def _load(self) -> Engine:
-        with contextlib.suppress(OSError):  # absolute paths need no such folder
+        """Load the engine from the driver's working folder, and check that this node has the same model files."""
+        with contextlib.suppress(OSError):  # a node may lack the folder, which absolute paths do not need
             os.chdir(self._folder)
         engine = load_engine(LoadOptions(**self._job.loading))
         if any(self._job.run[key] != value for key, value in describe_files(engine).items()):
@@ -49,8 +53,10 @@ class Reader:
 
 @contextlib.contextmanager
 def _connected(address: str) -> Iterator[Any]:
+    """Connect to Ray and yield the `ray` module. Ray's errors become `QvlError`s."""
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")  # Ray Data's own way of starting actors sets off an error
+    # Ray Data's own way of starting actors makes Ray's backend log an error.
+    os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
     import ray
 
     try:
@@ -69,15 +75,19 @@ def _connected(address: str) -> Iterator[Any]:
 
 
 def rows_from_ray(address: str, job: Job, items: Sequence[Item], parallel: int) -> Generator[Row, None, None]:
-    """Unless the job names its threads, an engine has as many as the smallest node has CPUs."""
+    """Yield the same rows as `answered_rows`, from engines on a Ray cluster.
+
+    Unless the job sets its threads, each engine gets as many as the smallest node has CPUs.
+    """
     with _connected(address) as ray:
         cpus = [count for node in ray.nodes() if node["Alive"] and (count := int(node["Resources"].get("CPU", 0)))]
         threads = max(job.loading["threads"] or 0, 0) or min(cpus, default=1)
         if not (engines := min(len(items), sum(count // threads for count in cpus))):
             raise QvlError(f"no node of the cluster has {threads} CPUs; add a node, or lower --threads")
         log.info("on Ray: %d engines of %d threads", engines, threads)
-        size = min(parallel, -(-len(items) // engines))
-        dataset = ray.data.from_items([json.dumps(each) for each in items], override_num_blocks=-(-len(items) // size))
+        block_size = min(parallel, -(-len(items) // engines))
+        blocks = -(-len(items) // block_size)
+        dataset = ray.data.from_items([json.dumps(each) for each in items], override_num_blocks=blocks)
         rows = dataset.map_batches(
             Reader,
             batch_size=None,

@@ -1,4 +1,4 @@
-"""The results in other forms: a table, text files, and pictures with their boxes."""
+"""Exporting the results as a CSV table, as text files, and as pictures with their boxes drawn on them."""
 
 import contextlib
 import csv
@@ -22,18 +22,24 @@ from qvl.media.sources import open_media
 
 log = logging.getLogger("qvl")
 
-_FIRST = ("source", "id", "page")
-_LAST = ("finish_reason", "prompt_tokens", "completion_tokens", "error")
+_FIRST_COLUMNS = ("source", "id", "page")
+_LAST_COLUMNS = ("finish_reason", "prompt_tokens", "completion_tokens", "error")
+# The starts of a cell that a spreadsheet may take for a formula, including the full-width forms of = + - @.
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 
 
 class Exports(NamedTuple):
+    """The paths of `--csv`, `--text-dir` and `--draw`. None means that the export was not asked for."""
+
     table: Path | None
     texts: Path | None
     drawings: Path | None
 
     def check(self, results: Path) -> None:
-        """Before any work. Nothing that qvl did not write may be replaced, or hidden from later runs."""
+        """Check the export paths before any work, and create the folders.
+
+        A file that qvl did not write must not be replaced, or hidden from later runs by an `OUTPUT_MARK`.
+        """
         if table := self.table:
             if not table.absolute().parent.is_dir() or table.is_dir() or table.resolve() == results.resolve():
                 raise QvlError(f"cannot write {table}; give --csv a name of its own, in a folder that exists")
@@ -47,7 +53,7 @@ class Exports(NamedTuple):
             folder.mkdir(parents=True, exist_ok=True)
 
     def write(self, results: Results, inputs: Sequence[Input]) -> None:
-        """In the inputs' order, and then whatever else the results hold."""
+        """Write each export. Rows come in the order of `inputs`, followed by any others that the results hold."""
         ids = dict.fromkeys([*(each.id for each in inputs), *sorted(results.entries, key=in_natural_order)])
         groups = [sorted(results.entries[id], key=lambda each: each.page or 0) for id in ids if id in results.entries]
         entries = [entry for group in groups for entry in group]
@@ -66,6 +72,7 @@ class Exports(NamedTuple):
 
 @contextlib.contextmanager
 def _exporting(path: Path) -> Iterator[None]:
+    """Wrap the writing of one export: mark a folder as output, and turn an `OSError` into a `QvlError`."""
     try:
         if path.is_dir():
             (path / OUTPUT_MARK).touch()
@@ -76,12 +83,16 @@ def _exporting(path: Path) -> Iterator[None]:
 
 
 def _file_name(id: str) -> str:
-    """Safe on every system. The digest keeps apart ids that differ only in folder, case or what is left out here."""
+    """Return a file name for an id, without a suffix, that is safe on every system.
+
+    The digest keeps apart ids that differ only in folder, in case, or in the characters that are left out.
+    """
     readable = re.sub(r"[^\w-]+", "_", id.rpartition("/")[2]).strip("_-")
     return f"{readable.encode()[:120].decode(errors='ignore') or 'item'}-{digest_of(id)}"
 
 
 def _flattened(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+    """Yield the leaves of nested objects under dotted names. A dot within a key is doubled."""
     if isinstance(value, dict) and value:
         for key, inner in value.items():
             yield from _flattened(inner, f"{name}.{key.replace('.', '..')}")
@@ -90,38 +101,40 @@ def _flattened(value: Any, name: str) -> Iterator[tuple[str, Any]]:
 
 
 def _cells(row: Row) -> dict[str, Any]:
-    """A field of parsed JSON is under `parsed.`, so that none can take another column's place."""
+    """Return a row's answer by column. Fields of parsed JSON go under `parsed.`, so none can shadow another column."""
     answer = dict(_flattened(row["parsed"], "parsed")) if "parsed" in row else {"text": row.get("text")}
     answer |= {name: row[name] for name in ("boxes", "points") if name in row}
     return {name: value for name, value in answer.items() if value is not None}
 
 
 def _as_cell(value: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula."""
+    """Format a value for CSV. Text that starts like a formula gets an apostrophe, or a spreadsheet would run it."""
     if isinstance(value, bool | list | dict):
         value = json.dumps(value, ensure_ascii=False)
     return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
 
 
 def _write_table(results: Results, entries: Sequence[Entry], path: Path) -> None:
-    answers = dict.fromkeys(name for row in results.rows(entries) for name in _cells(row))
-    columns = [*_FIRST, *answers, *_LAST]
+    """Write the CSV table. A column's title drops `parsed.`, unless it would then clash with one of qvl's own."""
+    answer_columns = dict.fromkeys(name for row in results.rows(entries) for name in _cells(row))
+    columns = [*_FIRST_COLUMNS, *answer_columns, *_LAST_COLUMNS]
     short = (name.removeprefix("parsed.") for name in columns)
-    titles = [
-        name if title in (*_FIRST, *_LAST, "text", "boxes", "points", "parsed") else title
-        for name, title in zip(columns, short, strict=True)
-    ]
-    # Without the byte order mark, Excel would not take it for UTF-8.
+    reserved = (*_FIRST_COLUMNS, *_LAST_COLUMNS, "text", "boxes", "points", "parsed")
+    titles = [name if title in reserved else title for name, title in zip(columns, short, strict=True)]
+    # Without the byte order mark, Excel would not read the file as UTF-8.
     with replacing(path) as temporary, temporary.open("w", encoding="utf-8-sig", errors="replace", newline="") as file:
         writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
         writer.writerow(map(_as_cell, titles))
         for row in results.rows(entries):
-            cells = {name: row.get(name) for name in (*_FIRST, *_LAST)} | _cells(row)
+            cells = {name: row.get(name) for name in (*_FIRST_COLUMNS, *_LAST_COLUMNS)} | _cells(row)
             writer.writerow(_as_cell(cells.get(name)) for name in columns)
 
 
 def _write_text(rows: Sequence[Row], path: Path) -> None:
-    """Pages are parted by form feeds."""
+    """Write one input's answers to a text file, with form feeds between pages.
+
+    Failed and skipped pages get a note. If every row has failed, the file is removed.
+    """
     if all("error" in row for row in rows):
         path.unlink(missing_ok=True)
         return
@@ -138,15 +151,16 @@ def _write_text(rows: Sequence[Row], path: Path) -> None:
 
 
 def _write_drawing(row: Row, folder: Path) -> None:
+    """Save a row's picture with its boxes and points drawn on it. If it has none, remove any earlier drawing."""
     path = folder / f"{_file_name(row['id'])}{'' if row['page'] is None else '-' + str(row['page'])}.png"
     marks = [(each["label"], each.get("box") or each["point"]) for each in row.get("boxes", []) + row.get("points", [])]
     if not marks:
         path.unlink(missing_ok=True)
         return
     try:
-        read, *others = row["pictures"]
-        picture = None if others else open_media(row["source"], pages=read.get("page"), decode_options=ISOLATED)[0]
-        if not isinstance(picture, Picture) or list(picture.size) != read["original"]:
+        recorded, *others = row["pictures"]
+        picture = None if others else open_media(row["source"], pages=recorded.get("page"), decode_options=ISOLATED)[0]
+        if not isinstance(picture, Picture) or list(picture.size) != recorded["original"]:
             raise QvlError("it is not one picture, or no longer the one that was read")
         save_drawing(with_marks(picture.pixels(), marks), path)
     except QvlError as error:

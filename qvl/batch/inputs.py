@@ -1,4 +1,4 @@
-"""From the folders, patterns, files and manifests that a user names to a list of inputs."""
+"""Expanding the folders, glob patterns, files and manifests that a user names into a list of inputs."""
 
 import contextlib
 import glob
@@ -18,14 +18,14 @@ from qvl.media import formats
 
 log = logging.getLogger("qvl")
 
-OUTPUT_MARK = ".qvl-output"  # in each folder that a batch writes
-TABLE_START = b'\xef\xbb\xbf"source","id","page"'
+OUTPUT_MARK = ".qvl-output"  # a file in each folder that a batch writes, so that later runs skip the folder
+TABLE_START = b'\xef\xbb\xbf"source","id","page"'  # how a CSV export starts, with its byte order mark
 _RESULTS_START = re.compile(re.escape(START) + rb'.*, "id": .*, "page": (null|\d+), "pages": ')
 _SPREADSHEETS = (".xlsx", ".xls", ".ods", ".numbers")
 
 
 def head_of(path: str | Path) -> bytes:
-    """Empty if it cannot be read."""
+    """Return a file's first bytes, which show its format, or no bytes if it cannot be read."""
     with contextlib.suppress(OSError, ValueError):
         if Path(path).is_file():
             with Path(path).open("rb") as file:
@@ -34,6 +34,7 @@ def head_of(path: str | Path) -> bytes:
 
 
 def _is_output(path: str) -> bool:
+    """Return whether a batch wrote this path: a results file, a CSV export, or an export folder or a file in one."""
     real = Path(os.path.realpath(path))
     head = head_of(path)
     in_our_folder = exists(real / OUTPUT_MARK) or exists(real.parent / OUTPUT_MARK)
@@ -41,22 +42,23 @@ def _is_output(path: str) -> bool:
 
 
 def _walk(folder: str) -> Iterator[str]:
-    """Without hidden files. Links are followed, to each folder once."""
+    """Yield the files under a folder, except hidden ones. Symbolic links are followed, to each folder once."""
 
     def warn(error: OSError) -> None:
         log.warning("warning: %s is left out: %s", printable(error.filename), error.strerror)
 
     seen = set()
-    for place, folders, files in os.walk(folder, onerror=warn, followlinks=True):
-        if (real := os.path.realpath(place)) in seen:
+    for parent, folders, files in os.walk(folder, onerror=warn, followlinks=True):
+        if (real := os.path.realpath(parent)) in seen:
             folders.clear()
             continue
         seen.add(real)
         folders[:] = sorted(name for name in folders if not name.startswith("."))
-        yield from (str(Path(place, name)) for name in files if not name.startswith("."))
+        yield from (str(Path(parent, name)) for name in files if not name.startswith("."))
 
 
 def _media_among(paths: Iterator[str], where: str) -> list[str]:
+    """Return the media files among `paths`, in natural order, and log what is left out of `where`."""
     media = []
     left_out = defaultdict(list)
     for path in sorted(paths, key=in_natural_order):
@@ -72,6 +74,7 @@ def _media_among(paths: Iterator[str], where: str) -> list[str]:
 
 
 def _matches(pattern: str) -> Iterator[str]:
+    """Return the files that a glob pattern matches, including those under the folders that it matches."""
     if not (matches := glob.glob(pattern, recursive=True)):  # noqa: PTH207
         raise QvlError(
             f"{pattern} is no file or folder, and matches none; check the path, and write [ as [[] in a pattern"
@@ -80,20 +83,21 @@ def _matches(pattern: str) -> Iterator[str]:
 
 
 def _named_by(argument: str) -> list[tuple[str, Input]]:
+    """Return the inputs that one argument names, each as (place in its manifest, input). A plain file's place is ""."""
     path = str(user_path(argument))
     suffix = Path(path).suffix.lower()
     if not exists(path):
         files = _media_among(_matches(path), argument)
     elif Path(path).is_dir():
         files = _media_among(_walk(path), argument)
-    elif _is_output(path):  # a shell's * takes them in
+    elif _is_output(path):  # a shell's * also matches earlier outputs
         files = _media_among(iter([path]), "the inputs")
     elif suffix in _SPREADSHEETS:
         raise QvlError(f"{path} is a spreadsheet; save it as CSV, in UTF-8")
     elif suffix in manifest.SUFFIXES:
         return [*manifest.read_manifest(path)]
     else:
-        if suffix == ".txt":  # what spreadsheets call a table with tabs
+        if suffix == ".txt":  # spreadsheets save a tab-separated table as .txt
             with contextlib.suppress(manifest.NoHeaderRow):
                 return [*manifest.read_manifest(path)]
         files = [path]
@@ -101,23 +105,26 @@ def _named_by(argument: str) -> list[tuple[str, Input]]:
 
 
 def list_inputs(arguments: Sequence[str], outputs: Sequence[Path]) -> list[Input]:
-    """A file that is named twice counts once."""
+    """Return the inputs that the arguments name, without the run's own `outputs`.
+
+    A file that is named twice counts once. Any other two inputs with the same id are an error.
+    """
     inputs: dict[str, tuple[str, Input]] = {}
     seen = set()
     own = {os.path.realpath(each) for each in outputs}
     for argument in dict.fromkeys(arguments):
         if os.path.realpath(user_path(argument)) in own:
             continue
-        for place, each in _named_by(argument):
+        for place, given in _named_by(argument):
             if not place:
-                file = Path(each.files[0])
-                if (where := (os.path.realpath(file.parent), file.name)) in seen or os.path.realpath(file) in own:
+                file = Path(given.files[0])
+                if (key := (os.path.realpath(file.parent), file.name)) in seen or os.path.realpath(file) in own:
                     continue
-                seen.add(where)
-            if each.id in inputs:
-                first, second = (at or "a file" for at in (inputs[each.id][0], place))
-                raise QvlError(f"{first} and {second} both have the id {each.id}; give each row an id of its own")
-            inputs[each.id] = place, each
+                seen.add(key)
+            if given.id in inputs:
+                first, second = (at or "a file" for at in (inputs[given.id][0], place))
+                raise QvlError(f"{first} and {second} both have the id {given.id}; give each row an id of its own")
+            inputs[given.id] = place, given
     if not inputs:
         raise QvlError(f"there is nothing to read in {', '.join(arguments)}; give folders, files or a manifest")
     return [each for _, each in inputs.values()]

@@ -1,4 +1,4 @@
-"""What a batch works on. An input is a file or a manifest's row, and an item is the part of it that gets one answer."""
+"""The units of a batch's work, `Input` and `Item`, and the digests that detect changes to them."""
 
 import hashlib
 import json
@@ -7,14 +7,16 @@ from typing import Any, NamedTuple
 
 from qvl.errors import QvlError
 
-DIGEST_LENGTH = 16  # hexadecimal digits: they tell changes, and need not withstand forgery
+DIGEST_LENGTH = 16  # hexadecimal digits: they detect changes, and need not withstand forgery
 
 
 def digest_of(value: Any) -> str:
+    """Return a short hexadecimal digest of a JSON value. Results files store these, so the method must not change."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:DIGEST_LENGTH]
 
 
 def file_digest(path: str | Path) -> str:
+    """Return the SHA-256 of a file's content, or raise `QvlError` if it cannot be read."""
     try:
         if Path(path).exists() and not Path(path).is_file():  # reading a pipe might never end
             raise QvlError(f"{path} is a folder or a device; name a file")
@@ -25,27 +27,36 @@ def file_digest(path: str | Path) -> str:
 
 
 class Input(NamedTuple):
+    """A file that the user named, or one row of a manifest, which may have several files."""
+
     id: str
     files: tuple[str, ...]
-    prompt: str | None = None  # in place of the run's
-    pages: str | None = None
+    prompt: str | None = None  # replaces the run's prompt
+    pages: str | None = None  # the page ranges to use, as for `--pages`
 
     @property
     def source(self) -> str | list[str]:
+        """The `source` field of the input's rows: its one path, or a list of several."""
         return self.files[0] if len(self.files) == 1 else list(self.files)
 
     def fingerprint(self, by_page: bool) -> str:
-        """Of all that its answers depend on. Which other pages are read is nothing to one page's answer."""
+        """Return a digest of all in this input that its answers depend on: file contents, prompt and pages.
+
+        With `by_page` the pages are left out, since one page's answer does not depend on which others are chosen.
+        """
         return digest_of([[*map(file_digest, self.files)], self.prompt, None if by_page else self.pages])
 
 
 class Item(NamedTuple):
+    """The part of an input that gets one answer and one row: a single page, or the whole input."""
+
     input: Input
     fingerprint: str  # empty if a file cannot be read
-    by_page: bool
+    by_page: bool  # whether each page of the input gets its own answer
     page: int | None = None
-    pages: int | None = None  # how many its document has
-    fault: str | None = None  # if it is already known to fail
+    pages: int | None = None  # the document's page count
+    fault: str | None = None  # the error message, if the item is already known to fail
 
-    def seed(self, of_run: int) -> int:
-        return int(digest_of([of_run, self.input.id, self.page]), 16)
+    def seed(self, run_seed: int) -> int:
+        """Return the item's sampling seed, which depends only on the run's seed, the input's id and the page."""
+        return int(digest_of([run_seed, self.input.id, self.page]), 16)

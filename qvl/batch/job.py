@@ -1,4 +1,7 @@
-"""What is the same for every item of a run, and the record of that which each row carries."""
+"""The settings that all items of a run share, and the `run` record of them that each row carries.
+
+A run can be resumed only if its record matches the one in the results file.
+"""
 
 import dataclasses
 import json
@@ -15,32 +18,35 @@ from qvl.options.schemas import plain_schema
 from qvl.options.settings import Settings
 
 _CONSTRAINTS = ("json_schema", "show_schema", "regex", "choices")
+# What error messages call the keys of the run record.
 _MEANINGS = {
     "model": "model or adapter",
     "prompt": "prompt or chat template",
     "budget": "budget of tokens",
     "per": "--per",
 }
-_DIGESTED = ("model", "projector", "prompt", "schema")
+_DIGESTED = ("model", "projector", "prompt", "schema")  # keys whose values are digests, and not worth showing
 
 
 class Job(NamedTuple):
-    loading: dict[str, Any]  # for `LoadOptions`
+    """All that is needed to load an engine and answer any item of a run, here or on a Ray worker."""
+
+    loading: dict[str, Any]  # keywords of `LoadOptions`
     wording: Wording
-    options: dict[str, Any]  # for `Model.generate`
-    run: dict[str, Any]
+    options: dict[str, Any]  # generation settings, as keywords of `Engine.prepare_one`
+    run: dict[str, Any]  # the run record, from `settle_run`
 
 
-def _stated(**values: Any) -> dict[str, Any]:
-    """What is unset is left out, so that a setting which a later release adds makes no old file foreign."""
+def _without_none(**values: Any) -> dict[str, Any]:
+    """Return the values that are not None, so that a setting added by a later release leaves old digests valid."""
     return {name: value for name, value in values.items() if value is not None}
 
 
 def describe_files(engine: Engine) -> dict[str, str | None]:
-    """By their content, wherever they lie."""
+    """Return the run record's digests of the model and projector. They depend on file content, not on paths."""
     files = engine.info.files
     adapters = [(file_digest(path), scale) for path, scale in files.adapters]
-    preamble = [(turn.role, turn.parts) for turn in engine.info.preamble]  # from Ollama's store
+    preamble = [(turn.role, turn.parts) for turn in engine.info.preamble]  # opening messages from Ollama's store
     return {
         "model": digest_of([*map(file_digest, files.model), *adapters, *preamble]),
         "projector": digest_of([*map(file_digest, files.projector)]) if files.projector else None,
@@ -48,57 +54,61 @@ def describe_files(engine: Engine) -> dict[str, str | None]:
 
 
 def describe_settings(loading: dict[str, Any], wording: Wording, settings: Settings, per: str) -> dict[str, Any]:
-    """Guesses change no answer, so they are no part of it."""
+    """Return the run record's fields for the settings that affect answers, except the seed.
+
+    Speculative decoding changes no answer, so its settings are left out.
+    """
     default = vars(Settings())
-    given = {
+    non_default = {
         name: value
         for name, value in vars(dataclasses.replace(settings, seed=-1, prediction="", draft_tokens=None)).items()
         if value != default[name]
     }
-    variables = given.pop("chat_template_kwargs", None)
-    schema = {name: given.pop(name) for name in _CONSTRAINTS if name in given}
+    variables = non_default.pop("chat_template_kwargs", None)
+    schema = {name: non_default.pop(name) for name in _CONSTRAINTS if name in non_default}
     if "json_schema" in schema:
-        schema["json_schema"] = json.dumps(plain_schema(schema["json_schema"]))  # the order of its fields counts
-    if "logit_bias" in given:
-        given["logit_bias"] = {str(token): str(bias) for token, bias in given["logit_bias"].items()}
+        schema["json_schema"] = json.dumps(plain_schema(schema["json_schema"]))  # as text, so field order counts
+    if "logit_bias" in non_default:
+        non_default["logit_bias"] = {str(token): str(bias) for token, bias in non_default["logit_bias"].items()}
     words = {name: value for name, value in wording._asdict().items() if value}
-    budget = ("image_min_tokens", "image_max_tokens", "video_max_tokens", "video_fps")
+    budget_names = ("image_min_tokens", "image_max_tokens", "video_max_tokens", "video_fps")
     return {
-        "prompt": digest_of(words | _stated(template=loading["chat_template"], variables=variables)),
+        "prompt": digest_of(words | _without_none(template=loading["chat_template"], variables=variables)),
         "schema": digest_of(schema) if schema else None,
-        "budget": {name: loading[name] for name in budget if (loading[name] or 0) > 0},
-        "sampling": given,
+        "budget": {name: loading[name] for name in budget_names if (loading[name] or 0) > 0},
+        "sampling": non_default,
         "precision": "/".join(filter(None, [loading["precision"], loading["cache_type_k"], loading["cache_type_v"]])),
         "per": per,
     }
 
 
 def without_advice(engine: Engine, options: dict[str, Any], results: Results) -> dict[str, Any]:
-    """The options with which to go on from stored results.
+    """Return the options with which to resume stored results.
 
-    A run that began before qvl followed the makers' advice on sampling keeps the defaults that it began with.
+    A run that began before qvl followed the model makers' advice on sampling keeps the defaults that it began with.
     """
     plain = {name: getattr(Settings(), name) for name in engine.info.advised_settings if options.get(name) is None}
     return options | plain if results.run and not plain.keys() & results.run.get("sampling", {}).keys() else options
 
 
-def _raises_the_limit(old: dict[str, Any], new: dict[str, Any]) -> bool:
-    """Of two samplings, whether the new one only allows longer answers."""
+def _only_raises_max_tokens(old: dict[str, Any], new: dict[str, Any]) -> bool:
+    """Return whether the new sampling settings differ from the old only by a higher `max_tokens`."""
     before, now = (each.get("max_tokens", math.inf) for each in (old, new))
     return now > before and old | {"max_tokens": 0} == new | {"max_tokens": 0}
 
 
 def settle_run(described: dict[str, Any], settings: Settings, results: Results, retry: bool) -> dict[str, Any]:
-    """With its seed: the one given, the one stored, or a new one. It must be the stored run, if there is one.
+    """Return the run record with its seed: the one given, the one stored, or a new one.
 
-    A `retry` may raise the limit on tokens, which changes no answer that ended by itself. The others become failures.
+    Raise an error if the results are from a different run. A `retry` may raise `max_tokens`, which changes no answer
+    that ended by itself. The stored answers that were cut off are then marked as failures, so that they are redone.
     """
     stored = results.run
     seed = settings.seed if settings.temperature else 0
     if not stored:
         return described | {"seed": seed if seed >= 0 else secrets.randbits(32)}
     run = described | {"seed": seed if seed >= 0 else stored.get("seed")}
-    longer = retry and _raises_the_limit(stored.get("sampling", {}), described["sampling"])
+    longer = retry and _only_raises_max_tokens(stored.get("sampling", {}), described["sampling"])
     for key, value in run.items():
         if stored.get(key) != value and not (longer and key == "sampling"):
             values = "" if key in _DIGESTED else f" ({json.dumps(stored.get(key))} there, {json.dumps(value)} now)"

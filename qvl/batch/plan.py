@@ -1,4 +1,4 @@
-"""Which items a run has, and which of them its results still lack."""
+"""Planning a run: splitting its inputs into items, and finding those that the results still lack."""
 
 import os
 from collections import defaultdict
@@ -20,13 +20,16 @@ from qvl.system.progress import with_progress
 
 
 class BatchPlan(NamedTuple):
+    """The items of a run, compared with the results that are already stored."""
+
     items: list[Item]
-    pending: list[Item]
-    changed: list[str]  # the ids that have rows from an earlier content
-    unreadable: list[Item]  # now, though they have answers from before. Those are kept.
+    pending: list[Item]  # the items that still need an answer
+    changed: list[str]  # the ids of inputs that have changed since some of their rows were written
+    unreadable: list[Item]  # items that cannot be read now, but whose earlier answers are kept
 
 
-def _whole(given: Input, per_page: bool) -> Item:
+def _whole_item(given: Input, per_page: bool) -> Item:
+    """Return one item for a whole input, with its fingerprint, or with a fault if a file cannot be read."""
     by_page = per_page and len(given.files) == 1
     try:
         return Item(given, given.fingerprint(by_page), by_page)
@@ -35,39 +38,42 @@ def _whole(given: Input, per_page: bool) -> Item:
 
 
 def _file_key(path: str) -> str:
-    """The same however its folder is spelt."""
+    """Return a path with its folder resolved, so that it is the same however the folder is spelt."""
     return str(Path(os.path.realpath(Path(path).parent), Path(path).name))
 
 
-def _turn_backslashes(inputs: Sequence[Input], results: Results) -> None:
-    """Earlier results from Windows have backslashes in their paths, and in the ids that are made of those."""
+def _migrate_backslashes(inputs: Sequence[Input], results: Results) -> None:
+    """Migrate earlier results from Windows, which have backslashes in their paths and in ids made from paths."""
     by_id = {each.id: each for each in inputs}
     changes = {}
-    for old, entries in results.entries.items():
-        given = by_id.get(old) or by_id.get(old.replace("\\", "/"))
-        if not given or (given.id != old and given.id in results.entries):
+    for old_id, entries in results.entries.items():
+        given = by_id.get(old_id) or by_id.get(old_id.replace("\\", "/"))
+        if not given or (given.id != old_id and given.id in results.entries):
             continue
-        stale = [each for each in entries if each.source != given.files == tuple(map(_turned, each.source))]
+        stale = [each for each in entries if each.source != given.files == tuple(map(_forward_slashed, each.source))]
         for entry, row in zip(stale, results.rows(stale), strict=True):
             changes[entry] = row | {"source": given.source, "id": given.id}
     results.replace(changes)
 
 
-def _turned(path: str) -> str:
-    """Outside Windows a backslash may be part of a file's name."""
+def _forward_slashed(path: str) -> str:
+    """Replace backslashes with slashes, unless this is not Windows and they are part of an existing file's name."""
     return path if os.sep == "/" and exists(path) else path.replace("\\", "/")
 
 
 def _follow_moves(wholes: Sequence[Item], results: Results) -> None:
-    """A file keeps its rows if its path is spelt another way, or if its content has gone from an earlier path."""
+    """Update the id and source in the rows of files that have moved, so that they are not answered again.
+
+    A file keeps its rows if its path is spelt another way, or if it has the content of a file that is gone.
+    """
     ids = {each.input.id for each in wholes}
     changes = {}
-    strays: dict[str, list[list[Entry]]] = defaultdict(list)
-    for old, entries in results.entries.items():
-        if old not in ids and entries[0].source == (old,):
-            strays[_file_key(old) if exists(old) or not entries[0].fingerprint else entries[0].fingerprint].append(
-                entries
-            )
+    # The rows of files that are not among the inputs: by fingerprint if the file is gone and has one, or else by path.
+    orphans: dict[str, list[list[Entry]]] = defaultdict(list)
+    for old_id, entries in results.entries.items():
+        if old_id not in ids and entries[0].source == (old_id,):
+            key = _file_key(old_id) if exists(old_id) or not entries[0].fingerprint else entries[0].fingerprint
+            orphans[key].append(entries)
     for given, fingerprint in ((each.input, each.fingerprint) for each in wholes):
         entries = [
             each
@@ -75,8 +81,9 @@ def _follow_moves(wholes: Sequence[Item], results: Results) -> None:
             if each.fingerprint == fingerprint and each.source != given.files
         ]
         if given.files == (given.id,) and given.id not in results.entries:
-            found = strays[_file_key(given.id)] or strays[fingerprint]
-            found.sort(key=lambda each: Path(each[0].id).name != Path(given.id).name)  # of equals, the namesake
+            found = orphans[_file_key(given.id)] or orphans[fingerprint]
+            # Among files with the same content, prefer the one with the same name.
+            found.sort(key=lambda each: Path(each[0].id).name != Path(given.id).name)
             entries = found.pop(0) if found else []
         for entry, row in zip(entries, results.rows(entries), strict=True):
             changes[entry] = row | {"source": given.source, "id": given.id}
@@ -84,27 +91,36 @@ def _follow_moves(wholes: Sequence[Item], results: Results) -> None:
 
 
 def _split(whole: Item, rows: Sequence[Entry], retry: bool) -> list[Item]:
-    """`rows` are those of this content. They spare opening the file again."""
+    """Split a PDF or TIFF that is answered by page into an item for each chosen page. Other items stay whole.
+
+    `rows` are the stored rows with the same fingerprint. Their page count saves opening the file again.
+    """
     name = whole.input.files[0]
-    count = next((each.pages for each in rows if each.pages), None)
+    page_count = next((each.pages for each in rows if each.pages), None)
     if whole.fault or not whole.by_page or format_of(head_of(name)) not in ("pdf", "tiff"):
         return [whole]
-    if rows and not count and not retry:
+    if rows and not page_count and not retry:
         return [whole._replace(fault=rows[0].error)]
     try:
-        if not count and isinstance(document := open_file(Attachment(name), name, ISOLATED), Document):
-            count = document.count
-        return [whole._replace(page=page, pages=count) for page in chosen_pages(whole.input.pages, count or 1, name)]
+        if not page_count and isinstance(document := open_file(Attachment(name), name, ISOLATED), Document):
+            page_count = document.count
+        pages = chosen_pages(whole.input.pages, page_count or 1, name)
+        return [whole._replace(page=page, pages=page_count) for page in pages]
     except QvlError as error:
-        return [whole._replace(pages=count, fault=str(error))]
+        return [whole._replace(pages=page_count, fault=str(error))]
 
 
 def plan(inputs: Sequence[Input], results: Results, per_page: bool, retry: bool) -> BatchPlan:
+    """Return the items of `inputs`, and which of them need an answer. With `retry`, those that failed do too.
+
+    This also rewrites the stored rows of files that have moved.
+    """
+
     def file_progress(description: str) -> Iterator[float]:
         return with_progress(description, (done / len(inputs) for done in range(len(inputs))))
 
-    wholes = [_whole(each, per_page) for _, each in zip(file_progress("checking the files"), inputs, strict=True)]
-    _turn_backslashes(inputs, results)
+    wholes = [_whole_item(each, per_page) for _, each in zip(file_progress("checking the files"), inputs, strict=True)]
+    _migrate_backslashes(inputs, results)
     _follow_moves(wholes, results)
     planned = BatchPlan([], [], [], [])
     for _, whole in zip(file_progress("counting pages"), wholes, strict=True):
@@ -118,5 +134,6 @@ def plan(inputs: Sequence[Input], results: Results, per_page: bool, retry: bool)
             continue
         planned.items.extend(parts)
         planned.pending.extend(each for each in parts if each.page not in rows or (retry and rows[each.page].error))
-        planned.changed.extend([whole.input.id] * (len(rows) < len(old)))
+        if len(rows) < len(old):
+            planned.changed.append(whole.input.id)
     return planned

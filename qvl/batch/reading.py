@@ -1,4 +1,4 @@
-"""From items to their rows, on one engine."""
+"""Running items through one engine, and turning the answers into rows."""
 
 import contextlib
 import functools
@@ -19,11 +19,12 @@ from qvl.media.pictures import DecodeOptions, Document
 from qvl.media.sources import Attachment, Medium, Opened, open_file, open_media
 from qvl.outputs.result import Result
 
-ISOLATED = DecodeOptions(isolated=True)
+ISOLATED = DecodeOptions(isolated=True)  # decode in a worker process, so that a decoder's crash fails only one item
 
 
 @contextlib.contextmanager
 def _without_sizes_logged() -> Iterator[None]:
+    """Silence the log of picture sizes, which would have a line for every item."""
     log = logging.getLogger("qvl.sizes")
     log.disabled = True
     try:
@@ -33,6 +34,10 @@ def _without_sizes_logged() -> Iterator[None]:
 
 
 def _open(given: Input, fingerprint: str, by_page: bool) -> Document | list[Opened]:
+    """Open an input's files, after checking that they have not changed since the run was planned.
+
+    With `by_page`, a PDF or TIFF is returned as a `Document`, from which each item takes its page.
+    """
     if given.fingerprint(by_page) != fingerprint:
         raise QvlError(f"{given.id} has changed since the run began; the same command reads it anew")
     if not by_page:
@@ -42,6 +47,7 @@ def _open(given: Input, fingerprint: str, by_page: bool) -> Document | list[Open
 
 
 def _answer_fields(result: Result, job: Job, opening: str) -> dict[str, Any]:
+    """Return a row's fields for an answer. `opening` is the chat template's space, to strip from its start."""
     constrained = any(job.options.get(name) is not None for name in ("json_schema", "regex", "choices"))
     fields: dict[str, Any] = {
         "text": result.text if constrained or job.wording.prefill else result.text.removeprefix(opening)
@@ -51,7 +57,7 @@ def _answer_fields(result: Result, job: Job, opening: str) -> dict[str, Any]:
             "the answer was cut off, so it lacks the form asked for; raise -n or --ctx-size, with --retry-failed"
         )
     elif job.options.get("json_schema") is not None:
-        # JSON has no word for a number beyond the floats' range.
+        # A number beyond the range of floats parses as infinity, which JSON cannot hold, so it becomes a string.
         fields["parsed"] = json.loads(json.dumps(result.parsed), parse_constant=str)
     fields |= {
         "finish_reason": result.finish_reason,
@@ -59,16 +65,19 @@ def _answer_fields(result: Result, job: Job, opening: str) -> dict[str, Any]:
         "completion_tokens": result.usage.completion_tokens,
         "pictures": [*map(asdict, result.pictures)],
     }
-    rarer = {
+    optional = {
         "reasoning": result.reasoning,
         "boxes": [*map(asdict, result.boxes)],
         "points": [*map(asdict, result.points)],
     }
-    return fields | {name: value for name, value in rarer.items() if value}
+    return fields | {name: value for name, value in optional.items() if value}
 
 
 def answered_rows(engine: Engine, job: Job, items: Iterable[Item]) -> Generator[Row, None, None]:
-    """In the order in which they end."""
+    """Answer the items with continuous batching, and yield their rows in the order in which they finish.
+
+    An item that fails gets a row with an `error`. A fault of the engine itself is raised.
+    """
     open_input = functools.lru_cache(1)(_open)  # a document's pages come one after another
     opening = engine.answer_opening("", PromptOptions(raw=job.wording.raw))
 
@@ -84,7 +93,7 @@ def answered_rows(engine: Engine, job: Job, items: Iterable[Item]) -> Generator[
     makers = ((item, functools.partial(request, item)) for item in items)
     with _without_sizes_logged(), contextlib.closing(engine.as_completed(makers)) as answered:
         for item, outcome in answered:
-            if isinstance(outcome, QvlError) and engine.fault:  # it is not this item's
+            if isinstance(outcome, QvlError) and engine.fault:  # the engine has failed, not this item
                 raise engine.fault
             row: Row = {"source": item.input.source, "id": item.input.id, "page": item.page, "pages": item.pages}
             row |= {"error": str(outcome)} if isinstance(outcome, QvlError) else _answer_fields(outcome, job, opening)

@@ -1,7 +1,7 @@
-"""The file of results: a line of JSON for each item. docs/batch.md has the format.
+"""The results file: JSONL with a row for each item. docs/batch.md has the format.
 
-Each row says how it was made, so the file needs no other beside it. A new row is appended and synced. A kill or a
-full disk can leave part of one at the end, which is cut away. Any other change writes the file anew, atomically.
+Each row records how it was made, so the file needs no other beside it. A new row is appended and synced. A kill or a
+full disk can leave part of a row at the end, which is truncated. Any other change rewrites the file atomically.
 """
 
 import contextlib
@@ -20,13 +20,13 @@ from qvl.files.plain import exists, held_open, is_held_open, replacing
 
 Row: TypeAlias = dict[str, Any]
 
-FORMAT = 1
-START = b'{"source": '
+FORMAT = 1  # the version of the rows' format
+START = b'{"source": '  # how every row begins
 _TYPES: dict[str, Any] = {"source": str | list, "id": str, "page": int | None, "input": str, "run": dict}
 
 
 class Entry(NamedTuple):
-    """What is held in memory of a row."""
+    """The in-memory index of one row: the fields that planning needs, and the row's position in the file."""
 
     source: tuple[str, ...]
     id: str
@@ -36,49 +36,55 @@ class Entry(NamedTuple):
     error: str | None
     finish_reason: str | None
     offset: int
-    length: int  # with its newline, even if the file's last is missing
+    length: int  # in bytes, with the newline, even if the file's last line lacks one
 
-    def gives_way_to(self, row: Row) -> bool:
-        """To a new row of the same id."""
+    def is_replaced_by(self, row: Row) -> bool:
+        """Return whether a new row with the same id replaces this one: the input has changed, or the pages overlap."""
         return self.fingerprint != row["input"] or self.page == row["page"] or None in (self.page, row["page"])
 
 
 def _line(row: Row) -> bytes:
-    """Some readers end a line at these characters. A file's name may hold bytes that are no UTF-8."""
+    """Encode a row as one line of UTF-8.
+
+    Unicode's line separators are escaped, because some readers end a line at them. So are the surrogates that stand for
+    bytes in a file name that are not UTF-8.
+    """
     text = re.sub("[\x85\u2028\u2029]", lambda found: f"\\u{ord(found[0]):04x}", json.dumps(row, ensure_ascii=False))
     return text.encode(errors="backslashreplace") + b"\n"
 
 
 class Results:
+    """An open results file, with an index of its rows. Use `locked_results`, since only one may be open on a path."""
+
     def __init__(self, path: Path) -> None:
-        """Only one may be open on a path: see `locked_results`."""
         self.path = path
         self.entries: dict[str, list[Entry]] = {}  # by id
-        self.run: dict[str, Any] | None = None
-        self._size = 0
-        self._unfinished = b""
+        self.run: dict[str, Any] | None = None  # the run record that all rows share
+        self._size = 0  # bytes of the file that are indexed
+        self._missing_newline = b""  # a newline, if the last line lacks one
         if exists(self.path):
             with self.path.open("rb") as file:
                 for number, line in enumerate(file, 1):
-                    if not self._take(line, f"{self.path}, line {number},"):
+                    if not self._load_line(line, f"{self.path}, line {number},"):
                         os.truncate(self.path, self._size)
 
-    def _take(self, line: bytes, place: str) -> bool:
-        """False for the torn end of the file. After a power cut that may end in zeros."""
+    def _load_line(self, line: bytes, place: str) -> bool:
+        """Check and index one line. Return False if it is the file's torn end, which a power cut may pad with zeros."""
         try:
             row = json.loads(line) if line.strip() else None
         except (ValueError, RecursionError):
             if not line.endswith(b"\n") and START.startswith(line.rstrip(b"\0")[: len(START)]):
                 return False
-            row = ()
+            row = ()  # `_check` rejects this
         if row is not None:
             self._check(row, place)
-            self._note(row, len(line) + (not line.endswith(b"\n")))
-        self._size = self._size + len(line)
-        self._unfinished = b"" if line.endswith(b"\n") else b"\n"
+            self._add_entry(row, len(line) + (not line.endswith(b"\n")))
+        self._size += len(line)
+        self._missing_newline = b"" if line.endswith(b"\n") else b"\n"
         return True
 
     def _check(self, row: Any, place: str) -> None:
+        """Raise an error unless `row` has this release's format and is from the same run as the rows before it."""
         version = row.get("format") if isinstance(row, dict) else None
         if isinstance(version, int) and version > FORMAT:
             raise QvlError(f"{place} has format {version}, from a later qvl; upgrade qvl, or give -o another name")
@@ -88,9 +94,10 @@ class Results:
         if self.run not in (None, row["run"]):
             raise QvlError(f"{place} is from another run than the lines before it; keep each run in a file of its own")
 
-    def _note(self, row: Row, length: int) -> None:
+    def _add_entry(self, row: Row, length: int) -> None:
+        """Add an entry for a row that starts at offset `_size`."""
         source = tuple(row["source"]) if isinstance(row["source"], list) else (row["source"],)
-        facts = (
+        fields = (
             source,
             row["id"],
             row["page"],
@@ -99,13 +106,14 @@ class Results:
             row.get("error"),
             row.get("finish_reason"),
         )
-        self.entries.setdefault(row["id"], []).append(Entry(*facts, self._size, length))
+        self.entries.setdefault(row["id"], []).append(Entry(*fields, self._size, length))
         self.run = row["run"]
 
     def all_entries(self) -> list[Entry]:
         return [each for group in self.entries.values() for each in group]
 
     def rows(self, entries: Iterable[Entry]) -> Iterator[Row]:
+        """Read the entries' full rows from the file."""
         for entry in entries:
             with self.path.open("rb") as file:
                 file.seek(entry.offset)
@@ -113,6 +121,7 @@ class Results:
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
+        """Wrap a write: check that no other program has changed the file's size, and explain any `OSError`."""
         if (self.path.stat().st_size if exists(self.path) else 0) != self._size:
             raise QvlError(f"another program has changed {self.path}; the same command goes on from what is there")
         try:
@@ -125,26 +134,27 @@ class Results:
             ) from None
 
     def put(self, row: Row) -> None:
-        if old := [each for each in self.entries.get(row["id"], ()) if each.gives_way_to(row)]:
+        """Store a row durably. It is appended, unless it replaces earlier rows of its input."""
+        if old := [each for each in self.entries.get(row["id"], ()) if each.is_replaced_by(row)]:
             self.replace({each: row if each is old[0] else None for each in old})
             return
         line = _line(row)
         with self._writing(), self.path.open("ab", buffering=0) as file:
             try:
-                rest = self._unfinished + line
+                rest = self._missing_newline + line
                 while rest:
                     rest = rest[file.write(rest) :]
                 os.fsync(file.fileno())
             except OSError:
                 file.truncate(self._size)
                 raise
-        self._size = self._size + len(self._unfinished)
-        self._unfinished = b""
-        self._note(row, len(line))
+        self._size += len(self._missing_newline)
+        self._missing_newline = b""
+        self._add_entry(row, len(line))
         self._size += len(line)
 
     def replace(self, changes: Mapping[Entry, Row | None]) -> None:
-        """All at once. None removes a row."""
+        """Rewrite the file atomically, with each entry in `changes` replaced by its new row, or removed for None."""
         if not changes:
             return
         entries = sorted(self.all_entries(), key=lambda each: each.offset)
@@ -161,19 +171,22 @@ class Results:
                 new.write(lines.get(entry, b"") if entry in changes else old.read(entry.length - 1) + b"\n")
         self.entries = {}
         self._size = 0
-        self._unfinished = b""
+        self._missing_newline = b""
         for entry in entries:
             if entry not in changes:
                 self.entries.setdefault(entry.id, []).append(entry._replace(offset=self._size))
                 self._size += entry.length
             elif row := changes[entry]:
-                self._note(row, len(lines[entry]))
+                self._add_entry(row, len(lines[entry]))
                 self._size += len(lines[entry])
 
 
 @contextlib.contextmanager
 def locked_results(path: Path) -> Iterator[Results]:
-    """The lock is on a file of its own, since the results' is replaced at times. It ends with the process."""
+    """Open the results under an exclusive lock, which ends with the process at the latest.
+
+    The lock is on a separate file, because the results file is sometimes replaced.
+    """
     real = Path(os.path.realpath(path))
     if not real.parent.is_dir() or (exists(real) and not real.is_file()):
         raise QvlError(f"cannot write {path}; give -o the name of a file, in a folder that exists")
@@ -183,9 +196,9 @@ def locked_results(path: Path) -> Iterator[Results]:
     except filelock.Timeout:
         raise QvlError(f"another run is writing {path}; wait for its end, or give -o another name") from None
     try:
-        for left in real.parent.glob(f".{glob.escape(real.name)}.*.part"):  # by a run that was killed
-            if left.name.removeprefix(f".{real.name}.").removesuffix(".part").isdecimal():
-                left.unlink()
+        for leftover in real.parent.glob(f".{glob.escape(real.name)}.*.part"):  # left by a run that was killed
+            if leftover.name.removeprefix(f".{real.name}.").removesuffix(".part").isdecimal():
+                leftover.unlink()
         yield Results(path)
     finally:
         lock.release()

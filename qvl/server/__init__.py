@@ -1,1 +1,1 @@
-"""`qvl serve`: OpenAI's routes and a chat page, over the generation loop."""
+"""`qvl serve`: an OpenAI-compatible HTTP server and a chat page, on top of one `Engine`."""

@@ -1,4 +1,7 @@
-"""The routes. All run on the event loop and do no long work there, so the light ones answer whatever else goes on."""
+"""The FastAPI application and its routes.
+
+All routes run on the event loop and do no long work there, so the light ones respond even under load.
+"""
 
 import time
 from importlib import resources
@@ -19,8 +22,10 @@ from qvl.server.guard import Guard
 from qvl.server.policy import Policy
 from qvl.server.service import Service
 
-_PAGE = {"/": ("index.html", "html"), "/chat.js": ("chat.js", "javascript"), "/chat.css": ("chat.css", "css")}
-_PAGE_HEADERS = {  # even text that did become HTML could run nothing, and reach no other site
+# The chat page: each URL path's file and `text/` subtype.
+_PAGE_FILES = {"/": ("index.html", "html"), "/chat.js": ("chat.js", "javascript"), "/chat.css": ("chat.css", "css")}
+# With these headers, even text that was wrongly rendered as HTML could run no script and reach no other site.
+_PAGE_HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src data:; "
     "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
@@ -29,11 +34,12 @@ _PAGE_HEADERS = {  # even text that did become HTML could run nothing, and reach
 
 
 def create_app(engine: Engine, name: str, defaults: Settings, policy: Policy) -> FastAPI:
+    """Build the application that serves `engine` under the model name `name`, and start the engine's warm-up."""
     service = Service(engine, policy)
     parser = RequestParser(engine, name, defaults, policy)
     started = int(time.time())
     app = FastAPI(openapi_url=None, redirect_slashes=False)
-    app.add_middleware(Guard, policy=policy, open_paths=frozenset({"/health", *_PAGE}))
+    app.add_middleware(Guard, policy=policy, open_paths=frozenset({"/health", *_PAGE_FILES}))
     if policy.origins:
         app.add_middleware(CORSMiddleware, allow_origins=policy.origins, allow_methods=["*"], allow_headers=["*"])
 
@@ -45,17 +51,17 @@ def create_app(engine: Engine, name: str, defaults: Settings, policy: Policy) ->
     async def completion() -> Response:
         return Exchange(service, lambda data, ticket: parser.completion(read_body(data, CompletionBody), ticket))
 
-    def card(model_id: str) -> dict[str, Any]:
+    def model_card(model_id: str) -> dict[str, Any]:
         facts = {"max_model_len": engine.info.context_size, "vision": engine.info.vision is not None}
         return {"id": model_id, "object": "model", "created": started, "owned_by": "qvl"} | facts
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": [card(name)]})
+        return json_response({"object": "list", "data": [model_card(name)]})
 
     @app.get("/v1/models/{model_id:path}")
     async def one_model(model_id: str) -> Response:
-        return json_response(card(model_id))
+        return json_response(model_card(model_id))
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
@@ -67,20 +73,20 @@ def create_app(engine: Engine, name: str, defaults: Settings, policy: Policy) ->
         return Response(service.metrics.text(), media_type=CONTENT_TYPE_LATEST)
 
     async def page(request: Request) -> Response:
-        file, kind = _PAGE[request.scope["path"]]
+        file, kind = _PAGE_FILES[request.scope["path"]]
         content = resources.files("qvl.server").joinpath("page", file).read_bytes()
         return Response(content, headers=_PAGE_HEADERS, media_type=f"text/{kind}")
 
-    for path in _PAGE:
+    for path in _PAGE_FILES:
         app.add_api_route(path, page)
 
     @app.exception_handler(ApiError)
-    async def refused(_: Request, refusal: ApiError) -> Response:
-        return refusal.response()
+    async def api_error(_: Request, error: ApiError) -> Response:
+        return error.response()
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
-        asked = f"{request.method} {request.scope['path'][:100]}"
-        return ApiError(f"there is no {asked}; answers are at POST /v1/chat/completions", error.status_code).response()
+        route = f"{request.method} {request.scope['path'][:100]}"
+        return ApiError(f"there is no {route}; answers are at POST /v1/chat/completions", error.status_code).response()
 
     return app

@@ -1,4 +1,4 @@
-"""Failures with their HTTP status. Clients send a request again after a 5xx, so bad input must never get one."""
+"""Errors with their HTTP status. Clients retry a request after a 5xx, so bad input must never get one."""
 
 import json
 import logging
@@ -16,6 +16,7 @@ from qvl.server.dialects.openai.errors import error_body
 
 log = logging.getLogger("qvl")
 
+# The HTTP status and error code of engine errors. Any other `QvlError` is bad input, and gets a 400.
 _ENGINE_ERRORS = {
     TooLong: (400, "context_length_exceeded"),
     NoMemory: (413, "out_of_memory"),
@@ -25,6 +26,8 @@ _ENGINE_ERRORS = {
 
 
 class ApiError(QvlError):
+    """An error to send to the client, with its HTTP status, OpenAI error code, and the request key at fault."""
+
     def __init__(self, message: str, status: int = 400, code: str | None = None, param: str | None = None) -> None:
         super().__init__(message)
         self.status = status
@@ -33,6 +36,7 @@ class ApiError(QvlError):
 
     @staticmethod
     def of(error: BaseException) -> "ApiError":
+        """Convert any exception to an `ApiError`. An unexpected one is logged, and becomes a 500."""
         if isinstance(error, ApiError):
             return error
         if isinstance(error, BadTool):
@@ -54,5 +58,5 @@ class ApiError(QvlError):
 
 
 def json_response(body: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    """In ASCII, so that nothing a client sent, a lone surrogate included, can fail to be written back."""
+    """Return a JSON response in ASCII, so that any text from a client, even a lone surrogate, can be sent back."""
     return Response(json.dumps(body), status, headers, "application/json")

@@ -1,4 +1,4 @@
-"""One request for an answer, from its first byte to its last. If the client leaves at any stage, the work stops."""
+"""The life of one completion request, from reading its body to sending the last byte of its response."""
 
 import asyncio
 import contextlib
@@ -24,30 +24,38 @@ from qvl.server.service import Service
 
 log = logging.getLogger("qvl")
 
-KEEP_ALIVE_SECONDS = 10
-HEADER_SECONDS = 1  # a stream's status waits so long for a first token, so that an early failure gets its own
-LEFT = 499  # nginx's status for a client that went away; only the metrics see it
+KEEP_ALIVE_SECONDS = 10  # a stream with no event for this long gets a comment line
+# A stream's headers wait this long for the first token, so that an early failure can still get its own HTTP status.
+HEADER_SECONDS = 1
+CLIENT_CLOSED_REQUEST = 499  # nginx's status for a client that went away; only the metrics see it
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
 
+# Parses a body into a `Reply`, which holds the engine's requests. It runs on a worker thread.
 Prepare: TypeAlias = Callable[[bytearray, Ticket], Reply]
 
 
-class _Left(Exception):
-    pass
+class _ClientGone(Exception):
+    """The client has disconnected, or has stopped reading the response."""
 
 
 class Exchange(Response):
+    """An ASGI response that reads the body, submits the engine's requests, and sends their answers.
+
+    The answers go out as one JSON object or as server-sent events. If the client disconnects at any stage, the work is
+    cancelled.
+    """
+
     def __init__(self, service: Service, prepare: Prepare) -> None:
         super().__init__()
         self._service = service
         self._prepare = prepare
         self._arrived: asyncio.Queue[int] = asyncio.Queue()  # the index of a request, for each event that it has sent
         self._handles: list[Handle] = []
-        self._status = LEFT
+        self._status = CLIENT_CLOSED_REQUEST
         self._streaming = False
         self._began = time.monotonic()
 
@@ -59,20 +67,21 @@ class Exchange(Response):
             with Ticket(self._service.queue) as ticket:
                 data = await self._read_body(ticket)
                 async with anyio.create_task_group() as group:
-                    group.start_soon(self._cancel_when_left, group.cancel_scope)
-                    with contextlib.suppress(_Left):
+                    group.start_soon(self._cancel_on_disconnect, group.cancel_scope)
+                    with contextlib.suppress(_ClientGone):
                         await self._answer(data, ticket)
                     group.cancel_scope.cancel()
-        except ApiError as refusal:
-            await self._refuse(refusal)
-        except asyncio.CancelledError:  # a second Ctrl-C
-            await self._refuse(ApiError("the server was stopped; ask again when it is back", 503))
-        except _Left:
+        except ApiError as error:
+            await self._send_error(error)
+        except asyncio.CancelledError:  # a second Ctrl-C stops the server without waiting for answers
+            await self._send_error(ApiError("the server was stopped; ask again when it is back", 503))
+        except _ClientGone:
             pass
         finally:
             self._service.metrics.requests.labels(scope["path"], self._status).inc()
 
     async def _read_body(self, ticket: Ticket) -> bytearray:
+        """Receive the body within the limits on size and time, and charge its bytes to `ticket`."""
         policy = self._service.policy
         data = bytearray()
         more = True
@@ -86,7 +95,7 @@ class Exchange(Response):
             if waiting.cancelled_caught:
                 raise ApiError(f"the body did not come within {BODY_SECONDS} seconds; send it again", 408)
             if message["type"] == "http.disconnect":
-                raise _Left
+                raise _ClientGone
             data += message.get("body", b"")
             more = message.get("more_body", False)
             if len(data) > policy.body_bytes:
@@ -94,28 +103,33 @@ class Exchange(Response):
             ticket.take(size=len(data) - ticket.bytes)
         return data
 
-    async def _cancel_when_left(self, work: anyio.CancelScope) -> None:
+    async def _cancel_on_disconnect(self, work: anyio.CancelScope) -> None:
         while (await self._receive())["type"] != "http.disconnect":
             pass
         work.cancel()
 
     async def _answer(self, data: bytearray, ticket: Ticket) -> None:
+        """Parse the body, run its requests, and send the result or the error. Cancel what still runs at the end."""
         try:
             await self._service.until_ready()
             reply = await self._service.on_thread(lambda: self._prepare(data, ticket))
             self._submit(reply)
-            await (self._stream(reply) if reply.streams else self._send_whole(reply))
-        except _Left:
+            if reply.streams:
+                await self._stream(reply)
+            else:
+                await self._send_whole(reply)
+        except _ClientGone:
             raise
         except RecursionError:
-            await self._refuse(ApiError("the body is nested too deeply; flatten it"))
+            await self._send_error(ApiError("the body is nested too deeply; flatten it"))
         except Exception as error:
-            await self._refuse(ApiError.of(error))
+            await self._send_error(ApiError.of(error))
         finally:
             for handle in self._handles:
                 handle.cancel()
 
     def _submit(self, reply: Reply) -> None:
+        """Submit the reply's requests to the engine, whose thread reports new events through `_arrived`."""
         loop = asyncio.get_running_loop()
 
         def notify(index: int) -> None:
@@ -125,9 +139,9 @@ class Exchange(Response):
         for index, request in enumerate(reply.requests):
             self._handles.append(self._service.engine.submit(request, functools.partial(notify, index), reply.streams))
 
-    async def _next_chunks(self, reply: Reply, seconds: float | None) -> list[Any] | None:
+    async def _next_chunks(self, reply: Reply, timeout: float | None) -> list[Any] | None:
         """Wait for a request's next events, add them to the reply, and return their chunks, or None on a timeout."""
-        with anyio.move_on_after(seconds):
+        with anyio.move_on_after(timeout):
             index = await self._arrived.get()
             chunks = []
             for event in self._handles[index].poll():
@@ -144,20 +158,24 @@ class Exchange(Response):
         while len(reply.results) < len(reply.requests):
             await self._next_chunks(reply, None)
         response = await self._service.on_thread(lambda: json_response(reply.whole()))
-        self._succeed(reply)
+        self._record_success(reply)
         await response(self._scope, self._receive, self._send)
 
     async def _stream(self, reply: Reply) -> None:
+        """Send the answers as server-sent events, with a keep-alive comment whenever the engine is long silent."""
         chunks = await self._next_chunks(reply, HEADER_SECONDS)
         await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         self._streaming = True
         await self._send_events(reply.opening_chunks())
         while True:
-            await (self._send_text(": working\n\n") if chunks is None else self._send_events(chunks))
+            if chunks is None:
+                await self._send_text(": working\n\n")
+            else:
+                await self._send_events(chunks)
             if len(reply.results) == len(reply.requests):
                 break
             chunks = await self._next_chunks(reply, KEEP_ALIVE_SECONDS)
-        self._succeed(reply)
+        self._record_success(reply)
         await self._send_text("data: [DONE]\n\n", last=True)
 
     async def _send_events(self, events: list[Any]) -> None:
@@ -165,23 +183,28 @@ class Exchange(Response):
             await self._send_text("".join(f"data: {json.dumps(each)}\n\n" for each in events))
 
     async def _send_text(self, text: str, last: bool = False) -> None:
+        """Send a part of the stream. A client that reads nothing for `IDLE_SECONDS` counts as disconnected."""
         with anyio.move_on_after(IDLE_SECONDS) as waiting:
             await self._send({"type": "http.response.body", "body": text.encode(), "more_body": not last})
         if waiting.cancelled_caught:
-            raise _Left
+            raise _ClientGone
 
-    def _succeed(self, reply: Reply) -> None:
+    def _record_success(self, reply: Reply) -> None:
+        """Record status 200 for the metrics, and log the token counts."""
         self._status = 200
         usage = reply.usage()
         counts = usage["prompt_tokens"], usage["prompt_tokens_details"]["cached_tokens"], usage["completion_tokens"]
         log.info("prompt %d tokens (%d cached), answer %d, in %.1f s", *counts, time.monotonic() - self._began)
 
-    async def _refuse(self, refusal: ApiError) -> None:
-        """In a stream it must be an event: clients take a stream that merely ends for a finished answer."""
-        self._status = refusal.status
-        log.log(logging.ERROR if refusal.status >= 500 else logging.INFO, "status %d: %s", refusal.status, refusal)
+    async def _send_error(self, error: ApiError) -> None:
+        """Log an error and send it to the client.
+
+        In a stream it must be an event, because clients take a stream that merely ends for a finished answer.
+        """
+        self._status = error.status
+        log.log(logging.ERROR if error.status >= 500 else logging.INFO, "status %d: %s", error.status, error)
         if self._streaming:
-            with contextlib.suppress(_Left):
-                await self._send_text(f"data: {json.dumps(refusal.body)}\n\n", last=True)
+            with contextlib.suppress(_ClientGone):
+                await self._send_text(f"data: {json.dumps(error.body)}\n\n", last=True)
         else:
-            await refusal.response()(self._scope, self._receive, self._send)
+            await error.response()(self._scope, self._receive, self._send)

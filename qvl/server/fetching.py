@@ -1,4 +1,4 @@
-"""Fetching from the hosts that were allowed, within a time that a slow host cannot stretch. No proxy is used."""
+"""Fetching media over HTTP from allowed hosts, with a deadline that a slow host cannot stretch. No proxy is used."""
 
 import contextlib
 import http.client
@@ -17,12 +17,14 @@ _CONNECTIONS: dict[str, type[http.client.HTTPConnection]] = {
 }
 
 
-def _connection(url: SplitResult, hosts: Sequence[str], seconds: float) -> http.client.HTTPConnection:
-    if kind := _CONNECTIONS.get(url.scheme):
-        default = f":{kind.default_port}"
-        place = url.netloc.lower().removesuffix(default)  # whole, so that user@host matches nothing
-        if place in hosts or place + default in hosts:
-            return kind(place, timeout=max(seconds, 0.001))
+def _connection(url: SplitResult, hosts: Sequence[str], timeout: float) -> http.client.HTTPConnection:
+    """Return a connection to the URL's host, or raise `ApiError` if that is not among the allowed `hosts`."""
+    if connection_class := _CONNECTIONS.get(url.scheme):
+        default_port = f":{connection_class.default_port}"
+        # The whole netloc is compared, so that user@host matches nothing.
+        host = url.netloc.lower().removesuffix(default_port)
+        if host in hosts or host + default_port in hosts:
+            return connection_class(host, timeout=max(timeout, 0.001))
     raise ApiError(
         f"this server does not fetch pictures from {url.netloc[:100]}; send a data URL, or start it with "
         "--allow-fetch HOST"
@@ -30,17 +32,21 @@ def _connection(url: SplitResult, hosts: Sequence[str], seconds: float) -> http.
 
 
 @contextlib.contextmanager
-def _watching(link: socket.socket, deadline: float, wanted: Callable[[], bool]) -> Iterator[None]:
-    """A socket's own timeout starts anew with every byte, so another thread cuts the link."""
+def _watchdog(sock: socket.socket, deadline: float, wanted: Callable[[], bool]) -> Iterator[None]:
+    """Shut the socket down from another thread once the deadline passes or `wanted()` turns false.
+
+    A socket's own timeout is not enough, because it starts anew with every byte.
+    """
     done = threading.Event()
-    cut = threading.Event()
+    aborted = threading.Event()
 
     def watch() -> None:
         while not done.wait(0.1):
             if time.monotonic() > deadline or not wanted():
-                cut.set()
+                aborted.set()
                 with contextlib.suppress(OSError):
-                    socket.socket.shutdown(link, socket.SHUT_RDWR)  # not TLS's, which the reader is in the middle of
+                    # This bypasses the TLS socket's own `shutdown`, since the reading thread is using the TLS state.
+                    socket.socket.shutdown(sock, socket.SHUT_RDWR)
                 return
 
     threading.Thread(target=watch, name="qvl-fetch", daemon=True).start()
@@ -48,19 +54,23 @@ def _watching(link: socket.socket, deadline: float, wanted: Callable[[], bool]) 
         yield
     finally:
         done.set()
-        if cut.is_set():  # to the reader it may have looked like the end
+        if aborted.is_set():  # the reader may have taken the shutdown for the end of the body
             raise TimeoutError(f"it took more than {FETCH_SECONDS} seconds")
 
 
 @contextlib.contextmanager
 def fetching(url: str, hosts: Sequence[str], wanted: Callable[[], bool]) -> Iterator[http.client.HTTPResponse]:
+    """GET a URL and yield the response for reading. Redirects are followed, but only to allowed `hosts`.
+
+    The download is aborted after `FETCH_SECONDS` in all, or as soon as `wanted()` returns False.
+    """
     deadline = time.monotonic() + FETCH_SECONDS
     for _ in range(1 + MAX_REDIRECTS):
         parts = urlsplit(url)
         target = quote((parts.path or "/") + f"?{parts.query}" * bool(parts.query), safe="%/?:@!$&'()*+,;=[]")
         with contextlib.closing(_connection(parts, hosts, deadline - time.monotonic())) as connection:
             connection.request("GET", target, headers={"User-Agent": "qvl"})
-            with _watching(connection.sock, deadline, wanted), connection.getresponse() as response:
+            with _watchdog(connection.sock, deadline, wanted), connection.getresponse() as response:
                 if response.status == 200:
                     yield response
                     return

@@ -1,4 +1,4 @@
-"""The socket, and uvicorn on it."""
+"""Opening the listening socket, and running uvicorn on it."""
 
 import signal
 import socket
@@ -11,25 +11,30 @@ from qvl.server.policy import IDLE_SECONDS
 
 
 def listen(host: str, port: int) -> socket.socket:
+    """Return a listening TCP socket. If `host` has several addresses, an IPv4 one is preferred."""
     try:
-        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-        family, *_, address = min(found, key=lambda each: each[0] != socket.AF_INET)
+        addresses = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        family, *_, address = min(addresses, key=lambda each: each[0] != socket.AF_INET)
         listener = socket.create_server(address, family=family, backlog=2048)
     except (OSError, UnicodeError) as error:
         cause = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
         raise QvlError(f"cannot listen on {host}, port {port}: {cause}; give another --host or --port") from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit both of these
-    if hasattr(socket, "TCP_USER_TIMEOUT"):  # or one that reads nothing would never close, and hold up a shutdown
+    # Accepted connections inherit both options. Without the timeout, a connection whose client reads nothing would
+    # never close, and would hold up a shutdown.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if hasattr(socket, "TCP_USER_TIMEOUT"):
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * IDLE_SECONDS)
     return listener
 
 
 def server_for(app: ASGIApp) -> uvicorn.Server:
+    """Return a uvicorn server for `app`, not yet started."""
     return uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off", ws="none", proxy_headers=False))
 
 
 def serve(app: ASGIApp, listener: socket.socket) -> None:
-    """Until SIGTERM or Ctrl-C, and then until the answers that were asked for are given. A second Ctrl-C drops them."""
+    """Serve until SIGTERM or Ctrl-C, and then finish the requests in progress. A second Ctrl-C drops them."""
     server = server_for(app)
-    signal.signal(signal.SIGTERM, server.handle_exit)  # uvicorn raises it again at its end, and that is no failure
+    # uvicorn raises SIGTERM again after its shutdown. This handler keeps that from ending the process as a failure.
+    signal.signal(signal.SIGTERM, server.handle_exit)
     server.run([listener])

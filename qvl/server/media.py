@@ -1,4 +1,7 @@
-"""Pictures, documents, video and sound in requests. Only data is taken, unless a host or a folder has been allowed."""
+"""Loading the pictures, documents, video and audio in a request.
+
+Only data URLs are accepted, unless the policy allows a host or a folder.
+"""
 
 import contextlib
 import http.client
@@ -20,11 +23,12 @@ from qvl.server.fetching import fetching
 from qvl.server.policy import Policy
 from qvl.server.queue import Ticket
 
-_decoding = threading.Semaphore(2)  # a large picture takes hundreds of MB while it is decoded
+# At most two pictures are decoded at once in this process, because a large one takes hundreds of MB meanwhile.
+_decoding = threading.Semaphore(2)
 
 
 class MediaLoader:
-    """For one request."""
+    """Loads the media of one request within the policy's limits, and numbers them for error messages."""
 
     def __init__(self, policy: Policy, engine: Engine, ticket: Ticket) -> None:
         self._policy = policy
@@ -32,11 +36,11 @@ class MediaLoader:
         self._ticket = ticket
         self._count = 0
 
-    def open(self, given: Attachment) -> Opened:
-        """Its source is a URL."""
+    def open(self, attachment: Attachment) -> Opened:
+        """Load and open an attachment whose source is a data, http(s) or file URL."""
         self._count += 1
-        url = given.source
-        name = f"{given.kind or 'picture'} {self._count}"
+        url = attachment.source
+        name = f"{attachment.kind or 'picture'} {self._count}"
         scheme = url[:8].partition(":")[0].lower()
         if scheme == "data":
             data = bytes_of_data_url(url, name)
@@ -46,13 +50,15 @@ class MediaLoader:
             data = self._read(url, name)
         else:
             raise ApiError(f"{name} is not a URL; send it as data:image/png;base64,...")
-        in_this_process = not given.kind and format_of(data) in ("picture", "tiff", None)
-        with _decoding if in_this_process else contextlib.nullcontext():  # so a decoder that hangs holds up no PNG
-            self._ticket.take()  # fails if the client has left
+        in_this_process = not attachment.kind and format_of(data) in ("picture", "tiff", None)
+        # Decoders in worker processes skip the semaphore, so that one that hangs cannot hold up a PNG.
+        with _decoding if in_this_process else contextlib.nullcontext():
+            self._ticket.take()  # takes nothing, but fails if the client has disconnected
             decode_options = DecodeOptions(check=lambda size: self._check_size(size, name), kept_pixels=0)
-            return open_media(given._replace(source=data), name, decode_options=decode_options)
+            return open_media(attachment._replace(source=data), name, decode_options=decode_options)
 
     def _check_size(self, size: Size, name: str) -> None:
+        """Reject a picture with too many pixels, and otherwise make room in memory for decoding it."""
         if (pixels := size[0] * size[1]) > self._policy.max_pixels:
             raise ApiError(
                 f"{name} is {size[0]}x{size[1]}, above this server's {self._policy.max_pixels:,} pixels; scale it "
@@ -62,13 +68,14 @@ class MediaLoader:
             raise MemoryError
 
     def _receive(self, source: Any, name: str) -> bytes:
+        """Read a binary stream to its end. Its bytes count towards the request's `--max-body`."""
         data = bytearray()
-        while more := source.read1(1 << 20):
-            if self._ticket.bytes + len(more) > self._policy.body_bytes:
+        while chunk := source.read1(1 << 20):
+            if self._ticket.bytes + len(chunk) > self._policy.body_bytes:
                 limit = self._policy.max_body
                 raise ApiError(f"with {name} the request is above {limit} MiB; scale it down, or raise --max-body", 413)
-            self._ticket.take(size=len(more))
-            data += more
+            self._ticket.take(size=len(chunk))
+            data += chunk
         return bytes(data)
 
     def _fetch(self, url: str, name: str) -> bytes:
@@ -79,12 +86,15 @@ class MediaLoader:
             raise ApiError(f"cannot fetch {name} ({error}); check its URL") from None
 
     def _read(self, url: str, name: str) -> bytes:
-        """The path is absolute, or counts from the folder. What is outside it looks the same as what is absent."""
+        """Read a file URL, whose path is absolute or relative to `--media-path`.
+
+        A file outside that folder gets the same error as a missing one, so clients cannot probe for files.
+        """
         if not (folder := self._policy.media_path):
             raise ApiError("this server reads no local files; send a data URL, or start it with --media-path FOLDER")
         try:
-            given = urllib.request.url2pathname(re.sub(r"(?i)^file:(//(localhost(?=/))?)?", "", url))
-            path = Path(os.path.realpath(folder / given))
+            requested = urllib.request.url2pathname(re.sub(r"(?i)^file:(//(localhost(?=/))?)?", "", url))
+            path = Path(os.path.realpath(folder / requested))
             if path.is_relative_to(folder) and path.is_file():
                 with path.open("rb") as file:
                     return self._receive(file, name)

@@ -1,41 +1,48 @@
-"""What a server allows. This imports nothing heavy, so that `qvl serve --help` can show the defaults."""
+"""The server's limits and permissions. This imports nothing heavy, so `qvl serve --help` can show the defaults."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-MAX_CHOICES = 16
-MAX_ALTERNATIVES = 20
+MAX_CHOICES = 16  # answers to one request: `n` times the number of prompts
+MAX_TOP_LOGPROBS = 20
 MAX_TOOLS = 128
 MAX_MESSAGES = 10_000
 MAX_STOPS = 32
-LONGEST_STOP = 256
-# more text than the context could hold is not even tokenized
+MAX_STOP_LENGTH = 256  # characters
+
+# Text that the context could not hold is rejected before it is tokenized. The limit is `CHARACTERS_PER_TOKEN` for each
+# token of the context, and at least `MIN_TEXT_LIMIT` characters.
 CHARACTERS_PER_TOKEN = 8
 MIN_TEXT_LIMIT = 100_000
-MAX_JSON_VALUES = 500_000  # each becomes a Python object
-BODIES_HELD = 8  # all requests' bodies and pictures together may be so many times the largest allowed
-IDLE_SECONDS = 60  # for a client that reads nothing of its answer
-BODY_SECONDS = 120
-# for one picture
+
+MAX_JSON_VALUES = 500_000  # in one body, since each becomes a Python object
+BODIES_HELD = 8  # the bodies and media of all requests together may take this many times `max_body`
+IDLE_SECONDS = 60  # a client that reads nothing of its response for this long is dropped
+BODY_SECONDS = 120  # the time that a client has to send a request's body
+
+# The limits on fetching one URL.
 FETCH_SECONDS = 20
 MAX_REDIRECTS = 5
 
 
 @dataclass(frozen=True)
 class Policy:
+    """The permissions and limits that the flags of `qvl serve` set."""
+
     api_key: str | None = None
-    hosts: Sequence[str] = ()  # names by which the server may be addressed
-    origins: Sequence[str] = ()  # other sites whose pages may call it
-    fetch_hosts: Sequence[str] = ()  # each a name, or name:port
-    media_path: Path | None = None
-    ignore_tools: bool = False
-    max_body: int = 64  # MiB
-    max_pixels: int = 64_000_000
-    max_images: int = 16
-    max_queue: int = 64
-    max_tokens: int = 4096
+    hosts: Sequence[str] = ()  # names that are allowed in the Host header
+    origins: Sequence[str] = ()  # other sites whose pages may call the server (CORS)
+    fetch_hosts: Sequence[str] = ()  # hosts that media may be fetched from, each as name or name:port
+    media_path: Path | None = None  # the folder that file URLs may point into
+    ignore_tools: bool = False  # whether to leave tools out of the prompt, unless a call is required
+    max_body: int = 64  # MiB in one request, including the media that its URLs name
+    max_pixels: int = 64_000_000  # in one picture
+    max_images: int = 16  # pictures, pages, videos and sounds in one request
+    max_queue: int = 64  # answers that may wait, beyond those that run in parallel
+    max_tokens: int = 4096  # in one answer, whatever the request asks for
 
     @property
     def body_bytes(self) -> int:
+        """`max_body` in bytes."""
         return self.max_body << 20

@@ -1,4 +1,4 @@
-"""The bound on what a server holds at once: so many answers, running or waiting, and so many bytes of their input."""
+"""Admission control: limits on the answers that a server holds, running or waiting, and on their input's bytes."""
 
 import threading
 
@@ -6,6 +6,8 @@ from qvl.server.errors import ApiError
 
 
 class Queue:
+    """Counts the answers and input bytes that all requests hold. Their order is left to the scheduler."""
+
     def __init__(self, max_answers: int, max_bytes: int) -> None:
         self.max_answers = max_answers
         self._max_bytes = max_bytes
@@ -13,6 +15,7 @@ class Queue:
         self._lock = threading.Lock()
 
     def take(self, ticket: "Ticket", answers: int, size: int) -> None:
+        """Add `answers` and `size` bytes to a ticket. Raise a 429 if the queue is full or the ticket is released."""
         if ticket.answers + answers > self.max_answers:
             raise ApiError(f"this server holds at most {self.max_answers} answers; lower n, or raise --max-queue")
         with self._lock:
@@ -23,14 +26,18 @@ class Queue:
                 holder.bytes += size
 
     def release(self, ticket: "Ticket") -> None:
+        """Free all that a ticket holds, and invalidate it."""
         with self._lock:
-            self.answers = self.answers - ticket.answers
-            self.bytes = self.bytes - ticket.bytes
+            self.answers -= ticket.answers
+            self.bytes -= ticket.bytes
             ticket.valid = False
 
 
 class Ticket:
-    """One request's share. A thread that works for it may outlive it, and then can take no more."""
+    """One HTTP request's share of the queue, as a context manager that starts with one answer.
+
+    A worker thread may outlive its request. The ticket is then no longer `valid`, and `take` fails.
+    """
 
     def __init__(self, queue: Queue) -> None:
         self._queue = queue
@@ -45,4 +52,5 @@ class Ticket:
         self._queue.release(self)
 
     def take(self, answers: int = 0, size: int = 0) -> None:
+        """Reserve `answers` more answers and `size` more bytes, or raise `ApiError`."""
         self._queue.take(self, answers, size)

@@ -1,4 +1,4 @@
-"""What a server's requests share."""
+"""The state that all of a server's requests share."""
 
 import logging
 import threading
@@ -19,6 +19,8 @@ Value = TypeVar("Value")
 
 
 class Service:
+    """The engine with its policy, queue, metrics and worker threads. The engine warms up in the background."""
+
     def __init__(self, engine: Engine, policy: Policy) -> None:
         self.engine = engine
         self.policy = policy
@@ -38,18 +40,24 @@ class Service:
 
     @property
     def compiling(self) -> bool:
+        """Whether the warm-up, which compiles the kernels, is still running."""
         return self._warming.is_alive()
 
     def check_health(self) -> None:
+        """Raise a 503 if the warm-up has failed or the scheduler has died."""
         if fault := self._warm_up_fault or self.engine.fault:
             raise ApiError(str(fault), 503, "loop_died")
 
     async def on_thread(self, work: Callable[[], Value]) -> Value:
-        """Every request in the queue may have one, so that none waits for another's slow picture."""
+        """Run blocking work on a worker thread, and return its result. If the caller is cancelled, the thread runs on.
+
+        Every request in the queue may have a thread, so that none waits for another's slow picture.
+        """
         self._threads = self._threads or anyio.CapacityLimiter(self.queue.max_answers)
         return await anyio.to_thread.run_sync(work, abandon_on_cancel=True, limiter=self._threads)
 
     async def until_ready(self) -> None:
+        """Wait for the warm-up to end, and then check the engine's health."""
         while self.compiling:
             await anyio.sleep(0.05)
         self.check_health()

@@ -1,4 +1,4 @@
-"""The JSON that clients send. Unknown keys are ignored, and null is as good as absent."""
+"""Pydantic models of the JSON request bodies. Unknown keys are ignored, and null counts as absent."""
 
 import json
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NoReturn, TypeVar
@@ -17,27 +17,30 @@ from pydantic import (
 from qvl.options.settings import SETTINGS
 from qvl.server.errors import ApiError
 from qvl.server.policy import (
-    LONGEST_STOP,
-    MAX_ALTERNATIVES,
     MAX_CHOICES,
     MAX_JSON_VALUES,
     MAX_MESSAGES,
+    MAX_STOP_LENGTH,
     MAX_STOPS,
     MAX_TOOLS,
+    MAX_TOP_LOGPROBS,
 )
 
 Count = Annotated[int, Field(ge=1, le=1 << 40)]
 Item = TypeVar("Item")
-Many = Annotated[list[Item], Field(fail_fast=True)]  # an error for each of many items would hold the GIL for seconds
-Alternatives = Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)]
+# A list whose validation stops at the first bad item. An error for each of many items would hold the GIL for seconds.
+Many = Annotated[list[Item], Field(fail_fast=True)]
+TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 
 
 def _string_as(expand: Any) -> BeforeValidator:
-    """For a value that has a short form."""
+    """Return a validator that accepts a string as shorthand, and turns it into the full form with `expand`."""
     return BeforeValidator(lambda value: expand(value) if isinstance(value, str) else value)
 
 
 class JsonObject(BaseModel):
+    """The base of all the models here. It drops keys whose value is null, so that their defaults apply."""
+
     @model_validator(mode="before")
     @classmethod
     def _without_nulls(cls, given: Any) -> Any:
@@ -45,7 +48,7 @@ class JsonObject(BaseModel):
 
 
 class Sizing(JsonObject):
-    """How much of a medium is read."""
+    """The keys that limit how much of a medium the model sees: its pixels, pages and frame rate."""
 
     min_pixels: Count | None = None
     max_pixels: Count | None = None
@@ -56,14 +59,14 @@ class Sizing(JsonObject):
 
 
 class Link(Sizing):
-    """To a picture, a document, video or sound."""
+    """The URL of a picture, a document, a video or a sound."""
 
     url: str
     detail: str = "auto"
 
 
 def _with_url_from(key: str) -> BeforeValidator:
-    """For a part that holds base64 under that key, bare or as a data URL."""
+    """Return a validator that makes a `Link` from an object with base64 under `key`, bare or as a data URL."""
 
     def with_url(given: Any) -> Any:
         if not isinstance(given, dict) or not isinstance(data := given.get(key), str):
@@ -73,11 +76,14 @@ def _with_url_from(key: str) -> BeforeValidator:
     return BeforeValidator(with_url)
 
 
+# The `Attachment.kind` for each type of media part. With None, the content decides.
 MEDIA_KINDS = {"image_url": None, "file": None, "video_url": "video", "audio_url": "audio", "input_audio": "audio"}
 Url = Annotated[Link | None, _string_as(lambda url: {"url": url})]
 
 
 class Content(Sizing):
+    """One content part of a message: text or a medium, under the key that its `type` names."""
+
     type: Literal["text", "image_url", "file", "video_url", "audio_url", "input_audio", "refusal"]
     text: str = ""
     refusal: str = ""
@@ -89,6 +95,7 @@ class Content(Sizing):
 
     @property
     def link(self) -> Link | None:
+        """The part's medium, or None if it is text."""
         return getattr(self, self.type) if self.type in MEDIA_KINDS else None
 
     @model_validator(mode="after")
@@ -102,16 +109,22 @@ Contents = Annotated[Many[Content], _string_as(lambda text: [{"type": "text", "t
 
 
 class FunctionCallBody(JsonObject):
+    """The name and arguments of a tool call in the chat history."""
+
     name: str
     arguments: Any = "{}"
 
 
 class ToolCallBody(JsonObject):
+    """A tool call that an earlier assistant message made."""
+
     id: str = ""
     function: FunctionCallBody
 
 
 class Message(JsonObject):
+    """One message of a chat."""
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Contents = []
     tool_calls: Many[ToolCallBody] = []
@@ -121,6 +134,8 @@ class Message(JsonObject):
 
 
 class Function(JsonObject):
+    """The definition of a tool, with a JSON schema for its `parameters`."""
+
     name: Annotated[str, Field(min_length=1, max_length=256)]
     description: str | None = None
     parameters: dict[str, Any] | None = None
@@ -128,29 +143,41 @@ class Function(JsonObject):
 
 
 class Tool(JsonObject):
+    """An entry of `tools`, or a `tool_choice` that names one tool."""
+
     type: Literal["function"] = "function"
     function: Function
 
 
 class NamedSchema(JsonObject):
+    """The `json_schema` object of a `response_format`. Only its `schema` is used."""
+
     json_schema: dict[str, Any] = Field(alias="schema")
 
 
 class ResponseFormat(JsonObject):
+    """The `response_format` key, which asks for JSON through constrained decoding."""
+
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: NamedSchema | None = None
     inline_schema: dict[str, Any] | None = Field(default=None, alias="schema")  # llama.cpp's form
 
 
 class Prediction(JsonObject):
+    """OpenAI's predicted output: text that the answer may repeat, which is a source of draft tokens."""
+
     content: Contents = []
 
 
 class StreamOptions(JsonObject):
+    """The `stream_options` key."""
+
     include_usage: bool = False
 
 
 class TemplateKeywords(JsonObject, extra="allow"):
+    """The `chat_template_kwargs` key: variables for the chat template, with any names."""
+
     enable_thinking: bool | None = None
 
 
@@ -183,7 +210,7 @@ class Body(SettingsBody):
     max_completion_tokens: int | None = Field(None, ge=-1)
     seed: int | None = None
     stop: Annotated[
-        Many[Annotated[str, Field(max_length=LONGEST_STOP)]] | None,
+        Many[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]] | None,
         Field(max_length=MAX_STOPS),
         _string_as(lambda stop: [stop]),
     ] = None
@@ -192,9 +219,11 @@ class Body(SettingsBody):
 
 
 class ChatBody(Body):
+    """The body of `POST /v1/chat/completions`."""
+
     messages: Many[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
     logprobs: bool = False
-    top_logprobs: Alternatives = 0
+    top_logprobs: TopLogprobs = 0
     tools: Many[Tool] = Field([], max_length=MAX_TOOLS)
     tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
@@ -209,15 +238,17 @@ class ChatBody(Body):
 
 
 class CompletionBody(Body):
+    """The body of `POST /v1/completions`."""
+
     prompt: str | Many[str] | Many[StrictInt] | Many[Many[StrictInt]]
-    logprobs: Alternatives | None = None
+    logprobs: TopLogprobs | None = None
     echo: bool = False
     suffix: Literal[""] = ""
     parse_special: bool = True
 
 
-# Known keys that the answer would seem to have followed.
-_NOT_OFFERED = {
+# Unsupported keys, with what to use instead. If they were ignored, the answer would seem to have followed them.
+_UNSUPPORTED_KEYS = {
     "grammar": "response_format or regex",
     "guided_grammar": "response_format or regex",
     "functions": "tools",
@@ -226,27 +257,30 @@ SomeBody = TypeVar("SomeBody", bound=Body)
 
 
 def _no_constant(name: str) -> NoReturn:
+    """Reject NaN and Infinity, which Python's JSON parser would accept."""
     raise ValueError(f"{name} is no JSON number")
 
 
 def read_body(data: bytes | bytearray, kind: type[SomeBody]) -> SomeBody:
+    """Parse and validate a JSON body. If it is invalid, raise an `ApiError` that names the key at fault, if any."""
     if sum(map(data.count, b",[{")) > MAX_JSON_VALUES:
         raise ApiError(f"the body has more than {MAX_JSON_VALUES:,} commas and brackets; send less", 413)
     try:
         given = json.loads(data, parse_constant=_no_constant)
     except ValueError as error:
         raise ApiError(f"the body is not JSON ({error})") from None
-    for key, instead in _NOT_OFFERED.items():
+    for key, instead in _UNSUPPORTED_KEYS.items():
         if isinstance(given, dict) and given.get(key):
             raise ApiError(f"this server does not take {key}; use {instead}", param=key)
     try:
         return kind.model_validate(given)
     except ValidationError as error:
-        first = max(error.errors(include_input=False), key=lambda each: len(each["loc"]))  # of a union, the best try
-        param = ".".join(str(each) for each in first["loc"] if "[" not in str(each) and each not in ("str", "Tool"))
-        expected = (
-            "Input should be a JSON object"
-            if first["type"] == "model_type"
-            else first["msg"].removeprefix("Value error, ")
-        )
+        # A union has an error for each of its members. The deepest is from the member that came closest to matching.
+        deepest = max(error.errors(include_input=False), key=lambda each: len(each["loc"]))
+        # Pydantic puts the names of union members in the location, and they mean nothing to a client.
+        param = ".".join(str(each) for each in deepest["loc"] if "[" not in str(each) and each not in ("str", "Tool"))
+        if deepest["type"] == "model_type":
+            expected = "Input should be a JSON object"
+        else:
+            expected = deepest["msg"].removeprefix("Value error, ")
         raise ApiError(f"{param or 'the body'}: {expected}", param=param or None) from None

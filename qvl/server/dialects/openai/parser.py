@@ -1,4 +1,4 @@
-"""From a checked body to the engine's requests. All that can be wrong with one is found here."""
+"""Turning a validated body into the engine's requests. Any bad input is found here, before they are submitted."""
 
 import contextlib
 import json
@@ -35,17 +35,23 @@ THINKING_BUDGETS = {"minimal": 64, "low": 256, "medium": 1024}  # tokens, by `re
 
 @dataclass(frozen=True)
 class RequestParser:
+    """Builds the engine's requests for a body, and the `Reply` that will format their answers.
+
+    It loads media and tokenizes, so it runs on a worker thread.
+    """
+
     engine: Engine
-    name: str
+    name: str  # the model's name in replies, unless the request gives one
     defaults: Settings
     policy: Policy
 
     def chat(self, body: ChatBody, ticket: Ticket) -> Reply:
+        """Parse a body of `/v1/chat/completions`, and charge its further answers and its media to `ticket`."""
         tools = self._tools(body)
         self._check_text(body.model_dump(exclude={"messages": {"__all__": {"content": {"__all__": set(MEDIA_KINDS)}}}}))
         logprobs = {"logprobs": body.logprobs, "top_logprobs": body.top_logprobs}
         settings = self._settings(body, logprobs | _thinking(body, self.engine.info.takes_reasoning_effort))
-        ticket.take(answers=body.n - 1)
+        ticket.take(answers=body.n - 1)  # the ticket already holds one
 
         files, budgets = self._media(body, ticket)
         messages = [_message(each, files) for each in body.messages]
@@ -53,15 +59,17 @@ class RequestParser:
             messages.append({"role": "assistant", "content": []})
         options = PromptOptions(budgets=budgets)
         requests = self.engine.prepare(messages, [], options, settings, tools, body.n)
-        constrained = tools.tools or settings.constraints  # a constraint leaves the opening out by itself
+        # The reply strips the space that opens an answer, but constrained decoding leaves that out by itself.
+        constrained = tools.tools or settings.constraints
         opening = "" if constrained else self.engine.answer_opening(messages, options)
         return ChatReply(body, self.name, requests, opening)
 
     def completion(self, body: CompletionBody, ticket: Ticket) -> Reply:
+        """Parse a body of `/v1/completions`, whose prompt is a text, a list of tokens, or a list of either."""
         self._check_text(body.model_dump())
-        given: Any = body.prompt
-        sources = [given] if isinstance(given, str) or not given or isinstance(given[0], int) else given
-        if len(sources) * body.n > MAX_CHOICES or given == [] or [] in sources:
+        prompt: Any = body.prompt
+        sources = [prompt] if isinstance(prompt, str) or not prompt or isinstance(prompt[0], int) else prompt
+        if len(sources) * body.n > MAX_CHOICES or prompt == [] or [] in sources:
             raise ApiError(f"give at least one prompt, none empty, and at most {MAX_CHOICES} times n", param="prompt")
         if body.echo and body.logprobs is not None:
             raise ApiError("this server gives no log-probabilities of a prompt; leave out echo", param="echo")
@@ -77,6 +85,8 @@ class RequestParser:
         return CompletionReply(body, self.name, requests, echoes)
 
     def _check_text(self, fields: Any) -> None:
+        """Reject a body with far more text than the context could hold, before any of it is tokenized."""
+
         def length(value: Any) -> int:
             if isinstance(value, dict | list):
                 return sum(map(length, value)) + (length([*value.values()]) if isinstance(value, dict) else 0)
@@ -86,19 +96,21 @@ class RequestParser:
             message = f"the request has more than {maximum:,} characters of text; shorten it, or raise --ctx-size"
             raise ApiError(message, code="context_length_exceeded")
 
-    def _settings(self, body: Body, own: dict[str, Any]) -> Settings:
-        """Return the body's settings. `own` are the options that each route spells in its own way."""
-        options = {name: value for name, value in body if name in SETTINGS} | own
-        asked = [each for each in (body.max_tokens, body.max_completion_tokens) if each is not None and each >= 0]
-        options["max_tokens"] = min([self.policy.max_tokens, *asked])
+    def _settings(self, body: Body, route_options: dict[str, Any]) -> Settings:
+        """Return the body's settings. `route_options` are those that each route spells in its own way."""
+        options = {name: value for name, value in body if name in SETTINGS} | route_options
+        limits = [each for each in (body.max_tokens, body.max_completion_tokens) if each is not None and each >= 0]
+        options["max_tokens"] = min([self.policy.max_tokens, *limits])
         options["prediction"] = "".join(part.text for part in body.prediction.content)
         options["stop"] = body.stop and [*filter(None, body.stop)]
+        # -1 asks for a random seed. Any other negative seed wraps around to an unsigned one.
         options["seed"] = body.seed and (body.seed % 2**64 if body.seed < -1 else body.seed)
-        if (form := body.response_format).type != "text":
+        if (response_format := body.response_format).type != "text":
             if options["json_schema"] is not None:
                 raise ApiError("both response_format and json_schema are given; leave one out", param="json_schema")
-            schema = form.json_schema.json_schema if form.json_schema else form.inline_schema
-            if schema is None and form.type == "json_schema":
+            named = response_format.json_schema
+            schema = named.json_schema if named else response_format.inline_schema
+            if schema is None and response_format.type == "json_schema":
                 raise ApiError('response_format needs "json_schema": {"schema": ...}', param="response_format")
             options["json_schema"] = {"type": "object"} if schema is None else schema
         return self.defaults.updated(options)
@@ -115,13 +127,16 @@ class RequestParser:
         if not tools and choice != "auto":
             raise ApiError("tool_choice asks for a tool that is not in tools; add it", param="tool_choice")
         definitions = [
-            ToolDefinition(each.function.model_dump(exclude_none=True), each.function.strict) for each in tools
+            ToolDefinition(tool.function.model_dump(exclude_none=True), tool.function.strict) for tool in tools
         ]
         parallel = body.parallel_tool_calls and not isinstance(choice, Tool)
         return ToolOptions(definitions, required=choice != "auto", parallel=parallel)
 
     def _media(self, body: ChatBody, ticket: Ticket) -> tuple[Iterator[Opened], list[TokenBudget]]:
-        """What each part holds, and a budget for each medium."""
+        """Open each media part of the messages. Return them in order, with a token budget for each medium.
+
+        A document is one part, but each of its pages is a medium.
+        """
         parts = [(part, part.link) for message in body.messages for part in message.content if part.link]
         self._check_count(len(parts))
         loader = MediaLoader(self.policy, self.engine, ticket)
@@ -145,9 +160,9 @@ class RequestParser:
             )
 
     def _budget(self, body: ChatBody, part: Content) -> TokenBudget:
-        """The lowest of the maximums holds, the server's among them."""
+        """Return a media part's token budget. The lowest of the maximums applies, including the server's own."""
         vision = self.engine.info.vision
-        own = self.engine.info.budget
+        default = self.engine.info.budget
         if not vision:
             raise ApiError("this server cannot see pictures; start it with the model's --mmproj", param="messages")
         assert part.link
@@ -157,16 +172,19 @@ class RequestParser:
         maximums += [*filter(None, [body.image_max_tokens, (part.link.detail == "low") * LOW_DETAIL_PIXELS // area])]
         minimums = [*(-(-each.min_pixels // area) for each in sizings if each.min_pixels), body.image_min_tokens]
         if body.video_max_tokens:
-            own = own._replace(video=min(body.video_max_tokens, own.video or DEFAULT_VIDEO_TOKENS))
+            default = default._replace(video=min(body.video_max_tokens, default.video or DEFAULT_VIDEO_TOKENS))
         if not maximums and not any(minimums):
-            return own
-        maximum = min([own.max_tokens or max(vision.max_tokens, own.min_tokens or 0), *maximums])
-        minimum = next(filter(None, minimums), own.min_tokens)
-        return own._replace(min_tokens=minimum and min(minimum, maximum), max_tokens=maximum)
+            return default
+        maximum = min([default.max_tokens or max(vision.max_tokens, default.min_tokens or 0), *maximums])
+        minimum = next(filter(None, minimums), default.min_tokens)
+        return default._replace(min_tokens=minimum and min(minimum, maximum), max_tokens=maximum)
 
 
 def _thinking(body: ChatBody, template_takes_effort: bool) -> dict[str, Any]:
-    """`reasoning_effort` goes to a template that reads it. For any other it sets a budget of tokens."""
+    """Return the settings that control reasoning.
+
+    `reasoning_effort` is passed to a chat template that reads it. For any other template it sets a token budget.
+    """
     effort = body.reasoning_effort
     variables = body.chat_template_kwargs.model_dump(exclude_none=True)
     budget = None if template_takes_effort else THINKING_BUDGETS.get(effort)
@@ -181,15 +199,18 @@ def _thinking(body: ChatBody, template_takes_effort: bool) -> dict[str, Any]:
 
 
 def _message(message: Message, files: Iterator[Opened]) -> dict[str, Any]:
-    """Built anew from the checked parts, so that nothing in it can name a file."""
+    """Convert a message to the engine's form, and take its media from `files`.
+
+    It is built anew from the validated parts, so that nothing in it can name a local file.
+    """
     content = [
         {"type": "image", "image": next(files)} if part.link else {"type": "text", "text": part.text or part.refusal}
         for part in message.content
     ]
     calls = [{"id": call.id, "type": "function", "function": call.function.model_dump()} for call in message.tool_calls]
-    for call in calls:  # templates write the arguments as JSON themselves
+    for call in calls:  # chat templates serialize the arguments themselves, so they need them parsed
         function: Any = call["function"]
         with contextlib.suppress(ValueError, TypeError):
             function["arguments"] = json.loads(function["arguments"] or "{}")
-    others = message.model_dump(include={"role", "name", "tool_call_id", "reasoning_content"}, exclude_none=True)
-    return others | {"content": content} | ({"tool_calls": calls} if calls else {})
+    fields = message.model_dump(include={"role", "name", "tool_call_id", "reasoning_content"}, exclude_none=True)
+    return fields | {"content": content} | ({"tool_calls": calls} if calls else {})

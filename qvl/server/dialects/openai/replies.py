@@ -1,4 +1,4 @@
-"""Answers in OpenAI's forms: whole, or as chunks."""
+"""Responses in OpenAI's formats: one whole object, or the chunks of a stream."""
 
 import secrets
 import time
@@ -14,7 +14,7 @@ from qvl.server.dialects.openai.bodies import Body
 
 Json: TypeAlias = dict[str, Any]
 
-CHUNK_CHARACTERS = 2000  # some clients fail on a long line
+CHUNK_CHARACTERS = 2000  # longer text is split over several chunks, since some clients fail on a long line
 
 
 def _slices(text: str) -> list[str]:
@@ -22,7 +22,11 @@ def _slices(text: str) -> list[str]:
 
 
 def _finish(result: Result, calls: Sequence[ToolCall] = ()) -> Json:
-    """Clients know only OpenAI's reasons. The other keys are ours, and come only when they have something to say."""
+    """Return the keys that end a choice.
+
+    `finish_reason` is always one of OpenAI's, since clients know no others. The other keys are qvl's own, and are left
+    out when empty.
+    """
     reason = "length" if result.finish_reason != "stop" else "tool_calls" if calls else "stop"
     extras = {"finish_cause": "loop" * (result.finish_reason == "loop")}
     marks = {"boxes": [*map(asdict, result.boxes)], "points": [*map(asdict, result.points)]}
@@ -30,7 +34,10 @@ def _finish(result: Result, calls: Sequence[ToolCall] = ()) -> Json:
 
 
 class Reply:
-    """A route's subclass says what one choice looks like."""
+    """The response to one HTTP request, built from the events of its engine requests, one for each choice.
+
+    Each route has a subclass that formats a choice.
+    """
 
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
@@ -51,18 +58,23 @@ class Reply:
         }
 
     def _opening_choice(self, index: int) -> Json | None:
+        """Return the choice that is streamed before any token, if there is one."""
         raise NotImplementedError
 
     def _delta_choices(self, index: int, delta: TokenDelta) -> list[Json]:
+        """Return the choices that stream one delta. This is also called when the response is not streamed."""
         raise NotImplementedError
 
     def _closing_choice(self, index: int, result: Result) -> Json:
+        """Return the last streamed choice of an answer, which has its finish reason."""
         raise NotImplementedError
 
     def _whole_choice(self, index: int, result: Result) -> Json:
+        """Return the choice for a response that is not streamed."""
         raise NotImplementedError
 
     def whole(self) -> Json:
+        """Return the body of a response that is not streamed. All answers must have finished."""
         choices = [{"index": index} | self._whole_choice(index, self.results[index]) for index in sorted(self.results)]
         figures = {"usage": self.usage(), "timings": self.timings()}
         return self._head | {"object": self.whole_object, "choices": choices} | figures
@@ -72,6 +84,7 @@ class Reply:
         return self._head | {"object": self.chunk_object, "choices": [choice]}
 
     def opening_chunks(self) -> list[Json]:
+        """Return the chunks that start a stream, before any token."""
         choices = [self._opening_choice(index) for index in range(len(self.requests))]
         return [self._chunk(index, choice) for index, choice in enumerate(choices) if choice]
 
@@ -91,33 +104,32 @@ class Reply:
         return chunks
 
     def usage(self) -> Json:
-        """A prompt counts once, however many answers it has."""
+        """Return OpenAI's `usage` object. A prompt counts once, however many answers it has."""
         prompts = [self.results[index].usage for index in range(0, len(self.requests), self._n)]
-        read = sum(each.prompt_tokens for each in prompts)
+        prompt = sum(each.prompt_tokens for each in prompts)
         cached = sum(each.cached_tokens for each in prompts)
-        written = sum(result.usage.completion_tokens for result in self.results.values())
-        counts = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+        completion = sum(result.usage.completion_tokens for result in self.results.values())
+        counts = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
         details = {"prompt_tokens_details": {"cached_tokens": cached}}
         if self.requests[0].generation.settings.prediction:
-            right, all_of_them = (
-                sum(getattr(each, name) for each in self.results.values()) for name in ("accepted", "drafted")
-            )
-            guesses = {"accepted_prediction_tokens": right, "rejected_prediction_tokens": all_of_them - right}
-            details["completion_tokens_details"] = guesses
+            accepted = sum(result.accepted for result in self.results.values())
+            drafted = sum(result.drafted for result in self.results.values())
+            drafts = {"accepted_prediction_tokens": accepted, "rejected_prediction_tokens": drafted - accepted}
+            details["completion_tokens_details"] = drafts
         return counts | details
 
     def timings(self) -> Json:
-        """Of the first choice, with llama.cpp's names."""
+        """Return the first choice's timings, under llama.cpp's names."""
         result = self.results[0]
         usage = result.usage
         timings = result.timings
-        new = usage.prompt_tokens - usage.cached_tokens
+        prefilled = usage.prompt_tokens - usage.cached_tokens
         figures = {
             "cache_n": usage.cached_tokens,
             "encode_ms": 1000 * timings.encode,
-            "prompt_n": new,
+            "prompt_n": prefilled,
             "prompt_ms": 1000 * timings.prefill,
-            "prompt_per_second": timings.prefill and new / timings.prefill,
+            "prompt_per_second": timings.prefill and prefilled / timings.prefill,
             "predicted_n": usage.completion_tokens,
             "predicted_ms": 1000 * timings.decode,
             "predicted_per_second": timings.decode and (timings.decode_steps + result.accepted) / timings.decode,
@@ -128,10 +140,10 @@ class Reply:
 
 
 def _chat_logprobs(tokens: Sequence[TokenLogprob]) -> Json:
-    def entry(each: Alternative) -> Json:
-        return {"token": each.text, "logprob": each.logprob, "bytes": list(each.bytes)}
+    def entry(token: Alternative) -> Json:
+        return {"token": token.text, "logprob": token.logprob, "bytes": list(token.bytes)}
 
-    return {"content": [entry(each) | {"top_logprobs": [*map(entry, each.top)]} for each in tokens], "refusal": None}
+    return {"content": [entry(token) | {"top_logprobs": [*map(entry, token.top)]} for token in tokens], "refusal": None}
 
 
 def _call(call: ToolCall) -> Json:
@@ -146,12 +158,17 @@ def _call_choices(number: int, call: ToolCall) -> Iterator[Json]:
 
 
 class ChatReply(Reply):
+    """The response of `/v1/chat/completions`.
+
+    `opening` is the space that the chat template puts before an answer. It is stripped, because the template will write
+    it again when the answer comes back as history.
+    """
+
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
     def __init__(self, body: Body, model: str, requests: Sequence[GenerationRequest], opening: str) -> None:
-        """`opening` is the template's space, which it will write again when the answer comes back as history."""
         super().__init__(body, model, requests)
         self._openings = [opening] * len(requests)
 
@@ -186,6 +203,8 @@ class ChatReply(Reply):
 
 
 class CompletionReply(Reply):
+    """The response of `/v1/completions`. `echoes` has the text to put before each choice: its prompt, or nothing."""
+
     id_prefix = "cmpl"
     whole_object = "text_completion"
     chunk_object = "text_completion"
@@ -196,14 +215,16 @@ class CompletionReply(Reply):
         self._offsets = [0] * len(requests)
 
     def _logprobs(self, index: int, tokens: Sequence[TokenLogprob]) -> Json:
+        """Return the `logprobs` object for a choice's next tokens, and advance its text offset past them."""
         offsets = []
-        for each in tokens:
+        for token in tokens:
             offsets.append(self._offsets[index])
-            self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in each.bytes)  # the characters that it starts
+            # Offsets count characters, and every byte but a UTF-8 continuation byte starts one.
+            self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in token.bytes)
         return {
-            "tokens": [each.text for each in tokens],
-            "token_logprobs": [each.logprob for each in tokens],
-            "top_logprobs": [{other.text: other.logprob for other in reversed(each.top)} for each in tokens],
+            "tokens": [token.text for token in tokens],
+            "token_logprobs": [token.logprob for token in tokens],
+            "top_logprobs": [{other.text: other.logprob for other in reversed(token.top)} for token in tokens],
             "text_offset": offsets,
         }
 
