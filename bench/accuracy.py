@@ -1,4 +1,4 @@
-"""What speed costs in answers: the KL divergence from qvl's exact mode, of its fast mode and of llama.cpp.
+"""Measure the KL divergence of qvl's fast mode, and of llama.cpp, from qvl's exact mode.
 
     python -m bench.accuracy MODEL.gguf [--text FILE] [--chunks 16]
 
@@ -22,16 +22,16 @@ from qvl.outputs.logprobs import log_softmax
 from qvl.system.machine import default_threads
 from tools.llama_peer import LlamaCpp
 
-CHUNK = 512
-TOGETHER = 8
+CHUNK_TOKENS = 512
+DECODE_BATCH = 8
 
 
 def qvl_logits(engine: Engine, chunks: np.ndarray, step: int) -> np.ndarray:
-    """[chunks, CHUNK, vocabulary], fed `step` tokens at a time."""
+    """Return logits of shape [chunks, CHUNK_TOKENS, vocabulary], feeding `step` tokens of each chunk at a time."""
     decoder = engine.runner.decoder
     caches = [decoder.new_cache() for _ in chunks]
     logits = np.empty((*chunks.shape, decoder.vocabulary), np.float32)
-    for start in range(0, CHUNK, step):
+    for start in range(0, CHUNK_TOKENS, step):
         rows = np.empty((len(chunks) * step, decoder.vocabulary), np.float32)
         feeds = [
             Feed(cache, decoder.embed(chunk[start : start + step]), text_positions(start, step), step)
@@ -44,12 +44,14 @@ def qvl_logits(engine: Engine, chunks: np.ndarray, step: int) -> np.ndarray:
 
 
 def llama_logits(peer: LlamaCpp, chunks: np.ndarray, step: int) -> np.ndarray:
+    """Return llama.cpp's logits, in the same shape as `qvl_logits`."""
     peer.roll_back(0)
-    steps = [peer.feed(chunks[:, start : start + step], step) for start in range(0, CHUNK, step)]
+    steps = [peer.feed(chunks[:, start : start + step], step) for start in range(0, CHUNK_TOKENS, step)]
     return np.concatenate([rows.reshape(len(chunks), step, -1) for rows in steps], axis=1)
 
 
 def divergences(base: np.ndarray, *others: np.ndarray) -> list[float]:
+    """Return the mean KL divergence of each of `others` from `base`. All are logits of shape [tokens, vocabulary]."""
     base = log_softmax(base)
     weights = np.exp(base)
     return [(weights * (base - log_softmax(other))).sum(dtype=np.float64) / len(base) for other in others]
@@ -66,23 +68,25 @@ def main() -> None:
         load_engine(LoadOptions(flags.model, precision=each, threads=flags.threads)) for each in ("exact", "fast")
     )
     tokens = exact.tokenize(read_text(flags.text) if flags.text else "\n".join(topics.values()))
-    if len(tokens) < flags.chunks * CHUNK:
+    if len(tokens) < flags.chunks * CHUNK_TOKENS:
         parser.error(f"the text has {len(tokens)} tokens, too few for {flags.chunks} chunks")
-    chunks = np.reshape(tokens[: flags.chunks * CHUNK], (-1, CHUNK))
+    chunks = np.reshape(tokens[: flags.chunks * CHUNK_TOKENS], (-1, CHUNK_TOKENS))
 
     results = []
-    with LlamaCpp(flags.model, threads=flags.threads, context=TOGETHER * CHUNK, sequences=TOGETHER) as peer:
-        for first in range(0, len(chunks), TOGETHER):
-            group = chunks[first : first + TOGETHER]
+    with LlamaCpp(
+        flags.model, threads=flags.threads, context=DECODE_BATCH * CHUNK_TOKENS, sequences=DECODE_BATCH
+    ) as peer:
+        for first in range(0, len(chunks), DECODE_BATCH):
+            group = chunks[first : first + DECODE_BATCH]
             for chunk, *decoded in zip(group, qvl_logits(fast, group, 1), llama_logits(peer, group, 1), strict=True):
-                base, prefilled = (qvl_logits(engine, chunk[None], CHUNK)[0] for engine in (exact, fast))
-                results.append(divergences(base, prefilled, llama_logits(peer, chunk[None], CHUNK)[0], *decoded))
+                base, prefilled = (qvl_logits(engine, chunk[None], CHUNK_TOKENS)[0] for engine in (exact, fast))
+                results.append(divergences(base, prefilled, llama_logits(peer, chunk[None], CHUNK_TOKENS)[0], *decoded))
                 means = np.mean(results, axis=0).reshape(2, 2)
                 figures = [
                     f"{stage}: qvl {ours:.5f}, llama.cpp {theirs:.5f} ({ours / theirs:.2f}x)"
                     for stage, (ours, theirs) in zip(("prefill", "decoding"), means, strict=True)
                 ]
-                print(f"{len(results) * CHUNK} tokens", *figures, sep="; ", flush=True)
+                print(f"{len(results) * CHUNK_TOKENS} tokens", *figures, sep="; ", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""`qvl batch` on drawn invoices: its speed against a plain loop over llama.cpp, and its accuracy against transformers.
+"""Compare `qvl batch` on drawn invoices with a plain loop over llama.cpp for speed, and transformers for accuracy.
 
     python -m bench.batch FOLDER speed [--pages 16] [--rounds 3] [--mmproj f16]
     python -m bench.batch FOLDER accuracy [--pages 30]
@@ -21,7 +21,7 @@ from statistics import median
 from PIL import Image
 
 from bench.compare import PICTURE, SETTINGS
-from bench.engines import Engine, Setting
+from bench.engines import EngineProcess, Setting
 from qvl.system.machine import default_threads
 from tools.draw_invoice import draw_invoice, random_items
 from tools.random_weights import ensure_files
@@ -32,6 +32,7 @@ QUESTION = "What is the invoice number?"
 
 
 def run_batch(inputs: Path, *flags: object) -> list[dict]:
+    """Run `qvl batch` with greedy sampling, and return its rows."""
     with tempfile.TemporaryDirectory() as folder:
         results = Path(folder, "results.jsonl")
         command = [sys.executable, "-m", "qvl", "batch", inputs, "-o", results, "--temp", 0, "--log-disable", *flags]
@@ -40,17 +41,19 @@ def run_batch(inputs: Path, *flags: object) -> list[dict]:
 
 
 def speed(invoices: Path, flags: argparse.Namespace) -> None:
+    """Print the pages per hour of qvl, and of llama.cpp at its best setting."""
     model, *projectors = ensure_files(flags.folder, "3B")
     mmproj = projectors[flags.mmproj == "q8_0"]
     rng = random.Random(0)
     count = flags.pages or 16
     for number in range(count):
         draw_invoice(1000 + number, random_items(rng)).resize(PICTURE).save(invoices / f"{number}.png")
-    files = ["-m", model, "--mmproj", mmproj, "--draft-max", "0"]  # random weights loop, which a lookup would guess
+    # Random weights repeat themselves, which would give prompt lookup an unfair gain.
+    files = ["-m", model, "--mmproj", mmproj, "--draft-max", "0"]
     subprocess.run([sys.executable, "-m", "qvl", "warmup", *files], check=True)
 
     def theirs(setting: Setting) -> float:
-        with Engine(model, mmproj, default_threads(), 1024, setting) as peer:
+        with EngineProcess(model, mmproj, default_threads(), 1024, setting) as peer:
             first_token, _ = peer("first_token", Image.open(invoices / "0.png").convert("RGB"))
             return 3600 / (first_token + (ANSWER_TOKENS - 1) * peer("decode", ANSWER_TOKENS - 2))
 
@@ -71,7 +74,7 @@ def speed(invoices: Path, flags: argparse.Namespace) -> None:
 
 
 def accuracy(invoices: Path, flags: argparse.Namespace) -> None:
-    """transformers gets a PDF as pypdfium2 renders it at 144 pixels to the inch."""
+    """Print how many invoice numbers each engine reads correctly. transformers gets PDFs from pypdfium2, at 144 dpi."""
     import pypdfium2
     from huggingface_hub import snapshot_download
 

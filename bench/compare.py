@@ -23,7 +23,7 @@ from statistics import median
 
 import numpy as np
 
-from bench.engines import Engine, Setting
+from bench.engines import EngineProcess, Setting
 from qvl.convert.mixes import Type
 from qvl.evaluate.speed import noise
 from qvl.system.machine import default_threads
@@ -37,18 +37,20 @@ SETTINGS = [Setting(flash, repack) for flash in (True, False) for repack in (Fal
 LEANEST = Setting(flash=True, repack=False)
 PICTURE = (924, 616)
 PAGE = (1792, 1792)
-DEPTH = 8000
+LONG_CONTEXT = 8000
 STEPS = 24
-CLEARLY_BEHIND = 1.2
+CLEARLY_BEHIND = 1.2  # a setting drops out if it takes this many times the best time in every figure
 
-Engines = dict[Setting | None, Engine]
+Engines = dict[Setting | None, EngineProcess]  # the key None is qvl
 
 
-def _prefill_and_decode(run: Engine) -> tuple[float, float]:
+def _prefill_and_decode(run: EngineProcess) -> tuple[float, float]:
     return run("prefill", 512), run("decode", STEPS)
 
 
 class Comparison:
+    """The benchmarks. Each name in `PARTS` is a method that prints its own results."""
+
     def __init__(self, flags: argparse.Namespace) -> None:
         self.model, self.f16_mmproj, self.q8_0_mmproj = ensure_files(flags.folder, flags.size)
         self.threads = flags.threads
@@ -64,8 +66,9 @@ class Comparison:
     def engines(
         self, mmproj: Path | None, settings: Sequence[Setting] = (), context: int = 1024, model: Path | None = None
     ) -> Iterator[Engines]:
+        """Start one process for qvl, and one for each of llama.cpp's `settings`."""
         with contextlib.ExitStack() as stack:
-            start = functools.partial(Engine, model or self.model, mmproj, self.threads, context)
+            start = functools.partial(EngineProcess, model or self.model, mmproj, self.threads, context)
             yield {setting: stack.enter_context(start(setting)) for setting in (None, *settings)}
 
     @contextlib.contextmanager
@@ -75,17 +78,20 @@ class Comparison:
             yield Path(folder, "model.gguf")
 
     def alternate(
-        self, engines: Engines, figures: dict[str, int], measure: Callable[[Engine], Sequence[float]]
+        self, engines: Engines, figures: dict[str, int], measure: Callable[[EngineProcess], Sequence[float]]
     ) -> tuple[np.ndarray, list[Setting]]:
-        """`figures` maps each name to its tokens, or 0 to show seconds. Returns qvl's medians and the best settings."""
+        """Time the engines in turn, print the ratios, and return qvl's medians and llama.cpp's best settings.
+
+        `measure` returns seconds for each figure. `figures` maps each name to its token count, or to 0 to show seconds.
+        """
         times = defaultdict(list)
         running = list(engines)
         for _ in range(self.rounds):
             for setting in running:
                 times[setting].append(measure(engines[setting]))
             fastest = {setting: np.min(times[setting], axis=0) for setting in running if setting}
-            bar = CLEARLY_BEHIND * np.min(list(fastest.values()), axis=0)
-            running = [setting for setting in running if not setting or (fastest[setting] < bar).any()]
+            cutoff = CLEARLY_BEHIND * np.min(list(fastest.values()), axis=0)
+            running = [setting for setting in running if not setting or (fastest[setting] < cutoff).any()]
 
         medians = {setting: np.median(each, axis=0) for setting, each in times.items()}
         best = []
@@ -99,11 +105,13 @@ class Comparison:
             print(f"qvl {shown[0]}, llama.cpp {shown[1]} with {best[-1]}")
         return medians[None], best
 
-    def profile(self, engine: Engine, seconds: float, stage: str, argument: object) -> None:
-        self.limits = self.limits.or_better(measure_roofline(self.threads))  # on a shared machine they drift
+    def profile(self, engine: EngineProcess, seconds: float, stage: str, argument: object) -> None:
+        """Print qvl's share of the roofline in one stage, and each kernel's share of the time."""
+        self.limits = self.limits.or_better(measure_roofline(self.threads))  # it drifts on a shared machine
         print(f" {stage}:", engine("break_down", stage, argument).report(seconds, self.limits), sep="\n")
 
     def text(self) -> None:
+        """Time a prefill of 512 tokens, and decode after it."""
         with self.engines(None, SETTINGS) as engines:
             figures = {"prefill, 512 tokens": 512, "decode after 512 tokens": 1}
             (prefill, decode), best = self.alternate(engines, figures, _prefill_and_decode)
@@ -114,9 +122,10 @@ class Comparison:
             self.profile(engines[None], decode, "decode", STEPS)
 
     def picture(self, name: str, mmproj: Path) -> None:
+        """Time a picture's encoding and the first token, and compare peak memory."""
         with self.engines(mmproj, sorted({LEANEST, *self.for_prefill})) as engines:
             for engine in engines.values():
-                engine("first_token", noise((112, 112)))  # maps the projector
+                engine("first_token", noise((112, 112)))  # pages in the projector
             figures = {f"picture to first token, {name} mmproj": 0, f"encode, {name} mmproj": 0}
             (_, encode), _ = self.alternate(engines, figures, lambda run: run("first_token", noise(PICTURE)))
             ours, *theirs = (engine("peak_memory") >> 20 for engine in engines.values())
@@ -131,20 +140,21 @@ class Comparison:
         self.picture("Q8_0", self.q8_0_mmproj)
 
     def long(self) -> None:
-        """A narrow model with the same shape of KV cache fills it, since only the decoding is timed."""
+        """Time decode at a long context. A narrow model with the same KV cache shape does the prefill, to save time."""
         heads = self.shapes.kv_heads
         with (
-            self.engines(None, self.for_decoding, DEPTH + 192) as engines,
+            self.engines(None, self.for_decoding, LONG_CONTEXT + 192) as engines,
             self.temporary_model(self.shapes._replace(width=128 * heads, hidden=256, heads=heads)) as narrow,
         ):
             for engine in engines.values():
-                engine("prefill_with", narrow, DEPTH)
+                engine("prefill_with", narrow, LONG_CONTEXT)
             (decode,), _ = self.alternate(
-                engines, {f"decode after {DEPTH} tokens": 1}, lambda run: [run("decode", STEPS)]
+                engines, {f"decode after {LONG_CONTEXT} tokens": 1}, lambda run: [run("decode", STEPS)]
             )
             self.profile(engines[None], decode, "decode", STEPS)
 
     def batch(self) -> None:
+        """Time qvl's batched decode of 8 sequences, and a pass of 4 tokens, against a single token."""
         with self.engines(None) as engines:
             run = engines[None]
             run("prefill", 512, 8)
@@ -154,7 +164,7 @@ class Comparison:
             print(f"4 new tokens in one call: {four / one:.2f}x the time of one")
 
     def page(self) -> None:
-        """The memory that larger pictures add, and their shares of one and the same peak."""
+        """Encode larger and larger pictures, and print the memory they add and their share of the same roofline."""
         with self.engines(self.f16_mmproj) as engines:
             run = engines[None]
             run("encode", noise((112, 112)))
@@ -171,11 +181,14 @@ class Comparison:
                     print(breakdown.report(breakdown.seconds, self.limits))
 
     def crowded(self) -> None:
-        """Decoding with far too many threads asked for, and beside a process that keeps a core busy."""
-        with self.engines(None) as engines, Engine(self.model, None, 12 * self.threads, 1024, None) as greedy:
+        """Time decode with far too many threads requested, and beside a process that keeps a core busy."""
+        with (
+            self.engines(None) as engines,
+            EngineProcess(self.model, None, 12 * self.threads, 1024, None) as oversubscribed,
+        ):
             rounds = []
             for _ in range(self.rounds):
-                rounds.append([engine("decode", STEPS) for engine in (engines[None], greedy)])
+                rounds.append([engine("decode", STEPS) for engine in (engines[None], oversubscribed)])
                 with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as neighbour:
                     try:
                         rounds[-1].append(engines[None]("decode", STEPS))
@@ -186,7 +199,7 @@ class Comparison:
             print(f"decode beside a busy process: {alone / shared:.2f}x")
 
     def types(self) -> None:
-        """A few layers and the output matrix, all of one tensor type."""
+        """Time prefill and decode for each tensor type, on a model of a few layers and the output matrix."""
         for name in self.type_names:
             with (
                 self.temporary_model(self.shapes._replace(layers=3), Type[name]) as model,
@@ -195,7 +208,7 @@ class Comparison:
                 self.alternate(engines, {f"{name} prefill": 512, f"{name} decode": 1}, _prefill_and_decode)
 
     def launch(self) -> None:
-        """`qvl warmup` does all that comes before the work, and then exits."""
+        """Time start-up with and without cached kernels, using `qvl warmup`, which starts up and then exits."""
         command = [sys.executable, "-m", "qvl", "warmup", "-m", self.model, "--mmproj", self.f16_mmproj]
         seconds = []
         with tempfile.TemporaryDirectory() as cache:

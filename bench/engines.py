@@ -1,4 +1,4 @@
-"""qvl and llama.cpp behind the same few methods, each in a process of its own so that they can take turns."""
+"""Runs qvl and llama.cpp behind the same few methods, each in its own process, so that they can be timed in turn."""
 
 import multiprocessing
 import resource
@@ -23,7 +23,7 @@ class Setting(NamedTuple):
 
 
 class LlamaStages:
-    """As `qvl.evaluate.speed.Stages`."""
+    """llama.cpp's counterpart of `qvl.evaluate.speed.Stages`."""
 
     def __init__(
         self, model: Path, mmproj: Path | None, threads: int, context: int, setting: Setting, sequences: int = 1
@@ -51,6 +51,7 @@ class LlamaStages:
         return self._feed(tokens)
 
     def prefill_with(self, other: Path, tokens: int) -> None:
+        """Fill the KV cache by prefilling with another, cheaper model whose cache has the same shape."""
         donor = LlamaStages(other, None, *self._options)
         donor.prefill(tokens)
         self._peer.copy_cache_of(donor._peer)
@@ -70,7 +71,7 @@ def _qvl_stages(model: Path, mmproj: Path | None, threads: int) -> Any:
     return Stages(load_engine(LoadOptions(model, mmproj, threads=threads)))
 
 
-_stages: Any = None  # in an engine's process
+_stages: Any = None  # set only in the worker process
 
 
 def _start(
@@ -79,10 +80,11 @@ def _start(
     global _stages
     peer = context, setting, sequences
     _stages = LlamaStages(model, mmproj, threads, *peer) if setting else _qvl_stages(model, mmproj, threads)
-    _stages.prefill(64 // sequences)  # maps the weights
+    _stages.prefill(64 // sequences)  # pages in the weights
 
 
 def _call(method: str, *arguments: Any) -> Any:
+    """Call a method of this process's stages. `peak_memory` (bytes) and qvl's `prefill_with` are handled here."""
     if method == "peak_memory":
         status = Path("/proc/self/status")  # Linux's ru_maxrss would include the parent's peak
         if status.exists():
@@ -96,8 +98,11 @@ def _call(method: str, *arguments: Any) -> Any:
     return getattr(_stages, method)(*arguments)
 
 
-class Engine(ProcessPoolExecutor):
-    """qvl if `setting` is None. llama.cpp feeds all of its `sequences`."""
+class EngineProcess(ProcessPoolExecutor):
+    """A process that runs llama.cpp with `setting`, or qvl if that is None. Call it with a stage's name and arguments.
+
+    llama.cpp feeds all of its `sequences` at every step.
+    """
 
     def __init__(
         self, model: Path, mmproj: Path | None, threads: int, context: int, setting: Setting | None, sequences: int = 1

@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 
 from bench.compare import PICTURE, SETTINGS
-from bench.engines import Engine
+from bench.engines import EngineProcess
 from qvl.evaluate.speed import noise
 from qvl.system.machine import default_threads
 from tools.client import CHAT, Client, serving, user
@@ -34,7 +34,7 @@ ENDLESS = {"ignore_eos": True, "temperature": 1, "logprobs": 0}
 
 
 def _follow(client: Client, times: list[float], enough: threading.Event) -> None:
-    """Notes when each token of an endless answer comes."""
+    """Stream an endless answer, and append each token's arrival time to `times` until `enough` is set."""
     body = ENDLESS | {"prompt": random.choices(range(1000), k=PROMPT_TOKENS)}
     with contextlib.closing(client.chunks(body, "/v1/completions")) as chunks:
         for _ in chunks:
@@ -45,7 +45,7 @@ def _follow(client: Client, times: list[float], enough: threading.Event) -> None
 
 @contextlib.contextmanager
 def streams(client: Client, count: int) -> Any:
-    """Yields each stream's times, once all are under way."""
+    """Start `count` endless streams, and yield their lists of token times once all are decoding."""
     times = [[] for _ in range(count)]
     enough = threading.Event()
     with ThreadPoolExecutor(count) as pool:
@@ -56,8 +56,8 @@ def streams(client: Client, count: int) -> Any:
             yield times
         finally:
             enough.set()
-    for each in followers:
-        each.result()
+    for follower in followers:
+        follower.result()
     _until_idle(client)
 
 
@@ -67,6 +67,7 @@ def _until_idle(client: Client) -> None:
 
 
 def tokens_per_second(client: Client, count: int) -> float:
+    """Return the total decode throughput of `count` concurrent clients."""
     with streams(client, count) as times:
         first = len(times[0])
         while len(times[0]) <= first + STEPS:
@@ -75,10 +76,12 @@ def tokens_per_second(client: Client, count: int) -> float:
 
 
 def throughput(client: Client, model: Path, flags: argparse.Namespace) -> None:
+    """Compare the throughput of many clients with that of one, and with llama.cpp's batched decode."""
     rates = defaultdict(list)
     with contextlib.ExitStack() as stack:
         peers = {
-            each: stack.enter_context(Engine(model, None, flags.threads, 1024, each, CLIENTS)) for each in SETTINGS
+            each: stack.enter_context(EngineProcess(model, None, flags.threads, 1024, each, CLIENTS))
+            for each in SETTINGS
         }
         for peer in peers.values():
             peer("prefill", PROMPT_TOKENS)
@@ -104,6 +107,7 @@ def _first_token(client: Client, *parts: Any) -> float:
 
 
 def second(client: Client, _: Path, flags: argparse.Namespace) -> None:
+    """Time a second question about the same picture, which the prefix cache or the vision cache speeds up."""
     rounds = []
     for picture in (noise(PICTURE) for _ in range(flags.rounds)):
         questions = (picture, "What is the total?"), (picture, "Who wrote it?"), ("And the date?", picture)
@@ -114,7 +118,7 @@ def second(client: Client, _: Path, flags: argparse.Namespace) -> None:
 
 
 def sharing(client: Client, _: Path, flags: argparse.Namespace) -> None:
-    """What a stream feels while a picture is read, and how soon a client that leaves is let go."""
+    """Measure how encoding a picture slows another stream, and how soon a disconnect cancels a request."""
     alone = tokens_per_second(client, 1)
     with streams(client, 1) as [times]:
         began = time.perf_counter()
@@ -148,9 +152,9 @@ def main() -> None:
     flags = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)
     model, mmproj, _ = ensure_files(flags.folder, "3B")
-    no_guesses = "--draft-max", 0  # random weights loop, which a lookup would guess
-    with serving("-m", model, "--mmproj", mmproj, "-t", flags.threads, "-n", -1, *no_guesses) as (client, _):
-        _first_token(client, noise((112, 112)), "Hi")  # compiles, and maps the weights
+    no_drafts = "--draft-max", 0  # random weights repeat themselves, which would give prompt lookup an unfair gain
+    with serving("-m", model, "--mmproj", mmproj, "-t", flags.threads, "-n", -1, *no_drafts) as (client, _):
+        _first_token(client, noise((112, 112)), "Hi")  # compiles, and pages in the weights
         for name in flags.only:
             parts[name](client, model, flags)
 

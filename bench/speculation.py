@@ -1,9 +1,9 @@
-"""Decoding with guesses against plain decoding, on SmolLM2-1.7B with the 135M as its draft, beside llama.cpp's.
+"""Time speculative against plain decoding, in qvl and llama.cpp, on SmolLM2-1.7B with the 135M as its draft model.
 
     python -m bench.speculation [--rounds 3] [--tokens 128] [--quant q4_k_m]
 
-Answers are greedy. llama.cpp runs its own rule for a draft model: up to 16 guesses, for as long as the draft is 75%
-sure. Its loop is written out here, because `llama-cpp-python` compiles the library and not the tools.
+Answers are greedy. llama.cpp runs its own rule for a draft model: up to 16 draft tokens, while each has a
+probability of 75% or more. Its loop is written out here, because `llama-cpp-python` builds only the library.
 """
 
 import argparse
@@ -37,37 +37,38 @@ TASKS = {
     "code": "Write a Python class for a stack, with the methods push, pop, peek, is_empty and size, and docstrings.",
     "JSON": "Write a JSON list of the eight planets. Give each an id, a name, a type and has_rings.",
     "story": "Write an unusual, surreal story about a lighthouse keeper.",
-    "failing": "Write an unusual, surreal story about a lighthouse keeper.",  # at random, so that guesses fail
+    "failing": "Write an unusual, surreal story about a lighthouse keeper.",  # sampled, so drafts are rejected
 }
-AT_RANDOM = {"temperature": 2.0, "top_k": 40, "top_p": 1.0, "min_p": 0.0, "seed": 0}
-PEER_MOST = 16
-PEER_SURE = 0.75
+HOT_SAMPLING = {"temperature": 2.0, "top_k": 40, "top_p": 1.0, "min_p": 0.0, "seed": 0}
+PEER_MAX_DRAFTS = 16
+PEER_MIN_PROBABILITY = 0.75
 PEER_TOP_K = 10
 
 
-def peer_guesses(draft: LlamaCpp, tokens: list[int]) -> list[int]:
-    guesses: list[int] = []
-    while len(guesses) < PEER_MOST:
-        logits = draft.feed(guesses[-1:] or tokens[draft.position :])[0]
-        if 1 / np.exp(np.partition(logits, -PEER_TOP_K)[-PEER_TOP_K:] - logits.max()).sum() < PEER_SURE:
+def peer_drafts(draft: LlamaCpp, tokens: list[int]) -> list[int]:
+    """Return the draft tokens that llama.cpp's rule proposes after `tokens`."""
+    drafts: list[int] = []
+    while len(drafts) < PEER_MAX_DRAFTS:
+        logits = draft.feed(drafts[-1:] or tokens[draft.position :])[0]
+        if 1 / np.exp(np.partition(logits, -PEER_TOP_K)[-PEER_TOP_K:] - logits.max()).sum() < PEER_MIN_PROBABILITY:
             break
-        guesses.append(int(logits.argmax()))
-    return guesses
+        drafts.append(int(logits.argmax()))
+    return drafts
 
 
 def peer_rate(target: LlamaCpp, draft: LlamaCpp | None, prompt: list[int], count: int) -> float:
-    """The prompt stays in the caches from one call to the next."""
-    for each in filter(None, (draft, target)):
-        each.roll_back(min(each.position, len(prompt) - 1))
-        logits = each.feed(prompt[each.position :])[0]
+    """Return llama.cpp's decode speed in tokens per second. The prompt stays in the KV caches between calls."""
+    for model in filter(None, (draft, target)):
+        model.roll_back(min(model.position, len(prompt) - 1))
+        logits = model.feed(prompt[model.position :])[0]
     tokens = [*prompt, int(logits.argmax())]
     began = time.perf_counter()
     while len(tokens) < len(prompt) + count:
-        guesses = peer_guesses(draft, tokens) if draft else []
-        chosen = target.feed([tokens[-1], *guesses], 1 + len(guesses)).argmax(1).tolist()
-        tokens += chosen[: 1 + next((at for at, each in enumerate(guesses) if each != chosen[at]), len(guesses))]
-        for each in filter(None, (target, draft)):
-            each.roll_back(min(each.position, len(tokens) - 1))
+        drafts = peer_drafts(draft, tokens) if draft else []
+        chosen = target.feed([tokens[-1], *drafts], 1 + len(drafts)).argmax(1).tolist()
+        tokens += chosen[: 1 + next((at for at, token in enumerate(drafts) if token != chosen[at]), len(drafts))]
+        for model in filter(None, (target, draft)):
+            model.roll_back(min(model.position, len(tokens) - 1))
     return (len(tokens) - len(prompt) - 1) / (time.perf_counter() - began)
 
 
@@ -94,16 +95,18 @@ def main() -> None:
     for task in flags.only:
         rates = defaultdict(list)
         results = {}
-        sampling = AT_RANDOM if task == "failing" else {"temperature": 0}
+        sampling = HOT_SAMPLING if task == "failing" else {"temperature": 0}
         prompt = tokenizing.prepare_one(TASKS[task]).prompt.keys.tolist()
-        target.roll_back(0), draft.roll_back(0)
+        target.roll_back(0)
+        draft.roll_back(0)
         for _ in range(flags.rounds):
             for name, model in models.items():
                 results[name] = result = model.generate(TASKS[task], max_tokens=flags.tokens, **sampling)
                 assert result.tokens == results["plain"].tokens
                 rates[name].append((result.timings.decode_steps + result.accepted) / result.timings.decode)
-            for name, guessing in () if flags.no_peer or task == "failing" else (("peer", None), ("peer draft", draft)):
-                rates[name].append(peer_rate(target, guessing, prompt, len(result.tokens)))
+            if not flags.no_peer and task != "failing":
+                for name, drafter in (("peer", None), ("peer draft", draft)):
+                    rates[name].append(peer_rate(target, drafter, prompt, len(result.tokens)))
         medians = {name: median(each) for name, each in rates.items()}
         print(f"{task}, {len(result.tokens)} tokens: plain {medians['plain']:.1f}")
         for name in ("lookup", "draft"):
@@ -114,8 +117,8 @@ def main() -> None:
             print(f"  {name} {medians[name]:.1f}: {medians[name] / medians['plain']:.2f}x ({spread}), {right}")
         if "peer" in medians:
             plain = medians["peer"]
-            guessing = medians["peer draft"]
-            print(f"  llama.cpp {plain:.1f}, and with the draft {guessing:.1f}: {guessing / plain:.2f}x")
+            speculative = medians["peer draft"]
+            print(f"  llama.cpp {plain:.1f}, and with the draft {speculative:.1f}: {speculative / plain:.2f}x")
 
 
 if __name__ == "__main__":

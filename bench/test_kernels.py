@@ -1,4 +1,4 @@
-"""Single kernels at Qwen2.5-VL-3B's shapes: `pytest bench`. Each result's `extra_info` has its rates."""
+"""Benchmarks of single kernels at Qwen2.5-VL-3B's shapes: `pytest bench`. Each result's `extra_info` has its rates."""
 
 import numpy as np
 import pytest
@@ -37,8 +37,8 @@ def test_matmul(benchmark, type_name, height, width, tokens):
     weights[:] = blocks
     program = Program(Compute(default_threads()))
     x = RANDOM.standard_normal((tokens, width), np.float32)
-    for each in weights:
-        matmul(program, x, Matrix(type_name, each))
+    for copy in weights:
+        matmul(program, x, Matrix(type_name, copy))
     run(benchmark, program, 2 * copies * height * width * tokens, weights.nbytes)
 
 

@@ -1,4 +1,4 @@
-"""The chat page in headless Chromium. As a script it takes the manual's screenshot:
+"""Opens the chat page in headless Chromium. As a script, it takes the manual's screenshot:
 
 python -m tools.browser docs/images/chat.png
 """
@@ -15,6 +15,7 @@ from tools.client import serving
 
 @contextlib.contextmanager
 def chat_page(url: str, **options: Any) -> Iterator[Any]:
+    """Yield a Playwright page that has `url` open. `options` go to `new_page`."""
     from playwright.sync_api import sync_playwright
 
     program = shutil.which(os.environ.get("QVL_CHROMIUM", "chromium"))

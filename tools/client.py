@@ -1,4 +1,4 @@
-"""Starting `qvl serve` and talking to it with nothing in between, for tests and benchmarks."""
+"""Starts `qvl serve` and talks to it over plain HTTP, for tests and benchmarks."""
 
 import base64
 import contextlib
@@ -21,6 +21,8 @@ def data_url(picture: Image.Image) -> str:
 
 
 def user(*parts: str | Image.Image | dict[str, Any]) -> dict[str, Any]:
+    """Return a user message in OpenAI's format, made of texts, pictures and ready-made parts."""
+
     def part(given: Any) -> dict[str, Any]:
         if isinstance(given, Image.Image):
             return {"type": "image_url", "image_url": {"url": data_url(given)}}
@@ -30,26 +32,29 @@ def user(*parts: str | Image.Image | dict[str, Any]) -> dict[str, Any]:
 
 
 class Client:
+    """A minimal HTTP client for a server on this machine. A request with a body is a POST, and any other a GET."""
+
     def __init__(self, port: int) -> None:
         self.port = port
         self.url = f"http://127.0.0.1:{port}"
 
     @contextlib.contextmanager
     def open(self, route: str, body: Any = None, **headers: str) -> Iterator[http.client.HTTPConnection]:
-        """The request is sent. Leaving the block hangs up."""
+        """Send a request and yield its connection. Leaving the block disconnects."""
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=900)) as connection:
             data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
             connection.request("GET" if body is None else "POST", route, data, headers)
             yield connection
 
     def ask(self, route: str, body: Any = None, **headers: str) -> tuple[int, Any]:
+        """Send a request, and return the status and the body, parsed if it is JSON."""
         with self.open(route, body, **headers) as connection:
             response = connection.getresponse()
             text = response.read().decode()
             return response.status, json.loads(text) if "json" in response.getheader("content-type", "") else text
 
     def chunks(self, body: dict[str, Any], route: str = CHAT) -> Iterator[dict[str, Any]]:
-        """Fails unless the stream ends as it should. Dropping the iterator hangs up."""
+        """Yield a streamed answer's chunks, which must end with [DONE]. Closing the iterator disconnects."""
         with self.open(route, body | {"stream": True}) as connection, connection.getresponse() as response:
             if response.status != 200:
                 raise RuntimeError(f"status {response.status}: {response.read().decode()}")
@@ -61,12 +66,14 @@ class Client:
             raise RuntimeError(f"the stream ended with {line!r}")
 
     def metrics(self) -> dict[str, float]:
+        """Return the server's Prometheus metrics, by name and labels."""
         rows = [line.rpartition(" ") for line in self.ask("/metrics")[1].splitlines() if not line.startswith("#")]
         return {name: float(value) for name, _, value in rows}
 
 
 @contextlib.contextmanager
 def serving(*flags: object, **popen: Any) -> Iterator[tuple[Client, subprocess.Popen[str]]]:
+    """Run `qvl serve` on a free port for the length of the block, and yield a client and the process."""
     command = [sys.executable, "-m", "qvl", "serve", "--port", "0", "--log-disable", *map(str, flags)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **popen) as process:
         try:

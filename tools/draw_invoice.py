@@ -36,7 +36,7 @@ def random_items(rng: random.Random) -> tuple[tuple[str, int], ...]:
 
 
 def write_questions(path: Path, count: int) -> None:
-    """For `qvl perplexity --jsonl`."""
+    """Draw `count` random invoices, and write questions and answers about them for `qvl perplexity --jsonl`."""
     rng = random.Random(0)
     rows = []
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""llama.cpp's forward pass of an EAGLE-3 head or an MTP block, fed by hand as its own speculation feeds it."""
+"""Runs an EAGLE-3 head or an MTP block in llama.cpp, with the inputs that its own speculative decoding would give."""
 
 import ctypes
 from collections.abc import Sequence
@@ -14,6 +14,8 @@ _FLOATS = ctypes.POINTER(ctypes.c_float)
 
 
 class LlamaHead(LlamaCpp):
+    """An EAGLE-3 head loaded in llama.cpp or, with `mtp`, a model with its multi-token prediction block."""
+
     def __init__(self, model: Path, mtp: bool = False) -> None:
         super().__init__(model, flash=False, mtp=mtp)
         self._mtp = mtp
@@ -38,6 +40,7 @@ class LlamaHead(LlamaCpp):
         return np.ctypeslib.as_array(lc.llama_get_embeddings_nextn(context), (count, self._width)).copy()
 
     def _process(self, kind: int, tokens: Sequence[int] | None, features: np.ndarray, first: int) -> np.ndarray:
+        """Run the head on `features`, and `tokens` if given, from position `first`. Return its output features."""
         batch = lc.llama_batch_ext_init(self._head)
         features = np.ascontiguousarray(features, np.float32)
         for at, row in enumerate(features):
@@ -55,16 +58,19 @@ class LlamaHead(LlamaCpp):
         return self._rows(self._head, len(features))
 
     def features_of(self, tokens: Sequence[int]) -> np.ndarray:
-        """What the target gives its MTP block."""
+        """Return the hidden states that the target model gives its MTP block for these tokens."""
         self.feed(tokens, len(tokens))
         return self._rows(self._context, len(tokens))
 
     def fused(self, features: np.ndarray) -> np.ndarray:
-        """EAGLE-3's three, as one."""
+        """Return EAGLE-3's features from three layers, fused into one row for each token."""
         return self._process(lc.LLAMA_PROCESS_TYPE_ENCODE, None, features, 0)
 
     def guess(self, tokens: Sequence[int], features: np.ndarray, further: Sequence[int]) -> np.ndarray:
-        """The logits after these pairs, and after each `further` token with the head's own features."""
+        """Return the draft logits after the (token, features) pairs, and then after each `further` token.
+
+        Each further token is paired with the head's own output features, as in drafting.
+        """
         rows = []
         first = 0
         for new in (tokens, *([each] for each in further)):

@@ -1,4 +1,4 @@
-"""llama.cpp through `llama-cpp-python`'s C bindings: the peer that tests compare answers with, and `bench/` speed."""
+"""Drives llama.cpp through `llama-cpp-python`'s C bindings, so that tests can compare answers and `bench/` speed."""
 
 import ctypes
 import time
@@ -20,6 +20,8 @@ def check(status: int) -> None:
 
 
 class LlamaCpp:
+    """A model, its context and optionally its projector, loaded in llama.cpp."""
+
     def __init__(
         self,
         model: Path,
@@ -73,12 +75,13 @@ class LlamaCpp:
         lc.llama_model_free(self._model)
 
     def adapt(self, path: Path) -> None:
+        """Apply a LoRA adapter at scale 1."""
         adapter = lc.llama_adapter_lora_init(self._model, str(path).encode())
         check(not adapter)
         check(lc.llama_set_adapters_lora(self._context, (type(adapter) * 1)(adapter), 1, (ctypes.c_float * 1)(1)))
 
     def roll_back(self, position: int) -> None:
-        """A recurrent model goes back to the start only, and otherwise stays where it is."""
+        """Truncate the KV cache to `position`. A recurrent model can go back only to 0, and ignores other positions."""
         memory = lc.llama_get_memory(self._context)
         if not position:
             lc.llama_memory_clear(memory, False)
@@ -100,7 +103,7 @@ class LlamaCpp:
         return np.ctypeslib.as_array(lc.llama_get_logits_ith(self._context, row), (self.vocabulary,)).copy()
 
     def feed(self, tokens: Sequence[int] | np.ndarray, wanted: int = 1) -> np.ndarray:
-        """`tokens` is one sequence's, or [sequences, tokens]. Returns the logits after each one's last `wanted`."""
+        """Decode `tokens`, of one sequence or [sequences, tokens]. Return the logits of each one's last `wanted`."""
         tokens = np.atleast_2d(tokens)
         batch = lc.llama_batch_init(tokens.size, 0, 1)
         rows = []
@@ -118,6 +121,7 @@ class LlamaCpp:
         return np.stack([self._logits(row) for row in rows])
 
     def _chunks(self, text: str, pictures: Sequence[Image.Image]) -> int:
+        """Tokenize a prompt with pictures, and return mtmd's input chunks, which the caller must free."""
         bitmaps = (mtmd.mtmd_bitmap_p_ctypes * len(pictures))()
         for at, picture in enumerate(pictures):
             pixels = picture.convert("RGB").tobytes()
@@ -131,7 +135,7 @@ class LlamaCpp:
         return chunks
 
     def read(self, text: str, pictures: Sequence[Image.Image]) -> np.ndarray:
-        """Start anew with a templated prompt that has `<__media__>` for each picture, and return the next logits."""
+        """Clear the KV cache, prefill a templated prompt with `<__media__>` for each picture, and return the logits."""
         self.roll_back(0)
         chunks = self._chunks(text, pictures)
         position = ctypes.c_int()

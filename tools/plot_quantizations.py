@@ -21,6 +21,7 @@ from qvl.files.plain import replacing
 
 
 def qvl(*arguments: object) -> str:
+    """Run the `qvl` command and return its output, or exit with its error."""
     done = subprocess.run([sys.executable, "-m", "qvl", *map(str, arguments)], capture_output=True, encoding="utf-8")
     if done.returncode:
         sys.exit(done.stderr)
@@ -30,6 +31,7 @@ def qvl(*arguments: object) -> str:
 def measure(
     whole: dict[str, Path], part: str, types: list[str], scoring: list[str], folder: Path
 ) -> Iterator[dict[str, Any]]:
+    """Quantize one `part` ("model" or "mmproj") to each type, and yield its size and divergence from the original."""
     for name in types:
         files = whole | {part: folder / f"{part}.gguf"}
         qvl("quantize", whole[part], files[part], name)

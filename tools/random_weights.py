@@ -49,7 +49,7 @@ FACTORS = {
 
 
 def random_blocks(type_name: str, height: int, width: int, rng: np.random.Generator, scale: float = 1.0) -> np.ndarray:
-    """uint8 [height, bytes in a row]."""
+    """Return a random matrix in a GGUF type, as uint8 [height, bytes in a row], with a deviation of about `scale`."""
     kind = Type[type_name]
     if type_name == "NVFP4":  # the package cannot write it either. Its scales are E4M3: 8 codes to an octave, 56 for 1.
         blocks = rng.integers(0, 256, (height, width // 64, 36), np.uint8)
@@ -69,6 +69,7 @@ def random_blocks(type_name: str, height: int, width: int, rng: np.random.Genera
 
 
 def typed(shapes: dict[str, tuple[int, ...]], mix: str) -> dict[str, tuple[tuple[int, ...], Type]]:
+    """Return each tensor's shape with the type that the quantization `mix` gives it."""
     choices = choose_types(shapes, MIXES[mix])
     return {name: (shape, choice.stored) for (name, shape), choice in zip(shapes.items(), choices, strict=True)}
 
@@ -76,6 +77,7 @@ def typed(shapes: dict[str, tuple[int, ...]], mix: str) -> dict[str, tuple[tuple
 def write_random(
     path: Path, architecture: str, metadata: dict, tensors: dict[str, tuple[tuple[int, ...], Type]]
 ) -> None:
+    """Write a GGUF file with the given tensors, filled with random values."""
     rng = np.random.default_rng(0)
 
     def encoded() -> Iterator[np.ndarray]:
@@ -98,7 +100,10 @@ def write_random(
 
 
 def vocabulary_keys(size: int, source: Path | None) -> dict:
-    """Qwen's ids and sizes. Without a source, the ordinary tokens are bytes, then pairs and triples of them."""
+    """Return tokenizer metadata with Qwen's token ids and sizes.
+
+    Without a `source`, the ordinary tokens are bytes, then pairs and triples of them.
+    """
     if source:
         file = GgufFile(source)
         tokens = file.texts("tokenizer.ggml.tokens")[:ORDINARY_TOKENS]
@@ -119,7 +124,7 @@ def vocabulary_keys(size: int, source: Path | None) -> dict:
 
 
 def write_model(path: Path, size: Shapes, vocabulary_source: Path | None = None, only: Type | None = None) -> None:
-    """Q4_K_M, or else with `only` one type of matrix."""
+    """Write a random model as Q4_K_M, or with all its matrices of the type `only`."""
     tensors = typed(size.tensors(), "Q4_K_M")
     if only:
         tensors = {name: (shape, kind if kind == Type.F32 else only) for name, (shape, kind) in tensors.items()}
@@ -135,7 +140,7 @@ def write_projector(path: Path, size: str, kind: Type) -> None:
 
 
 def ensure_files(folder: Path, size: str, vocabulary: Path | None = None) -> tuple[Path, Path, Path]:
-    """The model, the f16 mmproj and the Q8_0 one. Those that exist are kept."""
+    """Return the paths of the model, the f16 mmproj and the Q8_0 mmproj, writing any that do not exist."""
     folder.mkdir(parents=True, exist_ok=True)
     model = folder / f"random-{size}-Q4_K_M.gguf"
     projectors = {kind: folder / f"mmproj-random-{size}-{kind.name}.gguf" for kind in (Type.F16, Type.Q8_0)}

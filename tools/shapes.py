@@ -1,4 +1,4 @@
-"""The tensors and keys of published models, for files with random weights."""
+"""The tensor shapes and GGUF metadata of published models, for writing files with random weights."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ def _with_biases(layers: dict[str, tuple[int, ...]]) -> dict[str, tuple[int, ...
 
 
 class Tower(NamedTuple):
-    """Qwen2.5-VL's, or with a `deepstack`, even an empty one, Qwen3-VL's."""
+    """The sizes of a vision tower: Qwen2.5-VL's, or Qwen3-VL's if it has a `deepstack`, even an empty one."""
 
     blocks: int
     width: int
@@ -23,6 +23,7 @@ class Tower(NamedTuple):
         return 14 if self.deepstack is None else 16
 
     def tensors(self, output: int) -> dict[str, tuple[int, ...]]:
+        """Return each tensor's shape by name, for image embeddings of width `output`."""
         blocks, width, hidden, deepstack = self
         plain = {f"v.patch_embd.weight{frame}": (width, 3, self.patch, self.patch) for frame in ("", ".1")}
         biased = {"mm.0": (4 * width, 4 * width), "mm.2": (output, 4 * width)}
@@ -43,6 +44,7 @@ class Tower(NamedTuple):
         return plain | _with_biases(norms | biased)
 
     def keys(self, output: int) -> dict:
+        """Return the mmproj's GGUF metadata, for image embeddings of width `output`."""
         keys = {"embedding_length": self.width, "feed_forward_length": self.hidden, "block_count": self.blocks}
         keys |= {"projection_dim": output, "attention.head_count": 16, "attention.layer_norm_epsilon": 1e-6}
         keys |= {"patch_size": self.patch, "image_mean": CLIP_MEAN, "image_std": CLIP_STD}
@@ -57,6 +59,8 @@ class Tower(NamedTuple):
 
 
 class Shapes(NamedTuple):
+    """The sizes of a language model and its vision tower."""
+
     architecture: str
     layers: int
     width: int
@@ -64,7 +68,7 @@ class Shapes(NamedTuple):
     heads: int
     kv_heads: int
     vocabulary: int
-    tied: bool
+    tied: bool  # whether the token embeddings are also the output matrix
     tower: Tower
     value_heads: int = 0  # of a DeltaNet
     experts: int = 0
@@ -74,6 +78,7 @@ class Shapes(NamedTuple):
         return 256 if self.value_heads else 128
 
     def _mixer(self, layer: int) -> dict[str, tuple[int, ...]]:
+        """Return the shapes of a layer's attention, or of its DeltaNet (three layers in four, in a hybrid model)."""
         width = self.width
         q_width = self.heads * self.head_size
         kv_width = self.kv_heads * self.head_size
@@ -101,6 +106,7 @@ class Shapes(NamedTuple):
         return shapes | {f"ffn_{name}_shexp.weight": shape for name, shape in parts.items()}
 
     def tensors(self) -> dict[str, tuple[int, ...]]:
+        """Return each tensor's shape by name."""
         shapes = {"token_embd.weight": (self.vocabulary, self.width)}
         norms = "attn_norm.weight", "post_attention_norm.weight" if self.value_heads else "ffn_norm.weight"
         for layer in range(self.layers):
@@ -110,6 +116,7 @@ class Shapes(NamedTuple):
         return shapes if self.tied else shapes | {"output.weight": shapes["token_embd.weight"]}
 
     def keys(self) -> dict:
+        """Return the GGUF metadata, without the architecture's prefix."""
         keys = {"block_count": self.layers, "context_length": 128000, "embedding_length": self.width}
         keys |= {"feed_forward_length": self.hidden, "attention.layer_norm_rms_epsilon": 1e-6, "rope.freq_base": 1e6}
         keys |= {"attention.head_count": self.heads, "attention.head_count_kv": self.kv_heads}

@@ -1,4 +1,4 @@
-"""Send a server many mixed requests, bad ones and disconnects among them, and see that it stays well.
+"""Send a server many mixed requests, bad ones and disconnects among them, and check that it stays healthy.
 
     python -m tools.soak 2000 -m MODEL --mmproj MMPROJ [more flags of `qvl serve`]
 
@@ -40,7 +40,7 @@ BAD = [
 
 
 def _question(rng: random.Random) -> dict[str, Any]:
-    """Half of the pictures come from a few that repeat."""
+    """Return a random chat request. Half of the pictures come from a few that repeat."""
     parts: list[Any] = [" ".join(rng.choices(["what", "is", "the", "total", "here", "?"], k=rng.choice([2, 20, 90])))]
     for _ in range(rng.choice([0, 0, 1, 1, 2])):
         pixels = np.random.default_rng(rng.randrange(rng.choice([4, 10**9])))
@@ -53,6 +53,7 @@ def _question(rng: random.Random) -> dict[str, Any]:
 
 
 def one_request(client: Client, seed: int) -> str:
+    """Send one request of a random kind, check the response, and return the kind."""
     rng = random.Random(seed)
     body = _question(rng)
     endless = {"max_tokens": 4000, "ignore_eos": True, "json_schema": None, "stop": None}
@@ -81,6 +82,7 @@ def one_request(client: Client, seed: int) -> str:
 
 
 def soak(client: Client, count: int, reports: int = 10) -> Counter[str]:
+    """Send `count` requests from concurrent clients, check that the server ends up idle, and count them by kind."""
     kinds: Counter[str] = Counter()
     with ThreadPoolExecutor(CLIENTS) as pool:
         for done, kind in enumerate(pool.map(lambda seed: one_request(client, seed), range(count)), 1):

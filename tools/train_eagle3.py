@@ -3,8 +3,8 @@
     python -m tools.train_eagle3 FOLDER [--answers 400] [--epochs 6]
 
 Random weights cannot show that qvl pairs features and tokens as training does. This head can: on prompts that it has
-not seen, qvl must accept its first guesses about as often as they are right here, and far less often when the features
-are one position late. A head that is already in FOLDER is only checked.
+not seen, qvl must accept its first draft tokens about as often as they are right here, and far less often when the
+features are one position late. A head that is already in FOLDER is only checked.
 """
 
 import argparse
@@ -47,7 +47,7 @@ TASKS = (
 
 
 class Example(NamedTuple):
-    """Row i holds token i's features and token i + 1, and is to guess token i + 2."""
+    """One training sequence. Row i holds token i's features and token i + 1, and its label is token i + 2."""
 
     features: torch.Tensor
     tokens: torch.Tensor
@@ -55,7 +55,7 @@ class Example(NamedTuple):
 
 
 def prompts() -> tuple[list[str], list[str]]:
-    """To train on, and on other topics to check with."""
+    """Return prompts to train on, and prompts on other topics to check with."""
     topics = [each.strip() for each in TOPICS.split("|")]
     known, fresh = ([task.format(topic) for topic in part for task in TASKS] for part in (topics[:-8], topics[-8:]))
     return random.Random(0).sample(known, len(known)), fresh[::2]
@@ -63,6 +63,7 @@ def prompts() -> tuple[list[str], list[str]]:
 
 @torch.no_grad()
 def examples(model: qvl.Model, target: torch.nn.Module, questions: list[str]) -> list[Example]:
+    """Generate a greedy answer to each question, and return it with the target's hidden states at `TAPS`."""
     engine = load_engine(LoadOptions(TARGET))  # for the tokens of each prompt
     made = []
     for question, result in zip(
@@ -78,6 +79,7 @@ def examples(model: qvl.Model, target: torch.nn.Module, questions: list[str]) ->
 
 
 def logits_of(head: Eagle3, target: torch.nn.Module, batch: list[Example]) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the head's logits and the labels for a padded batch."""
     features, tokens, labels = (
         torch.nn.utils.rnn.pad_sequence(part, True, padding)
         for part, padding in zip(zip(*batch, strict=True), (0, 0, -1), strict=True)
@@ -87,6 +89,7 @@ def logits_of(head: Eagle3, target: torch.nn.Module, batch: list[Example]) -> tu
 
 
 def train(head: Eagle3, target: torch.nn.Module, data: list[Example], epochs: int) -> None:
+    """Choose the most frequent tokens as the draft vocabulary, and train the head."""
     counts = Counter(torch.cat([each.labels for each in data]).tolist())
     kept = torch.tensor(
         sorted(sorted(range(target.config.vocab_size), key=lambda each: -counts[each])[:DRAFT_VOCABULARY])
@@ -95,9 +98,8 @@ def train(head: Eagle3, target: torch.nn.Module, data: list[Example], epochs: in
     with torch.no_grad():
         head.d2t.copy_(kept - torch.arange(len(kept)))
         head.lm_head.weight.copy_(target.lm_head.weight[kept] / 4)
-        head.fc.weight /= (
-            torch.cat([each.features[1:] for each in data[:50]]).std(0).clamp(1)
-        )  # some are in the hundreds
+        # Scale the weights to their input features, some of which are in the hundreds.
+        head.fc.weight /= torch.cat([each.features[1:] for each in data[:50]]).std(0).clamp(1)
     scale = head.fc.weight.detach().std(0) / head.fc.weight.detach().std(0).max()
     optimizer = torch.optim.AdamW(head.parameters(), betas=(0.9, 0.95), weight_decay=0.05)
     schedule = torch.optim.lr_scheduler.OneCycleLR(
@@ -120,7 +122,10 @@ def train(head: Eagle3, target: torch.nn.Module, data: list[Example], epochs: in
 
 @torch.no_grad()
 def accuracy(head: Eagle3, target: torch.nn.Module, data: list[Example]) -> tuple[float, float]:
-    """At every position, and at those where decoding would guess: after a right guess, the next token comes free."""
+    """Return the head's accuracy at every position, and at only those where speculative decoding would draft.
+
+    After an accepted draft token, the target model gives the next token, so no draft is made for it.
+    """
     everywhere = []
     visited = []
     for example in data:
@@ -128,19 +133,20 @@ def accuracy(head: Eagle3, target: torch.nn.Module, data: list[Example]) -> tupl
         rows = logits.argmax(-1)
         everywhere += (right := (rows + head.d2t[rows] == labels)[labels >= 0].tolist())
         rest = iter(right)
-        for each in rest:
-            visited += [each, *itertools.islice(rest, each)][:1]
+        for is_right in rest:
+            visited += [is_right, *itertools.islice(rest, is_right)][:1]  # a right draft skips the next position
     return sum(everywhere) / len(everywhere), sum(visited) / len(visited)
 
 
 def acceptance(draft: Path, questions: list[str]) -> float:
+    """Return the share of draft tokens that qvl accepts, drafting one at a time."""
     model = qvl.load(TARGET, draft=draft, draft_tokens=1, parallel=12, cache_ram=0)
     results = model.generate_batch(questions, temperature=0, max_tokens=ANSWER_TOKENS)
     return sum(each.accepted for each in results) / sum(each.drafted for each in results)
 
 
 def one_late(drafter: DraftHead, draft_state, keys, logit_rows, feed=DraftHead._feed):  # type: ignore[no-untyped-def]  # noqa: SLF001
-    """Each token is given the features of the one before."""
+    """Stand in for `DraftHead._feed`, pairing each token with the features of the one before."""
     seen = draft_state.seen
     draft_state.seen = [
         each._replace(features=before.features) for before, each in zip(seen[:1] + seen, seen, strict=False)
@@ -157,7 +163,7 @@ def main() -> None:
     parser.add_argument("--answers", type=int, default=400)
     parser.add_argument("--epochs", type=int, default=6)
     flags = parser.parse_args()
-    (known, fresh) = prompts()
+    known, fresh = prompts()
     sys.stdout.reconfigure(line_buffering=True)
     torch.manual_seed(0)
     source = snapshot_download(TARGET, allow_patterns=["*.json", "model.safetensors", "*.txt"])

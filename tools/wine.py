@@ -22,16 +22,18 @@ PYTHON = "3.11"
 LINKER = "x86_64-w64-mingw32-gcc"
 PROGRAMS = {"wine": "Debian's wine and wine64", LINKER: "Debian's gcc-mingw-w64-x86-64", "micromamba": "micromamba"}
 LONGEST_TIMEOUT = 2**31 // 1000  # seconds: a Windows socket counts milliseconds in 32 bits
-# Wheels written in Rust import this function, which Wine 8 lacks. advapi32 has its like.
+# Wheels written in Rust import this function, which Wine 8 lacks. advapi32 has an equivalent.
 FORWARDER = "LIBRARY bcryptprimitives\nEXPORTS\nProcessPrng = advapi32.SystemFunction036\n"
 
 
 def windows_path(path: Path) -> str:
-    """Wine shows the host's files as drive Z."""
+    """Return a host path as Wine sees it, on drive Z."""
     return "Z:" + str(path).replace("/", "\\")
 
 
 class Windows:
+    """A Wine prefix with Windows Python, kept in `folder`."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.home = folder / "python"
@@ -53,24 +55,29 @@ class Windows:
         }
 
     def run(self, *command: str | Path) -> tuple[int, str]:
-        """The exit status and the output, which is shown too. It goes through a pipe, as in a hosted CI run."""
+        """Run a command, echo its output, and return the exit status and the output.
+
+        The output goes through a pipe, as in a hosted CI run.
+        """
         print("==", shlex.join(map(str, command)), flush=True)
         output = b""
         with subprocess.Popen(
             ["wine", *command], cwd=ROOT, env=self.environment, stdin=DEVNULL, stdout=PIPE, stderr=STDOUT
         ) as process:
             assert process.stdout
-            while piece := os.read(process.stdout.fileno(), 1 << 16):
-                output += piece
-                sys.stdout.buffer.write(piece)
+            while data := os.read(process.stdout.fileno(), 1 << 16):
+                output += data
+                sys.stdout.buffer.write(data)
                 sys.stdout.flush()
         return process.returncode, output.decode(errors="replace")
 
     def require(self, *command: str | Path) -> None:
+        """Run a command, and exit if it fails."""
         if status := self.run(*command)[0]:
             sys.exit(f"that command ended with status {status}; if it does so again, delete {self.folder}")
 
     def set_up(self) -> None:
+        """Install Python and pip, and the DLL that Wine lacks, unless an earlier run has done so."""
         ready = self.folder / "ready"
         if ready.exists():
             return
@@ -88,7 +95,7 @@ class Windows:
         ready.touch()
 
     def first_command_answers(self) -> bool:
-        """Both the command and its answer are read from the README."""
+        """Run the README's first command, and return whether it gives the answer that the README states."""
         found = re.search(r"&& qvl (.+)\n```\s+It answers `(.+?)`", (ROOT / "README.md").read_text())
         if not found:
             sys.exit("README.md no longer has `pip install . && qvl ...` and then `It answers`; update tools/wine.py")

@@ -1,4 +1,7 @@
-"""The `qvl` command. Its modules import the engine only once the flags are read, so that `--help` is instant."""
+"""The `qvl` command, with one module for each subcommand.
+
+These modules import the engine only after the flags are parsed, so that `--help` is instant.
+"""
 
 import importlib
 import io
@@ -29,39 +32,41 @@ SUBCOMMANDS = {
 
 
 @contextmanager
-def _unwinding_when_killed() -> Iterator[None]:
-    """So that a half-written file, which may be many GB, is removed."""
-    ending = [each for each in signal.Signals if each.name in ("SIGTERM", "SIGHUP")]
-    in_main = threading.current_thread() is threading.main_thread()
-    taken = [each for each in ending if in_main and signal.getsignal(each) == signal.SIG_DFL]
-    for each in taken:
-        signal.signal(each, lambda number, _: sys.exit(128 + number))
+def _exit_cleanly_on_signals() -> Iterator[None]:
+    """Turn SIGTERM and SIGHUP into `SystemExit`, so that a half-written file, which may be many GB, is removed."""
+    signals = [each for each in signal.Signals if each.name in ("SIGTERM", "SIGHUP")]
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    handled = [each for each in signals if in_main_thread and signal.getsignal(each) == signal.SIG_DFL]
+    for signum in handled:
+        signal.signal(signum, lambda number, _: sys.exit(128 + number))
     try:
         yield
     finally:
-        for each in taken:
-            signal.signal(each, signal.SIG_DFL)
+        for signum in handled:
+            signal.signal(signum, signal.SIG_DFL)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the subcommand that the arguments name, and return the exit status. Expected errors print one line."""
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     command = arguments.pop(0) if arguments and arguments[0] in SUBCOMMANDS else "run"
     for stream, errors in ((sys.stdout, "replace"), (sys.stderr, "backslashreplace")):
         if isinstance(stream, io.TextIOWrapper):  # text in any script must survive a pipe, on Windows too
             stream.reconfigure(encoding=stream.encoding if stream.isatty() else "utf-8", errors=errors)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # nothing here calls BLAS, so it need start no threads
-    warnings.filterwarnings("ignore", "Image size .* exceeds limit")  # Pillow's, at half of the limit that we state
+    # Pillow warns at half of the pixel limit that qvl documents.
+    warnings.filterwarnings("ignore", "Image size .* exceeds limit")
     log = logging.getLogger("qvl")
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("qvl: %(message)s"))
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     try:
-        with _unwinding_when_killed():
+        with _exit_cleanly_on_signals():
             importlib.import_module(f"qvl.cli.{command}").main(arguments)
         sys.stdout.flush()
     except QvlError as error:
-        # Not the error itself: a handler that kept it would keep the model's files mapped, and on Windows locked.
+        # Log only the text. A handler that kept the exception would keep the model's files mapped (locked, on Windows).
         log.error("error: %s", str(error))
         return 1
     except MemoryError:
@@ -69,11 +74,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         log.error("interrupted")
-        return 130
+        return 130  # 128 + SIGINT
     except OSError as error:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python would fail again, flushing at exit
-        if is_closed_pipe(error):  # the reader has had enough
-            return 141
+        # Discard stdout, or Python would fail again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if is_closed_pipe(error):  # the reader has exited, as `head` does
+            return 141  # 128 + SIGPIPE
         log.error("error: cannot use %s: %s", error.filename or "the output", error.strerror)
         return 1
     finally:

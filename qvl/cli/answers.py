@@ -1,4 +1,4 @@
-"""The flags that shape an answer, and printing one."""
+"""The flags for sampling and structured output, and the printing of a streamed answer."""
 
 import argparse
 import json
@@ -23,13 +23,13 @@ log = logging.getLogger("qvl")
 _REASONING = {"on": True, "off": False, "auto": None}
 
 
-def _bias(text: str) -> tuple[int, float]:
+def _parse_logit_bias(text: str) -> tuple[int, float]:
     if found := re.fullmatch(r"(\d+)([+-](?:inf|\d+\.?\d*|\.\d+))", text):
         return int(found[1]), float(found[2])
     raise argparse.ArgumentTypeError(f"write a token id and a signed bias, like 15043+1 or 15043-inf, not {text!r}")
 
 
-def _variables(text: str) -> dict[str, Any]:
+def _parse_template_variables(text: str) -> dict[str, Any]:
     try:
         if isinstance(variables := json.loads(text), dict):
             return variables
@@ -46,9 +46,9 @@ def add_sampling_flags(parser: Parser, title: str, max_tokens_help: str) -> Call
         Settings,
         "sampling",
         max_tokens={"help": max_tokens_help},
-        logit_bias={"type": _bias, "action": "append", "default": []},
+        logit_bias={"type": _parse_logit_bias, "action": "append", "default": []},
         thinking={"choices": _REASONING, "default": "auto"},
-        chat_template_kwargs={"type": _variables},
+        chat_template_kwargs={"type": _parse_template_variables},
     )
     return add
 
@@ -57,7 +57,7 @@ def add_answer_flags(parser: Parser) -> None:
     """Add the sampling flags, and those for stop strings and structured output."""
     add = add_sampling_flags(parser, "answer", SETTINGS["max_tokens"].help)
     add_option_flags(add, Settings, "answer", stop={"action": "append", "default": []})
-    add("--prediction-file", metavar="FILE", help="text that the answer will be much like; it only makes it quicker")
+    add("--prediction-file", metavar="FILE", help="the expected answer, to draft tokens from; it affects only speed")
     add = parser.add_argument_group("structured output").add_argument
     add_option_flags(add, Settings, "structured output", choices={"action": "append"})
     add("-jf", "--json-schema-file", metavar="FILE", help="a schema for --json-schema, from a file")
@@ -72,19 +72,20 @@ def answer_options(flags: argparse.Namespace) -> dict[str, Any]:
         options["json_schema"] = read_text(flags.json_schema_file)
     if getattr(flags, "prediction_file", None) is not None:
         options["prediction"] = read_text(flags.prediction_file)
-    options.pop("draft_tokens", None)  # the model is loaded with it
+    options.pop("draft_tokens", None)  # it is passed as a load option instead
     return options | {
         "logit_bias": dict(flags.logit_bias),
-        "stop": options.get("stop") or None,  # or it would replace the model's own
+        "stop": options.get("stop") or None,  # an empty list would replace the model's own stop strings
         "thinking": _REASONING[flags.thinking],
         "max_tokens": -1 if flags.max_tokens == -2 else flags.max_tokens,  # llama.cpp's "until the context is full"
     }
 
 
-def print_answer(handle: "Handle", pieces: list[str], continues: bool = False) -> "Result":
+def print_answer(handle: "Handle", printed: list[str], continues: bool = False) -> "Result":
     """Print an answer as it streams. Reasoning goes to stderr, so that stdout holds only the answer.
 
-    Each printed piece is also appended to `pieces`, so that an interrupted answer is not lost.
+    Each text delta is also appended to `printed`, so that an interrupted answer is not lost. A leading space is
+    dropped, unless the answer `continues` earlier text.
     """
     from qvl.outputs.events import Finished, TokenDelta
 
@@ -104,33 +105,34 @@ def print_answer(handle: "Handle", pieces: list[str], continues: bool = False) -
                     print(end="\n\n", file=sys.stderr, flush=True)
                     in_reasoning = False
                 # Some templates end in "Assistant:", and leave the space after it to the model.
-                pieces.append(event.text if pieces or continues else event.text.removeprefix(" "))
-                sys.stdout.write(pieces[-1])
+                printed.append(event.text if printed or continues else event.text.removeprefix(" "))
+                sys.stdout.write(printed[-1])
                 sys.stdout.flush()
         if in_reasoning:
             print(file=sys.stderr)
     finally:
         handle.cancel()
-        if pieces or result:
+        if printed or result:
             print(flush=True)
     assert result
-    log.info("%s", _timings(result))
+    log.info("%s", _timings_line(result))
     return result
 
 
-def _timings(result: "Result") -> str:
+def _timings_line(result: "Result") -> str:
+    """Return the line that follows an answer: encoding time, prefill and decode speed, and draft acceptance."""
     from qvl_kernels import ISA
 
     timings = result.timings
     usage = result.usage
-    new = usage.prompt_tokens - usage.cached_tokens
+    prefilled = usage.prompt_tokens - usage.cached_tokens
 
     def rate(tokens: int, seconds: float) -> str:
         return f" at {tokens / seconds:.1f}/s" if tokens and seconds else ""
 
     stages = [f"pictures {timings.encode:.2f} s"] if timings.encode else []
     stages.append(
-        f"prompt {new} tokens{rate(new, timings.prefill)}"
+        f"prompt {prefilled} tokens{rate(prefilled, timings.prefill)}"
         + (f" ({usage.cached_tokens} more cached)" if usage.cached_tokens else "")
     )
     stages.append(

@@ -1,4 +1,4 @@
-"""`qvl batch`."""
+"""`qvl batch`: answer a prompt for many files, in a run that can be resumed, and export the results."""
 
 import argparse
 import contextlib
@@ -31,9 +31,9 @@ Without INPUTS it only exports.
 
   qvl batch scans -o results.jsonl -m model.gguf --mmproj mmproj.gguf -p "Read this page."
   qvl batch -o results.jsonl --csv results.csv"""
-SOME_FAILED = 3  # the exit status
+SOME_FAILED = 3  # the exit status when any item failed
 SHOWN_FAILURES = 5
-SHARED_START_MIB = 64  # enough for a long system prompt, which is all that different files share
+PREFIX_CACHE_MIB = 64  # enough for a long system prompt, which is all that different files share
 
 
 def build_parser() -> Parser:
@@ -62,7 +62,7 @@ def build_parser() -> Parser:
 
 
 def _prepare(flags: argparse.Namespace, inputs: Sequence["Input"], results: "Results") -> tuple["Engine", "Job"]:
-    """What would fail for every item fails here."""
+    """Load the model and build the job. Anything that would fail for every item fails here, once."""
     from qvl.batch.job import Job, describe_files, describe_settings, settle_run, without_advice
     from qvl.loading.loader import load_engine
     from qvl.options.settings import Settings
@@ -70,13 +70,14 @@ def _prepare(flags: argparse.Namespace, inputs: Sequence["Input"], results: "Res
     wording = read_wording(flags)
     options = answer_options(flags)
     loading = model_arguments(flags)
-    if not wording.question and (unasked := [each.id for each in inputs if not each.prompt]):
-        raise QvlError(f"there is no prompt for {unasked[0]}; give one with -p or -f, or in a manifest's column")
+    if not wording.question and (without_prompt := [each.id for each in inputs if not each.prompt]):
+        raise QvlError(f"there is no prompt for {without_prompt[0]}; give one with -p or -f, or in a manifest's column")
     if flags.ray is not None and not importlib.util.find_spec("ray"):
         raise QvlError('--ray needs qvl\'s `ray` extra; run `pip install "ray[data]"`')
-    Settings().updated(options)
-    if len({each.files for each in inputs}) == len(inputs):  # then the caches would fill memory, and spare nothing
-        caches = {"cache_ram": SHARED_START_MIB, "vision_cache_ram": 0}
+    Settings().updated(options)  # validates them before the model is loaded
+    # If no input repeats, large caches would fill memory and save no work.
+    if len({each.files for each in inputs}) == len(inputs):
+        caches = {"cache_ram": PREFIX_CACHE_MIB, "vision_cache_ram": 0}
         loading |= {name: size for name, size in caches.items() if loading[name] is None}
 
     engine = load_engine(LoadOptions(**loading))
@@ -85,12 +86,14 @@ def _prepare(flags: argparse.Namespace, inputs: Sequence["Input"], results: "Res
         engine.check_grounding()
     options = without_advice(engine, options, results)
     settings = engine.defaults.updated(options)
-    engine.prepare_one(**wording._replace(question="?").arguments, **options)  # tries the template and the schema
+    # A trial request finds errors in the chat template and the schema.
+    engine.prepare_one(**wording._replace(question="?").arguments, **options)
     described = describe_files(engine) | describe_settings(loading, wording, settings, flags.per)
     return engine, Job(loading, wording, options, settle_run(described, settings, results, flags.retry_failed))
 
 
-def _work(flags: argparse.Namespace, inputs: Sequence["Input"], results: "Results") -> "BatchPlan":
+def _answer_pending(flags: argparse.Namespace, inputs: Sequence["Input"], results: "Results") -> "BatchPlan":
+    """Answer the items that still need it, here or on a Ray cluster, and store each row as it arrives."""
     from qvl.batch.cluster import rows_from_ray
     from qvl.batch.plan import plan
     from qvl.batch.reading import answered_rows
@@ -117,28 +120,27 @@ def _work(flags: argparse.Namespace, inputs: Sequence["Input"], results: "Result
 
 
 def _summarize(planned: "BatchPlan", results: "Results") -> int:
-    """Returns how many have failed, in this run or an earlier one."""
+    """Log the outcome, and return the number of items that have failed, in this run or an earlier one."""
     keys = {(each.input.id, each.page) for each in planned.items}
     entries = results.all_entries()
-    own = [each for each in entries if (each.id, each.page) in keys]
-    failed = [each for each in own if each.error]
-    endings = Counter(each.finish_reason for each in own)
-    for each in failed[:SHOWN_FAILURES]:
-        log.warning(
-            "failed: %s%s: %s", printable(each.id), f", page {each.page}" * bool(each.page), printable(each.error or "")
-        )
+    current = [each for each in entries if (each.id, each.page) in keys]
+    failed = [each for each in current if each.error]
+    finish_reasons = Counter(each.finish_reason for each in current)
+    for entry in failed[:SHOWN_FAILURES]:
+        page = f", page {entry.page}" if entry.page else ""
+        log.warning("failed: %s%s: %s", printable(entry.id), page, printable(entry.error or ""))
     for item in planned.unreadable[:SHOWN_FAILURES]:
         log.warning("the earlier rows of %s are kept: %s", printable(item.input.id), item.fault)
     counts = {
-        "answered": len(own) - len(failed),
+        "answered": len(current) - len(failed),
         "failed": len(failed),
         "unreadable now": len(planned.unreadable),
-        "cut off at a limit": endings["length"],
-        "stopped in a loop": endings["loop"],
-        "rows kept from earlier runs": len(entries) - len(own),
+        "cut off at a limit": finish_reasons["length"],
+        "stopped in a loop": finish_reasons["loop"],
+        "rows kept from earlier runs": len(entries) - len(current),
     }
     summary = ", ".join(f"{count} {what}" for what, count in counts.items() if count or what == "answered")
-    advice = "; --retry-failed redoes the failures" * bool(failed)
+    advice = "; --retry-failed redoes the failures" if failed else ""
     log.log(logging.WARNING if failed else logging.INFO, "%s: %s%s", results.path, summary, advice)
     return len(failed) + len(planned.unreadable)
 
@@ -151,7 +153,7 @@ def main(arguments: Sequence[str]) -> None:
     from qvl.batch.results import locked_results
     from qvl.media.pages import page_ranges
 
-    page_ranges(flags.pages)
+    page_ranges(flags.pages)  # validates --pages
     path = user_path(flags.output)
     exports = Exports(*(user_path(each) if each else None for each in (flags.csv, flags.text_dir, flags.draw)))
     if not flags.inputs and not (any(exports) and exists(path)):
@@ -164,7 +166,7 @@ def main(arguments: Sequence[str]) -> None:
         exports.check(path)
         listed = list_inputs(flags.inputs, [path, *filter(None, exports)]) if flags.inputs else []
         inputs = [each._replace(pages=each.pages or flags.pages) for each in listed]
-        failures = _summarize(_work(flags, inputs, results), results) if inputs else 0
+        failures = _summarize(_answer_pending(flags, inputs, results), results) if inputs else 0
         exports.write(results, inputs)
     if failures:
         raise SystemExit(SOME_FAILED)

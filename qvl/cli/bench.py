@@ -1,4 +1,4 @@
-"""`qvl bench`."""
+"""`qvl bench`: time picture encoding, prefill and decode, and compare each with the machine's roofline."""
 
 import logging
 import statistics
@@ -40,15 +40,17 @@ def main(arguments: Sequence[str]) -> None:
     print(f"{ISA.name}, {stages.threads} threads")
 
     def measure(stage: str, argument: object, describe: Callable[[float], str]) -> None:
+        """Time the `Stages` method named `stage`, and print its median time and its profile."""
         run = getattr(stages, stage)
-        run(argument)  # maps the weights
-        before = measure_roofline(stages.threads)  # on a shared machine they drift
+        run(argument)  # a warm-up run, which pages in the weights
+        # The roofline drifts on a shared machine, so it is measured before and after.
+        before = measure_roofline(stages.threads)
         seconds = statistics.median(run(argument) for _ in range(flags.repetitions))
         limits = before.or_better(measure_roofline(stages.threads))
         print(f"{stage} {describe(seconds)}")
         print(stages.break_down(stage, argument).report(seconds, limits), flush=True)
 
-    if stages.sees or flags.image:
+    if stages.has_projector or flags.image:
         measure("encode", picture, lambda seconds: f"{picture.width}x{picture.height}: {seconds:.2f} s")
     measure("prefill", flags.n_prompt, lambda seconds: f"{flags.n_prompt}: {flags.n_prompt / seconds:.1f} tokens/s")
     measure("decode", flags.n_gen, lambda seconds: f"{flags.n_gen}: {1 / seconds:.1f} tokens/s")

@@ -1,4 +1,4 @@
-"""The chat in a terminal."""
+"""The interactive chat in a terminal, which `qvl` starts when it is given no prompt."""
 
 import contextlib
 import logging
@@ -21,10 +21,16 @@ HELP = """  /image PATH    add a picture, PDF or TIFF to the next message
   /audio PATH    add sound
   /clear         start a new conversation
   /quit, /exit   leave (Ctrl-C stops an answer)"""
-_KINDS = {"/image": None, "/pdf": None, "/video": "video", "/audio": "audio"}
+# The kind of medium that each command attaches. None leaves the kind to be detected from the file.
+_MEDIA_COMMANDS = {"/image": None, "/pdf": None, "/video": "video", "/audio": "audio"}
 
 
 class Chat:
+    """A conversation in the terminal.
+
+    It starts with the `opening` messages, and `/clear` returns to them. `files` are attached to the first question.
+    """
+
     def __init__(
         self, engine: Engine, opening: list[dict[str, Any]], files: list[Opened], pages: Pages, options: dict[str, Any]
     ) -> None:
@@ -33,10 +39,11 @@ class Chat:
         self._pages = pages
         self._options = options
         self._messages = list(opening)
-        self._waiting = files
+        self._attachments = files
 
     def run(self) -> None:
-        self._engine.render("", self._waiting, PromptOptions())  # refuses pictures now if there is no projector
+        """Read and handle lines until the user quits or the input ends."""
+        self._engine.render("", self._attachments, PromptOptions())  # refuses pictures now if there is no projector
         print(HELP, file=sys.stderr)
         while (line := _read_line()) not in (None, "/quit", "/exit"):
             try:
@@ -46,58 +53,63 @@ class Chat:
 
     def _handle(self, line: str) -> None:
         command, _, argument = line.partition(" ")
-        if command in _KINDS:
+        if command in _MEDIA_COMMANDS:
             self._add_file(command, argument.strip())
         elif line == "/clear":
             self._messages = list(self._opening)
-            self._waiting = []
+            self._attachments = []
             log.info("the conversation is cleared")
         elif command.startswith("/") and command[1:].isalpha() and not argument:
             print(HELP, file=sys.stderr)
-        elif line or self._waiting:
+        elif line or self._attachments:
             self._ask(line)
 
     def _add_file(self, command: str, typed: str) -> None:
+        """Attach a file to the next message, after checking that the model can take it."""
         if not typed:
             raise QvlError(f"{command} needs a path, as in /image page.png")
         # Terminals quote or escape the name of a file that is dropped on them.
-        forms = typed, typed.strip("'\""), typed.replace("\\", "")
-        name = next(filter(exists, forms), forms[1])
-        kind = _KINDS[command]
+        spellings = typed, typed.strip("'\""), typed.replace("\\", "")
+        name = next(filter(exists, spellings), spellings[1])
+        kind = _MEDIA_COMMANDS[command]
         self._engine.check_medium(kind or "image", name)
         file = open_media(Attachment(name, kind), pages=self._pages)
         self._engine.render("", [file], PromptOptions())
-        self._waiting.append(file)
+        self._attachments.append(file)
         log.info("%s goes with your next message", name)
 
     def _ask(self, text: str) -> None:
-        [turn] = read_turns(text, self._waiting)
+        """Send a message with its attachments, print the answer, and add both to the conversation."""
+        [turn] = read_turns(text, self._attachments)
         content = [
             {"type": "text", "text": part} if isinstance(part, str) else {"type": "image", "image": part}
             for part in turn.parts
         ]
         question = {"role": "user", "content": content}
-        pieces: list[str] = []
+        printed: list[str] = []
         result = None
         try:
             request = self._engine.prepare_one([*self._messages, question], **self._options)
-            result = print_answer(self._engine.submit(request, stream=True), pieces)
+            result = print_answer(self._engine.submit(request, stream=True), printed)
         except KeyboardInterrupt:
             log.info("stopped")
-            if not pieces:  # nothing was said, so the pictures go on waiting
+            if not printed:  # the turn is dropped, and its attachments stay for the next message
                 return
-        answer = "".join(pieces)
-        if self._options["show_special"]:  # they were for the eye; the template writes its own
+        answer = "".join(printed)
+        if self._options["show_special"]:  # control tokens were only for display; the template adds its own
             answer = self._engine.tokenizer.control_pattern.sub("", answer)
         reply = {"role": "assistant", "content": answer}
-        if result and result.reasoning:  # for a template that preserves it
+        if result and result.reasoning:  # some chat templates keep the reasoning of earlier turns
             reply["reasoning_content"] = result.reasoning
         self._messages += [question, reply]
-        self._waiting = []
+        self._attachments = []
 
 
 def _read_line() -> str | None:
-    """None at the end of input. Line editing is used where it would not write the prompt into a redirected stdout."""
+    """Prompt for a line and return it, or None at the end of input.
+
+    Line editing is used only if stdout is a terminal, since it would write the prompt into a redirected stdout.
+    """
     try:
         if sys.stdout.isatty():
             with contextlib.suppress(ImportError):

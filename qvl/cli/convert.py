@@ -1,4 +1,4 @@
-"""`qvl convert`."""
+"""`qvl convert`: convert a safetensors checkpoint, from a folder or Hugging Face, to GGUF files."""
 
 import argparse
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ DESCRIPTION = """Turn a safetensors model into GGUF files in llama.cpp's format,
   qvl convert HuggingFaceTB/SmolVLM-256M-Instruct --outtype q8_0"""
 
 
-def _type(name: str) -> str:
+def _parse_outtype(name: str) -> str:
     from qvl.convert.mixes import mix_named
 
     try:
@@ -30,12 +30,18 @@ def build_parser() -> Parser:
     add = parser.add_argument
     add("source", metavar="SOURCE", help="a folder, or owner/repo on Hugging Face")
     add("--outdir", type=Path, default=Path(), metavar="DIR", help="default: the current folder")
-    add("--outtype", type=_type, default="auto", metavar="TYPE", help=f"auto keeps the source's (default); or {TYPES}")
+    add(
+        "--outtype",
+        type=_parse_outtype,
+        default="auto",
+        metavar="TYPE",
+        help=f"auto keeps the source's (default); or {TYPES}",
+    )
     add("--lora", metavar="DIR", help="a PEFT adapter to merge into the weights")
     add(
         "--target",
         metavar="FILE",
-        help="for an EAGLE-3 head: the GGUF model that it guesses for, which llama.cpp needs",
+        help="for an EAGLE-3 head: the GGUF model that it drafts for, which llama.cpp needs",
     )
     add("-t", "--threads", type=int, metavar="N", help="default: the cores that this process may use")
     add_hub_flags(parser)

@@ -1,4 +1,4 @@
-"""`qvl inspect`."""
+"""`qvl inspect`: describe a GGUF file, the files that pair with it, and the memory that it needs."""
 
 import argparse
 import json
@@ -20,7 +20,7 @@ DESCRIPTION = """Say what a GGUF file is, which projector or model fits it, and 
   qvl inspect -hf owner/repo:Q8_0    (of GGUF files it downloads only the headers)"""
 
 
-def _size(text: str) -> tuple[int, int]:
+def _parse_size(text: str) -> tuple[int, int]:
     if found := re.fullmatch(r"([1-9]\d{0,6})[xX]([1-9]\d{0,6})", text):
         return int(found[1]), int(found[2])
     raise argparse.ArgumentTypeError(f"write a width and a height, like 1280x720, not {text!r}")
@@ -40,7 +40,7 @@ def build_parser() -> Parser:
     add = parser.add_argument_group("for the memory").add_argument
     add("-mm", "--mmproj", metavar="FILE", help="default: one in the same folder that fits")
     add("-c", "--ctx-size", type=int, metavar="N", help="tokens in the conversation (default: 8192)")
-    add("--image-size", type=_size, default=(1240, 1754), metavar="WxH", help="default: 1240x1754, A4 at 150 dpi")
+    add("--image-size", type=_parse_size, default=(1240, 1754), metavar="WxH", help="default: 1240x1754, A4 at 150 dpi")
     add("--image-max-tokens", type=int, metavar="N")
     add("--image-min-tokens", type=int, metavar="N")
     add("-ctk", "--cache-type-k", metavar="TYPE")
@@ -49,7 +49,8 @@ def build_parser() -> Parser:
     return parser
 
 
-def _lines(facts: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+def _report_lines(facts: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Yield the report as (label, value) pairs. The caller skips those whose value is None."""
     parts = f" in {facts['parts']} parts" if facts["parts"] > 1 else ""
     yield "file", f"{facts['path']}, {readable_size(facts['bytes'])}{parts}"
     yield "kind", f"{facts['kind']}, architecture {facts['architecture']}"
@@ -91,7 +92,7 @@ def _lines(facts: dict[str, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def _open_files(flags: argparse.Namespace) -> tuple["GgufFile", "GgufFile | None"]:
-    """The file to describe, and the projector that comes with it or that --mmproj names."""
+    """Return the file to describe, and the projector that comes with it or that --mmproj names."""
     from qvl.files.gguf import GgufFile
     from qvl.loading.pairing import load_paired
     from qvl.loading.sources import HubModel, HubOptions, locate
@@ -124,12 +125,12 @@ def main(arguments: Sequence[str]) -> None:
     compute = Compute(exact=flags.precision == "exact")
     budget = checked_budget(flags.image_min_tokens, flags.image_max_tokens)
     cache_types = (checked_cache_type(each, compute.exact) for each in (flags.cache_type_k, flags.cache_type_v))
-    use = Workload(positive_or_none("--ctx-size", flags.ctx_size), flags.image_size, budget, compute, *cache_types)
-    facts = inspect(*_open_files(flags), use)
+    workload = Workload(positive_or_none("--ctx-size", flags.ctx_size), flags.image_size, budget, compute, *cache_types)
+    facts = inspect(*_open_files(flags), workload)
     if flags.json:
         print(json.dumps(facts))
         return
-    for label, value in _lines(facts):
+    for label, value in _report_lines(facts):
         if value is not None:
             print(f"{label.replace('_', ' '):15}", f"{value:,}" if isinstance(value, int) else printable(value))
     for tensor in facts["tensors"] if flags.tensors else ():

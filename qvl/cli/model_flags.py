@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("qvl")
 
 # llama.cpp's flags for GPUs, tuning and logs. None of them could change an answer here.
+# The keys are argparse's `nargs`: None for one value, "?" for an optional value, and 0 for no value.
 _IGNORED = {
     None: """-ngl --gpu-layers --n-gpu-layers -tb --threads-batch -b --batch-size -ub --ubatch-size -dev --device -sm
         --split-mode -ts --tensor-split -mg --main-gpu -ot --override-tensor -ncmoe --n-cpu-moe --numa -C --cpu-mask -Cr
@@ -38,12 +39,14 @@ _IGNORED = {
 
 
 class _Ignore(argparse.Action):
+    """Records a llama.cpp flag that has no effect here, so that one note can list them all."""
+
     def __call__(self, parser: Any, flags: argparse.Namespace, value: Any, flag: str | None = None) -> None:
         flags.ignored = [*flags.ignored, flag]
 
 
 class _Adapters(argparse.Action):
-    """Collects (path, scale). llama.cpp has spelt a scaled one both `FILE:SCALE` and `FILE SCALE`."""
+    """Collects LoRA adapters as (path, scale). llama.cpp has spelt a scaled one both `FILE:SCALE` and `FILE SCALE`."""
 
     def __call__(self, parser: Any, flags: argparse.Namespace, value: Any, flag: str | None = None) -> None:
         if not value:
@@ -51,25 +54,28 @@ class _Adapters(argparse.Action):
         if isinstance(value, str):
             flags.lora = [*flags.lora, *((name, 1.0) for name in comma_separated(value))]
             return
-        for each in re.split(r"(?<=[\d.]),", (":" if len(value) == 2 and ":" not in value[1] else ",").join(value)):
-            name, _, scale = each.rpartition(":")
+        separator = ":" if len(value) == 2 and ":" not in value[1] else ","
+        for adapter in re.split(r"(?<=[\d.]),", separator.join(value)):  # split only at commas that may follow a scale
+            name, _, scale = adapter.rpartition(":")
             try:
                 flags.lora = [*flags.lora, (name, float(scale))]
             except ValueError:
-                parser.error(f"{flag} takes FILE:SCALE, not {each!r}")
+                parser.error(f"{flag} takes FILE:SCALE, not {adapter!r}")
 
 
-def _speculation(kinds: str) -> str:
+def _parse_spec_type(kinds: str) -> str:
     if not re.fullmatch(r"none|(draft|ngram)[\w,-]*", kinds):
         raise argparse.ArgumentTypeError(f"write none, or llama.cpp's names such as draft-simple, not {kinds!r}")
     return kinds
 
 
 def add_hub_flags(group: Any) -> None:
+    """Add the flags for downloading from Hugging Face to a parser or an argument group."""
     add_option_flags(group.add_argument, LoadOptions, "hub")
 
 
 def add_model_flags(parser: Parser) -> None:
+    """Add the flags that choose a model and say how to load it, including those for speculative decoding."""
     group = parser.add_argument_group("model")
     add = group.add_argument
     add("-m", "--model", metavar="MODEL", help="a GGUF file, OWNER/REPO[:QUANT], or a name from `qvl models`")
@@ -77,7 +83,7 @@ def add_model_flags(parser: Parser) -> None:
     add("-hf", "-hfr", "--hf-repo", metavar="OWNER/REPO[:QUANT]", help="download both from Hugging Face")
     add("--no-mmproj", "--no-mmproj-auto", action="store_true", help="load no projector")
     add("--lora", action=_Adapters, default=[], metavar="FILE", help="a GGUF adapter; repeat it, or use commas")
-    add("--lora-scaled", action=_Adapters, nargs="+", dest="lora", metavar="FILE:SCALE", help="one with a strength")
+    add("--lora-scaled", action=_Adapters, nargs="+", dest="lora", metavar="FILE:SCALE", help="an adapter with a scale")
     add_hub_flags(group)
     add_option_flags(add, LoadOptions, "model", precision={"choices": ("fast", "exact"), "default": "fast"})
     add("--chat-template-file", metavar="FILE", help="a chat template, from a file")
@@ -91,21 +97,26 @@ def add_model_flags(parser: Parser) -> None:
         help="a small model, or an EAGLE-3 head, to draft tokens with",
     )
     add(
-        "-hfd", "-hfrd", "--hf-repo-draft", "--spec-draft-hf", metavar="OWNER/REPO[:QUANT]", help="the same, downloaded"
+        "-hfd",
+        "-hfrd",
+        "--hf-repo-draft",
+        "--spec-draft-hf",
+        metavar="OWNER/REPO[:QUANT]",
+        help="download the draft model",
     )
     add_option_flags(add, LoadOptions, "speculation")
     add(
         "--spec-type",
-        type=_speculation,
+        type=_parse_spec_type,
         metavar="none",
         help="none switches it off; otherwise qvl chooses the drafters",
     )
-    for count, flags in _IGNORED.items():
-        add(*flags.split(), nargs=count, action=_Ignore, dest="ignored", default=[], help=argparse.SUPPRESS)
+    for nargs, flags in _IGNORED.items():
+        add(*flags.split(), nargs=nargs, action=_Ignore, dest="ignored", default=[], help=argparse.SUPPRESS)
 
 
 def named_source(name: str | None, repository: str | None) -> str | None:
-    """What -m or -hf names, or their like for a draft."""
+    """Return the model that -m or -hf names (-md or -hfd for a draft model). A repository comes back as `HubOnly`."""
     if name or not repository:
         return name
     if not parse_hub_name(repository):

@@ -1,4 +1,4 @@
-"""argparse, reading flags the way llama.cpp's tools do."""
+"""An argument parser that reads flags the way llama.cpp's tools do."""
 
 import argparse
 import glob
@@ -9,8 +9,11 @@ from typing import Any, NoReturn
 from qvl.files.plain import exists, in_natural_order, user_path
 
 
-def _matching(name: str) -> list[str]:
-    """Windows' shells leave `*` and `?` to the program. A name that matches nothing stays, and fails as a name."""
+def _expand_glob(name: str) -> list[str]:
+    """Expand `*` and `?` in a file name, since Windows' shells leave that to the program.
+
+    A pattern that matches nothing is returned as it is, and fails later as a missing file.
+    """
     if not re.search(r"[*?]", name) or exists(name):
         return [name]
     pattern = str(user_path(name)).replace("[", "[[]")
@@ -18,23 +21,32 @@ def _matching(name: str) -> list[str]:
 
 
 def comma_separated(value: str) -> list[str]:
-    """A comma separates files, unless it is part of a file's name. A pattern stands for its matches."""
+    """Split a list of files at its commas, and expand glob patterns.
+
+    A comma does not split a `data:` URL or the name of a file that exists.
+    """
     names = []
     parts = [value] if value.startswith("data:") else value.split(",")
     while parts:
         count = next((count for count in range(len(parts), 1, -1) if exists(",".join(parts[:count]))), 1)
         names.append(",".join(parts[:count]))
         del parts[:count]
-    return [match for name in names if name for match in _matching(name)]
+    return [match for name in names if name for match in _expand_glob(name)]
 
 
 class Parser(argparse.ArgumentParser):
+    """An `ArgumentParser` with llama.cpp's conventions, no abbreviated flags, and one-line errors."""
+
     def __init__(self, name: str, description: str, usage: str | None = None, epilog: str | None = None) -> None:
         layout = argparse.RawDescriptionHelpFormatter
         super().__init__(name, usage, description, epilog, formatter_class=layout, allow_abbrev=False)
 
     def read(self, arguments: Sequence[str]) -> argparse.Namespace:
-        """Long flags take `_` for `-`, and whatever follows a flag that needs a value is that value, dashes or not."""
+        """Parse the arguments as llama.cpp does.
+
+        Long flags accept `_` for `-`. Whatever follows a flag that needs a value is that value, even if it starts with
+        a dash.
+        """
         joined = []
         rest = iter(arguments)
         for argument in rest:
@@ -49,7 +61,8 @@ class Parser(argparse.ArgumentParser):
                 joined.append(f"{flag}={following}")
             else:
                 joined.append(flag + equals + value)
-        has_list = any(each.nargs == "*" for each in self._get_positional_actions())  # which flags may interrupt
+        # Flags may come in the middle of a list of positional arguments.
+        has_list = any(each.nargs == "*" for each in self._get_positional_actions())
         return self.parse_intermixed_args(joined) if has_list else self.parse_args(joined)
 
     def _get_values(self, action: argparse.Action, texts: list[str]) -> Any:

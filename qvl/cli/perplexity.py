@@ -1,4 +1,7 @@
-"""`qvl perplexity`. The flags for text are llama-perplexity's."""
+"""`qvl perplexity`: measure perplexity, and KL divergence from a base model.
+
+The flags for text are llama-perplexity's.
+"""
 
 import argparse
 import contextlib
@@ -57,10 +60,12 @@ def build_parser() -> Parser:
 
 
 def _compares_directly(flags: argparse.Namespace) -> bool:
+    """Return whether a base model runs beside the model, as opposed to a file of saved logits or no base."""
     return bool(flags.base_model or flags.base_mmproj or flags.base_precision)
 
 
-def _check(flags: argparse.Namespace) -> None:
+def _check_flags(flags: argparse.Namespace) -> None:
+    """Refuse flags that are empty, out of range or in conflict."""
     sources = [each for each in (flags.file, flags.prompt, flags.jsonl) if each is not None]
     if "" in (flags.file, flags.jsonl, flags.base_model, flags.base_mmproj, flags.kl_divergence_base):
         raise QvlError("a file's name is empty; check the flags, and any shell variable in them")
@@ -82,8 +87,8 @@ def _check(flags: argparse.Namespace) -> None:
         log.warning("%s is scored as plain text; for rows of pictures and answers, give it with --jsonl", flags.file)
 
 
-def _base_model(flags: argparse.Namespace) -> "Engine":
-    """The same but for what the --base flags change, without adapters, and with the default KV cache."""
+def _load_base_model(flags: argparse.Namespace) -> "Engine":
+    """Load the base model: the model's flags, overridden by the --base ones, with no adapters and default KV types."""
     changes: dict[str, Any] = {"lora": [], "cache_type_k": None, "cache_type_v": None, "ignored": []}
     if flags.base_model:
         changes |= {"model": flags.base_model, "hf_repo": None, "hf_file": None}
@@ -91,17 +96,18 @@ def _base_model(flags: argparse.Namespace) -> "Engine":
     return load_model(argparse.Namespace(**vars(flags) | changes))
 
 
-def _without_last_newline(pieces: Iterable[str]) -> Iterator[str]:
+def _without_last_newline(parts: Iterable[str]) -> Iterator[str]:
+    """Yield the parts of a streamed text, without the newline at the very end."""
     held = ""
-    for piece in filter(None, pieces):
+    for part in filter(None, parts):
         yield held
-        held = piece
+        held = part
     yield held.removesuffix("\n")
 
 
 def main(arguments: Sequence[str]) -> None:
     flags = build_parser().read(arguments)
-    _check(flags)
+    _check_flags(flags)
 
     from qvl.engine.chunks import CHUNK_TOKENS, Chunks
     from qvl.engine.engine import Engine
@@ -110,11 +116,11 @@ def main(arguments: Sequence[str]) -> None:
     from qvl.evaluate.perplexity import Evaluation
     from qvl.inputs.builder import PromptOptions
 
-    # What can be wrong with the inputs is found before a model is downloaded.
-    maximum = max(flags.chunks, 0)
+    # Check the inputs first, so that a mistake is found before a model is downloaded.
+    max_chunks = max(flags.chunks, 0)  # 0 means all
     saved = BaseFile(user_path(flags.kl_divergence_base)) if flags.kl_divergence else None
     if flags.jsonl:
-        rows = [*itertools.islice(questions(flags.jsonl), maximum or None)]
+        rows = [*itertools.islice(questions(flags.jsonl), max_chunks or None)]
         if not rows:
             raise QvlError(f"{flags.jsonl} has no rows; write one JSON object to a line")
     else:
@@ -124,39 +130,40 @@ def main(arguments: Sequence[str]) -> None:
         flags.no_mmproj = True
         if flags.ctx_size < 3 or not 0 <= flags.ppl_stride < flags.ctx_size:
             raise QvlError("-c is the size of a chunk; give 3 or more, and a smaller --ppl-stride")
-        pieces = (
+        parts = (
             _without_last_newline(text_pieces(flags.file)) if flags.file and not saved else iter([flags.prompt or ""])
         )
-        pieces = itertools.chain([next(pieces)], pieces)
+        parts = itertools.chain([next(parts)], parts)  # opens the file now, so that a bad path fails early
 
     engine = load_model(flags)
-    evaluation = Evaluation(engine, _base_model(flags) if _compares_directly(flags) else saved, flags.diagnose)
+    evaluation = Evaluation(engine, _load_base_model(flags) if _compares_directly(flags) else saved, flags.diagnose)
     if flags.jsonl:
-        for row in rows:  # a bad picture must not come to light after hours of scoring
+        for row in rows:  # find a bad picture now, not after hours of scoring
             row.passage(engine)
         probe = "?", (), PromptOptions()
         if isinstance(evaluation.base, Engine) and evaluation.base.render(*probe) != engine.render(*probe):
             log.warning("the chat templates differ, which adds to the divergence; --chat-template-file sets both")
-        _run(flags, evaluation, (row.passage(engine) for row in rows), len(rows), "row")
+        _score_and_report(flags, evaluation, (row.passage(engine) for row in rows), len(rows), "row")
         return
     tokenizer = engine.tokenizer
     size = flags.ctx_size
     if saved:
-        chunks = Chunks(saved.tokens[: maximum * size or None], size)
+        chunks = Chunks(saved.tokens[: max_chunks * size or None], size)
     else:
-        chunks = text_chunks(pieces, flags.file or "the text", tokenizer, size, flags.ppl_stride, maximum)
+        chunks = text_chunks(parts, flags.file or "the text", tokenizer, size, flags.ppl_stride, max_chunks)
     log.info("scoring the last %d tokens of %d chunks of %d", chunks.scored, len(chunks), size)
-    with contextlib.ExitStack() as pending:
+    with contextlib.ExitStack() as stack:
         if flags.kl_divergence_base and not saved:
-            evaluation.save = pending.enter_context(
+            evaluation.save = stack.enter_context(
                 writing_base(user_path(flags.kl_divergence_base), chunks, len(tokenizer))
             )
-        _run(flags, evaluation, text_passages(chunks), len(chunks), "chunk")
+        _score_and_report(flags, evaluation, text_passages(chunks), len(chunks), "chunk")
 
 
-def _run(
+def _score_and_report(
     flags: argparse.Namespace, evaluation: "Evaluation", passages: Iterable["Passage"], count: int, unit: str
 ) -> None:
+    """Score the passages, printing running figures, and then print the summary. `unit` is "chunk" or "row"."""
     from qvl.cli import perplexity_report as report
     from qvl.engine.runner import NotFinite
 
@@ -166,7 +173,7 @@ def _run(
     if compares and not flags.json:
         print(report.COMPARISON_HEADING)
     try:
-        # A terminal that shows the running figures has its progress in them.
+        # No progress bar is needed where a terminal shows the running figures.
         for number, passage in enumerate(counting(passages, count, unit, bar=flags.json or not sys.stdout.isatty())):
             evaluation.add(passage)
             if not flags.json:
@@ -190,13 +197,15 @@ def _run(
             print(*report.comparison_lines(summary), sep="\n")
         elif not failure:
             print(report.closing_line(summary), flush=True)
-            if not _one_destination():  # llama-perplexity has written it to stdout, and later to stderr
+            # Older versions of llama-perplexity write this line to stdout, and newer ones to stderr.
+            if not _stdout_is_stderr():
                 log.info("%s", report.closing_line(summary))
     if failure:
         raise QvlError(str(failure).partition(";")[0] + "; the diagnosis says where they first appear")
 
 
-def _one_destination() -> bool:
+def _stdout_is_stderr() -> bool:
+    """Return whether stdout and stderr go to the same file or terminal."""
     with contextlib.suppress(OSError, ValueError):
         return os.path.sameopenfile(sys.stdout.fileno(), sys.stderr.fileno())
     return False

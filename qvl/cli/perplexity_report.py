@@ -1,4 +1,4 @@
-"""What `qvl perplexity` prints. Where llama-perplexity has a line, it is laid out the same, for scripts."""
+"""Formats the output of `qvl perplexity`. Lines that llama-perplexity also prints keep its layout, for scripts."""
 
 import json
 from collections.abc import Iterator
@@ -14,7 +14,10 @@ _PERCENTILE_NAMES = {"100": "Maximum", "50": "Median ", "0": "Minimum"}
 
 
 def running_line(tally: Tally, number: int, position: int | None) -> str:
-    """After each passage. With a `position`, in the layout of `--ppl-output-type 1`."""
+    """Return the running figures to print after passage `number`.
+
+    With a token `position`, the layout is that of `--ppl-output-type 1`.
+    """
     means = tally.means()
     if "kl_divergence" in means:
         layouts = {"perplexity": "9.4f", "log_perplexity_ratio": "10.5f", "kl_divergence": "10.5f"}
@@ -30,10 +33,13 @@ def running_line(tally: Tally, number: int, position: int | None) -> str:
 
 
 def closing_line(summary: dict[str, Any]) -> str:
+    """Return the final perplexity with its standard error, for a run without a base model."""
     return f"Final estimate: PPL = {summary['perplexity']:.4f} +/- {summary['perplexity_error']:.5f}"
 
 
 def comparison_lines(summary: dict[str, Any]) -> Iterator[str]:
+    """Yield the perplexity, KL divergence and token probability statistics against the base model."""
+
     def mean(name: str) -> str:
         return f"{summary[name]:10.6f} ± {summary[f'{name}_error']:10.6f}"
 
@@ -64,34 +70,39 @@ def comparison_lines(summary: dict[str, Any]) -> Iterator[str]:
 
 
 def diagnosis_lines(diagnosis: dict[str, Any], compares: bool) -> Iterator[str]:
+    """Yield the report of `--diagnose`: the worst tokens, each layer's activation range, and the findings."""
+
     def quoted(text: str) -> str:
         return json.dumps(text, ensure_ascii=False)
 
     yield f"====== Worst tokens, by {'KL divergence' if compares else 'loss'} ======"
-    for each in diagnosis["worst_tokens"]:
-        before, token, expected = (quoted(each[key]) for key in ("before", "token", "expected"))
-        yield f"{each['badness']:8.3f}  {each['place']}: after {before} came {token}; the model expected {expected}"
+    for worst in diagnosis["worst_tokens"]:
+        before, token, expected = (quoted(worst[key]) for key in ("before", "token", "expected"))
+        yield f"{worst['badness']:8.3f}  {worst['place']}: after {before} came {token}; the model expected {expected}"
 
     yield "\n====== Activations ======"
     yield f"{'after':26}{'lowest':>12}{'highest':>12}" + f"{'from base':>12}" * ("base" in diagnosis)
-    for each in diagnosis["points"]:
+    for point in diagnosis["points"]:
         bounds = "".join(
-            f"{'-' if each[key] is None else format(each[key], '.4g'):>12}" for key in ("lowest", "highest")
+            f"{'-' if point[key] is None else format(point[key], '.4g'):>12}" for key in ("lowest", "highest")
         )
-        distance = "" if each["distance"] is None else f"{each['distance']:.2%}"
-        yield f"{each['point']:26}{bounds}{distance:>12}  {each['flag'] or ''}".rstrip()
+        distance = "" if point["distance"] is None else f"{point['distance']:.2%}"
+        yield f"{point['point']:26}{bounds}{distance:>12}  {point['flag'] or ''}".rstrip()
 
     yield "\n====== Findings ======"
     if not diagnosis["points"]:
         yield "The model was not run, since its base failed first."
-    for whose, flags in (("The model", diagnosis["points"] and diagnosis), ("The base model", diagnosis.get("base"))):
-        if flags and flags["first_past_f16"]:
-            yield f"{whose} first passes f16's range at {flags['first_past_f16']}."
+    for subject, findings in (
+        ("The model", diagnosis["points"] and diagnosis),
+        ("The base model", diagnosis.get("base")),
+    ):
+        if findings and findings["first_past_f16"]:
+            yield f"{subject} first passes f16's range at {findings['first_past_f16']}."
             yield "  That breaks an engine that keeps them in f16. In qvl only the KV cache does: see -ctk and -ctv."
-        if flags and flags["first_non_finite"]:
-            yield f"{whose} first holds NaN or infinity at {flags['first_non_finite']}."
-        if flags and not flags["first_past_f16"] and not flags["first_non_finite"]:
-            yield f"{whose} stays finite and within f16's range."
+        if findings and findings["first_non_finite"]:
+            yield f"{subject} first holds NaN or infinity at {findings['first_non_finite']}."
+        if findings and not findings["first_past_f16"] and not findings["first_non_finite"]:
+            yield f"{subject} stays finite and within f16's range."
     if diagnosis.get("parts_at"):
         yield f"The two models part ways at {diagnosis['parts_at']}."
     elif diagnosis.get("compared"):

@@ -14,12 +14,12 @@ log = logging.getLogger("qvl")
 
 
 def add_prompt_flags(parser: Parser) -> Callable[..., object]:
-    """Returns the function that adds a flag to their group."""
+    """Add the flags that make a prompt. Return the function that adds a flag to their group."""
     add = parser.add_argument_group("prompt").add_argument
     add("-p", "--prompt", action="append", default=[], metavar="TEXT", help="pictures go first, or at each <__media__>")
     add("-f", "--file", metavar="FILE", help="the prompt, from a file")
     add("-sys", "--system-prompt", metavar="TEXT", help="a system message")
-    add("-sysf", "--system-prompt-file", metavar="FILE", help="the same, from a file")
+    add("-sysf", "--system-prompt-file", metavar="FILE", help="the system message, from a file")
     add("--pages", metavar="RANGES", help="of each PDF or TIFF, like 1-3,7 or 2- (default: all)")
     add("--prefill", metavar="TEXT", help="the start of the answer, for the model to continue")
     add("-e", "--escape", action="store_true", default=True, help=r"read \n, \t and the like in flags' text (default)")
@@ -30,19 +30,20 @@ def add_prompt_flags(parser: Parser) -> Callable[..., object]:
 
 
 def _unescape(text: str) -> str:
+    """Replace backslash escapes: n, r, t, quotes, the backslash itself, and xHH for one byte."""
+
     def meaning(found: re.Match[bytes]) -> bytes:
         code = found[1]
-        return (
-            bytes.fromhex(code[1:].decode())
-            if len(code) == 3
-            else {b"n": b"\n", b"r": b"\r", b"t": b"\t"}.get(code, code)
-        )
+        if len(code) == 3:
+            return bytes.fromhex(code[1:].decode())
+        return {b"n": b"\n", b"r": b"\r", b"t": b"\t"}.get(code, code)
 
     escaped = text.encode(errors="surrogateescape")
     return re.sub(rb"""\\([nrt'"\\]|x[0-9a-fA-F]{2})""", meaning, escaped).decode(errors="surrogateescape")
 
 
-def _typed(text: str | None, flags: argparse.Namespace) -> str | None:
+def _flag_text(text: str | None, flags: argparse.Namespace) -> str | None:
+    """Return the text of a flag with its escapes replaced, unless --no-escape is given."""
     return _unescape(text) if text and flags.escape else text
 
 
@@ -51,16 +52,21 @@ def _from_file(path: str) -> str:
 
 
 def read_wording(flags: argparse.Namespace) -> Wording:
-    """It also reads the escapes in the stop strings."""
+    """Return the question, system message and answer prefix from the flags. Also unescape `flags.stop` in place."""
     if flags.prompt and flags.file:
         raise QvlError("both -p and -f give a prompt; leave one out")
     if len(flags.prompt) > 1:
         log.warning("warning: -p was given %d times, and only the last is used", len(flags.prompt))
-    question = (
-        _typed(flags.prompt[-1], flags) if flags.prompt else None if flags.file is None else _from_file(flags.file)
-    )
-    system = _from_file(flags.system_prompt_file) if flags.system_prompt_file else _typed(flags.system_prompt, flags)
+    question = None
+    if flags.prompt:
+        question = _flag_text(flags.prompt[-1], flags)
+    elif flags.file is not None:
+        question = _from_file(flags.file)
+    if flags.system_prompt_file:
+        system: str | None = _from_file(flags.system_prompt_file)
+    else:
+        system = _flag_text(flags.system_prompt, flags)
     if flags.raw and (system or flags.prefill):
         raise QvlError("--raw has no template to place a system prompt or a prefill in; write them into the prompt")
-    flags.stop = [_typed(stop, flags) for stop in flags.stop]
-    return Wording(question, system or None, _typed(flags.prefill, flags) or None, flags.raw, flags.parse_special)
+    flags.stop = [_flag_text(stop, flags) for stop in flags.stop]
+    return Wording(question, system or None, _flag_text(flags.prefill, flags) or None, flags.raw, flags.parse_special)

@@ -51,7 +51,7 @@ def build_parser() -> Parser:
     parser.add_argument("--version", action="version", version=f"qvl {qvl.__version__}")
     add_model_flags(parser)
     add = add_prompt_flags(parser)
-    for names, kind, what in _MEDIA_FLAGS:
+    for names, kind, help_text in _MEDIA_FLAGS:
         add(
             *names,
             dest="media",
@@ -59,10 +59,10 @@ def build_parser() -> Parser:
             default=[],
             type=lambda value, kind=kind: (kind, value),
             metavar="FILE",
-            help=what,
+            help=help_text,
         )
     add("--boxes", action="store_true", help="print the answer's boxes and points as JSON, in the picture's own pixels")
-    add("--draw", metavar="FILE", help="save a copy of the picture with those on it")
+    add("--draw", metavar="FILE", help="save a copy of the picture with the boxes and points drawn on it")
     add("--print-prompt", action="store_true", help="print the prompt as the template renders it, and stop")
     add("--verbose-prompt", action="store_true", help="write that prompt to stderr, then answer")
     add_answer_flags(parser)
@@ -70,9 +70,9 @@ def build_parser() -> Parser:
 
 
 def _question(given: str | None, flags: argparse.Namespace) -> str | None:
-    """None means a chat."""
+    """Return the prompt, from the flags (`given`) or from piped input. Return None to start a chat instead."""
     if given is not None:
-        if not flags.log_disable and _input_is_waiting():
+        if not flags.log_disable and _stdin_has_input():
             log.info("note: piped input is not read when -p or -f gives the prompt")
         if flags.file is not None and not given and not flags.media:
             raise QvlError(f"{flags.file} is empty; write the prompt in it")
@@ -87,8 +87,8 @@ def _question(given: str | None, flags: argparse.Namespace) -> str | None:
     return piped
 
 
-def _input_is_waiting() -> bool:
-    """Whether stdin is a pipe, or a file with something in it."""
+def _stdin_has_input() -> bool:
+    """Return whether stdin is a pipe, or a file that is not empty."""
     with contextlib.suppress(OSError, ValueError, AttributeError):
         status = os.fstat(sys.stdin.fileno())
         return stat.S_ISFIFO(status.st_mode) or (stat.S_ISREG(status.st_mode) and status.st_size > 0)
@@ -96,6 +96,7 @@ def _input_is_waiting() -> bool:
 
 
 def _drawing_path(flags: argparse.Namespace, names: list[str], media: list["Medium"]) -> Path | None:
+    """Check --boxes and --draw against the media, and return the path to save the drawing at, if any."""
     from qvl.media.drawing import check_drawing_path
 
     if (flags.boxes or flags.draw) and [each.kind for each in media if each.kind != "audio"] != ["image"]:
@@ -108,7 +109,8 @@ def _drawing_path(flags: argparse.Namespace, names: list[str], media: list["Medi
     return path
 
 
-def _show_marks(result: "Result", picture: "Medium", as_json: bool, drawing: Path | None) -> None:
+def _show_grounding(result: "Result", picture: "Medium", as_json: bool, drawing: Path | None) -> None:
+    """Print the answer's boxes and points as JSON, draw them on a copy of the picture, or both."""
     from qvl.media.drawing import save_drawing
 
     if as_json:
@@ -135,7 +137,7 @@ def main(arguments: Sequence[str]) -> None:
     from qvl.media.sources import Attachment, open_media
     from qvl.options.settings import Settings
 
-    # What can be wrong with these is found before a model is downloaded.
+    # Check the media and the settings first, so that a mistake is found before a model is downloaded.
     page_ranges(flags.pages)
     given = [Attachment(name, kind) for kind, value in flags.media for name in comma_separated(value)]
     files = [open_media(each, pages=flags.pages) for each in given]
@@ -164,6 +166,6 @@ def main(arguments: Sequence[str]) -> None:
     with contextlib.redirect_stdout(sys.stderr if flags.boxes else sys.stdout):
         result = print_answer(engine.submit(request, stream=True), [], continues)
     if flags.boxes or drawing:
-        _show_marks(result, next(each for each in media if each.kind == "image"), flags.boxes, drawing)
+        _show_grounding(result, next(each for each in media if each.kind == "image"), flags.boxes, drawing)
     if constrained and result.finish_reason != "stop":
         raise QvlError("the answer was cut off, so it lacks the form asked for; see -n, --ctx-size and --stop")

@@ -1,4 +1,4 @@
-"""`qvl serve`."""
+"""`qvl serve`: load a model and serve the OpenAI-compatible API and the chat page."""
 
 import argparse
 import importlib.util
@@ -23,7 +23,8 @@ log = logging.getLogger("qvl")
 DESCRIPTION = """Serve a model to OpenAI's clients at /v1, and to a browser at /.
 
   qvl serve -m model.gguf --mmproj mmproj.gguf --port 8080"""
-_PACKAGES = ("anyio", "fastapi", "prometheus_client", "uvicorn")
+_PACKAGES = ("anyio", "fastapi", "prometheus_client", "uvicorn")  # from the `serve` extra
+# The fields of `Policy` that have a flag of the same name, each with its metavar and help text.
 _LIMITS = {
     "max_body": ("MIB", "of a request, with the pictures that it names"),
     "max_pixels": ("N", "in one picture"),
@@ -57,7 +58,8 @@ def build_parser() -> Parser:
     return parser
 
 
-def _named(flag: str, values: list[str], pattern: str, example: str) -> list[str]:
+def _checked_values(flag: str, values: list[str], pattern: str, example: str) -> list[str]:
+    """Check a repeated flag's values against `pattern`, and return them in lower case without trailing slashes."""
     for value in values:
         if not re.fullmatch(pattern, value):
             raise QvlError(f"{flag} takes something like {example}, not {value!r}")
@@ -65,6 +67,7 @@ def _named(flag: str, values: list[str], pattern: str, example: str) -> list[str
 
 
 def _policy(flags: argparse.Namespace) -> Policy:
+    """Build the server's access rules and request limits from the flags."""
     from qvl.options.checks import checked_integer
 
     key = os.environ.get("QVL_API_KEY") if flags.api_key is None else flags.api_key
@@ -74,19 +77,26 @@ def _policy(flags: argparse.Namespace) -> Policy:
     if folder and not (flags.media_path and folder.is_dir()):
         raise QvlError(f"--media-path {flags.media_path!r} is not a folder; check the path")
     minimum = {"max_images": 0, "max_queue": 0}
-    place = r"([\w.-]+|\[[\da-fA-F:]+\])(:\d+)?"
+    host_and_port = r"([\w.-]+|\[[\da-fA-F:]+\])(:\d+)?"
     max_tokens = Policy.max_tokens if flags.max_tokens is None else flags.max_tokens
     return Policy(
         api_key=key,
-        hosts=[flags.host.lower(), *_named("--allow-host", flags.allow_host, r"\*|[\w.-]+", "qvl.example.org")],
-        origins=_named("--allow-origin", flags.allow_origin, rf"\*|[\w-]+://{place}/?", "https://app.example.org"),
-        fetch_hosts=_named("--allow-fetch", flags.allow_fetch, place, "files.example.org or files.example.org:8000"),
+        hosts=[
+            flags.host.lower(),
+            *_checked_values("--allow-host", flags.allow_host, r"\*|[\w.-]+", "qvl.example.org"),
+        ],
+        origins=_checked_values(
+            "--allow-origin", flags.allow_origin, rf"\*|[\w-]+://{host_and_port}/?", "https://app.example.org"
+        ),
+        fetch_hosts=_checked_values(
+            "--allow-fetch", flags.allow_fetch, host_and_port, "files.example.org or files.example.org:8000"
+        ),
         media_path=folder,
         ignore_tools=flags.ignore_tools,
         max_tokens=sys.maxsize if max_tokens < 0 else max_tokens,
         **{
-            each: checked_integer("--" + each.replace("_", "-"), vars(flags)[each], minimum.get(each, 1))
-            for each in _LIMITS
+            name: checked_integer("--" + name.replace("_", "-"), vars(flags)[name], minimum.get(name, 1))
+            for name in _LIMITS
         },
     )
 
@@ -105,8 +115,9 @@ def main(arguments: Sequence[str]) -> None:
 
     policy = _policy(flags)
     options = answer_options(flags)
-    Settings().updated(options)
-    with listen(flags.host, flags.port) as listener:  # first, so that a port in use is known before any download
+    Settings().updated(options)  # validates them before the model is loaded
+    # Bind the port first, so that a port in use is reported before any download.
+    with listen(flags.host, flags.port) as listener:
         address, port = listener.getsockname()[:2]
         if not ipaddress.ip_address(address).is_loopback and not policy.api_key:
             log.warning("warning: whoever can reach this machine can use this server; give it an --api-key")

@@ -1,4 +1,4 @@
-"""`qvl warmup`."""
+"""`qvl warmup`: download a model and compile its kernels ahead of time."""
 
 from collections.abc import Sequence
 

@@ -1,1 +1,1 @@
-"""Measuring a model."""
+"""Measures a model: perplexity, KL divergence, activation ranges, speed and memory needs."""

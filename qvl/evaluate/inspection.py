@@ -1,4 +1,4 @@
-"""What a GGUF file is, from its header alone."""
+"""Describes a GGUF file from its header alone, and estimates the memory that running it takes."""
 
 import math
 from collections.abc import Iterator
@@ -20,7 +20,8 @@ from qvl.text.tokenizer import tokenizer_kind
 from qvl_kernels import Compute
 
 PROGRAM_BYTES = 300 << 20  # Python, Numba, the kernels and a large vocabulary
-_SETTINGS = {
+# The GGUF key of each reported hyperparameter, without the architecture's prefix.
+_HYPERPARAMETERS = {
     "layers": "block_count",
     "width": "embedding_length",
     "heads": "attention.head_count",
@@ -36,7 +37,7 @@ _SETTINGS = {
 
 @dataclass(frozen=True)
 class Workload:
-    """What the memory is worked out for."""
+    """The context length, picture size and options that memory is estimated for."""
 
     context: int | None
     picture: Size
@@ -52,6 +53,7 @@ def _tensors(file: GgufFile) -> Iterator[dict[str, Any]]:
 
 
 def _quantization(file: GgufFile) -> str | None:
+    """Return the quantization that the file declares, such as Q4_K_M, or None."""
     from gguf import LlamaFileType
 
     stated = str(file.metadata.get("general.file_type"))
@@ -59,7 +61,10 @@ def _quantization(file: GgufFile) -> str | None:
 
 
 def _outline(file: GgufFile, view: GgufFile) -> dict[str, Any]:
-    """What can be said of any file, even one that qvl cannot run. The tensors are listed as they are stored."""
+    """Return the facts that any GGUF file has, even one that qvl cannot run.
+
+    Tensors are listed as `file` stores them. Hyperparameters come from `view`, its normalized form.
+    """
     tensors = [*_tensors(file)]
     types: dict[str, dict[str, int]] = {}
     for tensor in tensors:
@@ -68,10 +73,10 @@ def _outline(file: GgufFile, view: GgufFile) -> dict[str, Any]:
         totals["bytes"] += tensor["bytes"] or 0
     architecture = file.text("general.architecture", "none")
     prefix = "clip.vision" if architecture == "clip" else view.text("general.architecture", "")
-    settings = {name: view.metadata.get(f"{prefix}.{key}") for name, key in _SETTINGS.items()}
-    settings = {name: value if type(value) is int else None for name, value in settings.items()}
-    if settings["layers"] and settings["draft_layers"]:
-        settings["layers"] -= settings["draft_layers"]
+    hyperparameters = {name: view.metadata.get(f"{prefix}.{key}") for name, key in _HYPERPARAMETERS.items()}
+    hyperparameters = {name: value if type(value) is int else None for name, value in hyperparameters.items()}
+    if hyperparameters["layers"] and hyperparameters["draft_layers"]:
+        hyperparameters["layers"] -= hyperparameters["draft_layers"]
     texts = {"name": "general.name", "tokenizer": "tokenizer.ggml.model", "chat_template": "tokenizer.chat_template"}
     tokens = file.metadata.get("tokenizer.ggml.tokens")
     return {
@@ -83,7 +88,7 @@ def _outline(file: GgufFile, view: GgufFile) -> dict[str, Any]:
         "bytes": file.size,
         "parts": len(file.paths),
         "parameters": sum(math.prod(tensor["shape"]) for tensor in tensors),
-        **settings,
+        **hyperparameters,
         **{name: file.text(key, "") or None for name, key in texts.items()},
         "vocabulary": len(tokens) if isinstance(tokens, list) else None,
         "types": types,
@@ -91,18 +96,19 @@ def _outline(file: GgufFile, view: GgufFile) -> dict[str, Any]:
     }
 
 
-def _memory(model: GgufFile, decoder: Decoder, mmproj: GgufFile | None, use: Workload) -> dict[str, Any]:
-    context = use.context or min(decoder.context_length, 8192)
+def _memory(model: GgufFile, decoder: Decoder, mmproj: GgufFile | None, workload: Workload) -> dict[str, Any]:
+    """Estimate the bytes that the workload needs: weights, KV cache, working buffers and the program itself."""
+    context = workload.context or min(decoder.context_length, 8192)
     projector = None
     view_tokens = 0
     facts: dict[str, Any] = {"context": context, "mmproj": None, "picture": None}
     if mmproj:
-        projector = load_paired(model, mmproj, use.compute)
-        layout = projector.layout_image(Picture("", use.picture, b"", cast(Any, None)), use.budget)
+        projector = load_paired(model, mmproj, workload.compute)
+        layout = projector.layout_image(Picture("", workload.picture, b"", cast(Any, None)), workload.budget)
         view_tokens = max(view.rows * view.columns for view in layout.views)
         facts |= {
             "mmproj": str(mmproj.path),
-            "picture": {"size": use.picture, "read_at": layout.size, "tokens": layout.tokens},
+            "picture": {"size": workload.picture, "read_at": layout.size, "tokens": layout.tokens},
         }
     parts = {
         "weights": model.size + (mmproj.size if mmproj else 0),
@@ -113,8 +119,12 @@ def _memory(model: GgufFile, decoder: Decoder, mmproj: GgufFile | None, use: Wor
     return facts | parts | {"total": sum(parts.values())}
 
 
-def inspect(stored: GgufFile, mmproj: GgufFile | None, use: Workload) -> dict[str, Any]:
-    """Without `mmproj`, a model's memory counts the tower inside it, or the first projector in its folder that fits."""
+def inspect(stored: GgufFile, mmproj: GgufFile | None, workload: Workload) -> dict[str, Any]:
+    """Return the facts that `qvl inspect` prints. If qvl cannot run the file, "fault" gives the reason.
+
+    Without `mmproj`, a model's memory counts the vision tower inside it, or the first projector in its folder that
+    fits.
+    """
     unknown = {"fault": None, "fits": None, "memory": None}
     try:
         file = normalized(stored)
@@ -123,7 +133,7 @@ def inspect(stored: GgufFile, mmproj: GgufFile | None, use: Workload) -> dict[st
     facts = _outline(stored, file) | unknown
     try:
         if file.is_projector:
-            projector = load_projector(file, use.compute)
+            projector = load_projector(file, workload.compute)
             facts["family"] = projector.family.name
             architectures = tuple(each.name for each in projector.family.architectures)
             facts["fits"] = {
@@ -132,9 +142,9 @@ def inspect(stored: GgufFile, mmproj: GgufFile | None, use: Workload) -> dict[st
                 "width": projector.output_width,
             }
         elif not file.is_adapter:
-            decoder = Decoder(file, architecture_of(file), use.compute, use.key_type, use.value_type)
+            decoder = Decoder(file, architecture_of(file), workload.compute, workload.key_type, workload.value_type)
             tokens = file.texts("tokenizer.ggml.tokens")
-            tokenizer_kind(file)
+            tokenizer_kind(file)  # raises if the tokenizer is not supported
             families = [each for each in FAMILIES if each.fits(file.architecture) and each.image_token in tokens]
             kinds = projector_types(families)
             names = [each.name for each in families if kinds[0] in each.projector_types]
@@ -143,12 +153,14 @@ def inspect(stored: GgufFile, mmproj: GgufFile | None, use: Workload) -> dict[st
         own = own_projector(stored)
         fitting = [own] if own else fitting_neighbours(file) if facts["fits"] else []
         if mmproj and not fitting:  # it came with the model, from a repository or a store
-            load_paired(file, as_projector(mmproj), use.compute)
+            load_paired(file, as_projector(mmproj), workload.compute)
             fitting = [mmproj]
         if facts["fits"]:
             facts["fits"]["files"] = [str(each.path) for each in fitting]
         if facts["kind"] == "model":
-            facts["memory"] = _memory(file, decoder, as_projector(mmproj) if mmproj else next(iter(fitting), None), use)
+            facts["memory"] = _memory(
+                file, decoder, as_projector(mmproj) if mmproj else next(iter(fitting), None), workload
+            )
     except QvlError as error:
         facts["fault"] = str(error)
     return facts

@@ -1,4 +1,4 @@
-"""What `qvl perplexity` scores: chunks of a text, or answers about pictures."""
+"""The passages that `qvl perplexity` scores: chunks of a text, or answers about pictures."""
 
 import functools
 import tempfile
@@ -20,29 +20,38 @@ _PICTURE_KEYS = ("image", "images", "picture", "pictures")
 
 
 class Passage(NamedTuple):
+    """A run of tokens to score, with a function that gets their logits from any engine."""
+
     name: str
-    before: Sequence[int]  # the last of the text that leads up to it
-    tokens: Sequence[int]  # the ones that are scored
-    rows: Callable[[Engine], Iterator[np.ndarray]]  # a model's logits for each of them
+    before: Sequence[int]  # the context just before it, which a diagnosis quotes
+    tokens: Sequence[int]  # the tokens that are scored
+    rows: Callable[[Engine], Iterator[np.ndarray]]  # yields the logits that predict each of those tokens
 
 
-def text_chunks(pieces: Iterable[str], name: str, tokenizer: Tokenizer, size: int, stride: int, maximum: int) -> Chunks:
-    """The tokens wait in a temporary file, so that the text may have any size. `maximum` chunks, unless that is 0."""
-    enough = size + (maximum - 1) * (stride or size) if maximum else np.inf
+def text_chunks(
+    parts: Iterable[str], name: str, tokenizer: Tokenizer, size: int, stride: int, max_chunks: int
+) -> Chunks:
+    """Tokenize a streamed text, and cut it into at most `max_chunks` chunks of `size` tokens (0 means no limit).
+
+    The tokens are kept in a memory-mapped temporary file, so that the text may have any size.
+    """
+    max_tokens = size + (max_chunks - 1) * (stride or size) if max_chunks else np.inf
     count = 0
     with tempfile.TemporaryFile() as spool:
         count += spool.write(np.array(tokenizer.opening, np.int32).tobytes()) // 4
-        for tokens in tokenizer.encode_pieces(pieces):
+        for tokens in tokenizer.encode_pieces(parts):
             count += spool.write(np.array(tokens, np.int32).tobytes()) // 4
-            if count >= enough:
+            if count >= max_tokens:
                 break
         if count < size:
             raise QvlError(f"{name} has {count} tokens, too few for a chunk of {size}; give more text, or lower -c")
         spool.flush()
-        return Chunks(np.memmap(spool, np.int32, "r", shape=int(min(count, enough))), size, stride)
+        return Chunks(np.memmap(spool, np.int32, "r", shape=int(min(count, max_tokens))), size, stride)
 
 
 def text_passages(chunks: Chunks) -> Iterator[Passage]:
+    """Yield a passage for each chunk."""
+
     def rows(chunk: np.ndarray, engine: Engine) -> Iterator[np.ndarray]:
         return engine.logit_rows(chunks.request(chunk, engine.tokenizer))
 
@@ -52,13 +61,16 @@ def text_passages(chunks: Chunks) -> Iterator[Passage]:
 
 
 class Question(NamedTuple):
-    place: str
+    """One row of a `--jsonl` file: pictures, a prompt, and the answer to score."""
+
+    place: str  # the file and line, for messages
     pictures: list[str | Path]
     prompt: str
     answer: str
 
     @staticmethod
     def of_row(place: str, row: dict[str, Any], folder: Path) -> "Question":
+        """Validate a JSON row and return its question. Picture paths are relative to `folder`."""
         keys = [key for key in _PICTURE_KEYS if key in row]
         if len(keys) != 1:
             raise QvlError(f'{place} needs one key "image": a path, a list of paths, or null for no picture')
@@ -75,7 +87,7 @@ class Question(NamedTuple):
         return Question(place, pictures, row["prompt"], row["answer"])
 
     def passage(self, engine: Engine) -> Passage:
-        """Every model must have this one's vocabulary."""
+        """Return the passage that scores the answer. Any model that scores it must have `engine`'s vocabulary."""
         try:
             pictures = [medium for each in self.pictures for medium in open_media(each)]
             [(tokens, _)] = engine.prepare_continuations(self.prompt, pictures, PromptOptions(), [self.answer])
@@ -90,4 +102,5 @@ class Question(NamedTuple):
 
 
 def questions(path: str) -> Iterator[Question]:
+    """Yield the questions of a JSONL file."""
     return (Question.of_row(place, row, user_path(path).parent) for place, row in json_rows(path))

@@ -1,4 +1,4 @@
-"""Scoring passages with a model, and beside it a base model or its saved logits."""
+"""Scores passages with a model, and compares it with a base model or with a base model's saved logits."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -17,10 +17,12 @@ from qvl.outputs.logprobs import log_softmax
 
 @dataclass
 class Evaluation:
+    """One run of `qvl perplexity`. `add` scores passages, and the results gather in `tally` and `diagnosis`."""
+
     engine: Engine
     base: Engine | BaseFile | None = None
     diagnose: bool = False
-    save: Callable[[np.ndarray], None] | None = None  # gets the model's log-probabilities
+    save: Callable[[np.ndarray], None] | None = None  # called with the model's log-probabilities for each token
 
     def __post_init__(self) -> None:
         base_engine = self.base if isinstance(self.base, Engine) else None
@@ -38,22 +40,25 @@ class Evaluation:
                 "write it with the base of this model"
             )
 
-    def _rows(self, passage: Passage, engine: Engine) -> Iterator[np.ndarray]:
+    def _logprobs(self, passage: Passage, engine: Engine) -> Iterator[np.ndarray]:
         return map(log_softmax, self.diagnosis.rows(passage, engine) if self.diagnosis else passage.rows(engine))
 
     def add(self, passage: Passage) -> None:
+        """Score one passage with the model and, if there is one, the base."""
         count = len(passage.tokens)
         base_rows = (
-            self._rows(passage, self.base) if isinstance(self.base, Engine) else itertools.islice(self._saved, count)
+            self._logprobs(passage, self.base)
+            if isinstance(self.base, Engine)
+            else itertools.islice(self._saved, count)
         )
         try:
-            # The base goes first, so that a diagnosis has its layers even if the model's hold a NaN.
-            for at, (base_row, row) in enumerate(zip(base_rows, self._rows(passage, self.engine), strict=True)):
-                badness = self.tally.add(passage.tokens[at], row, base_row)
+            # The base runs first, so that a diagnosis has its activations even if the model fails with a NaN.
+            for index, (base_row, row) in enumerate(zip(base_rows, self._logprobs(passage, self.engine), strict=True)):
+                badness = self.tally.add(passage.tokens[index], row, base_row)
                 if self.save:
                     self.save(row)
                 if self.diagnosis:
-                    self.diagnosis.add_token(passage, at, row, badness)
+                    self.diagnosis.add_token(passage, index, row, badness)
         finally:
             if self.diagnosis:
                 self.diagnosis.end_passage()

@@ -1,4 +1,4 @@
-"""The stages of an answer, each timed by itself. Nothing cached is reused, and no token is repeated."""
+"""Times picture encoding, prefill and decode separately. Inputs are random, and nothing cached is reused."""
 
 import sys
 import time
@@ -23,18 +23,22 @@ QUESTION = "What is the total?"
 
 
 class Breakdown(NamedTuple):
-    """One more run of a stage, job by job."""
+    """The profile of one extra run of a stage, kernel by kernel."""
 
     seconds: float
     profile: Profile
-    bytes_read: int  # by one step, if the stage is decoding
+    bytes_read: int  # by one decode step; 0 for the other stages
 
     def share_of_limit(self, seconds: float, limits: Roofline) -> float:
-        """For a run that took so long. Reading limits decoding, and multiplying limits the rest."""
+        """Return the fraction of the roofline that a run of `seconds` reaches.
+
+        Decode is bound by memory bandwidth, and the other stages by arithmetic throughput.
+        """
         at_peak = sum(count / limits.peaks[arithmetic] for arithmetic, count in self.profile.operations.items())
         return (self.bytes_read / limits.read or at_peak) / seconds
 
     def report(self, seconds: float, limits: Roofline) -> str:
+        """Return the share of the roofline, then each kernel's share of the time, leaving out those under 0.2%."""
         limit = "the read rate" if self.bytes_read else "peak"
         lines = [f"  {self.share_of_limit(seconds, limits):.0%} of {limit} ({limits})"]
         parts = self.profile.seconds | {"outside kernels": self.seconds - sum(self.profile.seconds.values())}
@@ -45,11 +49,15 @@ class Breakdown(NamedTuple):
 
 
 def noise(size: tuple[int, int]) -> Image.Image:
+    """Return a picture of random pixels, different at every call. `size` is (width, height)."""
     return Image.fromarray(np.random.default_rng().integers(0, 256, (size[1], size[0], 3), np.uint8))
 
 
 class Stages:
-    """Each method returns seconds. `decode` and `batch` go on from the last `prefill`, and leave it as it was."""
+    """Benchmarks of an engine's stages, which return seconds.
+
+    `decode` and `batch` continue the sequences of the last `prefill`, and leave them unchanged.
+    """
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
@@ -59,50 +67,51 @@ class Stages:
         self._random = np.random.default_rng(0)
         self.sequences: list[SequenceState] = []
         self.threads = self._decoder.compute.threads
-        self.sees = self._runner.projector is not None
+        self.has_projector = self._runner.projector is not None
 
     def _tokens(self, count: int) -> np.ndarray:
         return self._random.integers(0, self._decoder.vocabulary, count)
 
-    def _forget(self) -> None:
+    def _clear_caches(self) -> None:
         self._runner.memory.free(sys.maxsize)
 
     def first_token(self, picture: Image.Image) -> tuple[float, float]:
-        """From a picture and a question to the first token, and the encoding's part of that."""
-        self._forget()
+        """Return the time to first token for a picture and a question, and the part of it spent on encoding."""
+        self._clear_caches()
         self.sequences = []
         began = time.perf_counter()
         result = self._engine.submit(self._engine.prepare_one(QUESTION, [picture], max_tokens=1)).result()
         return time.perf_counter() - began, result.timings.encode
 
     def encode(self, picture: Image.Image) -> float:
+        """Return the time to encode a picture into image embeddings."""
         spans = self._engine.prepare_scoring("", [picture], PromptOptions(raw=True)).prompt.spans
         outputs = [np.empty((span.end - span.start, self._runner.view_width), np.float32) for span in spans]
-        return sum(finish(timed(self._runner.encode(*each))) for each in zip(spans, outputs, strict=True))
+        return sum(finish(timed(self._runner.encode(span, out))) for span, out in zip(spans, outputs, strict=True))
 
     def prefill(self, tokens: int, sequences: int = 1) -> float:
-        """For one sequence."""
+        """Prefill new sequences with random tokens, and return the mean time for one sequence."""
         self.sequences = [SequenceState(self._decoder.new_cache()) for _ in range(sequences)]
         timings = Timings()
         for sequence in self.sequences:
             finish(self._runner.prefill(sequence, Prompt.of_tokens(self._tokens(tokens)), timings))
-        self._forget()
+        self._clear_caches()
         return timings.prefill / sequences
 
     def decode(self, steps: int) -> float:
-        """For one step, through the runner."""
+        """Return the mean time of one decode step of one sequence, through the runner."""
         return self._time_steps(steps, lambda: self._runner.decode(self.sequences[:1], [self._tokens(1).tolist()]))
 
     def batch(self, steps: int, sequences: int, new_tokens: int) -> float:
-        """For one forward call that gives each sequence `new_tokens`, and wants all their logits."""
+        """Return the mean time of a forward pass that gives each sequence `new_tokens` and computes all logits."""
         logits = np.empty((sequences * new_tokens, self._decoder.vocabulary), np.float32)
 
         def forward() -> None:
             caches = [sequence.cache for sequence in self.sequences[:sequences]]
             rows = np.split(self._decoder.embed(self._tokens(len(logits))), sequences)
             feeds = [
-                Feed(cache, each, text_positions(cache.length, new_tokens), new_tokens)
-                for cache, each in zip(caches, rows, strict=True)
+                Feed(cache, embeddings, text_positions(cache.length, new_tokens), new_tokens)
+                for cache, embeddings in zip(caches, rows, strict=True)
             ]
             for _ in self._decoder.forward(feeds, logits):
                 pass
@@ -110,9 +119,10 @@ class Stages:
         return self._time_steps(steps, forward)
 
     def _time_steps(self, steps: int, step: Callable[[], object]) -> float:
+        """Return the mean time of `step`, which runs on forks of the sequences."""
         before = self.sequences
         self.sequences = [each.fork(each.cache.length) for each in self.sequences]
-        step()  # records the program
+        step()  # a warm-up step, which records the kernel program
         began = time.perf_counter()
         for _ in range(steps):
             step()
@@ -121,7 +131,7 @@ class Stages:
         return seconds / steps
 
     def break_down(self, stage: str, *arguments: object) -> Breakdown:
-        """`stage` names one of the methods above."""
+        """Run the method named `stage` once under the profiler."""
         with profiling() as profile:
             began = time.perf_counter()
             getattr(self, stage)(*arguments)

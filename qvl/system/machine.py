@@ -1,4 +1,4 @@
-"""What this process may really use of the machine: cores and memory, container limits included."""
+"""Finds the cores and memory that this process may use, including container (cgroup) limits."""
 
 import contextlib
 import ctypes
@@ -16,11 +16,13 @@ SYSTEM: str = sys.platform
 CGROUPS = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
 CPUS = Path("/sys/devices/system/cpu")
-INTEL_FAST_CPUS = Path("/sys/devices/cpu_core/cpus")  # only a hybrid CPU has it
-LITTLE_SHARE = 0.6  # of the largest capacity. Arm's little cores are rated below it, and its middle ones above.
+INTEL_FAST_CPUS = Path("/sys/devices/cpu_core/cpus")  # lists the P-cores, and exists only on a hybrid CPU
+# Arm's little cores are rated below this share of the largest `cpu_capacity`, and its middle cores above it.
+LITTLE_SHARE = 0.6
 
 
 def _read(path: Path) -> str:
+    """Return a file's text, or "" if it cannot be read."""
     try:
         return path.read_text()
     except OSError:
@@ -28,15 +30,16 @@ def _read(path: Path) -> str:
 
 
 def _cgroup_folders(controller: str) -> Iterator[Path]:
-    """Ours and those above it, since each one's limit binds. Version 2 lists no controllers."""
+    """Yield the folders of this process's cgroup and its ancestors, since the limits of all of them apply."""
     for line in _read(OWN_CGROUPS).splitlines():
         _, controllers, own = line.split(":", 2)
-        if not controllers or controller in controllers.split(","):
+        if not controllers or controller in controllers.split(","):  # cgroup v2 lists no controllers
             inner = Path(own.lstrip("/"))
             yield from (CGROUPS / controllers / each for each in (inner, *inner.parents))
 
 
 def _cpu_quota() -> float:
+    """Return the tightest cgroup CPU quota, in CPUs, or infinity if there is none."""
     quotas = [math.inf]
     for folder in _cgroup_folders("cpu"):
         allowed = (
@@ -55,17 +58,18 @@ def _allowed_cpus() -> set[int]:
 
 
 def max_threads() -> int:
-    """More than this could only take turns."""
+    """Return the number of threads that can run at once, given the CPU affinity and the cgroup quota."""
     return math.ceil(min(len(_allowed_cpus()), _cpu_quota()))
 
 
 def _listed_cpus(text: str) -> set[int]:
-    """Of a list like 0-3,8."""
+    """Parse a Linux CPU list, such as 0-3,8."""
     ranges = [part.split("-") for part in text.strip().split(",") if part]
     return {cpu for ends in ranges for cpu in range(int(ends[0]), int(ends[-1]) + 1)}
 
 
 def _fast_linux_cpus(allowed: set[int]) -> set[int]:
+    """Return the allowed CPUs that are not efficiency cores, or all of them if there are no others."""
     if fast := allowed & _listed_cpus(_read(INTEL_FAST_CPUS)):
         return fast
     capacities = {cpu: int(_read(CPUS / f"cpu{cpu}/cpu_capacity") or 0) for cpu in allowed}
@@ -74,7 +78,10 @@ def _fast_linux_cpus(allowed: set[int]) -> set[int]:
 
 
 def _fast_cores(allowed: set[int]) -> int:
-    """Zero if the system does not say. A process that may use only efficiency cores has those as its fast ones."""
+    """Return the number of physical performance cores, or 0 if the system does not say.
+
+    If the process may use only efficiency cores, those are counted.
+    """
     if SYSTEM == "darwin":
         return machine_macos.fast_cores()
     if SYSTEM == "win32":
@@ -84,15 +91,18 @@ def _fast_cores(allowed: set[int]) -> int:
 
 
 def default_threads() -> int:
-    """One for each fast core. A core's second hardware thread finds its vector units busy, and at each of a token's
-    hundreds of barriers the fast cores would wait for an efficiency core."""
+    """Return the default thread count: one for each performance core.
+
+    A core's second hardware thread (SMT) would find its vector units busy. An efficiency core would make the others
+    wait at each of a token's hundreds of barriers.
+    """
     allowed = _allowed_cpus()
     cores = _fast_cores(allowed) or psutil.cpu_count(logical=False) or max_threads()
     return max(1, int(min(cores, len(allowed), _cpu_quota())))
 
 
 def _system_memory() -> int:
-    """Only on Linux does psutil's figure include the mapped pages that are in use."""
+    """Return the system's available bytes, counting mapped pages in use, which psutil does only on Linux."""
     memory = psutil.virtual_memory()
     if SYSTEM == "darwin":
         return max(memory.available, machine_macos.reclaimable_memory())
@@ -102,7 +112,10 @@ def _system_memory() -> int:
 
 
 def available_memory() -> int:
-    """Bytes that can be allocated. Cached file pages, such as mapped weights, count as free: they can be read again."""
+    """Return the bytes that can be allocated, within the cgroup and address-space limits.
+
+    Cached file pages, such as mapped weights, count as free, because they can be read again.
+    """
     available = [_system_memory()]
     for folder in _cgroup_folders("memory"):
         limit = (_read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")).strip()
@@ -115,6 +128,9 @@ def available_memory() -> int:
 
 
 def return_freed_memory() -> None:
-    """glibc keeps what loading a vocabulary, compiling and encoding have freed: 30 MiB and more."""
+    """Give freed heap memory back to the system.
+
+    glibc otherwise keeps what was freed after loading a vocabulary, compiling and encoding: 30 MiB and more.
+    """
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)

@@ -1,4 +1,4 @@
-"""What macOS tells of its cores and memory, and psutil does not."""
+"""Reads the facts about cores and memory that psutil lacks on macOS, through sysctl."""
 
 import ctypes
 import functools
@@ -11,7 +11,7 @@ def _system_library() -> Any:
 
 
 def _sysctl(name: str) -> bytes:
-    """Empty if this Mac has no such value."""
+    """Return the raw value of a sysctl, or no bytes if this Mac lacks it."""
     value = ctypes.create_string_buffer(64)
     size = ctypes.c_size_t(len(value))
     failed = _system_library().sysctlbyname(name.encode(), value, ctypes.pointer(size), None, ctypes.c_size_t(0))
@@ -23,8 +23,10 @@ def _number(name: str) -> int:
 
 
 def fast_cores() -> int:
-    """Zero if the system does not say. Level 0 is the fastest, but the next is not always of efficiency cores: an
-    M5 Pro has "Super" and "Performance" ones. A level without a name, as on macOS 12, counts only if it is the first.
+    """Return the number of physical cores that are not efficiency cores, or 0 if the system does not say.
+
+    Performance level 0 is the fastest, but level 1 is not always efficiency cores: an M5 Pro has "Super" and
+    "Performance" levels. A level without a name, as on macOS 12, counts only if it is the first.
     """
     cores = 0
     for level in range(_number("hw.nperflevels")):
@@ -35,6 +37,9 @@ def fast_cores() -> int:
 
 
 def reclaimable_memory() -> int:
-    """Free pages, and Activity Monitor's "Cached Files": those that a file backs, even in use, and purgeable ones."""
+    """Return the bytes that are free or in Activity Monitor's "Cached Files".
+
+    Those are file-backed pages, even ones in use, and purgeable pages.
+    """
     counts = ("vm.page_free_count", "vm.page_pageable_external_count", "vm.page_purgeable_count")
     return sum(map(_number, counts)) * _number("vm.pagesize")

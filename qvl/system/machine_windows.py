@@ -1,4 +1,4 @@
-"""What 64-bit Windows tells of its cores and memory, and psutil does not."""
+"""Reads the facts about cores and memory that psutil lacks on 64-bit Windows, through kernel32."""
 
 import ctypes
 import functools
@@ -17,6 +17,8 @@ _COUNTERS = struct.Struct("<16xQ 32xQ 16xQ 8x")
 
 
 class Core(NamedTuple):
+    """A physical core, with the numbers of its logical CPUs."""
+
     cpus: frozenset[int]
     efficiency_class: int  # the higher, the faster
 
@@ -27,9 +29,10 @@ def _kernel32() -> Any:
 
 
 def _cores() -> list[Core]:
+    """Return the machine's physical cores, or an empty list if the query fails."""
     describe = _kernel32().GetLogicalProcessorInformationEx
     size = ctypes.c_uint32(0)
-    describe(_RELATION_PROCESSOR_CORE, None, ctypes.pointer(size))  # fails, and gives the size
+    describe(_RELATION_PROCESSOR_CORE, None, ctypes.pointer(size))  # fails, but sets the buffer size needed
     records = ctypes.create_string_buffer(size.value)
     if not describe(_RELATION_PROCESSOR_CORE, records, ctypes.pointer(size)):
         return []
@@ -44,14 +47,19 @@ def _cores() -> list[Core]:
 
 
 def allowed_cpus() -> set[int]:
-    """An affinity mask covers one processor group, so it says nothing of a machine that has several."""
+    """Return the logical CPUs that this process may use.
+
+    An affinity mask covers only one processor group, so on a machine with several groups all CPUs are returned.
+    """
     present = {cpu for core in _cores() for cpu in core.cpus}
     return present if max(present, default=0) >= GROUP_SIZE else set(psutil.Process().cpu_affinity())
 
 
 def fast_cores(allowed: set[int]) -> int:
-    """Zero if the system does not say. AMD's compact cores have a lower class too, but are whole cores at a lower
-    clock. They have two hardware threads, which no efficiency core has.
+    """Return the number of performance cores among the `allowed` CPUs, or 0 if the system does not say.
+
+    AMD's compact cores have a lower efficiency class too, but are full cores at a lower clock. They are recognized by
+    their two hardware threads, which no efficiency core has.
     """
     cores = [core for core in _cores() if core.cpus & allowed]
     fastest = max((core.efficiency_class for core in cores), default=0)
@@ -59,7 +67,7 @@ def fast_cores(allowed: set[int]) -> int:
 
 
 def mapped_memory() -> int:
-    """Bytes of files that this process has in its working set. Windows counts them as in use."""
+    """Return the bytes of mapped files in this process's working set, which Windows counts as in use."""
     counters = ctypes.create_string_buffer(_COUNTERS.size)
     if not _kernel32().K32GetProcessMemoryInfo(_THIS_PROCESS, counters, len(counters)):
         return 0
