@@ -33,7 +33,7 @@ def _describe(source: "Source") -> dict[str, Any]:
 
     fault = source.fault
     sees = False
-    if source.model.is_dir():
+    if source.is_safetensors:
         sees = exists(source.model / "preprocessor_config.json") or exists(source.model / "processor_config.json")
     elif not fault:
         try:
@@ -46,7 +46,7 @@ def _describe(source: "Source") -> dict[str, Any]:
         "name": source.name,
         "bytes": source.size,
         "store": source.store,
-        "format": "safetensors" if source.model.is_dir() else "GGUF",
+        "format": "safetensors" if source.is_safetensors else "GGUF",
         "vision": sees,
         "path": str(source.model),
         "mmproj": str(source.projector) if source.projector else None,

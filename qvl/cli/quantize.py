@@ -15,7 +15,11 @@ DESCRIPTION = """Write a model or an mmproj in smaller types, mixed as llama-qua
 def build_parser() -> Parser:
     parser = Parser("qvl quantize", DESCRIPTION)
     add = parser.add_argument
-    add("source", metavar="IN", help="a GGUF in F32, F16 or BF16; of a split one, the first part")
+    add(
+        "source",
+        metavar="IN",
+        help="a GGUF in F32, F16 or BF16; of a split one, the first part; or a name that -m takes",
+    )
     add("target", metavar="OUT")
     add("type", metavar="TYPE", help=TYPES)
     add("positional_threads", metavar="THREADS", type=int, nargs="?", help="the same as --threads")
@@ -31,10 +35,12 @@ def main(arguments: Sequence[str]) -> None:
     from qvl.convert.quantize import quantize
     from qvl.files.gguf import GgufFile
     from qvl.loading.loader import checked_threads
+    from qvl.loading.sources import HubOptions, find_model
 
     if flags.target.upper() in {*MIXES, *(name.removesuffix("_M") for name in MIXES)}:
         raise QvlError(f"{flags.target} stands where the output belongs; write `qvl quantize IN OUT {flags.target}`")
     mix = mix_named(flags.type)
     threads = checked_threads(flags.threads or flags.positional_threads)
-    quantize(GgufFile(flags.source), user_path(flags.target), mix, threads, flags.allow_requantize)
+    source = find_model(flags.source, HubOptions(with_projector=False))
+    quantize(GgufFile(source.model), user_path(flags.target), mix, threads, flags.allow_requantize)
     print(user_path(flags.target))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from qvl.cli.parser import Parser
-from qvl.errors import QvlError, printable
+from qvl.errors import printable
 from qvl.system.progress import readable_size
 
 DESCRIPTION = """Remove models from qvl's cache and the Hugging Face cache. Other programs' stores are never changed.
@@ -24,15 +24,8 @@ def main(arguments: Sequence[str]) -> None:
 
     from qvl.loading.stores.removal import plan_removal
 
-    plans = {name: plan_removal(name) for name in flags.names}  # a wrong name stops it before anything is removed
-    for number, (name, removals) in enumerate(plans.items()):
-        if number and not flags.dry_run:  # an earlier removal may have left a projector unused, or taken this model
-            try:
-                removals = plan_removal(name)
-            except QvlError:
-                continue
-        for removal in removals:
-            if not flags.dry_run:
-                removal.execute()
-            verbs = ("would remove", "would free") if flags.dry_run else ("removed", "freed")
-            print(f"{verbs[0]} {printable(removal.description)}, which {verbs[1]} {readable_size(removal.size)}")
+    verb, effect = ("would remove", "would free") if flags.dry_run else ("removed", "freed")
+    for removal in plan_removal(flags.names):  # a wrong name raises before anything is removed
+        if not flags.dry_run:
+            removal.execute()
+        print(f"{verb} {printable(removal.description)}, which {effect} {readable_size(removal.size)}")

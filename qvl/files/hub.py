@@ -11,13 +11,32 @@ from huggingface_hub import constants, errors, utils
 
 from qvl.errors import QvlError
 from qvl.files.header import ARCHITECTURE_BYTES, architecture_of
+from qvl.files.plain import exists
+from qvl.files.walking import entries_at, files_under
 
 log = logging.getLogger("qvl")
 
 
-def cache_of(repository: str) -> Path:
-    """A repository's folder in the hub's cache."""
+def _folder_of(repository: str) -> Path:
     return Path(constants.HF_HUB_CACHE, "models--" + repository.replace("/", "--"))
+
+
+def cached_repositories(root: Path | None = None) -> dict[str, Path]:
+    """Return the folder of each model repository, by name, in the Hugging Face cache or in another of its layout."""
+    folders = [path for path in entries_at(root or Path(constants.HF_HUB_CACHE)) if path.name.startswith("models--")]
+    return {path.name.removeprefix("models--").replace("--", "/"): path for path in folders}
+
+
+def _cached_spelling(repository: str) -> str:
+    """Return the name as the cache spells it. The hub ignores case, and most file systems do not."""
+    if exists(_folder_of(repository)):
+        return repository
+    return next((name for name in cached_repositories() if name.lower() == repository.lower()), repository)
+
+
+def cache_of(repository: str) -> Path:
+    """Return a repository's folder in the Hugging Face cache, which need not exist."""
+    return _folder_of(_cached_spelling(repository))
 
 
 class NoRepository(QvlError):
@@ -28,6 +47,7 @@ class Repository:
     def __init__(self, name: str, token: str | None = None, offline: bool = False) -> None:
         if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII):
             raise QvlError(f"{name!r} is no repository name; write owner/repo or owner/repo:quant")
+        name = _cached_spelling(name)
         self.name = name
         self._token = token
         self.offline = offline or constants.HF_HUB_OFFLINE
@@ -45,12 +65,12 @@ class Repository:
                 failure = str(error)
         try:
             self.revision = (self._cache / "refs" / "main").read_text().strip()
+        except PermissionError as error:
+            raise QvlError(f"cannot read {self._cache}: {error.strerror}; check its permissions") from None
         except OSError:
             raise NoRepository(failure) from None
         log.info("using the cached copy of %s", name)
-        self.files = sorted(
-            path.relative_to(self._snapshot).as_posix() for path in self._snapshot.rglob("*") if path.is_file()
-        )
+        self.files = files_under(self._snapshot)
 
     @property
     def _snapshot(self) -> Path:
@@ -84,7 +104,7 @@ class Repository:
             return Path(hub.hf_hub_download(self.name, file, token=self._token))
 
     def cached(self, file: str) -> Path | None:
-        return self._snapshot / file if (self._snapshot / file).exists() else None
+        return self._snapshot / file if exists(self._snapshot / file) else None
 
     def first_bytes(self, file: str, count: int) -> bytes:
         """Without downloading the rest."""

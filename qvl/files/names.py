@@ -23,8 +23,10 @@ class HubName(NamedTuple):
 def parse_hub_name(name: str) -> HubName | None:
     """From owner/repo[:quant], the same after hf.co/, or the address of a repository's page or file."""
     if found := re.fullmatch(_HOST + _REPOSITORY + _QUANT + _PAGE, name, re.IGNORECASE):
-        quant = None if found["quant"] == "latest" else found["quant"]  # Ollama's word for no choice
-        return HubName(found["repository"], quant or None, found["file"] and unquote(found["file"]))
-    if (found := re.fullmatch(_REPOSITORY + _QUANT, name)) and not name.endswith(".gguf"):
-        return HubName(found["repository"], found["quant"] or None)
-    return None
+        file = found["file"] and unquote(found["file"])
+    elif (found := re.fullmatch(_REPOSITORY + _QUANT, name)) and not name.endswith(".gguf"):
+        file = None
+    else:
+        return None
+    quant = found["quant"] or "latest"  # Ollama's tag for the default
+    return HubName(found["repository"], None if quant.lower() == "latest" else quant, file)

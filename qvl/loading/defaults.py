@@ -1,9 +1,10 @@
 """A model's default sampling: what its store and its file state, or else what its makers advise for thinking."""
 
+import dataclasses
 import logging
 from typing import Any, NamedTuple
 
-from qvl.errors import QvlError
+from qvl.errors import QvlError, printable
 from qvl.files.gguf import GgufFile
 from qvl.loading.stores.source import Source
 from qvl.options.settings import Settings
@@ -30,19 +31,32 @@ class Defaults(NamedTuple):
     advised: list[str]  # the names of the settings that follow the makers' advice
 
 
+def _usable_parameters(source: Source) -> dict[str, Any]:
+    """Return those of Ollama's parameters that are valid settings here, and warn of the others."""
+    usable = {}
+    for name, value in source.sampling.items():
+        if name == "max_tokens" and value == -2:  # Ollama's "until the context is full", which is the default here
+            continue
+        try:
+            dataclasses.replace(Settings(), **{name: value})
+            usable[name] = value
+        except QvlError as error:
+            log.warning("ignoring a parameter of Ollama's %s: %s", printable(source.name), str(error))
+    return usable
+
+
 def default_sampling(file: GgufFile, source: Source, template: ChatTemplate, tags: ThinkingTags | None) -> Defaults:
     in_file = {name: file.metadata.get(f"general.sampling.{key}") for name, key in _FILE_KEYS.items()}
-    stated: dict[str, Any] = {name: value for name, value in in_file.items() if value is not None} | {**source.sampling}
+    from_ollama = _usable_parameters(source)
+    stated = {name: value for name, value in in_file.items() if value is not None} | from_ollama
     advice = {}
     if tags and (tags.start is not None or template.mentions(START)) and not stated.keys() & _THINKING_ADVICE.keys():
         advice = _QWEN38_ADVICE if template.mentions("reasoning_effort") else _THINKING_ADVICE  # only its template does
-    if stated.get("max_tokens") == -2:  # Ollama's "until the context is full"
-        del stated["max_tokens"]
     try:
         settings = Settings().updated(stated | advice)
     except QvlError as error:
         raise file.unsupported(f"its sampling defaults are unusable ({error})") from None
-    origins = {"Ollama's" if source.sampling else "the file's": stated, "as Qwen advises for thinking, the": advice}
+    origins = {"Ollama's" if from_ollama else "the file's": stated, "as Qwen advises for thinking, the": advice}
     for origin, values in origins.items():
         if listed := [f"{name} {value:g}" for name, value in values.items() if name != "stop"]:
             log.info("%s sampling defaults: %s", origin, ", ".join(listed))

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from qvl.errors import QvlError
 from qvl.files import choice
@@ -14,9 +14,6 @@ from qvl.files.plain import exists, user_path
 from qvl.loading.pairing import check_runs
 from qvl.loading.stores import ollama
 from qvl.loading.stores.source import Source
-
-if TYPE_CHECKING:  # the hub's client takes a while to import, and a path has no use for it
-    pass
 
 log = logging.getLogger("qvl")
 
@@ -44,25 +41,40 @@ def locate(name: str | os.PathLike[str], options: HubOptions) -> "Source | HubMo
     if not isinstance(name, str) or exists(name):
         return ollama.of_blob(user_path(name)) or Source(user_path(name))
 
+    # The hub's client takes a while to import, and a path has no use for it.
     from qvl.files.hub import NoRepository
-    from qvl.loading.stores.listing import local_models, means_the_cache
+    from qvl.loading.stores.listing import cached_models, find_in_ollama, find_listed, local_models
 
-    source = None if means_the_cache(name) else ollama.find(name)
+    source = find_in_ollama(name)
     if not source and (parsed := parse_hub_name(name)):
-        try:
-            return HubModel(parsed, options)
-        except NoRepository as error:
-            raise QvlError(f"cannot open {name}: No such file or directory, and {error}") from None
-    source = source or next((each for each in local_models() if each.name.lower() == name.lower()), None)
+        # As a draft, the same name means the repository's draft file, if it has one.
+        source = None if options.as_draft else find_listed(name, cached_models(parsed.repository))
+        if source and source.is_safetensors:
+            return HubModel(parsed, options._replace(offline=True))
+        if not source or not all(map(exists, source.files)):  # the hub completes a download that was cut short
+            try:
+                return HubModel(parsed, options)
+            except NoRepository as error:
+                raise QvlError(f"cannot open {name}: {_why_no_file(name)}, and {error}") from None
+    source = source or find_listed(name, local_models())
     if not source:
         fetching = f", or fetch it with `ollama pull {name}`" if ":" in name and not {"/", "\\"} & set(name) else ""
         raise QvlError(
-            f"cannot open {name}: No such file or directory; check the path, or take a name from `qvl models`{fetching}"
+            f"cannot open {name}: {_why_no_file(name)}; check the path, or take a name from `qvl models`{fetching}"
         )
     if source.fault:
         raise QvlError(source.fault)
     log.info("from %s: %s", source.store, source.model)
     return source
+
+
+def _why_no_file(name: str) -> str:
+    with contextlib.suppress(OSError, ValueError):
+        try:
+            user_path(name).stat()
+        except PermissionError as error:
+            return str(error.strerror)
+    return "No such file or directory"
 
 
 class HubModel:
@@ -105,7 +117,8 @@ class HubModel:
                 check_runs(*self.headers())
         projector = self.files[1] if self.files[1:] else "no projector"
         log.info("from %s: %s with %s", self._repository.name, self.files[0], projector)
-        paths = [self._fetch_all_parts(file) for file in self.files]
+        # The projector comes first, so that an interrupted download never leaves a model that looks whole without it.
+        paths = [self._fetch_all_parts(file) for file in reversed(self.files)][::-1]
         return Source(paths[0], next(iter(paths[1:]), None))
 
     def _fetch_all_parts(self, file: str) -> Path:

@@ -78,7 +78,7 @@ def test_a_gguf_repository_online_and_offline(hub, command, qwen2, qwen25, png, 
     status, out, err = hub.run(*flags)
     assert (status, out) == (0, want), err
     assert "tiny-Q4_K_M-00001-of-00002.gguf with tiny-vision-f16.gguf" in err
-    assert hub.downloads == [*parts, "tiny-vision-f16.gguf"]
+    assert hub.downloads == ["tiny-vision-f16.gguf", *parts]
     hub.files["tiny-Q2_K.gguf"] = rewritten(qwen2.model, tmp_path / "other.gguf", {"general.architecture": "mamba"})
     assert "mamba" in hub.run("-hf", "owner/repo:Q2_K", *QUESTION).err
     assert "tiny-Q2_K.gguf" not in hub.downloads
@@ -98,7 +98,7 @@ def test_a_repository_by_its_other_names(hub, command, qwen2, png):
     assert hub.run("-m", "hf.co/owner/repo:q4_k_m", "--image", png, *QUESTION).out == want
     address = "https://huggingface.co/owner/repo/resolve/main/sub/tiny%20b.gguf?download=true"
     assert hub.run("-hf", address, "--image", png, *QUESTION).out == want
-    assert hub.downloads[:2] == ["tiny-Q4_K_M.gguf", "mmproj-f16.gguf"]
+    assert hub.downloads[:2] == ["mmproj-f16.gguf", "tiny-Q4_K_M.gguf"]
     error = hub.run("-m", "models/absent", *QUESTION).err
     assert "No such file" in error and "was not found on the hub" in error
 
@@ -156,10 +156,28 @@ def test_pull_list_and_remove(hub, qwen2, tmp_path):
     hub.revision = "b" * 40
     run("pull", "owner/repo")
     run("pull", "owner/repo:q8_0")
-    assert listed() == [("owner/repo", "qvl"), ("owner/repo:Q8_0", "qvl"), ("owner/repo", "Hugging Face")]
-    run("rm", "owner/repo:Q8_0")
-    assert listed() == [("owner/repo", "qvl"), ("owner/repo", "Hugging Face")]
+    assert listed() == [("owner/repo:auto", "qvl"), ("owner/repo:Q8_0", "qvl"), ("owner/repo", "Hugging Face")]
+    hub.revision = "c" * 40  # a listed name runs what is listed, whatever the hub has by now
+    hub.downloads.clear()
+    for name, _ in listed():
+        assert "converting" not in hub.run("inspect", name, QVL_CACHE=tmp_path / "cache").err
+    assert hub.downloads == []
+    run("rm", "owner/repo:auto")
+    assert listed() == [("owner/repo:Q8_0", "qvl"), ("owner/repo", "Hugging Face")]
     assert run("rm", "owner/repo").count("freed") == 2 and stored() < 1000
+
+
+def test_a_listed_name_needs_the_hub_only_for_missing_parts(hub, qwen2, tmp_path):
+    rewritten(qwen2.model, tmp_path / "tiny-Q8_0.gguf", split_max_tensors=20)
+    hub.files = {path.name: path for path in sorted(tmp_path.glob("tiny-*"))}
+    first = Path(hub.run("pull", "owner/repo").out.strip())
+    second = first.with_name(max(hub.files))
+    second.unlink()
+    assert hub.run("-m", "owner/repo:Q8_0", *QUESTION).status == 0 and second.exists()
+    hub.files = {"tiny-Q4_0.gguf": qwen2.model}
+    hub.revision = "b" * 40
+    assert hub.run("-m", "owner/repo:Q8_0", *QUESTION).status == 0
+    assert "has no Q8_0" in hub.run("-hf", "owner/repo:Q8_0", *QUESTION).err
 
 
 def test_a_safetensors_repository_is_converted_once(hub, command, qwen2, png, tmp_path):

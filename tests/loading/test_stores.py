@@ -89,6 +89,29 @@ def test_ollamas_system_prompt_and_parameters_are_defaults(store, qwen2, command
     assert (command("-m", "m", "-p", "Hi").out, model.generate("Hi", stop=[]).text) == ("A th\n", "A thing")
 
 
+@pytest.mark.parametrize(
+    "bad", [{"repeat_penalty": 0}, {"top_p": 1.5}, {"temperature": None}, {"seed": "x"}, {"stop": [""]}, {"stop": None}]
+)
+def test_an_unusable_parameter_of_ollamas_is_skipped(store, qwen2, command, bad):
+    store.put("library/m/latest", store.manifest(model=qwen2.model, params=bad | {"top_k": 7, "num_predict": -2}))
+    status, _, err = command("-m", "m", "-p", "Hi", "-n", 1)
+    assert status == 0 and f"ignoring a parameter of Ollama's m:latest: {min(bad)}" in err
+    assert "Ollama's sampling defaults: top_k 7\n" in err
+
+
+def test_a_missing_blob_advises_pulling_again(store, qwen2):
+    store.put("library/m/latest", store.manifest(model=qwen2.model)).unlink()
+    with pytest.raises(qvl.QvlError, match="ollama pull m:latest"):
+        qvl.load("m")
+
+
+def test_quantize_takes_a_stores_name(store, qwen2, command, tmp_path):
+    store.put("library/m/t", store.manifest(model=qwen2.model))
+    assert command("quantize", "m:t", tmp_path / "a.gguf", "Q8_0").status == 0
+    command("quantize", qwen2.model, tmp_path / "b.gguf", "Q8_0")
+    assert (tmp_path / "a.gguf").read_bytes() == (tmp_path / "b.gguf").read_bytes()
+
+
 def test_a_blob_without_a_template_thinks_if_its_renderer_does(store, qwen3, tmp_path):
     blob = write_blob(qwen3, tmp_path / "blob", {"tokenizer.chat_template": None})
     for renderer in ("thinking", "instruct"):

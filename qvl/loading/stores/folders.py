@@ -1,6 +1,7 @@
 """The stores that keep GGUF files under their own names: the Hugging Face cache, llama.cpp's cache and LM Studio's."""
 
 import contextlib
+import fnmatch
 import json
 import os
 import re
@@ -9,13 +10,15 @@ from dataclasses import replace
 from pathlib import Path
 
 import platformdirs
-from huggingface_hub import CachedRepoInfo, CacheNotFound, constants, scan_cache_dir
+from huggingface_hub import constants
 
 from qvl.convert import is_convertible
 from qvl.errors import QvlError
 from qvl.files.choice import choose_model, choose_projector, gguf_files, is_projector
 from qvl.files.header import architecture_at
+from qvl.files.hub import cached_repositories
 from qvl.files.plain import exists, read_text, user_path
+from qvl.files.walking import entries_at, files_under, is_file, is_folder
 from qvl.loading.stores.source import Source, Store
 
 _QUANT = re.compile(r"(?<![a-z0-9])(?:[it]?q\d|b?f\d\d|[a-z]{2}fp4)[a-z0-9_]*", re.IGNORECASE)
@@ -26,10 +29,10 @@ class Folder:
 
     offline = True
 
-    def __init__(self, name: str, path: Path, pattern: str = "**/*") -> None:
+    def __init__(self, name: str, path: Path, files: list[str] | None = None) -> None:
         self.name = name
         self.path = path
-        self.files = sorted(each.relative_to(path).as_posix() for each in path.glob(pattern) if exists(each))
+        self.files = files_under(path) if files is None else files
 
     def architecture(self, file: str) -> str | None:
         return architecture_at(self.path / file)
@@ -44,17 +47,14 @@ class Folder:
                 )
 
 
-def _repositories(root: str | Path) -> list[CachedRepoInfo]:
-    with contextlib.suppress(CacheNotFound, ValueError, OSError):
-        models = (each for each in scan_cache_dir(root).repos if each.repo_type == "model")
-        return sorted(models, key=lambda each: each.repo_id)
-    return []
-
-
-def _snapshots(repository: CachedRepoInfo) -> list[tuple[Folder, bool]]:
-    """Each with whether it is the main branch's. That one comes first, and then the newest."""
-    revisions = sorted(repository.revisions, key=lambda each: ("main" not in each.refs, -each.last_modified))
-    return [(Folder(repository.repo_id, each.snapshot_path), "main" in each.refs) for each in revisions]
+def snapshots(name: str, repository: Path) -> list[tuple[Folder, bool]]:
+    """Return a cached repository's snapshots, each with whether it is main's. That one is first, then the newest."""
+    main = ""
+    with contextlib.suppress(QvlError):
+        main = read_text(repository / "refs" / "main").strip()
+    paths = [path for path in entries_at(repository, depth=2) if path.parent.name == "snapshots" and is_folder(path)]
+    paths.sort(key=lambda path: (path.name != main, -path.stat().st_mtime))
+    return [(Folder(name, path), path.name == main) for path in paths]
 
 
 def _with_quant_name(source: Source, snapshot: Folder) -> Source:
@@ -63,17 +63,20 @@ def _with_quant_name(source: Source, snapshot: Folder) -> Source:
     for quant in _QUANT.findall(source.model.name)[-1:]:
         with contextlib.suppress(QvlError):
             if choose_model(snapshot, quant) == file:
-                return replace(source, name=f"{snapshot.name}:{quant}")
+                return replace(source, name=f"{snapshot.name}:{quant}", alias=source.name)
     return source
 
 
-def hugging_face() -> Iterator[Source]:
-    for repository in _repositories(constants.HF_HUB_CACHE):
+def hugging_face(only: str | None = None) -> Iterator[Source]:
+    """Yield the models in the Hugging Face cache, or only those of one repository."""
+    for name, repository in cached_repositories().items():
+        if only and name.lower() != only.lower():
+            continue
         seen = set()  # snapshots share their files
-        for snapshot, is_main in _snapshots(repository):
+        for snapshot, is_main in snapshots(name, repository):
             for source in snapshot.models(Store.HUGGING_FACE):
-                if source.model.resolve() not in seen:
-                    seen.add(source.model.resolve())
+                if (identity := (source.model.name, source.model.resolve())) not in seen:
+                    seen.add(identity)
                     yield _with_quant_name(source, snapshot) if is_main else source
             if is_main and not gguf_files(snapshot) and is_convertible(snapshot.path):
                 yield Source(snapshot.path, name=snapshot.name, store=Store.HUGGING_FACE)
@@ -85,17 +88,18 @@ def llama_cpp() -> Iterator[Source]:
         os.environ.get("LLAMA_CACHE") or platformdirs.user_cache_path("", False, opinion=False) / "llama.cpp"
     )
     if root.resolve() != Path(constants.HF_HUB_CACHE).resolve():
-        for repository in _repositories(root):
-            for snapshot, _ in _snapshots(repository):
+        for name, repository in cached_repositories(root).items():
+            for snapshot, _ in snapshots(name, repository):
                 yield from snapshot.models(Store.LLAMA_CPP)
 
     # A file is owner_repo_file.gguf, and only manifest=owner=repo=tag.json tells where its repository's name ends.
-    prefixes = {"_".join(each.name.split("=")[1:3]) + "_" for each in root.glob("manifest=*=*=*.json")}
-    flat = Folder("", root, "*.gguf")
+    flat = Folder("", root, [path.name for path in entries_at(root) if is_file(path)])
+    prefixes = {"_".join(name.split("=")[1:3]) + "_" for name in fnmatch.filter(flat.files, "manifest=*=*=*.json")}
     for file in gguf_files(flat):
         if not is_projector(flat, file):
             prefix = max((each for each in prefixes if file.startswith(each)), key=len, default=None)
-            projector = prefix and choose_projector(Folder("", root, f"{prefix}*.gguf"), file)
+            siblings = [name for name in flat.files if prefix and name.startswith(prefix)]
+            projector = choose_projector(Folder("", root, siblings), file)
             yield Source(root / file, root / projector if projector else None, file, Store.LLAMA_CPP)
 
 
@@ -111,5 +115,5 @@ def _lm_studio_root() -> Path:
 
 
 def lm_studio() -> Iterator[Source]:
-    for path in sorted(_lm_studio_root().glob("*/*/")):
+    for path in entries_at(_lm_studio_root(), depth=2):
         yield from Folder(f"{path.parent.name}/{path.name}", path).models(Store.LM_STUDIO)

@@ -12,6 +12,7 @@ from urllib.parse import unquote
 
 from qvl.errors import QvlError
 from qvl.files.plain import exists, read_text, user_path
+from qvl.files.walking import contents, entries_at, is_file
 from qvl.loading.stores.source import Source, Store
 
 SERVICE_ROOT = Path("/usr/share/ollama/.ollama/models")  # the Linux service runs as a user of its own
@@ -39,12 +40,13 @@ def _short_name(name: str) -> str:
 
 def _manifests(root: Path) -> Iterator[tuple[str, Path]]:
     """Each name with its manifest. Ollama 0.40's come first, as they do there."""
+    if not contents(root):
+        return
     for folder in ("manifests-v2", "manifests"):
-        with contextlib.suppress(OSError):
-            for path in sorted(root.glob(f"{folder}/*/*/*/[!.]*")):
-                if path.is_file():
-                    host, namespace, model, tag = path.parts[-4:]
-                    yield _short_name(f"{unquote(host)}/{namespace}/{model}:{tag}"), path
+        for path in entries_at(root / folder, depth=4):
+            if is_file(path) and not path.name.startswith("."):
+                host, namespace, model, tag = path.parts[-4:]
+                yield _short_name(f"{unquote(host)}/{namespace}/{model}:{tag}"), path
 
 
 def _blob(root: Path, layer: dict[str, Any]) -> Path:
@@ -69,16 +71,25 @@ def _layers(root: Path, manifest: dict[str, Any]) -> dict[str, list[Path]]:
 
 
 def _read(root: Path, name: str, manifest: Path) -> Source:
+    def unusable(fault: str) -> Source:
+        return Source(manifest, name=name, store=Store.OLLAMA, fault=fault)
+
+    if contents(root / "blobs") is None:
+        return unusable(f"cannot read {root / 'blobs'}, where Ollama keeps {name}; check its permissions")
     try:
         layers = _layers(root, json.loads(read_text(manifest)))
         if not layers["model"]:
-            fault = f"Ollama holds no GGUF file of {name}: it is a safetensors or a cloud model; use another tag"
-            return Source(manifest, name=name, store=Store.OLLAMA, fault=fault)
+            return unusable(
+                f"Ollama holds no GGUF file of {name}: it is a safetensors or a cloud model; use another tag"
+            )
+        for blob in layers["model"] + layers["projector"] + layers["adapter"]:
+            if not exists(blob):
+                return unusable(f"Ollama's store lacks {blob}, a file of {name}; run `ollama pull {name}`")
 
         def text(kind: str) -> str:
             return read_text(layers[kind][-1]) if layers[kind] else ""
 
-        parameters = json.loads(text("params") or "{}")
+        parameters = json.loads(text("params") or "{}") or {}
         messages = [{"role": "system", "content": system}] if (system := text("system")) else []
         messages += [
             {"role": each["role"], "content": each["content"]} for each in json.loads(text("messages") or "[]")
@@ -95,8 +106,7 @@ def _read(root: Path, name: str, manifest: Path) -> Source:
             go_template=text("template"),
         )
     except (QvlError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        fault = f"cannot follow Ollama's manifest {manifest} ({error}); run `ollama pull {name}`"
-        return Source(manifest, name=name, store=Store.OLLAMA, fault=fault)
+        return unusable(f"cannot follow Ollama's manifest {manifest} ({error}); run `ollama pull {name}`")
 
 
 def _named() -> dict[str, tuple[Path, str, Path]]:

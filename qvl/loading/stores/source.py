@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from qvl.files.gguf import part_names
+from qvl.files.walking import files_under, is_file, is_folder
 
 
 class Store(StrEnum):
@@ -28,6 +29,7 @@ class Source:
     name: str = ""  # by which -m finds it
     store: Store | None = None
     fault: str | None = None  # why it cannot run, if the store alone shows that
+    alias: str = ""  # owner/repo/file.gguf, for a model that is listed as owner/repo:quant
 
     # Only Ollama keeps these beside a model.
     adapters: Sequence[Path] = ()
@@ -37,10 +39,16 @@ class Source:
     go_template: str = ""
 
     @property
+    def is_safetensors(self) -> bool:
+        return is_folder(self.model)
+
+    @property
     def files(self) -> list[Path]:
-        model = [*self.model.rglob("*")] if self.model.is_dir() else all_parts(self.model)
+        model = (
+            [self.model / name for name in files_under(self.model)] if self.is_safetensors else all_parts(self.model)
+        )
         return [*model, *(all_parts(self.projector) if self.projector else ()), *self.adapters]
 
     @property
     def size(self) -> int:
-        return sum(path.stat().st_size for path in set(self.files) if path.is_file())
+        return sum(path.stat().st_size for path in set(self.files) if is_file(path))
