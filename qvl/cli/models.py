@@ -1,4 +1,4 @@
-"""`qvl models`."""
+"""`qvl models`: list the models in every store on this machine."""
 
 import json
 import logging
@@ -26,20 +26,21 @@ def build_parser() -> Parser:
 
 
 def _describe(source: "Source") -> dict[str, Any]:
+    """Return a model's entry for --json, checking its headers to see whether qvl can run it."""
     from qvl.files.gguf import GgufFile
     from qvl.files.plain import exists
     from qvl.loading.pairing import check_runs, fitting_neighbours
     from qvl.models.normalize import normalized
 
     fault = source.fault
-    sees = False
+    has_vision = False
     if source.is_safetensors:
-        sees = exists(source.model / "preprocessor_config.json") or exists(source.model / "processor_config.json")
+        has_vision = exists(source.model / "preprocessor_config.json") or exists(source.model / "processor_config.json")
     elif not fault:
         try:
             file = GgufFile(source.model)
             projector = check_runs(file, GgufFile(source.projector) if source.projector else None)
-            sees = bool(projector) or len(fitting_neighbours(normalized(file))) == 1
+            has_vision = bool(projector) or len(fitting_neighbours(normalized(file))) == 1
         except QvlError as error:
             fault = str(error)
     return {
@@ -47,7 +48,7 @@ def _describe(source: "Source") -> dict[str, Any]:
         "bytes": source.size,
         "store": source.store,
         "format": "safetensors" if source.is_safetensors else "GGUF",
-        "vision": sees,
+        "vision": has_vision,
         "path": str(source.model),
         "mmproj": str(source.projector) if source.projector else None,
         "fault": fault,
@@ -57,13 +58,13 @@ def _describe(source: "Source") -> dict[str, Any]:
 def _print_table(models: Sequence[dict[str, Any]]) -> None:
     rows = [("NAME", "SIZE", "INPUT", "STORE")]
     for model in models:
-        takes = "-" if model["fault"] else "text, pictures" if model["vision"] else "text"
+        inputs = "-" if model["fault"] else "text, pictures" if model["vision"] else "text"
         store = model["store"] + " (safetensors)" * (model["format"] == "safetensors")
         fault = f"\n    cannot run: {model['fault']}" if model["fault"] else ""
-        rows.append((printable(model["name"]), readable_size(model["bytes"]), takes, store + fault))
+        rows.append((printable(model["name"]), readable_size(model["bytes"]), inputs, store + fault))
     width = min(70, max(len(row[0]) for row in rows))
-    for name, size, takes, store in rows:
-        print(f"{name:{width}}  {size:>11}  {takes:14}  {store}")
+    for name, size, inputs, store in rows:
+        print(f"{name:{width}}  {size:>11}  {inputs:14}  {store}")
 
 
 def main(arguments: Sequence[str]) -> None:

@@ -1,4 +1,4 @@
-"""`qvl pull`."""
+"""`qvl pull`: download a model from Hugging Face without running it."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""`qvl quantize`."""
+"""`qvl quantize`: rewrite a model or a projector in smaller tensor types."""
 
 from collections.abc import Sequence
 

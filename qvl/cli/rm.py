@@ -1,4 +1,4 @@
-"""`qvl rm`."""
+"""`qvl rm`: remove models from qvl's cache and the Hugging Face cache."""
 
 from collections.abc import Sequence
 

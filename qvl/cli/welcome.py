@@ -10,12 +10,14 @@ PAGE_READER = "ibm-granite/granite-docling-258M"
 
 
 class Suggestion(NamedTuple):
+    """A model to recommend, with the memory that it needs."""
+
     repository: str
     download: float  # GiB, with its projector
     needs: float  # GiB of free memory: the files, the KV cache of 8,192 tokens, and the work on one page
 
 
-# Largest first. On a CPU a dense model above 8B is too slow for a chat; the 30B reads only 3B for each token.
+# Largest first. On a CPU a dense model above 8B is too slow for a chat; the 30B MoE has only 3B active per token.
 CHAT_MODELS = (
     Suggestion("Qwen/Qwen3-VL-30B-A3B-Instruct-GGUF", 18.0, 24),
     Suggestion("Qwen/Qwen3-VL-8B-Instruct-GGUF", 5.4, 9),
@@ -26,6 +28,7 @@ CHAT_MODELS = (
 
 
 def welcome() -> str:
+    """Return the text, which suggests the largest chat model that fits in free memory."""
     free = available_memory()
     chat = next(each for each in CHAT_MODELS if each.needs * GIB <= free)
     return f"""qvl asks vision-language models about pictures, documents and video, on this machine's CPU.

@@ -1,1 +1,1 @@
-"""Files: GGUF, the hub, and text that users saved."""
+"""Reading GGUF files and users' text files, and fetching from the Hugging Face hub."""

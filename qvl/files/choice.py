@@ -1,4 +1,4 @@
-"""Which model and projector of a repository `-hf owner/repo[:quant]` means. The order of preference is llama.cpp's."""
+"""Choosing the model and projector that `-hf owner/repo[:quant]` means. The order of preference is llama.cpp's."""
 
 import re
 from pathlib import PurePosixPath
@@ -8,7 +8,7 @@ from qvl.errors import QvlError
 from qvl.files.gguf import is_later_part
 
 _DEFAULT_QUANTS = ("Q4_K_M", "Q8_0")
-_DRAFT = re.compile("(mtp|eagle3)-")  # llama.cpp's names for a model's drafts
+_DRAFT = re.compile("(mtp|eagle3)-")  # llama.cpp's prefixes for draft models
 _PROJECTOR_HINT = re.compile("mmproj|projector|vision", re.IGNORECASE)
 
 
@@ -23,7 +23,7 @@ class RepositoryListing(Protocol):
 
 
 def gguf_files(repository: RepositoryListing) -> list[str]:
-    """Of a split model, only the first part."""
+    """List a repository's GGUF files, without importance matrices and without the later shards of split models."""
     names = [
         name for name in repository.files if name.lower().endswith(".gguf") and not re.search(r"imatrix[^-_]*$", name)
     ]
@@ -31,16 +31,21 @@ def gguf_files(repository: RepositoryListing) -> list[str]:
 
 
 def is_projector(repository: RepositoryListing, name: str) -> bool:
+    """Check whether a file is a projector, by its header, or by its name if the header cannot be read."""
     architecture = repository.architecture(name)
     return architecture == "clip" if architecture else "mmproj" in name.lower()
 
 
 def _has_quant(name: str, quant: str) -> bool:
-    """F16 must not find BF16, nor Q4_K find Q4_K_M."""
+    """Check for a quant as a whole word of a file's name: F16 must not match BF16, nor Q4_K match Q4_K_M."""
     return bool(re.search(rf"(?<![a-z0-9]){re.escape(quant)}[.\-/]", name, re.IGNORECASE))
 
 
 def choose_model(repository: RepositoryListing, quant: str | None, as_draft: bool = False) -> str:
+    """Return the model file with the given quant. With none given, prefer Q4_K_M, then Q8_0, then the first.
+
+    Draft models are chosen only with `as_draft`, which prefers them.
+    """
     drafts = [name for name in gguf_files(repository) if _DRAFT.match(PurePosixPath(name).name)]
     names = drafts if as_draft and drafts else [name for name in gguf_files(repository) if name not in drafts]
     wanted = [name for each in ([quant] if quant else _DEFAULT_QUANTS) for name in names if _has_quant(name, each)]
@@ -52,12 +57,17 @@ def choose_model(repository: RepositoryListing, quant: str | None, as_draft: boo
 
 
 def _bits(name: str) -> int:
+    """Return the bits per weight that a file's name suggests, or 16 if it names no type."""
     tags = re.findall(r"(?<![a-z0-9])(?:i?q|bf|fp?)(\d+)", PurePosixPath(name).name, re.IGNORECASE)
     return int(tags[-1]) if tags else 16
 
 
 def choose_projector(repository: RepositoryListing, model: str) -> str | None:
-    """In the model's folder or above: the deepest, then the nearest in bits. Names only say where to look first."""
+    """Return the projector for a model, from the model's folder or one above it.
+
+    Files named like projectors are tried first, then the deepest, then the nearest in bits. The header decides whether
+    a file is one.
+    """
 
     def preference(name: str) -> tuple[bool, int, int]:
         return not _PROJECTOR_HINT.search(name), -name.count("/"), abs(_bits(name) - _bits(model))

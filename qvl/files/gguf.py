@@ -17,28 +17,30 @@ from qvl.files.plain import exists, user_path
 from qvl.files.tensor import Tensor, type_name
 from qvl_kernels import FORMATS
 
-_MAX_PADDING = 16 << 20
+_MAX_PADDING = 16 << 20  # bytes; a larger gap between tensors is taken for damage
 SPLIT_NAME = re.compile(r"(?P<prefix>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf")
 
 
 def part_name(prefix: str, number: int, count: int) -> str:
+    """Return the file name of one shard of a split model. `number` counts from 1."""
     return f"{prefix}-{number:05}-of-{count:05}.gguf"
 
 
 def part_names(first: str) -> list[str]:
-    """The names of all the parts of a split model, or else the one name."""
+    """Return the names of all the shards of a split model, given the first. An unsplit model has the one name."""
     split = SPLIT_NAME.fullmatch(first)
     count = int(split["count"]) if split else 1
     return [first, *(part_name(split["prefix"], number, count) for number in range(2, count + 1) if split)]
 
 
 def is_later_part(name: str) -> bool:
+    """Check whether a name is that of a split model's shard other than the first."""
     split = SPLIT_NAME.fullmatch(name)
     return bool(split and int(split["number"]) != 1)
 
 
 class Shard(NamedTuple):
-    """One file of a model."""
+    """One file of a model. For a remote file, `data` is only its start and `size` comes from its header."""
 
     path: Path
     header: Header
@@ -47,14 +49,14 @@ class Shard(NamedTuple):
 
 
 def tensor_bytes(entry: TensorEntry) -> int:
-    """0 for a type whose layout qvl does not know."""
+    """Return a tensor's size in bytes, or 0 for a type whose layout qvl does not know."""
     kind = type_name(entry.type_id)
     values = math.prod(entry.shape)
     return FORMATS[kind].bytes_of(values) if kind in FORMATS else 8 * values * (kind == "I64")
 
 
 def _check_layout(part: Shard) -> None:
-    """Tensors follow one another, with only padding between them, and the last ends within the file."""
+    """Check that the tensors are aligned, have only padding between them, and end within the file."""
     header = part.header
     end = 0
     end_is_known = True
@@ -83,6 +85,12 @@ def _check_layout(part: Shard) -> None:
 
 
 class GgufFile:
+    """An open GGUF file, or all the shards of a split one, given the path of the first.
+
+    The accessors for metadata raise a QvlError that names the file if a key has the wrong type or range, or is missing
+    and has no default.
+    """
+
     has_weights = True  # False where only the header has been downloaded, and every weight reads as zero
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -91,7 +99,7 @@ class GgufFile:
         self.metadata = first.header.metadata
         self._parts = [first, *self._later_parts()]
         self.size = sum(part.size for part in self._parts)
-        # Every tensor, also those of types that qvl cannot run. `tensor` refuses those.
+        # This includes tensors of types that qvl cannot run, which `tensor` refuses.
         self.tensors = {
             name: Tensor(entry.shape, type_name(entry.type_id), self._bytes_of(part, entry))
             for part in self._parts
@@ -124,7 +132,7 @@ class GgufFile:
         return np.frombuffer(part.data, np.uint8, tensor_bytes(entry), part.header.data_start + entry.offset)
 
     def view(self, metadata: dict[str, Any], tensors: dict[str, Tensor], size: int | None = None) -> Self:
-        """The same file under other keys and tensor names. `size` is its share of the bytes, if it lacks some."""
+        """Return the same file with other metadata and tensors. `size` is the view's bytes, if it omits tensors."""
         view = copy.copy(self)
         view.metadata = metadata
         view.tensors = tensors
@@ -132,6 +140,7 @@ class GgufFile:
         return view
 
     def _later_parts(self) -> list[Shard]:
+        """Open the shards after the first, and check that they belong to the same split."""
         count = self.integer("split.count", 1, minimum=0)
         if count <= 1:
             return []
@@ -156,14 +165,15 @@ class GgufFile:
         return parts
 
     def error(self, message: str) -> QvlError:
+        """Return an error whose message starts with this file's path."""
         return QvlError(f"{self.path}: {message}")
 
     def damaged(self, fault: str) -> QvlError:
-        """The error for values that no working converter writes."""
+        """Return the error for values that no working converter writes."""
         return self.error(f"{fault}; download or convert the file again")
 
     def unsupported(self, fault: str) -> QvlError:
-        """The error for a file that may be valid, but is not of a form that qvl runs."""
+        """Return the error for a file that may be valid, but is not of a form that qvl runs."""
         return self.error(f"{fault}; qvl cannot run this variant, so use another conversion or another model")
 
     def _value(self, key: str, default: Any, kinds: tuple[type, ...]) -> Any:
@@ -175,28 +185,33 @@ class GgufFile:
         return value
 
     def integer(self, key: str, default: int | None = None, minimum: int = 1, maximum: int = 2**32) -> int:
+        """Return a key's value as an integer from `minimum` to `maximum`, inclusive."""
         value = int(self._value(key, default, (int,)))
         if not minimum <= value <= maximum:
             raise self.unsupported(f"its key {key} is {value}")
         return value
 
     def number(self, key: str, default: float | None = None, zero_allowed: bool = False) -> float:
-        """Above zero, and within float32's range."""
+        """Return a key's value as a positive float, well within float32's range."""
         value = float(self._value(key, default, (int, float)))
         if not (1e-30 < value < 1e30 or (zero_allowed and value == 0)):
             raise self.unsupported(f"its key {key} is {value}")
         return value
 
     def text(self, key: str, default: str | None = None) -> str:
+        """Return a key's string."""
         return str(self._value(key, default, (str,)))
 
     def texts(self, key: str) -> list[str]:
+        """Return a key's array of strings."""
         return list(self._value(key, None, (list,)))
 
     def array(self, key: str) -> np.ndarray:
+        """Return a key's array of numbers."""
         return np.asarray(self._value(key, None, (np.ndarray,)))
 
     def stored_metadata(self) -> dict[str, StoredValue]:
+        """Return the metadata with its original types, for copying into another file."""
         return stored_metadata(self._parts[0].data, str(self.path))
 
     @property
@@ -217,7 +232,7 @@ class GgufFile:
 
     @property
     def entries(self) -> dict[str, TensorEntry]:
-        """The tensors as the headers list them."""
+        """The tensors as the shards' headers list them, which a `view` does not change."""
         return {name: entry for part in self._parts for name, entry in part.header.tensors.items()}
 
     @property
@@ -228,7 +243,7 @@ class GgufFile:
         return name in self.tensors
 
     def tensor(self, name: str) -> Tensor:
-        """A tensor of a type that the kernels read. Its bytes are sure to lie within the file."""
+        """Return a tensor, and raise if it is missing or no kernel reads its type. Its bytes lie within the file."""
         if name not in self.tensors:
             raise self.unsupported(f"it has no tensor {name}")
         if (tensor := self.tensors[name]).type_name not in FORMATS:
@@ -239,7 +254,7 @@ class GgufFile:
         return tensor
 
     def integers(self, name: str) -> np.ndarray:
-        """A tensor of one row of I64, which no kernel reads."""
+        """Return the values of a one-dimensional I64 tensor, a type that `tensor` refuses."""
         tensor = self.tensors[name]
         if tensor.type_name != "I64" or len(tensor.shape) != 1 or not tensor.data.size:
             raise self.unsupported(f"tensor {name} is not one row of I64")
@@ -247,5 +262,5 @@ class GgufFile:
 
 
 def describe_value(value: Any) -> str:
-    """A key's value, shortened for a message."""
+    """Return a metadata value as text that is short enough for a message."""
     return reprlib.repr(value[:7].tolist() if isinstance(value, np.ndarray) else value)

@@ -1,4 +1,4 @@
-"""The header of one GGUF file, versions 2 and 3. The `gguf` package's reader takes 9 s on Qwen's vocabulary.
+"""A parser for GGUF headers, versions 2 and 3. The `gguf` package's reader takes 9 s on Qwen's vocabulary.
 
 magic "GGUF", u32 version, u64 tensor count, u64 key count
 keys:     string name, u32 type, value
@@ -21,20 +21,23 @@ import numpy as np
 
 from qvl.errors import QvlError
 
+# GGUF's value types. Each numeric type maps to its `struct` code.
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING = 8
 _ARRAY = 9
-# Far above any published file's. They bound the time and memory that a damaged header can take.
+# These limits are far above any published file's needs. They bound the time and memory spent on a damaged header.
 MAX_HEADER_BYTES = 128 << 20
 MAX_STRINGS = 2 << 20
 MAX_TENSORS = 1 << 16
 MAX_KEYS = 1 << 14
-ARCHITECTURE_BYTES = 1 << 16  # it is among the first keys
+ARCHITECTURE_BYTES = 1 << 16  # enough to find `general.architecture`, which is among the first keys
 MAX_NESTING = 8  # of arrays within arrays
 MAX_DIMENSIONS = 8  # ggml has 4, and image generators' files have more
 
 
 class TensorEntry(NamedTuple):
+    """A tensor's description in the header."""
+
     shape: tuple[int, ...]  # in NumPy's order: row length last
     type_id: int
     offset: int  # from the start of the data
@@ -42,6 +45,8 @@ class TensorEntry(NamedTuple):
 
 @dataclass
 class Header:
+    """A parsed header. `data_start` is the offset in the file at which the tensors' data begins."""
+
     metadata: dict[str, Any]
     tensors: dict[str, TensorEntry]
     data_start: int
@@ -49,23 +54,25 @@ class Header:
 
 
 class StoredValue(NamedTuple):
-    """A value exactly as a file has it. Strings are bytes."""
+    """A metadata value with the GGUF type that it is stored as. From `stored_metadata`, strings stay bytes."""
 
     value: Any
     type_id: int
-    element_type_id: int | None  # of an array
+    element_type_id: int | None  # the type of an array's elements
 
 
 class _Cursor:
+    """A bounds-checked reader of a header. It starts by reading the magic, the version and the two counts."""
+
     def __init__(self, data: bytes | mmap.mmap, name: str, decodes: bool = True) -> None:
         self.data = data
         self.name = name
         self.decodes = decodes
-        self.at = 4
+        self.position = 4
         self.size = min(len(data), MAX_HEADER_BYTES)
         self.strings_read = 0
         if data[:4] != b"GGUF":
-            raise QvlError(f"{name} is not a GGUF file: {_what_instead(data[:200])}")
+            raise QvlError(f"{name} is not a GGUF file: {_diagnose_other_format(data[:200])}")
         version = self.number("I")
         if version not in (2, 3):
             fault = "big-endian" if version & 0xFFFF == 0 else f"GGUF version {version}"
@@ -81,15 +88,16 @@ class _Cursor:
         )
 
     def take(self, size: int) -> bytes:
-        if self.at + size > self.size:
+        if self.position + size > self.size:
             raise self.overrun()
-        self.at += size
-        return self.data[self.at - size : self.at]
+        self.position += size
+        return self.data[self.position - size : self.position]
 
     def number(self, code: str) -> Any:
         return struct.unpack("<" + code, self.take(struct.calcsize("<" + code)))[0]
 
     def count(self, min_bytes_each: int, maximum: int = MAX_HEADER_BYTES) -> int:
+        """Read a count of items, and check that so large a number could fit in the file."""
         count: int = self.number("Q")
         if count * min_bytes_each > len(self.data):
             raise self.damaged(f"its header lists {count:,} items, more than its {len(self.data):,} bytes can hold")
@@ -98,9 +106,9 @@ class _Cursor:
         return count
 
     def strings(self, count: int) -> list[Any]:
-        """The hot loop: a vocabulary has 300,000 of them."""
+        """Read `count` strings. This is the hot loop, since a vocabulary has 300,000 of them."""
         data = self.data
-        at = self.at
+        at = self.position
         length_at = struct.Struct("<Q").unpack_from
         result = []
         size = self.size
@@ -109,7 +117,7 @@ class _Cursor:
                 raise self.overrun()
             result.append(data[at + 8 : end])
             at = end
-        self.at = at
+        self.position = at
         self.strings_read = self.strings_read + count
         return [each.decode("utf-8", "replace") for each in result] if self.decodes else result
 
@@ -138,7 +146,8 @@ class _Cursor:
             yield self.strings(1)[0], self.value(self.number("I"))
 
 
-def _what_instead(start: bytes) -> str:
+def _diagnose_other_format(start: bytes) -> str:
+    """Say what a file that is no GGUF seems to be, judging by its first bytes, and what to do about it."""
     if not start.strip(b"\0"):
         return f"it {'starts with zeros' if start else 'is empty'}; download it again"
     if start.startswith(b"version https://git-lfs"):
@@ -151,6 +160,7 @@ def _what_instead(start: bytes) -> str:
 
 
 def parse_header(data: bytes | mmap.mmap, name: str) -> Header:
+    """Parse and check the header at the start of `data`. `name` is the file's name for error messages."""
     cursor = _Cursor(data, name)
     metadata = {key: stored.value for key, stored in cursor.keys_and_values()}
     if len(metadata) < cursor.key_count:
@@ -166,16 +176,16 @@ def parse_header(data: bytes | mmap.mmap, name: str) -> Header:
     alignment = metadata.get("general.alignment", 32)
     if not isinstance(alignment, int) or alignment < 1 or alignment & (alignment - 1):
         raise cursor.damaged("its alignment is no power of two")
-    return Header(metadata, tensors, cursor.at + -cursor.at % alignment, alignment)
+    return Header(metadata, tensors, cursor.position + -cursor.position % alignment, alignment)
 
 
 def stored_metadata(data: bytes | mmap.mmap, name: str) -> dict[str, StoredValue]:
-    """For copying into another file."""
+    """Return the metadata with its original types and undecoded strings, for copying into another file."""
     return {key.decode("utf-8", "replace"): each for key, each in _Cursor(data, name, False).keys_and_values()}
 
 
 def architecture_of(start: bytes) -> str | None:
-    """From the first bytes of a file, if they tell."""
+    """Read `general.architecture` from the first bytes of a file, or return None if they do not hold it."""
     with contextlib.suppress(QvlError):
         return next(
             (str(each.value) for key, each in _Cursor(start, "").keys_and_values() if key == "general.architecture"),
@@ -185,7 +195,7 @@ def architecture_of(start: bytes) -> str | None:
 
 
 def architecture_at(path: Path) -> str | None:
-    """The same for a file on disk. None if it cannot be read, or is no GGUF."""
+    """Read `general.architecture` from a file on disk, or return None if it is unreadable or no GGUF."""
     with contextlib.suppress(OSError):
         if path.is_file():  # opening a pipe might never end
             with path.open("rb") as file:

@@ -1,4 +1,4 @@
-"""A repository on the Hugging Face hub, or what its cache holds of it."""
+"""Repositories on the Hugging Face hub, and their copies in its cache."""
 
 import logging
 import re
@@ -40,10 +40,15 @@ def cache_of(repository: str) -> Path:
 
 
 class NoRepository(QvlError):
-    """Neither the hub nor its cache gave a repository of this name."""
+    """The repository could not be fetched from the hub, and is not in the cache."""
 
 
 class Repository:
+    """A repository's main branch: its `revision` and `files`, and the means to fetch them.
+
+    If the hub cannot be reached or refuses, the cached copy is used and `offline` becomes True.
+    """
+
     def __init__(self, name: str, token: str | None = None, offline: bool = False) -> None:
         if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII):
             raise QvlError(f"{name!r} is no repository name; write owner/repo or owner/repo:quant")
@@ -55,7 +60,7 @@ class Repository:
         failure = f"{name} is not in the cache, and qvl is offline; run once with a connection"
         if not self.offline:
             try:
-                with self._explaining(name):
+                with self._translating_errors(name):
                     info = hub.HfApi(token=token).model_info(name, timeout=20)
                 self.revision = str(info.sha)
                 self.files = sorted(each.rfilename for each in info.siblings or ())
@@ -77,7 +82,8 @@ class Repository:
         return self._cache / "snapshots" / self.revision
 
     @contextmanager
-    def _explaining(self, what: str) -> Iterator[None]:
+    def _translating_errors(self, what: str) -> Iterator[None]:
+        """Turn any error of the hub's client into a QvlError that says what to do."""
         try:
             yield
         except errors.GatedRepoError:
@@ -93,21 +99,22 @@ class Repository:
             ) from error
 
     def fetch(self, file: str) -> Path:
-        """Download into the hub's cache, with progress, unless it is there already."""
+        """Return a file's path in the cache, first downloading it with a progress bar if it is not there."""
         if self.offline:
             if file not in self.files:
                 raise QvlError(f"{file} of {self.name} is not in the cache; run once with a connection")
             return self._snapshot / file
         if not self.cached(file):
             log.info("downloading %s from %s", file, self.name)
-        with self._explaining(f"{file} from {self.name}"):
+        with self._translating_errors(f"{file} from {self.name}"):
             return Path(hub.hf_hub_download(self.name, file, token=self._token))
 
     def cached(self, file: str) -> Path | None:
+        """Return a file's path if the cache has it at this revision."""
         return self._snapshot / file if exists(self._snapshot / file) else None
 
     def first_bytes(self, file: str, count: int) -> bytes:
-        """Without downloading the rest."""
+        """Return the first `count` bytes of a file, from the cache or by a range request."""
         if path := self.cached(file):
             with path.open("rb") as cached:
                 return cached.read(count)
@@ -115,12 +122,12 @@ class Repository:
         request = hub.get_session().stream(
             "GET", hub.hf_hub_url(self.name, file), headers=headers, follow_redirects=True, timeout=20
         )
-        with self._explaining(f"{file} from {self.name}"), request as response:
+        with self._translating_errors(f"{file} from {self.name}"), request as response:
             utils.hf_raise_for_status(response)
             return next(response.iter_bytes(count), b"")
 
     def architecture(self, file: str) -> str | None:
-        """What a GGUF's header says, without downloading the rest. None if that cannot be told."""
+        """Read a GGUF's architecture from its first bytes, or return None if they do not give it."""
         with suppress(QvlError):
             return architecture_of(self.first_bytes(file, ARCHITECTURE_BYTES))
         return None

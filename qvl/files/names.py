@@ -1,4 +1,4 @@
-"""The ways in which people write the name of a repository on the Hugging Face hub."""
+"""Parsing the names and addresses of repositories on the Hugging Face hub."""
 
 import re
 from typing import NamedTuple
@@ -15,13 +15,18 @@ class HubOnly(str):
 
 
 class HubName(NamedTuple):
+    """A repository, with the quant or the file that selects one of its models, if either was given."""
+
     repository: str
     quant: str | None = None
     file: str | None = None
 
 
 def parse_hub_name(name: str) -> HubName | None:
-    """From owner/repo[:quant], the same after hf.co/, or the address of a repository's page or file."""
+    """Parse owner/repo[:quant], with or without hf.co/, or the address of a repository's page or file.
+
+    Anything else gives None. That includes folder/file.gguf, which is taken for a path.
+    """
     if found := re.fullmatch(_HOST + _REPOSITORY + _QUANT + _PAGE, name, re.IGNORECASE):
         file = found["file"] and unquote(found["file"])
     elif (found := re.fullmatch(_REPOSITORY + _QUANT, name)) and not name.endswith(".gguf"):

@@ -9,14 +9,17 @@ from qvl.files.gguf import GgufFile, Shard, tensor_bytes
 from qvl.files.header import MAX_HEADER_BYTES, TensorEntry, parse_header
 from qvl.files.hub import Repository
 
-_ATTEMPTS = (1 << 18, 16 << 20, MAX_HEADER_BYTES)  # bytes: for an mmproj, for Qwen's vocabularies, for any header
+# The bytes to request, in turn: enough for a projector's header, for one with Qwen's vocabulary, and for any.
+_REQUEST_SIZES = (1 << 18, 16 << 20, MAX_HEADER_BYTES)
 
 
 class NoHeader(QvlError):
-    pass
+    """A remote file's header could not be fetched or used, so the file cannot be checked before it is downloaded."""
 
 
 class RemoteGguf(GgufFile):
+    """A `GgufFile` made from a remote file's header alone. Every weight reads as zero."""
+
     has_weights = False
 
     def __init__(self, repository: Repository, file: str) -> None:
@@ -31,14 +34,14 @@ class RemoteGguf(GgufFile):
         return self._name_of(path) in self._repository.files
 
     def _open_part(self, path: Path) -> Shard:
-        for count in _ATTEMPTS:
+        for count in _REQUEST_SIZES:
             data = b""
             try:
                 data = self._repository.first_bytes(self._name_of(path), count)
                 header = parse_header(data, str(path))
                 break
             except QvlError as error:
-                if len(data) < count or count == _ATTEMPTS[-1]:
+                if len(data) < count or count == _REQUEST_SIZES[-1]:
                     raise NoHeader(str(error)) from None
         entries = header.tensors.values()
         try:  # all tensors share these pages, which take no memory until they are written

@@ -33,20 +33,24 @@ _TYPE_NAMES = _OTHER_TYPES | {each.type_id: each.name for each in FORMATS.values
 
 
 def type_name(type_id: int) -> str:
+    """Return ggml's name for a tensor type, whether or not qvl can run it."""
     return _TYPE_NAMES.get(type_id, f"{type_id} (unknown)")
 
 
 class Tensor(NamedTuple):
+    """A tensor's shape, type and raw bytes, which usually stay memory-mapped."""
+
     shape: tuple[int, ...]  # in NumPy's order
     type_name: str
-    data: np.ndarray  # uint8 and read-only. It is flat, except in a part of a larger tensor that skips bytes.
+    data: np.ndarray  # uint8 and read-only. It is flat, unless it is a strided view of a larger tensor.
 
     @staticmethod
     def from_floats(values: np.ndarray) -> "Tensor":
+        """Make an F32 tensor from an array."""
         return Tensor(values.shape, "F32", np.ascontiguousarray(values, "<f4").ravel().view(np.uint8))
 
     def floats(self) -> np.ndarray:
-        """The values as float32. An F32 tensor stays mapped, and so is read-only."""
+        """Dequantize to float32. An F32 tensor is not copied, so the result is read-only."""
         if self.type_name == "BF16":
             values = (self.data.view("<u2").astype(np.uint32) << 16).view(np.float32)
         elif self.type_name in ("F32", "F16"):
@@ -58,7 +62,7 @@ class Tensor(NamedTuple):
         return values.reshape(self.shape)
 
     def split(self, lengths: Sequence[int], axis: int) -> list["Tensor"]:
-        """Cut it along an axis into parts that share its bytes. The cuts must not fall within a block."""
+        """Split along an axis into tensors that share these bytes. No cut may fall within a quantization block."""
         outer = self.shape[:axis]
         data = self.data.reshape(*outer, self.shape[axis], -1)
         return [

@@ -13,6 +13,7 @@ from qvl.text.template import ChatTemplate
 
 log = logging.getLogger("qvl")
 
+# The key under `general.sampling` for each setting.
 _FILE_KEYS = {
     "temperature": "temp",
     "top_k": "top_k",
@@ -21,12 +22,14 @@ _FILE_KEYS = {
     "repeat_penalty": "penalty_repeat",
     "repeat_last_n": "penalty_last_n",
 }
-# Qwen's advice for precise work. Its other advice has a presence penalty, which would change a copied text.
+# Qwen's advice for precise work. Its general advice adds a presence penalty, which would alter transcribed text.
 _THINKING_ADVICE = {"temperature": 0.6, "top_k": 20, "top_p": 0.95, "min_p": 0.0}
 _QWEN38_ADVICE = _THINKING_ADVICE | {"temperature": 1.0}
 
 
 class Defaults(NamedTuple):
+    """A model's default settings, and which of them come from its makers' advice."""
+
     settings: Settings
     advised: list[str]  # the names of the settings that follow the makers' advice
 
@@ -46,12 +49,18 @@ def _usable_parameters(source: Source) -> dict[str, Any]:
 
 
 def default_sampling(file: GgufFile, source: Source, template: ChatTemplate, tags: ThinkingTags | None) -> Defaults:
+    """Work out a model's default sampling settings, and log where they come from.
+
+    Ollama's parameters override the file's `general.sampling` keys. A thinking model gets Qwen's advice only if neither
+    states any of the advised settings.
+    """
     in_file = {name: file.metadata.get(f"general.sampling.{key}") for name, key in _FILE_KEYS.items()}
     from_ollama = _usable_parameters(source)
     stated = {name: value for name, value in in_file.items() if value is not None} | from_ollama
     advice = {}
     if tags and (tags.start is not None or template.mentions(START)) and not stated.keys() & _THINKING_ADVICE.keys():
-        advice = _QWEN38_ADVICE if template.mentions("reasoning_effort") else _THINKING_ADVICE  # only its template does
+        # Only Qwen3.8's template mentions reasoning_effort.
+        advice = _QWEN38_ADVICE if template.mentions("reasoning_effort") else _THINKING_ADVICE
     try:
         settings = Settings().updated(stated | advice)
     except QvlError as error:

@@ -1,4 +1,4 @@
-"""From what a caller named to files on this machine: a path, a model in another program's store, or a repository."""
+"""Resolving a model's name to files: a path, a model in another program's store, or a Hugging Face repository."""
 
 import contextlib
 import logging
@@ -19,21 +19,27 @@ log = logging.getLogger("qvl")
 
 
 class HubOptions(NamedTuple):
-    file: str | None = None  # in place of a quant
+    """How to choose and fetch a repository's files."""
+
+    file: str | None = None  # the model's file, which overrides the quant in the name
     with_projector: bool = True
     token: str | None = None
     offline: bool = False
-    as_draft: bool = False
+    as_draft: bool = False  # prefer the repository's draft models, for speculative decoding
 
 
 def find_model(name: str | os.PathLike[str], options: HubOptions) -> Source:
-    """Downloads it if it is on the hub."""
+    """Return the files that a name means, downloading or converting them if necessary."""
     found = locate(name, options)
     return found if isinstance(found, Source) else found.fetch()
 
 
 def locate(name: str | os.PathLike[str], options: HubOptions) -> "Source | HubModel":
-    """A path that exists comes first, then Ollama's store, then the hub, then the other stores. Nothing is fetched."""
+    """Resolve a name, and download no weights.
+
+    The order is: a path that exists, Ollama's store, a listed name in qvl's or the Hugging Face cache, the hub, and
+    then the other stores. A `HubOnly` name goes straight to the hub.
+    """
     if isinstance(name, HubOnly) or options.file:
         if not (parsed := parse_hub_name(os.fspath(name))):
             raise QvlError(f"{name} is no repository; write owner/repo or owner/repo:quant, and a file as --hf-file")
@@ -69,6 +75,7 @@ def locate(name: str | os.PathLike[str], options: HubOptions) -> "Source | HubMo
 
 
 def _why_no_file(name: str) -> str:
+    """Say why a name is no usable path: the file is missing, or a folder on the way to it is unreadable."""
     with contextlib.suppress(OSError, ValueError):
         try:
             user_path(name).stat()
@@ -78,7 +85,7 @@ def _why_no_file(name: str) -> str:
 
 
 class HubModel:
-    """The files of a repository that a name means. A repository without GGUF files has none, and is converted."""
+    """The files that a name selects in a repository. A repository with no GGUF files selects none, and is converted."""
 
     def __init__(self, name: HubName, options: HubOptions) -> None:
         from qvl.files.hub import Repository
@@ -96,7 +103,7 @@ class HubModel:
             self.files = [model, projector] if projector else [model]
 
     def headers(self) -> list[GgufFile]:
-        """The `files`, without the weights of those that are not in the cache."""
+        """Open each of `files`. For one that is not cached, only the header is downloaded."""
         from qvl.files.remote import RemoteGguf
 
         return [
@@ -108,12 +115,13 @@ class HubModel:
         return all(map(self._repository.cached, part_names(file)))
 
     def fetch(self) -> Source:
+        """Download the files that are not cached, or convert the repository, and return the local paths."""
         if not self.files:
             return self._convert()
         from qvl.files.remote import NoHeader
 
         if not self._options.as_draft and not self._repository.offline and not all(map(self._is_cached, self.files)):
-            with contextlib.suppress(NoHeader):  # refuse now what would be refused after gigabytes
+            with contextlib.suppress(NoHeader):  # refuse an unsupported model before downloading gigabytes
                 check_runs(*self.headers())
         projector = self.files[1] if self.files[1:] else "no projector"
         log.info("from %s: %s with %s", self._repository.name, self.files[0], projector)
@@ -136,6 +144,6 @@ class HubModel:
 
 
 def from_hub(name: str) -> tuple[Path, Path | None]:
-    """The model and the projector of a repository."""
+    """Fetch a repository as -hf would, and return the paths of its model and its projector."""
     source = find_model(HubOnly(name), HubOptions())
     return source.model, source.projector

@@ -25,7 +25,7 @@ _QUANT = re.compile(r"(?<![a-z0-9])(?:[it]?q\d|b?f\d\d|[a-z]{2}fp4)[a-z0-9_]*", 
 
 
 class Folder:
-    """A copy of a repository, or of some of its files."""
+    """A local copy of a repository, or of some of its files, as a `RepositoryListing`."""
 
     offline = True
 
@@ -38,7 +38,7 @@ class Folder:
         return architecture_at(self.path / file)
 
     def models(self, store: Store) -> Iterator[Source]:
-        """Each is named owner/repo/file.gguf, and has the projector that -hf would choose for it."""
+        """Yield each model as owner/repo/file.gguf, with the projector that -hf would choose for it."""
         for file in gguf_files(self):
             if not is_projector(self, file):
                 projector = choose_projector(self, file)
@@ -58,7 +58,7 @@ def snapshots(name: str, repository: Path) -> list[tuple[Folder, bool]]:
 
 
 def _with_quant_name(source: Source, snapshot: Folder) -> Source:
-    """Named owner/repo:quant, if -hf would choose this file by that name."""
+    """Rename a model to owner/repo:quant, if -hf would choose this file by that name."""
     file = source.model.relative_to(snapshot.path).as_posix()
     for quant in _QUANT.findall(source.model.name)[-1:]:
         with contextlib.suppress(QvlError):
@@ -83,7 +83,11 @@ def hugging_face(only: str | None = None) -> Iterator[Source]:
 
 
 def llama_cpp() -> Iterator[Source]:
-    """Unless LLAMA_CACHE is set, current builds use the Hugging Face cache. Older ones kept flat files."""
+    """Yield the models in llama.cpp's own cache.
+
+    Current builds use the Hugging Face cache, or its layout under LLAMA_CACHE if that is set. Older builds kept all
+    files in one flat folder.
+    """
     root = user_path(
         os.environ.get("LLAMA_CACHE") or platformdirs.user_cache_path("", False, opinion=False) / "llama.cpp"
     )
@@ -92,7 +96,7 @@ def llama_cpp() -> Iterator[Source]:
             for snapshot, _ in snapshots(name, repository):
                 yield from snapshot.models(Store.LLAMA_CPP)
 
-    # A file is owner_repo_file.gguf, and only manifest=owner=repo=tag.json tells where its repository's name ends.
+    # A flat file is owner_repo_file.gguf. Only manifest=owner=repo=tag.json shows where the repository's name ends.
     flat = Folder("", root, [path.name for path in entries_at(root) if is_file(path)])
     prefixes = {"_".join(name.split("=")[1:3]) + "_" for name in fnmatch.filter(flat.files, "manifest=*=*=*.json")}
     for file in gguf_files(flat):
@@ -104,6 +108,7 @@ def llama_cpp() -> Iterator[Source]:
 
 
 def _lm_studio_root() -> Path:
+    """Return the downloads folder in LM Studio's settings, or else `models` in its home."""
     with contextlib.suppress(QvlError, ValueError, KeyError, TypeError):
         settings = platformdirs.user_config_path("LM Studio", False, roaming=True) / "settings.json"
         if chosen := json.loads(read_text(settings))["downloadsFolder"]:
@@ -115,5 +120,6 @@ def _lm_studio_root() -> Path:
 
 
 def lm_studio() -> Iterator[Source]:
+    """Yield LM Studio's models, which it keeps in a folder for each owner/repo."""
     for path in entries_at(_lm_studio_root(), depth=2):
         yield from Folder(f"{path.parent.name}/{path.name}", path).models(Store.LM_STUDIO)

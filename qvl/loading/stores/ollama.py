@@ -1,4 +1,7 @@
-"""Ollama's store: a JSON manifest for each name, which lists layers by digest, and a file in `blobs` for each layer."""
+"""Reading Ollama's store.
+
+Each name has a JSON manifest, which lists layers by digest. Each layer is a file in `blobs`.
+"""
 
 import contextlib
 import json
@@ -19,6 +22,7 @@ SERVICE_ROOT = Path("/usr/share/ollama/.ollama/models")  # the Linux service run
 HOST = "ollama.com"
 _LAYER = "application/vnd.ollama.image."
 _THINKING_RENDERERS = re.compile(r"qwen3(-vl-thinking|\.\d+)")
+# Ollama's names for its parameters, with qvl's.
 _SAMPLING = {
     "num_predict": "max_tokens",
     **{name: name for name in ("temperature", "top_k", "top_p", "min_p", "seed", "stop")},
@@ -27,19 +31,19 @@ _SAMPLING = {
 
 
 def _roots() -> list[Path]:
-    chosen = os.environ.get("OLLAMA_MODELS", "").strip().strip("\"'")  # as Ollama trims it
+    chosen = os.environ.get("OLLAMA_MODELS", "").strip().strip("\"'")  # Ollama trims spaces and quotes too
     return [user_path(chosen)] if chosen else [user_path("~/.ollama/models"), SERVICE_ROOT]
 
 
 def _short_name(name: str) -> str:
-    """[host/][namespace/]model:tag, without the default host and namespace."""
+    """Normalize a name to [host/][namespace/]model:tag, without the default host and namespace."""
     name = re.sub(r"(?i)^(https?://)?(registry\.ollama\.ai|ollama\.com)/", "", name)
     name = re.sub(r"(?i)^library/(?=[^/]*$)", "", name)
     return name if ":" in name.rpartition("/")[2] else f"{name}:latest"
 
 
 def _manifests(root: Path) -> Iterator[tuple[str, Path]]:
-    """Each name with its manifest. Ollama 0.40's come first, as they do there."""
+    """Yield each name with its manifest. Ollama 0.40's `manifests-v2` takes precedence, as it does in Ollama."""
     if not contents(root):
         return
     for folder in ("manifests-v2", "manifests"):
@@ -50,13 +54,14 @@ def _manifests(root: Path) -> Iterator[tuple[str, Path]]:
 
 
 def _blob(root: Path, layer: dict[str, Any]) -> Path:
+    """Return a layer's file. The digest is checked, so that a manifest cannot point outside `blobs`."""
     if not re.fullmatch(r"sha256[:-][0-9a-fA-F]{64}", digest := layer["digest"]):
         raise ValueError(f"{digest!r:.80} is no digest")
     return root / "blobs" / digest.replace(":", "-")
 
 
 def _layers(root: Path, manifest: dict[str, Any]) -> dict[str, list[Path]]:
-    """The files of each kind of layer. Of a list of manifests, those of the first whose GGUF files are all there."""
+    """Return a manifest's files by kind of layer. From a list of manifests, use the first with all its GGUF files."""
     layers: dict[str, list[Path]] = defaultdict(list)
     for child in manifest.get("manifests") or ():
         with contextlib.suppress(QvlError):
@@ -71,6 +76,8 @@ def _layers(root: Path, manifest: dict[str, Any]) -> dict[str, list[Path]]:
 
 
 def _read(root: Path, name: str, manifest: Path) -> Source:
+    """Return the model that a manifest describes. A broken one has a `fault`, so that a listing can go on."""
+
     def unusable(fault: str) -> Source:
         return Source(manifest, name=name, store=Store.OLLAMA, fault=fault)
 
@@ -110,7 +117,7 @@ def _read(root: Path, name: str, manifest: Path) -> Source:
 
 
 def _named() -> dict[str, tuple[Path, str, Path]]:
-    """`_read`'s arguments, by the name in lower case."""
+    """Map each name, in lower case, to the arguments of `_read`."""
     named: dict[str, tuple[Path, str, Path]] = {}
     for root in _roots():
         for name, manifest in _manifests(root):
@@ -119,16 +126,21 @@ def _named() -> dict[str, tuple[Path, str, Path]]:
 
 
 def models() -> list[Source]:
+    """Return every model in Ollama's stores, including those that cannot run."""
     return [_read(*each) for each in _named().values()]
 
 
 def find(name: str) -> Source | None:
+    """Find a model by any spelling that Ollama accepts. The default tag is `latest`."""
     found = _named().get(_short_name(name).lower())
     return _read(*found) if found else None
 
 
 def of_blob(path: Path) -> Source | None:
-    """A blob with its projector. A system prompt and settings belong to a name, and several names may share a blob."""
+    """Pair a path in `blobs` with its projector, or return None if no manifest has it as its model.
+
+    The system prompt and parameters are left out: they belong to a name, and several names may share a blob.
+    """
     if path.name.startswith("sha256-"):
         root = path.absolute().parent.parent
         for source in (_read(root, name, manifest) for name, manifest in _manifests(root)):
