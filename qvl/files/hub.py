@@ -1,4 +1,4 @@
-"""A repository on the Hugging Face hub, or what its cache holds of it."""
+"""Repositories on the Hugging Face hub, and their copies in its cache."""
 
 import logging
 import re
@@ -11,23 +11,48 @@ from huggingface_hub import constants, errors, utils
 
 from qvl.errors import QvlError
 from qvl.files.header import ARCHITECTURE_BYTES, architecture_of
+from qvl.files.plain import exists
+from qvl.files.walking import entries_at, files_under
 
 log = logging.getLogger("qvl")
 
 
-def cache_of(repository: str) -> Path:
-    """A repository's folder in the hub's cache."""
+def _folder_of(repository: str) -> Path:
     return Path(constants.HF_HUB_CACHE, "models--" + repository.replace("/", "--"))
 
 
+def cached_repositories(root: Path | None = None) -> dict[str, Path]:
+    """Return the folder of each model repository, by name, in the Hugging Face cache or in another of its layout."""
+    folders = [path for path in entries_at(root or Path(constants.HF_HUB_CACHE)) if path.name.startswith("models--")]
+    return {path.name.removeprefix("models--").replace("--", "/"): path for path in folders}
+
+
+def _cached_spelling(repository: str) -> str:
+    """Return the name as the cache spells it. The hub ignores case, and most file systems do not."""
+    if exists(_folder_of(repository)):
+        return repository
+    return next((name for name in cached_repositories() if name.lower() == repository.lower()), repository)
+
+
+def cache_of(repository: str) -> Path:
+    """Return a repository's folder in the Hugging Face cache, which need not exist."""
+    return _folder_of(_cached_spelling(repository))
+
+
 class NoRepository(QvlError):
-    """Neither the hub nor its cache gave a repository of this name."""
+    """The repository could not be fetched from the hub, and is not in the cache."""
 
 
 class Repository:
+    """A repository's main branch: its `revision` and `files`, and the means to fetch them.
+
+    If the hub cannot be reached or refuses, the cached copy is used and `offline` becomes True.
+    """
+
     def __init__(self, name: str, token: str | None = None, offline: bool = False) -> None:
         if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII):
             raise QvlError(f"{name!r} is no repository name; write owner/repo or owner/repo:quant")
+        name = _cached_spelling(name)
         self.name = name
         self._token = token
         self.offline = offline or constants.HF_HUB_OFFLINE
@@ -35,7 +60,7 @@ class Repository:
         failure = f"{name} is not in the cache, and qvl is offline; run once with a connection"
         if not self.offline:
             try:
-                with self._explaining(name):
+                with self._translating_errors(name):
                     info = hub.HfApi(token=token).model_info(name, timeout=20)
                 self.revision = str(info.sha)
                 self.files = sorted(each.rfilename for each in info.siblings or ())
@@ -45,19 +70,20 @@ class Repository:
                 failure = str(error)
         try:
             self.revision = (self._cache / "refs" / "main").read_text().strip()
+        except PermissionError as error:
+            raise QvlError(f"cannot read {self._cache}: {error.strerror}; check its permissions") from None
         except OSError:
             raise NoRepository(failure) from None
         log.info("using the cached copy of %s", name)
-        self.files = sorted(
-            path.relative_to(self._snapshot).as_posix() for path in self._snapshot.rglob("*") if path.is_file()
-        )
+        self.files = files_under(self._snapshot)
 
     @property
     def _snapshot(self) -> Path:
         return self._cache / "snapshots" / self.revision
 
     @contextmanager
-    def _explaining(self, what: str) -> Iterator[None]:
+    def _translating_errors(self, what: str) -> Iterator[None]:
+        """Turn any error of the hub's client into a QvlError that says what to do."""
         try:
             yield
         except errors.GatedRepoError:
@@ -73,21 +99,22 @@ class Repository:
             ) from error
 
     def fetch(self, file: str) -> Path:
-        """Download into the hub's cache, with progress, unless it is there already."""
+        """Return a file's path in the cache, first downloading it with a progress bar if it is not there."""
         if self.offline:
             if file not in self.files:
                 raise QvlError(f"{file} of {self.name} is not in the cache; run once with a connection")
             return self._snapshot / file
         if not self.cached(file):
             log.info("downloading %s from %s", file, self.name)
-        with self._explaining(f"{file} from {self.name}"):
+        with self._translating_errors(f"{file} from {self.name}"):
             return Path(hub.hf_hub_download(self.name, file, token=self._token))
 
     def cached(self, file: str) -> Path | None:
-        return self._snapshot / file if (self._snapshot / file).exists() else None
+        """Return a file's path if the cache has it at this revision."""
+        return self._snapshot / file if exists(self._snapshot / file) else None
 
     def first_bytes(self, file: str, count: int) -> bytes:
-        """Without downloading the rest."""
+        """Return the first `count` bytes of a file, from the cache or by a range request."""
         if path := self.cached(file):
             with path.open("rb") as cached:
                 return cached.read(count)
@@ -95,12 +122,12 @@ class Repository:
         request = hub.get_session().stream(
             "GET", hub.hf_hub_url(self.name, file), headers=headers, follow_redirects=True, timeout=20
         )
-        with self._explaining(f"{file} from {self.name}"), request as response:
+        with self._translating_errors(f"{file} from {self.name}"), request as response:
             utils.hf_raise_for_status(response)
             return next(response.iter_bytes(count), b"")
 
     def architecture(self, file: str) -> str | None:
-        """What a GGUF's header says, without downloading the rest. None if that cannot be told."""
+        """Read a GGUF's architecture from its first bytes, or return None if they do not give it."""
         with suppress(QvlError):
             return architecture_of(self.first_bytes(file, ARCHITECTURE_BYTES))
         return None

@@ -1,4 +1,4 @@
-"""The ways in which people write the name of a repository on the Hugging Face hub."""
+"""Parsing the names and addresses of repositories on the Hugging Face hub."""
 
 import re
 from typing import NamedTuple
@@ -15,16 +15,23 @@ class HubOnly(str):
 
 
 class HubName(NamedTuple):
+    """A repository, with the quant or the file that selects one of its models, if either was given."""
+
     repository: str
     quant: str | None = None
     file: str | None = None
 
 
 def parse_hub_name(name: str) -> HubName | None:
-    """From owner/repo[:quant], the same after hf.co/, or the address of a repository's page or file."""
+    """Parse owner/repo[:quant], with or without hf.co/, or the address of a repository's page or file.
+
+    Anything else gives None. That includes folder/file.gguf, which is taken for a path.
+    """
     if found := re.fullmatch(_HOST + _REPOSITORY + _QUANT + _PAGE, name, re.IGNORECASE):
-        quant = None if found["quant"] == "latest" else found["quant"]  # Ollama's word for no choice
-        return HubName(found["repository"], quant or None, found["file"] and unquote(found["file"]))
-    if (found := re.fullmatch(_REPOSITORY + _QUANT, name)) and not name.endswith(".gguf"):
-        return HubName(found["repository"], found["quant"] or None)
-    return None
+        file = found["file"] and unquote(found["file"])
+    elif (found := re.fullmatch(_REPOSITORY + _QUANT, name)) and not name.endswith(".gguf"):
+        file = None
+    else:
+        return None
+    quant = found["quant"] or "latest"  # Ollama's tag for the default
+    return HubName(found["repository"], None if quant.lower() == "latest" else quant, file)
