@@ -66,7 +66,7 @@ class LlamaHead(LlamaCpp):
         """Return EAGLE-3's features from three layers, fused into one row for each token."""
         return self._process(lc.LLAMA_PROCESS_TYPE_ENCODE, None, features, 0)
 
-    def guess(self, tokens: Sequence[int], features: np.ndarray, further: Sequence[int]) -> np.ndarray:
+    def draft_logits(self, tokens: Sequence[int], features: np.ndarray, further: Sequence[int]) -> np.ndarray:
         """Return the draft logits after the (token, features) pairs, and then after each `further` token.
 
         Each further token is paired with the head's own output features, as in drafting.

@@ -87,7 +87,7 @@ def soak(client: Client, count: int, reports: int = 10) -> Counter[str]:
     with ThreadPoolExecutor(CLIENTS) as pool:
         for done, kind in enumerate(pool.map(lambda seed: one_request(client, seed), range(count)), 1):
             kinds[kind] += 1
-            if done % (count // reports) == 0:
+            if done % max(1, count // reports) == 0:
                 metrics = client.metrics()
                 names = "process_resident_memory_bytes", "qvl_prefix_cache_bytes", "qvl_vision_cache_bytes"
                 sizes = [metrics.get(name, 0) / 2**20 for name in names]

@@ -8,9 +8,9 @@ from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from qvl.batch.answering import answered_rows
 from qvl.batch.items import Input, Item
 from qvl.batch.job import Job, describe_files
-from qvl.batch.reading import answered_rows
 from qvl.batch.results import Row
 from qvl.engine.engine import Engine
 from qvl.errors import QvlError

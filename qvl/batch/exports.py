@@ -10,9 +10,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from qvl.batch.answering import ISOLATED
 from qvl.batch.inputs import OUTPUT_MARK, TABLE_START, head_of
 from qvl.batch.items import Input, digest_of
-from qvl.batch.reading import ISOLATED
 from qvl.batch.results import Entry, Results, Row
 from qvl.errors import QvlError
 from qvl.files.plain import exists, in_natural_order, replacing

@@ -82,7 +82,7 @@ def describe_settings(loading: dict[str, Any], wording: Wording, settings: Setti
     }
 
 
-def without_advice(engine: Engine, options: dict[str, Any], results: Results) -> dict[str, Any]:
+def options_for_resume(engine: Engine, options: dict[str, Any], results: Results) -> dict[str, Any]:
     """Return the options with which to resume stored results.
 
     A run that began before qvl followed the model makers' advice on sampling keeps the defaults that it began with.

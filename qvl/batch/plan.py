@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from qvl.batch.answering import ISOLATED
 from qvl.batch.inputs import head_of
 from qvl.batch.items import Input, Item
-from qvl.batch.reading import ISOLATED
 from qvl.batch.results import Entry, Results
 from qvl.errors import QvlError
 from qvl.files.plain import exists

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, TypeAlias
 import filelock
 
 from qvl.errors import QvlError
-from qvl.files.plain import exists, held_open, is_held_open, replacing
+from qvl.files.plain import exists, held_open_error, is_held_open, replacing
 
 Row: TypeAlias = dict[str, Any]
 
@@ -128,7 +128,7 @@ class Results:
             yield
         except OSError as error:
             if is_held_open(error):
-                raise held_open(self.path) from None
+                raise held_open_error(self.path) from None
             raise QvlError(
                 f"cannot write {self.path}: {error.strerror}; free some space, and the same command goes on"
             ) from None

@@ -63,7 +63,7 @@ def build_parser() -> Parser:
 
 def _prepare(flags: argparse.Namespace, inputs: Sequence["Input"], results: "Results") -> tuple["Engine", "Job"]:
     """Load the model and build the job. Anything that would fail for every item fails here, once."""
-    from qvl.batch.job import Job, describe_files, describe_settings, settle_run, without_advice
+    from qvl.batch.job import Job, describe_files, describe_settings, options_for_resume, settle_run
     from qvl.loading.loader import load_engine
     from qvl.options.settings import Settings
 
@@ -84,7 +84,7 @@ def _prepare(flags: argparse.Namespace, inputs: Sequence["Input"], results: "Res
     engine.check_medium("image", inputs[0].id)
     if flags.draw:
         engine.check_grounding()
-    options = without_advice(engine, options, results)
+    options = options_for_resume(engine, options, results)
     settings = engine.defaults.updated(options)
     # A trial request finds errors in the chat template and the schema.
     engine.prepare_one(**wording._replace(question="?").arguments, **options)
@@ -94,9 +94,9 @@ def _prepare(flags: argparse.Namespace, inputs: Sequence["Input"], results: "Res
 
 def _answer_pending(flags: argparse.Namespace, inputs: Sequence["Input"], results: "Results") -> "BatchPlan":
     """Answer the items that still need it, here or on a Ray cluster, and store each row as it arrives."""
+    from qvl.batch.answering import answered_rows
     from qvl.batch.cluster import rows_from_ray
     from qvl.batch.plan import plan
-    from qvl.batch.reading import answered_rows
 
     engine, job = _prepare(flags, inputs, results)
     planned = plan(inputs, results, flags.per == "page", flags.retry_failed)

@@ -125,7 +125,7 @@ def is_held_open(error: OSError) -> bool:
     return sys.platform == "win32" and isinstance(error, PermissionError)
 
 
-def held_open(path: Path) -> QvlError:
+def held_open_error(path: Path) -> QvlError:
     """Return the error to raise for a file that `is_held_open`."""
     return QvlError(
         f"cannot write {path}: another program, such as Excel, has it open, or it is read-only; close it there or "
@@ -143,7 +143,7 @@ def _replace(temporary: Path, path: Path) -> None:
             if not is_held_open(error):
                 raise
         time.sleep(pause)
-    raise held_open(path)
+    raise held_open_error(path)
 
 
 @contextmanager

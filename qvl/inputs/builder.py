@@ -290,7 +290,7 @@ class PromptBuilder:
         settings: Settings,
         constrained: bool,
     ) -> ReasoningParser | None:
-        """Return a reasoning parser for one answer to this prompt, or None if the answer cannot start with reasoning."""
+        """Return a reasoning parser for one answer to this prompt, or None if it cannot start with reasoning."""
         if not self.thinking_tags or options.raw or are_tokens(source):
             return None
         last = last_tag(self.tokenizer, prompt.keys)

@@ -57,7 +57,8 @@ def locate(name: str | os.PathLike[str], options: HubOptions) -> "Source | HubMo
         source = None if options.as_draft else find_listed(name, cached_models(parsed.repository))
         if source and source.is_safetensors:
             return HubModel(parsed, options._replace(offline=True))
-        if not source or not all(map(exists, source.files)):  # the hub completes a download that was cut short
+        # The hub completes a download that was cut short, or that left out the projector.
+        if not source or not all(map(exists, source.files)) or (options.with_projector and not source.projector):
             try:
                 return HubModel(parsed, options)
             except NoRepository as error:

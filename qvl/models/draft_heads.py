@@ -82,7 +82,7 @@ class Eagle3(SpeculativeHead):
 
         self.tokens = weights.integers("d2t") if "d2t" in weights else np.arange(target.vocabulary)
         if not 0 <= self.tokens.min() <= self.tokens.max() < target.vocabulary:
-            raise weights.misfit(f"it guesses tokens up to {self.tokens.max()}, and the model has {target.vocabulary}")
+            raise weights.misfit(f"it drafts tokens up to {self.tokens.max()}, and the model has {target.vocabulary}")
         # A head as wide as the target uses the target's embeddings and LM head if it has none of its own.
         can_share = self.width == target.width
         self.token_embd = (

@@ -138,7 +138,7 @@ def test_llama_cpp_agrees_on_our_eagle3_file(qwen3, monkeypatch, tmp_path):
     (ids, _, entering), (got, tokens) = target_run(qwen3, "no picture"), ours(monkeypatch, qwen3, path, "no picture")
     with LlamaHead(path) as peer:
         features = peer.fused(np.hstack([entering[each][0] for each in (0, 2, 1)]))
-        want = peer.guess([*ids[1:].tolist(), NEWEST], features, tokens[:-1])
+        want = peer.draft_logits([*ids[1:].tolist(), NEWEST], features, tokens[:-1])
     check_gap(got, want[:, np.isfinite(want[0])])
     assert want.argmax(1).tolist() == tokens
 
@@ -151,4 +151,4 @@ def test_llama_cpp_agrees_on_our_mtp_block(generated, monkeypatch, kind):
     (ids, _, entering), (got, tokens) = target_run(files, "no picture"), ours(monkeypatch, files, None, "no picture")
     with LlamaHead(files.model, mtp=True) as peer:
         np.testing.assert_allclose(peer.features_of(ids.tolist()), entering[-1][0], atol=0.05)
-        check_gap(got, peer.guess([*ids[1:].tolist(), NEWEST], entering[-1][0].numpy(), tokens[:-1]))
+        check_gap(got, peer.draft_logits([*ids[1:].tolist(), NEWEST], entering[-1][0].numpy(), tokens[:-1]))

@@ -1,6 +1,7 @@
 """A folder of mixed files, some broken, and batches over it that are disturbed."""
 
 import contextlib
+import functools
 import json
 import random
 import signal
@@ -53,7 +54,7 @@ def lines_in(path):
 def running(*arguments):
     """It takes Ctrl-C, even if a shell has started the tests in the background."""
     command = [*COMMAND, "batch", *map(str, arguments)]
-    heeding = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+    heeding = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
     with subprocess.Popen(command, stderr=subprocess.DEVNULL, preexec_fn=heeding) as process:
         try:
             yield process
