@@ -57,12 +57,15 @@ def locate(name: str | os.PathLike[str], options: HubOptions) -> "Source | HubMo
         source = None if options.as_draft else find_listed(name, cached_models(parsed.repository))
         if source and source.is_safetensors:
             return HubModel(parsed, options._replace(offline=True))
-        # The hub completes a download that was cut short, or that left out the projector.
-        if not source or not all(map(exists, source.files)) or (options.with_projector and not source.projector):
+        if not source or not all(map(exists, source.files)):  # the hub completes a download that was cut short
             try:
                 return HubModel(parsed, options)
             except NoRepository as error:
                 raise QvlError(f"cannot open {name}: {_why_no_file(name)}, and {error}") from None
+        if options.with_projector and not source.projector:  # an earlier download may have left it out
+            with contextlib.suppress(QvlError):
+                if len((remote := HubModel(parsed, options)).files) > 1:
+                    return remote
     source = source or find_listed(name, local_models())
     if not source:
         fetching = f", or fetch it with `ollama pull {name}`" if ":" in name and not {"/", "\\"} & set(name) else ""

@@ -180,6 +180,13 @@ def test_a_listed_name_needs_the_hub_only_for_missing_parts(hub, qwen2, tmp_path
     assert "has no Q8_0" in hub.run("-hf", "owner/repo:Q8_0", *QUESTION).err
 
 
+def test_a_projector_that_was_left_out_is_fetched_when_it_is_wanted(hub, qwen2, png):
+    hub.files = {"tiny-Q8_0.gguf": qwen2.model, "mmproj-tiny-F16.gguf": qwen2.mmproj}
+    assert hub.run("-m", "owner/repo:Q8_0", "--no-mmproj", *QUESTION).status == 0
+    assert hub.downloads == ["tiny-Q8_0.gguf"]
+    assert hub.run("-m", "owner/repo:Q8_0", "--image", png, *QUESTION).status == 0
+
+
 def test_a_safetensors_repository_is_converted_once(hub, command, qwen2, png, tmp_path):
     hub.files = {path.name: path for path in qwen2.folder.iterdir() if path.is_file()}
     want, cache = command(*qwen2.flags, "--image", png, *QUESTION).out, tmp_path / "cache"

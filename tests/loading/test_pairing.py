@@ -3,7 +3,7 @@
 import shutil
 
 import qvl
-from tests.support.checkpoints import rewritten
+from tests.support.files import rewritten
 
 
 def test_a_projector_with_another_models_name_gets_a_warning(qwen2, png, tmp_path, caplog):
