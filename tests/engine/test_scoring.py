@@ -33,6 +33,7 @@ def test_no_block_is_computed_before_it_is_asked_for_and_others_go_on_meanwhile(
 
 def test_a_preempted_request_sends_each_row_once(model, monkeypatch, caplog):
     caplog.set_level("INFO", "qvl")
+    model.generate("Ho", max_tokens=1)  # a first request has a memory check of its own
     want, rows, engine = model.logits(TOKENS), rows_of(model), model._engine
     got = [next(rows) for _ in range(30)]
     paused = engine._scheduler._states[0]
