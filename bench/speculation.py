@@ -96,7 +96,7 @@ def main() -> None:
         rates = defaultdict(list)
         results = {}
         sampling = HOT_SAMPLING if task == "failing" else {"temperature": 0}
-        prompt = tokenizing.prepare_one(TASKS[task]).prompt.keys.tolist()
+        prompt = tokenizing.prepare_one(TASKS[task]).prompt.token_keys.tolist()
         target.roll_back(0)
         draft.roll_back(0)
         for _ in range(flags.rounds):

@@ -69,7 +69,7 @@ def examples(model: qvl.Model, target: torch.nn.Module, questions: list[str]) ->
     for question, result in zip(
         questions, model.generate_batch(questions, temperature=0, max_tokens=ANSWER_TOKENS), strict=True
     ):
-        asked = engine.prepare_one(question).prompt.keys.tolist()
+        asked = engine.prepare_one(question).prompt.token_keys.tolist()
         tokens = torch.tensor(asked + result.tokens)
         entering = target.model(tokens[None], output_hidden_states=True).hidden_states
         labels = tokens[2:].clone()

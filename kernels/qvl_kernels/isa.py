@@ -265,15 +265,50 @@ _AVX512 = f"{_AVX2} avx512f avx512bw avx512dq avx512vl"
 # registers for its V weight vectors and one input: (4, 6) takes 24 + 4 + 1 of AVX-512's 32, and (2, 6) takes 12 + 2 + 1
 # of AVX2's 16. The int8 tile is smaller on some CPUs because it has both integer sums and f32 totals, and also 16-bit
 # sums where there is no VNNI.
-#
-# The columns are: name, needs, lanes, registers, float_tile, byte_tile, largest_code, has_byte_dot, has_bf16_dot.
 INSTRUCTION_SETS = (
-    Vnni("avx512-bf16", f"{_AVX512} avx512vnni avx512bf16", 16, 32, (4, 6), (2, 6), 255, True, True),
-    Vnni("avx512-vnni", f"{_AVX512} avx512vnni", 16, 32, (4, 6), (2, 6), 255, True),
-    Avx("avx512", _AVX512, 16, 32, (4, 6), (2, 6)),
-    Vnni("avx-vnni", f"{_AVX2} avxvnni", 8, 16, (2, 6), (2, 6), 255, True),
-    Avx("avx2", _AVX2, 8, 16, (2, 6), (2, 4)),
-    NeonDot("neon-dot", "dotprod", 4, 32, (4, 5), (4, 5), 127, True),
+    Vnni(
+        "avx512-bf16",
+        f"{_AVX512} avx512vnni avx512bf16",
+        lanes=16,
+        registers=32,
+        float_tile=(4, 6),
+        byte_tile=(2, 6),
+        largest_code=255,
+        has_byte_dot=True,
+        has_bf16_dot=True,
+    ),
+    Vnni(
+        "avx512-vnni",
+        f"{_AVX512} avx512vnni",
+        lanes=16,
+        registers=32,
+        float_tile=(4, 6),
+        byte_tile=(2, 6),
+        largest_code=255,
+        has_byte_dot=True,
+    ),
+    Avx("avx512", _AVX512, lanes=16, registers=32, float_tile=(4, 6), byte_tile=(2, 6)),
+    Vnni(
+        "avx-vnni",
+        f"{_AVX2} avxvnni",
+        lanes=8,
+        registers=16,
+        float_tile=(2, 6),
+        byte_tile=(2, 6),
+        largest_code=255,
+        has_byte_dot=True,
+    ),
+    Avx("avx2", _AVX2, lanes=8, registers=16, float_tile=(2, 6), byte_tile=(2, 4)),
+    NeonDot(
+        "neon-dot",
+        "dotprod",
+        lanes=4,
+        registers=32,
+        float_tile=(4, 5),
+        byte_tile=(4, 5),
+        largest_code=127,
+        has_byte_dot=True,
+    ),
     Portable(),
 )
 

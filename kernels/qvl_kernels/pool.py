@@ -29,11 +29,13 @@ from qvl_kernels.vector import I32, I64, call, constant, emitting_into
 FUNCTION, ARGUMENTS, FIRST_ITEM, END_ITEM = range(4)
 # Indexes into the shared state, an int64 array. Words that different threads write lie 128 bytes apart, to avoid false
 # sharing.
-LINE = 16  # words in 128 bytes
-THREADS, SCRATCH, YIELD, RUNNING, CLOSED = range(5)
-JOB_FUNCTION, JOB_ARGUMENTS, JOBS_STARTED = range(LINE, LINE + 3)
-UNFINISHED = 2 * LINE  # how many work items of the current job are not yet reported as done
-RANGES = 3 * LINE  # a word for each thread: its next work item in the low 32 bits, its range's end in the high 32
+PADDING_WORDS = 16  # words in 128 bytes
+THREADS, SCRATCH, YIELD_FUNCTION, RUNNING, CLOSED = range(5)
+JOB_FUNCTION, JOB_ARGUMENTS, JOBS_STARTED = range(PADDING_WORDS, PADDING_WORDS + 3)
+UNFINISHED = 2 * PADDING_WORDS  # how many work items of the current job are not yet reported as done
+RANGES = (
+    3 * PADDING_WORDS
+)  # a word for each thread: its next work item in the low 32 bits, its range's end in the high 32
 
 SPINS = 2_000  # polls that only spin, about 40 us in all; each later poll yields the CPU
 IDLE_POLLS = 8_000  # polls before a worker sleeps: a few ms on an idle core, to span the Python between two tokens
@@ -116,22 +118,28 @@ def _wait(state: Words, polls: int) -> None:
     if polls < SPINS:
         _pause()
     else:
-        _call(state[YIELD], ())
+        _call(state[YIELD_FUNCTION], ())
 
 
 @njit(inline="always")
 def _run_items(state: Words, thread: int) -> None:
     """Run the current job's work items until none is unclaimed: this thread's range first, then the others'."""
     done = 0
-    for distance in range(state[THREADS]):
-        at = RANGES + (thread + distance) % state[THREADS] * LINE
+    for victim_offset in range(state[THREADS]):
+        at = RANGES + (thread + victim_offset) % state[THREADS] * PADDING_WORDS
         while True:
             bounds = _load(state, at)
             first, end = bounds & 0xFFFFFFFF, bounds >> 32
             if first >= end:
                 break
-            item, rest = (first, bounds + 1) if distance == 0 else (end - 1, bounds - (1 << 32))
-            if _compare_and_swap(state, at, bounds, rest):  # the job cannot change until this item is reported done
+            if victim_offset == 0:  # its own range: take from the front
+                item = first
+                new_bounds = bounds + 1
+            else:  # another thread's range: steal from the back
+                item = end - 1
+                new_bounds = bounds - (1 << 32)
+            # The job cannot change until this item is reported done.
+            if _compare_and_swap(state, at, bounds, new_bounds):
                 _call(state[JOB_FUNCTION], (state[JOB_ARGUMENTS], item, state[SCRATCH] + thread * SCRATCH_BYTES))
                 done += 1
     if done:
@@ -152,7 +160,7 @@ def _work(state: Words, thread: int) -> None:
         polls += 1
 
 
-def _lead(state: Words, jobs: Words, count: int) -> None:
+def _dispatch_jobs(state: Words, jobs: Words, count: int) -> None:
     """Run `count` jobs in order on the calling thread: share each among the threads, help, and wait for it."""
     threads = state[THREADS]
     for job in range(0, 4 * count, 4):
@@ -166,7 +174,7 @@ def _lead(state: Words, jobs: Words, count: int) -> None:
         state[UNFINISHED] = items
         for thread in range(threads):
             start, end = first + items * thread // threads, first + items * (thread + 1) // threads
-            _store(state, RANGES + thread * LINE, end << 32 | start)
+            _store(state, RANGES + thread * PADDING_WORDS, end << 32 | start)
         _store(state, JOBS_STARTED, state[JOBS_STARTED] + 1)
         _run_items(state, 0)
         polls = 0
@@ -178,7 +186,7 @@ def _lead(state: Words, jobs: Words, count: int) -> None:
 @functools.cache
 def _native_loops() -> tuple[Any, Any]:
     return (
-        compile_function("pool-lead", _lead, types.void(_WORDS, _WORDS, types.int64)),
+        compile_function("pool-lead", _dispatch_jobs, types.void(_WORDS, _WORDS, types.int64)),
         compile_function("pool-work", _work, types.void(_WORDS, types.int64)),
     )
 
@@ -203,7 +211,7 @@ def aligned_bytes(size: int, zeroed: bool = False) -> np.ndarray:
 
 
 def _sleep(wakeup: SimpleQueue[None]) -> None:
-    """Block until the worker is woken."""
+    """Block until the worker is woken. This is a function of its own so that a stack trace shows a sleeping worker."""
     wakeup.get()
 
 
@@ -213,9 +221,11 @@ class Pool:
     def __init__(self, threads: int) -> None:
         self._loops = _native_loops()
         self._scratch = aligned_bytes(threads * SCRATCH_BYTES)
-        self._state = aligned_bytes(8 * (RANGES + threads * LINE), zeroed=True).view(np.int64)
-        self._state[[THREADS, SCRATCH, YIELD]] = threads, self._scratch.ctypes.data, _yield_address()
-        self._lead = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)(self._loops[0].address)
+        self._state = aligned_bytes(8 * (RANGES + threads * PADDING_WORDS), zeroed=True).view(np.int64)
+        self._state[[THREADS, SCRATCH, YIELD_FUNCTION]] = threads, self._scratch.ctypes.data, _yield_address()
+        self._dispatch_jobs = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)(
+            self._loops[0].address
+        )
         self._work = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(self._loops[1].address)
         self._lock = threading.Lock()
         # Queues wake the workers. Setting a `threading.Event` runs Python code, which Ctrl-C can interrupt.
@@ -240,7 +250,7 @@ class Pool:
                 for wakeup in self._wakeups:
                     if wakeup.empty():
                         wakeup.put(None)
-                self._lead(self._state.ctypes.data, jobs.ctypes.data, len(jobs))
+                self._dispatch_jobs(self._state.ctypes.data, jobs.ctypes.data, len(jobs))
             finally:
                 self._state[RUNNING] = 0
 
@@ -258,8 +268,10 @@ _pools: dict[int, Pool] = {}
 
 def shared_pool(threads: int) -> Pool:
     """Return the process's one pool with this number of threads, starting it on first use."""
-    if threads not in _pools and _pools.setdefault(threads, new := Pool(threads)) is not new:
-        new.close()  # another thread created the pool first
+    if threads not in _pools:
+        new = Pool(threads)
+        if _pools.setdefault(threads, new) is not new:
+            new.close()  # another thread created the pool first
     return _pools[threads]
 
 

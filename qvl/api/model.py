@@ -252,7 +252,7 @@ class Model:
         size = checked_integer("chunk_size", min(CHUNK_TOKENS, context) if chunk_size is None else chunk_size, 3)
         if size > context:
             raise QvlError(f"chunk_size is {size}, and the context only {context}; lower it, or raise ctx_size")
-        tokens = np.array(engine.tokenizer.opening + self.tokenize(text))
+        tokens = np.array(engine.tokenizer.bos_tokens + self.tokenize(text))
         if len(tokens) < 2:
             raise QvlError("the text has no token that follows another; give a longer one")
         maximum = None if chunks is None else checked_integer("chunks", chunks, 1) * size

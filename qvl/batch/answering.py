@@ -79,7 +79,7 @@ def answered_rows(engine: Engine, job: Job, items: Iterable[Item]) -> Generator[
     An item that fails gets a row with an `error`. A fault of the engine itself is raised.
     """
     open_input = functools.lru_cache(1)(_open)  # a document's pages come one after another
-    opening = engine.answer_opening("", PromptOptions(raw=job.wording.raw))
+    opening = engine.leading_space("", PromptOptions(raw=job.wording.raw))
 
     def request(item: Item) -> GenerationRequest:
         if item.fault:

@@ -151,7 +151,9 @@ def main(arguments: Sequence[str]) -> None:
     if wording.question is None:
         from qvl.cli.chat import Chat
 
-        Chat(engine, wording.opening, files, flags.pages, options | {"parse_special": flags.parse_special}).run()
+        Chat(
+            engine, wording.system_messages, files, flags.pages, options | {"parse_special": flags.parse_special}
+        ).run()
         return
 
     if flags.print_prompt or flags.verbose_prompt:

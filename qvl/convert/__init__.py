@@ -9,7 +9,7 @@ from pathlib import Path
 
 from qvl.convert.checkpoint import Checkpoint, read_json, refuse_quantized, refuse_rotated, weight_files
 from qvl.convert.eagle3 import eagle3_plan, is_eagle3
-from qvl.convert.families import DECODER_FORMATS, identify
+from qvl.convert.families import DECODER_CONVERSIONS, identify
 from qvl.convert.language import language_plan
 from qvl.convert.merged import Merged
 from qvl.convert.mixes import mix_named, tower_mix
@@ -87,7 +87,7 @@ def convert(
         raise checkpoint.error("it is no EAGLE-3 head, so it has no target; leave out --target")
     try:
         if architecture:
-            plans = {title: language_plan(checkpoint, architecture.name, DECODER_FORMATS[architecture], text)}
+            plans = {title: language_plan(checkpoint, architecture.name, DECODER_CONVERSIONS[architecture], text)}
         else:
             plans = {title: eagle3_plan(checkpoint, text, target)}
         if converter:

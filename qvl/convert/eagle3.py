@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from qvl.convert.checkpoint import Checkpoint
-from qvl.convert.language import DECODER_NAMES, pair_neighbours, rope_keys
+from qvl.convert.language import DECODER_NAMES, permute_qk_for_rope, rope_keys
 from qvl.convert.mixes import Type
 from qvl.convert.names import in_block_order, in_blocks, renamed
 from qvl.convert.writer import GgufPlan, PlannedTensor
@@ -60,8 +60,8 @@ def _target_keys(checkpoint: Checkpoint, target: GgufFile, width: int) -> tuple[
     return default_taps(config.layers), tokenizer | {TARGET_KEY: config.file.architecture}
 
 
-def eagle3_plan(checkpoint: Checkpoint, stored: dict[str, str], target: GgufFile | None) -> GgufPlan:
-    """Plan the GGUF of an EAGLE-3 head. `stored` maps its tensors' short names to their stored names."""
+def eagle3_plan(checkpoint: Checkpoint, stored_names: dict[str, str], target: GgufFile | None) -> GgufPlan:
+    """Plan the GGUF of an EAGLE-3 head. `stored_names` maps its tensors' short names to their stored names."""
     config: dict[str, Any] = {"rope_theta": 1e4, "rms_norm_eps": 1e-6, "max_position_embeddings": 2048}
     config |= checkpoint.text_config
     config |= config.get("transformer_layer_config") or {}
@@ -70,7 +70,9 @@ def eagle3_plan(checkpoint: Checkpoint, stored: dict[str, str], target: GgufFile
             "it is an EAGLE-3 head of several layers or without SiLU, which its GGUF cannot describe"
         )
     weights = {
-        short.replace("midlayer.", "layers.0."): key for short, key in stored.items() if short not in ("d2t", "t2d")
+        short.replace("midlayer.", "layers.0."): key
+        for short, key in stored_names.items()
+        if short not in ("d2t", "t2d")
     }
     tensors = {each.name: each for each in renamed(checkpoint, weights, _NAMES)}
     width, features = tensors["fc.weight"].shape
@@ -78,9 +80,9 @@ def eagle3_plan(checkpoint: Checkpoint, stored: dict[str, str], target: GgufFile
     if type(heads) is not int or heads < 1 or tensors["blk.0.attn_q.weight"].shape[0] % (2 * heads):
         raise checkpoint.error("its num_attention_heads does not fit its tensors; check config.json")
     head_size = tensors["blk.0.attn_q.weight"].shape[0] // heads
-    pair_neighbours(checkpoint, {"head_dim": head_size}, tensors)
-    if "d2t" in stored:
-        tensors["d2t"] = _token_map(checkpoint, stored["d2t"])
+    permute_qk_for_rope(checkpoint, {"head_dim": head_size}, tensors)
+    if "d2t" in stored_names:
+        tensors["d2t"] = _token_map(checkpoint, stored_names["d2t"])
 
     keys = {
         "block_count": 1,

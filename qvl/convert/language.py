@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from qvl.convert.checkpoint import Checkpoint
-from qvl.convert.names import in_block_order, in_blocks, renamed, with_draft_layers
+from qvl.convert.names import in_block_order, in_blocks, rename_mtp_layers, renamed
 from qvl.convert.vocabulary import vocabulary_metadata
 from qvl.convert.writer import GgufPlan, PlannedTensor
 from qvl.models.layers.positions import base_frequencies
@@ -36,7 +36,7 @@ DECODER_NAMES = {"embed_tokens": "token_embd", "norm": "output_norm", "lm_head":
 Rewrite: TypeAlias = Callable[[Checkpoint, dict[str, Any], dict[str, PlannedTensor]], dict[str, Any]]
 
 
-def pair_neighbours(
+def permute_qk_for_rope(
     checkpoint: Checkpoint, config: dict[str, Any], tensors: dict[str, PlannedTensor]
 ) -> dict[str, Any]:
     """Permute the rows of Q and K for the `llama` architecture's RoPE, which rotates adjacent pairs.
@@ -54,7 +54,7 @@ def pair_neighbours(
     return {}
 
 
-class CheckpointFormat(NamedTuple):
+class DecoderConversion(NamedTuple):
     """The rules that turn one decoder architecture's checkpoints into GGUF."""
 
     defaults: dict[str, Any]  # transformers' defaults for missing config keys, where they differ from `_DEFAULTS`
@@ -68,20 +68,22 @@ _SAMPLING_KEYS = {"temperature": "temp", "top_p": "top_p", "min_p": "min_p", "re
 
 
 def language_plan(
-    checkpoint: Checkpoint, architecture: str, checkpoint_format: CheckpointFormat, stored: dict[str, str]
+    checkpoint: Checkpoint, architecture: str, conversion: DecoderConversion, stored_names: dict[str, str]
 ) -> GgufPlan:
-    """Plan the GGUF of a language model. `stored` maps its tensors' short names to their stored names."""
-    config: dict[str, Any] = _DEFAULTS | checkpoint_format.defaults | checkpoint.text_config
+    """Plan the GGUF of a language model. `stored_names` maps its tensors' short names to their stored names."""
+    config: dict[str, Any] = _DEFAULTS | conversion.defaults | checkpoint.text_config
     if config.get("hidden_act", "silu") != "silu" or config.get("use_sliding_window"):
         raise checkpoint.error(
             "it uses sliding windows or an activation other than SiLU, which its GGUF cannot describe"
         )
-    layers = config.get("num_hidden_layers") or sum(bool(re.match(r"layers\.\d+\.input_", each)) for each in stored)
+    layers = config.get("num_hidden_layers") or sum(
+        bool(re.match(r"layers\.\d+\.input_", each)) for each in stored_names
+    )
     tensors = {
-        each.name: each for each in renamed(checkpoint, with_draft_layers(stored, layers), checkpoint_format.names)
+        each.name: each for each in renamed(checkpoint, rename_mtp_layers(stored_names, layers), conversion.names)
     }
     tied = checkpoint.config.get("tie_word_embeddings") or (
-        checkpoint_format.ties_in_text_config and config.get("tie_word_embeddings")
+        conversion.ties_in_text_config and config.get("tie_word_embeddings")
     )
     if "output.weight" not in tensors and config.get("tie_word_embeddings") is False and not tied:
         raise checkpoint.error(
@@ -107,8 +109,9 @@ def language_plan(
         "attention.head_count_kv": kv_width // head_size,
         "attention.layer_norm_rms_epsilon": float(config["rms_norm_eps"]),
     }
+    # transformers ignores `partial_rotary_factor` in the architectures that have no default for it.
     rotary_fraction = (
-        _rope_settings(config)["partial_rotary_factor"] if "partial_rotary_factor" in checkpoint_format.defaults else 1
+        _rope_settings(config)["partial_rotary_factor"] if "partial_rotary_factor" in conversion.defaults else 1
     )
     rotary_dims = int(head_size * rotary_fraction)
     if head_size * heads != width or rotary_dims != head_size:
@@ -118,7 +121,7 @@ def language_plan(
             "rope.dimension_count": rotary_dims,
         }
     keys |= rope_keys(checkpoint, config, rotary_dims, tensors)
-    for rewrite in checkpoint_format.rewrites:
+    for rewrite in conversion.rewrites:
         keys |= rewrite(checkpoint, config | {"head_dim": head_size, "num_hidden_layers": layers}, tensors)
 
     metadata = _sampling_keys(checkpoint) | {f"{architecture}.{key}": value for key, value in keys.items()}
@@ -141,8 +144,8 @@ def rope_keys(
     """
     rope = _rope_settings(config)
     keys: dict[str, Any] = {"rope.freq_base": float(rope["rope_theta"])}
-    if sections := rope.get("mrope_section", config.get("sections")):
-        keys["rope.dimension_sections"] = [*sections, 0][:4]
+    if sections := rope.get("mrope_section", config.get("default_mrope_section")):
+        keys["rope.dimension_sections"] = [*sections, 0][:4]  # GGUF stores four sections
     if (kind := rope.get("rope_type", rope.get("type", "default"))) == "llama3":
         tensors["rope_freqs.weight"] = PlannedTensor(
             "rope_freqs.weight", (rotary_dims // 2,), functools.partial(_llama3_divisors, rope, rotary_dims)

@@ -36,14 +36,14 @@ def split_towers(checkpoint: Checkpoint) -> tuple[dict[str, str], dict[str, str]
     return towers
 
 
-def renamed(checkpoint: Checkpoint, stored: Mapping[str, str], names: Mapping[str, str]) -> list[PlannedTensor]:
-    """Plan the tensors in `stored` under their GGUF names, in block order.
+def renamed(checkpoint: Checkpoint, stored_names: Mapping[str, str], names: Mapping[str, str]) -> list[PlannedTensor]:
+    """Plan the tensors in `stored_names` under their GGUF names, in block order.
 
     `names` maps the short names of modules, and of parameters outside any module, with {} for a block's or an expert's
     number. A tensor that it does not cover is an error, and is never dropped silently.
     """
     planned = []
-    for short, key in stored.items():
+    for short, key in stored_names.items():
         pattern = _NUMBER.sub("{}", short)
         module, _, kind = pattern.rpartition(".")
         if pattern not in names and module not in names:
@@ -63,10 +63,10 @@ def in_blocks(source: str, target: str, names: Mapping[str, str]) -> dict[str, s
     return {f"{source}.{{}}.{old}": f"{target}.{{}}.{new}" for old, new in names.items()}
 
 
-def with_draft_layers(stored: dict[str, str], layers: int) -> dict[str, str]:
+def rename_mtp_layers(stored_names: dict[str, str], layers: int) -> dict[str, str]:
     """Rename the multi-token prediction (`mtp.`) tensors as extra layers after the model's last one."""
 
     def renumbered(found: re.Match[str]) -> str:
         return f"layers.{layers + int(found[1] or 0)}."
 
-    return {re.sub(r"^mtp\.(?:layers\.(\d+)\.)?", renumbered, short): key for short, key in stored.items()}
+    return {re.sub(r"^mtp\.(?:layers\.(\d+)\.)?", renumbered, short): key for short, key in stored_names.items()}

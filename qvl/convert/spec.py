@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from qvl.convert.checkpoint import Checkpoint
-from qvl.convert.language import CheckpointFormat
+from qvl.convert.language import DecoderConversion
 from qvl.convert.writer import GgufPlan
 from qvl.models.spec import Architecture, Family
 
@@ -16,4 +16,4 @@ class FamilyConverter:
     family: Family
     # Plans the mmproj from the checkpoint and its tower's tensors, as a mapping from short names to stored names.
     plan_projector: Callable[[Checkpoint, dict[str, str]], GgufPlan]
-    decoders: Mapping[Architecture, CheckpointFormat] = field(default_factory=dict)  # those that the family introduces
+    decoders: Mapping[Architecture, DecoderConversion] = field(default_factory=dict)  # those that the family introduces

@@ -30,24 +30,24 @@ if hasattr(os, "register_at_fork"):
 class _CacheEntry:
     def __init__(self, sequence: SequenceState) -> None:
         self.sequence = sequence
-        self.keys = np.array(sequence.keys)
+        self.token_keys = np.array(sequence.token_keys)
 
     def shared_with(self, keys: np.ndarray) -> int:
         """Return the length of the common prefix."""
-        count = min(len(self.keys), len(keys))
-        return int(np.argmin(np.append(keys[:count] == self.keys[:count], False)))
+        count = min(len(self.token_keys), len(keys))
+        return int(np.argmin(np.append(keys[:count] == self.token_keys[:count], False)))
 
     def reusable_by(self, prompt: Prompt) -> int:
         """Return how many of the prompt's tokens this entry saves from prefill.
 
         Only the entry's own prompt can skip all of them. Any other must prefill its last token, to get logits.
         """
-        shared = self.shared_with(prompt.keys)
+        shared = self.shared_with(prompt.token_keys)
         asked = self.sequence.prompt_length
         resumable = self.sequence.cache.resumable
         if shared == asked == len(prompt) == resumable(shared):
             return shared
-        continues = 0 < asked <= shared or shared >= MIN_REUSE or (prompt.keys[:shared] < 0).any()
+        continues = 0 < asked <= shared or shared >= MIN_REUSE or (prompt.token_keys[:shared] < 0).any()
         return resumable(min(shared, len(prompt) - 1)) if continues else 0
 
 
@@ -81,7 +81,7 @@ class PrefixCache:
         room = self.max_bytes - (0 if sequence.prompt_logits is None else sequence.prompt_logits.nbytes)
         cache = sequence.cache
         length = cache.resumable((room - cache.state_bytes) // cache.block_bytes * BLOCK)
-        if self.max_bytes and length < len(sequence.keys):
+        if self.max_bytes and length < len(sequence.token_keys):
             log.info("only the first %d tokens of this conversation stay cached; see --cache-ram", max(length, 0))
         if length <= 0:
             return
@@ -89,7 +89,7 @@ class PrefixCache:
             new = _CacheEntry(sequence.fork(length, room))
             if sum(each.bytes for each in new.sequence.caches) > room:
                 new.sequence.draft_state = None  # it only speeds up drafting
-            others = [each for each in self._entries if each.shared_with(new.keys) < len(each.keys)]
+            others = [each for each in self._entries if each.shared_with(new.token_keys) < len(each.token_keys)]
             self._entries = [*others, new][-MAX_CACHED_SEQUENCES:]
             while self.bytes > self.max_bytes:
                 self.evict_lru()

@@ -33,5 +33,5 @@ class Chunks:
 
     def request(self, chunk: np.ndarray, tokenizer: Tokenizer) -> ScoringRequest:
         """Return the request for the logits that each of `chunk[-scored:]` would be sampled from."""
-        bos = tokenizer.opening  # as in llama.cpp, it replaces the chunk's own first token
+        bos = tokenizer.bos_tokens  # as in llama.cpp, it replaces the chunk's own first token
         return ScoringRequest(Prompt.of_tokens([*bos, *chunk[len(bos) : -1]]), self.size - 1 - self.scored)

@@ -89,7 +89,7 @@ class Engine:
                 "a JSON schema cannot be combined with an answer that is already begun; remove the schema, or the "
                 "final assistant message"
             )
-        constraint = self._grammars.compile(rules, prompts.answer_opening(source, options)) if rules else None
+        constraint = self._grammars.compile(rules, prompts.leading_space(source, options)) if rules else None
         hints = [] if settings.draft_tokens == 0 else prompts.hints(prompt, settings.prediction)
         room = prompts.context_size - len(prompt)
 
@@ -138,15 +138,15 @@ class Engine:
 
         The requests share the prompt through the prefix cache, so it is prefilled once.
         """
-        prompt, token_lists = self._prompts.build_with(source, media, options, continuations)
+        prompt, token_lists = self._prompts.build_with_continuations(source, media, options, continuations)
         return [
             (tokens, ScoringRequest(prompt.followed_by(tokens[:-1]), len(prompt) - 1, cached_prefix=prompt))
             for tokens in token_lists
         ]
 
-    def answer_opening(self, source: PromptSource | Tokens, options: PromptOptions) -> str:
+    def leading_space(self, source: PromptSource | Tokens, options: PromptOptions) -> str:
         """Return the space that the model will write before its answer, where the chat template leaves that to it."""
-        return self._prompts.answer_opening(source, options)
+        return self._prompts.leading_space(source, options)
 
     # Checks that callers make before long work.
 

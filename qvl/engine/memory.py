@@ -8,7 +8,7 @@ from qvl.system.machine import available_memory
 from qvl.system.progress import readable_size
 
 PREFILL_TOKENS = 1024  # the most in one chunk of prefill, which is enough to hide the unpacking of weights
-DECODING_BYTES_PER_PIXEL = 8  # to decode a picture's file: the image, and a rotated or converted copy
+IMAGE_DECODE_BYTES_PER_PIXEL = 8  # to decode a picture's file: the image, and a rotated or converted copy
 SPARE_BYTES = 256 << 20  # what the caches leave free, beyond the room for the weights
 
 

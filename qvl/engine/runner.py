@@ -8,7 +8,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from qvl.engine.memory import DECODING_BYTES_PER_PIXEL, PREFILL_TOKENS, MemoryManager, working_bytes
+from qvl.engine.memory import IMAGE_DECODE_BYTES_PER_PIXEL, PREFILL_TOKENS, MemoryManager, working_bytes
 from qvl.engine.request import GenerationRequest, Request, ScoringRequest
 from qvl.engine.sequence import SequenceState
 from qvl.engine.speculative.drafters import Drafter
@@ -120,22 +120,22 @@ class ModelRunner:
 
     def views_to_encode(self, sequence: SequenceState, prompt: Prompt) -> list[Span]:
         """Return the prompt's views that are in neither the sequence nor the vision cache."""
-        uncached = [span for span in prompt.spans if span.end > len(sequence.keys)]
+        uncached = [span for span in prompt.spans if span.end > len(sequence.token_keys)]
         return [span for span in uncached if self.memory.views.get(span.key) is None]
 
     def prefill_bytes(self, sequence: SequenceState, prompt: Prompt, logit_rows: int = 1) -> int:
         """Return the memory that prefill may take. Cached views count too, since they may be evicted before use."""
-        cached = len(sequence.keys)
+        cached = len(sequence.token_keys)
         uncached = [span for span in prompt.spans if span.end > cached]
         largest = max((span.end - span.start for span in uncached), default=0)
         sizes = [span.medium.size for span in uncached if isinstance(span.medium, Picture)]
-        decoding = DECODING_BYTES_PER_PIXEL * max(map(math.prod, sizes), default=0)
+        image_decode_bytes = IMAGE_DECODE_BYTES_PER_PIXEL * max(map(math.prod, sizes), default=0)
         return (
             sequence.cache.bytes_to_hold(len(prompt) + 1, self._checkpoint_hints(sequence, prompt))
             + (sequence.draft_state.cache.bytes_to_hold(len(prompt) + 1) if sequence.draft_state else 0)
             + 4 * largest * self.view_width
             + 4 * logit_rows * self.decoder.vocabulary
-            + max(decoding, working_bytes(self.decoder, self.projector, len(prompt) - cached, largest))
+            + max(image_decode_bytes, working_bytes(self.decoder, self.projector, len(prompt) - cached, largest))
         )
 
     def _checkpoint_hints(self, sequence: SequenceState, prompt: Prompt) -> list[int]:
@@ -148,7 +148,7 @@ class ModelRunner:
         avoided = [range(span.start, span.end) for span in prompt.spans]
         # A checkpoint just before a boundary would leave the boundary itself without one.
         avoided += [range(boundary - MIN_GAP, boundary) for boundary in prompt.boundaries]
-        regular = range(len(sequence.keys), len(prompt), PREFILL_TOKENS)
+        regular = range(len(sequence.token_keys), len(prompt), PREFILL_TOKENS)
         return sorted({*prompt.boundaries, *(mark for mark in regular if not any(mark in each for each in avoided))})
 
     def cache_prefix(self, sequence: SequenceState) -> None:
@@ -190,7 +190,7 @@ class ModelRunner:
         for _ in self.decoder.forward(feeds, logits, features):
             pass
         for sequence, own, feed, end in zip(sequences, tokens, feeds, ends, strict=True):
-            sequence.keys += own
+            sequence.token_keys += own
             sequence.position += len(own)
             self._inform_drafter(sequence, feed, None if features is None else features[end - len(own) : end])
         self.done["decoded"] += len(sequences)
@@ -200,14 +200,14 @@ class ModelRunner:
         """Show the drafter what the decoder has just processed."""
         if self.drafter and sequence.draft_state:
             with sequence.drafting():
-                self.drafter.note(sequence.draft_state, sequence.keys, feed, features)
+                self.drafter.note(sequence.draft_state, sequence.token_keys, feed, features)
 
     def _catch_up(self, sequence: SequenceState) -> Iterator[object]:
         """Bring the drafter's own KV cache up to the end of the sequence, in steps."""
         if self.drafter and sequence.draft_state:
             with sequence.drafting():
-                yield from self.drafter.catch_up(sequence.draft_state, sequence.keys)
-                sequence.draft_state.settle(sequence.keys)
+                yield from self.drafter.catch_up(sequence.draft_state, sequence.token_keys)
+                sequence.draft_state.settle(sequence.token_keys)
 
     def _features_for(self, sequences: Sequence[SequenceState], tokens: int) -> np.ndarray | None:
         """Allocate room for the hidden states that a draft head reads, if any sequence uses one."""
@@ -246,10 +246,10 @@ class ModelRunner:
         Yield None between steps, and blocks of the logits after each token from number `first` on.
         """
         wanted = _even_bounds(first, len(prompt), LOGIT_ROWS)
-        bounds = _even_bounds(len(sequence.keys), wanted[1], PREFILL_TOKENS) + wanted[2:]
+        bounds = _even_bounds(len(sequence.token_keys), wanted[1], PREFILL_TOKENS) + wanted[2:]
         latest: dict[int, np.ndarray] = {}  # the last view, by its key, since it may reach into the next chunk
         for start, end in pairwise(bounds):
-            embeddings = self.decoder.embed(prompt.keys[start:end].clip(0))
+            embeddings = self.decoder.embed(prompt.token_keys[start:end].clip(0))
             for span in prompt.spans:
                 low, high = max(start, span.start), min(end, span.end)
                 if low < high:
@@ -266,7 +266,7 @@ class ModelRunner:
             timings.prefill += yield from timed(
                 with_progress(description, self.decoder.forward([feed], logits, features))
             )
-            sequence.keys += prompt.keys[start:end].tolist()
+            sequence.token_keys += prompt.token_keys[start:end].tolist()
             self._inform_drafter(sequence, feed, features)
             timings.prefill += yield from timed(self._catch_up(sequence))
             self.done["prefilled"] += end - start

@@ -53,14 +53,14 @@ class _RequestState:
     reserved: int = 0  # bytes that its prefill may take; the system counts them only once they are touched
 
     @property
-    def answer(self) -> GenerationRequest:
+    def generation_request(self) -> GenerationRequest:
         """The request, once it has reached decoding, which a scoring request never does."""
         assert isinstance(self.request, GenerationRequest)
         return self.request
 
     @cached_property
     def speculator(self) -> RequestSpeculator:
-        return RequestSpeculator(self.answer)
+        return RequestSpeculator(self.generation_request)
 
     @property
     def active(self) -> bool:
@@ -69,7 +69,7 @@ class _RequestState:
 
 
 class Scheduler:
-    """Admits requests as memory allows, and alternates between steps of prefill and batched steps of decoding."""
+    """Admits requests as memory allows, and shares time between steps of prefill and batched steps of decoding."""
 
     def __init__(self, runner: ModelRunner, speculator: Speculator, parallel: int) -> None:
         self._speculator = speculator
@@ -170,7 +170,8 @@ class Scheduler:
     def _step(self) -> bool:
         """Run one step of prefill or of decoding, and return whether there was one to run.
 
-        While there is both to do and a caller is watching, decoding gets at least half of the time.
+        While there is both to do decoding gets at least half of the time, unless all requests run in the background.
+        Then prefill goes first, so that the decode batches are as large as possible.
         """
         self._take_arrivals()
         for state in [state for state in self._states if state.request.cancelled]:
@@ -180,12 +181,12 @@ class Scheduler:
         active = [state for state in self._states if state.active]
         prefilling = [state for state in active if state.prefill]
         decoding = [state for state in active if not state.prefill]
-        watched = bool(decoding) and not all(state.request.background for state in active)
+        interactive = bool(decoding) and not all(state.request.background for state in active)
         began = time.perf_counter()
-        if prefilling and not (watched and self._prefill_lead > 0):
+        if prefilling and not (interactive and self._prefill_lead > 0):
             self._prefill_turn += 1
             self._prefill(prefilling[self._prefill_turn % len(prefilling)])
-            self._prefill_lead = self._prefill_lead + time.perf_counter() - began if watched else 0.0
+            self._prefill_lead = self._prefill_lead + time.perf_counter() - began if interactive else 0.0
         elif decoding:
             self._decode(self._make_room_to_decode(decoding))
             self._prefill_lead = max(self._prefill_lead - (time.perf_counter() - began), -MAX_PREFILL_CREDIT)
@@ -210,7 +211,7 @@ class Scheduler:
             with self._guarding(state):
                 prompt = state.request.prompt
                 cached = self._runner.new_sequence(state.request)
-                uncached = len(prompt) - len(cached.keys)
+                uncached = len(prompt) - len(cached.token_keys)
                 state.is_short = uncached <= SHORT_PROMPT_TOKENS and not self._runner.views_to_encode(cached, prompt)
 
     def _admit(self) -> None:
@@ -294,7 +295,7 @@ class Scheduler:
         """Yield between the steps of a request's prefill. At its end, an answer has its first token."""
         if isinstance(request, GenerationRequest):
             if not request.generation.tokens:
-                request.cached_tokens = len(sequence.keys)
+                request.cached_tokens = len(sequence.token_keys)
             logits = yield from self._runner.prefill(sequence, request.prompt_so_far(), request.timings)
             request.extend([logits])
             return
@@ -320,7 +321,7 @@ class Scheduler:
             except StopIteration:
                 state.prefill = None
                 state.reserved = 0
-                if isinstance(request, ScoringRequest) or state.answer.generation.finish_reason:
+                if isinstance(request, ScoringRequest) or state.generation_request.generation.finish_reason:
                     self._finish(state)
 
     # Decoding.
@@ -334,7 +335,8 @@ class Scheduler:
         try:
             drafts = self._drafts(states, sequences)
             tokens = [
-                [state.answer.generation.tokens[-1], *draft.tokens] for state, draft in zip(states, drafts, strict=True)
+                [state.generation_request.generation.tokens[-1], *draft.tokens]
+                for state, draft in zip(states, drafts, strict=True)
             ]
             forward_began = time.perf_counter()
             rows = self._runner.decode(sequences, tokens)
@@ -349,8 +351,8 @@ class Scheduler:
         ended = time.perf_counter()
         self._speculator.costs.record(sum(map(len, tokens)), ended - forward_began)
         for state, draft, logits in zip(states, drafts, rows, strict=True):
-            state.answer.timings.decode += ended - began
-            state.answer.timings.decode_steps += 1
+            state.generation_request.timings.decode += ended - began
+            state.generation_request.timings.decode_steps += 1
             with self._guarding(state):
                 self._verify(state, draft, logits, len(states))
 
@@ -367,9 +369,9 @@ class Scheduler:
     def _verify(self, state: _RequestState, draft: Draft, rows: np.ndarray, batch: int) -> None:
         """Sample from a request's rows of logits, and roll its KV cache back past any rejected draft tokens."""
         assert state.sequence
-        generation = state.answer.generation
+        generation = state.generation_request.generation
         known = len(generation.tokens)
-        accepted = state.answer.extend(map(self._runner.finite, rows), draft.tokens)
+        accepted = state.generation_request.extend(map(self._runner.finite, rows), draft.tokens)
         state.sequence.rollback(draft.length - accepted)
         self._runner.done["decoded"] += accepted
         self._speculator.learn(state.speculator, draft, generation.tokens[known:], batch)
@@ -380,7 +382,7 @@ class Scheduler:
 
     def _cut_off(self, state: _RequestState) -> None:
         """End an answer early because there is no memory for its next token."""
-        generation = state.answer.generation
+        generation = state.generation_request.generation
         log.warning("the answer ends here, after %d tokens: there is no memory for more", len(generation.tokens))
         with self._guarding(state):
             state.request.send(generation.cut_off())

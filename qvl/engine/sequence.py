@@ -19,7 +19,7 @@ class SequenceState:
     """One sequence's KV cache and position. A running request has one, and so has each entry of the prefix cache."""
 
     cache: KvCache
-    keys: list[int] = field(default_factory=list)  # see `Prompt.keys`; one for each token in the cache
+    token_keys: list[int] = field(default_factory=list)  # see `Prompt.token_keys`; one for each token in the cache
     position: int = 0  # of the next token, once a whole prompt is prefilled
     prompt_length: int = 0
     prompt_logits: np.ndarray | None = None  # after `prompt_length` tokens, so the same prompt needs no prefill
@@ -40,15 +40,15 @@ class SequenceState:
 
     def rollback(self, count: int) -> None:
         """Remove the last `count` tokens, which are rejected draft tokens."""
-        del self.keys[len(self.keys) - count :]
-        self.cache.truncate(len(self.keys))
+        del self.token_keys[len(self.token_keys) - count :]
+        self.cache.truncate(len(self.token_keys))
         self.position -= count
         if self.draft_state:
-            self.draft_state.settle(self.keys)
+            self.draft_state.settle(self.token_keys)
 
     def fork(self, length: int, max_bytes: float = math.inf) -> "SequenceState":
         """Return a copy-on-write copy of the first `length` tokens. The cache must be `resumable` at that length."""
-        start = SequenceState(self.cache.fork(length, max_bytes), self.keys[:length])
+        start = SequenceState(self.cache.fork(length, max_bytes), self.token_keys[:length])
         start.draft_state = self.draft_state and self.draft_state.fork(length)
         if length >= self.prompt_length:
             start.prompt_length = self.prompt_length

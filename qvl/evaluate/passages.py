@@ -38,7 +38,7 @@ def text_chunks(
     max_tokens = size + (max_chunks - 1) * (stride or size) if max_chunks else np.inf
     count = 0
     with tempfile.TemporaryFile() as spool:
-        count += spool.write(np.array(tokenizer.opening, np.int32).tobytes()) // 4
+        count += spool.write(np.array(tokenizer.bos_tokens, np.int32).tobytes()) // 4
         for tokens in tokenizer.encode_pieces(parts):
             count += spool.write(np.array(tokens, np.int32).tobytes()) // 4
             if count >= max_tokens:

@@ -158,8 +158,8 @@ class PromptBuilder:
             variables = self.template.adapt_variables(self._quoted(options.variables, options.parse_special))
             variables["tools"] = self._quoted(options.tools, parse_special=False) or None
             variables |= {} if options.thinking is None else {"enable_thinking": options.thinking}
-            # A template would show an open message as one whose reasoning is over.
-            if (begun := self._before_an_answer(source)) is not None:
+            # The template would close <think> in an unfinished assistant message, so that text is appended afterwards.
+            if (begun := self._unfinished_reasoning(source)) is not None:
                 markup = self.template.render(messages[:-1], markers, variables, continues=False)
                 if begun:
                     return LAST_TAGS.sub("", markup) + self._quoted(begun.lstrip(), options.parse_special), media
@@ -169,10 +169,10 @@ class PromptBuilder:
                 markup += f"\n{END}\n\n"  # a template that has no switch
             return markup, media
         markup = "".join(markers.get(part["type"]) or part["text"] for part in messages[0]["content"])
-        bos = "".join(self.tokenizer.tokens[token] for token in self.tokenizer.opening)
+        bos = "".join(self.tokenizer.tokens[token] for token in self.tokenizer.bos_tokens)
         return bos + markup.removeprefix(bos), media
 
-    def _before_an_answer(self, source: PromptSource | Tokens) -> str | None:
+    def _unfinished_reasoning(self, source: PromptSource | Tokens) -> str | None:
         """Return the text of a thinking model's open message, if it is empty or holds only unfinished reasoning."""
         if not self.thinking_tags or len(source) < 2 or (text := begun_text(source)) is None:
             return None
@@ -269,7 +269,7 @@ class PromptBuilder:
         ]
 
     @cached_property
-    def _answer_opening(self) -> str:
+    def _leading_space(self) -> str:
         """The space that some templates put before an answer, and leave to the model when they ask for one."""
         question: list[dict[str, Any]] = [{"role": "user", "content": "?"}]
         try:
@@ -278,9 +278,9 @@ class PromptBuilder:
             return ""
         return " " if begun == self.render(question, [], PromptOptions())[0] + " " else ""
 
-    def answer_opening(self, source: PromptSource | Tokens, options: PromptOptions) -> str:
+    def leading_space(self, source: PromptSource | Tokens, options: PromptOptions) -> str:
         """Return what the model is expected to write first after this prompt: a space, or nothing."""
-        return "" if options.raw or are_tokens(source) or continued_message(source) else self._answer_opening
+        return "" if options.raw or are_tokens(source) or continued_message(source) else self._leading_space
 
     def thinking(
         self,
@@ -293,8 +293,8 @@ class PromptBuilder:
         """Return a reasoning parser for one answer to this prompt, or None if it cannot start with reasoning."""
         if not self.thinking_tags or options.raw or are_tokens(source):
             return None
-        last = last_tag(self.tokenizer, prompt.keys)
-        begun = last == START or bool(self._before_an_answer(source))
+        last = last_tag(self.tokenizer, prompt.token_keys)
+        begun = last == START or bool(self._unfinished_reasoning(source))
         if not begun and (last is not None or (continued_message(source) or {}).get("content")):
             return None
         kind = TextReasoningParser if self.thinking_tags.start is None else ReasoningParser
@@ -310,7 +310,7 @@ class PromptBuilder:
         texts = (prediction, "\n".join(filter(None, pages)))
         return [self.tokenizer.encode(text[:MAX_HINT_CHARACTERS], continues=True) for text in texts if text]
 
-    def build_with(
+    def build_with_continuations(
         self,
         source: PromptSource | Tokens,
         images: Sequence[MediaInput],
@@ -322,7 +322,7 @@ class PromptBuilder:
         tokens = []
         for each in continuations:
             if isinstance(each, str):
-                text = self.answer_opening(source, options) + each if each[:1].strip() else each
+                text = self.leading_space(source, options) + each if each[:1].strip() else each
                 tokens.append(encode_markup(self._quoted(text, options.parse_special), self.tokenizer, continues=True))
             else:
                 tokens.append(checked_tokens(each, len(self.tokenizer)))

@@ -21,7 +21,7 @@ class Span(NamedTuple):
     """The run of prompt tokens that one view's embeddings fill."""
 
     start: int
-    key: int  # see `Prompt.keys`
+    key: int  # see `Prompt.token_keys`
     view: View
     medium: Medium
     layout: MediaLayout
@@ -36,11 +36,11 @@ class Span(NamedTuple):
 class Prompt:
     """A tokenized prompt with its positions and media, ready for prefill.
 
-    `keys` (int64) has one entry for each token: its id, or inside a span a negative hash of the view. Equal keys mean
-    equal embeddings, so the prefix cache compares keys.
+    `token_keys` (int64) has one entry for each token: its id, or inside a span a negative hash of the view. Equal keys
+    mean equal embeddings, so the prefix cache compares keys.
     """
 
-    keys: np.ndarray
+    token_keys: np.ndarray
     positions: np.ndarray  # [3, tokens]
     spans: list[Span]
     pictures: list[PictureSize]
@@ -49,7 +49,7 @@ class Prompt:
     begun: str = ""  # the text that the answer continues
 
     def __len__(self) -> int:
-        return len(self.keys)
+        return len(self.token_keys)
 
     @staticmethod
     def of_tokens(tokens: Sequence[int] | np.ndarray) -> "Prompt":
@@ -68,7 +68,7 @@ class Prompt:
     def followed_by(self, tokens: Sequence[int]) -> "Prompt":
         """Return a copy with these text tokens appended."""
         positions = np.hstack([self.positions, text_positions(int(self.positions.max()) + 1, len(tokens))])
-        return replace(self, keys=np.append(self.keys, np.array(tokens, np.int64)), positions=positions)
+        return replace(self, token_keys=np.append(self.token_keys, np.array(tokens, np.int64)), positions=positions)
 
 
 class PlacedMedium(NamedTuple):
@@ -91,7 +91,7 @@ def lay_out(tokens: list[int], placed: Sequence[PlacedMedium], end_tokens: Conta
 
     With `uses_mrope`, a picture's or video's tokens get grid positions (M-RoPE). Otherwise they count on like text.
     """
-    keys: list[int] = []
+    token_keys: list[int] = []
     positions = []
     spans = []
     consumed = 0
@@ -101,7 +101,7 @@ def lay_out(tokens: list[int], placed: Sequence[PlacedMedium], end_tokens: Conta
         nonlocal position
         positions.append(text_positions(position, len(new_keys)) if new_positions is None else new_positions)
         position = int(positions[-1].max(initial=position - 1)) + 1
-        keys.extend(new_keys)
+        token_keys.extend(new_keys)
 
     for medium, layout, placeholder in placed:
         times = [view.time for view in layout.views]
@@ -113,7 +113,7 @@ def lay_out(tokens: list[int], placed: Sequence[PlacedMedium], end_tokens: Conta
                 origin = position
             digest.update(b"next view")
             key = -1 - (int.from_bytes(digest.digest()[:8]) >> 1)
-            spans.append(Span(len(keys), key, view, medium, layout, number))
+            spans.append(Span(len(token_keys), key, view, medium, layout, number))
             in_grid = uses_mrope and not isinstance(medium, Sound)
             grid = grid_positions(origin, view.rows, view.columns, view.time or 0) if in_grid else None
             add([key] * (view.rows * view.columns), grid)
@@ -121,5 +121,5 @@ def lay_out(tokens: list[int], placed: Sequence[PlacedMedium], end_tokens: Conta
     add(tokens[consumed:])
     sizes = [_size_of(medium, layout) for medium, layout, _ in placed if not isinstance(medium, Sound)]
     boundaries = [span.end for span in spans if span.number == len(span.layout.views)]
-    boundaries += [length for length, key in enumerate(keys, 1) if key in end_tokens]
-    return Prompt(np.array(keys, np.int64), np.concatenate(positions, axis=1), spans, sizes, boundaries)
+    boundaries += [length for length, key in enumerate(token_keys, 1) if key in end_tokens]
+    return Prompt(np.array(token_keys, np.int64), np.concatenate(positions, axis=1), spans, sizes, boundaries)

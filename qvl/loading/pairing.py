@@ -42,7 +42,7 @@ def check_roles(model: GgufFile, mmproj: GgufFile | None) -> None:
 
 
 def load_paired(model: GgufFile, mmproj: GgufFile, compute: Compute, strict: bool = False) -> Projector:
-    """Load a projector and check that it fits the model. A doubt from a name alone is an error only if `strict`."""
+    """Load a projector and check that it fits the model. A mismatch of names alone is an error only if `strict`."""
     check_roles(model, mmproj)
     projector = load_projector(mmproj, compute)
     family = projector.family

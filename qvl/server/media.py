@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from qvl.engine.engine import Engine
-from qvl.engine.memory import DECODING_BYTES_PER_PIXEL
+from qvl.engine.memory import IMAGE_DECODE_BYTES_PER_PIXEL
 from qvl.media.formats import format_of
 from qvl.media.pictures import DecodeOptions
 from qvl.media.sizes import Size
@@ -64,7 +64,7 @@ class MediaLoader:
                 f"{name} is {size[0]}x{size[1]}, above this server's {self._policy.max_pixels:,} pixels; scale it "
                 "down, or raise --max-pixels"
             )
-        if not self._engine.make_room(DECODING_BYTES_PER_PIXEL * pixels):
+        if not self._engine.make_room(IMAGE_DECODE_BYTES_PER_PIXEL * pixels):
             raise MemoryError
 
     def _receive(self, source: Any, name: str) -> bytes:

@@ -18,9 +18,10 @@ from qvl.errors import QvlError
 
 def send(pipe: IO[bytes], message: bytes) -> None:
     """Write one length-prefixed message, continuing after partial writes."""
-    for rest in (memoryview(len(message).to_bytes(8)), memoryview(message)):
-        while rest:
-            rest = rest[pipe.write(rest) :]
+    header = len(message).to_bytes(8)
+    for unwritten in (memoryview(header), memoryview(message)):
+        while unwritten:
+            unwritten = unwritten[pipe.write(unwritten) :]
 
 
 def receive(pipe: IO[bytes]) -> bytearray:
@@ -52,13 +53,13 @@ def _handle(request: bytearray) -> bytes:
     logging.getLogger("qvl").handlers = [collector]
     try:
         seconds, function, arguments = pickle.loads(request)
-        request.clear()
+        request.clear()  # free the pickled copy before the call
         # This watchdog needs no GIL, so it ends the process even in the middle of a long native call.
         faulthandler.dump_traceback_later(seconds, exit=True)
         return pickle.dumps((function(*arguments), None, collector.messages))
     except Exception as error:  # send only the text, since not every library's exceptions can be pickled
-        kind = next((each for each in (QvlError, MemoryError) if isinstance(error, each)), RuntimeError)
-        return pickle.dumps((None, kind(str(error)), collector.messages))
+        error_type = next((each for each in (QvlError, MemoryError) if isinstance(error, each)), RuntimeError)
+        return pickle.dumps((None, error_type(str(error)), collector.messages))
     finally:
         faulthandler.cancel_dump_traceback_later()
 

@@ -85,7 +85,7 @@ class Tokenizer:
         self.bos = special_id("bos")
         self.eos = special_id("eos")
         adds_bos = file.integer("tokenizer.ggml.add_bos_token", kind == "llama", minimum=0)
-        self.opening = [self.bos] if adds_bos and self.bos is not None else []  # the tokens that start every text
+        self.bos_tokens = [self.bos] if adds_bos and self.bos is not None else []  # the tokens that start every text
         ends = {self.eos, special_id("eot"), special_id("eom"), *(self.added.get(text) for text in _END_TEXTS)}
         if "tokenizer.ggml.eos_token_ids" in file.metadata:  # Ollama's list
             ends.update(file.array("tokenizer.ggml.eos_token_ids").astype(np.int64).tolist())

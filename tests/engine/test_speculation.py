@@ -244,7 +244,7 @@ def test_guesses_stay_within_the_context_and_the_memory(qwen2, monkeypatch):
     monkeypatch.setattr(
         ModelRunner,
         "decode",
-        lambda self, each, fed: longest.append(len(each[0].keys) + len(fed[0])) or step(self, each, fed),
+        lambda self, each, fed: longest.append(len(each[0].token_keys) + len(fed[0])) or step(self, each, fed),
     )
     assert len(model.generate([5] * 10, ignore_eos=True, temperature=0).tokens) == 54 and max(longest) == 63
     monkeypatch.setattr(MemoryManager, "can_spare", lambda self, needed: False)

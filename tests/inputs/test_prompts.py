@@ -17,7 +17,7 @@ PICTURE = "<|vision_start|><|image_pad|><|vision_end|>"
 
 
 def keys_of(model, prompt, images=(), raw=False, parse_special=False):
-    return model._engine._prompts.build(prompt, images, PromptOptions(raw, parse_special), 0).keys.tolist()
+    return model._engine._prompts.build(prompt, images, PromptOptions(raw, parse_special), 0).token_keys.tolist()
 
 
 def user(content):

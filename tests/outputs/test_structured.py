@@ -124,10 +124,10 @@ def test_the_schema_is_shown_as_text_unless_that_is_switched_off(model, png):
     shown = model.render("Hi", [png], json_schema=POINT)
     assert f"Hi\n\nAnswer in JSON that follows this schema:\n{json.dumps(POINT)}<|im_end|>" in shown
     asked = [
-        model._engine.prepare_one("Hi", json_schema=POINT, show_schema=show).prompt.keys.tolist()
+        model._engine.prepare_one("Hi", json_schema=POINT, show_schema=show).prompt.token_keys.tolist()
         for show in (True, False)
     ]
-    assert asked[1] == model._engine.prepare_one("Hi").prompt.keys.tolist() != asked[0]
+    assert asked[1] == model._engine.prepare_one("Hi").prompt.token_keys.tolist() != asked[0]
     assert asked[0].count(IDS["<|im_end|>"]) == asked[1].count(IDS["<|im_end|>"])
 
 

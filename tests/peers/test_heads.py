@@ -34,7 +34,7 @@ def ours(monkeypatch, files, draft, name, precision="exact"):
         patch.setattr("qvl.engine.runner.PREFILL_TOKENS", 40)  # so that pairs span the chunks
         patch.setattr(drafters, "_likeliest", lambda logits: rows.append(logits.copy()) or likeliest(logits))
         finish(runner.prefill(conversation, prompt, Timings()))
-        guesses = runner.drafter.draft_tokens(conversation.draft_state, conversation.keys, NEWEST)
+        guesses = runner.drafter.draft_tokens(conversation.draft_state, conversation.token_keys, NEWEST)
         tokens = [next(guesses).token for _ in range(DEPTH)]
     return np.array(rows), tokens
 

@@ -50,7 +50,7 @@ def prompts(monkeypatch, model):
     seen, submit = [], Scheduler.submit
 
     def recording(scheduler, request):
-        seen.append(model.detokenize(request.prompt.keys.clip(0)))
+        seen.append(model.detokenize(request.prompt.token_keys.clip(0)))
         submit(scheduler, request)
 
     monkeypatch.setattr(Scheduler, "submit", recording)

@@ -106,7 +106,7 @@ def matmul(
         )
     if gemv_groups.sizes:
         inputs = (
-            shared.packed(program, gemv_groups, ByteForm.exactly(format), 0)
+            shared.packed(program, gemv_groups, ByteForm.with_stored_codes(format), 0)
             if isinstance(format, QuantFormat)
             else shared.x
         )

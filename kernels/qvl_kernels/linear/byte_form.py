@@ -37,7 +37,7 @@ class ByteForm(MatmulForm):
     has_minimums: bool
 
     @staticmethod
-    def exactly(format: QuantFormat) -> "ByteForm":
+    def with_stored_codes(format: QuantFormat) -> "ByteForm":
         """Return the form that keeps the format's own codes and scales, with one sub-block to a slice."""
         return ByteForm(
             format.sub_block_values, format.sub_block_values // 4, format.largest_code, format.zero, format.has_minimums
@@ -53,7 +53,7 @@ class ByteForm(MatmulForm):
         """
         if ISA.has_byte_dot and format.block_values == SPAN:
             return ByteForm(REQUANTIZED_SLICE, REQUANTIZED_SLICE // 4, 255, 128, False)
-        return ByteForm.exactly(format)
+        return ByteForm.with_stored_codes(format)
 
     def __str__(self) -> str:
         return f"int8 {self.slice_values} {self.largest_code} {self.zero}" + " minimums" * self.has_minimums
@@ -75,7 +75,7 @@ class ByteForm(MatmulForm):
         """
         assert isinstance(format, QuantFormat)
         order = [*format.sub_block_order]
-        if self != ByteForm.exactly(format) or order == sorted(order):
+        if self != ByteForm.with_stored_codes(format) or order == sorted(order):
             return position
         # The order is a table of 4-bit entries in one 64-bit word, so a block may have at most 16 sub-blocks.
         digits = sum(number << 4 * at for at, number in enumerate(order))

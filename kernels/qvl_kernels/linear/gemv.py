@@ -79,7 +79,7 @@ def gemv(
     One work item does `item_rows` weight rows for all tokens of one group.
     """
     group, item_in_group = groups.locate(item.number)
-    form = ByteForm.exactly(format)
+    form = ByteForm.with_stored_codes(format)
     weights = stack.of(group)
     for first_row, first_token, tokens, sums in _batches(item, item_in_group, group, weights, item_rows, epilogue):
         tile = packed + tile_words(form, weights.width, group.first_packed(BATCH_SIZES[-1]) + first_token)
@@ -165,7 +165,8 @@ def add_gemv(
 ) -> None:
     """Add a GEMV to the program. `epilogue` holds the values of an `Epilogue`.
 
-    `inputs` are float rows for a float matrix. For a quantized one they are packed in batches, in `ByteForm.exactly`.
+    `inputs` are float rows for a float matrix. For a quantized one they are packed in batches, in the form
+    `ByteForm.with_stored_codes`.
     """
     quantized = isinstance(matrix.format, QuantFormat)
     variant = (gemv if quantized else gemv_floats)(format=matrix.format)

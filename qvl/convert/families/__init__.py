@@ -3,17 +3,17 @@
 from typing import Any
 
 from qvl.convert.families import internvl, qwen2_vl, qwen3_vl, qwen25_omni, qwen25_vl, qwen35, smolvlm
-from qvl.convert.families.text_only import TEXT_FORMATS
+from qvl.convert.families.text_only import TEXT_CONVERSIONS
 from qvl.convert.spec import FamilyConverter
 from qvl.errors import QvlError
 from qvl.models.spec import Architecture
 
 CONVERTERS = [each.CONVERTER for each in (qwen2_vl, qwen25_vl, qwen25_omni, qwen3_vl, qwen35, internvl, smolvlm)]
-DECODER_FORMATS = TEXT_FORMATS | {
-    architecture: checkpoint_format for each in CONVERTERS for architecture, checkpoint_format in each.decoders.items()
+DECODER_CONVERSIONS = TEXT_CONVERSIONS | {
+    architecture: conversion for each in CONVERTERS for architecture, conversion in each.decoders.items()
 }
 _BY_MODEL_TYPE = {model_type: each for each in CONVERTERS for model_type in each.family.model_types}
-_TEXT_ONLY = {model_type: each for each in DECODER_FORMATS for model_type in each.model_types}
+_TEXT_ONLY = {model_type: each for each in DECODER_CONVERSIONS for model_type in each.model_types}
 
 
 def identify(config: dict[str, Any], name: str) -> tuple[Architecture, FamilyConverter | None]:

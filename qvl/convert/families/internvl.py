@@ -54,7 +54,7 @@ IMAGENET_MEAN = [0.485, 0.456, 0.406]
 IMAGENET_STD = [0.229, 0.224, 0.225]
 
 
-def _plan_projector(checkpoint: Checkpoint, stored: dict[str, str]) -> GgufPlan:
+def _plan_projector(checkpoint: Checkpoint, stored_names: dict[str, str]) -> GgufPlan:
     config = checkpoint.config | (checkpoint.config.get("vision_config") or {})
     images = checkpoint.image_config
     for key, value in _FIXED_SETTINGS.items():
@@ -62,16 +62,15 @@ def _plan_projector(checkpoint: Checkpoint, stored: dict[str, str]) -> GgufPlan:
             raise checkpoint.error(f"its {key} is {config[key]}, and an mmproj can only describe {value}")
     tensors = [
         part
-        for tensor in renamed(checkpoint, stored, _ORIGINAL_NAMES | _TRANSFORMERS_NAMES)
+        for tensor in renamed(checkpoint, stored_names, _ORIGINAL_NAMES | _TRANSFORMERS_NAMES)
         for part in split_qkv(tensor)
     ]
     shapes = {tensor.name: tensor.shape for tensor in tensors}
-    min_tiles, max_tiles = (
-        images.get(f"{end}_patches") or config.get(f"{end}_dynamic_patch") or default
-        for end, default in (("min", 1), ("max", 12))
-    )
+    min_tiles = images.get("min_patches") or config.get("min_dynamic_patch") or 1
+    max_tiles = images.get("max_patches") or config.get("max_dynamic_patch") or 12
+    patches_per_side = math.isqrt(shapes["v.position_embd.weight"][1] - 1)  # without the class token
     vision = {
-        "image_size": math.isqrt(shapes["v.position_embd.weight"][1] - 1) * shapes["v.patch_embd.weight"][-1],
+        "image_size": patches_per_side * shapes["v.patch_embd.weight"][-1],
         "projector.scale_factor": round(1 / config.get("downsample_ratio", 0.5)),
         "preproc_min_tiles": min_tiles if config.get("dynamic_image_size", True) else 1,
         "preproc_max_tiles": max_tiles if config.get("dynamic_image_size", True) else 1,

@@ -27,7 +27,7 @@ def _sinusoids(count: int, width: int) -> PlannedTensor:
     return PlannedTensor("a.position_embd.weight", (count, width), lambda: np.hstack([np.sin(angles), np.cos(angles)]))
 
 
-def _plan_projector(checkpoint: Checkpoint, stored: dict[str, str]) -> GgufPlan:
+def _plan_projector(checkpoint: Checkpoint, stored_names: dict[str, str]) -> GgufPlan:
     config = checkpoint.config | (checkpoint.config.get("audio_config") or {})
     fixed_settings = {
         "n_window": WINDOW_FRAMES // 2,
@@ -37,9 +37,11 @@ def _plan_projector(checkpoint: Checkpoint, stored: dict[str, str]) -> GgufPlan:
     for key, value in fixed_settings.items():
         if config.get(key, value) != value:
             raise checkpoint.error(f"it has {key} {config[key]}, and an mmproj can only describe {value}")
-    audio = {short.removeprefix(_AUDIO_PREFIX): key for short, key in stored.items() if short.startswith(_AUDIO_PREFIX)}
+    audio = {
+        short.removeprefix(_AUDIO_PREFIX): key for short, key in stored_names.items() if short.startswith(_AUDIO_PREFIX)
+    }
     plan = plan_windowed_tower(
-        checkpoint, {short: key for short, key in stored.items() if not short.startswith(_AUDIO_PREFIX)}
+        checkpoint, {short: key for short, key in stored_names.items() if not short.startswith(_AUDIO_PREFIX)}
     )
     audio.pop("audio_bos_eos_token.weight", None)  # no forward pass uses it
     # The convolutions' biases are stored as columns, [width, 1].

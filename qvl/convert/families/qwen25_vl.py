@@ -8,11 +8,11 @@ from qvl.convert.writer import GgufPlan
 from qvl.models.families.qwen25_vl import DEFAULT_POSITIONS_PER_SECOND, QWEN25_VL, TIME_KEY
 
 
-def plan_windowed_tower(checkpoint: Checkpoint, stored: dict[str, str]) -> GgufPlan:
+def plan_windowed_tower(checkpoint: Checkpoint, stored_names: dict[str, str]) -> GgufPlan:
     """Plan the mmproj of a tower with window attention. Qwen2.5-Omni has the same one."""
     config = checkpoint.config.get("vision_config") or {}
     vision = qwen_vision_keys(checkpoint, "silu")
-    tensors = qwen_tower_tensors(checkpoint, stored)
+    tensors = qwen_tower_tensors(checkpoint, stored_names)
 
     # llama.cpp reads only the period of the full-attention blocks. Their list is stored too if no period describes it.
     full_attention_blocks = list(config.get("fullatt_block_indexes", (7, 15, 23, 31)))
@@ -24,8 +24,8 @@ def plan_windowed_tower(checkpoint: Checkpoint, stored: dict[str, str]) -> GgufP
     return projector_plan("qwen2.5vl_merger", tensors, "mm.2.weight", {"use_silu": True}, vision)
 
 
-def _plan_projector(checkpoint: Checkpoint, stored: dict[str, str]) -> GgufPlan:
-    plan = plan_windowed_tower(checkpoint, stored)
+def _plan_projector(checkpoint: Checkpoint, stored_names: dict[str, str]) -> GgufPlan:
+    plan = plan_windowed_tower(checkpoint, stored_names)
     rate = (checkpoint.config.get("vision_config") or {}).get("tokens_per_second", 4)
     if rate != DEFAULT_POSITIONS_PER_SECOND:
         plan.metadata[TIME_KEY] = float(rate)

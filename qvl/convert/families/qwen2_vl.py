@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from qvl.convert.checkpoint import Checkpoint
-from qvl.convert.language import CheckpointFormat
+from qvl.convert.language import DecoderConversion
 from qvl.convert.names import in_blocks, renamed
 from qvl.convert.projectors import FEED_FORWARD_NAMES, projector_plan, split_qkv
 from qvl.convert.spec import FamilyConverter
@@ -54,18 +54,18 @@ def qwen_vision_keys(checkpoint: Checkpoint, activation: str) -> dict[str, Any]:
     return vision
 
 
-def qwen_tower_tensors(checkpoint: Checkpoint, stored: dict[str, str]) -> list[PlannedTensor]:
+def qwen_tower_tensors(checkpoint: Checkpoint, stored_names: dict[str, str]) -> list[PlannedTensor]:
     """Plan the tensors of Qwen2-VL's or Qwen2.5-VL's tower, with Q, K and V as three matrices."""
-    tensors = [part for tensor in renamed(checkpoint, stored, QWEN_NAMES) for part in split_qkv(tensor)]
+    tensors = [part for tensor in renamed(checkpoint, stored_names, QWEN_NAMES) for part in split_qkv(tensor)]
     return [part for tensor in tensors for part in split_frames(tensor)]
 
 
-def _plan_projector(checkpoint: Checkpoint, stored: dict[str, str]) -> GgufPlan:
+def _plan_projector(checkpoint: Checkpoint, stored_names: dict[str, str]) -> GgufPlan:
     vision = qwen_vision_keys(checkpoint, "quick_gelu")
-    return projector_plan("qwen2vl_merger", qwen_tower_tensors(checkpoint, stored), "mm.2.weight", {}, vision)
+    return projector_plan("qwen2vl_merger", qwen_tower_tensors(checkpoint, stored_names), "mm.2.weight", {}, vision)
 
 
-_DEFAULTS = {"rope_theta": 1e6, "rms_norm_eps": 1e-5, "sections": (16, 24, 24)}
+_DEFAULTS = {"rope_theta": 1e6, "rms_norm_eps": 1e-5, "default_mrope_section": (16, 24, 24)}
 CONVERTER = FamilyConverter(
-    QWEN2_VL, _plan_projector, {QWEN2VL_DECODER: CheckpointFormat(_DEFAULTS, ties_in_text_config=True)}
+    QWEN2_VL, _plan_projector, {QWEN2VL_DECODER: DecoderConversion(_DEFAULTS, ties_in_text_config=True)}
 )

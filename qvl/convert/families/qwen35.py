@@ -8,7 +8,7 @@ import numpy as np
 from qvl.convert.checkpoint import Checkpoint
 from qvl.convert.experts import EXPERT_NAMES, stack_experts
 from qvl.convert.families.qwen3_vl import plan_qwen3_tower
-from qvl.convert.language import DECODER_NAMES, CheckpointFormat
+from qvl.convert.language import DECODER_NAMES, DecoderConversion
 from qvl.convert.names import in_blocks
 from qvl.convert.spec import FamilyConverter
 from qvl.convert.writer import PlannedTensor
@@ -90,12 +90,12 @@ def _reordered(tensor: PlannedTensor, order: np.ndarray, per_head: int, axis: in
     return tensor._replace(read=lambda: np.take(tensor.read(), indices, axis))
 
 
-_DEFAULTS = {"head_dim": 256, "partial_rotary_factor": 0.25, "sections": (11, 11, 10)}
+_DEFAULTS = {"head_dim": 256, "partial_rotary_factor": 0.25, "default_mrope_section": (11, 11, 10)}
 CONVERTER = FamilyConverter(
     QWEN35,
     plan_qwen3_tower,
     {
-        QWEN35_DECODER: CheckpointFormat(_DEFAULTS, _NAMES, (rewrite_hybrid,)),
-        QWEN35_MOE_DECODER: CheckpointFormat(_DEFAULTS, _NAMES | EXPERT_NAMES, (rewrite_hybrid, stack_experts)),
+        QWEN35_DECODER: DecoderConversion(_DEFAULTS, _NAMES, (rewrite_hybrid,)),
+        QWEN35_MOE_DECODER: DecoderConversion(_DEFAULTS, _NAMES | EXPERT_NAMES, (rewrite_hybrid, stack_experts)),
     },
 )

@@ -7,7 +7,7 @@ from typing import Any
 from qvl.convert.checkpoint import Checkpoint
 from qvl.convert.experts import EXPERT_NAMES, stack_experts
 from qvl.convert.families.qwen2_vl import QWEN_NAMES, qwen_vision_keys, split_frames
-from qvl.convert.language import DECODER_NAMES, CheckpointFormat
+from qvl.convert.language import DECODER_NAMES, DecoderConversion
 from qvl.convert.names import in_blocks, renamed
 from qvl.convert.projectors import projector_plan
 from qvl.convert.spec import FamilyConverter
@@ -31,14 +31,14 @@ def deepstack_blocks(checkpoint: Checkpoint) -> list[int]:
     return blocks
 
 
-def plan_qwen3_tower(checkpoint: Checkpoint, stored: dict[str, str], taps: Sequence[int] = ()) -> GgufPlan:
+def plan_qwen3_tower(checkpoint: Checkpoint, stored_names: dict[str, str], taps: Sequence[int] = ()) -> GgufPlan:
     """Plan the mmproj, with deepstack features from the blocks in `taps`. Qwen3.5's has none."""
     names = QWEN3_NAMES | {
         f"deepstack_merger_list.{number}.{old}": f"v.deepstack.{block}.{new}"
         for number, block in enumerate(taps)
         for old, new in {"norm": "norm", "linear_fc1": "fc1", "linear_fc2": "fc2"}.items()
     }
-    tensors = [part for tensor in renamed(checkpoint, stored, names) for part in split_frames(tensor)]
+    tensors = [part for tensor in renamed(checkpoint, stored_names, names) for part in split_frames(tensor)]
     shapes = {tensor.name: tensor.shape for tensor in tensors}
     vision = qwen_vision_keys(checkpoint, "gelu_pytorch_tanh") | {
         "image_size": math.isqrt(shapes["v.position_embd.weight"][0]) * shapes["v.patch_embd.weight"][-1],
@@ -55,17 +55,17 @@ def _count_deepstack(
     return {"n_deepstack_layers": len(deepstack_blocks(checkpoint))}
 
 
-def _plan_projector(checkpoint: Checkpoint, stored: dict[str, str]) -> GgufPlan:
-    return plan_qwen3_tower(checkpoint, stored, deepstack_blocks(checkpoint))
+def _plan_projector(checkpoint: Checkpoint, stored_names: dict[str, str]) -> GgufPlan:
+    return plan_qwen3_tower(checkpoint, stored_names, deepstack_blocks(checkpoint))
 
 
-_DEFAULTS = {"rope_theta": 5e5, "max_position_embeddings": 128000, "sections": (24, 20, 20)}
+_DEFAULTS = {"rope_theta": 5e5, "max_position_embeddings": 128000, "default_mrope_section": (24, 20, 20)}
 CONVERTER = FamilyConverter(
     QWEN3_VL,
     _plan_projector,
     {
-        QWEN3VL_DECODER: CheckpointFormat(_DEFAULTS, DECODER_NAMES, (_count_deepstack,)),
-        QWEN3VL_MOE_DECODER: CheckpointFormat(
+        QWEN3VL_DECODER: DecoderConversion(_DEFAULTS, DECODER_NAMES, (_count_deepstack,)),
+        QWEN3VL_MOE_DECODER: DecoderConversion(
             _DEFAULTS, DECODER_NAMES | EXPERT_NAMES, (_count_deepstack, stack_experts)
         ),
     },

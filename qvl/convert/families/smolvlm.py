@@ -19,7 +19,7 @@ IDEFICS3_NAMES = {
 }
 
 
-def _plan_projector(checkpoint: Checkpoint, stored: dict[str, str]) -> GgufPlan:
+def _plan_projector(checkpoint: Checkpoint, stored_names: dict[str, str]) -> GgufPlan:
     config = checkpoint.config.get("vision_config") or {}
     images = checkpoint.image_config
     if config.get("hidden_act", "gelu_pytorch_tanh") != "gelu_pytorch_tanh":
@@ -38,7 +38,7 @@ def _plan_projector(checkpoint: Checkpoint, stored: dict[str, str]) -> GgufPlan:
         "image_std": images.get("image_std", [0.5] * 3),
     }
     return projector_plan(
-        "idefics3", renamed(checkpoint, stored, IDEFICS3_NAMES), "mm.model.fc.weight", {"use_gelu": True}, vision
+        "idefics3", renamed(checkpoint, stored_names, IDEFICS3_NAMES), "mm.model.fc.weight", {"use_gelu": True}, vision
     )
 
 

@@ -31,7 +31,7 @@ class Drafter:
     """A model that proposes draft tokens for the target model.
 
     It is shared by all sequences, each of which has its own `DraftState`. In every method, `keys` are the tokens that
-    the target has processed so far (see `Prompt.keys`).
+    the target has processed so far (see `Prompt.token_keys`).
     """
 
     model: CausalTransformer

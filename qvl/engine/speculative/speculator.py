@@ -62,7 +62,7 @@ class RequestSpeculator:
 
     def __init__(self, request: GenerationRequest) -> None:
         self.request = request
-        self.lookup = PromptLookup(request.prompt.keys, request.hints)
+        self.lookup = PromptLookup(request.prompt.token_keys, request.hints)
         self.lookup_calibration = Calibration()
         self.model_calibration = Calibration()
         self.credit = INITIAL_CREDIT
@@ -138,8 +138,10 @@ class Speculator:
         if self._drafter and sequence.draft_state and not forced and not skip_model:
             began = time.perf_counter()
             with sequence.drafting():
-                sequence.draft_state.settle(sequence.keys)
-                draft_tokens = self._drafter.draft_tokens(sequence.draft_state, sequence.keys, generation.tokens[-1])
+                sequence.draft_state.settle(sequence.token_keys)
+                draft_tokens = self._drafter.draft_tokens(
+                    sequence.draft_state, sequence.token_keys, generation.tokens[-1]
+                )
                 model_draft = self._draft_while_it_pays(speculator, itertools.islice(draft_tokens, room), batch)
                 draft = model_draft if model_draft.draft_tokens else draft
             draft.seconds = time.perf_counter() - began

@@ -34,7 +34,7 @@ class DraftState:
 
     @property
     def end(self) -> int:
-        """The index in the sequence after that of the last slot."""
+        """One past the index in the sequence of the last cached token."""
         return self.slots[-1][0] + 1 if self.slots else 0
 
     def settle(self, keys: list[int]) -> None:

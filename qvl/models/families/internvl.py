@@ -42,7 +42,7 @@ class InternVlProjector(TiledProjector):
 
         # The tower's input starts from the position embeddings, with a class token in the first row. That token is
         # attended to, and then dropped.
-        positions = weights.squeezed("v.position_embd.weight", 1 + self.side**2, tower.width)
+        positions = weights.squeezed("v.position_embd.weight", 1 + self.patches_per_side**2, tower.width)
         self.initial_rows = np.vstack([positions[:1] + weights.squeezed("v.class_embd", tower.width), positions[1:]])
         tower.blocks = [self._with_layer_scale(weights, block) for block in tower.blocks]
         self.post_ln = tower.norm(weights, "v.post_ln") if "v.post_ln.weight" in weights else None
@@ -79,19 +79,24 @@ class InternVlProjector(TiledProjector):
             raise self._too_few_tokens()
         minimum = next((tiles for tiles in counts if self._tokens(tiles) >= (budget.min_tokens or 0)), maximum)
         minimum = min(minimum if budget.min_tokens else self.min_tiles, maximum)
-        columns, rows = closest_grid(picture.size, self.tile, minimum, maximum)
-        size = columns * self.tile, rows * self.tile
+        columns, rows = closest_grid(picture.size, self.tile_pixels, minimum, maximum)
+        size = columns * self.tile_pixels, rows * self.tile_pixels
         views = self._tiles(size, lambda: picture.resized(BICUBIC, size))
         if len(views) > 1:
-            views += self._tiles((self.tile, self.tile), lambda: picture.resized(BICUBIC, (self.tile, self.tile)))
-        shrunk = picture.size[0] * picture.size[1] > maximum * self.tile**2
+            views += self._tiles(
+                (self.tile_pixels, self.tile_pixels),
+                lambda: picture.resized(BICUBIC, (self.tile_pixels, self.tile_pixels)),
+            )
+        shrunk = picture.size[0] * picture.size[1] > maximum * self.tile_pixels**2
         return MediaLayout(size, shrunk, f"<img>{self.family.image_token * len(views)}</img>", views)
 
     def encode(self, program: Program, pixels: Image.Image) -> np.ndarray:
         x = self.initial_rows.copy()
         matmul(program, self.tower.patches(pixels), self.patch_embd, add_to=x[1:], exact=True)
         self.tower(program, x, rotation=None, windows=[(len(x),)] * len(self.tower.blocks))
-        x = gather(program, self.post_ln(program, x) if self.post_ln else x, 1 + self.squares)  # skips the class token
+        x = gather(
+            program, self.post_ln(program, x) if self.post_ln else x, 1 + self.token_patches
+        )  # skips the class token
         return self.merger(program, self.merger_norm(program, x))
 
 

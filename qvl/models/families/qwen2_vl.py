@@ -55,7 +55,7 @@ class Qwen2Projector(Projector):
         if (merge := file.integer("clip.vision.spatial_merge_size", MERGE)) != MERGE:
             raise file.error(f"it merges squares of {merge} patches a side, and qvl only of {MERGE}; use another model")
         self.cell = MERGE * tower.patch  # a token's side, in pixels
-        self.typical_sides = self.cell, 8 * self.cell
+        self.warm_up_sides = self.cell, 8 * self.cell
 
         def kernel(name: str) -> np.ndarray:
             return weights.floats(name, tower.width, 3, tower.patch, tower.patch).reshape(tower.width, -1)

@@ -26,10 +26,10 @@ class Idefics3Projector(TiledProjector):
 
     def __init__(self, family: Family, weights: WeightLoader, compute: Compute) -> None:
         super().__init__(family, weights, compute, Activation.TANH_GELU)
-        default = 4 * self.tile  # as in every SmolVLM
+        default = 4 * self.tile_pixels  # as in every SmolVLM
         self.longest_side = weights.file.integer("clip.vision.preproc_image_size", default, maximum=4 * default)
-        self.max_tokens = (ceil_div(self.longest_side, self.tile) ** 2 + 1) * self.tile_tokens
-        self.position_embd = weights.floats("v.position_embd.weight", self.side**2, self.tower.width)
+        self.max_tokens = (ceil_div(self.longest_side, self.tile_pixels) ** 2 + 1) * self.tile_tokens
+        self.position_embd = weights.floats("v.position_embd.weight", self.patches_per_side**2, self.tower.width)
         self.post_ln = self.tower.norm(weights, "v.post_ln")
         self.output_width = weights.shape("mm.model.fc.weight")[0]
         self.fc = weights.matrix("mm.model.fc", self.patches_per_token * self.tower.width, self.output_width)
@@ -37,7 +37,7 @@ class Idefics3Projector(TiledProjector):
 
     def layout_image(self, picture: Picture, budget: TokenBudget) -> MediaLayout:
         """Use as many tiles as the budget allows. `min_tokens` is ignored, as small pictures are always enlarged."""
-        for longest_side in range(self.longest_side, 0, -self.tile):
+        for longest_side in range(self.longest_side, 0, -self.tile_pixels):
             layout = self._tiled(picture, longest_side)
             if layout.tokens <= (budget.max_tokens or layout.tokens):
                 return layout
@@ -45,13 +45,13 @@ class Idefics3Projector(TiledProjector):
 
     def _tiled(self, picture: Picture, longest_side: int) -> MediaLayout:
         """Return the layout for a picture whose longer side is scaled to `longest_side` pixels."""
-        scaled, size = fit_to_tiles(picture.size, longest_side, self.tile)
+        scaled, size = fit_to_tiles(picture.size, longest_side, self.tile_pixels)
         resized = functools.cache(lambda: picture.resized(LANCZOS, scaled, size))
         markup = ""
         views = []
-        whole = (self.tile, self.tile)
+        whole = (self.tile_pixels, self.tile_pixels)
         if size != whole:
-            columns, rows = (range(1, side // self.tile + 1) for side in size)
+            columns, rows = (range(1, side // self.tile_pixels + 1) for side in size)
             lines = ("".join(f"{SEPARATOR}<row_{y}_col_{x}>{self.family.image_token}" for x in columns) for y in rows)
             markup = "\n".join(lines) + "\n\n"
             views = self._tiles(size, resized)
@@ -62,7 +62,7 @@ class Idefics3Projector(TiledProjector):
     def encode(self, program: Program, pixels: Image.Image) -> np.ndarray:
         x = matmul(program, self.tower.patches(pixels), self.patch_embd, add_to=self.position_embd.copy(), exact=True)
         self.tower(program, x, rotation=None, windows=[(len(x),)] * len(self.tower.blocks))
-        return matmul(program, gather(program, self.post_ln(program, x), self.squares), self.fc)
+        return matmul(program, gather(program, self.post_ln(program, x), self.token_patches), self.fc)
 
 
 SMOLVLM = Family(

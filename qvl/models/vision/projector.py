@@ -107,7 +107,7 @@ class View(NamedTuple):
 
 @dataclass(frozen=True)
 class MediaLayout:
-    """How one picture, video or sound enters a prompt. It is computed before any pixel is decoded."""
+    """How one picture, video or sound enters a prompt. It is computed from the size alone, before any resizing."""
 
     size: Size  # in pixels, after resizing
     shrunk: bool  # whether a limit made it smaller, or left a video fewer frames
@@ -130,7 +130,7 @@ class Projector:
     deepstack = 0
     patches_per_token: int
     max_tokens: float  # for one picture, unless a budget says otherwise
-    typical_sides: tuple[int, ...]  # the sides, in pixels, of square pictures that together use every kernel
+    warm_up_sides: tuple[int, ...]  # the sides, in pixels, of square pictures that together use every kernel
 
     def __init__(self, family: "Family", weights: WeightLoader, compute: Compute) -> None:
         self.family = family
@@ -161,7 +161,7 @@ class Projector:
 
     def _typical_contents(self) -> list[Any]:
         """Return blank inputs for `encode` that together use every kernel."""
-        return [Image.new("RGB", (side, side)) for side in self.typical_sides]
+        return [Image.new("RGB", (side, side)) for side in self.warm_up_sides]
 
     def compile(self) -> None:
         """Compile the kernels, for views with few tokens and with many."""

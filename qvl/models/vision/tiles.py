@@ -16,7 +16,10 @@ from qvl_kernels import Activation, Compute, Matrix
 
 
 class TiledProjector(Projector):
-    """A projector that encodes each tile separately, and merges squares of patches into tokens (pixel shuffle)."""
+    """A projector that encodes each tile separately, and merges squares of patches into tokens (pixel shuffle).
+
+    `default_merge` is for files that state no scale factor. It is 1 where each patch is a token.
+    """
 
     def __init__(
         self,
@@ -29,37 +32,41 @@ class TiledProjector(Projector):
         super().__init__(family, weights, compute)
         file = weights.file
         self.tower = tower = VisionTransformer(weights, activation, compute)
-        self.tile = file.integer("clip.vision.image_size", minimum=tower.patch)  # pixels a side
-        self.merge = file.integer("clip.vision.projector.scale_factor", default_merge)  # a token's side, in patches
-        self.side = self.tile // tower.patch  # a tile's side, in patches
-        if self.side % self.merge:
+        self.tile_pixels = file.integer("clip.vision.image_size", minimum=tower.patch)  # pixels a side
+        self.merge_size = file.integer(
+            "clip.vision.projector.scale_factor", default_merge
+        )  # a token's side, in patches
+        self.patches_per_side = self.tile_pixels // tower.patch  # a tile's side, in patches
+        if self.patches_per_side % self.merge_size:
             raise file.unsupported(
-                f"its tiles of {self.side} patches a side cannot be merged in squares of {self.merge}"
+                f"its tiles of {self.patches_per_side} patches a side cannot be merged in squares of {self.merge_size}"
             )
-        self.patches_per_token = self.merge**2
-        self.typical_sides = (self.tile,)
-        self.tile_tokens = (self.side // self.merge) ** 2
+        self.patches_per_token = self.merge_size**2
+        self.warm_up_sides = (self.tile_pixels,)
+        self.tile_tokens = (self.patches_per_side // self.merge_size) ** 2
 
-        kernel = weights.floats("v.patch_embd.weight", tower.width, 3, tower.patch, tower.patch)
+        conv_weight = weights.floats("v.patch_embd.weight", tower.width, 3, tower.patch, tower.patch)
         bias = weights.floats("v.patch_embd.bias", tower.width)
-        self.patch_embd = Matrix.from_floats(kernel.reshape(tower.width, -1), bias)
+        self.patch_embd = Matrix.from_floats(conv_weight.reshape(tower.width, -1), bias)
 
     @property
-    def squares(self) -> np.ndarray:
+    def token_patches(self) -> np.ndarray:
         """The indices of each token's patches, [tokens, patches per token]."""
-        return squares(self.side, self.side, self.merge)
+        return squares(self.patches_per_side, self.patches_per_side, self.merge_size)
 
     def _tiles(self, size: Size, resized: Callable[[], Image.Image]) -> list[View]:
         """Return a view for each tile, in row-major order. `resized` lazily makes the picture of this `size`."""
         resized = functools.cache(resized)
-        side = self.side // self.merge
-        tile = self.tile
+        tokens_per_side = self.patches_per_side // self.merge_size
+        tile = self.tile_pixels
 
         def cut(left: int, top: int) -> Image.Image:
             return resized().crop((left, top, left + tile, top + tile))
 
         lefts, tops = (range(0, length, tile) for length in size)
-        return [View(side, side, functools.partial(cut, left, top)) for top in tops for left in lefts]
+        return [
+            View(tokens_per_side, tokens_per_side, functools.partial(cut, left, top)) for top in tops for left in lefts
+        ]
 
     def _too_few_tokens(self) -> QvlError:
         return QvlError(

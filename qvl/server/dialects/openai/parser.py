@@ -61,7 +61,7 @@ class RequestParser:
         requests = self.engine.prepare(messages, [], options, settings, tools, body.n)
         # The reply strips the space that opens an answer, but constrained decoding leaves that out by itself.
         constrained = tools.tools or settings.constraints
-        opening = "" if constrained else self.engine.answer_opening(messages, options)
+        opening = "" if constrained else self.engine.leading_space(messages, options)
         return ChatReply(body, self.name, requests, opening)
 
     def completion(self, body: CompletionBody, ticket: Ticket) -> Reply:
