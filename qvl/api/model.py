@@ -19,7 +19,6 @@ from qvl.media.pages import Pages
 from qvl.options.checks import checked_integer
 from qvl.options.schemas import Schema
 from qvl.options.settings import Options, Settings
-from qvl.outputs.logprobs import log_probability
 from qvl.outputs.result import Result
 
 log = logging.getLogger("qvl")
@@ -198,12 +197,7 @@ class Model:
         """
         last = None if last is None else checked_integer("last", last, 1)
         options = _prompt_options(raw, parse_special, pages, chat_template_kwargs=chat_template_kwargs)
-        request = self._engine.prepare_scoring(prompt, as_list(images), options, last)
-        for number, row in enumerate(self._engine.logit_rows(request)):
-            if number == 0:  # only now has the engine checked that there is memory for all the rows
-                logits = np.empty((request.rows, len(row)), np.float32)
-            logits[number] = row
-        return logits
+        return self._engine.logits(self._engine.prepare_scoring(prompt, as_list(images), options, last))
 
     def score(
         self,
@@ -234,7 +228,7 @@ class Model:
             raise QvlError(f"continuations is a {type(continuations).__name__}; give a list of strings")
         options = _prompt_options(raw, parse_special, pages, chat_template_kwargs=chat_template_kwargs)
         prepared = self._engine.prepare_continuations(prompt, as_list(images), options, continuations)
-        return [log_probability(self._engine.logit_rows(request), tokens) for tokens, request in prepared]
+        return [self._engine.log_probability(request, tokens) for tokens, request in prepared]
 
     def perplexity(self, text: str, *, chunk_size: int | None = None, chunks: int | None = None) -> float:
         """Return the model's perplexity on a text, as `qvl perplexity` computes it.
@@ -257,10 +251,7 @@ class Model:
             raise QvlError("the text has no token that follows another; give a longer one")
         maximum = None if chunks is None else checked_integer("chunks", chunks, 1) * size
         cut = Chunks(tokens[:maximum], size) if len(tokens) >= size else Chunks(tokens, len(tokens), len(tokens) - 1)
-        total = sum(
-            log_probability(engine.logit_rows(cut.request(chunk, engine.tokenizer)), chunk[-cut.scored :])
-            for chunk in cut
-        )
+        total = sum(engine.log_probability(cut.request(chunk, engine.tokenizer), chunk[-cut.scored :]) for chunk in cut)
         return float(np.exp(-total / (len(cut) * cut.scored)))
 
     def render(

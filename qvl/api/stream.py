@@ -1,9 +1,10 @@
 """`qvl.Stream`."""
 
+import contextlib
 from collections.abc import Iterator
 
 from qvl.engine.engine import Engine
-from qvl.engine.handle import Handle
+from qvl.engine.handle import Cancelled, Handle
 from qvl.engine.request import GenerationRequest
 from qvl.outputs.events import Event, Finished, TokenDelta
 from qvl.outputs.result import Result
@@ -34,18 +35,19 @@ class Stream:
             self._unsubmitted = None
             self._handle = self._engine.submit(request, stream=True)
             self._events = iter(self._handle)
-        for event in self._events:
-            if isinstance(event, TokenDelta) and event.text:
-                return event.text
-            if isinstance(event, Finished):
-                self.result = event.result
+        with contextlib.suppress(Cancelled):  # another thread has closed the stream
+            for event in self._events:
+                if isinstance(event, TokenDelta) and event.text:
+                    return event.text
+                if isinstance(event, Finished):
+                    self.result = event.result
         self._handle = None
         raise StopIteration
 
     def close(self) -> None:
-        """Stop the answer early, and free its memory. Dropping the stream does the same."""
+        """Stop the answer early, and free its memory. Any thread may call this. Dropping the stream does the same."""
         self._unsubmitted = None
         self._events = iter(())
-        if self._handle:
-            self._handle.cancel()
+        if handle := self._handle:
+            handle.cancel()
             self._handle = None

@@ -1,8 +1,9 @@
 """`Engine`: the one way into a loaded model, for the library, the command, the server, batches and evaluation."""
 
+import contextlib
 import functools
 import logging
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import replace
 from queue import SimpleQueue
 from typing import Any, TypeVar
@@ -24,6 +25,7 @@ from qvl.options.settings import Settings
 from qvl.outputs.constraints import Grammars, answer_rule
 from qvl.outputs.events import LogitRows
 from qvl.outputs.generation import Generation
+from qvl.outputs.logprobs import log_probability
 from qvl.outputs.result import Result
 from qvl.outputs.tool_calls import ToolCallParser, ToolFormat, call_rules
 from qvl.text.markup import CALL_START, unquote
@@ -133,16 +135,17 @@ class Engine:
         media: Sequence[MediaInput],
         options: PromptOptions,
         continuations: Sequence[str | Tokens],
-    ) -> list[tuple[list[int], ScoringRequest]]:
+    ) -> Iterator[tuple[list[int], ScoringRequest]]:
         """Return each continuation's tokens, and a request for the logits that they would be sampled from.
 
-        The requests share the prompt through the prefix cache, so it is prefilled once.
+        The requests share the prompt through the prefix cache, so it is prefilled once. Each holds a copy of the
+        prompt's tokens, so they are built one at a time, after all the input has been checked.
         """
         prompt, token_lists = self._prompts.build_with_continuations(source, media, options, continuations)
-        return [
+        return (
             (tokens, ScoringRequest(prompt.followed_by(tokens[:-1]), len(prompt) - 1, cached_prefix=prompt))
             for tokens in token_lists
-        ]
+        )
 
     def leading_space(self, source: PromptSource | Tokens, options: PromptOptions) -> str:
         """Return the space that the model will write before its answer, where the chat template leaves that to it."""
@@ -181,10 +184,31 @@ class Engine:
         return Handle(self._scheduler, request)
 
     def logit_rows(self, request: ScoringRequest) -> Generator[np.ndarray, None, None]:
-        """Run a scoring request, and yield its logits row by row. Work starts at the first read."""
-        for event in self.submit(request):
-            assert isinstance(event, LogitRows)
-            yield from event.logits
+        """Run a scoring request, and yield its logits row by row.
+
+        Work starts at the first read. Read to the end or close the generator, since others may wait for its memory.
+        """
+        handle = self.submit(request)
+        try:
+            for event in handle:
+                assert isinstance(event, LogitRows)
+                yield from event.logits
+        finally:
+            handle.cancel()
+
+    def logits(self, request: ScoringRequest) -> np.ndarray:
+        """Run a scoring request, and return all its logits as one array."""
+        with contextlib.closing(self.logit_rows(request)) as rows:
+            for number, row in enumerate(rows):
+                if number == 0:  # only now has the scheduler checked that there is memory for all the rows
+                    logits = np.empty((request.rows, len(row)), np.float32)
+                logits[number] = row
+        return logits
+
+    def log_probability(self, request: ScoringRequest, tokens: Iterable[int]) -> float:
+        """Run a scoring request, and return the log-probability of `tokens`, which has one token for each row."""
+        with contextlib.closing(self.logit_rows(request)) as rows:
+            return log_probability(rows, tokens)
 
     def as_completed(
         self, makers: Iterable[tuple[Key, Callable[[], GenerationRequest]]]

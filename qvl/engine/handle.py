@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from qvl.engine.request import Request
 from qvl.engine.scheduler import Scheduler
+from qvl.errors import QvlError
 from qvl.outputs.events import Event, Failed, Finished
 from qvl.outputs.result import Result
 
@@ -18,6 +19,10 @@ def wait_for(queue: SimpleQueue[Item]) -> Item:
     while True:
         with contextlib.suppress(Empty):
             return queue.get(timeout=0.25)
+
+
+class Cancelled(QvlError):
+    """A request was cancelled while another thread waited for it."""
 
 
 class Handle:
@@ -61,6 +66,7 @@ class Handle:
         return last.result
 
     def cancel(self) -> None:
-        """Stop the request at the scheduler's next step, and free its memory. This does nothing once it has ended."""
+        """Stop the request at the scheduler's next step, and free its memory. It is harmless after the end."""
         self._request.cancelled = True
+        self._request.messages.put(Failed(Cancelled("the request was cancelled")))  # another thread may be waiting
         self._scheduler.wake()

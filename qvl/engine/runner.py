@@ -112,9 +112,8 @@ class ModelRunner:
         """Return the memory that a request's prefill needs beyond what `sequence` already holds."""
         if isinstance(request, ScoringRequest):
             block = min(request.rows, LOGIT_ROWS)
-            return self.prefill_bytes(
-                sequence, request.prompt, 2 * block + (request.rows if request.keeps_rows else block)
-            )
+            kept = request.rows if request.keeps_rows and not request.blocks_sent else block
+            return self.prefill_bytes(sequence, request.prompt, 2 * block + kept)
         assert isinstance(request, GenerationRequest)
         return self.prefill_bytes(sequence, request.prompt_so_far())
 

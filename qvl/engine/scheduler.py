@@ -230,7 +230,7 @@ class Scheduler:
     def _start(self, state: _RequestState) -> None:
         """Start prefill for a waiting request.
 
-        If memory is short, preempt a stalled request or wait for a running one. If there is neither, end the request.
+        If memory is short, preempt a stalled stream or wait for a running one. If there is neither, end the request.
         """
         request = state.request
         sequence = self._runner.new_sequence(request)
@@ -238,9 +238,11 @@ class Scheduler:
         held = sum(each.sequence.cache.bytes + each.reserved for each in self._states if each.sequence)
         fits = needed <= self._memory.obtainable + held
         while fits and not self._free(needed):
-            if stalled := [each for each in self._states if each.sequence and not each.active]:
-                self._preempt(stalled[-1])
-            elif any(each.active for each in self._states):
+            holders = [each for each in self._states if each.sequence]
+            # A scoring request stalls only briefly, after each block, and would have to start again from its beginning.
+            if streams := [each for each in holders if each.request.streams and not each.active]:
+                self._preempt(streams[-1])
+            elif holders:
                 self._short_of_memory = True
                 return
             else:
@@ -301,12 +303,16 @@ class Scheduler:
             return
         assert isinstance(request, ScoringRequest)
         blocks = 0
+        rows = 0
         for block in self._runner.score(sequence, request):
-            blocks += block is not None
-            if block is not None and blocks > request.blocks_sent:  # after a preemption, the first are already sent
-                request.blocks_sent = blocks
-                request.send(LogitRows(block))
-            yield
+            if block is not None:
+                blocks += 1
+                rows += len(block)
+                if blocks > request.blocks_sent:  # after a preemption, the first have already been sent
+                    request.blocks_sent = blocks
+                    request.send(LogitRows(block))
+            if rows < request.rows:
+                yield
 
     def _prefill(self, state: _RequestState) -> None:
         """Run one step of a request's prefill."""

@@ -186,6 +186,16 @@ def test_closing_a_stalled_stream_frees_it(model):
     until(lambda: model._engine._scheduler.counts() == (0, 0))
 
 
+def test_closing_a_stream_from_another_thread_ends_its_reader(load):
+    model = load(ctx_size=10**6)
+    stream = model.stream("Hi", **LETTERS, loop_guard=False)
+    with ThreadPoolExecutor(1) as pool:
+        reader = pool.submit(list, stream)
+        until(lambda: model._engine.stats().decoded_tokens > 5)
+        stream.close()
+        assert reader.result(60) and stream.result is None
+
+
 def test_a_batch_goes_on_while_another_caller_is_reading(load, monkeypatch):
     monkeypatch.setattr(program, "STEP_COST", 2e7)
     model = load(image_min_tokens=2000)

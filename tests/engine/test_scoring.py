@@ -1,5 +1,7 @@
 """Scoring runs in the scheduler, as a request that ends after its prefill."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -33,17 +35,40 @@ def test_no_block_is_computed_before_it_is_asked_for_and_others_go_on_meanwhile(
 
 def test_a_preempted_request_sends_each_row_once(model, monkeypatch, caplog):
     caplog.set_level("INFO", "qvl")
-    model.generate("Ho", max_tokens=1)  # a first request has a memory check of its own
-    want, rows, engine = model.logits(TOKENS), rows_of(model), model._engine
+    want, rows, scheduler = model.logits(TOKENS), rows_of(model), model._engine._scheduler
     got = [next(rows) for _ in range(30)]
-    paused = engine._scheduler._states[0]
-    monkeypatch.setattr(
-        memory.MemoryManager, "free", lambda *_, **__: paused.sequence is None or not paused.request.stalled
-    )
-    model.generate("Hi", max_tokens=2)
+    [paused] = scheduler._states
+
+    def free(*_, **__):  # the answer's second KV block fits only in place of the paused request
+        return not (paused.sequence and any(each.sequence and not each.prefill for each in scheduler._states))
+
+    monkeypatch.setattr(memory.MemoryManager, "free", free)
+    assert len(model.generate("Hi", max_tokens=80, ignore_eos=True, draft_tokens=0).tokens) == 80
     assert "preempted" in caplog.text
-    monkeypatch.setattr(memory.MemoryManager, "free", lambda *_, **__: True)
     np.testing.assert_array_equal([*got, *rows], want)
+
+
+def test_with_memory_for_one_two_requests_take_turns_and_nothing_is_computed_twice(model, monkeypatch):
+    scheduler = model._engine._scheduler
+    monkeypatch.setattr(
+        memory.MemoryManager, "free", lambda *_, **__: not any(each.sequence for each in scheduler._states)
+    )
+    first = rows_of(model)
+    rows = [next(first)]
+    with ThreadPoolExecutor(1) as pool:
+        second = pool.submit(model.logits, TOKENS)
+        until(lambda: scheduler.counts() == (1, 1) and not scheduler._thread)
+        rows += first
+        np.testing.assert_array_equal(second.result(60), rows)
+    assert model._engine.stats().prefilled_tokens == 200
+
+
+def test_an_interrupted_call_frees_its_request_at_once(model, monkeypatch):
+    monkeypatch.setattr("qvl.outputs.logprobs.log_softmax", lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError) as kept:  # its traceback holds the generator
+        model.perplexity("the cat is in the hat. " * 30, chunk_size=128)
+    until(lambda: model._engine.stats()[:2] == (0, 0))
+    assert kept.traceback
 
 
 def test_a_dropped_request_leaves_the_scheduler(model):
