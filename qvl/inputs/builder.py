@@ -115,13 +115,14 @@ class PromptBuilder:
     @cached_property
     def _announce_projector(self) -> Callable[[], None]:
         """A function that logs, on its first call only, which projector was found beside the model."""
+        # The function must not refer to `self`. That cycle would keep the projector's file mapped until a GC pass.
+        found = self.projectors_beside
+        doubt = self.projector_doubt
 
         def announce() -> None:
-            if self.projectors_beside:
-                level = logging.WARNING if self.projector_doubt else logging.INFO
-                log.log(
-                    level, "using the projector beside the model: %s%s", self.projectors_beside[0], self.projector_doubt
-                )
+            if found:
+                level = logging.WARNING if doubt else logging.INFO
+                log.log(level, "using the projector beside the model: %s%s", found[0], doubt)
 
         return cache(announce)
 

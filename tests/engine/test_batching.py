@@ -225,6 +225,20 @@ def test_an_exit_handler_that_waits_for_a_caller_does_not_hang(qwen2):
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=300).returncode == 0
 
 
+def test_a_dropped_model_is_freed_without_the_garbage_collector(load, png):
+    """Windows lets nobody replace a file that is still mapped."""
+    gc.disable()
+    try:
+        model = load()
+        model.generate("Hi", [png], max_tokens=2)
+        model.score("Hi", ["yes", "no way"], [png])
+        parts = [weakref.ref(each) for each in (model._engine.runner.decoder, model._engine.runner.projector)]
+        del model
+        until(lambda: not any(part() for part in parts))
+    finally:
+        gc.enable()
+
+
 def test_an_idle_model_has_no_loop_and_can_be_freed(load):
     model = load()
     model.generate("Hi", max_tokens=2)
