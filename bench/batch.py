@@ -1,10 +1,11 @@
-"""Compare `qvl batch` on drawn invoices with a plain loop over llama.cpp for speed, and transformers for accuracy.
+"""Compare `qvl batch` with llama.cpp in pages an hour, and with transformers in accuracy.
 
-    python -m bench.batch FOLDER speed [--pages 16] [--rounds 3] [--mmproj f16]
+    python -m bench.batch FOLDER speed [--size 3.5-0.8B] [--pages 16] [--tokens 800] [--rounds 3] [--prune]
     python -m bench.batch FOLDER accuracy [--pages 30]
 
-qvl is timed as a whole command, from its launch. llama.cpp is loaded beforehand, and each of its settings reads one
-page; the best then reads one in each round. Run nothing else meanwhile.
+`speed` reads different A4 pages of prose, without speculative decoding. qvl is timed as a whole command, from its
+launch. llama.cpp is loaded beforehand, and decodes all the answers in parallel. Each of its settings first reads two
+pages, and the best goes on. Run nothing else meanwhile.
 """
 
 import argparse
@@ -14,63 +15,92 @@ import re
 import subprocess
 import sys
 import tempfile
+import textwrap
 import time
 from pathlib import Path
+from pydoc_data.topics import topics
 from statistics import median
 
-from PIL import Image
+import psutil
+from PIL import Image, ImageDraw, ImageFont
 
-from bench.compare import PICTURE, SETTINGS
-from bench.engines import EngineProcess, Setting
+from bench.compare import A4
+from bench.engines import EngineProcess, Setting, add_setting_flags, chosen_settings
 from qvl.system.machine import default_threads
 from tools.draw_invoice import draw_invoice, random_items
 from tools.random_weights import ensure_files
+from tools.shapes import SIZES
 
-ANSWER_TOKENS = 100
+PROMPT_TOKENS = 2048  # room for a page and the question
+TRIAL_TOKENS = 16
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 QUESTION = "What is the invoice number?"
 
 
-def run_batch(inputs: Path, *flags: object) -> list[dict]:
-    """Run `qvl batch` with greedy sampling, and return its rows."""
+def run_batch(inputs: Path, *flags: object) -> tuple[list[dict], int]:
+    """Run `qvl batch` with greedy sampling. Return its rows, and its peak memory as sampled ten times a second."""
     with tempfile.TemporaryDirectory() as folder:
         results = Path(folder, "results.jsonl")
         command = [sys.executable, "-m", "qvl", "batch", inputs, "-o", results, "--temp", 0, "--log-disable", *flags]
-        subprocess.run([*map(str, command)], check=True)
-        return [*map(json.loads, results.read_text("utf-8").splitlines())]
+        process = psutil.Popen([*map(str, command)])
+        peak = 0
+        while process.poll() is None:
+            peak = max(peak, process.memory_info().rss)
+            time.sleep(0.1)
+        if process.returncode:
+            raise SystemExit("qvl batch failed")
+        return [*map(json.loads, results.read_text("utf-8").splitlines())], peak
 
 
-def speed(invoices: Path, flags: argparse.Namespace) -> None:
-    """Print the pages per hour of qvl, and of llama.cpp at its best setting."""
-    model, *projectors = ensure_files(flags.folder, "3B")
+def draw_prose(folder: Path, count: int) -> list[Path]:
+    """Draw A4 pages of Python's language reference, in 11-point type with margins of an inch."""
+    inch = A4[0] / 8.27
+    font = ImageFont.load_default(11 / 72 * inch)
+    paragraphs = (" ".join(each.split()) for text in topics.values() for each in text.split("\n\n"))
+    lines = (line for each in paragraphs if len(each) > 200 for line in (*textwrap.wrap(each, 88), ""))
+    paths = [folder / f"{number}.png" for number in range(count)]
+    for path in paths:
+        page = Image.new("RGB", A4, "white")
+        for top in range(round(inch), round(A4[1] - inch), round(14 / 72 * inch)):
+            ImageDraw.Draw(page).text((inch, top), next(lines), "black", font)
+        page.save(path)
+    return paths
+
+
+def speed(folder: Path, flags: argparse.Namespace) -> None:
+    """Print the pages an hour and the peak memory of qvl, and of llama.cpp at its best setting."""
+    model, *projectors = ensure_files(flags.folder, flags.size)
     mmproj = projectors[flags.mmproj == "q8_0"]
-    rng = random.Random(0)
-    count = flags.pages or 16
-    for number in range(count):
-        draw_invoice(1000 + number, random_items(rng)).resize(PICTURE).save(invoices / f"{number}.png")
+    pages = draw_prose(folder, flags.pages or 16)
     # Random weights repeat themselves, which would give prompt lookup an unfair gain.
     files = ["-m", model, "--mmproj", mmproj, "--draft-max", "0"]
     subprocess.run([sys.executable, "-m", "qvl", "warmup", *files], check=True)
 
-    def theirs(setting: Setting) -> float:
-        with EngineProcess(model, mmproj, default_threads(), 1024, setting) as peer:
-            first_token, _ = peer("first_token", Image.open(invoices / "0.png").convert("RGB"))
-            return 3600 / (first_token + (ANSWER_TOKENS - 1) * peer("decode", ANSWER_TOKENS - 2))
+    def theirs(setting: Setting, paths: list[Path], tokens: int) -> float:
+        context = len(paths) * (PROMPT_TOKENS + tokens)
+        with EngineProcess(model, mmproj, default_threads(), context, setting, len(paths)) as peer:
+            reading, decoding = peer("answer", paths, tokens)
+            memory = peer("peak_memory") >> 20
+        print(f"llama.cpp, {setting}: {reading:.1f} s to read {len(paths)}, {decoding:.1f} s to answer, {memory} MiB")
+        return 3600 * len(paths) / (reading + decoding * (flags.tokens - 1) / (tokens - 1))
 
-    def ours() -> float:
+    def ours(*more: str) -> float:
         began = time.perf_counter()
-        rows = run_batch(invoices, *files, "-p", "What is the total?", "-n", ANSWER_TOKENS, "--ignore-eos")
-        assert [row["completion_tokens"] for row in rows] == [ANSWER_TOKENS] * count
-        return 3600 * count / (time.perf_counter() - began)
+        rows, memory = run_batch(folder, *files, "-p", "What is the total?", "-n", flags.tokens, "--ignore-eos", *more)
+        seconds = time.perf_counter() - began
+        assert [row["completion_tokens"] for row in rows] == [flags.tokens] * len(pages)
+        prompt = median(row["prompt_tokens"] for row in rows)
+        print(" ".join(["qvl", *more]) + f": {seconds:.1f} s, {memory >> 20} MiB, prompts of {prompt:.0f} tokens")
+        return 3600 * len(pages) / seconds
 
-    tried = {setting: theirs(setting) for setting in SETTINGS}
-    print(*(f"llama.cpp, {setting}: {rate:.1f} pages an hour" for setting, rate in tried.items()), sep="\n")
-    rounds = []
-    for _ in range(flags.rounds):
-        rounds.append((ours(), theirs(max(tried, key=tried.__getitem__))))
-        print("qvl {:.1f}, llama.cpp {:.1f}".format(*rounds[-1]))
-    qvl_rate, peer_rate = map(median, zip(*rounds, strict=True))
-    print(f"pages an hour: qvl {qvl_rate:.1f}, llama.cpp {peer_rate:.1f}, {qvl_rate / peer_rate:.2f}x")
+    best, *others = settings = chosen_settings(flags)
+    if others:
+        best = max(settings, key=lambda setting: theirs(setting, pages[:2], TRIAL_TOKENS))
+    variants = [(), ("--prune-patches",)][: 1 + flags.prune]
+    rounds = [[*(ours(*more) for more in variants), theirs(best, pages, flags.tokens)] for _ in range(flags.rounds)]
+    *qvl_rates, peer_rate = map(median, zip(*rounds, strict=True))
+    for more, rate in zip(variants, qvl_rates, strict=True):
+        print("pages an hour: qvl", *more, f"{rate:.1f}, llama.cpp {peer_rate:.1f}, {rate / peer_rate:.2f}x")
 
 
 def accuracy(invoices: Path, flags: argparse.Namespace) -> None:
@@ -87,7 +117,8 @@ def accuracy(invoices: Path, flags: argparse.Namespace) -> None:
         items = random_items(rng)
         draw_invoice(number, items).save(path := invoices / f"{at}.{('png', 'jpg', 'pdf')[at % 3]}", resolution=144)
         numbers[path] = str(number)
-    ours = {Path(row["source"]): row["text"] for row in run_batch(invoices, "-hf", SMOLVLM, "-p", QUESTION, "-n", 24)}
+    rows, _ = run_batch(invoices, "-hf", SMOLVLM, "-p", QUESTION, "-n", 24)
+    ours = {Path(row["source"]): row["text"] for row in rows}
 
     truth = Transformers(Path(snapshot_download(SMOLVLM, allow_patterns=["*.json", "model.safetensors", "*.txt"])))
     parts = [{"type": "image"}, {"type": "text", "text": QUESTION}]
@@ -110,7 +141,11 @@ def main() -> None:
     parser.add_argument("part", choices=("speed", "accuracy"))
     parser.add_argument("--pages", type=int)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--mmproj", choices=("f16", "q8_0"), default="f16")
+    parser.add_argument("--mmproj", choices=("f16", "q8_0"), default="q8_0")
+    parser.add_argument("--size", choices=SIZES, default="3.5-0.8B")
+    parser.add_argument("--tokens", type=int, default=800, help="in each answer")
+    parser.add_argument("--prune", action="store_true", help="also time qvl with --prune-patches")
+    add_setting_flags(parser)
     flags = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)
     with tempfile.TemporaryDirectory() as invoices:

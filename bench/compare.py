@@ -1,6 +1,6 @@
 """Time qvl and llama.cpp in turn, on the same files and threads, and print ratios of medians.
 
-    python -m bench.compare FOLDER [--size 3B] [--rounds 5] [--only text,f16,q8_0,long,batch,page,crowded,launch,types]
+    python -m bench.compare FOLDER [--size 3B] [--picture a4] [--rounds 5] [--only text,f16,q8_0,long,...]
 
 FOLDER holds the random weights, which are written if they are not there. llama.cpp is `llama-cpp-python`, compiled on
 this machine. Each of its settings is tried; one that is clearly behind in every figure drops out of the later rounds,
@@ -23,7 +23,7 @@ from statistics import median
 
 import numpy as np
 
-from bench.engines import EngineProcess, Setting
+from bench.engines import EngineProcess, Setting, add_setting_flags, chosen_settings
 from qvl.convert.mixes import Type
 from qvl.evaluate.speed import noise
 from qvl.system.machine import default_threads
@@ -33,9 +33,9 @@ from tools.random_weights import ensure_files, write_model
 from tools.shapes import SIZES, Shapes
 
 PARTS = ("text", "f16", "q8_0", "long", "batch", "page", "crowded", "launch", "types")
-SETTINGS = [Setting(flash, repack) for flash in (True, False) for repack in (False, True)]
 LEANEST = Setting(flash=True, repack=False)
 PICTURE = (924, 616)
+A4 = (1184, 1696)  # 1,961 tokens for Qwen3-VL and Qwen3.5
 PAGE = (1792, 1792)
 LONG_CONTEXT = 8000
 STEPS = 24
@@ -57,7 +57,9 @@ class Comparison:
         self.rounds = flags.rounds
         self.shapes = SIZES[flags.size]
         self.type_names = flags.types
-        self.for_prefill = self.for_decoding = SETTINGS  # narrowed to the better repacking once `text` has run
+        self.picture_size = A4 if flags.picture == "a4" else PICTURE
+        self.settings = chosen_settings(flags)
+        self.for_prefill = self.for_decoding = self.settings  # narrowed to the better repacking once `text` has run
         self.limits = measure_roofline(self.threads)
         versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("numba", "llama-cpp-python"))
         print(f"{flags.size}, {self.threads} threads, {ISA.name}, {self.rounds} rounds, {versions}")
@@ -112,26 +114,28 @@ class Comparison:
 
     def text(self) -> None:
         """Time a prefill of 512 tokens, and decode after it."""
-        with self.engines(None, SETTINGS) as engines:
+        with self.engines(None, self.settings) as engines:
             figures = {"prefill, 512 tokens": 512, "decode after 512 tokens": 1}
             (prefill, decode), best = self.alternate(engines, figures, _prefill_and_decode)
             self.for_prefill, self.for_decoding = (
-                [each for each in SETTINGS if each.repack == one.repack] for one in best
+                [each for each in self.settings if each.repack == one.repack] for one in best
             )
             self.profile(engines[None], prefill, "prefill", 512)
             self.profile(engines[None], decode, "decode", STEPS)
 
     def picture(self, name: str, mmproj: Path) -> None:
         """Time a picture's encoding and the first token, and compare peak memory."""
-        with self.engines(mmproj, sorted({LEANEST, *self.for_prefill})) as engines:
+        size = self.picture_size
+        context = 2048 if size == A4 else 1024
+        with self.engines(mmproj, sorted({LEANEST, *self.for_prefill}), context) as engines:
             for engine in engines.values():
                 engine("first_token", noise((112, 112)))  # pages in the projector
             figures = {f"picture to first token, {name} mmproj": 0, f"encode, {name} mmproj": 0}
-            (_, encode), _ = self.alternate(engines, figures, lambda run: run("first_token", noise(PICTURE)))
+            (_, encode), _ = self.alternate(engines, figures, lambda run: run("first_token", noise(size)))
             ours, *theirs = (engine("peak_memory") >> 20 for engine in engines.values())
             files = self.model.stat().st_size + mmproj.stat().st_size >> 20
             print(f"peak memory: qvl {ours} MiB (the files + {ours - files}), llama.cpp's lowest {min(theirs)} MiB")
-            self.profile(engines[None], encode, "encode", noise(PICTURE))
+            self.profile(engines[None], encode, "encode", noise(size))
 
     def f16(self) -> None:
         self.picture("f16", self.f16_mmproj)
@@ -223,9 +227,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--size", choices=SIZES, default="3B")
+    parser.add_argument("--picture", choices=("small", "a4"), default="small", help="924x616, or 1184x1696")
+    add_setting_flags(parser)
     parser.add_argument("--threads", type=int, default=default_threads())
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--only", type=lambda text: text.split(","), default=PARTS)
+    parser.add_argument("--only", type=lambda text: text.split(","), default=PARTS, help=",".join(PARTS))
     quantized = [name for name, each in FORMATS.items() if each.block_values > 1]
     parser.add_argument("--types", type=lambda text: text.upper().split(","), default=quantized)
     flags = parser.parse_args()

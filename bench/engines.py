@@ -1,15 +1,19 @@
 """Runs qvl and llama.cpp behind the same few methods, each in its own process, so that they can be timed in turn."""
 
+import argparse
 import multiprocessing
 import resource
 import sys
 import time
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
+
+PROMPT = "<|im_start|>user\n<__media__>What is the total?<|im_end|>\n<|im_start|>assistant\n"
 
 
 class Setting(NamedTuple):
@@ -20,6 +24,21 @@ class Setting(NamedTuple):
 
     def __str__(self) -> str:
         return f"flash attention {'on' if self.flash else 'off'}, repack {'on' if self.repack else 'off'}"
+
+
+SETTINGS = [Setting(flash, repack) for flash in (True, False) for repack in (False, True)]
+
+
+def add_setting_flags(parser: argparse.ArgumentParser) -> None:
+    """Add the flags that narrow llama.cpp's settings, to save time once the best is known."""
+    for name in Setting._fields:
+        parser.add_argument(f"--{name}", choices=("on", "off"), help="try llama.cpp only with this (default: both)")
+
+
+def chosen_settings(flags: argparse.Namespace) -> list[Setting]:
+    """Return the settings of llama.cpp that those flags leave."""
+    wanted = {name: getattr(flags, name) == "on" for name in Setting._fields if getattr(flags, name)}
+    return [each for each in SETTINGS if each == each._replace(**wanted)]
 
 
 class LlamaStages:
@@ -43,8 +62,17 @@ class LlamaStages:
 
     def first_token(self, picture: Image.Image) -> tuple[float, float]:
         began = time.perf_counter()
-        self._peer.read("<|im_start|>user\n<__media__>What is the total?<|im_end|>\n<|im_start|>assistant\n", [picture])
+        self._peer.read(PROMPT, [picture])
         return time.perf_counter() - began, self._peer.encode_seconds
+
+    def answer(self, pages: Sequence[Path], tokens: int) -> tuple[float, float]:
+        """Prefill a page for each sequence, then decode greedy answers in parallel. Return the time of each stage."""
+        began = time.perf_counter()
+        logits = np.stack([self._peer.read(PROMPT, [Image.open(page)], number) for number, page in enumerate(pages)])
+        prefilled = time.perf_counter()
+        for _ in range(tokens - 1):
+            logits = self._peer.feed(logits.argmax(axis=1)[:, None])
+        return prefilled - began, time.perf_counter() - prefilled
 
     def prefill(self, tokens: int) -> float:
         self._peer.roll_back(0)

@@ -44,7 +44,7 @@ def test_matmul(benchmark, type_name, height, width, tokens):
 
 @pytest.mark.parametrize("lengths", [[64] * 45, [2904]], ids=["windows", "full"])
 def test_vision_attention(benchmark, lengths):
-    heads = Heads(16, 16, 80, *[Windows.number_type(exact=False)] * 2)
+    heads = Windows.heads(16, 80, Compute())
     program = Program(Compute(default_threads()))
     q, k, v = RANDOM.standard_normal((3, sum(lengths), 1280), np.float32)
     attend(program, q, k, v, heads, Windows(lengths, heads, aligned_bytes(Windows.bytes_needed(lengths, heads))))

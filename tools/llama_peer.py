@@ -134,16 +134,20 @@ class LlamaCpp:
             mtmd.mtmd_bitmap_free(bitmap)
         return chunks
 
-    def read(self, text: str, pictures: Sequence[Image.Image]) -> np.ndarray:
-        """Clear the KV cache, prefill a templated prompt with `<__media__>` for each picture, and return the logits."""
-        self.roll_back(0)
+    def read(self, text: str, pictures: Sequence[Image.Image], sequence: int = 0) -> np.ndarray:
+        """Prefill a templated prompt with `<__media__>` for each picture, and return the logits.
+
+        Sequence 0 clears the KV cache first. To be decoded together, all sequences must end at the same position.
+        """
+        if not sequence:
+            self.roll_back(0)
         chunks = self._chunks(text, pictures)
         position = ctypes.c_int()
         self.encode_seconds = 0.0
         for at in range(mtmd.mtmd_input_chunks_size(chunks)):
             chunk = mtmd.mtmd_input_chunks_get(chunks, at)
             subject = (self._projector, self._context, chunk)
-            place = (position.value, 0, self._batch)
+            place = (position.value, sequence, self._batch)
             if mtmd.mtmd_input_chunk_get_type(chunk) != mtmd.MTMD_INPUT_CHUNK_TYPE_IMAGE:
                 check(mtmd.mtmd_helper_eval_chunk_single(*subject, *place, True, ctypes.byref(position)))
                 continue

@@ -17,6 +17,7 @@ class Tower(NamedTuple):
     width: int
     hidden: int
     deepstack: tuple[int, ...] | None = None
+    heads: int = 16
 
     @property
     def patch(self) -> int:
@@ -24,7 +25,7 @@ class Tower(NamedTuple):
 
     def tensors(self, output: int) -> dict[str, tuple[int, ...]]:
         """Return each tensor's shape by name, for image embeddings of width `output`."""
-        blocks, width, hidden, deepstack = self
+        blocks, width, hidden, deepstack, _ = self
         plain = {f"v.patch_embd.weight{frame}": (width, 3, self.patch, self.patch) for frame in ("", ".1")}
         biased = {"mm.0": (4 * width, 4 * width), "mm.2": (output, 4 * width)}
         norms = {"v.post_ln": (width,)}
@@ -46,7 +47,7 @@ class Tower(NamedTuple):
     def keys(self, output: int) -> dict:
         """Return the mmproj's GGUF metadata, for image embeddings of width `output`."""
         keys = {"embedding_length": self.width, "feed_forward_length": self.hidden, "block_count": self.blocks}
-        keys |= {"projection_dim": output, "attention.head_count": 16, "attention.layer_norm_epsilon": 1e-6}
+        keys |= {"projection_dim": output, "attention.head_count": self.heads, "attention.layer_norm_epsilon": 1e-6}
         keys |= {"patch_size": self.patch, "image_mean": CLIP_MEAN, "image_std": CLIP_STD}
         if self.deepstack is None:
             flags = {"clip.projector_type": "qwen2.5vl_merger", "clip.use_silu": True}
@@ -135,12 +136,15 @@ class Shapes(NamedTuple):
 
 
 _WINDOWED = Tower(32, 1280, 3420)
+_SMALL = Tower(12, 768, 3072, (), heads=12)
 _MIDDLE = Tower(24, 1024, 4096, ())
 _LARGE = Tower(27, 1152, 4304, ())
 SIZES = {
     "3B": Shapes("qwen2vl", 36, 2048, 11008, 16, 2, 151936, True, _WINDOWED),
     "7B": Shapes("qwen2vl", 28, 3584, 18944, 28, 4, 152064, False, _WINDOWED),
     "3-VL-4B": Shapes("qwen3vl", 36, 2560, 9728, 32, 8, 151936, True, _MIDDLE._replace(deepstack=(5, 11, 17))),
+    "3.5-0.8B": Shapes("qwen35", 24, 1024, 3584, 8, 2, 248320, True, _SMALL, 16),
+    "3.5-2B": Shapes("qwen35", 24, 2048, 6144, 8, 2, 248320, True, _MIDDLE, 16),
     "3.5-4B": Shapes("qwen35", 32, 2560, 9216, 16, 4, 248320, True, _MIDDLE, 32),
     "3.5-27B": Shapes("qwen35", 64, 5120, 17408, 24, 4, 248320, False, _LARGE, 48),
     "3.5-35B-A3B": Shapes("qwen35moe", 12, 2048, 512, 16, 2, 248320, False, _LARGE, 32, 256),  # 12 of its 40 layers

@@ -10,7 +10,7 @@ from qvl_kernels.cache import cache_folder
 from qvl_kernels.formats import FORMATS, Format
 from qvl_kernels.functions import Activation
 from qvl_kernels.isa import ISA
-from qvl_kernels.linear import GEMV_TOKENS, PackedInputs, matmul
+from qvl_kernels.linear import GEMV_TOKENS, PackedInputs, matmul, requantized_form
 from qvl_kernels.linear.matrix import Matrix, look_up
 from qvl_kernels.pool import aligned_bytes
 from qvl_kernels.program import Compute, Program, ceil_div
@@ -61,6 +61,7 @@ __all__ = [
     "look_up",
     "matmul",
     "normalize",
+    "requantized_form",
     "rotate",
     "route",
     "without_gates",

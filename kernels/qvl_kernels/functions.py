@@ -13,9 +13,10 @@ _EXP2 = (1.3264727e-3, 9.6715129e-3, 5.5507336e-2, 0.24022242, 0.69314698, 1.0)
 _ROUGH_EXP2 = (0.055008931, 0.24221098, 0.69328293, 1.0)
 
 
-def round_to_int(values: Value) -> Value:
-    """Round each lane to the nearest i32. Magnitudes must be under 2^22."""
-    return (values + _ROUNDER).view(I32) - 0x4B400000  # the bits of _ROUNDER as an f32
+def round_to_int(values: Value, factor: Value | None = None, offset: int = 0) -> Value:
+    """Round each lane, times any `factor` and plus `offset`, to the nearest i32. Magnitudes must be under 2^22."""
+    shifted = values + (_ROUNDER + offset) if factor is None else fma(values, factor, _ROUNDER + offset)
+    return shifted.view(I32) - 0x4B400000  # the bits of _ROUNDER as an f32
 
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
@@ -26,12 +27,12 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     return result
 
 
-def exp2(x: Value, rough: bool = False) -> Value:
+def exp2(x: Value, rough: bool = False, lowest: float = -127.0) -> Value:
     """Return 2^x for x up to 127, with a relative error within 2e-7, or 1e-4 if `rough`.
 
-    The result is exactly 1 at 0, and exactly 0 from -127 down.
+    An x below `lowest` counts as that. The result is exactly 1 at 0, and exactly 0 at -127.
     """
-    x = maximum(x, -127.0)
+    x = maximum(x, lowest)
     shifted = x + (_ROUNDER + 127)  # the low bits now hold the biased exponent
     fraction = x - (shifted - (_ROUNDER + 127))
     series = _polynomial(fraction, _ROUGH_EXP2 if rough else _EXP2)

@@ -49,6 +49,7 @@ class Portable:
     has_byte_dot: bool = False  # whether 8-bit weights multiply as fast as 4-bit ones
     has_bf16_dot: bool = False  # whether `dot_bf16` and `to_bf16_pairs` are available
     has_short_dot: ClassVar[bool] = False  # whether `dot_shorts` is available
+    has_byte_pairs: ClassVar[bool] = False  # whether `add_byte_pairs` is available
 
     def from_half(self, halves: Value) -> Value:
         """Convert i16 lanes that hold f16 bits to f32.
@@ -97,6 +98,13 @@ class Portable:
 
     def dot_shorts(self, sums: Value, weights: Value, inputs: Value) -> Value:
         """Return `sums` plus, in each i32 lane, the dot product of two i16 weights and two i16 inputs."""
+        raise NotImplementedError
+
+    def add_byte_pairs(self, sums: Value, weights: Value, inputs: Value) -> Value:
+        """Return `sums` plus, in each i16 lane, the dot product of two weight bytes and two input bytes.
+
+        The weights are unsigned. The dot product saturates, and the addition wraps.
+        """
         raise NotImplementedError
 
     def to_bf16_pairs(self, first: Value, second: Value) -> Value:
@@ -154,7 +162,6 @@ class PairedByteSums(ByteSums):
         self.max_pending = 32767 // (2 * min(largest_code, 128) * 127)  # 8 for 4-bit codes, 2 for 6-bit, 1 for 8-bit
         self.pairs = Variable(constant(I16, 0, 2 * isa.lanes))
         self.pending = 0
-        self.multiply = "llvm.x86.avx512.pmaddubs.w.512" if isa.lanes == 16 else "llvm.x86.avx2.pmadd.ub.sw"
 
     def add(self, weights: Value, inputs: Value) -> None:
         weights = weights.view(I8)
@@ -165,8 +172,7 @@ class PairedByteSums(ByteSums):
             else:
                 inputs = call("llvm.x86.avx2.psign.b", inputs.llvm.type, inputs, weights)
             weights = abs(weights)
-        pairs = self.pairs.value + call(self.multiply, self.pairs.value.llvm.type, weights, inputs)
-        self.pairs.value = _optimization_barrier(pairs)
+        self.pairs.value = self.isa.add_byte_pairs(self.pairs.value, weights, inputs)
         self.pending += 1
         if self.pending == self.max_pending:
             self.total()
@@ -203,9 +209,14 @@ class Avx(X86):
     """AVX2 or AVX-512 without VNNI."""
 
     has_short_dot = True
+    has_byte_pairs = True
 
     def byte_sums(self, start: Value, largest_code: int) -> ByteSums:
         return PairedByteSums(self, start, largest_code)
+
+    def add_byte_pairs(self, sums: Value, weights: Value, inputs: Value) -> Value:
+        name = "llvm.x86.avx512.pmaddubs.w.512" if self.lanes == 16 else "llvm.x86.avx2.pmadd.ub.sw"
+        return _optimization_barrier(sums + call(name, sums.llvm.type, weights.view(I8), inputs.view(I8)))
 
     def dot_shorts(self, sums: Value, weights: Value, inputs: Value) -> Value:
         name = "llvm.x86.avx512.pmaddw.d.512" if self.lanes == 16 else "llvm.x86.avx2.pmadd.wd"

@@ -1,5 +1,6 @@
 """Cross-lane operations on vectors: horizontal reductions and transposes."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
@@ -70,3 +71,15 @@ def reduce_each(rows: Sequence[Value], combine: Combine = Value.__add__) -> Valu
         ]
         distance *= 2
     return rows[0]
+
+
+def reduce_all(rows: Sequence[Value], combine: Combine = Value.__add__) -> Value:
+    """Reduce N vectors to one of N lanes, like `reduce_each`. Their lanes may be any multiple of N, a power of two."""
+    folded = []
+    for row in rows:
+        width = min(row.lanes & -row.lanes, max(16, len(rows)))
+        row = functools.reduce(combine, row.split(width))
+        while row.lanes > len(rows):
+            row = combine(*row.split(row.lanes // 2))
+        folded.append(row)
+    return reduce_each(folded, combine)

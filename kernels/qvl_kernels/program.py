@@ -37,10 +37,13 @@ class Compute:
     """The settings with which programs run.
 
     With `exact`, all arithmetic is f32 and results are batch-invariant: none depends on what else is in the batch.
+    With `coarse`, GEMM rounds weights of any type to int8, and so does a tower's attention. One such product errs by
+    up to 2%.
     """
 
     threads: int = 1
     exact: bool = False
+    coarse: bool = False
 
 
 @dataclass

@@ -14,7 +14,7 @@ def load(
     *,
     threads: int | None = None,
     ctx_size: int | None = None,
-    precision: Literal["fast", "exact"] = "fast",
+    precision: Literal["fast", "fastest", "exact"] = "fast",
     image_max_tokens: int | None = None,
     image_min_tokens: int | None = None,
     cache_type_k: str | None = None,
@@ -32,6 +32,8 @@ def load(
     draft: PathName | None = None,
     draft_tokens: int | None = None,
     draft_max_tokens: int | None = None,
+    prune_patches: bool = False,
+    prune_tolerance: int | None = None,
 ) -> Model:
     """Load a model, and return it ready to use. The weights are memory-mapped, not copied.
 
@@ -41,7 +43,8 @@ def load(
             inside its file, or the only one beside it that fits.
         threads: How many threads compute. The default is the cores that this process may use.
         ctx_size: The most tokens in a prompt and its answer. The default is what the model was trained for.
-        precision: "fast", or "exact", which is float32 throughout and slow.
+        precision: "fast"; "fastest", which also multiplies 8-bit and 16-bit weights in coarse int8; or "exact", which
+            is float32 throughout and slow.
         image_max_tokens: Larger pictures are shrunk to this many tokens. The default is 4,096, or the file's if fewer.
         image_min_tokens: Smaller pictures are enlarged to this many tokens.
         cache_type_k: The type of the KV cache's keys: "f16" (the default), "q8_0" or "f32". Exact mode uses "f32".
@@ -59,6 +62,9 @@ def load(
         draft: A small model or an EAGLE-3 head for speculative decoding, as a path or a repository.
         draft_tokens: A fixed number of draft tokens in each step. By default qvl drafts as many as pay off.
         draft_max_tokens: The most draft tokens in a step. 0 switches speculative decoding off.
+        prune_patches: Leave out the parts of a picture that repeat their neighbours, such as blank paper. This is
+            faster and changes answers. Only Qwen3-VL and Qwen3.5 have it.
+        prune_tolerance: How much, from 0 to 255, a pruned pixel may differ from its neighbour. The default is 12.
 
     Raises:
         QvlError: An argument is wrong, a file is missing or damaged, or the files do not belong together.

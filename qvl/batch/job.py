@@ -11,9 +11,13 @@ from typing import Any, NamedTuple
 
 from qvl.batch.items import digest_of, file_digest
 from qvl.batch.results import Results
+from qvl.convert.cached import conversions_of
 from qvl.engine.engine import Engine
 from qvl.errors import QvlError
+from qvl.files.names import parse_hub_name
 from qvl.inputs.wording import Wording
+from qvl.loading.checks import checked_prune_tolerance
+from qvl.options.loading import LoadOptions
 from qvl.options.schemas import plain_schema
 from qvl.options.settings import Settings
 
@@ -22,7 +26,7 @@ _CONSTRAINTS = ("json_schema", "show_schema", "regex", "choices")
 _MEANINGS = {
     "model": "model or adapter",
     "prompt": "prompt or chat template",
-    "budget": "budget of tokens",
+    "budget": "budget of tokens or patch pruning",
     "per": "--per",
 }
 _DIGESTED = ("model", "projector", "prompt", "schema")  # keys whose values are digests, and not worth showing
@@ -53,6 +57,12 @@ def describe_files(engine: Engine) -> dict[str, str | None]:
     }
 
 
+def is_default_conversion(name: str, engine: Engine) -> bool:
+    """Return whether the engine runs a conversion of the repository `name`, which names no quant."""
+    parsed = parse_hub_name(name)
+    return bool(parsed and not parsed.quant and engine.info.files.model[0].is_relative_to(conversions_of("")))
+
+
 def describe_settings(loading: dict[str, Any], wording: Wording, settings: Settings, per: str) -> dict[str, Any]:
     """Return the run record's fields for the settings that affect answers, except the seed.
 
@@ -72,10 +82,11 @@ def describe_settings(loading: dict[str, Any], wording: Wording, settings: Setti
         non_default["logit_bias"] = {str(token): str(bias) for token, bias in non_default["logit_bias"].items()}
     words = {name: value for name, value in wording._asdict().items() if value}
     budget_names = ("image_min_tokens", "image_max_tokens", "video_max_tokens", "video_fps")
+    pruning = _without_none(prune_tolerance=checked_prune_tolerance(LoadOptions(**loading)))
     return {
         "prompt": digest_of(words | _without_none(template=loading["chat_template"], variables=variables)),
         "schema": digest_of(schema) if schema else None,
-        "budget": {name: loading[name] for name in budget_names if (loading[name] or 0) > 0},
+        "budget": {name: loading[name] for name in budget_names if (loading[name] or 0) > 0} | pruning,
         "sampling": non_default,
         "precision": "/".join(filter(None, [loading["precision"], loading["cache_type_k"], loading["cache_type_v"]])),
         "per": per,

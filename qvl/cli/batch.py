@@ -63,7 +63,14 @@ def build_parser() -> Parser:
 
 def _prepare(flags: argparse.Namespace, inputs: Sequence["Input"], results: "Results") -> tuple["Engine", "Job"]:
     """Load the model and build the job. Anything that would fail for every item fails here, once."""
-    from qvl.batch.job import Job, describe_files, describe_settings, options_for_resume, settle_run
+    from qvl.batch.job import (
+        Job,
+        describe_files,
+        describe_settings,
+        is_default_conversion,
+        options_for_resume,
+        settle_run,
+    )
     from qvl.loading.loader import load_engine
     from qvl.options.settings import Settings
 
@@ -81,6 +88,12 @@ def _prepare(flags: argparse.Namespace, inputs: Sequence["Input"], results: "Res
         loading |= {name: size for name, size in caches.items() if loading[name] is None}
 
     engine = load_engine(LoadOptions(**loading))
+    files = describe_files(engine)
+    if results.run and results.run.get("model") != files["model"] and is_default_conversion(loading["model"], engine):
+        # The run may have begun before safetensors were quantized by default, and then it goes on as it began.
+        loading["unquantized"] = True
+        engine = load_engine(LoadOptions(**loading))
+        files = describe_files(engine)
     engine.check_medium("image", inputs[0].id)
     if flags.draw:
         engine.check_grounding()
@@ -88,7 +101,7 @@ def _prepare(flags: argparse.Namespace, inputs: Sequence["Input"], results: "Res
     settings = engine.defaults.updated(options)
     # A trial request finds errors in the chat template and the schema.
     engine.prepare_one(**wording._replace(question="?").arguments, **options)
-    described = describe_files(engine) | describe_settings(loading, wording, settings, flags.per)
+    described = files | describe_settings(loading, wording, settings, flags.per)
     return engine, Job(loading, wording, options, settle_run(described, settings, results, flags.retry_failed))
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from qvl.cli.model_flags import add_hub_flags, named_source
 from qvl.cli.parser import Parser
 from qvl.errors import printable
+from qvl.options.loading import PRECISIONS
 from qvl.system.progress import readable_size
 
 if TYPE_CHECKING:
@@ -45,7 +46,7 @@ def build_parser() -> Parser:
     add("--image-min-tokens", type=int, metavar="N")
     add("-ctk", "--cache-type-k", metavar="TYPE")
     add("-ctv", "--cache-type-v", metavar="TYPE")
-    add("--precision", choices=("fast", "exact"), default="fast")
+    add("--precision", choices=PRECISIONS, default="fast")
     return parser
 
 
@@ -100,7 +101,8 @@ def _open_files(flags: argparse.Namespace) -> tuple["GgufFile", "GgufFile | None
     from qvl_kernels import Compute
 
     name = named_source(flags.file or flags.model, flags.hf_repo) or ""
-    found = locate(name, HubOptions(flags.hf_file, not flags.mmproj, flags.hf_token, flags.offline))
+    hub = HubOptions(flags.hf_file, not flags.mmproj, flags.hf_token, flags.offline)
+    found = locate(name, hub._replace(unquantized=flags.precision == "exact"))
     if isinstance(found, HubModel) and found.files:
         file, *projectors = found.headers()
     else:  # safetensors have no GGUF header until they are converted

@@ -11,7 +11,7 @@ from qvl.errors import QvlError
 from qvl.files.names import HubOnly, parse_hub_name
 from qvl.files.plain import read_text
 from qvl.options.fields import options_of
-from qvl.options.loading import LoadOptions
+from qvl.options.loading import PRECISIONS, LoadOptions
 
 if TYPE_CHECKING:
     from qvl.engine.engine import Engine
@@ -85,7 +85,7 @@ def add_model_flags(parser: Parser) -> None:
     add("--lora", action=_Adapters, default=[], metavar="FILE", help="a GGUF adapter; repeat it, or use commas")
     add("--lora-scaled", action=_Adapters, nargs="+", dest="lora", metavar="FILE:SCALE", help="an adapter with a scale")
     add_hub_flags(group)
-    add_option_flags(add, LoadOptions, "model", precision={"choices": ("fast", "exact"), "default": "fast"})
+    add_option_flags(add, LoadOptions, "model", precision={"choices": PRECISIONS, "default": "fast"})
     add("--chat-template-file", metavar="FILE", help="a chat template, from a file")
     add("--log-disable", action="store_true", help="write only warnings and errors to stderr")
     add = parser.add_argument_group("speculative decoding (it changes no answer)").add_argument
@@ -126,11 +126,11 @@ def named_source(name: str | None, repository: str | None) -> str | None:
     return HubOnly(repository)
 
 
-def load_model(flags: argparse.Namespace) -> "Engine":
-    """Load the model that the flags name."""
+def load_model(flags: argparse.Namespace, unquantized: bool = False) -> "Engine":
+    """Load the model that the flags name. See `LoadOptions` for `unquantized`."""
     from qvl.loading.loader import load_engine
 
-    return load_engine(LoadOptions(**model_arguments(flags)))
+    return load_engine(LoadOptions(**model_arguments(flags), unquantized=unquantized))
 
 
 def model_arguments(flags: argparse.Namespace) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from qvl.cli.model_flags import add_model_flags, load_model
 from qvl.cli.parser import Parser
 from qvl.errors import QvlError
 from qvl.files.plain import text_pieces, user_path
+from qvl.options.loading import PRECISIONS
 from qvl.system.progress import counting
 
 if TYPE_CHECKING:
@@ -47,7 +48,7 @@ def build_parser() -> Parser:
     add = parser.add_argument_group("comparing").add_argument
     add("--base-model", metavar="FILE", help="compare with this model, or OWNER/REPO[:QUANT]; no file is written")
     add("--base-mmproj", metavar="FILE", help="the base's projector (default: --mmproj)")
-    add("--base-precision", choices=("fast", "exact"), help="the base's (default: --precision)")
+    add("--base-precision", choices=PRECISIONS, help="the base's (default: --precision)")
     add("--kl-divergence-base", "--save-all-logits", metavar="FILE", help="save the logits, in llama.cpp's format")
     add("--kl-divergence", action="store_true", help="compare with that file, on its own text, and do not write it")
     add = parser.add_argument_group("output").add_argument
@@ -93,7 +94,7 @@ def _load_base_model(flags: argparse.Namespace) -> "Engine":
     if flags.base_model:
         changes |= {"model": flags.base_model, "hf_repo": None, "hf_file": None}
     changes |= {"mmproj": flags.base_mmproj or flags.mmproj, "precision": flags.base_precision or flags.precision}
-    return load_model(argparse.Namespace(**vars(flags) | changes))
+    return load_model(argparse.Namespace(**vars(flags) | changes), unquantized=True)
 
 
 def _without_last_newline(parts: Iterable[str]) -> Iterator[str]:
@@ -135,7 +136,7 @@ def main(arguments: Sequence[str]) -> None:
         )
         parts = itertools.chain([next(parts)], parts)  # opens the file now, so that a bad path fails early
 
-    engine = load_model(flags)
+    engine = load_model(flags, unquantized=True)  # a checkpoint is the yardstick for its quantizations
     evaluation = Evaluation(engine, _load_base_model(flags) if _compares_directly(flags) else saved, flags.diagnose)
     if flags.jsonl:
         for row in rows:  # find a bad picture now, not after hours of scoring

@@ -41,6 +41,6 @@ def main(arguments: Sequence[str]) -> None:
         raise QvlError(f"{flags.target} stands where the output belongs; write `qvl quantize IN OUT {flags.target}`")
     mix = mix_named(flags.type)
     threads = checked_threads(flags.threads or flags.positional_threads)
-    source = find_model(flags.source, HubOptions(with_projector=False))
+    source = find_model(flags.source, HubOptions(with_projector=False, unquantized=True))
     quantize(GgufFile(source.model), user_path(flags.target), mix, threads, flags.allow_requantize)
     print(user_path(flags.target))

@@ -1,5 +1,6 @@
 """The model runner: it runs the prefill and decode steps that the scheduler chooses, and the vision tower for them."""
 
+import hashlib
 import logging
 import math
 from collections import Counter
@@ -7,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 import numpy as np
+from PIL import Image
 
 from qvl.engine.memory import IMAGE_DECODE_BYTES_PER_PIXEL, PREFILL_TOKENS, MemoryManager, working_bytes
 from qvl.engine.request import GenerationRequest, Request, ScoringRequest
@@ -28,6 +30,7 @@ from qvl.system.progress import with_progress
 from qvl_kernels import Program, ceil_div
 from qvl_kernels.sampling import compiled_sampler
 
+log = logging.getLogger("qvl")
 sizes_log = logging.getLogger("qvl.sizes")  # a batch silences this logger, because its rows hold the sizes
 
 LOGIT_ROWS = 256  # the most rows of logits in one forward pass: 150 MB with Qwen's vocabulary
@@ -247,13 +250,14 @@ class ModelRunner:
         wanted = _even_bounds(first, len(prompt), LOGIT_ROWS)
         bounds = _even_bounds(len(sequence.token_keys), wanted[1], PREFILL_TOKENS) + wanted[2:]
         latest: dict[int, np.ndarray] = {}  # the last view, by its key, since it may reach into the next chunk
+        tiles: dict[bytes, np.ndarray] = {}
         for start, end in pairwise(bounds):
             embeddings = self.decoder.embed(prompt.token_keys[start:end].clip(0))
             for span in prompt.spans:
                 low, high = max(start, span.start), min(end, span.end)
                 if low < high:
                     if span.key not in latest:
-                        latest = {span.key: (yield from self._view_embeddings(span, timings))}
+                        latest = {span.key: (yield from self._view_embeddings(span, timings, tiles))}
                     embeddings = np.pad(embeddings, ((0, 0), (0, self.view_width - embeddings.shape[1])))
                     embeddings[low - start : high - start] = latest[span.key][low - span.start : high - span.start]
 
@@ -272,23 +276,44 @@ class ModelRunner:
             if rows:
                 yield self.finite(logits)
 
-    def _view_embeddings(self, span: Span, timings: Timings) -> Steps[np.ndarray]:
+    def _view_embeddings(self, span: Span, timings: Timings, tiles: dict[bytes, np.ndarray]) -> Steps[np.ndarray]:
         """Return a view's embeddings from the vision cache, or encode and cache them."""
         if (embeddings := self.memory.views.get(span.key)) is None:
             embeddings = np.empty((span.end - span.start, self.view_width), np.float32)
-            timings.encode += yield from timed(self.encode(span, embeddings))
+            timings.encode += yield from timed(self.encode(span, embeddings, tiles))
             self.memory.views.insert(span.key, embeddings)
             self.memory.trim()
         return embeddings
 
-    def encode(self, span: Span, embeddings: np.ndarray) -> Iterator[object]:
-        """Run the vision tower and the projector on one view, in steps, and write the result to `embeddings`."""
-        assert self.projector is not None
+    def encode(self, span: Span, embeddings: np.ndarray, tiles: dict[bytes, np.ndarray]) -> Iterator[object]:
+        """Write one view's embeddings to `embeddings`, in steps.
+
+        `tiles` holds the embeddings of the picture's earlier tiles by a hash of their pixels, so that identical tiles,
+        such as blank ones, are encoded once.
+        """
         if span.number == 1:
+            tiles.clear()
             _log_size(span)
+        content = yield from in_background(span.view.content)
+        if isinstance(content, Image.Image) and len(span.layout.views) > 1:
+            first = tiles.setdefault(hashlib.sha256(content.tobytes()).digest(), embeddings)
+            if first is not embeddings:
+                embeddings[:] = first
+                return
+        yield from self._run_projector(span, content, embeddings)
+
+    def _run_projector(self, span: Span, content: object, embeddings: np.ndarray) -> Iterator[object]:
+        """Run the vision tower and the projector on a view's decoded content, in steps."""
+        assert self.projector is not None
+        if not self.done["views"] and self.projector.would_gain_from_quantizing:
+            log.info(
+                "note: %s has float weights; a Q8_0 projector (see `qvl quantize`) or --precision fastest would read "
+                "pictures in about half the time",
+                self._projector_name,
+            )
         self.decoder.release_scratch()
         program = Program(self.projector.compute)
-        output = self.projector.encode(program, (yield from in_background(span.view.content)))
+        output = self.projector.encode(program, content)
         program.show("projector", output)
         yield None
         part = f", part {span.number} of {len(span.layout.views)}" if len(span.layout.views) > 1 else ""

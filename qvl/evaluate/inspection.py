@@ -105,7 +105,7 @@ def _memory(model: GgufFile, decoder: Decoder, mmproj: GgufFile | None, workload
     if mmproj:
         projector = load_paired(model, mmproj, workload.compute)
         layout = projector.layout_image(Picture("", workload.picture, b"", cast(Any, None)), workload.budget)
-        view_tokens = max(view.rows * view.columns for view in layout.views)
+        view_tokens = max(view.tokens for view in layout.views)
         facts |= {
             "mmproj": str(mmproj.path),
             "picture": {"size": workload.picture, "read_at": layout.size, "tokens": layout.tokens},

@@ -87,7 +87,8 @@ class Stages:
         """Return the time to encode a picture into image embeddings."""
         spans = self._engine.prepare_scoring("", [picture], PromptOptions(raw=True)).prompt.spans
         outputs = [np.empty((span.end - span.start, self._runner.view_width), np.float32) for span in spans]
-        return sum(finish(timed(self._runner.encode(span, out))) for span, out in zip(spans, outputs, strict=True))
+        tiles: dict[bytes, np.ndarray] = {}
+        return sum(finish(timed(self._runner.encode(*pair, tiles))) for pair in zip(spans, outputs, strict=True))
 
     def prefill(self, tokens: int, sequences: int = 1) -> float:
         """Prefill new sequences with random tokens, and return the mean time for one sequence."""

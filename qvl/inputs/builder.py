@@ -96,6 +96,7 @@ class PromptBuilder:
     preamble: Sequence[Turn] = ()  # opens every conversation. A caller's system message replaces its own.
     projectors_beside: Sequence[Path] = ()  # those that fit, if none was named; a single one is the `projector`
     projector_doubt: str = ""  # why that one may belong to another model
+    prune_tolerance: int | None = None  # for patch pruning; None is off
 
     def media_tokens_for(self, kind: str, name: str) -> MediaTokens:
         """Return the tokens for a kind of medium, or raise an error that says why the model cannot take `name`."""
@@ -216,7 +217,7 @@ class PromptBuilder:
             return Prompt.of_tokens(checked_tokens(source, len(self.tokenizer)))
         markup, turns = self.render(cast(PromptSource, source), images, options)
         media = [each for turn in turns for each in turn]
-        layouts = [*map(self._layout, media, options.budgets or [self.budget] * len(media))]
+        layouts = self._pruned(media, [*map(self._layout, media, options.budgets or [self.budget] * len(media))])
         tokens = encode_markup(self._with_layouts(markup, media, layouts), self.tokenizer)
 
         picture_tokens = sum(layout.tokens for layout in layouts)
@@ -238,6 +239,18 @@ class PromptBuilder:
             if isinstance(medium, Video)
             else self.projector.layout_image(medium, budget)
         )
+
+    def _pruned(self, media: Sequence[Medium], layouts: list[MediaLayout]) -> list[MediaLayout]:
+        """Apply any patch pruning to the pictures. Once the context is full, the rest are not worth decoding."""
+        if not self.projector or self.prune_tolerance is None:
+            return layouts
+        pruned = []
+        tokens = 0
+        for medium, layout in zip(media, layouts, strict=True):
+            wanted = isinstance(medium, Picture) and tokens <= self.context_size
+            pruned.append(self.projector.pruned(layout, self.prune_tolerance) if wanted else layout)
+            tokens += pruned[-1].tokens
+        return pruned
 
     def _with_layouts(self, markup: str, media: Sequence[Medium], layouts: Sequence[MediaLayout]) -> str:
         """Replace each medium's marker with its layout, which has one placeholder token for each view."""

@@ -29,7 +29,7 @@ class Span(NamedTuple):
 
     @property
     def end(self) -> int:
-        return self.start + self.view.rows * self.view.columns
+        return self.start + self.view.tokens
 
 
 @dataclass(frozen=True)
@@ -97,10 +97,12 @@ def lay_out(tokens: list[int], placed: Sequence[PlacedMedium], end_tokens: Conta
     consumed = 0
     position = 0
 
-    def add(new_keys: list[int], new_positions: np.ndarray | None = None) -> None:
+    def add(new_keys: list[int], new_positions: np.ndarray | None = None, kept: np.ndarray | None = None) -> None:
+        """Append tokens. If only the positions `kept` have one, the text goes on as if all had."""
         nonlocal position
-        positions.append(text_positions(position, len(new_keys)) if new_positions is None else new_positions)
-        position = int(positions[-1].max(initial=position - 1)) + 1
+        new_positions = text_positions(position, len(new_keys)) if new_positions is None else new_positions
+        position = int(new_positions.max(initial=position - 1)) + 1
+        positions.append(new_positions if kept is None else new_positions[:, kept])
         token_keys.extend(new_keys)
 
     for medium, layout, placeholder in placed:
@@ -111,12 +113,12 @@ def lay_out(tokens: list[int], placed: Sequence[PlacedMedium], end_tokens: Conta
             add(tokens[consumed:at])
             if number == 1 or view.time is None:  # views with a time share the first view's origin
                 origin = position
-            digest.update(b"next view")
+            digest.update(b"next view" + (b"" if view.kept is None else view.kept.tobytes()))
             key = -1 - (int.from_bytes(digest.digest()[:8]) >> 1)
             spans.append(Span(len(token_keys), key, view, medium, layout, number))
             in_grid = uses_mrope and not isinstance(medium, Sound)
             grid = grid_positions(origin, view.rows, view.columns, view.time or 0) if in_grid else None
-            add([key] * (view.rows * view.columns), grid)
+            add([key] * view.tokens, grid, view.kept)
             consumed = at + 1
     add(tokens[consumed:])
     sizes = [_size_of(medium, layout) for medium, layout, _ in placed if not isinstance(medium, Sound)]

@@ -7,7 +7,7 @@ import sys
 from qvl.errors import QvlError
 from qvl.models.vision.projector import TokenBudget
 from qvl.options.checks import checked_integer, checked_number
-from qvl.options.loading import LoadOptions
+from qvl.options.loading import PRUNE_TOLERANCE, LoadOptions
 from qvl.options.settings import SETTINGS
 from qvl.system import machine
 
@@ -42,6 +42,19 @@ def checked_budget(minimum: int | None, maximum: int | None) -> TokenBudget:
     if minimum and maximum and minimum > maximum:
         raise QvlError(f"image_min_tokens ({minimum}) is above image_max_tokens ({maximum}); change one of them")
     return TokenBudget(minimum, maximum)
+
+
+def checked_prune_tolerance(options: LoadOptions) -> int | None:
+    """Return the tolerance for patch pruning, or None if that is off."""
+    if not isinstance(options.prune_patches, bool):
+        raise QvlError(f"prune_patches is {options.prune_patches!r}; give True, and any number as prune_tolerance")
+    if options.prune_tolerance is None:
+        return PRUNE_TOLERANCE if options.prune_patches else None
+    if not options.prune_patches:
+        raise QvlError("--prune-tolerance has no effect alone; add --prune-patches (in Python, prune_patches=True)")
+    if (tolerance := checked_integer("prune_tolerance", options.prune_tolerance, 0)) >= 255:
+        raise QvlError(f"prune_tolerance is {tolerance}, which would drop every picture whole; give less than 255")
+    return tolerance
 
 
 def checked_cache_type(asked: str | None, exact: bool) -> str:

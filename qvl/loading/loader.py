@@ -23,6 +23,7 @@ from qvl.loading.checks import (
     checked_cache_bytes,
     checked_cache_type,
     checked_draft_tokens,
+    checked_prune_tolerance,
     checked_threads,
     positive_or_none,
 )
@@ -37,7 +38,7 @@ from qvl.models.features import unknown_keys
 from qvl.models.normalize import as_projector, normalized, open_model, own_projector
 from qvl.models.vision.projector import Projector
 from qvl.options.checks import checked_number
-from qvl.options.loading import CACHE_RAM, PARALLEL, VISION_CACHE_RAM, LoadOptions, PathName
+from qvl.options.loading import CACHE_RAM, PARALLEL, PRECISIONS, VISION_CACHE_RAM, LoadOptions, PathName
 from qvl.outputs.thinking import ThinkingTags
 from qvl.system import machine
 from qvl.system.progress import readable_size
@@ -52,9 +53,9 @@ log = logging.getLogger("qvl")
 def load_engine(options: LoadOptions) -> Engine:
     """Find and open the files that `options` name, and build an engine. Bad options fail before any download."""
     check_paths(options)
-    if options.precision not in ("fast", "exact"):
-        raise QvlError(f"precision is {options.precision!r}; choose 'fast' or 'exact'")
-    compute = Compute(checked_threads(options.threads), exact=options.precision == "exact")
+    if options.precision not in PRECISIONS:
+        raise QvlError(f"precision is {options.precision!r}; choose 'fast', 'fastest' or 'exact'")
+    compute = Compute(checked_threads(options.threads), options.precision == "exact", options.precision == "fastest")
     key_type = checked_cache_type(options.cache_type_k, compute.exact)
     value_type = checked_cache_type(options.cache_type_v, compute.exact)
     ctx_size = positive_or_none("ctx_size", options.ctx_size)
@@ -62,6 +63,7 @@ def load_engine(options: LoadOptions) -> Engine:
         video=positive_or_none("video_max_tokens", options.video_max_tokens),
         fps=checked_fps("video_fps", options.video_fps),
     )
+    prune_tolerance = checked_prune_tolerance(options)
     adapters = _open_adapters(options.lora)
     parallel = positive_or_none("parallel", options.parallel) or PARALLEL
     prefix_cache_bytes = checked_cache_bytes("cache_ram", options.cache_ram, CACHE_RAM)
@@ -69,9 +71,12 @@ def load_engine(options: LoadOptions) -> Engine:
     draft_tokens, max_draft_tokens = checked_draft_tokens(options)
 
     # Find the files, which may download them.
-    draft_hub = HubOptions(None, False, options.hf_token, options.offline, as_draft=True)
+    unquantized = options.unquantized or compute.exact
+    hub = HubOptions(
+        options.hf_file, options.mmproj is None, options.hf_token, options.offline, unquantized=unquantized
+    )
+    draft_hub = hub._replace(file=None, with_projector=False, as_draft=True)
     draft_source = find_model(options.draft, draft_hub) if options.draft else None
-    hub = HubOptions(options.hf_file, options.mmproj is None, options.hf_token, options.offline)
     source = find_model(options.model, hub)
     adapters = [*((GgufFile(path), 1.0) for path in source.adapters), *adapters]
     file, mmproj, beside = _open_pair(source, options.mmproj)
@@ -86,6 +91,10 @@ def load_engine(options: LoadOptions) -> Engine:
     if len(tokenizer) != decoder.vocabulary:
         raise file.unsupported(f"it has {len(tokenizer)} tokens and {decoder.vocabulary} embeddings")
     projector = load_paired(file, mmproj, compute) if mmproj else None
+    if projector and prune_tolerance is not None and not projector.can_prune:
+        raise QvlError(
+            f"{projector.family.name} cannot prune patches, only Qwen3-VL and Qwen3.5 can; leave out --prune-patches"
+        )
     template = _template(file, source, tokenizer, options.chat_template)
     thinking_tags = ThinkingTags.of(tokenizer, template, decoder.architecture.thinking_shown_by)
     defaults = default_sampling(file, source, template, thinking_tags)
@@ -111,6 +120,7 @@ def load_engine(options: LoadOptions) -> Engine:
         preamble=read_turns(source.messages, []) if source.messages else (),
         projectors_beside=[each.path for each in beside],
         projector_doubt=name_mismatch(file, beside[0]) if beside else "",
+        prune_tolerance=prune_tolerance,
     )
     prefix_cache = PrefixCache(prefix_cache_bytes, decoder.new_cache)
     memory = MemoryManager(name, weight_bytes, prefix_cache, VisionCache(vision_cache_bytes))

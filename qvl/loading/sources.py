@@ -17,6 +17,9 @@ from qvl.loading.stores.source import Source
 
 log = logging.getLogger("qvl")
 
+# What safetensors are converted to. It takes the int8 kernels, and costs a hundredth of Q4_K_M's KL divergence.
+DEFAULT_CONVERSION = "q8_0"
+
 
 class HubOptions(NamedTuple):
     """How to choose and fetch a repository's files."""
@@ -26,6 +29,7 @@ class HubOptions(NamedTuple):
     token: str | None = None
     offline: bool = False
     as_draft: bool = False  # prefer the repository's draft models, for speculative decoding
+    unquantized: bool = False  # convert safetensors in their own type, not `DEFAULT_CONVERSION`, if no quant is named
 
 
 def find_model(name: str | os.PathLike[str], options: HubOptions) -> Source:
@@ -140,7 +144,8 @@ class HubModel:
     def _convert(self) -> Source:
         from qvl.convert.cached import converted
 
-        model, projector = converted(self._repository, (self._quant or "auto").lower())
+        default = "auto" if self._options.unquantized else DEFAULT_CONVERSION
+        model, projector = converted(self._repository, (self._quant or default).lower())
         projector = projector if self._options.with_projector else None
         name = self._repository.name
         log.info("from %s, converted: %s with %s", name, model.name, projector.name if projector else "no projector")

@@ -1,5 +1,6 @@
 """Loads a GGUF file's tensors by name. Kernels use raw addresses, so every shape is checked against the model's."""
 
+import math
 import re
 from collections.abc import Callable
 
@@ -29,6 +30,13 @@ class WeightLoader:
 
     def __contains__(self, name: str) -> bool:
         return name in self.file
+
+    @property
+    def is_quantized(self) -> bool:
+        """Whether at least half of the file's weights are in quantized types."""
+        tensors = self.file.tensors.values()
+        in_floats = sum(math.prod(each.shape) for each in tensors if each.type_name in ("F32", "F16", "BF16"))
+        return 2 * in_floats <= sum(math.prod(each.shape) for each in tensors)
 
     def _tensor(self, name: str) -> Tensor:
         """Return a tensor. If it is missing, the error lists its block's unused tensors, which may stand in for it."""

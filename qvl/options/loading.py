@@ -4,15 +4,18 @@ import functools
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, get_args
 
 from qvl.options.fields import option
 
 PathName: TypeAlias = str | os.PathLike[str]
+Precision: TypeAlias = Literal["fast", "fastest", "exact"]
+PRECISIONS = get_args(Precision)
 
 PARALLEL = 16
 CACHE_RAM = 2048  # MiB
 VISION_CACHE_RAM = 256  # MiB
+PRUNE_TOLERANCE = 12  # of 255; just under the 5% grey with which tables are often shaded
 
 _model = functools.partial(option, group="model")
 _hub = functools.partial(option, group="hub")
@@ -39,7 +42,9 @@ class LoadOptions:
     offline: bool = _hub(False, bool, "use only what is already downloaded", "--offline")
     threads: int | None = _model(None, int, "default: the cores that this process may use", "-t --threads")
     ctx_size: int | None = _model(None, int, "the context size in tokens (default: the model's)", "-c --ctx-size")
-    precision: Literal["fast", "exact"] = _model("fast", str, "exact is f32 throughout, and slow", "--precision")
+    precision: Precision = _model(
+        "fast", str, "fastest rounds 8-bit and 16-bit weights further; exact is f32 throughout, and slow", "--precision"
+    )
     cache_type_k: str | None = _model(
         None, str, "for the KV cache's keys: f16 (default), q8_0 or f32", "-ctk --cache-type-k", metavar="TYPE"
     )
@@ -55,6 +60,15 @@ class LoadOptions:
         None, int, "for one picture (default: 4096, or the file's if fewer)", "--image-max-tokens"
     )
     image_min_tokens: int | None = _model(None, int, "smaller pictures are enlarged", "--image-min-tokens")
+    prune_patches: bool = _model(
+        False, bool, "skip a picture's blank areas, which changes answers (Qwen3-VL and Qwen3.5)", "--prune-patches"
+    )
+    prune_tolerance: int | None = _model(
+        None,
+        int,
+        f"how much, of 255, a skipped pixel may differ from its neighbour (default: {PRUNE_TOLERANCE})",
+        "--prune-tolerance",
+    )
     video_max_tokens: int | None = _model(None, int, "for one video (default: 8192)", "--video-max-tokens")
     video_fps: float | None = _model(None, float, "frames sampled from each second (default: 2)", "--video-fps")
     chat_template: str | None = _model(
@@ -69,3 +83,5 @@ class LoadOptions:
     draft_tokens: int | None = _speculation(
         None, int, "a fixed number of draft tokens (default: as many as pay off)", "--draft-tokens"
     )
+    # Whether a repository of safetensors, named without a quant, keeps its checkpoint's type. Exact mode always does.
+    unquantized: bool = False

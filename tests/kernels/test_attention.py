@@ -76,7 +76,7 @@ def test_exact_attention_does_not_depend_on_the_batch():
 @pytest.mark.parametrize("exact", [True, False], ids=["exact", "fast"])
 @pytest.mark.parametrize("size", [72, 80])
 def test_windows_see_only_themselves(size, exact):
-    heads, lengths = Heads(2, 2, size, *[Windows.number_type(exact)] * 2), [64, 16, 1, 333, 4]
+    heads, lengths = Windows.heads(2, size, Compute(exact=exact)), [64, 16, 1, 333, 4]
     q, k, v = random_qkv(sum(lengths), heads)
     v *= 1e6  # past f16
     pieces = zip(*(np.split(each, np.cumsum(lengths)[:-1]) for each in (q, k, v)), strict=True)

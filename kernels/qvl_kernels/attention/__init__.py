@@ -1,6 +1,7 @@
 """Attention over a ragged batch: several sequences, each with its own blocks of a paged KV cache.
 
 `attend` is the entry point. `blocks.py` has the layout of the KV blocks, and `kernels.py` the flash attention kernel.
+`int8.py` has both again for a quantized vision tower.
 """
 
 import operator
@@ -10,9 +11,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from qvl_kernels.attention.blocks import BLOCK, STORAGES, HeadLayout
+from qvl_kernels.attention.int8 import Int8Layout, int8_attention, store_int8_kv
 from qvl_kernels.attention.kernels import ITEM_ROWS, attention, merge_splits, store_kv
 from qvl_kernels.operands import fast_operands
-from qvl_kernels.program import Program, ceil_div
+from qvl_kernels.program import Compute, Program, ceil_div
 
 MAX_HEAD_SIZE = 512
 
@@ -35,8 +37,10 @@ class Heads:
         return None if 2 <= self.size <= MAX_HEAD_SIZE else f"its head size is {self.size}"
 
     @property
-    def layout(self) -> HeadLayout:
+    def layout(self) -> HeadLayout | Int8Layout:
         """The layout of one KV head's part of a block."""
+        if self.key_type == "int8":  # only for `Windows`
+            return Int8Layout(self.size)
         return HeadLayout(self.size, STORAGES[self.key_type], STORAGES[self.value_type])
 
     @property
@@ -116,9 +120,13 @@ class Windows(AttentionBatch):
         return sum(ceil_div(length, BLOCK) for length in lengths) * heads.block_bytes
 
     @staticmethod
-    def number_type(exact: bool) -> str:
-        """Return the type for a window's keys and values. It is never f16, which a vision tower can overflow."""
-        return "f32" if exact else str(fast_operands())
+    def heads(count: int, size: int, compute: Compute) -> Heads:
+        """Return a tower's heads, with the fastest number type allowed. It is never f16, which a tower can overflow."""
+        if compute.exact:
+            number_type = "f32"
+        else:
+            number_type = "int8" if compute.coarse and Int8Layout.supports(size) else str(fast_operands())
+        return Heads(count, count, size, number_type, number_type)
 
 
 def attend(
@@ -141,20 +149,19 @@ def attend(
     program.keep(sequences)
     batch = (sequences.table, len(sequences.table), layer_offset)
     items = len(sequences.table) * heads.kv_count
-    program.add(store_kv(layout=heads.layout), items, k, v, batch)
+    cost = 4.0 * q.shape[1] * sequences.pairs  # two multiply-adds for each pair and dimension
+    layout = heads.layout
+    if isinstance(layout, Int8Layout):
+        program.add(store_int8_kv(layout=layout), items, k, v, batch)
+        program.add(int8_attention(layout=layout), items, q, batch, cost=cost, arithmetic="int8")
+        return q
+    program.add(store_kv(layout=layout), items, k, v, batch)
 
     # If there are too few work items for the threads, as in decode, split the keys as well (split-KV, flash decoding).
     splits = 1 if program.compute.exact else ceil_div(program.compute.threads, sequences.parallelism * heads.kv_count)
     partials = program.rows(tokens * heads.count * splits if splits > 1 else 1, 2 + heads.size)
-    cost = 4.0 * q.shape[1] * sequences.pairs  # two multiply-adds for each pair and dimension
     arguments = (q, batch, heads.count // heads.kv_count, sequences.causal, splits, partials)
-    program.add(
-        attention(layout=heads.layout),
-        items * splits,
-        *arguments,
-        cost=cost,
-        arithmetic=str(heads.layout.keys.operands),
-    )
+    program.add(attention(layout=layout), items * splits, *arguments, cost=cost, arithmetic=str(layout.keys.operands))
     if splits > 1:
         program.add(merge_splits(head_size=heads.size), tokens, q, splits, partials)
     return q

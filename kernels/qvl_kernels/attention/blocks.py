@@ -152,20 +152,31 @@ STORAGES = {each.name: each for each in (Storage(), F16Storage(), Bf16Storage(),
 
 
 @dataclass(frozen=True)
-class HeadLayout:
-    """The layout of one KV head's part of a block: its keys, then its values."""
+class PaddedHead:
+    """The base of the layouts. It pads a head with zeros to whole vectors."""
 
     head_size: int
+
+    @property
+    def size(self) -> int:
+        """The stored head size, which is a multiple of 16."""
+        return round_up(self.head_size, 16)
+
+    def load_head(self, source: Pointer) -> Value:
+        """Load one head of f32, padded to `size`."""
+        head = source.load(0, self.head_size)
+        return head if self.size == self.head_size else join([head, constant(F32, 0, self.size - self.head_size)])
+
+
+@dataclass(frozen=True)
+class HeadLayout(PaddedHead):
+    """The layout of one KV head's part of a block: its keys, then its values."""
+
     keys: Storage
     values: Storage
 
     def __str__(self) -> str:
         return f"{self.head_size} {self.keys} {self.values}"
-
-    @property
-    def size(self) -> int:
-        """The stored head size, which is padded to a multiple of 16."""
-        return round_up(self.head_size, 16)
 
     @property
     def key_bytes(self) -> int:
@@ -178,8 +189,3 @@ class HeadLayout:
     @property
     def bytes(self) -> int:
         return self.key_bytes + self.value_bytes
-
-    def load_head(self, source: Pointer) -> Value:
-        """Load one head of f32, padded with zeros to `size`."""
-        head = source.load(0, self.head_size)
-        return head if self.size == self.head_size else join([head, constant(F32, 0, self.size - self.head_size)])

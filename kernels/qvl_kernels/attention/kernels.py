@@ -80,9 +80,9 @@ class BatchArgs(NamedTuple):
         )
         return QueryRange(first_token, tokens, first_slot, visible, Pointer.at(blocks, I64)), number // self.length
 
-    def head_region(self, query_range: QueryRange, slot: Value, kv_head: Value, layout: HeadLayout) -> Pointer:
+    def head_region(self, query_range: QueryRange, slot: Value, kv_head: Value, head_bytes: int) -> Pointer:
         """Return the address of a KV head's part of the block that holds position `slot`."""
-        return Pointer.at(query_range.blocks[slot // BLOCK] + self.layer_offset + kv_head * layout.bytes, I8)
+        return Pointer.at(query_range.blocks[slot // BLOCK] + self.layer_offset + kv_head * head_bytes, I8)
 
 
 @kernel
@@ -95,7 +95,7 @@ def store_kv(item: WorkItem, k: Rows, v: Rows, batch: BatchArgs, *, layout: Head
         column = kv_head * layout.head_size
         for rows in (k, v):
             (rows.row(token + 8) + column).prefetch(4 * layout.head_size)
-        region = batch.head_region(query_range, slot, kv_head, layout)
+        region = batch.head_region(query_range, slot, kv_head, layout.bytes)
         layout.keys.store_key(region, slot % BLOCK, layout.load_head(k.row(token) + column))
         layout.values.store_value(region + layout.key_bytes, slot % BLOCK, layout.load_head(v.row(token) + column))
 
@@ -259,7 +259,7 @@ def attention(
         )
 
     def region_of(slot: Value) -> Pointer:
-        return batch.head_region(query_range, minimum(slot, end - 1), kv_head, layout)
+        return batch.head_region(query_range, minimum(slot, end - 1), kv_head, layout.bytes)
 
     for row in loop(0, softmax.rows):
         softmax.start(row, head_of(minimum(row, rows - 1)))

@@ -2,10 +2,11 @@
 
 Where things are chosen:
 
-- GEMV or GEMM: in `matmul`, by the token limit that `_choose_path` returns. `gemv.py` is for a few tokens, as in
-  decode, and `gemm.py` for many, as in prefill and the vision tower.
-- The number form, which is the type that is multiplied: for GEMM in `_choose_path`, among f32 and bf16 (`forms.py`),
-  int8 (`byte_form.py`) and int16 (`short_form.py`). GEMV uses int8 for quantized weights and f32 for float weights.
+- GEMV or GEMM: in `_paths`, by the number of tokens. `gemv.py` is for a few tokens, as in decode, and `gemm.py` for
+  many, as in prefill and the vision tower.
+- The number form, which is the type that is multiplied: for GEMM in `_form_for_many_tokens`, among f32 and bf16
+  (`forms.py`), int8 (`byte_form.py`, and `wrapped_form.py` for x86 without VNNI) and int16 (`short_form.py`). GEMV uses
+  int8 for quantized weights and f32 for float weights.
 - The GEMM register tile: `float_tile` and `byte_tile` in `isa.INSTRUCTION_SETS`. A form takes one as its `tile`, and
   its `multiply` is the micro-kernel.
 - GEMM cache blocking: `PANEL_BYTES` and `ITEM_TILES` in `gemm.py`, applied by `_multiply_panel` and `add_gemm`.
@@ -14,6 +15,8 @@ Where things are chosen:
 scale, bias and activation. `forms.py` defines the terms strip, panel, tile, span, slice and step.
 """
 
+import sys
+
 import numpy as np
 
 from qvl_kernels.formats import Format, QuantFormat
@@ -21,19 +24,17 @@ from qvl_kernels.functions import Activation
 from qvl_kernels.isa import ISA
 from qvl_kernels.linear.byte_form import ByteForm
 from qvl_kernels.linear.epilogue import OutputMode
-from qvl_kernels.linear.forms import FloatForm, MatmulForm, pack
+from qvl_kernels.linear.forms import SPAN, FloatForm, MatmulForm, ScaledForm, pack
 from qvl_kernels.linear.gemm import add_gemm
 from qvl_kernels.linear.gemv import add_gemv
-from qvl_kernels.linear.groups import Groups
+from qvl_kernels.linear.groups import BATCH_SIZES, Groups
 from qvl_kernels.linear.matrix import Matrix
 from qvl_kernels.linear.short_form import ShortForm
+from qvl_kernels.linear.wrapped_form import WrappedForm
 from qvl_kernels.operands import Operands, fast_operands
 from qvl_kernels.program import Program
 
 GEMV_TOKENS = 24  # the most tokens that take the GEMV path; beyond this, unpacking a GEMM panel pays for itself
-# The same limit where GEMM would use `ByteForm`. On AVX2 its panels hold the file's own codes, so they cost no more
-# than one GEMV pass over the weights, which serves only 4 tokens there.
-GEMV_TOKENS_FOR_BYTES = 4 if ISA.name == "avx2" else GEMV_TOKENS
 
 
 class PackedInputs:
@@ -96,34 +97,56 @@ def matmul(
     epilogue = rows, *bias_args, *scale_args, activation, mode
     format = matrix.format
     cost = 2.0 * max(tokens, 4 * len(groups.table)) * width * matrix.height
-    form, max_gemv_tokens = _choose_path(format, exact or program.compute.exact)
     # The path is chosen for each group: an expert with many tokens takes GEMM, while the next may take GEMV.
-    gemv_groups, gemm_groups = groups.split_by_size(max_gemv_tokens)
-    cost /= bool(gemv_groups.sizes) + bool(gemm_groups.sizes)
-    if gemm_groups.sizes:
-        add_gemm(
-            program, shared.packed(program, gemm_groups, form, form.tile[1]), gemm_groups, form, matrix, epilogue, cost
-        )
-    if gemv_groups.sizes:
-        inputs = (
-            shared.packed(program, gemv_groups, ByteForm.with_stored_codes(format), 0)
-            if isinstance(format, QuantFormat)
-            else shared.x
-        )
-        add_gemv(program, inputs, gemv_groups, matrix, epilogue, cost)
+    paths = []
+    for form, max_tokens in _paths(format, exact or program.compute.exact, program.compute.coarse):
+        taken, groups = groups.split_by_size(max_tokens)
+        paths += [(form, taken)] * bool(taken.sizes)
+    for form, taken in paths:
+        share = cost / len(paths)
+        if form:
+            add_gemm(program, shared.packed(program, taken, form, form.tile[1]), taken, form, matrix, epilogue, share)
+        elif isinstance(format, QuantFormat):
+            packed = shared.packed(program, taken, ByteForm.with_stored_codes(format), 0)
+            add_gemv(program, packed, taken, matrix, epilogue, share)
+        else:
+            add_gemv(program, shared.x, taken, matrix, epilogue, share)
     return rows
 
 
-def _choose_path(format: Format, exact: bool) -> tuple[MatmulForm, int]:
-    """Return the number form for GEMM, and the most tokens that take the GEMV path instead."""
+def _paths(format: Format, exact: bool, coarse: bool) -> list[tuple[MatmulForm | None, int]]:
+    """Return GEMM's number forms, or None for GEMV, each with the most tokens that it takes. The fewest come first."""
     if exact:  # always GEMM, so that the order of summation does not depend on the number of tokens
-        return FloatForm.of(Operands.F32), 0
+        return [(FloatForm.of(Operands.F32), sys.maxsize)]
+    many = _form_for_many_tokens(format, coarse), sys.maxsize
+    if ISA.name == "avx2" and isinstance(format, QuantFormat) and format.largest_code <= ISA.largest_code:
+        # One GEMV pass serves only 4 tokens here, and a panel of the file's own codes costs no more than such a pass.
+        # It also rounds as GEMV does.
+        return [(None, BATCH_SIZES[-1]), (ByteForm.with_stored_codes(format), GEMV_TOKENS), many]
+    return [(None, GEMV_TOKENS), many]
+
+
+def _form_for_many_tokens(format: Format, coarse: bool) -> MatmulForm:
+    """Return this CPU's fastest GEMM form for a format, among those that are precise enough."""
+    if ISA.has_byte_pairs and isinstance(format, QuantFormat) and WrappedForm.fits_codes_of(format):
+        return WrappedForm.with_stored_codes(format)
+    if coarse and (form := requantized_form()):
+        return form
     if not isinstance(format, QuantFormat):
-        return float_weights_form(), GEMV_TOKENS
+        return float_weights_form()
     if ISA.has_short_dot and format.largest_code > ISA.largest_code:
         # These codes are too wide for this CPU's unsigned bytes. Signed bytes would be as slow as int16, and coarser.
-        return ShortForm(), GEMV_TOKENS
-    return ByteForm.for_panels(format), GEMV_TOKENS_FOR_BYTES
+        return ShortForm()
+    if ISA.has_byte_dot and format.block_values == SPAN:  # these types are coarse enough to be rounded once more
+        return ByteForm.requantized()
+    return ByteForm.with_stored_codes(format)
+
+
+def requantized_form(slice_values: int = 64, signed: bool = True) -> ScaledForm | None:
+    """Return this CPU's form that rounds any weights to int8, or None if it would be no faster than floats."""
+    if ISA.has_byte_pairs:
+        return WrappedForm.requantized(slice_values, signed)
+    return ByteForm.requantized(slice_values, signed) if ISA.has_byte_dot else None
 
 
 def float_weights_form() -> MatmulForm:

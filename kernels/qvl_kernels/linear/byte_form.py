@@ -10,23 +10,23 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import TypeAlias
 
-import numpy as np
-
 from qvl_kernels.formats import Format, QuantFormat, SubBlock
 from qvl_kernels.functions import round_to_int
 from qvl_kernels.isa import ISA, LANES, ByteSums
-from qvl_kernels.lanes import reduce_each, reduce_groups
-from qvl_kernels.linear.forms import SPAN, MatmulForm, Totals
+from qvl_kernels.lanes import reduce_all
+from qvl_kernels.linear.forms import ScaledForm, TilePlace, Totals
 from qvl_kernels.linear.matrix import blocks_of
-from qvl_kernels.vector import F32, I8, I16, I32, Index, Pointer, Value, constant, fma, index, keep_order, maximum
+from qvl_kernels.linear.rounding import largest_magnitude, magnitudes, word_of_bytes
+from qvl_kernels.vector import F32, I8, I16, I32, Index, Pointer, Value, constant, fma, index, keep_order, loop, maximum
 
-MIN_SLICE = 16  # the fewest inputs that share a scale
-REQUANTIZED_SLICE = 64  # the values that share a scale when blocks of 256 are requantized for GEMM
+# The values that share a scale when weights are requantized for GEMM. With 128, K-quants were 3% faster on Zen 5, but a
+# quarter less accurate than llama.cpp on random weights.
+REQUANTIZED_SLICE = 64
 Sums: TypeAlias = list[list[ByteSums]]  # the integer dot products of one slice: [token][strip]
 
 
 @dataclass(frozen=True)
-class ByteForm(MatmulForm):
+class ByteForm(ScaledForm):
     """The int8 form, for GEMV and GEMM with quantized weights. Inputs are quantized as they are packed."""
 
     tile = ISA.byte_tile
@@ -44,16 +44,13 @@ class ByteForm(MatmulForm):
         )
 
     @staticmethod
-    def for_panels(format: QuantFormat) -> "ByteForm":
-        """Return the form for GEMM, where long slices are faster, since each ends by converting its sums to floats.
+    def requantized(slice_values: int = REQUANTIZED_SLICE, signed: bool = True) -> "ByteForm":
+        """Return the form that rounds weights to whole bytes. Unless they are `signed`, none may be negative.
 
-        With a byte dot product, blocks of 256 are coarse enough to be requantized to bytes with one scale for 64
-        values. With one for 128 they were 3% faster on Zen 5, but a quarter less accurate than llama.cpp on random
-        weights.
+        Its slices are longer than the formats' own, which is faster, since each ends by converting its sums to floats.
         """
-        if ISA.has_byte_dot and format.block_values == SPAN:
-            return ByteForm(REQUANTIZED_SLICE, REQUANTIZED_SLICE // 4, 255, 128, False)
-        return ByteForm.with_stored_codes(format)
+        largest_code, zero = (255, 128) if signed else (ISA.largest_code, 0)
+        return ByteForm(slice_values, slice_values // 4, largest_code, zero, has_minimums=False)
 
     def __str__(self) -> str:
         return f"int8 {self.slice_values} {self.largest_code} {self.zero}" + " minimums" * self.has_minimums
@@ -73,9 +70,9 @@ class ByteForm(MatmulForm):
 
         With the format's own codes this is GEMV's order, so both paths round alike, whatever the number of tokens.
         """
-        assert isinstance(format, QuantFormat)
-        order = [*format.sub_block_order]
-        if self != ByteForm.with_stored_codes(format) or order == sorted(order):
+        if not isinstance(format, QuantFormat) or self != ByteForm.with_stored_codes(format):
+            return position
+        if (order := [*format.sub_block_order]) == sorted(order):
             return position
         # The order is a table of 4-bit entries in one 64-bit word, so a block may have at most 16 sub-blocks.
         digits = sum(number << 4 * at for at, number in enumerate(order))
@@ -85,28 +82,29 @@ class ByteForm(MatmulForm):
         """Return a sub-block's codes as the dot product takes them: less 128, if they must be signed."""
         return [word ^ 0x80808080 if self._signed else word for word in sub_block.codes]
 
-    def pack(self, span: Pointer, slices: Pointer, token: Value, tokens: Value) -> None:
-        """Quantize one span of a token's inputs to codes within ±127, and store them with scales and corrections.
-
-        Magnitudes are compared as integers, which keeps their order and lets a NaN or an infinity reach the scale.
-        """
-        parts = [span.load(offset, MIN_SLICE) for offset in range(0, SPAN, MIN_SLICE)]
-        parts_per_slice = self.slice_values // MIN_SLICE
-        largest = reduce_groups(reduce_each([abs(part).view(I32) for part in parts], maximum), parts_per_slice, maximum)
-        scales = maximum(largest.view(F32) * (1 / 127), 1e-37)  # one lane for each part
+    def pack_slices(self, slices: Sequence[Value], places: Sequence[TilePlace]) -> None:
+        """Quantize slices of inputs to codes within ±127, and store them with their scales and corrections."""
+        scales = maximum(reduce_all([*map(magnitudes, slices)], maximum).view(F32) * (1 / 127), 1e-37)
         inverses = 1.0 / scales
-        codes = [round_to_int(part * inverses[np.full(MIN_SLICE, lane)]) for lane, part in enumerate(parts)]
-        sums = reduce_groups(reduce_each(codes), parts_per_slice)
+        codes = [round_to_int(values, inverses[number]) for number, values in enumerate(slices)]
+        sums = reduce_all(codes)
         corrections = sums.to(F32) * scales if self.has_minimums else sums * -self._zero_to_cancel
-        for number, part_codes in enumerate(codes):
-            target = slices + tokens * self.words(number * MIN_SLICE)
-            (target + token * self.steps).store(number % parts_per_slice * 4, part_codes.to(I8))
-            if number % parts_per_slice == 0:
-                target[self.steps * tokens + token] = scales[number]
-                target[(self.steps + 1) * tokens + token] = corrections[number]
+        for number, place in enumerate(places):
+            self.store_inputs(place, codes[number].to(I8), [scales[number], corrections[number]])
+
+    def round_strip(self, columns: Pointer, target: Pointer, largest: float | None = None) -> None:
+        height = self.tile[0] * LANES
+        highest = constant(F32, largest, LANES) if largest else largest_magnitude(columns, self.slice_values)
+        scales = highest * (1 / (self.largest_code - self.zero))
+        inverses = 1.0 / scales
+        for step in loop(0, self.steps):
+            word = word_of_bytes(columns.load(4 * step * LANES, 4 * LANES).split(LANES), [inverses] * 4, self.zero)
+            target.store(step * height, word ^ 0x80808080 if self._signed else word)
+        target.store(self.steps * height, scales)
 
     def unpack(self, format: Format, rows: list[Pointer], start: Value, end: Value, strip: Pointer) -> None:
-        assert isinstance(format, QuantFormat)
+        if not isinstance(format, QuantFormat) or format.block_values < self.slice_values:
+            return super().unpack(format, rows, start, end, strip)
         height = self.tile[0] * LANES
         per_slice = self.slice_values // format.sub_block_values
         for column, block in blocks_of(rows, format, start, end):

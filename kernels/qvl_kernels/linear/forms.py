@@ -14,7 +14,7 @@ A slice of a tile is laid out as [token][step], and a slice of a panel as [step]
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -29,6 +29,7 @@ from qvl_kernels.program import Program, ceil_div
 from qvl_kernels.vector import (
     F32,
     Floats,
+    Index,
     Int,
     Pointer,
     Rows,
@@ -37,6 +38,7 @@ from qvl_kernels.vector import (
     constant,
     first_lanes,
     keep_order,
+    local,
     loop,
     minimum,
     select,
@@ -47,6 +49,14 @@ from qvl_kernels.vector import (
 SPAN = 256  # how many of one token's inputs are packed at a time
 ITEM_SPANS = 16  # the most spans of a row that one work item packs
 Totals: TypeAlias = Sequence[Sequence[Variable]]  # a register tile of f32 accumulators: [token][strip]
+
+
+class TilePlace(NamedTuple):
+    """Where one token's slice of inputs goes."""
+
+    tile_slice: Pointer
+    token: Index  # its number in the tile
+    tokens: Index  # in the tile
 
 
 @dataclass(frozen=True)
@@ -119,6 +129,42 @@ class FloatForm(MatmulForm):
                     totals, map(next, splats), [words.load(row, LANES) for row in range(0, height, LANES)]
                 )
                 keep_order()
+
+
+@dataclass(frozen=True)
+class ScaledForm(MatmulForm):
+    """The base of the forms that round each slice to narrow numbers, and keep a scale beside them."""
+
+    def pack_slices(self, slices: Sequence[Value], places: Sequence[TilePlace]) -> None:
+        """Round several slices of f32 inputs, and store each at its place. Their count is a power of two."""
+        raise NotImplementedError
+
+    def round_strip(self, columns: Pointer, target: Pointer, largest: float | None = None) -> None:
+        """Round one slice of a strip, from f32 [column][row], into a panel. `largest` bounds it, if that is known."""
+        raise NotImplementedError
+
+    def pack(self, span: Pointer, slices: Pointer, token: Value, tokens: Value) -> None:
+        starts = range(0, SPAN, self.slice_values)
+        places = [TilePlace(slices + tokens * self.words(start), token, tokens) for start in starts]
+        self.pack_slices([span.load(start, self.slice_values) for start in starts], places)
+
+    def store_inputs(self, place: TilePlace, codes: Value, extras: Sequence[Value]) -> None:
+        """Store one token's slice in a tile: its codes, and its scalar for each of the extra words."""
+        (place.tile_slice + place.token * self.steps).store(0, codes)
+        for step, extra in enumerate(extras, self.steps):
+            place.tile_slice[step * place.tokens + place.token] = extra
+
+    def unpack(self, format: Format, rows: list[Pointer], start: Value, end: Value, strip: Pointer) -> None:
+        """Unpack any format by way of f32. The forms have quicker ways for the formats that suit them."""
+        height = self.tile[0] * LANES
+        span = local(F32, SPAN * LANES)  # the dequantized weights, [column][row]
+        for first in loop(start, end, SPAN):
+            with when(first + SPAN > end):
+                for offset in loop(0, SPAN * LANES, LANES):
+                    span.store(offset, constant(F32, 0, LANES))
+            write_columns(format, Operands.F32, rows, first, minimum(first + SPAN, end), span, LANES)
+            for offset in loop(0, SPAN, self.slice_values):
+                self.round_strip(span + offset * LANES, strip + self.words(first - start + offset) * height)
 
 
 def write_columns(

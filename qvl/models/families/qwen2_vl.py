@@ -49,7 +49,7 @@ class Qwen2Projector(Projector):
     def __init__(self, family: Family, weights: WeightLoader, compute: Compute) -> None:
         super().__init__(family, weights, compute)
         file = weights.file
-        self.tower = tower = VisionTransformer(weights, self._activation(file), compute)
+        self.tower = tower = VisionTransformer(weights, self._activation(file), self.compute)
         if tower.heads.size % 4:
             raise file.unsupported(f"its head size, {tower.heads.size}, cannot be shared between rows and columns")
         if (merge := file.integer("clip.vision.spatial_merge_size", MERGE)) != MERGE:

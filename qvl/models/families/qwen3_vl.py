@@ -19,6 +19,7 @@ from qvl.models.layers.positions import resampled, squares
 from qvl.models.layers.rope import mrope_interleaved
 from qvl.models.spec import Architecture, Family
 from qvl.models.vision.projector import MediaLayout, Merger, TokenBudget
+from qvl.models.vision.pruning import PrunedPicture, unpredicted_cells
 from qvl.models.vision.qwen_video import from_end_to_end, sample
 from qvl.models.weights import WeightLoader
 from qvl_kernels import Activation, Program, gather
@@ -27,6 +28,7 @@ from qvl_kernels import Activation, Program, gather
 class Qwen3Projector(Qwen2Projector):
     """The vision tower, the merger and the deepstack mergers of Qwen3-VL."""
 
+    can_prune = True
     default_min_tokens = 64
 
     def _activation(self, file: GgufFile) -> Activation:
@@ -53,6 +55,12 @@ class Qwen3Projector(Qwen2Projector):
         }
         self.deepstack = len(self.taps)
 
+    def pruned(self, layout: MediaLayout, tolerance: int) -> MediaLayout:
+        [view] = layout.views
+        kept = unpredicted_cells(view.content(), self.cell, tolerance)
+        # The picture is decoded again when it is encoded, so that a prompt does not hold the pixels of all its pages.
+        return replace(layout, views=[view._replace(content=lambda: PrunedPicture(view.content(), kept), kept=kept)])
+
     def layout_video(self, video: Video, budget: TokenBudget) -> MediaLayout:
         """Lay out each pair of frames like a picture, after a timestamp in text such as "<1.5 seconds>"."""
         sampling = sample(video, budget, self.cell, from_end_to_end)
@@ -61,10 +69,11 @@ class Qwen3Projector(Qwen2Projector):
         views = self._pairs(video, sampling, [None] * len(seconds))
         return MediaLayout(sampling.size, sampling.reduced, markup, views, tuple(sampling.frames))
 
-    def encode(self, program: Program, frames: Frames) -> np.ndarray:
+    def encode(self, program: Program, content: Frames | PrunedPicture) -> np.ndarray:
+        frames, kept = (content.pixels, content.kept) if isinstance(content, PrunedPicture) else (content, slice(None))
         rows, columns = self._grid(frames)
-        patch_order = squares(rows, columns, MERGE).ravel()  # each token's four patches are consecutive
-        token_patches = np.arange(rows * columns).reshape(-1, self.patches_per_token)
+        patch_order = squares(rows, columns, MERGE)[kept].ravel()  # each token's four patches are consecutive
+        token_patches = np.arange(len(patch_order)).reshape(-1, self.patches_per_token)
         output = np.zeros((len(token_patches), (1 + self.deepstack) * self.output_width), np.float32)
         embeddings, *features = np.split(output, 1 + self.deepstack, axis=1)
 

@@ -1,7 +1,7 @@
 """The vision transformer (ViT), the base class of projectors, and the records that lay media out in a prompt."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from qvl.media.video import Video
 from qvl.models.layers.mlp import FEED_FORWARD_ROWS
 from qvl.models.vision.tower import Tower
 from qvl.models.weights import WeightLoader
-from qvl_kernels import Activation, Compute, Matrix, Program, matmul
+from qvl_kernels import Activation, Compute, Matrix, Program, matmul, requantized_form
 
 if TYPE_CHECKING:
     from qvl.models.spec import Family
@@ -103,6 +103,12 @@ class View(NamedTuple):
     # Its M-RoPE time offset from the layout's first view, whose rows and columns it then shares. None means that its
     # positions follow those of the preceding tokens.
     time: int | None = None
+    kept: np.ndarray | None = None  # the row-major indices of the tokens that patch pruning left; None is all
+
+    @property
+    def tokens(self) -> int:
+        """The number of its embeddings."""
+        return self.rows * self.columns if self.kept is None else len(self.kept)
 
 
 @dataclass(frozen=True)
@@ -118,7 +124,7 @@ class MediaLayout:
     @property
     def tokens(self) -> int:
         """The number of embeddings in all of its views."""
-        return sum(view.rows * view.columns for view in self.views)
+        return sum(view.tokens for view in self.views)
 
 
 class Projector:
@@ -128,16 +134,27 @@ class Projector:
     output_width: int
     # The number of deepstack features, each `output_width` wide. Feature i is added after the decoder's layer i.
     deepstack = 0
+    can_prune = False  # whether it has `pruned`
     patches_per_token: int
     max_tokens: float  # for one picture, unless a budget says otherwise
     warm_up_sides: tuple[int, ...]  # the sides, in pixels, of square pictures that together use every kernel
 
     def __init__(self, family: "Family", weights: WeightLoader, compute: Compute) -> None:
+        """Begin to load a projector. A quantized one is coarse by nature, so it also computes in int8."""
         self.family = family
-        self.compute = compute
+        self.compute = replace(compute, coarse=not compute.exact and (compute.coarse or weights.is_quantized))
+
+    @property
+    def would_gain_from_quantizing(self) -> bool:
+        """Whether it computes in floats, although this CPU has faster int8 and the caller did not ask for exactness."""
+        return not (self.compute.coarse or self.compute.exact) and requantized_form() is not None
 
     def layout_image(self, picture: Picture, budget: TokenBudget) -> MediaLayout:
         """Choose a picture's size and views within the budget."""
+        raise NotImplementedError
+
+    def pruned(self, layout: MediaLayout, tolerance: int) -> MediaLayout:
+        """Return a picture's layout without the tokens that repeat their neighbours. This decodes the picture."""
         raise NotImplementedError
 
     def layout_video(self, video: Video, budget: TokenBudget) -> MediaLayout:

@@ -31,7 +31,7 @@ class TiledProjector(Projector):
     ) -> None:
         super().__init__(family, weights, compute)
         file = weights.file
-        self.tower = tower = VisionTransformer(weights, activation, compute)
+        self.tower = tower = VisionTransformer(weights, activation, self.compute)
         self.tile_pixels = file.integer("clip.vision.image_size", minimum=tower.patch)  # pixels a side
         self.merge_size = file.integer(
             "clip.vision.projector.scale_factor", default_merge

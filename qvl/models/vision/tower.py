@@ -9,7 +9,7 @@ from qvl.models.layers.block import ForwardContext, TransformerBlock
 from qvl.models.layers.mlp import Mlp
 from qvl.models.layers.norm import Norm
 from qvl.models.weights import WeightLoader
-from qvl_kernels import Activation, Compute, Heads, Program, Rotation, Windows, aligned_bytes
+from qvl_kernels import Activation, Compute, Program, Rotation, Windows, aligned_bytes
 
 
 class Tower:
@@ -21,8 +21,7 @@ class Tower:
         blocks = f"{modality[0]}.blk"
         self.width = file.integer(f"clip.{modality}.embedding_length")
         count = file.integer(f"clip.{modality}.attention.head_count")
-        number_type = Windows.number_type(compute.exact)
-        self.heads = Heads(count, count, self.width // count, number_type, number_type)
+        self.heads = Windows.heads(count, self.width // count, compute)
         if self.heads.fault or self.width % count:
             raise file.unsupported(self.heads.fault or f"its {count} heads cannot share a width of {self.width}")
         self.epsilon = file.number(f"clip.{modality}.attention.layer_norm_epsilon")
