@@ -37,7 +37,7 @@ def answer_logits(engine: Engine, page: Path, answer: list[int]) -> np.ndarray:
     """Return the logits from which each token of the answer would be sampled."""
     prompt = engine.prepare_one(PROMPT, [page], pages="1").prompt
     request = ScoringRequest(prompt.followed_by(answer[:-1]), len(prompt) - 1)
-    return np.concatenate([*engine.logit_rows(request)])
+    return np.stack([*engine.logit_rows(request)])
 
 
 def main() -> None:

@@ -19,8 +19,8 @@ from typing import Any
 
 import numpy as np
 
-from bench.compare import PICTURE, SETTINGS
-from bench.engines import EngineProcess
+from bench.compare import PICTURE
+from bench.engines import SETTINGS, EngineProcess
 from qvl.evaluate.speed import noise
 from qvl.system.machine import default_threads
 from tools.client import CHAT, Client, serving, user

@@ -32,6 +32,7 @@ from qvl_kernels.vector import (
     any_of,
     constant,
     fma,
+    join,
     loop,
     maximum,
     minimum,
@@ -190,19 +191,21 @@ class _Queries:
             (tiles + first * words + next_block).prefetch(4 * words * self.layout.tile_tokens, locality=2)
             yield first, tiles + first * words
 
+    def _multiply(self, form: ScaledForm, panel: Pointer, tile: Pointer) -> list[list[Value]]:
+        """Return a panel times a tile, as [token][strip]."""
+        nothing = constant(F32, -0.0, LANES)  # unlike 0, it changes no sum, so the compiler leaves the addition out
+        totals = [[Variable(nothing) for _ in self.strips] for _ in range(self.layout.tile_tokens)]
+        form.multiply(totals, panel, tile)
+        return [[total.value for total in row] for row in totals]
+
     def score(self, block: Block, next_block: Value) -> list[Value]:
         """Set `scores` to the queries times the block's centered keys, and return each query's highest."""
         highest = [Variable(constant(F32, -math.inf, LANES)) for _ in self.strips]
         for first, tile in self._tiles(self.for_keys, block.keys, BLOCK, next_block):
-            # Adding to -0 changes nothing, so the compiler leaves that addition out.
-            totals = [
-                [Variable(constant(F32, -0.0, LANES)) for _ in self.strips] for _ in range(self.layout.tile_tokens)
-            ]
-            self.for_keys.multiply(totals, self.query_panel, tile)
-            for token, row in enumerate(totals):
+            for token, row in enumerate(self._multiply(self.for_keys, self.query_panel, tile)):
                 for strip, total in enumerate(row):
-                    self._score(strip, first + token).store(0, total.value)
-                    highest[strip].value = maximum(highest[strip].value, total.value)
+                    self._score(strip, first + token).store(0, total)
+                    highest[strip].value = maximum(highest[strip].value, total)
         return [each.value for each in highest]
 
     def score_mean(self, block: Block) -> list[Value]:
@@ -230,13 +233,17 @@ class _Queries:
 
     def exponentiate(self, strip: int, highest: Value, count: Value, block_weight: Value) -> Value:
         """Round a strip's softmax weights for the block's first `count` keys into the panel, and return their sum."""
-        total = Variable(constant(F32, 0, LANES))
-        for slot in loop(0, count):
-            weights = exp2(self._score(strip, slot).load(0, LANES) - highest, rough=True, lowest=LOWEST_EXPONENT)
-            self._score(strip, slot).store(0, weights)
-            total.value += weights
         for slot in loop(count, BLOCK):
-            self._score(strip, slot).store(0, constant(F32, 0, LANES))
+            self._score(strip, slot).store(0, constant(F32, -math.inf, LANES))
+        total = Variable(constant(F32, 0, LANES))
+        for slot in loop(0, BLOCK, 4):
+            scores = self._score(strip, slot)
+            weights = [
+                exp2(each - highest, rough=True, lowest=LOWEST_EXPONENT)
+                for each in scores.load(0, 4 * LANES).split(LANES)
+            ]
+            scores.store(0, join(weights))
+            total.value += (weights[0] + weights[1]) + (weights[2] + weights[3])
         panel = self.weight_panel + strip * LANES
         self.for_values.round_strip(self._score(strip, 0), panel, largest=1.0)
         scale = panel + self.for_values.steps * self.height
@@ -246,15 +253,13 @@ class _Queries:
 
     def add_values(self, block: Block, weight_sums: list[Value], next_block: Value) -> None:
         """Add the softmax weights times the block's values to `sums`."""
-        tokens = range(self.layout.tile_tokens)
         for first, tile in self._tiles(self.for_values, block.values, round_up(self.layout.head_size, 8), next_block):
-            totals = []
-            for token in tokens:
-                places = [self._sum(strip, first + token) for strip in self.strips]
+            totals = self._multiply(self.for_values, self.weight_panel, tile)
+            for token, row in enumerate(totals):
                 mean = block.mean_value[first + token]
-                pairs = zip(weight_sums, places, strict=True)
-                totals.append([Variable(fma(weights, mean, place.load(0, LANES)), place) for weights, place in pairs])
-            self.for_values.multiply(totals, self.weight_panel, tile)
+                for strip, (total, weights) in enumerate(zip(row, weight_sums, strict=True)):
+                    place = self._sum(strip, first + token)
+                    place.store(0, fma(weights, mean, place.load(0, LANES)) + total)
 
     def finish(self, strip: int) -> None:
         """Put a strip's results in `rows`."""
