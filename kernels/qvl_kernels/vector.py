@@ -326,8 +326,12 @@ class Pointer:
             call("llvm.prefetch.p0", ir.VoidType(), self.view(I8) + offset, *hints)
 
 
-def look_up_words(table: np.ndarray, indexes: Value) -> Value:
-    """Gather table[index] for each i32 lane. The table is embedded in the code, and indexes are not bounds-checked."""
+def look_up_words(table: np.ndarray, indexes: Sequence[Value]) -> Iterator[Value]:
+    """Gather table[index] for each i32 lane of each vector. The table is embedded in the code, and not bounds-checked.
+
+    The indexes go to the stack, where a scalar loop replaces them. That is faster than moving each through a scalar
+    register and back, and than x86's gather instruction.
+    """
     module = builder().module
     name = f"table_{zlib.crc32(table.tobytes()):x}"
     if name not in module.globals:
@@ -336,7 +340,15 @@ def look_up_words(table: np.ndarray, indexes: Value) -> Value:
         stored.global_constant = True
         stored.linkage = "private"
     words = Pointer(module.globals[name], I32)
-    return vector([words[indexes[lane].to(I64)] for lane in range(indexes.lanes)])
+    lanes = indexes[0].lanes
+    stack = local(I32, len(indexes) * lanes)
+    for number, each in enumerate(indexes):
+        stack.store(number * lanes, each)
+    for first in loop(0, len(indexes) * lanes, 16):
+        for offset in range(16):
+            (stack + first)[offset] = words[(stack + first)[offset].to(I64, signed=False)]
+            keep_order()
+    return (stack.load(number * lanes, lanes) for number in range(len(indexes)))
 
 
 class Variable:

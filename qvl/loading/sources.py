@@ -17,7 +17,7 @@ from qvl.loading.stores.source import Source
 
 log = logging.getLogger("qvl")
 
-# What safetensors are converted to. It takes the int8 kernels, and costs a hundredth of Q4_K_M's KL divergence.
+# What safetensors are converted to: the finest type that takes the int8 kernels.
 DEFAULT_CONVERSION = "q8_0"
 
 

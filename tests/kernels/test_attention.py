@@ -73,19 +73,69 @@ def test_exact_attention_does_not_depend_on_the_batch():
     np.testing.assert_array_equal(feed([qkv], [(131,), (169,)], heads, compute), whole)
 
 
-@pytest.mark.parametrize("exact", [True, False], ids=["exact", "fast"])
-@pytest.mark.parametrize("size", [72, 80])
-def test_windows_see_only_themselves(size, exact):
-    heads, lengths = Windows.heads(2, size, Compute(exact=exact)), [64, 16, 1, 333, 4]
-    q, k, v = random_qkv(sum(lengths), heads)
-    v *= 1e6  # past f16
+def in_windows(q, k, v, lengths, size, compute):
+    """The kernels' attention within windows, and NumPy's."""
+    heads = Windows.heads(q.shape[1] // size, size, compute)
     pieces = zip(*(np.split(each, np.cumsum(lengths)[:-1]) for each in (q, k, v)), strict=True)
     want = np.concatenate([plain_attention(*window, heads, causal=False) for window in pieces])
-    program, memory = Program(Compute(2, exact)), aligned_bytes(Windows.bytes_needed(lengths, heads))
+    program, memory = Program(compute), aligned_bytes(Windows.bytes_needed(lengths, heads))
     memory[:] = 0xFF
     got = attend(program, q, k, v, heads, Windows(lengths, heads, memory))
     program.run()
-    assert relative_error(got, want) < (2e-6 if exact else 5e-3)
+    return got, want
+
+
+@pytest.mark.parametrize("exact", [True, False], ids=["exact", "fast"])
+@pytest.mark.parametrize("size", [72, 80])
+def test_windows_see_only_themselves(size, exact):
+    lengths = [64, 16, 1, 333, 4]
+    q, k, v = random_qkv(sum(lengths), Heads(2, 2, size))
+    v *= 1e6  # past f16
+    assert relative_error(*in_windows(q, k, v, lengths, size, Compute(2, exact))) < (2e-6 if exact else 5e-3)
+
+
+COARSE = Compute(2, coarse=True)
+TWO_COARSE_PRODUCTS = 2**0.5 * 2e-2  # each has the bound in `test_matmul.py`, and their errors are independent
+
+
+@pytest.mark.parametrize("size", [64, 72, 80])
+def test_int8_windows(size):
+    lengths = [64, 16, 1, 333, 4]
+    q, k, v = random_qkv(sum(lengths), Heads(2, 2, size))
+    error = relative_error(*in_windows(q, k, v * np.float32(1e6), lengths, size, COARSE))
+    print(f"relative error: {error:.2%}")
+    assert error < TWO_COARSE_PRODUCTS
+
+
+def test_int8_attention_is_not_blunted_by_what_keys_or_values_have_in_common():
+    q, k, v = random_qkv(300, Heads(2, 2, 64))
+    k[:, ::7] += 40
+    got, want = in_windows(q, k, v + 100, [300], 64, COARSE)
+    assert relative_error(got - 100, want - 100) < TWO_COARSE_PRODUCTS
+
+
+def test_int8_attention_keeps_many_small_weights_beside_a_large_one():
+    """One key has 1,000 times the weight of each of the 3,000 others, which int8 would round to nothing."""
+    q, k, v = (np.zeros((3001, 64), np.float32) for _ in range(3))
+    q[:, 0], k[0, 0], v[1:] = 8, np.log(1000), 1
+    got, want = in_windows(q, k, v, [3001], 64, COARSE)
+    assert want[0, 0] == pytest.approx(0.75) and relative_error(got, want) < TWO_COARSE_PRODUCTS
+
+
+@pytest.mark.parametrize("slope", [0.02, 0.2, -0.2])
+def test_int8_scores_that_keep_rising_or_falling(slope):
+    q, k, v = random_qkv(900, Heads(1, 1, 64))
+    q[:], k[:] = 0, 0
+    q[:, 0], k[:, 0] = 8, slope * np.arange(900)
+    assert relative_error(*in_windows(q, k, v, [900], 64, COARSE)) < TWO_COARSE_PRODUCTS
+
+
+@pytest.mark.parametrize("poisoned", range(3), ids=["query", "key", "value"])
+def test_int8_attention_does_not_hide_a_nan(poisoned):
+    qkv = random_qkv(200, Heads(1, 1, 64))
+    qkv[poisoned][70, 3] = np.nan
+    got, want = in_windows(*qkv, [150, 50], 64, COARSE)
+    np.testing.assert_array_equal(np.isnan(got).any(axis=1), np.isnan(want).any(axis=1))
 
 
 def test_huge_scores_pick_one_key():

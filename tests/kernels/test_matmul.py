@@ -21,8 +21,8 @@ def in_tiers(names):
     return [pytest.param(name, marks=() if name in TYPICAL else pytest.mark.peers) for name in names]
 
 
-def product(x, matrix, exact=False, threads=2, **options):
-    program = Program(Compute(threads, exact))
+def product(x, matrix, exact=False, threads=2, coarse=False, **options):
+    program = Program(Compute(threads, exact, coarse))
     result = matmul(program, x, matrix, **options)
     program.run()
     return result.copy()
@@ -148,6 +148,58 @@ def test_int8_with_a_few_channels_in_the_thousands():
     assert error < 1.25 * yardstick
 
 
+COARSE = 2e-2  # the bound for the products of a quantized tower and of fastest mode, and for no others
+
+
+@pytest.mark.parametrize("outliers", [0, 6])
+@pytest.mark.parametrize("type_name", ["F16", "Q8_0"])
+def test_a_coarse_product(type_name, outliers):
+    rng = np.random.default_rng(10)
+    for width in widths(type_name):
+        weights = rng.standard_normal((107, width), np.float32)
+        blocks = gguf.quantize(weights, gguf.GGMLQuantizationType[type_name]).view(np.uint8)
+        x = rng.standard_normal((67, width), np.float32)
+        x[:, rng.choice(width, outliers)] *= rng.uniform(1000, 8000, outliers).astype(np.float32)
+        got = product(x, Matrix(type_name, blocks), coarse=True)
+        error = relative_error(got, x.astype(float) @ dequantize(type_name, blocks).T)
+        print(f"relative error, width {width}: {error:.2%}")
+        assert error < COARSE
+
+
+@pytest.mark.parametrize("type_name", ["F16", "Q8_0", "Q4_K", "Q5_K", "Q6_K"])
+def test_inputs_along_the_weights_do_not_overflow(type_name):
+    """Sums that wrap in 16 bits are largest where the inputs are the weights themselves, or their signs."""
+    rng = np.random.default_rng(11)
+    blocks = random_blocks(type_name, 48, 512, rng)
+    if type_name in ("F16", "Q8_0"):  # equal magnitudes in runs of every length, which have the largest norms
+        runs = np.arange(512) % 64 <= np.arange(48)[:, None] * 4 // 3
+        signs = np.float32(rng.choice([-1, 1], runs.shape))
+        blocks = gguf.quantize(runs * signs, gguf.GGMLQuantizationType[type_name]).view(np.uint8)
+    else:  # every code at its lowest, or at its highest
+        codes = {"Q4_K": slice(16, 144), "Q5_K": slice(16, 176), "Q6_K": slice(0, 192)}[type_name]
+        blocks.reshape(48, 2, -1)[:16, :, codes] = np.resize([0, 255], 16)[:, None, None]
+    weights = dequantize(type_name, blocks).astype(np.float32)
+    x = np.concatenate([weights, np.sign(weights), -np.abs(weights)])
+    error = product(x, Matrix(type_name, blocks), coarse=True) - x.astype(float) @ weights.T
+    assert (np.abs(error) <= COARSE * np.outer(*(np.linalg.norm(each, axis=1) for each in (x, weights)))).all()
+
+
+@pytest.mark.parametrize("type_name", ["F16", "Q8_0"])
+def test_a_coarse_product_of_huge_tiny_zero_and_nan_inputs(type_name):
+    rng = np.random.default_rng(12)
+    blocks, x = random_blocks(type_name, 32, 512, rng), rng.standard_normal((40, 512), np.float32)
+    blocks[5] = 0
+    matrix = Matrix(type_name, blocks)
+    for scale in (1e-20, 1e20):
+        want = x.astype(float) * scale @ dequantize(type_name, blocks).T
+        assert relative_error(product(x * np.float32(scale), matrix, coarse=True), want) < COARSE
+    assert not product(0 * x, matrix, coarse=True).any() and not product(x, matrix, coarse=True)[:, 5].any()
+    for poison in (np.nan, np.inf):
+        x[0, 300] = poison
+        result = product(x, matrix, coarse=True)
+        assert not np.isfinite(result[0]).any() and np.isfinite(result[1:]).all()
+
+
 @pytest.mark.parametrize("type_name", ["F16", "Q4_K"])
 def test_exact_results_do_not_depend_on_the_batch(type_name):
     rng = np.random.default_rng(5)
@@ -201,6 +253,9 @@ def test_nothing_is_read_past_the_end(type_name):
     for tokens, exact in ((1, False), (29, False), (2, True)):
         x = before_a_guard_page(rng.standard_normal((tokens, width), np.float32))
         assert relative_error(product(x, matrix, exact), x @ dequantize(type_name, blocks).T) < 1.5e-2
+    if type_name in ("F16", "Q8_0"):
+        x = before_a_guard_page(rng.standard_normal((29, width), np.float32))
+        assert relative_error(product(x, matrix, coarse=True), x @ dequantize(type_name, blocks).T) < COARSE
 
 
 def test_mismatched_shapes_never_reach_a_kernel():

@@ -17,6 +17,7 @@ from qvl.errors import QvlError
 from qvl.files.choice import choose_model, choose_projector
 from qvl.system.progress import readable_size
 from qvl_kernels import cache_folder
+from tests.support.checkpoints import converted
 from tests.support.command import run_qvl
 from tests.support.files import rewritten
 
@@ -155,7 +156,8 @@ def test_pull_list_and_remove(hub, qwen2, tmp_path):
     hub.files = {path.name: path for path in qwen2.folder.iterdir() if path.is_file()}
     hub.revision = "b" * 40
     run("pull", "owner/repo")
-    run("pull", "owner/repo:q8_0")
+    assert listed() == [("owner/repo:Q8_0", "qvl"), ("owner/repo", "Hugging Face")]
+    run("pull", "owner/repo:auto")
     assert listed() == [("owner/repo:auto", "qvl"), ("owner/repo:Q8_0", "qvl"), ("owner/repo", "Hugging Face")]
     hub.revision = "c" * 40  # a listed name runs what is listed, whatever the hub has by now
     hub.downloads.clear()
@@ -189,7 +191,8 @@ def test_a_projector_that_was_left_out_is_fetched_when_it_is_wanted(hub, qwen2, 
 
 def test_a_safetensors_repository_is_converted_once(hub, command, qwen2, png, tmp_path):
     hub.files = {path.name: path for path in qwen2.folder.iterdir() if path.is_file()}
-    want, cache = command(*qwen2.flags, "--image", png, *QUESTION).out, tmp_path / "cache"
+    quantized = converted(shutil.copytree(qwen2.folder, tmp_path / "copy", ignore=lambda *_: ["gguf"]), "q8_0")
+    want, cache = command(*quantized.flags, "--image", png, *QUESTION).out, tmp_path / "cache"
     shutil.copytree(cache_folder() / "kernels", cache / "kernels")
 
     def conversions(*flags):
@@ -206,6 +209,23 @@ def test_a_safetensors_repository_is_converted_once(hub, command, qwen2, png, tm
     assert conversions("--offline") == 1
     hub.revision = "b" * 40
     assert conversions() == 1
+
+
+def test_what_needs_the_checkpoints_own_type_gets_it(hub, qwen2, png, tmp_path):
+    hub.files = {path.name: path for path in qwen2.folder.iterdir() if path.is_file()}
+    shutil.copytree(cache_folder() / "kernels", tmp_path / "cache" / "kernels")
+
+    def run(*arguments):
+        status, _, err = hub.run(*arguments, QVL_CACHE=tmp_path / "cache")
+        assert status == 0, err
+        return err
+
+    assert "Q8_0" not in run("-hf", "owner/repo", "--precision", "exact", *QUESTION)
+    # The first release converted to `auto` by default, and its batches go on with that.
+    batch = ["-o", tmp_path / "r.jsonl", *QUESTION]
+    run("batch", png, "-hf", "owner/repo:auto", *batch)
+    other = shutil.copy(png, tmp_path / "other.png")
+    assert "items: 2, already done: 1" in run("batch", png, other, "-hf", "owner/repo", *batch)
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,8 @@ from reportlab.lib.styles import getSampleStyleSheet
 from reportlab.platypus import Paragraph, SimpleDocTemplate, Table
 
 import qvl
+from bench.accuracy import divergences
+from bench.pages import answer_logits, with_tower
 from qvl.files.gguf import GgufFile
 from tests.support.command import run_qvl
 from tests.support.llama_converter import run_converter
@@ -49,6 +51,15 @@ def test_the_command_reads_the_page(page):
     status, out, err = run_qvl("-hf", GRANITE, "--pdf", page, "-p", PROMPT, "--special", "--temp", 0)
     assert status == 0, err
     assert all(fact in out for fact in ("<doctag>", TITLE, PROSE, *(f">{cell}<" for row in ROWS for cell in row))), out
+
+
+def test_the_int8_tower_costs_little_kl_divergence(page):
+    """`bench.pages` measures the same on real pages."""
+    writer = qvl.load(f"{GRANITE}:q8_0")
+    answer = writer.generate(PROMPT, [page], temperature=0, max_tokens=200).tokens
+    [divergence] = divergences(*(answer_logits(with_tower("q8_0", each), page, answer) for each in ("exact", "fast")))
+    print(f"mean KL divergence over {len(answer)} tokens: {divergence:.5f}")
+    assert len(answer) > 50 and 0 < divergence <= 0.002
 
 
 def test_the_files_from_llama_cpps_converter(published, tmp_path):

@@ -21,7 +21,7 @@ from qvl.text.bpe import PRE_TOKENIZERS
 from qvl_kernels import Matrix
 from qvl_kernels.program import watching
 from tests.peers.test_qwen import ENDS, FAST, llama_cpp, truth_of, with_markers
-from tests.support.checkpoints import CASES, case, converted, picture
+from tests.support.checkpoints import CASES, case, converted, mostly_blank, picture
 from tests.support.families import KINDS, TILE, WITH_PICTURES, write_family
 from tests.support.numbers import log_softmax, relative_error
 
@@ -61,6 +61,22 @@ def check_agreement(folder, name, *files, **options):
 def test_qvl_agrees_with_transformers(generated, kind, name):
     files = generated(kind)
     check_agreement(files.folder, name, files.model, files.mmproj)
+
+
+@pytest.mark.parametrize("kind", ["qwen3_vl", "qwen3_5"])
+def test_pruning_agrees_with_transformers_without_the_same_patches(generated, kind):
+    (text, _, parts), (page, kept), files = case("one picture"), mostly_blank(), generated(kind)
+    truth = truth_of(files.folder)
+    assert relative_error(truth.logits_pruned(parts, page, kept | True), truth.logits(parts, [page])) < EXACT
+    want = truth.logits_pruned(parts, page, kept)
+    model = qvl.load(files.model, files.mmproj, precision="exact", prune_patches=True)
+    print(f"relative error: {relative_error(model.logits(text, [page]), want):.1e}")
+    assert relative_error(model.logits(text, [page]), want) < EXACT
+
+    # Decoding goes on from the position that the whole picture would have reached.
+    answer = model.generate(text, [page], temperature=0, max_tokens=2, logprobs=True, ignore_eos=True)
+    want = log_softmax(truth.logits_pruned(parts, page, kept, answer.tokens[:1])[-2:])[[0, 1], answer.tokens]
+    np.testing.assert_allclose([each.logprob for each in answer.logprobs], want, atol=1e-4)
 
 
 # llama.cpp resizes in its own way, and knows the 6B tower by its exact width.

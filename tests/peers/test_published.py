@@ -12,6 +12,7 @@ from PIL import Image
 import qvl
 from qvl.loading.sources import from_hub
 from qvl.media.sizes import fit_to_tiles
+from qvl.models.weights import WeightLoader
 from qvl_kernels import Program
 from tests.support.checkpoints import converted
 from tests.support.command import run_qvl
@@ -52,14 +53,18 @@ def test_smolvlm_logits(published):
     want = truth_of(published(SMOLVLM)).logits(asking("What is this?"), [picture])
     for precision, bound in (("exact", 1e-3), ("fast", 3e-2)):
         error = relative_error(
-            qvl.load(f"HuggingFaceTB/{SMOLVLM}", precision=precision).logits("What is this?", [picture]), want
+            qvl.load(f"HuggingFaceTB/{SMOLVLM}:auto", precision=precision).logits("What is this?", [picture]), want
         )
         print(f"relative error, {precision}: {error:.1e}")
         assert error < bound
 
 
-def test_the_int8_tower_on_real_activations(published):
-    """The yardstick is transformers' tower on the same Q8_0 weights, with int8 inputs that have one scale for 32."""
+def test_q8_0_products_on_a_towers_real_activations(published, monkeypatch):
+    """The yardstick is transformers' tower on the same Q8_0 weights, with int8 inputs that have one scale for 32.
+
+    These are the products of a Q8_0 text model. A tower's own coarser ones are held to a KL divergence in
+    `test_docling.py`.
+    """
     import torch
 
     def as_int8(values):
@@ -84,6 +89,7 @@ def test_the_int8_tower_on_real_activations(published):
             layer.register_forward_pre_hook(lambda _, inputs: as_int8(inputs[0]))
         yardstick = relative_error(tower.connector(tower.vision_model(pixels).last_hidden_state)[0], want)
 
+    monkeypatch.setattr(WeightLoader, "is_quantized", False)
     projector = qvl.load(f"HuggingFaceTB/{SMOLVLM}:q8_0")._engine.runner.projector
     program = Program(projector.compute)
     embeddings = projector.encode(program, picture)
@@ -95,7 +101,7 @@ def test_the_int8_tower_on_real_activations(published):
 def test_llama_cpp_reads_our_smolvlm():
     from tools.llama_peer import LlamaCpp
 
-    files = from_hub(f"HuggingFaceTB/{SMOLVLM}")
+    files = from_hub(f"HuggingFaceTB/{SMOLVLM}:auto")
     tokenizer = qvl.load(files[0])._engine.tokenizer
     with LlamaCpp(*files) as peer:
         prompt = "<|im_start|>User:<__media__>What is the invoice number?<end_of_utterance>\nAssistant:"

@@ -189,6 +189,18 @@ def converted(folder, outtype="f32"):
     return Generated(folder, model, mmproj[0] if mmproj else None)
 
 
+def mostly_blank():
+    """A white picture of 6 x 4 tokens of Qwen3-VL with noise in five, and whether pruning keeps each token.
+
+    Besides the noise it keeps the first token, and each blank one whose neighbours predict noise.
+    """
+    page = Image.new("RGB", (192, 128), "white")
+    page.paste(picture(96, 32), (32, 32))
+    page.paste(picture(64, 32, seed=1), (128, 96))
+    kept = [[1, 0, 0, 0, 0, 0], [0, 1, 1, 1, 1, 0], [0, 1, 0, 0, 0, 0], [0, 0, 0, 0, 1, 1]]
+    return page, np.ravel(kept).astype(bool)
+
+
 # name: (text, picture sizes). Windows are 4 tokens, 112 pixels, a side.
 CASES = {
     "one picture": ("What is the total?", [(224, 112)]),

@@ -22,6 +22,8 @@ from qvl_kernels import (
     Program,
     Rotation,
     Segments,
+    Windows,
+    aligned_bytes,
     attend,
     combine_experts,
     convolve,
@@ -48,6 +50,10 @@ def every_variant(type_names):
         attend(program, x[:1], x[:1], x[:1], heads, AttentionBatch([1], heads, causal=True))
     heads = Heads(2, 2, 128, "f16", "f16")
     attend(program, x, x, x, heads, AttentionBatch([64], heads, causal=True))
+    coarse = Program(Compute(4, coarse=True))
+    matmul(coarse, x, Matrix("F16", np.zeros((64, 512), np.uint8)))
+    heads = Windows.heads(4, 64, coarse.compute)
+    attend(coarse, x, x, x, heads, Windows([64], heads, aligned_bytes(Windows.bytes_needed([64], heads))))
     normalize(program, x, x[0], x[0], 1e-6)
     segments = Segments([64])
     gates = x[:, :2]
@@ -57,7 +63,7 @@ def every_variant(type_names):
         delta_rule(program, *rows, DeltaHeads(1, 2, 128), Segments([tokens]), 0)
     combine_experts(program, x, route(program, x, 1).shares, to=x)
     rotate(program, x, Rotation(x[:, :128], 128))
-    return {job.kernel for job in program._jobs}
+    return {job.kernel for job in (*program._jobs, *coarse._jobs)}
 
 
 def assembly(variant, machine):

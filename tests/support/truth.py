@@ -85,6 +85,33 @@ class Transformers:
         with self.torch.no_grad():
             return np.asarray(self.model(**self.inputs(parts, pictures)).logits[0])
 
+    def logits_pruned(self, parts, picture, kept, answer=()):
+        """With only the picture's tokens that are `kept`, in the tower and in the prompt. Each keeps its position."""
+        torch, model = self.torch, self.model.model
+        inputs, kept = self.inputs(parts, [picture]), self.torch.tensor(kept)
+        tokens, kinds, grid = (inputs[name] for name in ("input_ids", "mm_token_type_ids", "image_grid_thw"))
+        more = torch.tensor([answer], dtype=tokens.dtype)
+        tokens, kinds = torch.cat([tokens, more], 1), torch.cat([kinds, 0 * more], 1)
+        positions, _ = model.get_rope_index(tokens, mm_token_type_ids=kinds, image_grid_thw=grid)
+        stays, patches = kinds[0] == 0, kept.repeat_interleave(4)
+        stays[kinds[0] == 1] = kept
+
+        def prune(block, given, options):
+            x = given[0][patches] if block is model.visual.blocks[0] else given[0]
+            options["position_embeddings"] = tuple(each[patches] for each in options["position_embeddings"])
+            return (x,), options | {"cu_seqlens": torch.tensor([0, len(x)], dtype=torch.int32)}
+
+        with contextlib.ExitStack() as hooks, torch.no_grad():
+            for block in model.visual.blocks:
+                hooks.enter_context(block.register_forward_pre_hook(prune, with_kwargs=True))
+            seen = model.visual(inputs["pixel_values"], grid)
+            embeddings, is_picture = model.get_input_embeddings()(tokens[:, stays]), kinds[:, stays] == 1
+            embeddings[is_picture] = seen.pooler_output
+            features = getattr(seen, "deepstack_features", None)
+            deepstack = {"visual_pos_masks": is_picture, "deepstack_visual_embeds": features} if features else {}
+            hidden = model.language_model(inputs_embeds=embeddings, position_ids=positions[..., stays], **deepstack)
+            return np.asarray(self.model.lm_head(hidden.last_hidden_state)[0])
+
     def logits_routed_by(self, scores, parts, pictures):
         """With the experts that these `scores` choose, [tokens, experts] for each layer. Also returns by how much its
         own score for any of them falls short of being chosen."""

@@ -10,8 +10,11 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from qvl_kernels.formats.base import QuantBlock, QuantFormat, SubBlock, field, half, nibbles, spread
-from qvl_kernels.vector import F32, Value, look_up_words
+from qvl_kernels.formats.base import QuantBlock, QuantFormat, SubBlock, field, half, nibbles
+from qvl_kernels.isa import LANES
+from qvl_kernels.vector import F32, I8, I16, I32, Value, look_up_words
+
+ALL_NEGATIVE = 0x88888888  # the sign bits of a group's nibbles
 
 
 @functools.cache
@@ -26,50 +29,80 @@ def _grid(name: str) -> np.ndarray:
 
 
 def _with_parity(signs: Value) -> Value:
-    """Extend seven stored sign bits with the eighth, which makes the number of minus signs even."""
-    parity = signs ^ signs >> 4
-    parity ^= parity >> 2
-    return signs | (parity ^ parity >> 1) << 7
+    """Extend the seven sign bits in each byte with the eighth, which makes the number of minus signs even."""
+    parity = signs ^ signs << 4
+    parity ^= parity << 2
+    return signs | (parity ^ parity << 1) & 0x80808080
+
+
+def _sign_bytes(tail: Value) -> Value:
+    """Return the four bytes of signs that a word stores as 4 x 7 bits."""
+    halves = tail & 0x3FFF | tail << 2 & 0x3FFF0000
+    return _with_parity(halves & 0x007F007F | halves << 1 & 0x7F007F00)
+
+
+def _signs(words: Sequence[Value], number: int) -> Value:
+    """Move the 8 signs in byte `number` of these words to the high bits of a group's nibbles.
+
+    Bits 0, 1, 4 and 5 go to the low 16 bits and the others to the high 16. One multiplication then lays two copies of
+    each half so far apart that they do not overlap.
+    """
+    repeated = words[number // 4].view(I8)[np.arange(4 * LANES) // 4 * 4 + number % 4].view(I32)
+    return ((repeated & 0x00CC0033).view(I16) * np.tile([0x408, 0x102], LANES)).view(I32) & ALL_NEGATIVE
 
 
 class GridFormat(QuantFormat):
-    """A format whose values are looked up in a grid."""
+    """A format whose values are looked up in a grid. A subclass reads the indexes, and then the signs and scales."""
 
-    def group(self, indexes: Sequence[Value], signs: Value) -> list[Value]:
-        """Return the codes of 8 values, given one or two grid indexes and a byte of signs."""
-        first, *second = (look_up_words(_grid(self.name), index) for index in indexes)
-        magnitudes = first | second[0] << 4 if second else first
-        return self.codes_of(nibbles([magnitudes | spread(signs, 3) | spread(signs >> 4, 7)]))
+    def indexes(self, block: QuantBlock) -> Iterator[Value]:
+        """Yield the block's grid indexes: one for each group of 8 values, or two in IQ3."""
+        raise NotImplementedError
+
+    def signs_and_scales(self, block: QuantBlock) -> Iterator[tuple[list[Value], Value]]:
+        """Yield for each sub-block the sign bits of its groups' nibbles, and its scale."""
+        raise NotImplementedError
+
+    def unpack(self, block: QuantBlock) -> Iterator[SubBlock]:
+        entries = look_up_words(_grid(self.name), [*self.indexes(block)])
+        for group_signs, scale in self.signs_and_scales(block):
+            codes = []
+            for signs in group_signs:
+                magnitudes = next(entries) | next(entries) << 4 if self.name.startswith("IQ3") else next(entries)
+                codes += self.codes_of(nibbles([magnitudes | signs]))
+            yield SubBlock(codes, scale)
 
 
-def _sub_block(groups: Sequence[list[Value]], d: Value, scale: Value) -> SubBlock:
-    """Join groups of codes into a sub-block, whose scale is (2 * scale + 1) * d."""
-    return SubBlock([word for group in groups for word in group], (2 * scale + 1).to(F32) * d)
+def _scale(d: Value, number: Value) -> Value:
+    """Return the scale that a sub-block stores as `number`."""
+    return (2 * number + 1).to(F32) * d
 
 
 class IQ2_XXS(GridFormat):
     """A 66-byte block: f16 d, then for each 32 values a word of four indexes and a word of 4 x 7 signs and a scale."""
 
-    def unpack(self, block: QuantBlock) -> Iterator[SubBlock]:
+    def indexes(self, block: QuantBlock) -> Iterator[Value]:
+        words = block.words(2, 16)[0::2]
+        return (field(words, n, 8) for n in range(32))
+
+    def signs_and_scales(self, block: QuantBlock) -> Iterator[tuple[list[Value], Value]]:
         d = block.half(0) * 0.125
-        for number in range(8):
-            indexes, tail = block.words(2 + 8 * number, 2)
-            groups = [self.group([field([indexes], n, 8)], _with_parity(field([tail], n, 7))) for n in range(4)]
-            yield _sub_block(groups, d, tail >> 28)
+        for tail in block.words(2, 16)[1::2]:
+            signs = [_sign_bytes(tail)]
+            yield [_signs(signs, n) for n in range(4)], _scale(d, tail >> 28)
 
 
 class IQ2_XS(GridFormat):
     """A 74-byte block: f16 d, a 9-bit index and 7 signs for each 8 values, then a scale nibble for each 16 values."""
 
-    def unpack(self, block: QuantBlock) -> Iterator[SubBlock]:
+    def indexes(self, block: QuantBlock) -> Iterator[Value]:
+        return (word >> shift & 511 for word in block.words(2, 16) for shift in (0, 16))
+
+    def signs_and_scales(self, block: QuantBlock) -> Iterator[tuple[list[Value], Value]]:
         d = block.half(0) * 0.125
-        packed = block.words(2, 16)
         scales = block.words(66, 2)
-        for number in range(16):
-            entries = [field(packed, 2 * number + n, 16) for n in range(2)]
-            yield _sub_block(
-                [self.group([entry & 511], _with_parity(entry >> 9)) for entry in entries], d, field(scales, number, 4)
-            )
+        for number, word in enumerate(block.words(2, 16)):
+            signs = [_with_parity(word >> 9 & 0x007F007F)]
+            yield [_signs(signs, 0), _signs(signs, 2)], _scale(d, field(scales, number, 4))
 
 
 class IQ2_S(GridFormat):
@@ -79,29 +112,31 @@ class IQ2_S(GridFormat):
     16 values.
     """
 
-    def unpack(self, block: QuantBlock) -> Iterator[SubBlock]:
-        d = block.half(0) * 0.125
+    def indexes(self, block: QuantBlock) -> Iterator[Value]:
         low = block.words(2, 8)
+        high = block.words(66, 2)
+        return (field(low, n, 8) | field(high, n, 2) << 8 for n in range(32))
+
+    def signs_and_scales(self, block: QuantBlock) -> Iterator[tuple[list[Value], Value]]:
+        d = block.half(0) * 0.125
         signs = block.words(34, 8)
-        tail = block.words(66, 4)
+        scales = block.words(74, 2)
         for number in range(16):
-            groups = [
-                self.group([field(low, n, 8) | field(tail, n, 2) << 8], field(signs, n, 8))
-                for n in (2 * number, 2 * number + 1)
-            ]
-            yield _sub_block(groups, d, field(tail[2:], number, 4))
+            yield [_signs(signs, 2 * number + n) for n in range(2)], _scale(d, field(scales, number, 4))
 
 
 class IQ3_XXS(GridFormat):
     """A 98-byte block: f16 d, 64 bytes of indexes, then for each 32 values a word of 4 x 7 signs and a scale."""
 
-    def unpack(self, block: QuantBlock) -> Iterator[SubBlock]:
+    def indexes(self, block: QuantBlock) -> Iterator[Value]:
+        words = block.words(2, 16)
+        return (field(words, n, 8) for n in range(64))
+
+    def signs_and_scales(self, block: QuantBlock) -> Iterator[tuple[list[Value], Value]]:
         d = block.half(0) * 0.25
-        for number, tail in enumerate(block.words(66, 8)):
-            words = block.words(2 + 8 * number, 2)
-            indexes = [field(words, n, 8) for n in range(8)]
-            groups = [self.group(indexes[2 * n :][:2], _with_parity(field([tail], n, 7))) for n in range(4)]
-            yield _sub_block(groups, d, tail >> 28)
+        for tail in block.words(66, 8):
+            signs = [_sign_bytes(tail)]
+            yield [_signs(signs, n) for n in range(4)], _scale(d, tail >> 28)
 
 
 class IQ3_S(GridFormat):
@@ -111,15 +146,16 @@ class IQ3_S(GridFormat):
     values.
     """
 
-    def unpack(self, block: QuantBlock) -> Iterator[SubBlock]:
-        d = block.half(0)
+    def indexes(self, block: QuantBlock) -> Iterator[Value]:
+        low = block.words(2, 16)
         high = block.words(66, 2)
+        return (field(low, n, 8) | field(high, n, 1) << 8 for n in range(64))
+
+    def signs_and_scales(self, block: QuantBlock) -> Iterator[tuple[list[Value], Value]]:
+        d = block.half(0)
         scales = block.words(106, 1)
         for number, signs in enumerate(block.words(74, 8)):
-            low = block.words(2 + 8 * number, 2)
-            indexes = [field(low, n, 8) | field(high, 8 * number + n, 1) << 8 for n in range(8)]
-            groups = [self.group(indexes[2 * n :][:2], field([signs], n, 8)) for n in range(4)]
-            yield _sub_block(groups, d, field(scales, number, 4))
+            yield [_signs([signs], n) for n in range(4)], _scale(d, field(scales, number, 4))
 
 
 class IQ1_S(GridFormat):
@@ -129,13 +165,17 @@ class IQ1_S(GridFormat):
     is added to them or subtracted. `levels` counts in eighths.
     """
 
-    def unpack(self, block: QuantBlock) -> Iterator[SubBlock]:
+    def indexes(self, block: QuantBlock) -> Iterator[Value]:
+        low = block.words(2, 8)
+        tails = block.words(34, 4)
+        return (field(low, n, 8) | field([field(tails, n // 4, 16)], n % 4, 3) << 8 for n in range(32))
+
+    def signs_and_scales(self, block: QuantBlock) -> Iterator[tuple[list[Value], Value]]:
         d = block.half(0) * 0.125
         tails = block.words(34, 4)
-        for number, low in enumerate(block.words(2, 8)):
+        for number in range(8):
             tail = field(tails, number, 16)
-            groups = [self.group([field([low], n, 8) | field([tail], n, 3) << 8], -(tail >> 15)) for n in range(4)]
-            yield _sub_block(groups, d, field([tail], 4, 3))
+            yield [-(tail >> 15) & ALL_NEGATIVE] * 4, _scale(d, field([tail], 4, 3))
 
 
 class IQ1_M(GridFormat):
@@ -145,14 +185,15 @@ class IQ1_M(GridFormat):
     16 values, and one nibble of the f16 d.
     """
 
-    def unpack(self, block: QuantBlock) -> Iterator[SubBlock]:
+    def indexes(self, block: QuantBlock) -> Iterator[Value]:
         low = block.words(0, 8)
+        high = block.words(32, 4)
+        return (field(low, n, 8) | (field(high, n, 4) & 7) << 8 for n in range(32))
+
+    def signs_and_scales(self, block: QuantBlock) -> Iterator[tuple[list[Value], Value]]:
         high = block.words(32, 4)
         tails = block.words(48, 2)
         d = half(functools.reduce(Value.__or__, [field(tails, 4 * n + 3, 4) << 4 * n for n in range(4)])) * 0.125
         for number in range(16):
-            groups = [
-                self.group([field(low, n, 8) | (field(high, n, 4) & 7) << 8], -field(high, 4 * n + 3, 1))
-                for n in (2 * number, 2 * number + 1)
-            ]
-            yield _sub_block(groups, d, field([field(tails, number // 4, 16)], number % 4, 3))
+            signs = [-field(high, 4 * n + 3, 1) & ALL_NEGATIVE for n in (2 * number, 2 * number + 1)]
+            yield signs, _scale(d, field([field(tails, number // 4, 16)], number % 4, 3))

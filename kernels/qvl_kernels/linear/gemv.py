@@ -40,9 +40,9 @@ EPILOGUE_ROWS = 16  # weight rows whose sums go through the epilogue together: o
 # Bytes of weights in a work item: few enough that the threads finish together, enough to hide the cost of claiming it.
 ITEM_BYTES = 48 << 10
 FLOAT_PREFETCH = 4096  # bytes ahead to prefetch float weights; hardware prefetchers stop at each page's end
-# Whether to also prefetch the strip after the next into L2. On a Zen 5 whose memory was busy, this made decode 1.5 to 2
-# times as fast. CPUs with narrower vectors have not been timed with it, and can less afford the extra instructions.
-TWO_STAGE_PREFETCH = LANES == 16
+# Whether to also prefetch the strip after the next into L2. On Zen 5 this makes GEMV 5% faster with AVX2, and with
+# AVX-512 from 10% faster to twice as fast when other programs keep memory busy. Arm has not been timed with it.
+TWO_STAGE_PREFETCH = LANES >= 8
 FLOAT_STEP = 64  # float weights of a row in one loop iteration: a whole number of cache lines
 
 
