@@ -181,7 +181,9 @@ def test_inputs_along_the_weights_do_not_overflow(type_name):
     weights = dequantize(type_name, blocks).astype(np.float32)
     x = np.concatenate([weights, np.sign(weights), -np.abs(weights)])
     error = product(x, Matrix(type_name, blocks), coarse=True) - x.astype(float) @ weights.T
-    assert (np.abs(error) <= COARSE * np.outer(*(np.linalg.norm(each, axis=1) for each in (x, weights)))).all()
+    # Equal values all round the same way, by up to half a code: 2% of a weight's 25, and 1.3% of an input's 40. One
+    # overflow in a row would err by 12%.
+    assert (np.abs(error) <= 0.033 * np.outer(*(np.linalg.norm(each, axis=1) for each in (x, weights)))).all()
 
 
 @pytest.mark.parametrize("type_name", ["F16", "Q8_0"])
