@@ -159,7 +159,7 @@ class CausalTransformer:
 
     def _compile(self, columns: int, with_features: bool) -> None:
         """Compile the kernels for inputs with this many columns."""
-        for tokens in (1, 64):  # a decode pass and a prefill pass, which together use every kernel
+        for tokens in (1, GEMV_TOKENS, 64):  # decode, batched decode and prefill, which together use every kernel
             self._record([FeedShape(tokens, 1, 0, columns)], with_features).program.compile()
 
 

@@ -92,7 +92,7 @@ class InternVlProjector(TiledProjector):
 
     def encode(self, program: Program, pixels: Image.Image) -> np.ndarray:
         x = self.initial_rows.copy()
-        matmul(program, self.tower.patches(pixels), self.patch_embd, add_to=x[1:], exact=True)
+        matmul(program, self.tower.patches(program, pixels), self.patch_embd, add_to=x[1:], exact=True)
         self.tower(program, x, rotation=None, windows=[(len(x),)] * len(self.tower.blocks))
         x = gather(
             program, self.post_ln(program, x) if self.post_ln else x, 1 + self.token_patches

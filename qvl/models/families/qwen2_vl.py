@@ -135,7 +135,7 @@ class Qwen2Projector(Projector):
     ) -> np.ndarray:
         """Record the patch embedding of a picture or a pair of frames, with the patches in this `order`."""
         pictures = frames if isinstance(frames, tuple) else [frames]
-        *first, last = (self.tower.patches(picture, order) for picture in pictures)
+        *first, last = (self.tower.patches(program, picture, order) for picture in pictures)
         x = matmul(program, last, self.patch_embd, add_to=add_to, exact=True)
         return matmul(program, first[0] - last, self._motion_embd(), add_to=x, exact=True) if first else x
 

@@ -60,7 +60,8 @@ class Idefics3Projector(TiledProjector):
         return MediaLayout(size, max(picture.size) > longest_side, markup, views)
 
     def encode(self, program: Program, pixels: Image.Image) -> np.ndarray:
-        x = matmul(program, self.tower.patches(pixels), self.patch_embd, add_to=self.position_embd.copy(), exact=True)
+        x = self.position_embd.copy()
+        matmul(program, self.tower.patches(program, pixels), self.patch_embd, add_to=x, exact=True)
         self.tower(program, x, rotation=None, windows=[(len(x),)] * len(self.tower.blocks))
         return matmul(program, gather(program, self.post_ln(program, x), self.token_patches), self.fc)
 

@@ -35,18 +35,19 @@ class VisionTransformer(Tower):
         ):
             raise file.damaged("its mean and deviation of pixels are not one sensible number for each colour")
 
-    def patches(self, pixels: Image.Image, order: np.ndarray | slice = np.s_[:]) -> np.ndarray:
-        """Return a picture's normalized patches, float32 [patches, channel * y * x].
+    def patches(self, program: Program, pixels: Image.Image, order: np.ndarray | slice = np.s_[:]) -> np.ndarray:
+        """Return a picture's normalized patches, float32 [patches, channel * y * x], as an input of the program.
 
         `order` selects and orders them by their row-major indices.
         """
         rows, columns = pixels.height // self.patch, pixels.width // self.patch
         cropped = np.asarray(pixels)[: rows * self.patch, : columns * self.patch]
         grid = cropped.reshape(rows, self.patch, columns, self.patch, 3)
-        patches = grid.transpose(0, 2, 4, 1, 3).reshape(rows * columns, 3, -1)[order].astype(np.float32)
-        patches -= 255 * self._mean[:, None]
-        patches /= 255 * self._std[:, None]
-        return patches.reshape(len(patches), -1)
+        ordered = grid.transpose(0, 2, 4, 1, 3).reshape(rows * columns, -1)[order]
+        patches = program.input(*ordered.shape, once=True)
+        np.subtract(ordered, np.repeat(255 * self._mean, self.patch**2), out=patches)
+        patches /= np.repeat(255 * self._std, self.patch**2)
+        return patches
 
     def working_bytes(self, patches: int) -> int:
         """Return a generous estimate of the scratch memory for encoding this many patches."""
