@@ -4,17 +4,15 @@ All kernels are written over these primitives. The register tile sizes are chose
 the first entry there that this CPU supports.
 """
 
-import platform
-import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from typing import ClassVar
 
 import numpy as np
-from llvmlite import binding, ir
-from numba.core import config
+from llvmlite import ir
 
+from qvl_kernels.features import cpu_features
 from qvl_kernels.vector import (
     F16,
     F32,
@@ -27,6 +25,7 @@ from qvl_kernels.vector import (
     builder,
     call,
     constant,
+    join,
     minimum,
     select,
 )
@@ -48,8 +47,13 @@ class Portable:
     largest_code: int = 127  # the largest unsigned weight that `dot_bytes` takes; wider codes must be made signed
     has_byte_dot: bool = False  # whether 8-bit weights multiply as fast as 4-bit ones
     has_bf16_dot: bool = False  # whether `dot_bf16` and `to_bf16_pairs` are available
+    has_half_fma: bool = False  # whether `add_half_products` is available
+    has_byte_matrices: bool = False  # whether `multiply_byte_matrices` is available
     has_short_dot: ClassVar[bool] = False  # whether `dot_shorts` is available
     has_byte_pairs: ClassVar[bool] = False  # whether `add_byte_pairs` is available
+
+    def enable(self) -> None:
+        """Allow this instruction set in the function that is being emitted, if Numba may not know of it."""
 
     def from_half(self, halves: Value) -> Value:
         """Convert i16 lanes that hold f16 bits to f32.
@@ -105,6 +109,14 @@ class Portable:
 
         The weights are unsigned. The dot product saturates, and the addition wraps.
         """
+        raise NotImplementedError
+
+    def add_half_products(self, sums: Value, weights: Value, inputs: Value) -> Value:
+        """Return `sums` plus `weights` times `inputs`. Each i32 lane holds two f16 values, which stay apart."""
+        raise NotImplementedError
+
+    def multiply_byte_matrices(self, sums: Value, inputs: Value, weights: Value) -> Value:
+        """Return `sums`, i32 [2, 2], plus `inputs @ weights.T`. Both are signed bytes, [2, 8]."""
         raise NotImplementedError
 
     def to_bf16_pairs(self, first: Value, second: Value) -> Value:
@@ -223,17 +235,19 @@ class Avx(X86):
         return sums + call(name, sums.llvm.type, weights.view(I16), inputs.view(I16))
 
 
-class _BFloat(ir.Type):  # llvmlite lacks it
+class _BFloat(ir.Type):
     """LLVM's `bfloat` type, which llvmlite lacks."""
 
     def _to_string(self) -> str:
         return "bfloat"
 
 
+BF16 = _BFloat()
+
+
 class Vnni(X86):
     """x86 with VNNI's int8 and int16 dot products. The bf16 methods also need AVX-512 BF16 (`has_bf16_dot`)."""
 
-    BF16 = _BFloat()
     has_short_dot = True
 
     def dot_bytes(self, sums: Value, weights: Value, inputs: Value) -> Value:
@@ -243,15 +257,19 @@ class Vnni(X86):
         return call(f"llvm.x86.avx512.vpdpwssd.{32 * self.lanes}", sums.llvm.type, sums, weights, inputs)
 
     def to_bf16_pairs(self, first: Value, second: Value) -> Value:
-        return call("llvm.x86.avx512bf16.cvtne2ps2bf16.512", ir.VectorType(self.BF16, 32), second, first).view(I32)
+        return call("llvm.x86.avx512bf16.cvtne2ps2bf16.512", ir.VectorType(BF16, 32), second, first).view(I32)
 
     def dot_bf16(self, sums: Value, first: Value, second: Value) -> Value:
         name = "llvm.x86.avx512bf16.dpbf16ps.512"
-        return call(name, sums.llvm.type, sums, first.view(self.BF16), second.view(self.BF16))
+        return call(name, sums.llvm.type, sums, first.view(BF16), second.view(BF16))
 
 
-class NeonDot(NativeHalves):
-    """Arm NEON with the dot product extension (`sdot`)."""
+class Neon(NativeHalves):
+    """Arm NEON with the dot product extension (`sdot`). The f16, i8mm and bf16 methods need their extensions too."""
+
+    def enable(self) -> None:
+        features = ",".join(f"+{name}" for name in ("neon", *self.needs.split()))
+        set.add(builder().function.attributes, f'"target-features"="{features}"')  # llvmlite's `add` takes no strings
 
     def splats(self, words: Pointer) -> Iterator[Value]:
         """Yield broadcast words, loading four at a time: `sdot` and `fmla` can select a lane themselves."""
@@ -266,7 +284,22 @@ class NeonDot(NativeHalves):
     def dot_bytes(self, sums: Value, weights: Value, inputs: Value) -> Value:
         return call("llvm.aarch64.neon.sdot.v4i32.v16i8", sums.llvm.type, sums, weights.view(I8), inputs.view(I8))
 
+    def add_half_products(self, sums: Value, weights: Value, inputs: Value) -> Value:
+        operands = [each.view(F16) for each in (weights, inputs, sums)]
+        return call("llvm.fma.v8f16", operands[0].llvm.type, *operands).view(I32)
 
+    def multiply_byte_matrices(self, sums: Value, inputs: Value, weights: Value) -> Value:
+        return call("llvm.aarch64.neon.smmla.v4i32.v16i8", sums.llvm.type, sums, inputs.view(I8), weights.view(I8))
+
+    def to_bf16_pairs(self, first: Value, second: Value) -> Value:
+        return join([first, second]).to(BF16).view(I32)
+
+    def dot_bf16(self, sums: Value, first: Value, second: Value) -> Value:
+        return call("llvm.aarch64.neon.bfdot.v4f32.v8bf16", sums.llvm.type, sums, first.view(BF16), second.view(BF16))
+
+
+_NEON = Neon("neon-dot", "dotprod", lanes=4, registers=32, float_tile=(4, 5), byte_tile=(4, 5), has_byte_dot=True)
+_NEON_FP16 = replace(_NEON, name="neon-fp16", needs="dotprod fullfp16", has_half_fma=True)
 _AVX2 = "avx2 fma f16c"
 _AVX512 = f"{_AVX2} avx512f avx512bw avx512dq avx512vl"
 # The instruction sets, fastest first. The GEMM register tile sizes are chosen here.
@@ -310,32 +343,18 @@ INSTRUCTION_SETS = (
         has_byte_dot=True,
     ),
     Avx("avx2", _AVX2, lanes=8, registers=16, float_tile=(2, 6), byte_tile=(2, 4)),
-    NeonDot(
-        "neon-dot",
-        "dotprod",
-        lanes=4,
-        registers=32,
-        float_tile=(4, 5),
-        byte_tile=(4, 5),
-        largest_code=127,
-        has_byte_dot=True,
+    replace(
+        _NEON_FP16,
+        name="neon-i8mm",
+        needs="dotprod fullfp16 i8mm bf16",
+        byte_tile=(4, 4),  # `smmla` takes tokens in pairs
+        has_byte_matrices=True,
+        has_bf16_dot=True,
     ),
+    _NEON_FP16,
+    _NEON,
     Portable(),
 )
-
-
-def cpu_features() -> frozenset[str]:
-    """Return the CPU features that Numba may compile for. NUMBA_CPU_NAME=generic and NUMBA_CPU_FEATURES narrow them."""
-    listed = config.CPU_FEATURES
-    if listed is None:
-        try:
-            listed = binding.get_host_cpu_features().flatten()
-        except RuntimeError:
-            listed = ""
-        if sys.platform == "darwin" and platform.machine() == "arm64":  # every Apple chip has it; LLVM may not say so
-            listed += ",+dotprod"
-    features = {feature[1:] for feature in listed.split(",") if feature.startswith("+")}
-    return frozenset(features if config.ENABLE_AVX else {name for name in features if not name.startswith("avx")})
 
 
 FEATURES = cpu_features()

@@ -27,6 +27,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from qvl_kernels.cache import compile_function
+from qvl_kernels.isa import ISA
 from qvl_kernels.vector import F32, I8, I32, I64, Pointer, Rows, Type, Value, align_stack, bits_of, emitting_into
 
 SCRATCH_BYTES = 2 << 20  # scratch memory for each thread
@@ -64,6 +65,7 @@ class Variant:
     def emit(self, builder: Any, block: Any, number: Any, scratch: Any) -> None:
         """Emit the kernel's LLVM instructions: load the arguments from the argument block, then run the Python body."""
         with emitting_into(builder):
+            ISA.enable()
             align_stack()
             words = Pointer.at(Value(block), I64)
             stream = (words[position] for position in range(1 << 10))

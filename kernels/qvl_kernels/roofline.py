@@ -16,7 +16,8 @@ STEPS = 1 << 17  # multiply-accumulate steps in one work item
 CHAINS = ISA.registers * 3 // 4  # independent accumulators, to hide the latency of the instructions
 INNER_STEPS = 8  # consecutive int8 steps: as many as 16-bit sums of 4-bit codes can take without overflow
 VALUES_IN_A_WORD = {
-    "int8": 4,
+    "int8": 8 if ISA.has_byte_matrices else 4,  # products that one instruction adds to a lane
+    **({"fp16": 2} if ISA.has_half_fma else {}),
     **({"bf16": 2} if ISA.has_bf16_dot else {"int16": 2} if ISA.has_short_dot else {}),
     "f32": 1,
 }
@@ -53,11 +54,13 @@ def read_memory(item: WorkItem, data: Bytes, distance: Int, *, streams: int, loc
 @kernel
 def multiply_from_registers(item: WorkItem, data: Bytes, *, arithmetic: str) -> None:
     """Run `STEPS` multiply-accumulate steps on a register tile of `CHAINS` accumulators, with operands in L1."""
-    words = data.view(I32 if arithmetic.startswith("int") else F32)
+    on_words = {"int8": ISA.multiply_byte_matrices, "int16": ISA.dot_shorts, "fp16": ISA.add_half_products}
+    uses_byte_sums = arithmetic == "int8" and not ISA.has_byte_matrices
+    words = data.view(I32 if arithmetic in on_words else F32)
     totals = [Variable(words.load(chain * LANES, LANES)) for chain in range(CHAINS)]
     rows = [totals[chain : chain + CHAINS // 6] for chain in range(0, CHAINS, CHAINS // 6)]
     for _ in loop(0, STEPS // INNER_STEPS):
-        dots = [[ISA.byte_sums(total.value, 15) for total in row] for row in rows] if arithmetic == "int8" else []
+        dots = [[ISA.byte_sums(total.value, 15) for total in row] for row in rows] if uses_byte_sums else []
         for step in range(INNER_STEPS) if dots else loop(0, INNER_STEPS):
             columns = [words.load((step + column) * LANES, LANES) for column in range(CHAINS // 6)]
             for row in range(6):
@@ -65,8 +68,8 @@ def multiply_from_registers(item: WorkItem, data: Bytes, *, arithmetic: str) -> 
                 for number, (total, column) in enumerate(zip(rows[row], columns, strict=True)):
                     if dots:
                         dots[row][number].add(column, splat)
-                    elif arithmetic == "int16":
-                        total.value = ISA.dot_shorts(total.value, column, splat)
+                    elif arithmetic in on_words:
+                        total.value = on_words[arithmetic](total.value, column, splat)
                     else:
                         Operands[arithmetic.upper()].accumulate([[total]], [splat], [column])
                 keep_order()

@@ -80,12 +80,22 @@ def test_x86_levels_that_cannot_run_here_compile_to_the_right_instructions(name,
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="on Arm the other tests run these kernels themselves")
-def test_arm_kernels_cross_compile_to_the_right_instructions():
-    counts = cross_compiled(INSTRUCTION_SETS[-2], *TYPICAL)
+@pytest.mark.parametrize(
+    ("name", "for_bytes", "for_floats", "types"),
+    [("neon-i8mm", "smmla", "fp16", TYPICAL), ("neon-dot", "sdot", "f32", ("F16", "Q5_0", "IQ4_NL"))],
+    ids=["neon-i8mm", "neon-dot"],
+)
+def test_arm_kernels_cross_compile_to_the_right_instructions(name, for_bytes, for_floats, types):
+    [isa] = [each for each in INSTRUCTION_SETS if each.name == name]
+    counts = cross_compiled(isa, *types)
     for name, instructions in counts.items():
         assert not set(instructions["calls"]) - {"memset", "memcpy", "memmove"}, name  # a JIT may lack other routines
-        if name.startswith(("gemv-Q", "gemv-IQ", "gemm-Q", "gemm-IQ")) and not name.endswith("f32"):
+        if name.startswith(("gemv-Q", "gemv-IQ")):
             assert instructions["sdot"] >= 100, name
+        elif name.startswith(("gemm", "int8_attention")) and "int8" in name:
+            assert instructions[for_bytes] >= 32, name
+        elif name.startswith("attention") and "bf16" in name:
+            assert instructions["bfdot"] >= 16, name
         elif name.startswith(("gemv", "gemm", "attention")):
             assert instructions["fmla"] >= 16, name
-    assert counts["gemv_floats-F16"]["fcvtl"] and counts["gemv-IQ4_NL"]["tbl"]
+    assert counts["gemv_floats-F16"]["fcvtl"] and counts["gemv-IQ4_NL"]["tbl"] and counts[f"gemm-F16-{for_floats}"]

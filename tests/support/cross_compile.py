@@ -52,8 +52,9 @@ def every_variant(type_names):
     attend(program, x, x, x, heads, AttentionBatch([64], heads, causal=True))
     coarse = Program(Compute(4, coarse=True))
     matmul(coarse, x, Matrix("F16", np.zeros((64, 512), np.uint8)))
-    heads = Windows.heads(4, 64, coarse.compute)
-    attend(coarse, x, x, x, heads, Windows([64], heads, aligned_bytes(Windows.bytes_needed([64], heads))))
+    for each in (program, coarse):
+        heads = Windows.heads(4, 64, each.compute)
+        attend(each, x, x, x, heads, Windows([64], heads, aligned_bytes(Windows.bytes_needed([64], heads))))
     normalize(program, x, x[0], x[0], 1e-6)
     segments = Segments([64])
     gates = x[:, :2]
@@ -82,8 +83,9 @@ def assembly(variant, machine):
 if __name__ == "__main__":
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
-    triple, cpu = ("aarch64", "neoverse-n1") if ISA.name == "neon-dot" else ("x86_64", "x86-64")
-    features = ",".join(f"+{name}" for name in ISA.needs.split())
+    triple, cpu = ("aarch64", "generic") if ISA.name.startswith("neon") else ("x86_64", "x86-64")
+    # On Arm, Numba may know of no extension, so each kernel must enable its own.
+    features = ",".join(f"+{name}" for name in ISA.needs.split() if triple == "x86_64")
     target = binding.Target.from_triple(f"{triple}-unknown-linux-gnu").create_target_machine(cpu, features, opt=3)
     for each in every_variant(sys.argv[1:] or FORMATS):
         text = assembly(each, target)

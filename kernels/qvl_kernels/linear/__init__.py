@@ -5,8 +5,8 @@ Where things are chosen:
 - GEMV or GEMM: in `_paths`, by the number of tokens. `gemv.py` is for a few tokens, as in decode, and `gemm.py` for
   many, as in prefill and the vision tower.
 - The number form, which is the type that is multiplied: for GEMM in `_form_for_many_tokens`, among f32 and bf16
-  (`forms.py`), int8 (`byte_form.py`, and `wrapped_form.py` for x86 without VNNI) and int16 (`short_form.py`). GEMV uses
-  int8 for quantized weights and f32 for float weights.
+  (`forms.py`), int8 (`byte_form.py`, and `wrapped_form.py` for x86 without VNNI) and int16 and f16 (`short_form.py`).
+  GEMV uses int8 for quantized weights and f32 for float weights.
 - The GEMM register tile: `float_tile` and `byte_tile` in `isa.INSTRUCTION_SETS`. A form takes one as its `tile`, and
   its `multiply` is the micro-kernel.
 - GEMM cache blocking: `PANEL_BYTES` and `ITEM_TILES` in `gemm.py`, applied by `_multiply_panel` and `add_gemm`.
@@ -29,7 +29,7 @@ from qvl_kernels.linear.gemm import add_gemm
 from qvl_kernels.linear.gemv import add_gemv
 from qvl_kernels.linear.groups import BATCH_SIZES, Groups
 from qvl_kernels.linear.matrix import Matrix
-from qvl_kernels.linear.short_form import ShortForm
+from qvl_kernels.linear.short_form import HalfForm, ShortForm
 from qvl_kernels.linear.wrapped_form import WrappedForm
 from qvl_kernels.operands import Operands, fast_operands
 from qvl_kernels.program import Program
@@ -151,4 +151,6 @@ def requantized_form(slice_values: int = 64, signed: bool = True) -> ScaledForm 
 
 def float_weights_form() -> MatmulForm:
     """Return this CPU's fastest GEMM form for float weights that is at least as precise as bf16."""
+    if ISA.has_half_fma:
+        return HalfForm()
     return ShortForm() if ISA.has_short_dot and not ISA.has_bf16_dot else FloatForm.of(fast_operands())

@@ -7,13 +7,14 @@ it is the integer that cancels the weights' zero point.
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from typing import TypeAlias
 
 from qvl_kernels.formats import Format, QuantFormat, SubBlock
 from qvl_kernels.functions import round_to_int
 from qvl_kernels.isa import ISA, LANES, ByteSums
 from qvl_kernels.lanes import reduce_all
+from qvl_kernels.linear.byte_matrices import in_panel_order, matrix_products
 from qvl_kernels.linear.forms import ScaledForm, TilePlace, Totals
 from qvl_kernels.linear.matrix import blocks_of
 from qvl_kernels.linear.rounding import largest_magnitude, magnitudes, word_of_bytes
@@ -97,9 +98,11 @@ class ByteForm(ScaledForm):
         highest = constant(F32, largest, LANES) if largest else largest_magnitude(columns, self.slice_values)
         scales = highest * (1 / (self.largest_code - self.zero))
         inverses = 1.0 / scales
-        for step in loop(0, self.steps):
-            word = word_of_bytes(columns.load(4 * step * LANES, 4 * LANES).split(LANES), [inverses] * 4, self.zero)
-            target.store(step * height, word ^ 0x80808080 if self._signed else word)
+        for step in loop(0, self.steps, 2):
+            fours = columns.load(4 * step * LANES, 8 * LANES).split(4 * LANES)
+            codes = [word_of_bytes(four.split(LANES), [inverses] * 4, self.zero) for four in fours]
+            for offset, word in enumerate(in_panel_order(self.codes_for_dot(SubBlock(codes, scales)))):
+                target.store((step + offset) * height, word)
         target.store(self.steps * height, scales)
 
     def unpack(self, format: Format, rows: list[Pointer], start: Value, end: Value, strip: Pointer) -> None:
@@ -112,7 +115,8 @@ class ByteForm(ScaledForm):
             for offset in range(0, format.block_values, self.slice_values):
                 sub_block = _requantize(format, [*islice(sub_blocks, per_slice)]) if per_slice > 1 else next(sub_blocks)
                 target = strip + self.words(column - start) * height + self.words(offset) * height
-                for step, words in enumerate([*self.codes_for_dot(sub_block), sub_block.scale, sub_block.minimum]):
+                codes = in_panel_order(self.codes_for_dot(sub_block))
+                for step, words in enumerate([*codes, sub_block.scale, sub_block.minimum]):
                     if words is not None:
                         target.store(step * height, words)
 
@@ -124,7 +128,12 @@ class ByteForm(ScaledForm):
             return [(panel_slice + step * height).load(row, LANES) for row in range(0, height, LANES)]
 
         sums = self.start_sums(len(totals), self.tile[0], tile_slice)
-        self.add_products(sums, map(words, range(self.steps)), tile_slice)
+        if ISA.has_byte_matrices:
+            products = matrix_products(words, tile_slice, len(totals), self.steps)
+            for running, product in zip(chain(*sums), chain(*products), strict=True):
+                running.sums.value += product
+        else:
+            self.add_products(sums, map(words, range(self.steps)), tile_slice)
         self.add_scaled(totals, sums, words(self.steps), words(self.steps + 1), tile_slice)
 
     def start_sums(self, tokens: int, strips: int, tile_slice: Pointer) -> Sums:

@@ -1,0 +1,48 @@
+"""The features of this CPU, by LLVM's names."""
+
+import ctypes
+import platform
+import sys
+
+from llvmlite import binding
+from numba.core import config
+
+IS_ARM = platform.machine().lower() in ("aarch64", "arm64")
+AT_HWCAP, AT_HWCAP2 = 16, 26
+# Linux's entry of the auxiliary vector, and the bit in it, for each feature.
+LINUX_BITS = {"fullfp16": (AT_HWCAP, 10), "dotprod": (AT_HWCAP, 20), "i8mm": (AT_HWCAP2, 13), "bf16": (AT_HWCAP2, 14)}
+MACOS_NAMES = {"i8mm": b"hw.optional.arm.FEAT_I8MM", "bf16": b"hw.optional.arm.FEAT_BF16"}
+PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE = 43
+
+
+def _arm_extensions() -> set[str]:
+    """Ask the operating system for Arm's arithmetic extensions, which LLVM does not report."""
+    if sys.platform == "win32":
+        has_dot = ctypes.windll.kernel32.IsProcessorFeaturePresent(PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE)
+        return {"dotprod"} if has_dot else set()
+    libc = ctypes.CDLL(None)
+    if sys.platform == "linux":
+        return {name for name, (entry, bit) in LINUX_BITS.items() if libc.getauxval(entry) >> bit & 1}
+    if sys.platform != "darwin":
+        return set()
+
+    def has(name: bytes) -> bool:
+        value, size = ctypes.c_int(0), ctypes.c_size_t(4)
+        libc.sysctlbyname(name, ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t(0))
+        return bool(value.value)
+
+    on_every_mac = {"dotprod", "fullfp16"}
+    return on_every_mac | {feature for feature, name in MACOS_NAMES.items() if has(name)}
+
+
+def cpu_features() -> frozenset[str]:
+    """Return the CPU features that kernels may use. NUMBA_CPU_NAME=generic and NUMBA_CPU_FEATURES narrow them."""
+    listed = config.CPU_FEATURES
+    features = _arm_extensions() if listed is None and IS_ARM else set()
+    if listed is None:
+        try:
+            listed = binding.get_host_cpu_features().flatten()
+        except RuntimeError:
+            listed = ""
+    features |= {feature[1:] for feature in listed.split(",") if feature.startswith("+")}
+    return frozenset(features if config.ENABLE_AVX else {name for name in features if not name.startswith("avx")})
