@@ -329,8 +329,7 @@ class Pointer:
 def look_up_words(table: np.ndarray, indexes: Sequence[Value]) -> Iterator[Value]:
     """Gather table[index] for each i32 lane of each vector. The table is embedded in the code, and not bounds-checked.
 
-    The indexes go to the stack, where a scalar loop replaces them. That is faster than moving each through a scalar
-    register and back, and than x86's gather instruction.
+    The indexes go through the stack. On Zen 3 that makes GEMV a third faster than extracting each from its vector.
     """
     module = builder().module
     name = f"table_{zlib.crc32(table.tobytes()):x}"
@@ -344,11 +343,11 @@ def look_up_words(table: np.ndarray, indexes: Sequence[Value]) -> Iterator[Value
     stack = local(I32, len(indexes) * lanes)
     for number, each in enumerate(indexes):
         stack.store(number * lanes, each)
-    for first in loop(0, len(indexes) * lanes, 16):
-        for offset in range(16):
-            (stack + first)[offset] = words[(stack + first)[offset].to(I64, signed=False)]
-            keep_order()
-    return (stack.load(number * lanes, lanes) for number in range(len(indexes)))
+    # Empty assembly hides the address, or LLVM would turn the loads back into extractions from the vectors.
+    hidden = builder().asm(ir.FunctionType(I64, [I64]), "", "=r,0,~{memory}", [stack.address.llvm], True)
+    stack = Pointer.at(Value(hidden), I32)
+    for first in range(0, len(indexes) * lanes, lanes):
+        yield vector([words[stack[first + lane].to(I64, signed=False)] for lane in range(lanes)])
 
 
 class Variable:

@@ -100,9 +100,11 @@ class IQ2_XS(GridFormat):
     def signs_and_scales(self, block: QuantBlock) -> Iterator[tuple[list[Value], Value]]:
         d = block.half(0) * 0.125
         scales = block.words(66, 2)
-        for number, word in enumerate(block.words(2, 16)):
-            signs = [_with_parity(word >> 9 & 0x007F007F)]
-            yield [_signs(signs, 0), _signs(signs, 2)], _scale(d, field(scales, number, 4))
+        words = block.words(2, 16)
+        for first in range(0, 16, 2):  # two sub-blocks' signs take turns in the bytes of one word
+            signs = [_with_parity(words[first] >> 9 & 0x007F007F | words[first + 1] >> 1 & 0x7F007F00)]
+            for odd in range(2):
+                yield [_signs(signs, odd), _signs(signs, odd + 2)], _scale(d, field(scales, first + odd, 4))
 
 
 class IQ2_S(GridFormat):

@@ -40,9 +40,9 @@ EPILOGUE_ROWS = 16  # weight rows whose sums go through the epilogue together: o
 # Bytes of weights in a work item: few enough that the threads finish together, enough to hide the cost of claiming it.
 ITEM_BYTES = 48 << 10
 FLOAT_PREFETCH = 4096  # bytes ahead to prefetch float weights; hardware prefetchers stop at each page's end
-# Whether to also prefetch the strip after the next into L2. On Zen 5 this makes GEMV 5% faster with AVX2, and with
-# AVX-512 from 10% faster to twice as fast when other programs keep memory busy. Arm has not been timed with it.
-TWO_STAGE_PREFETCH = LANES >= 8
+# Whether to also prefetch the strip after the next into L2. On Zen 5 this makes GEMV from 10% faster to twice as fast
+# when other programs keep memory busy. On Zen 3 it is up to 12% slower, and Arm has not been timed with it.
+TWO_STAGE_PREFETCH = LANES == 16
 FLOAT_STEP = 64  # float weights of a row in one loop iteration: a whole number of cache lines
 
 
