@@ -102,7 +102,12 @@ def test_only_a_float_projector_in_fast_mode_gets_the_note_and_only_once(qwen3, 
     quantized = converted(write_family(tmp_path / "tiny", "qwen3_vl"), "q8_0")
     caplog.set_level(logging.INFO, "qvl")
     logits = {}
-    for files, precision, notes in ((qwen3, "fast", 1), (qwen3, "fastest", 0), (qwen3, "exact", 0), (quantized, "fast", 0)):
+    for files, precision, notes in (
+        (qwen3, "fast", 1),
+        (qwen3, "fastest", 0),
+        (qwen3, "exact", 0),
+        (quantized, "fast", 0),
+    ):
         caplog.clear()
         model = qvl.load(files.model, files.mmproj, precision=precision)
         model.logits("Hi")
