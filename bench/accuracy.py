@@ -12,13 +12,13 @@ from pydoc_data.topics import topics
 
 import numpy as np
 
+from bench.divergence import divergences
 from qvl.engine.engine import Engine
 from qvl.files.plain import read_text
 from qvl.loading.loader import load_engine
 from qvl.models.layers.positions import text_positions
 from qvl.models.passes import Feed
 from qvl.options.loading import LoadOptions
-from qvl.outputs.logprobs import log_softmax
 from qvl.system.machine import default_threads
 from tools.llama_peer import LlamaCpp
 
@@ -48,13 +48,6 @@ def llama_logits(peer: LlamaCpp, chunks: np.ndarray, step: int) -> np.ndarray:
     peer.roll_back(0)
     steps = [peer.feed(chunks[:, start : start + step], step) for start in range(0, CHUNK_TOKENS, step)]
     return np.concatenate([rows.reshape(len(chunks), step, -1) for rows in steps], axis=1)
-
-
-def divergences(base: np.ndarray, *others: np.ndarray) -> list[float]:
-    """Return the mean KL divergence of each of `others` from `base`. All are logits of shape [tokens, vocabulary]."""
-    base = log_softmax(base)
-    weights = np.exp(base)
-    return [(weights * (base - log_softmax(other))).sum(dtype=np.float64) / len(base) for other in others]
 
 
 def main() -> None:

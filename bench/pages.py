@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bench.accuracy import divergences
+from bench.divergence import divergences
 from qvl.engine.engine import Engine
 from qvl.engine.request import ScoringRequest
 from qvl.loading.loader import load_engine

@@ -10,7 +10,7 @@ from reportlab.lib.styles import getSampleStyleSheet
 from reportlab.platypus import Paragraph, SimpleDocTemplate, Table
 
 import qvl
-from bench.accuracy import divergences
+from bench.divergence import divergences
 from bench.pages import answer_logits, with_tower
 from qvl.files.gguf import GgufFile
 from tests.support.command import run_qvl
