@@ -44,7 +44,7 @@ class VisionTransformer(Tower):
         cropped = np.asarray(pixels)[: rows * self.patch, : columns * self.patch]
         grid = cropped.reshape(rows, self.patch, columns, self.patch, 3)
         ordered = grid.transpose(0, 2, 4, 1, 3).reshape(rows * columns, -1)[order]
-        patches = program.input(*ordered.shape, once=True)
+        patches = program.input(len(ordered), 3 * self.patch**2, once=True)
         np.subtract(ordered, np.repeat(255 * self._mean, self.patch**2), out=patches)
         patches /= np.repeat(255 * self._std, self.patch**2)
         return patches
