@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from qvl_kernels import FORMATS, Activation, Compute, Matrix, Program, look_up, matmul
+from qvl_kernels import FORMATS, ISA, Activation, Compute, Matrix, Program, look_up, matmul
 from tests.support.numbers import dequantize, relative_error
 from tools.random_weights import FACTORS, random_blocks
 
@@ -164,6 +164,16 @@ def test_a_coarse_product(type_name, outliers):
         error = relative_error(got, x.astype(float) @ dequantize(type_name, blocks).T)
         print(f"relative error, width {width}: {error:.2%}")
         assert error < COARSE
+
+
+@pytest.mark.skipif(not ISA.has_byte_pairs, reason="only the wrapped form is smoothed")
+def test_smoothing_spares_the_weights_of_large_channels():
+    """Unsmoothed, the rounding of those few weights alone would make an error of about 1%."""
+    rng = np.random.default_rng(13)
+    weights, x = rng.standard_normal((64, 1000)).astype(np.float16), rng.standard_normal((200, 1000), np.float32)
+    x[:, [3, 300, 999]] *= 3000
+    got = product(x, Matrix("F16", weights.view(np.uint8)), coarse=True)
+    assert relative_error(got, x.astype(float) @ weights.T.astype(float)) < 3e-3
 
 
 @pytest.mark.parametrize("type_name", ["F16", "Q8_0", "Q4_K", "Q5_K", "Q6_K"])

@@ -12,7 +12,8 @@ Where things are chosen:
 - GEMM cache blocking: `PANEL_BYTES` and `ITEM_TILES` in `gemm.py`, applied by `_multiply_panel` and `add_gemm`.
 
 `matrix.py` holds the weights, `groups.py` assigns tokens to the experts of an MoE layer, and `epilogue.py` applies
-scale, bias and activation. `forms.py` defines the terms strip, panel, tile, span, slice and step.
+scale, bias and activation. `smoothing.py` evens out the columns for the coarsest form. `forms.py` defines
+the terms strip, panel, tile, span, slice and step.
 """
 
 import sys
@@ -24,7 +25,7 @@ from qvl_kernels.functions import Activation
 from qvl_kernels.isa import ISA
 from qvl_kernels.linear.byte_form import ByteForm
 from qvl_kernels.linear.epilogue import OutputMode
-from qvl_kernels.linear.forms import SPAN, FloatForm, MatmulForm, ScaledForm, pack
+from qvl_kernels.linear.forms import SPAN, FloatForm, MatmulForm, Packed, ScaledForm, pack
 from qvl_kernels.linear.gemm import add_gemm
 from qvl_kernels.linear.gemv import add_gemv
 from qvl_kernels.linear.groups import BATCH_SIZES, Groups
@@ -44,9 +45,9 @@ class PackedInputs:
         """Wrap the rows `x`. For a stack of matrices, `groups` says which rows each matrix multiplies."""
         self.x = x
         self.groups = groups or Groups.one(len(x))
-        self._packed: dict[tuple[range, MatmulForm, int], np.ndarray] = {}
+        self._packed: dict[tuple[range, MatmulForm, int], Packed] = {}
 
-    def packed(self, program: Program, groups: Groups, form: MatmulForm, tile_tokens: int) -> np.ndarray:
+    def packed(self, program: Program, groups: Groups, form: MatmulForm, tile_tokens: int) -> Packed:
         """Return the inputs packed in `form`, packing them on first use. `groups` is a part of `self.groups`."""
         if (key := (groups.sizes, form, tile_tokens)) not in self._packed:
             self._packed[key] = pack(program, self.x, groups, form, tile_tokens)
@@ -108,7 +109,7 @@ def matmul(
             add_gemm(program, shared.packed(program, taken, form, form.tile[1]), taken, form, matrix, epilogue, share)
         elif isinstance(format, QuantFormat):
             packed = shared.packed(program, taken, ByteForm.with_stored_codes(format), 0)
-            add_gemv(program, packed, taken, matrix, epilogue, share)
+            add_gemv(program, packed.tiles, taken, matrix, epilogue, share)
         else:
             add_gemv(program, shared.x, taken, matrix, epilogue, share)
     return rows

@@ -24,6 +24,7 @@ from qvl_kernels.kernel import WorkItem, kernel
 from qvl_kernels.lanes import transpose
 from qvl_kernels.linear.groups import BATCH_SIZES, Groups, GroupsArgs
 from qvl_kernels.linear.matrix import blocks_of
+from qvl_kernels.linear.smoothing import column_scales
 from qvl_kernels.operands import Operands
 from qvl_kernels.program import Program, ceil_div
 from qvl_kernels.vector import (
@@ -59,6 +60,13 @@ class TilePlace(NamedTuple):
     tokens: Index  # in the tile
 
 
+class Packed(NamedTuple):
+    """The buffers of packed inputs."""
+
+    tiles: np.ndarray
+    column_scales: np.ndarray  # of a smoothed form; for the others, `tiles` stands in and is never read
+
+
 @dataclass(frozen=True)
 class MatmulForm:
     """The base of the number forms. Each packs inputs, unpacks weights and has a GEMM micro-kernel."""
@@ -73,6 +81,11 @@ class MatmulForm:
     def arithmetic(self) -> str:
         """The name of the multiplied type, such as "int8", under which a profile counts operations."""
         return str(self).split()[0]
+
+    @property
+    def is_smoothed(self) -> bool:
+        """Whether a matmul scales its columns before rounding them, as `smoothing.py` describes."""
+        return False
 
     def words(self, values: Any) -> Any:
         """Return the words that `values` columns take for each token or row. They must be whole slices."""
@@ -156,6 +169,12 @@ class ScaledForm(MatmulForm):
 
     def unpack(self, format: Format, rows: list[Pointer], start: Value, end: Value, strip: Pointer) -> None:
         """Unpack any format by way of f32. The forms have quicker ways for the formats that suit them."""
+        self.requantize(format, rows, start, end, strip, None)
+
+    def requantize(
+        self, format: Format, rows: list[Pointer], start: Value, end: Value, strip: Pointer, scales: Pointer | None
+    ) -> None:
+        """Unpack by dequantizing the weights, multiplying each column by its entry of `scales`, and rounding them."""
         height = self.tile[0] * LANES
         span = local(F32, SPAN * LANES)  # the dequantized weights, [column][row]
         for first in loop(start, end, SPAN):
@@ -163,6 +182,9 @@ class ScaledForm(MatmulForm):
                 for offset in loop(0, SPAN * LANES, LANES):
                     span.store(offset, constant(F32, 0, LANES))
             write_columns(format, Operands.F32, rows, first, minimum(first + SPAN, end), span, LANES)
+            if scales is not None:
+                for column in loop(0, SPAN):
+                    span.store(column * LANES, span.load(column * LANES, LANES) * scales[first + column])
             for offset in loop(0, SPAN, self.slice_values):
                 self.round_strip(span + offset * LANES, strip + self.words(first - start + offset) * height)
 
@@ -203,7 +225,7 @@ def write_columns(
 
 @kernel
 def pack_inputs(
-    item: WorkItem, x: Rows, grouping: GroupsArgs, tile_size: Int, packed: Floats, *, form: MatmulForm
+    item: WorkItem, x: Rows, grouping: GroupsArgs, tile_size: Int, packed: Floats, scales: Floats, *, form: MatmulForm
 ) -> None:
     """Pack f32 rows into tiles of `tile_size` tokens in `form`. With 0, the size is each group's GEMV batch size.
 
@@ -228,6 +250,9 @@ def pack_inputs(
                     for offset, mask in vectors(count, LANES):
                         padded.store(offset, row.load(number * SPAN + offset, LANES, mask))
                     span.value = padded.address
+                if form.is_smoothed:
+                    padded.store(0, Pointer.at(span.value, F32).load(0, SPAN) / scales.load(number * SPAN, SPAN))
+                    span.value = padded.address
                 slices = packed + (tile * spans + number) * tile_tokens * form.words(SPAN)
                 form.pack(Pointer.at(span.value, F32), slices, token, tile_tokens)
 
@@ -237,11 +262,12 @@ def tile_words(form: MatmulForm, width: Any, tile_tokens: Any) -> Any:
     return (width + SPAN - 1) // SPAN * form.words(SPAN) * tile_tokens
 
 
-def pack(program: Program, x: np.ndarray, groups: Groups, form: MatmulForm, tile_tokens: int) -> np.ndarray:
-    """Add the packing of `x` to the program, and return its buffer. `tile_tokens` 0 packs in GEMV batches."""
+def pack(program: Program, x: np.ndarray, groups: Groups, form: MatmulForm, tile_tokens: int) -> Packed:
+    """Add the packing of `x` to the program, and return its buffers. `tile_tokens` 0 packs in GEMV batches."""
     largest_tile = tile_tokens or BATCH_SIZES[-1]
     width = x.shape[1]
     packed = program.bytes(4 * tile_words(form, width, len(groups.sources) + len(groups.table) * largest_tile))
     items, grouping = groups.with_items(ceil_div(groups.mean_size, largest_tile) * ceil_div(width, SPAN * ITEM_SPANS))
-    program.add(pack_inputs(form=form), items, x, grouping, tile_tokens, packed)
-    return packed
+    scales = column_scales(program, x) if form.is_smoothed else packed
+    program.add(pack_inputs(form=form), items, x, grouping, tile_tokens, packed, scales)
+    return Packed(packed, scales)

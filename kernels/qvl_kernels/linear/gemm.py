@@ -7,13 +7,11 @@ from collections.abc import Callable
 from itertools import chain
 from typing import Any
 
-import numpy as np
-
 from qvl_kernels.formats import Format
 from qvl_kernels.isa import ISA, LANES
 from qvl_kernels.kernel import WorkItem, kernel
 from qvl_kernels.linear.epilogue import Epilogue
-from qvl_kernels.linear.forms import SPAN, MatmulForm, tile_words
+from qvl_kernels.linear.forms import SPAN, MatmulForm, Packed, ScaledForm, tile_words
 from qvl_kernels.linear.groups import Groups, GroupsArgs
 from qvl_kernels.linear.matrix import Matrix, MatrixArgs
 from qvl_kernels.program import Program, ceil_div
@@ -76,6 +74,7 @@ def _multiply_panel(
     weights: MatrixArgs,
     first_row: Value,
     packed: Pointer,
+    column_scales: Pointer,
     epilogue: Epilogue,
 ) -> None:
     """Multiply the panel that starts at `first_row` by all of the epilogue's tokens, a chunk of columns at a time."""
@@ -105,7 +104,11 @@ def _multiply_panel(
         slices = (end - start + form.slice_values - 1) // form.slice_values
         is_last = end.equals(weights.width)
         for strip in loop(0, height, LANES):
-            form.unpack(format, weights.strip(first_row + strip), start, end, panel + strip)
+            rows = weights.strip(first_row + strip)
+            if isinstance(form, ScaledForm) and form.is_smoothed:
+                form.requantize(format, rows, start, end, panel + strip, column_scales)
+            else:
+                form.unpack(format, rows, start, end, panel + strip)
         for tile in loop(0, tiles):
             first_token = tile * tokens
             # With several chunks, each tile keeps its partial sums between them. With one, all reuse the same memory.
@@ -128,6 +131,7 @@ def gemm(
     item: WorkItem,
     stack: MatrixArgs,
     packed: Floats,
+    column_scales: Floats,
     groups: GroupsArgs,
     item_tokens: Int,
     epilogue: Epilogue,
@@ -143,12 +147,13 @@ def gemm(
     part = group._replace(first=group.first + skipped, tokens=minimum(group.tokens - skipped, item_tokens))
     with when(part.tokens > 0):
         inputs = packed + tile_words(form, stack.width, part.first_packed(form.tile[1]))
-        _multiply_panel(item, format, form, stack.of(part), item_in_group % panels * height, inputs, epilogue.of(part))
+        first_row = item_in_group % panels * height
+        _multiply_panel(item, format, form, stack.of(part), first_row, inputs, column_scales, epilogue.of(part))
 
 
 def add_gemm(
     program: Program,
-    packed: np.ndarray,
+    packed: Packed,
     groups: Groups,
     form: MatmulForm,
     matrix: Matrix,
@@ -164,5 +169,5 @@ def add_gemm(
     )
     item_tiles = ceil_div(tiles, token_splits)
     items, grouping = groups.with_items(panels * ceil_div(tiles, item_tiles))
-    arguments = matrix.weights, packed, grouping, item_tiles * form.tile[1], epilogue
+    arguments = matrix.weights, *packed, grouping, item_tiles * form.tile[1], epilogue
     program.add(gemm(format=matrix.format, form=form), items, *arguments, cost=cost, arithmetic=form.arithmetic)

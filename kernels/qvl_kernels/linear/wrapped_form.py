@@ -93,6 +93,10 @@ class WrappedForm(ScaledForm):
         )
 
     @property
+    def is_smoothed(self) -> bool:
+        return not self.keeps_codes  # 7 bits are otherwise too few for a real vision tower
+
+    @property
     def _half(self) -> int:
         return self.slice_values // 2
 
@@ -139,9 +143,7 @@ class WrappedForm(ScaledForm):
         self._store(target, self.steps + 1, _pair(*multipliers))
 
     def unpack(self, format: Format, rows: list[Pointer], start: Value, end: Value, strip: Pointer) -> None:
-        if not self.keeps_codes:
-            return super().unpack(format, rows, start, end, strip)
-        assert isinstance(format, QuantFormat)
+        assert self.keeps_codes and isinstance(format, QuantFormat)
         for column, block in blocks_of(rows, format, start, end):
             sub_blocks = format.sub_blocks_in_order(block)
             for offset in range(0, format.block_values, self.slice_values):
