@@ -60,7 +60,7 @@ def main() -> None:
     exact, fast = (
         load_engine(LoadOptions(flags.model, precision=each, threads=flags.threads)) for each in ("exact", "fast")
     )
-    tokens = exact.tokenize(read_text(flags.text) if flags.text else "\n".join(topics.values()))
+    tokens = exact.tokenizer.encode(read_text(flags.text) if flags.text else "\n".join(topics.values()))
     if len(tokens) < flags.chunks * CHUNK_TOKENS:
         parser.error(f"the text has {len(tokens)} tokens, too few for {flags.chunks} chunks")
     chunks = np.reshape(tokens[: flags.chunks * CHUNK_TOKENS], (-1, CHUNK_TOKENS))
