@@ -307,8 +307,8 @@ class ModelRunner:
         assert self.projector is not None
         if not self.done["views"] and self.projector.would_gain_from_quantizing:
             log.info(
-                "note: %s has float weights; a Q8_0 projector (see `qvl quantize`) or --precision fastest would read "
-                "pictures in about half the time",
+                "note: %s has float weights; a Q8_0 projector (see `qvl quantize`) or --precision fastest would encode "
+                "pictures in about 60%% of the time",
                 self._projector_name,
             )
         self.decoder.release_scratch()
