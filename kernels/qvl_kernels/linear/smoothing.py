@@ -13,7 +13,7 @@ from qvl_kernels.program import Program, ceil_div
 from qvl_kernels.vector import F32, Floats, Rows, constant, first_lanes, loop, select, sqrt
 
 SAMPLE_ROWS = 61  # a prime, so that the sample does not follow one column of a picture's patches
-ITEM_COLUMNS = 256
+ITEM_COLUMNS = 256  # a multiple of `forms.SPAN`, because packing and unpacking read the scales in whole spans
 FLOOR = 0.5  # added to each column's relative magnitude, because the sample may miss a small column's large values
 LARGEST = 1e30  # larger magnitudes and NaNs are left out, so that one bad row does not spoil the others
 
