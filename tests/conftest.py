@@ -1,5 +1,6 @@
 import functools
 
+import numpy as np
 import pytest
 
 import qvl
@@ -15,6 +16,15 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.parent.name == "peers":
             item.add_marker(pytest.mark.peers)
+
+
+@pytest.fixture(autouse=True)
+def repeatable_sampling(monkeypatch):
+    """Unseeded answers differ from call to call, but not from run to run: a random model may stop at any token."""
+    seeds, default_rng = np.random.SeedSequence(0), np.random.default_rng
+    monkeypatch.setattr(
+        np.random, "default_rng", lambda seed=None: default_rng(seeds.spawn(1)[0] if seed is None else seed)
+    )
 
 
 @pytest.fixture(scope="session")
