@@ -157,9 +157,9 @@ class ByteSums:
 def _optimization_barrier(value: Value) -> Value:
     """Return the same value through empty inline assembly, which forces it to be computed by this point.
 
-    Otherwise LLVM would reassociate a chain of additions, and run out of registers.
+    Otherwise LLVM would reassociate a chain of additions, or delay it past later loads, and run out of registers.
     """
-    return Value(builder().asm(ir.FunctionType(value.llvm.type, [value.llvm.type]), "", "=v,0", [value.llvm], False))
+    return Value(builder().asm(ir.FunctionType(value.llvm.type, [value.llvm.type]), "", "=v,0", [value.llvm], True))
 
 
 class PairedByteSums(ByteSums):

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from qvl_kernels.formats import FloatFormat, QuantFormat
+from qvl_kernels.formats import FloatFormat, QuantBlock, QuantFormat
 from qvl_kernels.isa import LANES
 from qvl_kernels.kernel import WorkItem, kernel
 from qvl_kernels.lanes import reduce_each
@@ -20,6 +20,7 @@ from qvl_kernels.linear.matrix import Matrix, MatrixArgs, blocks_of
 from qvl_kernels.program import Program, ceil_div
 from qvl_kernels.vector import (
     F32,
+    I8,
     Floats,
     Int,
     Pointer,
@@ -34,6 +35,7 @@ from qvl_kernels.vector import (
     keep_order,
     loop,
     minimum,
+    select,
 )
 
 EPILOGUE_ROWS = 16  # weight rows whose sums go through the epilogue together: one cache line of output
@@ -43,6 +45,9 @@ FLOAT_PREFETCH = 4096  # bytes ahead to prefetch float weights; hardware prefetc
 # Whether to also prefetch the strip after the next into L2. On Zen 5 this makes GEMV from 10% faster to twice as fast
 # when other programs keep memory busy. On Zen 3 it is up to 12% slower, and Arm has not been timed with it.
 TWO_STAGE_PREFETCH = LANES == 16
+# The longest row whose strip is prefetched into L1. Longer ones would be evicted before their use: on Zen 4 with AVX2,
+# rows of 11,008 weights are 20-45% faster from L2.
+L1_ROW_BYTES = 1800
 FLOAT_STEP = 64  # float weights of a row in one loop iteration: a whole number of cache lines
 
 
@@ -61,6 +66,20 @@ def _batches(
                 yield first_row, first_token, tokens, sums
             for token in loop(0, minimum(group.tokens - first_token, batch_size)):
                 epilogue.of(group).write(first_token + token, first_row, EPILOGUE_ROWS, sums + token * EPILOGUE_ROWS)
+
+
+def _prefetch_targets(block: QuantBlock, row_bytes: Value, idle: Pointer) -> tuple[Pointer, Pointer]:
+    """Return the addresses from which this block's turn prefetches `LANES` blocks' bytes into L1, and into L2.
+
+    Sequential reads are fastest, so the next strip is prefetched in order, from its first byte to its last. A prefetch
+    that is not wanted goes to `idle`, which is already cached, because that costs less than a branch.
+    """
+    next_strip = (block.rows[0] + LANES * (row_bytes + block.start)).address
+    second_stage = next_strip + LANES * row_bytes if TWO_STAGE_PREFETCH else idle.address
+    fits = row_bytes <= L1_ROW_BYTES
+    return Pointer.at(select(fits, next_strip, idle.address), I8), Pointer.at(
+        select(fits, second_stage, next_strip), I8
+    )
 
 
 @kernel
@@ -87,17 +106,15 @@ def gemv(
             rows = weights.strip(first_row + row)
             totals = [[Variable(constant(F32, 0, LANES))] for _ in range(tokens)]
             for column, block in blocks_of(rows, format, 0, weights.width):
-                # Sequential reads are fastest, so the next strip is prefetched in order, a part with each sub-block.
-                next_strip = rows[0] + LANES * (weights.row_bytes + block.start)
+                to_l1, to_l2 = _prefetch_targets(block, weights.row_bytes, idle=tile)
                 lines = np.arange(0, LANES * format.block_bytes, 64)
                 line_parts = np.array_split(lines, format.block_values // format.sub_block_values)
                 for number, sub_block, line_part in zip(
                     format.sub_block_order, format.unpack(block), line_parts, strict=True
                 ):
                     for line in line_part.tolist():
-                        if TWO_STAGE_PREFETCH:
-                            (next_strip + line + LANES * weights.row_bytes).prefetch(locality=2)
-                        (next_strip + line).prefetch()
+                        (to_l2 + line).prefetch(locality=2)
+                        (to_l1 + line).prefetch()
                     inputs = tile + form.words(column) * tokens + form.words(number * form.slice_values) * tokens
                     dots = form.start_sums(tokens, 1, inputs)
                     form.add_products(dots, ([codes] for codes in form.codes_for_dot(sub_block)), inputs)
