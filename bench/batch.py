@@ -9,6 +9,7 @@ pages, and the best goes on. Run nothing else meanwhile.
 """
 
 import argparse
+import contextlib
 import json
 import random
 import re
@@ -45,7 +46,8 @@ def run_batch(inputs: Path, *flags: object) -> tuple[list[dict], int]:
         process = psutil.Popen([*map(str, command)])
         peak = 0
         while process.poll() is None:
-            peak = max(peak, process.memory_info().rss)
+            with contextlib.suppress(psutil.NoSuchProcess):  # pictures are decoded in a child process
+                peak = max(peak, sum(each.memory_info().rss for each in (process, *process.children(recursive=True))))
             time.sleep(0.1)
         if process.returncode:
             raise SystemExit("qvl batch failed")

@@ -19,7 +19,8 @@ from qvl.media.pictures import DecodeOptions, Document
 from qvl.media.sources import Attachment, Medium, Opened, open_file, open_media
 from qvl.outputs.result import Result
 
-ISOLATED = DecodeOptions(isolated=True)  # decode in a worker process, so that a decoder's crash fails only one item
+# Decode in a worker process, so that a decoder's crash fails only one item. Running items keep no pixels.
+ISOLATED = DecodeOptions(isolated=True, kept_pixels=0)
 
 
 @contextlib.contextmanager

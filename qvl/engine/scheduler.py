@@ -299,6 +299,8 @@ class Scheduler:
             if not request.generation.tokens:
                 request.cached_tokens = len(sequence.token_keys)
             logits = yield from self._runner.prefill(sequence, request.prompt_so_far(), request.timings)
+            if request.background:  # or a full batch would hold more in checkpoints than the prefix cache may
+                sequence.cache.release_checkpoints()
             request.extend([logits])
             return
         assert isinstance(request, ScoringRequest)

@@ -57,11 +57,15 @@ class Prompt:
         return Prompt(np.array(tokens, np.int64), text_positions(0, len(tokens)), [], [])
 
     def decoded(self) -> "Prompt":
-        """Return a copy with every view's content already decoded, so that the generation loop will not wait for it."""
+        """Return a copy with every view's content already decoded, so that the generation loop will not wait for it.
+
+        The copy keeps the content only until its first use. After a preemption it is decoded again.
+        """
 
         def ready(span: Span) -> Span:
-            content = span.view.content()
-            return span._replace(view=span.view._replace(content=lambda: content))
+            decode = span.view.content
+            unused = [decode()]
+            return span._replace(view=span.view._replace(content=lambda: unused.pop() if unused else decode()))
 
         return replace(self, spans=[*map(ready, self.spans)])
 

@@ -153,7 +153,7 @@ def test_streams_go_on_while_a_picture_is_read_and_a_brief_question_overtakes_it
     model._engine._scheduler.submit(page)
     for _ in range(MAX_UNREAD + 5):
         next(stream)
-    assert model.generate("Ho", max_tokens=2).usage.completion_tokens == 2
+    assert model.generate("Ho", max_tokens=2, **LETTERS).usage.completion_tokens == 2
     assert not page.generation.finish_reason
     page.cancelled = True
 
@@ -313,6 +313,19 @@ def test_when_memory_is_short_requests_take_turns_and_lose_nothing(model, alone,
     peak = small_machine(model, 8)
     assert [each.tokens for each in model.generate_batch(requests, ignore_eos=True)] == want
     assert "set aside" in caplog.text and peak[0] <= 8 and max(batches) > 1
+
+
+def test_a_preempted_prompt_of_a_batch_decodes_its_picture_again(load, alone, small_machine, monkeypatch, caplog):
+    caplog.set_level("INFO", "qvl")
+    monkeypatch.setattr(
+        ModelRunner, "prefill_bytes", lambda _, sequence, prompt: sequence.cache.bytes_to_hold(len(prompt) + 1)
+    )
+    options = {"temperature": 0, "max_tokens": 200, "ignore_eos": True}
+    pictures = [picture(56, 56, seed=seed) for seed in range(4)]
+    want = [alone("Hi", each, **options).tokens for each in pictures]
+    small_machine(model := load(vision_cache_ram=0, cache_ram=0), 8)
+    assert [each.tokens for each in model.generate_batch(["Hi"] * 4, pictures, **options)] == want
+    assert "set aside" in caplog.text and model._engine.runner.done["views"] > 4
 
 
 def test_a_stalled_stream_gives_up_its_memory_and_goes_on_later(model, alone, small_machine):

@@ -133,3 +133,26 @@ def test_a_step_that_fails_midway_is_an_error_and_never_a_wrong_answer(load, ask
     monkeypatch.setattr(Program, "steps", failing)
     assert all("spoilt" in str(each) for each in model.generate_batch(["a", "b"], **OPTIONS))
     assert ask(model, "a")[1] == 0
+
+
+def test_a_batch_keeps_only_the_checkpoints_that_fit_in_the_prefix_cache(load, monkeypatch):
+    live, counts, decode = weakref.WeakSet(), [], runner.ModelRunner.decode
+
+    def counted(size, whole=False):
+        live.add(memory := mmap.mmap(-1, size))
+        return np.frombuffer(memory, np.uint8)
+
+    prompts = [[{"role": "user", "content": about_the_picture(f"{number} {LONG}")}] for number in range(6)]
+    options = OPTIONS | {"draft_tokens": 0}
+    expected = [load(cache_ram=0).generate(prompt, **options).logprobs for prompt in prompts]
+    monkeypatch.setattr(states, "new_block", counted)
+    monkeypatch.setattr(runner.ModelRunner, "decode", lambda *given: counts.append(len(live)) or decode(*given))
+    model = load(cache_ram=15)
+    assert [result.logprobs for result in model.generate_batch(prompts, **options)] == expected
+    state_bytes = model._engine.runner.decoder.new_cache().state_bytes
+    assert (max(counts) - len(prompts)) * state_bytes <= 15 << 20  # beside the state that each answer decodes with
+
+    roomy = load(parallel=2)  # here the checkpoint after the picture outlasts the answer that saved it
+    assert [result.logprobs for result in roomy.generate_batch(prompts, **options)] == expected
+    later = roomy.generate([{"role": "user", "content": about_the_picture("Which?")}], **options)
+    assert later.usage.prompt_tokens - later.usage.cached_tokens < 40

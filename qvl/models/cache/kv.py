@@ -101,6 +101,9 @@ class KvCache:
     def checkpoint(self) -> None:
         """Keep the current length `resumable` after more tokens are added."""
 
+    def release_checkpoints(self) -> None:
+        """Stop keeping checkpoints in memory. A later fork gets those that an earlier fork still holds."""
+
     def resumable(self, length: int) -> int:
         """Return the longest prefix, of at most `length` tokens, that can be forked or rolled back to."""
         return min(length, self.length)

@@ -4,7 +4,8 @@ A recurrent state cannot be truncated as keys and values can. Rollback and the p
 """
 
 import math
-from collections.abc import Sequence
+import weakref
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -36,6 +37,7 @@ class HybridCache(KvCache):
         super().__init__(block_bytes)
         self.state_bytes = state_bytes
         self._checkpoints: dict[int, np.ndarray] = {}  # keyed by length in tokens, shortest first
+        self._released: Mapping[int, np.ndarray] = {}  # weak references; see `release_checkpoints`
         # The state after `length` tokens. It is None if that state is a checkpoint, or is being overwritten.
         self._live: np.ndarray | None = None
         self._pending: _Pending | None = None
@@ -142,6 +144,13 @@ class HybridCache(KvCache):
             self._checkpoints = self._checkpoints | {self.length: self._live}
             self._live = None
 
+    def release_checkpoints(self) -> None:
+        if self.length in self._checkpoints:  # decode goes on from a copy, which it may overwrite
+            self._live = self._take_spare()
+            self._live[:] = self._checkpoints[self.length]
+        self._released = weakref.WeakValueDictionary(self._checkpoints)
+        self._checkpoints = {}
+
     def resumable(self, length: int) -> int:
         current = [] if self._live is None else [self.length]
         return max((each for each in (*self._checkpoints, *current) if each <= length), default=0)
@@ -154,8 +163,9 @@ class HybridCache(KvCache):
         other = HybridCache(self.block_bytes, self.state_bytes)
         self._share(length, other)
         room = int(min(MAX_CHECKPOINTS, (max_bytes - other.bytes) / self.state_bytes))
-        lengths = _thinned([each for each in self._checkpoints if each <= length], max(1, room))
-        other._checkpoints = {each: self._checkpoints[each] for each in lengths}
+        states = dict(self._released.items()) | self._checkpoints
+        lengths = _thinned([each for each in states if each <= length], max(1, room))
+        other._checkpoints = {each: states[each] for each in lengths}
         return other
 
 
