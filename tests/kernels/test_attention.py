@@ -114,6 +114,14 @@ def test_int8_attention_is_not_blunted_by_what_keys_or_values_have_in_common():
     assert relative_error(got - 100, want - 100) < TWO_COARSE_PRODUCTS
 
 
+@pytest.mark.parametrize("factor", [30, 1 / 30])
+def test_int8_attention_is_not_blunted_by_a_dimension_that_is_large_on_one_side(factor):
+    q, k, v = random_qkv(300, Heads(2, 2, 64))
+    k[:, 3::50] *= factor
+    q[:, 3::50] /= factor
+    assert relative_error(*in_windows(q, k, v, [300], 64, COARSE)) < TWO_COARSE_PRODUCTS
+
+
 def test_int8_attention_keeps_many_small_weights_beside_a_large_one():
     """One key has 1,000 times the weight of each of the 3,000 others, which int8 would round to nothing."""
     q, k, v = (np.zeros((3001, 64), np.float32) for _ in range(3))

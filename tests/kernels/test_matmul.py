@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from qvl_kernels import FORMATS, ISA, Activation, Compute, Matrix, Program, look_up, matmul
+from qvl_kernels import FORMATS, Activation, Compute, Matrix, Program, look_up, matmul
 from tests.support.numbers import dequantize, relative_error
 from tools.random_weights import FACTORS, random_blocks
 
@@ -166,7 +166,24 @@ def test_a_coarse_product(type_name, outliers):
         assert error < COARSE
 
 
-@pytest.mark.skipif(not ISA.has_byte_pairs, reason="only the wrapped form is smoothed")
+def test_a_coarse_product_whose_large_channels_have_small_weights():
+    """Such channels do not dominate the result, so they cannot hide what they do to the rounding of the others."""
+    rng = np.random.default_rng(14)
+    weights, x = rng.standard_normal((64, 768)), rng.standard_normal((200, 768), np.float32)
+    x[:, [3, 300, 700]] *= 30
+    weights[:, [3, 300, 700]] /= 30
+    got = product(x, Matrix("F16", (halves := weights.astype(np.float16)).view(np.uint8)), coarse=True)
+    assert relative_error(got, x.astype(float) @ halves.T.astype(float)) < COARSE
+
+
+def test_one_token_with_massive_activations_does_not_spoil_the_others():
+    rng = np.random.default_rng(15)
+    weights, x = rng.standard_normal((64, 768)).astype(np.float16), rng.standard_normal((61, 768), np.float32)
+    x[0, 5::128] = 8000  # with so few rows, every one is in the sample that smoothing takes
+    got = product(x, Matrix("F16", weights.view(np.uint8)), coarse=True)
+    assert relative_error(got[1:], x[1:].astype(float) @ weights.T.astype(float)) < COARSE
+
+
 def test_smoothing_spares_the_weights_of_large_channels():
     """Unsmoothed, the rounding of those few weights alone would make an error of about 1%."""
     rng = np.random.default_rng(13)

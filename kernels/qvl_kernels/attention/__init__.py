@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from qvl_kernels.attention.blocks import BLOCK, STORAGES, HeadLayout
-from qvl_kernels.attention.int8 import Int8Layout, int8_attention, store_int8_kv
+from qvl_kernels.attention.int8 import Int8Layout, find_key_scales, int8_attention, store_int8_kv
 from qvl_kernels.attention.kernels import ITEM_ROWS, attention, merge_splits, store_kv
 from qvl_kernels.operands import fast_operands
 from qvl_kernels.program import Compute, Program, ceil_div
@@ -152,8 +152,10 @@ def attend(
     cost = 4.0 * q.shape[1] * sequences.pairs  # two multiply-adds for each pair and dimension
     layout = heads.layout
     if isinstance(layout, Int8Layout):
-        program.add(store_int8_kv(layout=layout), items, k, v, batch)
-        program.add(int8_attention(layout=layout), items, q, batch, cost=cost, arithmetic="int8")
+        key_scales = program.bytes(4 * heads.count * layout.size)
+        program.add(find_key_scales(layout=layout), heads.count, q, k, key_scales)
+        program.add(store_int8_kv(layout=layout), items, k, v, key_scales, batch)
+        program.add(int8_attention(layout=layout), items, q, key_scales, batch, cost=cost, arithmetic="int8")
         return q
     program.add(store_kv(layout=layout), items, k, v, batch)
 

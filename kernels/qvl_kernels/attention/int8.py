@@ -5,7 +5,8 @@ weights are the panel, and the keys and then the transposed values are the tiles
 
 Neighbouring patches are alike, so each block's mean key and mean value are subtracted before rounding, and their share
 of the result is added in f32. The softmax weights are rounded relative to the largest in their block, so that many
-small weights are not lost beside one large one.
+small weights are not lost beside one large one. Each dimension of the keys is divided by a scale, and that of the
+queries is multiplied by it, so that a large dimension of one does not coarsen the rounding of the others.
 """
 
 import math
@@ -14,16 +15,18 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from qvl_kernels.attention.blocks import BLOCK, PaddedHead
-from qvl_kernels.attention.kernels import HEADROOM, INITIAL_MAXIMUM, BatchArgs
+from qvl_kernels.attention.kernels import HEADROOM, INITIAL_MAXIMUM, ITEM_ROWS, BatchArgs
 from qvl_kernels.functions import LOG2_E, exp2
 from qvl_kernels.isa import ISA, LANES
 from qvl_kernels.kernel import WorkItem, kernel
 from qvl_kernels.lanes import transpose
 from qvl_kernels.linear import requantized_form
 from qvl_kernels.linear.forms import ScaledForm, TilePlace
+from qvl_kernels.linear.smoothing import relative_magnitudes
 from qvl_kernels.program import round_up
 from qvl_kernels.vector import (
     F32,
+    Floats,
     Index,
     Pointer,
     Rows,
@@ -37,6 +40,7 @@ from qvl_kernels.vector import (
     maximum,
     minimum,
     select,
+    sqrt,
     when,
 )
 
@@ -45,6 +49,9 @@ PACKED_TOGETHER = 4  # keys, or dimensions of the values, whose scales are found
 # In powers of two: a weight this far below its block's largest counts as that far, and a block this far below the
 # running maximum counts as zero. Then no product is subnormal, which is slow on some CPUs.
 LOWEST_EXPONENT = -30.0
+SCALE_FLOOR = 0.1  # added to a dimension's relative magnitudes, because the sample may miss its large values
+# Each scale is moved towards 1 by up to this factor. On Granite-Docling, correcting slight imbalances added error.
+SCALE_SLACK = 1.5
 
 
 class Block(NamedTuple):
@@ -116,27 +123,44 @@ def _pack_tiles(form: ScaledForm, rows: Pointer, count: int, tiles: Pointer, til
 
 
 @kernel
-def store_int8_kv(item: WorkItem, k: Rows, v: Rows, batch: BatchArgs, *, layout: Int8Layout) -> None:
+def find_key_scales(item: WorkItem, q: Rows, k: Rows, scales: Floats, *, layout: Int8Layout) -> None:
+    """Set one head's scales so that no dimension is far larger in the queries than in the centered keys, or smaller."""
+
+    def head(rows: Rows, token: Value) -> Value:
+        return layout.load_head(rows.row(minimum(token, rows.height - 1)) + item.number * layout.head_size)
+
+    queries = relative_magnitudes(lambda token: head(q, token), q.height, layout.size)
+    # The difference of two keys of one block lacks their mean, as a centered key does.
+    keys = relative_magnitudes(lambda token: head(k, token) - head(k, token ^ BLOCK // 3), k.height, layout.size)
+    equalizing = sqrt((keys + SCALE_FLOOR) / (queries + SCALE_FLOOR))
+    scales.store(item.number * layout.size, equalizing / minimum(maximum(equalizing, 1 / SCALE_SLACK), SCALE_SLACK))
+
+
+@kernel
+def store_int8_kv(
+    item: WorkItem, k: Rows, v: Rows, key_scales: Floats, batch: BatchArgs, *, layout: Int8Layout
+) -> None:
     """Center and round one head's keys and values for one block. Slots past the window's end repeat its last token."""
+    assert ITEM_ROWS == BLOCK  # a query range must be one block
     query_range, head = batch.locate(item.number)
     block = layout.block(batch.head_region(query_range, query_range.first_slot, head, layout.bytes))
     size = layout.size
     centered, transposed = (item.scratch(F32, BLOCK * size) for _ in range(2))
 
-    def center(rows: Rows, mean: Pointer) -> None:
+    def center(rows: Rows, mean: Pointer, factors: Value | float) -> None:
         total = Variable(constant(F32, 0, size))
         for slot in loop(0, BLOCK):
             source = rows.row(query_range.first_token + minimum(slot, query_range.tokens - 1)) + head * layout.head_size
             (source + 16 * rows.stride).prefetch(4 * layout.head_size)
-            centered.store(slot * size, values := layout.load_head(source))
+            centered.store(slot * size, values := layout.load_head(source) * factors)
             total.value += values
         mean.store(0, total.value * (1 / BLOCK))
         for slot in loop(0, BLOCK):
             centered.store(slot * size, centered.load(slot * size, size) - mean.load(0, size))
 
-    center(k, block.mean_key)
+    center(k, block.mean_key, 1.0 / key_scales.load(head * size, size))
     _pack_tiles(layout.forms[0], centered, BLOCK, block.keys, layout.tile_tokens)
-    center(v, block.mean_value)
+    center(v, block.mean_value, 1.0)
     _transpose(centered, BLOCK, size, transposed)
     _pack_tiles(layout.forms[1], transposed, size, block.values, layout.tile_tokens)
 
@@ -149,12 +173,9 @@ class _Queries:
         self.for_keys, self.for_values = layout.forms
         self.strips = range(layout.strips)
         self.height = height = layout.strips * LANES
-        self.rows = item.scratch(
-            F32, LANES * layout.size
-        )  # one strip's queries or results, before or after transposing
-        self.queries = item.scratch(
-            F32, height * layout.size
-        )  # times log2(e) / sqrt(head size), so exp2 stands for exp
+        self.rows = item.scratch(F32, LANES * layout.size)  # one strip's queries or results, a row for each
+        # The queries are scaled by log2(e) / sqrt(head size), so that exp2 can stand for exp.
+        self.queries = item.scratch(F32, height * layout.size)
         self.query_panel = item.scratch(F32, height * self.for_keys.words(layout.size))
         self.scores = item.scratch(F32, height * BLOCK)  # overwritten by the softmax weights
         self.weight_panel = item.scratch(F32, height * self.for_values.words(BLOCK))
@@ -275,10 +296,11 @@ def _weight(exponent: Value) -> Value:
 
 
 @kernel
-def int8_attention(item: WorkItem, q: Rows, batch: BatchArgs, *, layout: Int8Layout) -> None:
+def int8_attention(item: WorkItem, q: Rows, key_scales: Floats, batch: BatchArgs, *, layout: Int8Layout) -> None:
     """Compute one head's attention over a window for one query range, and overwrite the queries with the result."""
     query_range, head = batch.locate(item.number)
     queries = _Queries(item, layout)
+    factors = key_scales.load(head * layout.size, layout.size) * (LOG2_E / math.sqrt(layout.head_size))
 
     def head_of(token: Value) -> Pointer:
         return q.row(query_range.first_token + minimum(token, query_range.tokens - 1)) + head * layout.head_size
@@ -291,7 +313,7 @@ def int8_attention(item: WorkItem, q: Rows, batch: BatchArgs, *, layout: Int8Lay
             for lane in loop(0, LANES):
                 query = head_of(first_query + strip * LANES + lane)
                 (query + queries.height * q.stride).prefetch(4 * layout.head_size, locality=2)
-                queries.rows.store(lane * layout.size, layout.load_head(query) * (LOG2_E / math.sqrt(layout.head_size)))
+                queries.rows.store(lane * layout.size, layout.load_head(query) * factors)
             queries.start(strip)
 
         for first_key in loop(0, query_range.visible, BLOCK):

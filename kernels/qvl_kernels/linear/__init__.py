@@ -12,11 +12,12 @@ Where things are chosen:
 - GEMM cache blocking: `PANEL_BYTES` and `ITEM_TILES` in `gemm.py`, applied by `_multiply_panel` and `add_gemm`.
 
 `matrix.py` holds the weights, `groups.py` assigns tokens to the experts of an MoE layer, and `epilogue.py` applies
-scale, bias and activation. `smoothing.py` evens out the columns for the coarsest form. `forms.py` defines
+scale, bias and activation. `smoothing.py` evens out the columns for coarse int8. `forms.py` defines
 the terms strip, panel, tile, span, slice and step.
 """
 
 import sys
+from dataclasses import replace
 
 import numpy as np
 
@@ -131,15 +132,15 @@ def _form_for_many_tokens(format: Format, coarse: bool) -> MatmulForm:
     """Return this CPU's fastest GEMM form for a format, among those that are precise enough."""
     if ISA.has_byte_pairs and isinstance(format, QuantFormat) and WrappedForm.fits_codes_of(format):
         return WrappedForm.with_stored_codes(format)
+    if ISA.has_byte_dot and format.block_values == SPAN:  # beside their own rounding, that to 8 bits adds little
+        return ByteForm.requantized()
     if coarse and (form := requantized_form()):
-        return form
+        return replace(form, is_smoothed=True)
     if not isinstance(format, QuantFormat):
         return float_weights_form()
     if ISA.has_short_dot and format.largest_code > ISA.largest_code:
         # These codes are too wide for this CPU's unsigned bytes. Signed bytes would be as slow as int16, and coarser.
         return ShortForm()
-    if ISA.has_byte_dot and format.block_values == SPAN:  # these types are coarse enough to be rounded once more
-        return ByteForm.requantized()
     return ByteForm.with_stored_codes(format)
 
 

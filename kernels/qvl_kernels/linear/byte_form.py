@@ -54,7 +54,8 @@ class ByteForm(ScaledForm):
         return ByteForm(slice_values, slice_values // 4, largest_code, zero, has_minimums=False)
 
     def __str__(self) -> str:
-        return f"int8 {self.slice_values} {self.largest_code} {self.zero}" + " minimums" * self.has_minimums
+        traits = " minimums" * self.has_minimums + " smoothed" * self.is_smoothed
+        return f"int8 {self.slice_values} {self.largest_code} {self.zero}{traits}"
 
     @property
     def _signed(self) -> bool:

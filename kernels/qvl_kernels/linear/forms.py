@@ -13,7 +13,7 @@ A slice of a tile is laid out as [token][step], and a slice of a panel as [step]
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
@@ -76,16 +76,13 @@ class MatmulForm:
 
     slice_values: int  # columns in a slice
     steps: int  # words that hold those values, for each token or row
+    # Whether a matmul scales its columns before rounding them, as `smoothing.py` describes.
+    is_smoothed: bool = field(default=False, kw_only=True)
 
     @property
     def arithmetic(self) -> str:
         """The name of the multiplied type, such as "int8", under which a profile counts operations."""
         return str(self).split()[0]
-
-    @property
-    def is_smoothed(self) -> bool:
-        """Whether a matmul scales its columns before rounding them, as `smoothing.py` describes."""
-        return False
 
     def words(self, values: Any) -> Any:
         """Return the words that `values` columns take for each token or row. They must be whole slices."""

@@ -86,15 +86,8 @@ class WrappedForm(ScaledForm):
         return WrappedForm(slice_values, slice_values // 4, zero=64 if signed else 0)
 
     def __str__(self) -> str:
-        return (
-            f"int8 wrapped {self.slice_values} {self.zero}"
-            + " minimums" * self.has_minimums
-            + " own" * self.keeps_codes
-        )
-
-    @property
-    def is_smoothed(self) -> bool:
-        return not self.keeps_codes  # 7 bits are otherwise too few for a real vision tower
+        traits = " minimums" * self.has_minimums + " own" * self.keeps_codes + " smoothed" * self.is_smoothed
+        return f"int8 wrapped {self.slice_values} {self.zero}{traits}"
 
     @property
     def _half(self) -> int:
