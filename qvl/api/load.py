@@ -64,7 +64,7 @@ def load(
         draft_max_tokens: The most draft tokens in a step. 0 switches speculative decoding off.
         prune_patches: Leave out the parts of a picture that repeat their neighbours, such as blank paper. This is
             faster and changes answers. Only Qwen3-VL and Qwen3.5 have it.
-        prune_tolerance: How much, from 0 to 255, a pruned pixel may differ from its neighbour. The default is 12.
+        prune_tolerance: How much, from 0 to 254, a pruned pixel may differ from its neighbour. The default is 12.
 
     Raises:
         QvlError: An argument is wrong, a file is missing or damaged, or the files do not belong together.

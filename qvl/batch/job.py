@@ -26,7 +26,7 @@ _CONSTRAINTS = ("json_schema", "show_schema", "regex", "choices")
 _MEANINGS = {
     "model": "model or adapter",
     "prompt": "prompt or chat template",
-    "budget": "budget of tokens or patch pruning",
+    "budget": "budget of tokens or patch pruning (--prune-patches)",
     "per": "--per",
 }
 _DIGESTED = ("model", "projector", "prompt", "schema")  # keys whose values are digests, and not worth showing

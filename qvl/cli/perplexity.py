@@ -82,6 +82,8 @@ def _check_flags(flags: argparse.Namespace) -> None:
         raise QvlError("a file of logits holds plain chunks of text; with --jsonl or --ppl-stride, use --base-model")
     if flags.base_mmproj and not flags.jsonl:
         raise QvlError("a text never reaches the projector; to compare projectors, give pictures with --jsonl")
+    if flags.diagnose and flags.prune_patches and _compares_directly(flags):
+        raise QvlError("--diagnose compares the models token by token, and --prune-patches drops some; leave one out")
     if flags.chunks < -1 or flags.chunks == 0:
         raise QvlError(f"--chunks is {flags.chunks}; give 1 or more, or -1 for all")
     if flags.file and flags.file.lower().endswith(".jsonl"):
@@ -89,8 +91,9 @@ def _check_flags(flags: argparse.Namespace) -> None:
 
 
 def _load_base_model(flags: argparse.Namespace) -> "Engine":
-    """Load the base model: the model's flags, overridden by the --base ones, with no adapters and default KV types."""
+    """Load the base model: the model's flags, overridden by the --base ones, without adapters, KV types or pruning."""
     changes: dict[str, Any] = {"lora": [], "cache_type_k": None, "cache_type_v": None, "ignored": []}
+    changes |= {"prune_patches": False, "prune_tolerance": None}
     if flags.base_model:
         changes |= {"model": flags.base_model, "hf_repo": None, "hf_file": None}
     changes |= {"mmproj": flags.base_mmproj or flags.mmproj, "precision": flags.base_precision or flags.precision}

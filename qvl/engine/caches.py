@@ -81,9 +81,11 @@ class PrefixCache:
         room = self.max_bytes - (0 if sequence.prompt_logits is None else sequence.prompt_logits.nbytes)
         cache = sequence.cache
         length = cache.resumable((room - cache.state_bytes) // cache.block_bytes * BLOCK)
-        if self.max_bytes and length < len(sequence.token_keys):
-            log.info("only the first %d tokens of this conversation stay cached; see --cache-ram", max(length, 0))
+        if self.max_bytes and 0 < length < len(sequence.token_keys):
+            log.info("only the first %d tokens of this conversation stay cached; see --cache-ram", length)
         if length <= 0:
+            if self.max_bytes and sequence.token_keys:
+                log.info("the latest tokens of this conversation do not fit in the prefix cache; see --cache-ram")
             return
         with _lock:
             new = _CacheEntry(sequence.fork(length, room))

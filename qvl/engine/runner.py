@@ -53,8 +53,10 @@ def _log_size(span: Span) -> None:
     if isinstance(medium, Sound):
         sizes_log.info("%s has %.1f seconds of sound (%d tokens)", medium.name, medium.length / RATE, layout.tokens)
         return
-    frames = f"{len(layout.frames)} frames, " if layout.frames else ""
-    sizes = (medium.name, *medium.size, *layout.size, frames, layout.tokens, medium.kind)
+    detail = f"{len(layout.frames)} frames, " if layout.frames else ""
+    if span.view.kept is not None:
+        detail = f"pruned from {span.view.rows * span.view.columns} to "
+    sizes = (medium.name, *medium.size, *layout.size, detail, layout.tokens, medium.kind)
     if layout.shrunk:
         sizes_log.warning("%s is shrunk from %dx%d to %dx%d (%s%d tokens); see --%s-max-tokens", *sizes)
     else:
@@ -308,11 +310,11 @@ class ModelRunner:
         if not self.done["views"] and self.projector.would_gain_from_quantizing:
             log.info(
                 "note: %s has float weights; a Q8_0 projector (see `qvl quantize`) or --precision fastest would encode "
-                "pictures in about 60%% of the time",
+                "pictures in about 60%% of the time, with coarser rounding",
                 self._projector_name,
             )
         self.decoder.release_scratch()
-        program = Program(self.projector.compute)
+        program = Program(self.projector.compute_for(content))
         output = self.projector.encode(program, content)
         program.show("projector", output)
         yield None

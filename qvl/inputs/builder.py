@@ -247,9 +247,10 @@ class PromptBuilder:
         pruned = []
         tokens = 0
         for medium, layout in zip(media, layouts, strict=True):
-            wanted = isinstance(medium, Picture) and tokens <= self.context_size
-            pruned.append(self.projector.pruned(layout, self.prune_tolerance) if wanted else layout)
-            tokens += pruned[-1].tokens
+            if isinstance(medium, Picture) and tokens <= self.context_size:
+                layout = self.projector.pruned(medium, layout, self.prune_tolerance)
+            pruned.append(layout)
+            tokens += layout.tokens
         return pruned
 
     def _with_layouts(self, markup: str, media: Sequence[Medium], layouts: Sequence[MediaLayout]) -> str:

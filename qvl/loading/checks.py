@@ -52,8 +52,9 @@ def checked_prune_tolerance(options: LoadOptions) -> int | None:
         return PRUNE_TOLERANCE if options.prune_patches else None
     if not options.prune_patches:
         raise QvlError("--prune-tolerance has no effect alone; add --prune-patches (in Python, prune_patches=True)")
-    if (tolerance := checked_integer("prune_tolerance", options.prune_tolerance, 0)) >= 255:
-        raise QvlError(f"prune_tolerance is {tolerance}, which would drop every picture whole; give less than 255")
+    name = "--prune-tolerance (in Python, prune_tolerance)"
+    if (tolerance := checked_integer(name, options.prune_tolerance, 0)) >= 255:
+        raise QvlError(f"{name} is {tolerance}, which would drop every picture whole; give less than 255")
     return tolerance
 
 

@@ -55,7 +55,8 @@ def load_engine(options: LoadOptions) -> Engine:
     check_paths(options)
     if options.precision not in PRECISIONS:
         raise QvlError(f"precision is {options.precision!r}; choose 'fast', 'fastest' or 'exact'")
-    compute = Compute(checked_threads(options.threads), options.precision == "exact", options.precision == "fastest")
+    threads = checked_threads(options.threads)
+    compute = Compute(threads, exact=options.precision == "exact", coarse=options.precision == "fastest")
     key_type = checked_cache_type(options.cache_type_k, compute.exact)
     value_type = checked_cache_type(options.cache_type_v, compute.exact)
     ctx_size = positive_or_none("ctx_size", options.ctx_size)

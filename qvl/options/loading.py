@@ -43,7 +43,10 @@ class LoadOptions:
     threads: int | None = _model(None, int, "default: the cores that this process may use", "-t --threads")
     ctx_size: int | None = _model(None, int, "the context size in tokens (default: the model's)", "-c --ctx-size")
     precision: Precision = _model(
-        "fast", str, "fastest rounds 8-bit and 16-bit weights further; exact is f32 throughout, and slow", "--precision"
+        "fast",
+        str,
+        "fastest speeds up 8-bit and 16-bit weights by rounding them further; exact is f32 throughout, and slow",
+        "--precision",
     )
     cache_type_k: str | None = _model(
         None, str, "for the KV cache's keys: f16 (default), q8_0 or f32", "-ctk --cache-type-k", metavar="TYPE"

@@ -1,5 +1,6 @@
 """`--prune-patches`, and the other ways in which a tower saves work. Pruned answers are checked in the second tier."""
 
+import json
 import logging
 
 import numpy as np
@@ -7,12 +8,15 @@ import pytest
 from PIL import Image
 
 import qvl
+from qvl.models.vision import pruning
 from qvl.models.vision.pruning import unpredicted_cells
 from qvl_kernels import requantized_form
-from qvl_kernels.program import watching
+from qvl_kernels.program import profiling, watching
 from tests.support.checkpoints import converted, mostly_blank, picture
 from tests.support.families import TILE, write_family
+from tests.support.media import chirp, wav_of
 from tests.support.numbers import relative_error
+from tests.support.omni import write_omni
 from tests.support.piles import rows_in
 
 
@@ -82,6 +86,35 @@ def test_a_batch_does_not_mix_pruned_rows_with_others(qwen3, command, tmp_path):
         assert status == 1 and "patch pruning" in err
 
 
+def test_a_picture_is_searched_once_and_the_log_gives_what_is_left(qwen3, monkeypatch, caplog):
+    caplog.set_level(logging.INFO, "qvl")
+    (page, kept), searches = mostly_blank(), []
+    monkeypatch.setattr(pruning, "unpredicted_cells", lambda *given: searches.append(1) or unpredicted_cells(*given))
+    model = qvl.load(qwen3.model, qwen3.mmproj, prune_patches=True)
+    tokens = [model.generate("Hi", each, max_tokens=1).pictures[0].tokens for each in (page, picture(*page.size), page)]
+    assert tokens == [kept.sum(), kept.size, kept.sum()] and len(searches) == 2
+    assert f"pruned from {kept.size} to {kept.sum()} tokens" in caplog.text
+
+
+def test_perplexity_compares_pruned_pictures_with_whole_ones(qwen3, command, tmp_path):
+    mostly_blank()[0].save(tmp_path / "page.png")
+    (rows := tmp_path / "rows.jsonl").write_text(json.dumps({"image": "page.png", "prompt": "Hi", "answer": "b c d"}))
+    compare = [
+        "perplexity",
+        *qwen3.flags,
+        "--jsonl",
+        rows,
+        "--precision",
+        "exact",
+        "--base-precision",
+        "exact",
+        "--json",
+    ]
+    whole, pruned = (json.loads(command(*compare, *flags).out) for flags in ([], ["--prune-patches"]))
+    assert whole["kl_divergence"] == 0 < pruned["kl_divergence"]
+    assert "leave one out" in command(*compare, "--prune-patches", "--diagnose").err
+
+
 def test_identical_tiles_are_encoded_once(generated):
     """Four of the six tiles are blank. The reference encodes every tile."""
     files, page = generated("internvl"), Image.new("RGB", (3 * TILE, 2 * TILE), "white")
@@ -117,3 +150,11 @@ def test_only_a_float_projector_in_fast_mode_gets_the_note_and_only_once(qwen3, 
     fast, fastest = (relative_error(logits[True, each], logits[True, "exact"]) for each in ("fast", "fastest"))
     print(f"relative error: fast {fast:.2%}, fastest {fastest:.2%}")
     assert fast < 3e-2 and fast < fastest < 0.1
+
+
+def test_a_quantized_projector_encodes_sound_in_coarse_int8_only_when_asked(tmp_path):
+    files, sound = converted(write_omni(tmp_path / "tiny"), "q8_0"), wav_of(chirp(32000))
+    for precision, is_coarse in (("fast", False), ("fastest", requantized_form() is not None)):
+        with profiling() as profile:
+            qvl.load(files.model, files.mmproj, precision=precision).logits("Hi", [sound])
+        assert any(name.startswith("int8_attention") for name in profile.seconds) == is_coarse

@@ -84,7 +84,11 @@ class OmniProjector(Qwen25Projector):
 
     def _load_extras(self, weights: WeightLoader) -> None:
         super()._load_extras(weights)
-        self.audio = AudioTower(weights, self.compute, self.output_width)
+        self.audio = AudioTower(weights, self.asked_compute, self.output_width)
+
+    def compute_for(self, content: Any) -> Compute:
+        """Return the caller's own settings for a sound. Coarse int8 has been measured only on pictures."""
+        return self.asked_compute if isinstance(content, np.ndarray) else self.compute
 
     def _times(self, video: Video, sampling: FrameSampling) -> np.ndarray:
         return np.arange(len(sampling.frames) // 2, dtype=np.float32) * (2 / sampling.fps) * POSITIONS_PER_SECOND

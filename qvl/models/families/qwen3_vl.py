@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from qvl.files.gguf import GgufFile
+from qvl.media.pictures import Picture
 from qvl.media.video import Video
 from qvl.models.families.qwen2_vl import MERGE, QWEN2_VL, Frames, Qwen2Projector
 from qvl.models.layers.attention import load_attention_with_qk_norms
@@ -19,7 +20,7 @@ from qvl.models.layers.positions import resampled, squares
 from qvl.models.layers.rope import mrope_interleaved
 from qvl.models.spec import Architecture, Family
 from qvl.models.vision.projector import MediaLayout, Merger, TokenBudget
-from qvl.models.vision.pruning import PrunedPicture, unpredicted_cells
+from qvl.models.vision.pruning import KeptCells, PrunedPicture
 from qvl.models.vision.qwen_video import from_end_to_end, sample
 from qvl.models.weights import WeightLoader
 from qvl_kernels import Activation, Program, gather
@@ -54,10 +55,11 @@ class Qwen3Projector(Qwen2Projector):
             for block in np.flatnonzero(flags).tolist()
         }
         self.deepstack = len(self.taps)
+        self._kept_cells = KeptCells()
 
-    def pruned(self, layout: MediaLayout, tolerance: int) -> MediaLayout:
+    def pruned(self, picture: Picture, layout: MediaLayout, tolerance: int) -> MediaLayout:
         [view] = layout.views
-        kept = unpredicted_cells(view.content(), self.cell, tolerance)
+        kept = self._kept_cells.find((picture.digest, layout.size), view.content, self.cell, tolerance)
         # The picture is decoded again when it is encoded, so that a prompt does not hold the pixels of all its pages.
         return replace(layout, views=[view._replace(content=lambda: PrunedPicture(view.content(), kept), kept=kept)])
 

@@ -141,9 +141,14 @@ class Projector:
     warm_up_sides: tuple[int, ...]  # the sides, in pixels, of square pictures that together use every kernel
 
     def __init__(self, family: "Family", weights: WeightLoader, compute: Compute) -> None:
-        """Begin to load a projector. A quantized one is coarse by nature, so it also computes in int8."""
+        """Begin to load a projector. If its weights are quantized, it encodes pictures in coarse int8."""
         self.family = family
+        self.asked_compute = compute
         self.compute = replace(compute, coarse=not compute.exact and (compute.coarse or weights.is_quantized))
+
+    def compute_for(self, content: Any) -> Compute:
+        """Return the settings with which this input of `encode` is encoded."""
+        return self.compute
 
     @property
     def would_gain_from_quantizing(self) -> bool:
@@ -154,7 +159,7 @@ class Projector:
         """Choose a picture's size and views within the budget."""
         raise NotImplementedError
 
-    def pruned(self, layout: MediaLayout, tolerance: int) -> MediaLayout:
+    def pruned(self, picture: Picture, layout: MediaLayout, tolerance: int) -> MediaLayout:
         """Return a picture's layout without the tokens that repeat their neighbours. This decodes the picture."""
         raise NotImplementedError
 
@@ -184,6 +189,6 @@ class Projector:
     def compile(self) -> None:
         """Compile the kernels, for views with few tokens and with many."""
         for content in self._typical_contents():
-            program = Program(self.compute)
+            program = Program(self.compute_for(content))
             self.encode(program, content)
             program.compile()

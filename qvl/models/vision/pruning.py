@@ -3,10 +3,14 @@
 This is the 2-D predictive selection of PixelPrune (arXiv 2604.00886). A cell is the square of pixels of one token.
 """
 
+import threading
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
 import numpy as np
 from PIL import Image
+
+MAX_REMEMBERED = 1024  # pictures; an A4 page's cells take up to 16 KB
 
 
 @dataclass(frozen=True)
@@ -42,3 +46,21 @@ def unpredicted_cells(pixels: Image.Image, side: int, tolerance: int) -> np.ndar
         if match(cell, predicted):
             source[cell] = predicted
     return np.unique(source)
+
+
+class KeptCells:
+    """The `unpredicted_cells` of recent pictures, so that a chat does not decode its earlier pictures at each turn."""
+
+    def __init__(self) -> None:
+        self._found: dict[Hashable, np.ndarray] = {}
+        self._lock = threading.Lock()  # one picture is decoded at a time, because a large one takes hundreds of MB
+
+    def find(self, picture: Hashable, pixels: Callable[[], Image.Image], side: int, tolerance: int) -> np.ndarray:
+        """Return the cells of the picture that `picture` identifies. `pixels` is called only if they are not known."""
+        key = picture, side, tolerance
+        with self._lock:
+            if key not in self._found:
+                if len(self._found) == MAX_REMEMBERED:
+                    del self._found[next(iter(self._found))]
+                self._found[key] = unpredicted_cells(pixels(), side, tolerance)
+            return self._found[key]
