@@ -14,7 +14,7 @@ import numpy as np
 
 from bench.divergence import divergences
 from qvl.engine.engine import Engine
-from qvl.files.plain import read_text
+from qvl.files.text import read_text
 from qvl.loading.loader import load_engine
 from qvl.models.layers.positions import text_positions
 from qvl.models.passes import Feed

@@ -2,10 +2,14 @@
 
     python -m bench.batch FOLDER speed [--size 3.5-0.8B] [--pages 16] [--tokens 800] [--rounds 3] [--prune]
     python -m bench.batch FOLDER accuracy [--pages 30]
+    python -m bench.batch FOLDER scaling [--rounds 3]
 
 `speed` reads different A4 pages of prose, without speculative decoding. qvl is timed as a whole command, from its
 launch. llama.cpp is loaded beforehand, and decodes all the answers in parallel. Each of its settings first reads two
 pages, and the best goes on. Run nothing else meanwhile.
+
+`scaling` times what a batch itself costs for a retried row and for a PDF's page, at two sizes each. It uses a tiny
+model, and takes away the time of a run with one item.
 """
 
 import argparse
@@ -137,10 +141,59 @@ def accuracy(invoices: Path, flags: argparse.Namespace) -> None:
     print(f"{sum(ours[path] == theirs[path] for path in numbers)} answers are the same to the letter")
 
 
+def scaling(work: Path, flags: argparse.Namespace) -> None:
+    """Print the seconds for each row of `--retry-failed`, and for each page of a scanned PDF."""
+    from tests.support.checkpoints import converted, picture, write_qwen
+
+    files = converted(write_qwen(work / "tiny", "qwen2_vl"))
+    results = work / "results.jsonl"
+
+    def seconds(inputs: Path, *more: str) -> float:
+        command = [
+            "-m",
+            "qvl",
+            "batch",
+            inputs,
+            "-o",
+            results,
+            *files.flags,
+            "-p",
+            "?",
+            "-n",
+            1,
+            "--image-max-tokens",
+            16,
+        ]
+        began = time.perf_counter()
+        assert subprocess.run([sys.executable, *map(str, command), *more], capture_output=True).returncode in (0, 3)
+        return time.perf_counter() - began
+
+    def retried(count: int) -> float:
+        results.unlink(missing_ok=True)
+        (manifest := work / "rows.csv").write_text("id,file\n" + "".join(f"{row},late.png\n" for row in range(count)))
+        (work / "late.png").unlink(missing_ok=True)
+        seconds(manifest)
+        picture(56, 56).save(work / "late.png")
+        return seconds(manifest, "--retry-failed")
+
+    def paged(count: int) -> float:
+        results.unlink(missing_ok=True)
+        if not (path := work / f"{count}.pdf").exists():
+            page = picture(1240, 1754)
+            page.save(path, save_all=True, append_images=[page] * (count - 1), resolution=150, quality=50)
+        return seconds(path)
+
+    paged(1)  # compiles
+    for unit, measure, counts in (("retried row", retried, (1000, 10_000)), ("page", paged, (50, 500))):
+        one, *many = map(median, zip(*([*map(measure, (1, *counts))] for _ in range(flags.rounds)), strict=True))
+        for count, total in zip(counts, many, strict=True):
+            print(f"a {unit} among {count}: {1000 * (total - one) / (count - 1):.1f} ms")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("part", choices=("speed", "accuracy"))
+    parser.add_argument("part", choices=("speed", "accuracy", "scaling"))
     parser.add_argument("--pages", type=int)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--mmproj", choices=("f16", "q8_0"), default="q8_0")
@@ -151,7 +204,7 @@ def main() -> None:
     flags = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)
     with tempfile.TemporaryDirectory() as invoices:
-        {"speed": speed, "accuracy": accuracy}[flags.part](Path(invoices), flags)
+        {"speed": speed, "accuracy": accuracy, "scaling": scaling}[flags.part](Path(invoices), flags)
 
 
 if __name__ == "__main__":

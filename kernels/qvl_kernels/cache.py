@@ -5,14 +5,17 @@ finds. Here an entry is one checksummed file, replaced atomically, in a folder n
 affects the generated code.
 """
 
+import contextlib
 import functools
 import hashlib
 import logging
 import os
 import pickle
+import signal
 import sys
 import tempfile
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -87,6 +90,27 @@ class _Entry(caching.NullCache):
             )
 
 
+@contextlib.contextmanager
+def _signals_deferred() -> Iterator[None]:
+    """Hold back Ctrl-C and the other signals that stop a program until the block ends.
+
+    LLVM calls back into Python through ctypes, which would swallow the exception that a signal's handler raises.
+    """
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    stopping = [each for each in signal.Signals if in_main_thread and each.name in ("SIGINT", "SIGTERM", "SIGHUP")]
+    handlers = {each: handler for each in stopping if callable(handler := signal.getsignal(each))}
+    arrived: list[int] = []
+    try:
+        for number in handlers:
+            signal.signal(number, lambda number, _: arrived.append(number))
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for each in arrived:
+            signal.raise_signal(each)
+
+
 def compile_function(name: str, function: Callable[..., Any], signature: Any) -> ccallback.CFunc:
     """Compile `function` to a C-callable function, or load it from the cache entry called `name`.
 
@@ -95,5 +119,6 @@ def compile_function(name: str, function: Callable[..., Any], signature: Any) ->
     options = {"error_model": "numpy", "_nrt": False}  # no exceptions and no allocation, so no runtime to link
     compiled = ccallback.CFunc(function, (signature.args, signature.return_type), locals={}, options=options)
     compiled._cache = _Entry(name)  # type: ignore[attr-defined]
-    compiled.compile()
+    with _signals_deferred():
+        compiled.compile()
     return compiled

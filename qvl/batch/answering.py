@@ -8,13 +8,14 @@ from collections.abc import Generator, Iterable, Iterator
 from dataclasses import asdict
 from typing import Any
 
-from qvl.batch.items import Input, Item
+from qvl.batch.items import Input, Item, head_of
 from qvl.batch.job import Job
 from qvl.batch.results import FORMAT, Row
 from qvl.engine.engine import Engine
 from qvl.engine.request import GenerationRequest
 from qvl.errors import QvlError
 from qvl.inputs.builder import PromptOptions
+from qvl.media.formats import format_of
 from qvl.media.pictures import DecodeOptions, Document
 from qvl.media.sources import Attachment, Medium, Opened, open_file, open_media
 from qvl.outputs.result import Result
@@ -47,6 +48,14 @@ def _open(given: Input, fingerprint: str, by_page: bool) -> Document | list[Open
     return opened if isinstance(opened, Document) else [Opened([opened])]
 
 
+def page_count(path: str) -> int | None:
+    """Return the number of pages of a PDF or TIFF, or None for any other file. A damaged one raises `QvlError`."""
+    if format_of(head_of(path)) not in ("pdf", "tiff"):
+        return None
+    document = open_file(Attachment(path), path, ISOLATED)
+    return document.count if isinstance(document, Document) else None
+
+
 def _answer_fields(result: Result, job: Job, opening: str) -> dict[str, Any]:
     """Return a row's fields for an answer. `opening` is the chat template's space, to strip from its start."""
     constrained = any(job.options.get(name) is not None for name in ("json_schema", "regex", "choices"))
@@ -67,6 +76,7 @@ def _answer_fields(result: Result, job: Job, opening: str) -> dict[str, Any]:
         "pictures": [*map(asdict, result.pictures)],
     }
     optional = {
+        "warnings": result.warnings,
         "reasoning": result.reasoning,
         "boxes": [*map(asdict, result.boxes)],
         "points": [*map(asdict, result.points)],

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from qvl.batch.answering import ISOLATED
-from qvl.batch.inputs import OUTPUT_MARK, TABLE_START, head_of
-from qvl.batch.items import Input, digest_of
+from qvl.batch.inputs import OUTPUT_MARK, TABLE_START
+from qvl.batch.items import Input, digest_of, head_of
 from qvl.batch.results import Entry, Results, Row
 from qvl.errors import QvlError
 from qvl.files.plain import exists, in_natural_order, replacing
@@ -24,6 +24,10 @@ log = logging.getLogger("qvl")
 
 _FIRST_COLUMNS = ("source", "id", "page")
 _LAST_COLUMNS = ("finish_reason", "prompt_tokens", "completion_tokens", "error")
+_UNFINISHED = {  # by finish reason
+    "length": "cut off: the answer reached a limit on its length",
+    "loop": "cut off: the answer repeated itself",
+}
 # The starts of a cell that a spreadsheet may take for a formula, including the full-width forms of = + - @.
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 
@@ -104,6 +108,7 @@ def _cells(row: Row) -> dict[str, Any]:
     """Return a row's answer by column. Fields of parsed JSON go under `parsed.`, so none can shadow another column."""
     answer = dict(_flattened(row["parsed"], "parsed")) if "parsed" in row else {"text": row.get("text")}
     answer |= {name: row[name] for name in ("boxes", "points") if name in row}
+    answer["warnings"] = "\n".join(row.get("warnings", ())) or None
     return {name: value for name, value in answer.items() if value is not None}
 
 
@@ -119,7 +124,7 @@ def _write_table(results: Results, entries: Sequence[Entry], path: Path) -> None
     answer_columns = dict.fromkeys(name for row in results.rows(entries) for name in _cells(row))
     columns = [*_FIRST_COLUMNS, *answer_columns, *_LAST_COLUMNS]
     short = (name.removeprefix("parsed.") for name in columns)
-    reserved = (*_FIRST_COLUMNS, *_LAST_COLUMNS, "text", "boxes", "points", "parsed")
+    reserved = (*_FIRST_COLUMNS, *_LAST_COLUMNS, "text", "boxes", "points", "warnings", "parsed")
     titles = [name if title in reserved else title for name, title in zip(columns, short, strict=True)]
     # Without the byte order mark, Excel would not read the file as UTF-8.
     with replacing(path) as temporary, temporary.open("w", encoding="utf-8-sig", errors="replace", newline="") as file:
@@ -130,18 +135,24 @@ def _write_table(results: Results, entries: Sequence[Entry], path: Path) -> None
             writer.writerow(_as_cell(cells.get(name)) for name in columns)
 
 
+def _page_text(row: Row) -> str:
+    """Return a row's answer, followed by a line in brackets for each reason why it may not be the whole page."""
+    if "error" in row:
+        return f"[page {row['page']} failed: {row['error']}]"
+    ending = _UNFINISHED.get(row.get("finish_reason", ""))
+    notes = [*filter(None, [ending]), *(f"warning: {each}" for each in row.get("warnings", ()))]
+    return "\n".join([row["text"], *(f"[{note}]" for note in notes)])
+
+
 def _write_text(rows: Sequence[Row], path: Path) -> None:
     """Write one input's answers to a text file, with form feeds between pages.
 
-    Failed and skipped pages get a note. If every row has failed, the file is removed.
+    Failed, skipped and unfinished pages get a note. If every row has failed, the file is removed.
     """
     if all("error" in row for row in rows):
         path.unlink(missing_ok=True)
         return
-    pages = {
-        row["page"] or 1: f"[page {row['page']} failed: {row['error']}]" if "error" in row else row["text"]
-        for row in rows
-    }
+    pages = {row["page"] or 1: _page_text(row) for row in rows}
     for before, after in itertools.pairwise([0, *pages, 1 + (rows[0].get("pages") or 1)]):
         if after - before > 1:
             pages[before + 1] = f"[not read: page {before + 1}{f' to {after - 1}' * (after - before > 2)}]"

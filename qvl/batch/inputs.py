@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from qvl.batch import manifest
-from qvl.batch.items import Input
+from qvl.batch.items import Input, head_of
 from qvl.batch.results import START
 from qvl.errors import QvlError, printable
 from qvl.files.plain import exists, in_natural_order, user_path, with_slashes
@@ -21,16 +21,9 @@ log = logging.getLogger("qvl")
 OUTPUT_MARK = ".qvl-output"  # a file in each folder that a batch writes, so that later runs skip the folder
 TABLE_START = b'\xef\xbb\xbf"source","id","page"'  # how a CSV export starts, with its byte order mark
 _RESULTS_START = re.compile(re.escape(START) + rb'.*, "id": .*, "page": (null|\d+), "pages": ')
+MAX_NAMED = 50
+_LISTS = (".txt", ".lst", ".list")  # these may be manifests, or any other text
 _SPREADSHEETS = (".xlsx", ".xls", ".ods", ".numbers")
-
-
-def head_of(path: str | Path) -> bytes:
-    """Return a file's first bytes, which show its format, or no bytes if it cannot be read."""
-    with contextlib.suppress(OSError, ValueError):
-        if Path(path).is_file():
-            with Path(path).open("rb") as file:
-                return file.read(formats.HEAD_BYTES)
-    return b""
 
 
 def _is_output(path: str) -> bool:
@@ -60,17 +53,33 @@ def _walk(folder: str) -> Iterator[str]:
 def _media_among(paths: Iterator[str], where: str) -> list[str]:
     """Return the media files among `paths`, in natural order, and log what is left out of `where`."""
     media = []
-    left_out = defaultdict(list)
+    outputs = []
+    skipped = []
     for path in sorted(paths, key=in_natural_order):
         if _is_output(path):
-            left_out["a batch's output"].append(path)
+            outputs.append(path)
         elif Path(path).suffix.lower() in formats.SUFFIXES or formats.format_of(head_of(path)):
             media.append(path)
         else:
-            left_out["no picture, PDF, video or sound"].append(path)
-    for reason, files in left_out.items():
-        log.info("left out of %s, as %s: %d, such as %s", where, reason, len(files), printable(files[0]))
+            skipped.append(path)
+    if outputs:
+        log.info("left out of %s, as a batch's output: %d, such as %s", where, len(outputs), printable(outputs[0]))
+    if skipped:
+        log.warning("warning: skipped in %s, as no picture, PDF, video or sound: %s", where, _listed(skipped))
     return media
+
+
+def _listed(paths: Sequence[str]) -> str:
+    """Return the paths for a message. Of each suffix, only the first `MAX_NAMED` are named, and the rest counted."""
+    by_suffix = defaultdict(list)
+    for path in paths:
+        by_suffix[Path(path).suffix.lower()].append(path)
+    names = []
+    for suffix, alike in by_suffix.items():
+        names += alike[:MAX_NAMED]
+        if len(alike) > MAX_NAMED:
+            names.append(f"{len(alike) - MAX_NAMED} more {suffix or 'such'} files")
+    return printable(", ".join(names))
 
 
 def _matches(pattern: str) -> Iterator[str]:
@@ -93,13 +102,14 @@ def _named_by(argument: str) -> list[tuple[str, Input]]:
     elif _is_output(path):  # a shell's * also matches earlier outputs
         files = _media_among(iter([path]), "the inputs")
     elif suffix in _SPREADSHEETS:
-        raise QvlError(f"{path} is a spreadsheet; save it as CSV, in UTF-8")
+        raise QvlError(f"{path} is a spreadsheet; save it as CSV")
     elif suffix in manifest.SUFFIXES:
-        return [*manifest.read_manifest(path)]
+        return manifest.read_manifest(path)
     else:
-        if suffix == ".txt":  # spreadsheets save a tab-separated table as .txt
-            with contextlib.suppress(manifest.NoHeaderRow):
-                return [*manifest.read_manifest(path)]
+        head = head_of(path)
+        if (suffix in _LISTS or (not suffix and head and b"\0" not in head)) and not formats.format_of(head):
+            with contextlib.suppress(manifest.NoManifest if suffix else QvlError):
+                return manifest.read_manifest(path)
         files = [path]
     return [("", Input(name, (name,))) for name in (with_slashes(str(Path(each))) for each in files)]
 

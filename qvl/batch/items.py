@@ -1,11 +1,13 @@
 """The units of a batch's work, `Input` and `Item`, and the digests that detect changes to them."""
 
+import contextlib
 import hashlib
 import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from qvl.errors import QvlError
+from qvl.media.formats import HEAD_BYTES
 
 DIGEST_LENGTH = 16  # hexadecimal digits: they detect changes, and need not withstand forgery
 
@@ -26,6 +28,15 @@ def file_digest(path: str | Path) -> str:
         raise QvlError(f"cannot read {path}: {getattr(error, 'strerror', error)}; check the file") from None
 
 
+def head_of(path: str | Path) -> bytes:
+    """Return a file's first bytes, which show its format, or no bytes if it cannot be read."""
+    with contextlib.suppress(OSError, ValueError):
+        if Path(path).is_file():
+            with Path(path).open("rb") as file:
+                return file.read(HEAD_BYTES)
+    return b""
+
+
 class Input(NamedTuple):
     """A file that the user named, or one row of a manifest, which may have several files."""
 
@@ -33,6 +44,7 @@ class Input(NamedTuple):
     files: tuple[str, ...]
     prompt: str | None = None  # replaces the run's prompt
     pages: str | None = None  # the page ranges to use, as for `--pages`
+    manifest: str | None = None  # the path of the manifest that lists it
 
     @property
     def source(self) -> str | list[str]:

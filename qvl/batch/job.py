@@ -51,10 +51,13 @@ def describe_files(engine: Engine) -> dict[str, str | None]:
     files = engine.info.files
     adapters = [(file_digest(path), scale) for path, scale in files.adapters]
     preamble = [(turn.role, turn.parts) for turn in engine.info.preamble]  # opening messages from Ollama's store
-    return {
+    digests = {
         "model": digest_of([*map(file_digest, files.model), *adapters, *preamble]),
         "projector": digest_of([*map(file_digest, files.projector)]) if files.projector else None,
     }
+    if changed := [each.path for each in files.stamps if each.outdated]:
+        raise QvlError(f"{changed[0]} was replaced while the run started; give the same command again")
+    return digests
 
 
 def is_default_conversion(name: str, engine: Engine) -> bool:

@@ -6,16 +6,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from qvl.batch.answering import ISOLATED
-from qvl.batch.inputs import head_of
-from qvl.batch.items import Input, Item
+from qvl.batch.answering import page_count
+from qvl.batch.items import Input, Item, head_of
 from qvl.batch.results import Entry, Results
 from qvl.errors import QvlError
 from qvl.files.plain import exists
 from qvl.media.formats import format_of
 from qvl.media.pages import chosen_pages
-from qvl.media.pictures import Document
-from qvl.media.sources import Attachment, open_file
 from qvl.system.progress import with_progress
 
 
@@ -72,13 +69,18 @@ def _follow_moves(wholes: Sequence[Item], results: Results) -> None:
     orphans: dict[str, list[list[Entry]]] = defaultdict(list)
     for old_id, entries in results.entries.items():
         if old_id not in ids and entries[0].source == (old_id,):
-            key = _file_key(old_id) if exists(old_id) or not entries[0].fingerprint else entries[0].fingerprint
-            orphans[key].append(entries)
+            # From another folder than that run's, the id is no path to the file.
+            path = _place_of(entries[0], results) if entries[0].origin else old_id
+            path = old_id if exists(old_id) and not exists(path) else path
+            orphans[_file_key(path) if exists(path) or not entries[0].fingerprint else entries[0].fingerprint].append(
+                entries
+            )
     for given, fingerprint in ((each.input, each.fingerprint) for each in wholes):
         entries = [
             each
             for each in results.entries.get(given.id, ())
-            if each.fingerprint == fingerprint and each.source != given.files
+            if each.fingerprint == fingerprint
+            and (each.source != given.files or (fingerprint and each.origin and not exists(_place_of(each, results))))
         ]
         if given.files == (given.id,) and given.id not in results.entries:
             found = orphans[_file_key(given.id)] or orphans[fingerprint]
@@ -86,8 +88,26 @@ def _follow_moves(wholes: Sequence[Item], results: Results) -> None:
             found.sort(key=lambda each: Path(each[0].id).name != Path(given.id).name)
             entries = found.pop(0) if found else []
         for entry, row in zip(entries, results.rows(entries), strict=True):
-            changes[entry] = row | {"source": given.source, "id": given.id}
+            changes[entry] = row | {"source": given.source, "id": given.id, "origin": results.origin_of(given)}
     results.replace(changes)
+
+
+def _place_of(entry: Entry, results: Results) -> str:
+    """Return the path at which a row's first file lay."""
+    return os.path.normpath(Path(results.folder, entry.origin[0]))
+
+
+def _check_ids(wholes: Sequence[Item], results: Results) -> None:
+    """Refuse an input that has the id of another file's answers, which it would replace as if that file had changed."""
+    for whole in wholes:
+        for entry in results.entries.get(whole.input.id, ()):
+            differs = entry.origin and not entry.error and entry.fingerprint != whole.fingerprint
+            if differs and not set(entry.origin).intersection(results.origin_of(whole.input)):
+                raise QvlError(
+                    f"{results.path} has answers for another {entry.id}, which lay at {_place_of(entry, results)}, and "
+                    "they would be lost; give -o another name, or make the ids differ, as by naming the inputs from "
+                    "a folder that holds both. If it is the same file, moved and changed, delete its lines"
+                )
 
 
 def _split(whole: Item, rows: Sequence[Entry], retry: bool) -> list[Item]:
@@ -96,18 +116,16 @@ def _split(whole: Item, rows: Sequence[Entry], retry: bool) -> list[Item]:
     `rows` are the stored rows with the same fingerprint. Their page count saves opening the file again.
     """
     name = whole.input.files[0]
-    page_count = next((each.pages for each in rows if each.pages), None)
+    count = next((each.pages for each in rows if each.pages), None)
     if whole.fault or not whole.by_page or format_of(head_of(name)) not in ("pdf", "tiff"):
         return [whole]
-    if rows and not page_count and not retry:
+    if rows and not count and not retry:
         return [whole._replace(fault=rows[0].error)]
     try:
-        if not page_count and isinstance(document := open_file(Attachment(name), name, ISOLATED), Document):
-            page_count = document.count
-        pages = chosen_pages(whole.input.pages, page_count or 1, name)
-        return [whole._replace(page=page, pages=page_count) for page in pages]
+        count = count or page_count(name)
+        return [whole._replace(page=page, pages=count) for page in chosen_pages(whole.input.pages, count or 1, name)]
     except QvlError as error:
-        return [whole._replace(pages=page_count, fault=str(error))]
+        return [whole._replace(pages=count, fault=str(error))]
 
 
 def plan(inputs: Sequence[Input], results: Results, per_page: bool, retry: bool) -> BatchPlan:
@@ -120,6 +138,7 @@ def plan(inputs: Sequence[Input], results: Results, per_page: bool, retry: bool)
         return with_progress(description, (done / len(inputs) for done in range(len(inputs))))
 
     wholes = [_whole_item(each, per_page) for _, each in zip(file_progress("checking the files"), inputs, strict=True)]
+    _check_ids(wholes, results)
     _migrate_backslashes(inputs, results)
     _follow_moves(wholes, results)
     planned = BatchPlan([], [], [], [])

@@ -1,27 +1,34 @@
 """The results file: JSONL with a row for each item. docs/batch.md has the format.
 
 Each row records how it was made, so the file needs no other beside it. A new row is appended and synced. A kill or a
-full disk can leave part of a row at the end, which is truncated. Any other change rewrites the file atomically.
+full disk can leave part of a row at the end, which is truncated. Any other change rewrites the file atomically, so
+rows that replace others are written in groups.
 """
 
 import contextlib
+import functools
 import glob
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import filelock
 
+from qvl.batch.items import Input
 from qvl.errors import QvlError
-from qvl.files.plain import exists, held_open_error, is_held_open, replacing
+from qvl.files.plain import exists, held_open_error, is_held_open, replacing, with_slashes
 
 Row: TypeAlias = dict[str, Any]
 
 FORMAT = 1  # the version of the rows' format
 START = b'{"source": '  # how every row begins
+# Rows that replace others wait for a rewrite until this many times the last rewrite's duration has passed. So rewriting
+# takes the same share of a run at any size of the file, and a kill loses only those seconds of work.
+REWRITE_PATIENCE = 20
 _TYPES: dict[str, Any] = {"source": str | list, "id": str, "page": int | None, "input": str, "run": dict}
 
 
@@ -35,6 +42,8 @@ class Entry(NamedTuple):
     fingerprint: str
     error: str | None
     finish_reason: str | None
+    origin: tuple[str, ...]  # see `Results.origin_of`; empty in the rows of the first release
+    has_warnings: bool
     offset: int
     length: int  # in bytes, with the newline, even if the file's last line lacks one
 
@@ -62,6 +71,8 @@ class Results:
         self.run: dict[str, Any] | None = None  # the run record that all rows share
         self._size = 0  # bytes of the file that are indexed
         self._missing_newline = b""  # a newline, if the last line lacks one
+        self._waiting: list[Row] = []  # rows that replace others
+        self._next_rewrite = 0.0  # by `time.monotonic`
         if exists(self.path):
             with self.path.open("rb") as file:
                 for number, line in enumerate(file, 1):
@@ -105,9 +116,27 @@ class Results:
             row["input"],
             row.get("error"),
             row.get("finish_reason"),
+            tuple(map(str, origin)) if isinstance(origin := row.get("origin"), list | tuple) else (),
+            bool(row.get("warnings")),
         )
         self.entries.setdefault(row["id"], []).append(Entry(*fields, self._size, length))
         self.run = row["run"]
+
+    @functools.cached_property
+    def folder(self) -> str:
+        return os.path.dirname(os.path.realpath(self.path))  # noqa: PTH120
+
+    def origin_of(self, given: Input) -> tuple[str, ...]:
+        """Return where an input's first file and its manifest lie: as paths from the results' folder, then in full.
+
+        These tell two inputs of one id apart, wherever the command is given. The first still hold if everything is
+        moved together, and the others if only the results are.
+        """
+        paths = map(Path, filter(None, [given.files[0], given.manifest]))
+        places = [str(Path(os.path.realpath(path.parent), path.name)) for path in paths]
+        with contextlib.suppress(ValueError):  # on Windows, no relative path leads to another drive
+            places = [*(os.path.relpath(each, self.folder) for each in places), *places]
+        return tuple(map(with_slashes, places))
 
     def all_entries(self) -> list[Entry]:
         return [each for group in self.entries.values() for each in group]
@@ -134,10 +163,50 @@ class Results:
             ) from None
 
     def put(self, row: Row) -> None:
-        """Store a row durably. It is appended, unless it replaces earlier rows of its input."""
-        if old := [each for each in self.entries.get(row["id"], ()) if each.is_replaced_by(row)]:
-            self.replace({each: row if each is old[0] else None for each in old})
+        """Store a row. It is appended durably, unless it replaces earlier rows. Call `flush` after the last."""
+        if self._replaced_by(row):
+            self._waiting.append(row)
+        else:
+            self._append(row)
+        if time.monotonic() >= self._next_rewrite:
+            self.flush()
+
+    def _replaced_by(self, row: Row) -> list[Entry]:
+        return [each for each in self.entries.get(row["id"], ()) if each.is_replaced_by(row)]
+
+    def flush(self) -> None:
+        """Write the rows that replace others, each in the place of the first that it replaces."""
+        if not (waiting := self._waiting):
             return
+        self._waiting = []
+        began = time.monotonic()
+        changes: dict[Entry, Row | None] = {}
+        added = []
+        outdated = []
+        for row in waiting:
+            if old := [each for each in self._replaced_by(row) if each not in changes]:
+                changes |= dict.fromkeys(old) | {old[0]: row}
+                outdated += [each for each in old if each.fingerprint != row["input"] and not each.error]
+            else:
+                added.append(row)
+        self._set_aside(outdated)
+        self.replace(changes, added)
+        self._next_rewrite = time.monotonic() + REWRITE_PATIENCE * (time.monotonic() - began)
+
+    @property
+    def replaced_path(self) -> Path:
+        """The file that keeps the answers to inputs that have since changed."""
+        return self.path.with_name(f"{self.path.stem}.replaced{self.path.suffix}")
+
+    def _set_aside(self, entries: Sequence[Entry]) -> None:
+        """Append these rows to `replaced_path`, since their inputs may no longer exist to be read again."""
+        if entries:
+            with self._writing(), self.replaced_path.open("ab") as file:
+                file.writelines(map(_line, self.rows(entries)))
+                file.flush()
+                os.fsync(file.fileno())
+
+    def _append(self, row: Row) -> None:
         line = _line(row)
         with self._writing(), self.path.open("ab", buffering=0) as file:
             try:
@@ -153,7 +222,7 @@ class Results:
         self._add_entry(row, len(line))
         self._size += len(line)
 
-    def replace(self, changes: Mapping[Entry, Row | None]) -> None:
+    def replace(self, changes: Mapping[Entry, Row | None], added: Sequence[Row] = ()) -> None:
         """Rewrite the file atomically, with each entry in `changes` replaced by its new row, or removed for None."""
         if not changes:
             return
@@ -169,6 +238,7 @@ class Results:
             for entry in entries:
                 old.seek(entry.offset)
                 new.write(lines.get(entry, b"") if entry in changes else old.read(entry.length - 1) + b"\n")
+            new.writelines(map(_line, added))
         self.entries = {}
         self._size = 0
         self._missing_newline = b""
@@ -179,6 +249,9 @@ class Results:
             elif row := changes[entry]:
                 self._add_entry(row, len(lines[entry]))
                 self._size += len(lines[entry])
+        for row in added:
+            self._add_entry(row, length := len(_line(row)))
+            self._size += length
 
 
 @contextlib.contextmanager

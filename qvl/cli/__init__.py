@@ -15,6 +15,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from qvl.errors import QvlError, is_closed_pipe
+from qvl.system.bus_error import explaining_bus_errors
 
 SUBCOMMANDS = {
     "batch": "ask about folders of files, in a run that resumes",
@@ -62,7 +63,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     try:
-        with _exit_cleanly_on_signals():
+        with _exit_cleanly_on_signals(), explaining_bus_errors():
             importlib.import_module(f"qvl.cli.{command}").main(arguments)
         sys.stdout.flush()
     except QvlError as error:

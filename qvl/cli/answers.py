@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from qvl.cli.option_flags import add_option_flags
 from qvl.cli.parser import Parser
 from qvl.errors import QvlError
-from qvl.files.plain import read_text
+from qvl.files.text import read_text
 from qvl.options.settings import SETTINGS, Settings
 
 if TYPE_CHECKING:

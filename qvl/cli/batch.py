@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from qvl.cli.answers import add_answer_flags, answer_options
 from qvl.cli.model_flags import add_model_flags, model_arguments
 from qvl.cli.parser import Parser
-from qvl.cli.prompts import add_prompt_flags, read_wording
+from qvl.cli.prompts import add_prompt_flags, read_wording, with_untrimmed_files
 from qvl.errors import QvlError, printable
 from qvl.files.plain import exists, user_path
 from qvl.options.loading import LoadOptions
@@ -99,6 +99,10 @@ def _prepare(flags: argparse.Namespace, inputs: Sequence["Input"], results: "Res
         engine.check_grounding()
     options = options_for_resume(engine, options, results)
     settings = engine.defaults.updated(options)
+    if results.run:  # it may have begun before prompt files were trimmed, and then it goes on as it began
+        untrimmed = with_untrimmed_files(wording, flags)
+        if describe_settings(loading, untrimmed, settings, flags.per)["prompt"] == results.run.get("prompt"):
+            wording = untrimmed
     # A trial request finds errors in the chat template and the schema.
     engine.prepare_one(**wording._replace(question="?").arguments, **options)
     described = files | describe_settings(loading, wording, settings, flags.per)
@@ -122,13 +126,18 @@ def _answer_pending(flags: argparse.Namespace, inputs: Sequence["Input"], result
     if pending:
         local = flags.ray is None
         rows = answered_rows(engine, job, pending) if local else rows_from_ray(flags.ray, job, pending, parallel)
+        origins = {each.id: results.origin_of(each) for each in {item.input for item in pending}}
         try:
             with contextlib.closing(rows):
                 for row in counting(rows, len(pending), "item", bar=True, together=parallel):
-                    results.put(row)
+                    results.put(row | {"origin": origins[row["id"]]})
         except KeyboardInterrupt:
             log.info("what is finished is in %s, and the same command goes on from there", flags.output)
             raise
+        finally:
+            results.flush()
+    if planned.changed and exists(results.replaced_path):
+        log.warning("note: the earlier answers to inputs that have changed are kept in %s", results.replaced_path)
     return planned
 
 
@@ -150,6 +159,7 @@ def _summarize(planned: "BatchPlan", results: "Results") -> int:
         "unreadable now": len(planned.unreadable),
         "cut off at a limit": finish_reasons["length"],
         "stopped in a loop": finish_reasons["loop"],
+        "with warnings": sum(each.has_warnings for each in current),
         "rows kept from earlier runs": len(entries) - len(current),
     }
     summary = ", ".join(f"{count} {what}" for what, count in counts.items() if count or what == "answered")

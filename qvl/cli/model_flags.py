@@ -9,7 +9,7 @@ from qvl.cli.option_flags import add_option_flags
 from qvl.cli.parser import Parser, comma_separated
 from qvl.errors import QvlError
 from qvl.files.names import HubOnly, parse_hub_name
-from qvl.files.plain import read_text
+from qvl.files.text import read_text
 from qvl.options.fields import options_of
 from qvl.options.loading import PRECISIONS, LoadOptions
 

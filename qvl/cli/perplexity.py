@@ -16,7 +16,8 @@ from typing import TYPE_CHECKING, Any
 from qvl.cli.model_flags import add_model_flags, load_model
 from qvl.cli.parser import Parser
 from qvl.errors import QvlError
-from qvl.files.plain import text_pieces, user_path
+from qvl.files.plain import user_path
+from qvl.files.text import text_pieces
 from qvl.options.loading import PRECISIONS
 from qvl.system.progress import counting
 

@@ -4,10 +4,12 @@ import argparse
 import logging
 import re
 from collections.abc import Callable
+from typing import Any
 
 from qvl.cli.parser import Parser
 from qvl.errors import QvlError
-from qvl.files.plain import read_text
+from qvl.files.text import read_text
+from qvl.files.walking import is_file
 from qvl.inputs.wording import Wording
 
 log = logging.getLogger("qvl")
@@ -47,12 +49,24 @@ def _flag_text(text: str | None, flags: argparse.Namespace) -> str | None:
     return _unescape(text) if text and flags.escape else text
 
 
-def _from_file(path: str) -> str:
-    return read_text(path).removesuffix("\n")
+def _from_file(path: str, trimmed: bool) -> str:
+    text = read_text(path)
+    return text.rstrip() if trimmed else text.removesuffix("\n")
+
+
+def with_untrimmed_files(wording: Wording, flags: argparse.Namespace) -> Wording:
+    """Return the wording with the white space that its files end in, but for the last newline."""
+    paths = {"question": flags.file, "system": flags.system_prompt_file}
+    # A pipe cannot be read again.
+    texts: dict[str, Any] = {name: _from_file(path, False) for name, path in paths.items() if path and is_file(path)}
+    return wording._replace(**texts)
 
 
 def read_wording(flags: argparse.Namespace) -> Wording:
-    """Return the question, system message and answer prefix from the flags. Also unescape `flags.stop` in place."""
+    """Return the question, system message and answer prefix from the flags. Also unescape `flags.stop` in place.
+
+    White space at the end of a file is dropped, except in a raw prompt, where the model goes on from it.
+    """
     if flags.prompt and flags.file:
         raise QvlError("both -p and -f give a prompt; leave one out")
     if len(flags.prompt) > 1:
@@ -61,9 +75,9 @@ def read_wording(flags: argparse.Namespace) -> Wording:
     if flags.prompt:
         question = _flag_text(flags.prompt[-1], flags)
     elif flags.file is not None:
-        question = _from_file(flags.file)
+        question = _from_file(flags.file, trimmed=not flags.raw)
     if flags.system_prompt_file:
-        system: str | None = _from_file(flags.system_prompt_file)
+        system: str | None = _from_file(flags.system_prompt_file, trimmed=True)
     else:
         system = _flag_text(flags.system_prompt, flags)
     if flags.raw and (system or flags.prefill):

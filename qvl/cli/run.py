@@ -19,7 +19,8 @@ from qvl.cli.model_flags import add_model_flags, load_model
 from qvl.cli.parser import Parser, comma_separated
 from qvl.cli.prompts import add_prompt_flags, read_wording
 from qvl.errors import QvlError
-from qvl.files.plain import decode_text, exists, user_path
+from qvl.files.plain import exists, user_path
+from qvl.files.text import decode_text
 
 if TYPE_CHECKING:
     from qvl.media.sources import Medium

@@ -12,7 +12,7 @@ import numpy as np
 import safetensors
 
 from qvl.errors import QvlError
-from qvl.files.plain import read_text
+from qvl.files.text import read_text
 
 _QUANTIZERS = {"fp8": "FP8", "awq": "AWQ", "gptq": "GPTQ", "bitsandbytes": "bitsandbytes"}
 # Tensor names that show a checkpoint to be quantized, even if its config does not say so.

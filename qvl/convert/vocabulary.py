@@ -4,7 +4,7 @@ import logging
 from typing import Any
 
 from qvl.convert.checkpoint import Checkpoint
-from qvl.files.plain import read_text
+from qvl.files.text import read_text
 from qvl.text.bpe import PRE_TOKENIZERS, default_pre_tokenizer
 from qvl.text.tokenizer import TokenType
 

@@ -57,8 +57,7 @@ class Engine:
 
     def render(self, source: PromptSource, media: Sequence[MediaInput], options: PromptOptions) -> str:
         """Return the prompt's text after the chat template, with one placeholder for each medium."""
-        markup, _ = self._prompts.render(source, media, options)
-        return unquote(markup, self.tokenizer)
+        return unquote(self._prompts.render(source, media, options).markup, self.tokenizer)
 
     def prepare(
         self,
@@ -79,8 +78,9 @@ class Engine:
         formats: list[ToolFormat] = []
         if tools:
             formats = tools.formats(prompts.template, self._grammars)
-            source, definitions = tools.for_template(source, prompts.template)
-            options = replace(options, tools=definitions)
+            options = replace(
+                options, tools=tools.definitions, writes_tools=tools.need_writing(source, prompts.template)
+            )
             if formats:
                 rules = call_rules(formats, tools.required, tools.parallel, own_rule)
                 settings = replace(settings, stops_until=CALL_START)
@@ -91,7 +91,9 @@ class Engine:
                 "a JSON schema cannot be combined with an answer that is already begun; remove the schema, or the "
                 "final assistant message"
             )
-        constraint = self._grammars.compile(rules, prompts.leading_space(source, options)) if rules else None
+        constraint = None
+        if rules:
+            constraint = self._grammars.compile(rules, prompts.leading_space(source, options), settings.json_schema)
         hints = [] if settings.draft_tokens == 0 else prompts.hints(prompt, settings.prediction)
         room = prompts.context_size - len(prompt)
 
@@ -164,7 +166,7 @@ class Engine:
     def check_constraint(self, settings: Settings) -> None:
         """Raise an error if the schema, regular expression or choices in `settings` do not compile."""
         if rule := answer_rule(settings):
-            self._grammars.compile(rule)
+            self._grammars.compile(rule, schema=settings.json_schema)
 
     # Running requests.
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from qvl.files.stamps import Stamp
 from qvl.inputs.messages import Turn
 from qvl.models.vision.projector import TokenBudget
 
@@ -15,6 +16,14 @@ class ModelFiles(NamedTuple):
     model: Sequence[Path]
     projector: Sequence[Path]
     adapters: Sequence[tuple[Path, float]]  # each with its scale
+    stamps: Sequence[Stamp]  # of all the files that are memory-mapped, a draft model's included
+    others: Sequence[Path]  # the draft model, and the projectors that lie beside the model
+
+    @property
+    def mentioned(self) -> set[Path]:
+        """Every path that one of the engine's errors may mention."""
+        adapters = (path for path, _ in self.adapters)
+        return {*self.model, *self.projector, *adapters, *self.others, *(stamp.path for stamp in self.stamps)}
 
 
 class VisionInfo(NamedTuple):

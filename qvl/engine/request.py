@@ -151,4 +151,5 @@ class GenerationRequest(Request):
             points=points,
             drafted=self.drafted,
             accepted=self.accepted,
+            warnings=self.prompt.all_warnings() + generation.warnings(),
         )

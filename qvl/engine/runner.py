@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
@@ -132,8 +131,8 @@ class ModelRunner:
         cached = len(sequence.token_keys)
         uncached = [span for span in prompt.spans if span.end > cached]
         largest = max((span.end - span.start for span in uncached), default=0)
-        sizes = [span.medium.size for span in uncached if isinstance(span.medium, Picture)]
-        image_decode_bytes = IMAGE_DECODE_BYTES_PER_PIXEL * max(map(math.prod, sizes), default=0)
+        pixels = [each.medium.decoded_pixels(each.layout.size) for each in uncached if isinstance(each.medium, Picture)]
+        image_decode_bytes = IMAGE_DECODE_BYTES_PER_PIXEL * max(pixels, default=0)
         return (
             sequence.cache.bytes_to_hold(len(prompt) + 1, self._checkpoint_hints(sequence, prompt))
             + (sequence.draft_state.cache.bytes_to_hold(len(prompt) + 1) if sequence.draft_state else 0)

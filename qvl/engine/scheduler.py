@@ -18,7 +18,7 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -30,6 +30,7 @@ from qvl.engine.sequence import SequenceState
 from qvl.engine.speculative.speculator import Draft, RequestSpeculator, Speculator
 from qvl.engine.steps import Steps
 from qvl.errors import QvlError
+from qvl.files.stamps import Stamp
 from qvl.outputs.events import Failed, LogitRows
 
 log = logging.getLogger("qvl")
@@ -39,7 +40,7 @@ MAX_PREFILL_CREDIT = 0.4  # seconds; however long a decode step took, prefill ge
 
 
 class LoopDied(QvlError):
-    """The scheduler's thread failed outside any one request. The model must be loaded again."""
+    """The scheduler failed outside any one request, or the weights were overwritten. Load the model again."""
 
 
 @dataclass(eq=False)
@@ -71,7 +72,8 @@ class _RequestState:
 class Scheduler:
     """Admits requests as memory allows, and shares time between steps of prefill and batched steps of decoding."""
 
-    def __init__(self, runner: ModelRunner, speculator: Speculator, parallel: int) -> None:
+    def __init__(self, runner: ModelRunner, speculator: Speculator, parallel: int, stamps: Sequence[Stamp]) -> None:
+        self._stamps = stamps
         self._speculator = speculator
         self._runner = runner
         self._memory = runner.memory
@@ -153,10 +155,23 @@ class Scheduler:
                 while self._step() or not self._may_exit():
                     pass
         except BaseException as error:
-            log.exception("the generation loop died")
+            if not isinstance(error, LoopDied):
+                log.exception("the generation loop died")
+                error = LoopDied(
+                    f"the generation loop died with {type(error).__name__}; load the model again, and report this"
+                )
             with self._lock:
-                self.fault = LoopDied(f"the generation loop died ({error!r}); load the model again, and report this")
+                self.fault = LoopDied(*error.args)
                 self._fail_all(self.fault)
+
+    def _check_weights(self) -> None:
+        """Raise `LoopDied` if a memory-mapped file has been overwritten, which changes the weights."""
+        for stamp in self._stamps:
+            if stamp.overwritten:
+                raise LoopDied(
+                    f"{stamp.path} was overwritten while the model was loaded from it; load it again. To replace a "
+                    "model that is in use, move the new file over it, and do not copy it"
+                )
 
     def _may_exit(self) -> bool:
         """Return whether the idle thread may end, which it may if `wake` has not been called since the last check."""
@@ -173,6 +188,7 @@ class Scheduler:
         While there is both to do decoding gets at least half of the time, unless all requests run in the background.
         Then prefill goes first, so that the decode batches are as large as possible.
         """
+        self._check_weights()
         self._take_arrivals()
         for state in [state for state in self._states if state.request.cancelled]:
             with self._guarding(state):
@@ -198,6 +214,7 @@ class Scheduler:
         try:
             yield
         except BaseException as error:
+            self._check_weights()  # if they have changed, that is the cause, and it is not this request's alone
             self._remove(state)
             state.request.send(Failed(error))
 
@@ -397,6 +414,7 @@ class Scheduler:
             self._finish(state)
 
     def _finish(self, state: _RequestState) -> None:
+        self._check_weights()
         self._end(state)
         state.request.send(None)
 

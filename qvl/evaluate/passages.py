@@ -11,7 +11,8 @@ import numpy as np
 from qvl.engine.chunks import Chunks
 from qvl.engine.engine import Engine
 from qvl.errors import QvlError
-from qvl.files.plain import exists, json_rows, user_path
+from qvl.files.plain import exists, user_path
+from qvl.files.text import json_rows
 from qvl.inputs.builder import PromptOptions
 from qvl.media.sources import open_media
 from qvl.text.tokenizer import Tokenizer

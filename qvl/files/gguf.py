@@ -14,6 +14,7 @@ import numpy as np
 from qvl.errors import QvlError
 from qvl.files.header import Header, StoredValue, TensorEntry, parse_header, stored_metadata
 from qvl.files.plain import exists, user_path
+from qvl.files.stamps import Stamp
 from qvl.files.tensor import Tensor, type_name
 from qvl_kernels import FORMATS
 
@@ -46,6 +47,7 @@ class Shard(NamedTuple):
     header: Header
     data: bytes | mmap.mmap
     size: int
+    stamp: Stamp | None = None  # of a local file
 
 
 def tensor_bytes(entry: TensorEntry) -> int:
@@ -118,10 +120,11 @@ class GgufFile:
             raise QvlError(f"{path} is a pipe or a device, which cannot be memory-mapped; save the model to a file")
         try:
             with path.open("rb") as file:
+                stamp = Stamp.of(path, file.fileno())
                 data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if path.stat().st_size else b""
         except OSError as error:
             raise QvlError(f"cannot open {path}: {error.strerror}; check the path") from None
-        part = Shard(path, parse_header(data, str(path)), data, len(data))
+        part = Shard(path, parse_header(data, str(path)), data, len(data), stamp)
         _check_layout(part)
         return part
 
@@ -229,6 +232,10 @@ class GgufFile:
     @property
     def paths(self) -> list[Path]:
         return [part.path for part in self._parts]
+
+    @property
+    def stamps(self) -> list[Stamp]:
+        return [part.stamp for part in self._parts if part.stamp]
 
     @property
     def entries(self) -> dict[str, TensorEntry]:

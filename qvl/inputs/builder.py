@@ -7,9 +7,10 @@ from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any, TypeAlias, cast
+from typing import Any, NamedTuple, TypeAlias, cast
 
 from qvl.errors import QvlError
+from qvl.inputs.layouts import MediaPlanner
 from qvl.inputs.messages import (
     MediaInput,
     PromptSource,
@@ -21,11 +22,11 @@ from qvl.inputs.messages import (
 )
 from qvl.inputs.prompt import PlacedMedium, Prompt, lay_out
 from qvl.inputs.tokens import Tokens, are_tokens, checked_tokens
+from qvl.inputs.tools import with_tools_as_text
 from qvl.media.pages import Pages
 from qvl.media.pictures import Picture
 from qvl.media.sound import Sound
 from qvl.media.sources import Medium
-from qvl.media.video import Video
 from qvl.models.vision.projector import MediaLayout, MediaTokens, Projector, TokenBudget
 from qvl.options.settings import Settings
 from qvl.outputs.grounding import Canvas
@@ -39,6 +40,8 @@ from qvl.outputs.thinking import (
     is_unfinished,
     last_tag,
 )
+from qvl.system.notices import logged_once
+from qvl.system.workers import WorkerKilled
 from qvl.text.markup import encode_markup, quote
 from qvl.text.template import ChatTemplate
 from qvl.text.tokenizer import Tokenizer
@@ -70,6 +73,7 @@ class PromptOptions:
     instruction: str = ""  # goes after the last user message, unless the prompt is raw
     thinking: bool | None = None  # None leaves it to the template
     tools: Sequence[Mapping[str, Any]] = ()  # for the template
+    writes_tools: bool = False  # whether tools and calls are written into the messages, since the template cannot
     budgets: Sequence[TokenBudget] = ()  # one for each medium, in place of the model's
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
     pages: Pages = None  # of each document that does not name its own
@@ -79,6 +83,13 @@ class PromptOptions:
         return replace(
             self, instruction=settings.instruction, thinking=settings.thinking, variables=settings.chat_template_kwargs
         )
+
+
+class Rendered(NamedTuple):
+    """A prompt after the chat template."""
+
+    markup: str  # with one marker for each medium
+    media: list[list[Medium]]  # of each turn
 
 
 @dataclass(frozen=True)
@@ -133,10 +144,9 @@ class PromptBuilder:
                 f"{self.projector.family.name} was not trained to answer with boxes; use a Qwen model or InternVL"
             )
 
-    def render(
-        self, source: PromptSource, images: Sequence[MediaInput], options: PromptOptions
-    ) -> tuple[str, list[list[Medium]]]:
-        """Apply the chat template. Return the markup, with one marker for each medium, and the media of each turn."""
+    def render(self, source: PromptSource, images: Sequence[MediaInput], options: PromptOptions) -> Rendered:
+        """Open the media, and apply the chat template."""
+        self._unread_variables(options)
         if options.raw and not isinstance(source, str):
             raise QvlError("a raw prompt has no template to join messages with; give one string")
         media_tokens = self.projector.family.media_tokens.values() if self.projector and options.parse_special else ()
@@ -154,25 +164,37 @@ class PromptBuilder:
             ]
         messages = [self._message(turn, options.parse_special) for turn in turns]
         if not options.raw:
+            tools = self._quoted(options.tools, parse_special=False)
+            if options.writes_tools:
+                messages = with_tools_as_text(messages, tools)
+                tools = []
             if options.instruction and (asked := [each["content"] for each in messages if each["role"] == "user"]):
                 text = "\n\n" * any("text" in part for part in asked[-1][-1:]) + options.instruction
                 asked[-1].append({"type": "text", "text": self._quoted(text, parse_special=False)})
             variables = self.template.adapt_variables(self._quoted(options.variables, options.parse_special))
-            variables["tools"] = self._quoted(options.tools, parse_special=False) or None
+            variables["tools"] = tools or None
             variables |= {} if options.thinking is None else {"enable_thinking": options.thinking}
             # The template would close <think> in an unfinished assistant message, so that text is appended afterwards.
             if (begun := self._unfinished_reasoning(source)) is not None:
                 markup = self.template.render(messages[:-1], markers, variables, continues=False)
                 if begun:
-                    return LAST_TAGS.sub("", markup) + self._quoted(begun.lstrip(), options.parse_special), media
+                    reasoning = quote(begun.lstrip(), self.tokenizer, options.parse_special, keep_tags=True)
+                    return Rendered(LAST_TAGS.sub("", markup) + reasoning, media)
             else:
                 markup = self.template.render(messages, markers, variables, continues=True)
             if self.thinking_tags and options.thinking is False and markup.rstrip().endswith(START):
                 markup += f"\n{END}\n\n"  # a template that has no switch
-            return markup, media
+            return Rendered(markup, media)
         markup = "".join(markers.get(part["type"]) or part["text"] for part in messages[0]["content"])
         bos = "".join(self.tokenizer.tokens[token] for token in self.tokenizer.bos_tokens)
-        return bos + markup.removeprefix(bos), media
+        return Rendered(bos + markup.removeprefix(bos), media)
+
+    def _unread_variables(self, options: PromptOptions) -> list[str]:
+        """Return a warning for each of the caller's template variables that the template never mentions."""
+        unread = [name for name in options.variables if not options.raw and not self.template.mentions(name)]
+        return [
+            logged_once(f"the chat template does not read {name!r:.60}, so it has no effect") for name in unread[:20]
+        ]
 
     def _unfinished_reasoning(self, source: PromptSource | Tokens) -> str | None:
         """Return the text of a thinking model's open message, if it is empty or holds only unfinished reasoning."""
@@ -198,8 +220,9 @@ class PromptBuilder:
         return quote(value if isinstance(value, str) else str(value), self.tokenizer, parse_special)
 
     def _message(self, turn: Turn, parse_special: bool) -> dict[str, Any]:
+        """Return a turn as the template takes it. Only an assistant's text may hold reasoning and tool calls."""
         content = [
-            {"type": "text", "text": self._quoted(part, parse_special)}
+            {"type": "text", "text": quote(part, self.tokenizer, parse_special, keep_tags=turn.role == "assistant")}
             if isinstance(part, str)
             else {"type": part.kind}
             for part in turn.parts
@@ -217,7 +240,7 @@ class PromptBuilder:
             return Prompt.of_tokens(checked_tokens(source, len(self.tokenizer)))
         markup, turns = self.render(cast(PromptSource, source), images, options)
         media = [each for turn in turns for each in turn]
-        layouts = self._pruned(media, [*map(self._layout, media, options.budgets or [self.budget] * len(media))])
+        layouts, warnings = self._layouts(markup, media, options)
         tokens = encode_markup(self._with_layouts(markup, media, layouts), self.tokenizer)
 
         picture_tokens = sum(layout.tokens for layout in layouts)
@@ -228,30 +251,24 @@ class PromptBuilder:
         placeholders = [self.tokenizer.added[self.media_tokens_for(each.kind, each.name).token] for each in media]
         placed = [*map(PlacedMedium, media, layouts, placeholders)]
         prompt = lay_out(tokens, placed, self.tokenizer.end_tokens, self.grid_positions)
-        return replace(prompt, canvases=self._canvases(media, layouts, len(latest)), begun=begun_text(source) or "")
-
-    def _layout(self, medium: Medium, budget: TokenBudget) -> MediaLayout:
-        assert self.projector
-        if isinstance(medium, Sound):
-            return self.projector.layout_audio(medium)
-        return (
-            self.projector.layout_video(medium, budget)
-            if isinstance(medium, Video)
-            else self.projector.layout_image(medium, budget)
+        for medium in media:  # this examines PDF pages, so that their warnings are logged before the long work begins
+            medium.warnings()
+        return replace(
+            prompt,
+            canvases=self._canvases(media, layouts, len(latest)),
+            begun=begun_text(source) or "",
+            warnings=[*self._unread_variables(options), *warnings],
         )
 
-    def _pruned(self, media: Sequence[Medium], layouts: list[MediaLayout]) -> list[MediaLayout]:
-        """Apply any patch pruning to the pictures. Once the context is full, the rest are not worth decoding."""
-        if not self.projector or self.prune_tolerance is None:
-            return layouts
-        pruned = []
-        tokens = 0
-        for medium, layout in zip(media, layouts, strict=True):
-            if isinstance(medium, Picture) and tokens <= self.context_size:
-                layout = self.projector.pruned(medium, layout, self.prune_tolerance)
-            pruned.append(layout)
-            tokens += layout.tokens
-        return pruned
+    def _layouts(
+        self, markup: str, media: Sequence[Medium], options: PromptOptions
+    ) -> tuple[list[MediaLayout], list[str]]:
+        """Return the media's layouts and their warnings."""
+        if not (self.projector and media):
+            return [], []
+        planner = MediaPlanner(self.projector, self.context_size, self.prune_tolerance)
+        budgets = options.budgets or [self.budget] * len(media)
+        return planner.plan(media, budgets, len(encode_markup(markup, self.tokenizer)))
 
     def _with_layouts(self, markup: str, media: Sequence[Medium], layouts: Sequence[MediaLayout]) -> str:
         """Replace each medium's marker with its layout, which has one placeholder token for each view."""
@@ -288,10 +305,12 @@ class PromptBuilder:
         """The space that some templates put before an answer, and leave to the model when they ask for one."""
         question: list[dict[str, Any]] = [{"role": "user", "content": "?"}]
         try:
-            begun = self.render([*question, {"role": "assistant"}], [], PromptOptions())[0]
+            begun = self.render([*question, {"role": "assistant"}], [], PromptOptions()).markup
+        except WorkerKilled:
+            raise
         except QvlError:  # a template for one question only
             return ""
-        return " " if begun == self.render(question, [], PromptOptions())[0] + " " else ""
+        return " " if begun == self.render(question, [], PromptOptions()).markup + " " else ""
 
     def leading_space(self, source: PromptSource | Tokens, options: PromptOptions) -> str:
         """Return what the model is expected to write first after this prompt: a space, or nothing."""
@@ -338,7 +357,8 @@ class PromptBuilder:
         for each in continuations:
             if isinstance(each, str):
                 text = self.leading_space(source, options) + each if each[:1].strip() else each
-                tokens.append(encode_markup(self._quoted(text, options.parse_special), self.tokenizer, continues=True))
+                markup = quote(text, self.tokenizer, options.parse_special, keep_tags=True)
+                tokens.append(encode_markup(markup, self.tokenizer, continues=True))
             else:
                 tokens.append(checked_tokens(each, len(self.tokenizer)))
             if not tokens[-1]:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from qvl.errors import QvlError
+from qvl.media.data_urls import is_bare_base64
 from qvl.media.pages import Pages
 from qvl.media.sound import RATE
 from qvl.media.sources import Attachment, MediaSource, Medium, open_media
@@ -19,6 +20,7 @@ MEDIA_MARKER = "<__media__>"
 # Options of a part that qvl refuses. The sizing keys are those of Qwen's own helper package.
 _SIZING_KEYS = {"min_pixels", "max_pixels", "resized_width", "resized_height"}
 _CUTTING_KEYS = {"video_start", "video_end", "nframes", "num_frames", "min_frames", "max_frames", "total_pixels"}
+_OWN_KEYS = ("role", "content", "images")  # of a message; the others go to the chat template
 # The kind of medium for each type of part. None means that it is detected from the content.
 _PART_KINDS = {
     **dict.fromkeys(("image", "image_url", "file")),
@@ -56,7 +58,10 @@ def read_turns(
     if not isinstance(messages, list | tuple) or not messages:
         raise QvlError("the prompt must be a string, or a list of at least one message with a role and content")
     roles = [_role(message, number) for number, message in enumerate(messages, 1)]
-    contents = [_parts(message.get("content"), number) for number, message in enumerate(messages, 1)]
+    contents = [
+        [*_listed_images(message.get("images"), number), *_parts(message.get("content"), number)]
+        for number, message in enumerate(messages, 1)
+    ]
     if images:
         contents = [[split for part in parts for split in _split_at_markers(part, markers)] for parts in contents]
     elif any(isinstance(part, str) and MEDIA_MARKER in part for part in contents[-1]):
@@ -77,7 +82,7 @@ def read_turns(
     unplaced = iter(images)
     count = 0
     for message, role, parts in zip(messages, roles, contents, strict=True):
-        turn = Turn(role, [], {key: value for key, value in message.items() if key not in ("role", "content")})
+        turn = Turn(role, [], {key: value for key, value in message.items() if key not in _OWN_KEYS})
         for part in parts:
             if not isinstance(part, str):
                 count += 1
@@ -88,6 +93,14 @@ def read_turns(
                 turn.parts.append(part)
         turns.append(turn)
     return turns
+
+
+def _listed_images(images: Any, number: int) -> list[Attachment]:
+    """Return the pictures under a message's `images` key. As in Ollama, a string is a path or bare base64."""
+    listed = images if isinstance(images, list | tuple) else [] if images is None else [images]
+    if any(each is None for each in listed):
+        raise QvlError(f"the images of message {number} include None; give paths, bytes or base64")
+    return [Attachment(f"data:;base64,{each}" if is_bare_base64(each) else each) for each in listed]
 
 
 def _open_part(part: Attachment, given: MediaInput, count: int, pages: Pages) -> list[Medium]:

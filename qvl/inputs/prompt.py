@@ -47,6 +47,7 @@ class Prompt:
     boundaries: Sequence[int] = ()  # the token counts at the end of each medium and of each turn
     canvases: Sequence[Canvas] = ()  # the pictures that boxes in the answer may be on
     begun: str = ""  # the text that the answer continues
+    warnings: Sequence[str] = ()  # other than those of its media
 
     def __len__(self) -> int:
         return len(self.token_keys)
@@ -68,6 +69,11 @@ class Prompt:
             return span._replace(view=span.view._replace(content=lambda: unused.pop() if unused else decode()))
 
         return replace(self, spans=[*map(ready, self.spans)])
+
+    def all_warnings(self) -> list[str]:
+        """Return its own warnings and its media's, each once. Call this after prefill, which decodes the frames."""
+        of_media = (text for span in self.spans if span.number == 1 for text in span.medium.warnings())
+        return [*dict.fromkeys([*self.warnings, *of_media])]
 
     def followed_by(self, tokens: Sequence[int]) -> "Prompt":
         """Return a copy with these text tokens appended."""

@@ -39,13 +39,15 @@ class ToolOptions:
         format_class = TaggedToolFormat if template.uses_tagged_tool_calls else JsonToolFormat
         return [_tool_format(tool, format_class, grammars) for tool in self.tools]
 
-    def for_template(self, messages: Any, template: ChatTemplate) -> tuple[Any, list[dict[str, Any]]]:
-        """Return the messages and the `tools` variable for the chat template."""
-        definitions = [{"type": "function", "function": tool.function} for tool in self.tools]
+    @property
+    def definitions(self) -> list[dict[str, Any]]:
+        """The `tools` variable for the chat template."""
+        return [{"type": "function", "function": tool.function} for tool in self.tools]
+
+    def need_writing(self, messages: Any, template: ChatTemplate) -> bool:
+        """Return whether there are tools or calls that the template cannot write, so `with_tools_as_text` must."""
         has_calls = any(message.get("tool_calls") or message["role"] == "tool" for message in messages)
-        if (definitions or has_calls) and not template.takes_tools:
-            return with_tools_as_text(messages, definitions), []
-        return messages, definitions
+        return bool(self.tools or has_calls) and not template.takes_tools
 
 
 def _tool_format(tool: ToolDefinition, format_class: type[ToolFormat], grammars: Grammars) -> ToolFormat:
@@ -54,7 +56,7 @@ def _tool_format(tool: ToolDefinition, format_class: type[ToolFormat], grammars:
     parameters = tool.function.get("parameters")
     try:
         schema = plain_schema(parameters or _NO_ARGUMENTS) | {"type": "object"}
-        grammars.compile(json_rule(schema))  # so that no format meets a malformed schema
+        grammars.compile(json_rule(schema), schema=schema)  # so that no format meets a malformed schema
         tool_format = format_class(name, schema, tool.strict)
         if format_class is TaggedToolFormat:
             grammars.compile("\n".join(["tool", *tool_format.rules("tool")]))
@@ -70,7 +72,7 @@ def with_tools_as_text(
 ) -> list[dict[str, Any]]:
     """Write tools, their calls and their results into the messages, for a template that knows no tools.
 
-    Qwen2.5-VL's template is one. Each message's content must be a list of parts.
+    Qwen2.5-VL's template is one. The messages and tools are already quoted, and each content is a list of parts.
     """
 
     def text(words: str) -> dict[str, str]:

@@ -126,10 +126,14 @@ def load_engine(options: LoadOptions) -> Engine:
     prefix_cache = PrefixCache(prefix_cache_bytes, decoder.new_cache)
     memory = MemoryManager(name, weight_bytes, prefix_cache, VisionCache(vision_cache_bytes))
     runner = ModelRunner(decoder, projector, drafter, memory, name, str(mmproj and mmproj.path))
-    scheduler = Scheduler(runner, Speculator(drafter, max_draft_tokens, compute.exact), parallel)
+    mapped = filter(None, [file, mmproj, draft_file, *(each for each, _ in adapters)])
+    stamps = [stamp for each in mapped for stamp in each.stamps]
+    scheduler = Scheduler(runner, Speculator(drafter, max_draft_tokens, compute.exact), parallel, stamps)
+    other_paths = [each.path for each in (draft_file, *beside) if each]
+    adapter_paths = [(each.path, scale) for each, scale in adapters]
     info = ModelInfo(
         name=name,
-        files=ModelFiles(file.paths, mmproj.paths if mmproj else [], [(each.path, scale) for each, scale in adapters]),
+        files=ModelFiles(file.paths, mmproj.paths if mmproj else [], adapter_paths, stamps, other_paths),
         context_size=context_size,
         parallel=parallel,
         budget=budget,

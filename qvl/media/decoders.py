@@ -6,13 +6,22 @@ The decoders of PDF, video, sound and HEIC can crash or hang, and PDFium is not 
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from PIL import Image
+
 from qvl.errors import QvlError
 from qvl.system.workers import Stopped, Workers
 
 Value = TypeVar("Value")
+MAX_PIXELS = 1 << 28  # in one picture; a phone's 200 megapixels are three quarters of it
 MAX_SECONDS = 60  # per call
 MAX_BYTES = 6 << 30  # per worker: room for the largest picture, its file, and the copies that pickling makes
-WORKERS = Workers(2, MAX_BYTES, "qvl.media.sources")
+WORKERS = Workers(2, MAX_BYTES, "qvl.media.sources", "decodes files")
+
+
+def _decode(decode: Callable[..., Value], *arguments: Any) -> Value:
+    """Run a decoder in the worker. Pillow's limit on pixels is global, so qvl raises it only in its own processes."""
+    Image.MAX_IMAGE_PIXELS = MAX_PIXELS
+    return decode(*arguments)
 
 
 def in_worker(decode: Callable[..., Value], name: str, *arguments: Any, more_seconds: float = 0) -> Value:
@@ -22,7 +31,7 @@ def in_worker(decode: Callable[..., Value], name: str, *arguments: Any, more_sec
     """
     seconds = MAX_SECONDS + more_seconds
     try:
-        return WORKERS.call(seconds, decode, name, *arguments)
+        return WORKERS.call(seconds, _decode, decode, name, *arguments)
     except Stopped as stopped:
         fault = {
             "time": f"took more than {seconds:g} seconds",

@@ -16,8 +16,10 @@ def page_ranges(pages: Any) -> list[range]:
     listed = pages if isinstance(pages, list | tuple | range) else ["1-" if pages is None else pages]
     ranges = []
     # An item of any other type becomes an empty part, which is refused below.
-    text = ",".join(str(item) if isinstance(item, str | numbers.Integral) else "" for item in listed)
-    for part in text.split(","):
+    text = ",".join(str(item) if isinstance(item, str | numbers.Real) else "" for item in listed)
+    # pandas and spreadsheets may write a whole number as 2.0 or 2E+00.
+    text = re.sub(r"\b\d{1,9}(\.\d+)?([eE]\+0*\d)?\b", lambda number: f"{float(number[0]):.15g}", text)
+    for part in re.split("[,;]", "1-" if text.strip().lower() == "all" else text):
         match = re.fullmatch(r"(\d{1,9})(?:\s*([-\u2013])\s*(\d{0,9}))?", part.strip())
         first, last = (int(match[1]), int(match[3] or (sys.maxsize - 1 if match[2] else match[1]))) if match else (0, 0)
         if not 1 <= first <= last:

@@ -1,31 +1,43 @@
-"""Renders PDF pages with PDFium, directly at the size that the model needs, so nothing is resampled twice."""
+"""Renders PDF pages with PDFium, directly at the size that the model needs, so nothing is resampled twice.
+
+The file is sent to a worker process once, and stays open there, so a page costs the same in a document of any length.
+"""
 
 import contextlib
+import functools
 import hashlib
+import io
+import math
 import re
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 from PIL import Image
 
 from qvl.errors import QvlError
 from qvl.media.decoders import in_worker
-from qvl.media.pictures import Document, Picture, page_name
+from qvl.media.formats import format_of
+from qvl.media.pdf_pages import missing_fonts, scan_resolution
+from qvl.media.pictures import LARGE_PIXELS, Document, Picture, page_name
 from qvl.media.sizes import Size
+from qvl.system.notices import logged
+from qvl.system.worker_process import Resident
 
 PIXELS_PER_POINT = 2  # 144 DPI
-LONGEST_SIDE = 8192  # pixels; a larger page gets a lower resolution
 MAX_CHARACTERS = 1 << 16  # a page's text layer is cut off at this length
+MAX_NESTING = 8  # of portfolios within portfolios
+_FOR_PROGRAMS = (".xml", ".json", ".joboptions")  # attachments that need no warning, such as an e-invoice's data
 
 
 def open_pdf(data: bytes, name: str) -> Document:
     """Open a PDF as a document. Only the page sizes are read now; a page is rendered when its pixels are needed."""
-    # Detect truncation here: PDFium would repair the file, and render what is missing as white.
-    end = data.rfind(b"%%EOF")
-    if end < 0 or re.search(rb"\d obj\b", data[end:]):
+    if _is_cut_off(data):
         raise QvlError(f"{name} is a PDF that is cut off before its end; copy or download it again")
-    sizes = in_worker(_page_sizes, name, data)
-    digest = hashlib.sha256(data).digest()
+    file = Resident(hashlib.sha256(data).digest(), data)
+    sizes, unread = in_worker(_outline, name, file)
+    about_file = []
+    if unread:
+        about_file = logged(f"{name} has attached files that are not read: {', '.join(unread)[:500]}; give them too")
 
     def page(number: int) -> Picture:
         title = page_name(name, number, len(sizes))
@@ -33,71 +45,183 @@ def open_pdf(data: bytes, name: str) -> Document:
         if not size:
             raise QvlError(f"{title} is damaged; leave that page out, or save the PDF anew")
 
-        def drawn_at(size: Size) -> Image.Image:
-            return in_worker(_draw, title, data, number, size)
+        def drawn(_: Image.Resampling | None, sizes: Sequence[Size]) -> Image.Image:
+            return in_worker(_draw, title, file, number, sizes[-1])
 
         def text() -> str:
             with contextlib.suppress(QvlError):  # the text is optional: it only supplies draft tokens
-                return in_worker(_text_layer, title, data, number)
+                return in_worker(_text_layer, title, file, number)
             return ""
 
-        return Picture(title, size, digest + b"%d" % number, lambda: drawn_at(size), number, drawn_at, text)
+        @functools.cache
+        def examined() -> tuple[Size | None, list[str]]:
+            scan_size, warnings = in_worker(_examine, title, file, number)
+            return scan_size, logged(*warnings)
+
+        return Picture(
+            title,
+            size,
+            file.key + b"%d" % number,
+            lambda: drawn(None, [size]),
+            number,
+            resizer=drawn,
+            decodes_small=True,
+            text=text,
+            scan_size=lambda: examined()[0],
+            warnings=lambda: about_file + examined()[1],
+        )
 
     return Document(name, len(sizes), page)
 
 
-@contextlib.contextmanager
-def _opened(name: str, data: bytes) -> Iterator[Any]:
-    """Open the PDF with PDFium, and turn PDFium's errors into `QvlError`."""
-    import pypdfium2
+def _is_cut_off(data: bytes) -> bool:
+    """Return whether objects may be missing. PDFium would repair such a file, and render what is missing as white.
+
+    The objects of a PDF, and those of each update to it, are followed by a trailer, `startxref` and `%%EOF`. Some
+    programs leave out the last of those, and any of them shows that the objects are complete.
+    """
+    end = max(data.rfind(mark) for mark in (b"%%EOF", b"startxref", b"trailer"))
+    return end < 0 or bool(re.search(rb"\d obj\b", data[end:]))
+
+
+class _Page(NamedTuple):
+    """Where to find a page: in the file itself, or in a document of its portfolio."""
+
+    pdf: Any
+    number: int  # from 0
+    unit: float  # its /UserUnit, the points in one unit of its coordinates
+
+
+def _structure(data: bytes, pdf: Any) -> tuple[list[float], bool]:
+    """Return each page's /UserUnit, and whether the file is a portfolio. PDFium reports neither, so pypdf is asked.
+
+    Where pypdf cannot repair or decrypt the file, it reads a copy that PDFium has saved.
+    """
+    import pypdf
     from pypdfium2 import raw
 
+    for resaved in (False, True):
+        with contextlib.suppress(Exception):  # a damaged file can raise anything
+            file = io.BytesIO(b"" if resaved else data)
+            if resaved:
+                pdf.save(file, flags=raw.FPDF_REMOVE_SECURITY)
+            reader = pypdf.PdfReader(file)
+            units = [float(page.user_unit) for page in reader.pages]
+            if len(units) == len(pdf):
+                return [unit if unit > 0 else 1 for unit in units], "/Collection" in reader.root_object
+    return [1] * len(pdf), False
+
+
+def _pages_in(data: bytes, depth: int = 0) -> tuple[list[_Page], list[str]]:
+    """Open a PDF, and return its pages and the names of the attached files that are not read.
+
+    The pages of a portfolio are its cover's, followed by those of each PDF in it.
+    """
+    from pypdfium2 import PdfDocument, PdfiumError, raw
+
+    pdf = PdfDocument(data)
+    if pdf.get_formtype() == raw.FORMTYPE_XFA_FULL:  # its pages only say that another viewer is needed
+        raise QvlError("it is a dynamic XFA form, which PDFium cannot draw; print it to a plain PDF")
+    pdf.init_forms()
+    units, is_portfolio = _structure(data, pdf)
+    pages = [_Page(pdf, number, unit) for number, unit in enumerate(units)]
+    unread = []
+    for attachment in map(pdf.get_attachment, range(pdf.count_attachments())):
+        title = attachment.get_name()
+        with contextlib.suppress(PdfiumError, QvlError):
+            content = bytes(attachment.get_data()) if is_portfolio and depth < MAX_NESTING else b""
+            if format_of(content) == "pdf" and not _is_cut_off(content):
+                more_pages, more_unread = _pages_in(content, depth + 1)
+                pages += more_pages
+                unread += more_unread
+                continue
+        if is_portfolio or not title.lower().endswith(_FOR_PROGRAMS):
+            unread.append(title)
+    return pages, unread
+
+
+@functools.lru_cache(1)
+def _contents(data: bytes) -> tuple[list[_Page], list[str]]:
+    """Keep the latest file open. This runs only in a worker, which has one thread."""
+    return _pages_in(data)
+
+
+@contextlib.contextmanager
+def _reading(name: str) -> Iterator[None]:
+    """Turn the errors inside the block into a `QvlError` that names the file."""
+    from pypdfium2 import PdfiumError, raw
+
     try:
-        with pypdfium2.PdfDocument(data) as pdf:
-            if pdf.get_formtype() == raw.FORMTYPE_XFA_FULL:  # its pages only say that another viewer is needed
-                raise QvlError(f"{name} is a dynamic XFA form, which PDFium cannot draw; print it to a plain PDF")
-            yield pdf
-    except pypdfium2.PdfiumError as error:
+        yield
+    except QvlError as error:
+        raise QvlError(f"cannot read {name}: {error}") from None
+    except PdfiumError as error:
         if error.err_code in (raw.FPDF_ERR_PASSWORD, raw.FPDF_ERR_SECURITY):
             raise QvlError(f"{name} is an encrypted PDF; open it with its password, and save a copy without") from None
         raise QvlError(f"{name} is a damaged PDF, or has no pages ({error}); check the file") from None
 
 
-def _page_sizes(name: str, data: bytes) -> list[Size | None]:
-    """Return each page's default size in pixels, or None for a damaged page."""
-    import pypdfium2
+@contextlib.contextmanager
+def _loaded(name: str, data: bytes, number: int) -> Iterator[Any]:
+    """Yield PDFium's page with this number, which counts from 1."""
+    with _reading(name):
+        place = _contents(data)[0][number - 1]
+        with contextlib.closing(place.pdf[place.number]) as page:
+            yield page
 
-    def size_of(index: int) -> Size | None:
+
+def _size_at(place: _Page, pixels_per_unit: float) -> Size:
+    """Return a page's size in pixels, after rotation and cropping. A huge page gets a lower resolution."""
+    width, height = place.pdf.get_page_size(place.number)
+    scale = min(pixels_per_unit, math.sqrt(LARGE_PIXELS / max(width * height, 1)))
+    return max(1, round(width * scale)), max(1, round(height * scale))
+
+
+def _outline(name: str, data: bytes) -> tuple[list[Size | None], list[str]]:
+    """Return each page's size in pixels, or None for a damaged page, and the attached files that are not read."""
+    from pypdfium2 import PdfiumError
+
+    def size_of(place: _Page) -> Size | None:
         try:
-            width, height = pdf.get_page_size(index)  # in points, after rotation and cropping
-        except pypdfium2.PdfiumError:
+            return _size_at(place, PIXELS_PER_POINT * place.unit)
+        except PdfiumError:
             return None
-        scale = min(PIXELS_PER_POINT, LONGEST_SIDE / max(width, height, 1))
-        return max(1, round(width * scale)), max(1, round(height * scale))
 
-    with _opened(name, data) as pdf:
-        return [size_of(index) for index in range(len(pdf))]
+    with _reading(name):
+        pages, unread = _contents(data)
+        return [*map(size_of, pages)], unread
+
+
+def _examine(name: str, data: bytes, number: int) -> tuple[Size | None, list[str]]:
+    """Return a page's size at the resolution of its scan, if it has one, and its warnings."""
+    with _loaded(name, data, number) as page:
+        place = _contents(data)[0][number - 1]
+        resolution = scan_resolution(page)
+        warnings = [
+            f"{name} has {count} characters in the font {font}, which is neither in the file nor on this machine, so "
+            "they are blank; install a font for that script, such as Noto's, or save the PDF with its fonts embedded"
+            for font, count in missing_fonts(page, place.number).items()
+        ]
+        return _size_at(place, resolution) if resolution else None, warnings
 
 
 def _text_layer(name: str, data: bytes, number: int) -> str:
-    with _opened(name, data) as pdf:
-        return str(pdf[number - 1].get_textpage().get_text_bounded())[:MAX_CHARACTERS].replace("\r\n", "\n")
+    with _loaded(name, data, number) as page:
+        return str(page.get_textpage().get_text_bounded())[:MAX_CHARACTERS].replace("\r\n", "\n")
 
 
 def _draw(name: str, data: bytes, number: int, size: Size) -> Image.Image:
     """Render a page at exactly `size`. This uses the raw API, since pypdfium2's `render` scales both sides alike."""
     from pypdfium2 import PdfBitmap, raw
 
-    with _opened(name, data) as pdf:
-        pdf.init_forms()
+    with _loaded(name, data, number) as page:
         bitmap = PdfBitmap.new_native(*size, raw.FPDFBitmap_BGRx)
         bitmap.fill_rect((255, 255, 255, 255), 0, 0, *size)
-        page = pdf[number - 1]
         target = bitmap, page, 0, 0, *size, 0, raw.FPDF_ANNOT
         raw.FPDF_RenderPageBitmap(*target)
-        if pdf.formenv:
-            raw.FPDF_RemoveFormFieldHighlight(pdf.formenv)
-            raw.FPDF_FFLDraw(pdf.formenv, *target)
+        if forms := page.pdf.formenv:
+            raw.FPDF_RemoveFormFieldHighlight(forms)
+            raw.FPDF_FFLDraw(forms, *target)
         pixels = bitmap.to_pil().convert("RGB")
         # PDFium silently skips an image that it cannot decode. So if the page came out in one colour, decode each of
         # its images separately, which raises an error for a damaged one.

@@ -4,9 +4,9 @@ import contextlib
 import hashlib
 import importlib.util
 import io
-import logging
+import math
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
@@ -14,15 +14,16 @@ import numpy as np
 from PIL import ExifTags, Image, ImageSequence
 
 from qvl.errors import QvlError
-from qvl.media.decoders import in_worker
+from qvl.media.decoders import MAX_PIXELS, in_worker
 from qvl.media.formats import format_of
+from qvl.media.png import without_metadata
 from qvl.media.sizes import Size
-from qvl.media.viewing import as_viewed, strips
-
-log = logging.getLogger("qvl")
+from qvl.media.viewing import as_viewed, is_sideways, strips
+from qvl.system.notices import Warnings, warning_of
+from qvl.system.worker_process import Resident
 
 Value = TypeVar("Value")
-MAX_PIXELS = 178_956_970  # the same as Pillow's decompression bomb limit
+LARGE_PIXELS = 1 << 26  # a picture with more is decoded and resized in a worker, and a JPEG at a reduced scale
 MAX_PAGES = 10_000  # per TIFF, because its pages can only be found by walking through all of them
 _PREVIEW_OR_MASK = 0b101  # bits of a TIFF's NewSubfileType tag
 
@@ -38,17 +39,21 @@ class Picture:
     digest: bytes  # equal digests mean equal pixels
     pixels: Callable[[], Image.Image]  # may decode the file on each call
     page: int | None = None  # its page number, if it comes from a document
-    drawn_at: Callable[[Size], Image.Image] | None = None  # renders at any size; set for PDF pages
+    # Does the work of `resized` in a worker, without sending all the pixels back. Set for PDF pages and large pictures.
+    resizer: Callable[[Image.Resampling, Sequence[Size]], Image.Image] | None = None
+    decodes_small: bool = False  # whether the resizer's memory depends on the size asked for, and not on `size`
     text: Callable[[], str] = str  # returns a PDF page's text layer, and otherwise ""
+    scan_size: Callable[[], Size | None] = lambda: None  # of a PDF page, at the resolution of any scan on it
+    warnings: Warnings = tuple
 
     def resized(self, resample: Image.Resampling, *sizes: Size) -> Image.Image:
         """Return the pixels resized to each of `sizes` in turn. A PDF page is rendered directly at the last size."""
-        if self.drawn_at:
-            return self.drawn_at(sizes[-1])
-        pixels = self.pixels()
-        for size in sizes:
-            pixels = pixels.resize(size, resample)
-        return pixels
+        return self.resizer(resample, sizes) if self.resizer else _resize(self.pixels(), resample, sizes)
+
+    def decoded_pixels(self, size: Size) -> int:
+        """Return the most pixels that resizing to `size` decodes. A JPEG is reduced to under 3 times its sides."""
+        pixels = math.prod(self.size)
+        return min(pixels, max(pixels // 64, 9 * math.prod(size))) if self.decodes_small else pixels
 
 
 @dataclass(frozen=True)
@@ -60,19 +65,27 @@ class Document:
     page: Callable[[int], Picture]  # opens a page by its number, which counts from 1
 
 
+class _AbovePillowsLimit(QvlError):
+    """A picture has more pixels than Pillow allows in this process."""
+
+
 class DecodeOptions(NamedTuple):
     """Options for decoding picture files: a size check, how much stays in memory, and process isolation."""
 
-    check: Callable[[Size], None] = lambda size: None  # may refuse a picture before it is decoded
+    # May refuse a picture, given its size and the number of pixels that are about to be decoded.
+    check: Callable[[Size, int], None] = lambda size, pixels: None
     # A picture with more pixels is decoded again when it is needed, so that only one large one is in memory at a time.
     kept_pixels: int = 1 << 22
     isolated: bool = False  # whether Pillow's decoders, too, run in a worker
 
-    def run(self, decode: Callable[..., Value], name: str, data: bytes, *arguments: Any) -> Value:
-        """Return `decode(name, data, *arguments)`, run in a worker process if `isolated` or if the file is HEIC."""
-        if self.isolated or format_of(data) == "heic":
-            return in_worker(decode, name, data, *arguments)
-        return decode(name, data, *arguments)
+    def run(self, decode: Callable[..., Value], name: str, file: bytes | Resident, *arguments: Any) -> Value:
+        """Return `decode(name, data, *arguments)`. It runs in a worker if `isolated`, or for HEIC or a huge picture."""
+        data = file.data if isinstance(file, Resident) else file
+        assert data is not None
+        if not self.isolated and format_of(data) != "heic":
+            with contextlib.suppress(_AbovePillowsLimit):
+                return decode(name, data, *arguments)
+        return in_worker(decode, name, file, *arguments)
 
 
 def page_name(name: str, number: int, count: int) -> str:
@@ -89,8 +102,8 @@ def decoding(name: str) -> Iterator[None]:
         raise QvlError(
             f"{name} is not a picture, PDF, video or sound in a format that qvl reads; save it as PNG or JPEG"
         ) from None
-    except Image.DecompressionBombError as error:
-        raise QvlError(f"{name} is too large to decode ({error}); scale it down first") from None
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        raise _AbovePillowsLimit(f"{name} has more than {MAX_PIXELS:,} pixels; scale it down first") from None
     except AssertionError:  # Pillow reports a closed file with an assertion
         raise QvlError(f"{name} is a PIL image whose file is closed; call its load() before closing it") from None
     except (OSError, ValueError, SyntaxError, EOFError, RuntimeError, LookupError, TypeError, struct.error) as error:
@@ -103,77 +116,134 @@ def picture_of(source: Image.Image | np.ndarray, name: str) -> Picture:
     """Make a picture from a PIL image or an array. The pixels are copied."""
     with decoding(name):
         image = _from_array(source, name) if isinstance(source, np.ndarray) else source
-        _warn_if_multiframe(_checked(image, name), name)
+        unread = _unread_frames(_checked(image, name), name)
         pixels = as_viewed(image, owned=False)
-    return Picture(name, pixels.size, _digest(pixels), lambda: pixels)
+    return Picture(name, pixels.size, _digest(pixels), lambda: pixels, warnings=warning_of(*unread))
 
 
 def decode_picture(data: bytes, name: str, decode_options: DecodeOptions) -> Picture:
     """Decode the picture in a file's bytes. Its size is checked from the header first."""
     if format_of(data) == "heic" and not importlib.util.find_spec("pillow_heif"):
         raise QvlError(f"{name} is HEIC, which needs qvl's `heic` extra; run `pip install pillow-heif`")
-    decode_options.check(decode_options.run(_stored_size, name, data))
+    stored, is_jpeg, unread = decode_options.run(_header, name, data)
+    pixels = math.prod(stored)
+    is_large = pixels > LARGE_PIXELS
+    decode_options.check(stored, pixels // 64 if is_large and is_jpeg else pixels)
+    if is_large:
+        return Picture(
+            name,
+            in_worker(_upright_size, name, data),
+            hashlib.sha256(data).digest(),
+            lambda: in_worker(_pixels, name, data),
+            resizer=lambda resample, sizes: in_worker(_resized, name, data, resample, sizes),
+            decodes_small=is_jpeg,
+            warnings=warning_of(*unread),
+        )
     size, digest, kept = decode_options.run(_decode_first, name, data, max(decode_options.kept_pixels, len(data) // 4))
-    return Picture(name, size, digest, lambda: kept or decode_options.run(_pixels, name, data))
+    return Picture(
+        name, size, digest, lambda: kept or decode_options.run(_pixels, name, data), warnings=warning_of(*unread)
+    )
 
 
 def open_tiff(data: bytes, name: str, decode_options: DecodeOptions) -> Document:
     """Open a TIFF as a document. In a multi-page file, a page is decoded only when its pixels are needed."""
-    pages = decode_options.run(_tiff_pages, name, data)
-    digest = hashlib.sha256(data).digest()
+    file = Resident(hashlib.sha256(data).digest(), data)
+    pages = decode_options.run(_tiff_pages, name, file)
 
     def page(number: int) -> Picture:
-        frame, size = pages[number - 1]
+        directory, size = pages[number - 1]
         title = page_name(name, number, len(pages))
-        if len(pages) == 1 and not frame:
+        if len(pages) == 1 and not directory:
             return decode_picture(data, name, decode_options)
-        decode_options.check(size)
+        decode_options.check(size, math.prod(size))
         return Picture(
-            title, size, digest + b"%d" % number, lambda: decode_options.run(_pixels, title, data, frame), number
+            title, size, file.key + b"%d" % number, lambda: decode_options.run(_pixels, title, file, directory), number
         )
 
     return Document(name, len(pages), page)
 
 
+class _TiffFrom(io.BytesIO):
+    """A TIFF whose header points to the directory of a later page. Seeking to it would read every directory before."""
+
+    def __init__(self, data: bytes, directory: int) -> None:
+        super().__init__(data)
+        # The header is the byte order, the version, and the first directory's offset: 4 bytes, or 8 in a BigTIFF.
+        width = 8 if b"+" in data[2:4] else 4
+        self._header = data[:width] + directory.to_bytes(width, "little" if data.startswith(b"II") else "big")
+
+    def read(self, size: int | None = -1) -> bytes:
+        start = self.tell()
+        data = super().read(size)
+        header = self._header[start : start + len(data)]
+        return header + data[len(header) :] if header else data
+
+
 @contextlib.contextmanager
-def _opened(name: str, data: bytes) -> Iterator[Image.Image]:
+def _opened(name: str, data: bytes, directory: int = 0) -> Iterator[Image.Image]:
+    """Open a picture's file. `directory` is the offset of a TIFF's page, or 0 for the first."""
     with decoding(name):
         if format_of(data) == "heic":
             import pillow_heif
 
-            yield pillow_heif.HeifImageFile(io.BytesIO(data))
+            image: Image.Image = pillow_heif.HeifImageFile(io.BytesIO(data))
         else:
-            yield Image.open(io.BytesIO(data))
+            image = Image.open(_TiffFrom(data, directory) if directory else io.BytesIO(without_metadata(data)))
+        yield _checked(image, name)
 
 
-def _stored_size(name: str, data: bytes) -> Size:
-    """Return the size that the file's header states, without decoding any pixels."""
+def _header(name: str, data: bytes) -> tuple[Size, bool, list[str]]:
+    """Return the stored size, whether the file is a JPEG, and any warnings, without decoding a pixel."""
     with _opened(name, data) as image:
-        if _checked(image, name).format != "TIFF":
-            _warn_if_multiframe(image, name)
-        return image.size
+        return (
+            image.size,
+            image.format in ("JPEG", "MPO"),
+            [] if image.format == "TIFF" else _unread_frames(image, name),
+        )
 
 
 def _tiff_pages(name: str, data: bytes) -> list[tuple[int, Size]]:
-    """Return each page's frame index and upright size. Previews and masks do not count as pages."""
+    """Return each page's `directory` for `_opened`, and its upright size. Previews and masks do not count as pages."""
     frames = []
     with _opened(name, data) as image:
         for number, frame in enumerate(ImageSequence.Iterator(image)):
             if number == MAX_PAGES:
                 raise QvlError(f"{name} has more than {MAX_PAGES:,} pages; split it")
-            auxiliary = getattr(frame, "tag_v2", {}).get(ExifTags.Base.NewSubfileType, 0) & _PREVIEW_OR_MASK
-            frames.append((auxiliary, number, _size_shown(_checked(frame, name))))
-    return [(number, size) for auxiliary, number, size in frames if not auxiliary] or [frames[0][1:]]
+            tags: Any = getattr(frame, "tag_v2", {})
+            auxiliary = tags.get(ExifTags.Base.NewSubfileType, 0) & _PREVIEW_OR_MASK
+            frames.append((auxiliary, tags.offset if number else 0, _size_shown(_checked(frame, name))))
+    return [(directory, size) for auxiliary, directory, size in frames if not auxiliary] or [frames[0][1:]]
 
 
-def _pixels(name: str, data: bytes, frame: int = 0) -> Image.Image:
-    with _opened(name, data) as image:
-        if frame:
-            image.seek(frame)
+def _pixels(name: str, data: bytes, directory: int = 0, at_least: Size | None = None) -> Image.Image:
+    """Decode a picture. Given `at_least`, a JPEG is reduced to 1/2, 1/4 or 1/8 as far as it keeps that size."""
+    with _opened(name, data, directory) as image:
+        if at_least and image.format in ("JPEG", "MPO"):
+            image.draft(None, (at_least[1], at_least[0]) if is_sideways(image) else at_least)
         stored = image.size
         shown = _size_shown(image)
-        pixels = as_viewed(_checked(image, name), owned=True)
+        pixels = as_viewed(image, owned=True)
         return pixels if shown == stored else pixels.resize(shown, Image.Resampling.BICUBIC)
+
+
+def _upright_size(name: str, data: bytes) -> Size:
+    """Return a large picture's size as it is shown. Only a JPEG's header is sure to tell, so any other is decoded."""
+    with _opened(name, data) as image:
+        if image.format in ("JPEG", "MPO"):
+            return (image.height, image.width) if is_sideways(image) else image.size
+    return _pixels(name, data).size
+
+
+def _resize(pixels: Image.Image, resample: Image.Resampling, sizes: Sequence[Size]) -> Image.Image:
+    for size in sizes:
+        pixels = pixels.resize(size, resample)
+    return pixels
+
+
+def _resized(name: str, data: bytes, resample: Image.Resampling, sizes: Sequence[Size]) -> Image.Image:
+    """Decode and resize a large picture. A JPEG keeps 1.5 times the size, so that the resampling sets the sharpness."""
+    width, height = sizes[0]
+    return _resize(_pixels(name, data, at_least=(width * 3 // 2, height * 3 // 2)), resample, sizes)
 
 
 def _size_shown(image: Image.Image) -> Size:
@@ -208,9 +278,11 @@ def _checked(image: Image.Image, name: str) -> Image.Image:
     return image
 
 
-def _warn_if_multiframe(image: Image.Image, name: str) -> None:
+def _unread_frames(image: Image.Image, name: str) -> list[str]:
+    """Return the warning for a picture with several frames, of which one is read."""
     if (frames := getattr(image, "n_frames", 1)) > 1 and image.format != "MPO":  # MPO's extra frames are previews
-        log.warning("%s has %d pages or frames, and only number %d is read", name, frames, image.tell() + 1)
+        return [f"{name} has {frames} pages or frames, and only number {image.tell() + 1} is read"]
+    return []
 
 
 def _from_array(array: np.ndarray, name: str) -> Image.Image:

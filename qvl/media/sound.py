@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import itertools
-import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -13,8 +12,7 @@ import numpy as np
 from qvl.errors import QvlError
 from qvl.media.decoders import in_worker
 from qvl.media.recordings import Recording
-
-log = logging.getLogger("qvl")
+from qvl.system.notices import Warnings, warning_of
 
 RATE = 16000  # samples per second
 WINDOW = 400  # samples in each FFT window (25 ms)
@@ -33,6 +31,7 @@ class Sound:
     digest: bytes
     length: int  # in samples
     samples: Callable[[], np.ndarray]
+    warnings: Warnings = tuple
 
     @property
     def frames(self) -> int:
@@ -45,8 +44,12 @@ def open_sound(recording: Recording, name: str) -> Sound:
 
     The samples are decoded again when they are needed, so that only one clip is in memory at a time.
     """
-    length = in_worker(_length, name, recording)
-    return Sound(name, recording.digest + b"sound", length, lambda: in_worker(_samples, name, recording))
+    length, stated_seconds = in_worker(_length, name, recording)
+    warnings = []
+    if (seconds := length / RATE) < 0.95 * stated_seconds - 0.2:
+        warnings.append(f"only {seconds:.1f} of the {stated_seconds:.1f} seconds that {name} states can be decoded")
+    digest = recording.digest + b"sound"
+    return Sound(name, digest, length, lambda: in_worker(_samples, name, recording), warning_of(*warnings))
 
 
 def sound_of(array: np.ndarray, name: str) -> Sound:
@@ -60,12 +63,10 @@ def sound_of(array: np.ndarray, name: str) -> Sound:
     return Sound(name, hashlib.sha256(samples.tobytes()).digest(), len(samples), lambda: samples)
 
 
-def _length(name: str, recording: Recording) -> int:
-    """Return the number of samples, and warn if it is well short of the duration that the file states."""
+def _length(name: str, recording: Recording) -> tuple[int, float]:
+    """Return the number of samples, and the duration in seconds that the file states."""
     samples, stated_seconds = _decode(name, recording)
-    if (seconds := len(samples) / RATE) < 0.95 * stated_seconds - 0.2:
-        log.warning("only %.1f of the %.1f seconds that %s states can be decoded", seconds, stated_seconds, name)
-    return len(samples)
+    return len(samples), stated_seconds
 
 
 def _samples(name: str, recording: Recording) -> np.ndarray:

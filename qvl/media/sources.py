@@ -1,10 +1,8 @@
 """Opens whatever a caller passes (a path, bytes, a PIL image or an array) as validated pictures, video or sound."""
 
-import base64
-import binascii
 import io
-import logging
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 from urllib.request import url2pathname
@@ -14,6 +12,7 @@ from PIL import Image
 
 from qvl.errors import QvlError
 from qvl.files.plain import user_path
+from qvl.media.data_urls import content_of
 from qvl.media.decoders import in_worker
 from qvl.media.formats import HEAD_BYTES, format_of
 from qvl.media.pages import Pages, chosen_pages, page_ranges
@@ -22,8 +21,7 @@ from qvl.media.pictures import DecodeOptions, Document, Picture, decode_picture,
 from qvl.media.recordings import Recording, has_video
 from qvl.media.sound import Sound, open_sound, sound_of
 from qvl.media.video import Video, open_video, video_of
-
-log = logging.getLogger("qvl")
+from qvl.system.notices import logged
 
 MAX_FILE_BYTES = 1 << 30  # the limit for files that are loaded into memory
 DEFAULT_DECODE_OPTIONS = DecodeOptions()
@@ -62,15 +60,19 @@ def open_media(
     opened = open_file(attachment, name, decode_options or DEFAULT_DECODE_OPTIONS)
     if not isinstance(opened, Document):
         return Opened([opened])
-    chosen = chosen_pages(pages, opened.count, opened.name)
+    first, *others = map(opened.page, chosen_pages(pages, opened.count, opened.name))
     if beyond := [each.start for each in ranges if each.start > opened.count]:
-        log.warning("%s ends at page %d, so page %d is left out", opened.name, opened.count, beyond[0])
-    return Opened(map(opened.page, chosen))
+        left_out = logged(f"{opened.name} ends at page {opened.count}, so page {beyond[0]} is left out")
+        own = first.warnings
+        first = replace(first, warnings=lambda: [*left_out, *own()])
+    return Opened([first, *others])
 
 
-def open_picture(source: MediaSource, name: str = "the picture", pages: Pages = None) -> Picture:
+def open_picture(
+    source: MediaSource, name: str = "the picture", pages: Pages = None, decode_options: DecodeOptions | None = None
+) -> Picture:
     """Open a source that must be exactly one picture or one page."""
-    first, *others = open_media(source, name, pages)
+    first, *others = open_media(source, name, pages, decode_options)
     if others or not isinstance(first, Picture):
         raise QvlError(f"{first.name} is not a single picture; give one, or one page")
     return first
@@ -81,8 +83,15 @@ def open_file(attachment: Attachment, name: str, decode_options: DecodeOptions) 
     source = attachment.source
     if isinstance(source, Medium):
         return source
-    if attachment.kind == "video" and isinstance(source, list | tuple | np.ndarray) and np.iterable(source):
-        frames = [open_picture(frame, f"frame {number} of {name}") for number, frame in enumerate(source, 1)]
+    is_video = attachment.kind == "video"
+    if isinstance(source, str) and source[:5].lower() == "data:":
+        source = content_of(source, name)
+        is_video |= isinstance(source, list)
+    if is_video and isinstance(source, list | tuple | np.ndarray) and np.iterable(source):
+        frames = [
+            open_picture(frame, f"frame {number} of {name}", decode_options=decode_options)
+            for number, frame in enumerate(source, 1)
+        ]
         return video_of(frames, name, attachment.fps)
     if attachment.kind == "audio" and isinstance(source, np.ndarray):
         return sound_of(source, name)
@@ -96,7 +105,7 @@ def open_file(attachment: Attachment, name: str, decode_options: DecodeOptions) 
         file_format = "recording" if attachment.kind or isinstance(content, Path) else format_of(content)
         if file_format == "recording":
             recording = Recording.of(content, name)
-            is_video = attachment.kind == "video" if attachment.kind else in_worker(has_video, name, recording)
+            is_video = is_video if attachment.kind else in_worker(has_video, name, recording)
             return open_video(recording, name, attachment.fps) if is_video else open_sound(recording, name)
     assert isinstance(content, bytes)
     if file_format == "pdf":
@@ -119,8 +128,6 @@ def _content(source: Any, name: str) -> tuple[Path | bytes, str]:
     if isinstance(source, str):
         if source.startswith(("http://", "https://")):
             raise QvlError(f"{source} is a URL, and qvl fetches none; download the file and give its path")
-        if source.startswith("data:"):
-            return bytes_of_data_url(source, name), name
         if source.startswith("file://"):
             source = url2pathname(source.removeprefix("file://"))
     return user_path(source), os.fspath(source)
@@ -139,11 +146,3 @@ def _read_unless_recording(path: Path, name: str, is_recording: bool) -> Path | 
     if max(path.stat().st_size, data.tell()) > MAX_FILE_BYTES:
         raise QvlError(f"{name} is not a picture, or is above the limit of 1 GiB; check the file")
     return data.getvalue()
-
-
-def bytes_of_data_url(url: str, name: str) -> bytes:
-    """Decode the payload of a base64 `data:` URL."""
-    try:
-        return base64.b64decode(url.partition(";base64,")[2])
-    except (binascii.Error, ValueError) as error:
-        raise QvlError(f"{name} is not a valid base64 data URL ({error}); encode it again") from None

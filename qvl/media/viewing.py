@@ -71,6 +71,11 @@ def _upright_transpose(image: Image.Image) -> Image.Transpose | None:
         return None
 
 
+def is_sideways(image: Image.Image) -> bool:
+    """Return whether the EXIF orientation swaps the image's width and height."""
+    return _upright_transpose(image) in [_TRANSPOSES[orientation] for orientation in (5, 6, 7, 8)]
+
+
 def _converter(image: Image.Image) -> Callable[[Image.Image], Image.Image]:
     """Return the function that converts a strip of this image to RGB."""
     if image.mode.startswith("I") or image.mode == "F":  # Pillow would clip these at 255

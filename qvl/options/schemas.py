@@ -12,10 +12,10 @@ log = logging.getLogger("qvl")
 Schema: TypeAlias = Mapping[str, Any] | str | type
 
 _DECIMAL_PATTERN = "^(?!^[-+.]*$)"  # how Pydantic's patterns for a Decimal start; llguidance has no look-ahead
-_SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")  # each maps names to schemas
-_SUBSCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")  # each holds schemas
+SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")  # each maps names to schemas
+SUBSCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")  # each holds schemas
 _ANNOTATIONS = {"$schema", "$id", "$comment", "title", "description"}
-_KEYWORDS = {"type", "$ref", "enum", "const", "required", "pattern", "not", *_SUBSCHEMAS, *_SCHEMA_MAPS}
+_KEYWORDS = {"type", "$ref", "enum", "const", "required", "pattern", "not", *SUBSCHEMAS, *SCHEMA_MAPS}
 
 
 def plain_schema(schema: Schema) -> dict[str, Any]:
@@ -67,9 +67,9 @@ def _narrowed(schema: Any, closed: bool) -> Any:
         ]
         result["anyOf"] = kept or branches
     for key, value in result.items():
-        if key in _SUBSCHEMAS:
+        if key in SUBSCHEMAS:
             result[key] = _narrowed(value, closed)
-        elif key in _SCHEMA_MAPS and isinstance(value, dict):
+        elif key in SCHEMA_MAPS and isinstance(value, dict):
             result[key] = {name: _narrowed(each, closed) for name, each in value.items()}
     if closed:
         result.pop("uniqueItems", None)

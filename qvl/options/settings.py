@@ -15,7 +15,7 @@ from qvl.options.schemas import Schema, instruction, plain_schema
 
 log = logging.getLogger("qvl")
 
-_OWN_VARIABLES = {"messages", "tools", "add_generation_prompt"}
+OWN_VARIABLES = {"messages", "tools", "add_generation_prompt"}
 
 
 class Options(TypedDict, total=False):
@@ -128,8 +128,10 @@ class Settings:
     )
     prediction: str = option("", str, "text that the answer will be much like")
     draft_tokens: int | None = option(None, int, "a fixed number of draft tokens in each step", minimum=0)
-    # This is not an option. Once the answer has this text, such as the start of a tool call, `stop` no longer holds.
-    stops_until: str = ""
+    # The remaining fields are not options.
+    stops_until: str = ""  # once the answer has this text, such as the start of a tool call, `stop` no longer holds
+    stop_tokens: Sequence[int] = ()  # each ends the answer as a stop string does
+    shows_end: bool = True  # whether `show_special` also shows the token that ends the answer
 
     def __post_init__(self) -> None:
         for name, declared in SETTINGS.items():
@@ -200,7 +202,7 @@ class Settings:
         if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
             raise QvlError(f'chat_template_kwargs is {given!r:.60}; give a mapping such as {{"add_vision_id": true}}')
         variables = {name: value for name, value in given.items() if value is not None}
-        for name in variables.keys() & _OWN_VARIABLES:
+        for name in variables.keys() & OWN_VARIABLES:
             log.warning("chat_template_kwargs cannot set %s, which comes from the prompt, so it is left out", name)
             del variables[name]
         changes: dict[str, Any] = {}

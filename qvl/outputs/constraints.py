@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from qvl.errors import QvlError
-from qvl.options.schemas import plain_schema
+from qvl.options.schemas import Schema, plain_schema
 from qvl.options.settings import Settings
+from qvl.outputs.boundaries import ValueBoundaries
+from qvl.outputs.schema_faults import faulty_property
 from qvl.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
 # The white space allowed between JSON tokens: a space, or a newline and its indent. Without a bound, a model may
 # generate nothing else.
 WHITESPACE = r" |\n[ \t]{0,24}"
+_DIGIT_GROUP = re.compile(rb"(?<![\d.])\d{1,3}\Z")
 
 
 def json_rule(schema: Mapping[str, Any]) -> str:
@@ -36,30 +39,76 @@ def answer_rule(settings: Settings) -> str | None:
     return settings.choices and " | ".join(json.dumps(each, ensure_ascii=False) for each in settings.choices)  # type: ignore[return-value]
 
 
-def _error_text(matcher: "LLMatcher") -> str:
-    """Return the matcher's error without its location in our generated grammar, which means nothing to the caller."""
-    message = re.split(r"\n *\d+ \| ", re.sub(r"^at \d+\(\d+\): ", "", matcher.get_error()))[0]
+def _error_text(error: str) -> str:
+    """Return llguidance's error without its location in our generated grammar, which means nothing to the caller."""
+    message = re.split(r"\n *\d+ \| ", re.sub(r"^at \d+\(\d+\): ", "", error))[0]
     return " ".join(message.split())[:400] or "nothing can match it"
+
+
+def _grammar(rules: str, opening: str = "") -> str:
+    """Return the whole Lark grammar for an answer's rules. Lark refuses an unescaped DEL character."""
+    return f"start: {json.dumps(opening) if opening else ''} answer\nanswer: {rules}".replace("\x7f", "\\u007f")
+
+
+def _schema_fault(schema: Any) -> str:
+    """Return why a schema, or any value in a schema's place, does not compile, or "" if it does."""
+    from llguidance import LLMatcher
+
+    is_error, messages = LLMatcher.validate_grammar_with_warnings(_grammar(json_rule({"allOf": [schema]})))
+    return _error_text(messages[0]) if is_error else ""
+
+
+def _allowed_by(matcher: "LLMatcher", vocabulary: int) -> np.ndarray:
+    bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
+    return np.unpackbits(bits, count=vocabulary, bitorder="little").view(bool)
 
 
 class Constraint:
     """One answer's state in a grammar, which decides the tokens that may come next.
 
     `opening` is text that the grammar requires first, and that is not part of the answer.
+
+    A comma after one to three digits may be a thousands separator, which JSON bans or takes for the number's end. So
+    the model may always write it, and it is held back for one token. If a digit follows, the comma is left out of the
+    answer and the number goes on. Otherwise it is an ordinary comma, or is left out if the grammar bans it there.
     """
 
-    def __init__(self, matcher: "LLMatcher", opening: str) -> None:
+    def __init__(self, matcher: "LLMatcher", opening: str, boundaries: ValueBoundaries) -> None:
         self._matcher = matcher
+        self._boundaries = boundaries
+        self._previous: int | None = None  # the last token that the matcher has consumed
+        self._written = bytearray()  # the model's own text, with NUL for each comma that was left out of a number
+        self._before_comma: LLMatcher | None = None  # the matcher as it was, while a comma is held back
         self.opening = opening
 
     def copy(self) -> "Constraint":
-        return Constraint(self._matcher.deep_copy(), self.opening)
+        """Return a copy, for another answer. No token may have been taken yet."""
+        return Constraint(self._matcher.deep_copy(), self.opening, self._boundaries)
 
     def masked(self, logits: np.ndarray) -> np.ndarray:
-        """Return the logits with minus infinity for each token that the grammar does not allow next."""
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        """Return the logits with minus infinity for each token that may not come next."""
+        allowed = self.allowed(len(logits))
+        if self._before_comma:
+            digits = self._boundaries.digits
+            allowed[digits] = _allowed_by(self._before_comma, len(logits))[digits]
+        elif self._may_be_separator():
+            allowed[self._boundaries.comma] = True
+        masked = np.where(allowed, logits, -np.inf)
+        self._boundaries.adjust(logits, masked, self._previous)
+        return masked
+
+    def allowed(self, vocabulary: int) -> np.ndarray:
+        """Return whether the grammar allows each token next, or raise `QvlError` at a dead end."""
+        allowed = _allowed_by(self._matcher, vocabulary)
         self._check()
-        return np.where(np.unpackbits(bits, count=len(logits), bitorder="little").view(bool), logits, -np.inf)
+        return allowed
+
+    def _may_be_separator(self) -> bool:
+        """Return whether a comma here would follow a group of digits that can go on, but not after a comma."""
+        comma, zero = self._boundaries.comma, self._boundaries.zero
+        if comma is None or zero is None or not _DIGIT_GROUP.search(self._written[-4:]):
+            return False
+        return self.count_possible([zero]) == 1 and self.count_possible([comma, zero]) < 2
 
     def forced_tokens(self) -> list[int]:
         """Return the tokens that the grammar forces next (llguidance's fast-forward tokens)."""
@@ -69,17 +118,47 @@ class Constraint:
         """Return the length of the longest prefix of `tokens` that the grammar allows next."""
         return self._matcher.validate_tokens(tokens)
 
-    def take(self, token: int) -> bool:
-        """Advance by one token, and return whether the answer is complete, so that nothing more may follow."""
+    def take(self, token: int, data: bytes) -> bytes:
+        """Advance by one token, whose bytes are `data`. Return the bytes that this adds to the answer."""
+        if before := self._before_comma:
+            self._before_comma = None
+            if data[:1].isdigit():
+                self._matcher = before
+                self._written += b"\0"
+            elif self._previous == self._boundaries.comma:
+                data = b"," + data
+        elif token == self._boundaries.comma and self._may_be_separator():
+            before = self._matcher.deep_copy()
+            if self.count_possible([token]):
+                self._consume(token)
+            self._before_comma = None if self.is_complete else before
+            return data if self.is_complete else b""
+        self._consume(token)
+        self._written += data
+        return data
+
+    def _consume(self, token: int) -> None:
         self._matcher.consume_token(token)
+        self._previous = token
         self._check()
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether nothing more may follow."""
         return self._matcher.is_stopped()
+
+    def doubtful_numbers(self) -> list[str]:
+        """Return the numbers, as the model wrote them, whose last comma was left out but separated no thousands."""
+        numbers = re.findall(rb"\d+(?:\0\d+)+", self._written) if b"\0" in self._written else []
+        return [each.replace(b"\0", b",").decode() for each in numbers if len(each.rpartition(b"\0")[2]) != 3]
 
     def _check(self) -> None:
         """Raise `QvlError` if the matcher has failed or reached a dead end."""
         matcher = self._matcher
         if matcher.is_error() or (matcher.is_stopped() and not matcher.is_accepting()):
-            raise QvlError(f"the schema or pattern cannot be followed ({_error_text(matcher)}); simplify it")
+            raise QvlError(
+                f"the schema or pattern cannot be followed ({_error_text(matcher.get_error())}); simplify it"
+            )
 
 
 class _Vocabulary:
@@ -110,35 +189,39 @@ class Grammars:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._vocabulary: LLTokenizer | None = None
+        self._prepared: tuple[LLTokenizer, ValueBoundaries] | None = None
 
-    def prepare(self) -> "LLTokenizer":
-        """Return llguidance's tokenizer. It takes a second to build, so that waits until it is first needed."""
+    def prepare(self) -> "tuple[LLTokenizer, ValueBoundaries]":
+        """Return llguidance's tokenizer, and our groups of tokens. They take a second to build, so only when needed."""
         from llguidance import LLTokenizer, TokenizerWrapper
 
         if not self._tokenizer.end_tokens:
             raise QvlError("this model names no token that ends an answer, so it cannot follow a schema or pattern")
-        if self._vocabulary is None:
-            wrapped = TokenizerWrapper(_Vocabulary(self._tokenizer))
-            self._vocabulary = LLTokenizer(wrapped, eos_token=sorted(self._tokenizer.end_tokens))
-        return self._vocabulary
+        if self._prepared is None:
+            vocabulary = _Vocabulary(self._tokenizer)
+            built = LLTokenizer(TokenizerWrapper(vocabulary), eos_token=sorted(self._tokenizer.end_tokens))
+            self._prepared = built, ValueBoundaries(self._tokenizer, vocabulary.tokens)
+        return self._prepared
 
-    def compile(self, rules: str, opening: str = "") -> Constraint:
+    def compile(self, rules: str, opening: str = "", schema: Schema | None = None) -> Constraint:
         """Compile a grammar into a constraint, or raise `QvlError` if it is invalid or matches nothing.
 
         `rules` starts with the right side of the answer's rule, and further rules may follow. The model must write
-        `opening` first, which is not part of the answer.
+        `opening` first, which is not part of the answer. Given the `schema` in the rules, an error names its property.
         """
         from llguidance import LLMatcher, LLParserLimits
 
-        grammar = f"start: {json.dumps(opening) if opening else ''} answer\nanswer: {rules}"
-        grammar = grammar.replace("\x7f", "\\u007f")  # Lark refuses an unescaped DEL character
+        grammar = _grammar(rules, opening)
         self._tokenizer.check_unicode(grammar)
-        matcher = LLMatcher(self.prepare(), grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        vocabulary, boundaries = self.prepare()
+        matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
         if matcher.is_error():
-            raise QvlError(f"the schema or pattern does not compile ({_error_text(matcher)}); see docs/library.md")
+            fault = _error_text(matcher.get_error())
+            name = "" if schema is None else faulty_property(plain_schema(schema), fault, _schema_fault)
+            culprit = f"the schema's property {name[:200]}" if name else "the schema or pattern"
+            raise QvlError(f"{culprit} does not compile ({fault}); see docs/library.md")
         # A grammar that matches nothing fails only at its first token, so compute that token's mask on a copy.
         trial = matcher.deep_copy()
         trial.consume_tokens(self._tokenizer.encode(opening, continues=True))
-        Constraint(trial, opening).masked(np.zeros(1))
-        return Constraint(matcher, opening)
+        Constraint(trial, opening, boundaries).allowed(1)
+        return Constraint(matcher, opening, boundaries)

@@ -12,6 +12,7 @@ from qvl.outputs.loops import LoopGuard
 from qvl.outputs.result import Alternative, FinishReason, TokenLogprob
 from qvl.outputs.sampler import Sampler
 from qvl.outputs.thinking import ReasoningParser
+from qvl.system.notices import logged
 from qvl.text.stream import TextStream
 from qvl.text.tokenizer import Tokenizer
 
@@ -78,6 +79,9 @@ class Generation:
         allowed = self._constraint.masked(logits) if self._constraint else logits
         token = self._sampler.choose(thinking.masked(logits, allowed) if thinking else allowed)
         is_last = token in self._tokenizer.end_tokens
+        if token in self.settings.stop_tokens and not is_last:
+            self.finish_reason = "length" if self.settings.constraints else "stop"
+            return self._add(TokenDelta("", []))
         logprobs = []
         text = ""
         reasoning = None
@@ -86,13 +90,16 @@ class Generation:
             logprobs = [self._logprob(logits, token)] if self.settings.logprobs else []
             reasoning = thinking.take(token) if thinking else None
         if reasoning is None:
-            text = self._text.add(self._answer_bytes(self._bytes_of(token)))
-            is_last = is_last or bool(self._constraint and self._constraint.take(token))
+            data = self._bytes_of(token)
+            if self._constraint:
+                data = self._constraint.take(token, data)
+                is_last = is_last or self._constraint.is_complete
+            text = self._text.add(self._answer_bytes(data))
         elif thinking and thinking.begun:
             self._after_thinking = not self._constraint
             self._reasoning_tokens = len(self.tokens)
         elif self._constraint:  # text that is held back as a possible tag may yet be the start of the answer
-            self._constraint.take(token)
+            self._constraint.take(token, b"")
 
         if self._text.stopped and self.settings.constraints:  # a stop string left the structured output incomplete
             self.finish_reason = "length"
@@ -112,7 +119,7 @@ class Generation:
     def _bytes_of(self, token: int) -> bytes:
         """Return a token's bytes in the text. An end token has none, unless `show_special` and no constraint."""
         show_special = self.settings.show_special
-        if token in self._tokenizer.end_tokens and (self._constraint or not show_special):
+        if token in self._tokenizer.end_tokens and (self._constraint or not (show_special and self.settings.shows_end)):
             return b""
         return self._tokenizer.piece(token, show_special)
 
@@ -129,7 +136,15 @@ class Generation:
 
         Qwen2-VL writes its boxes between control tokens, which the usual text hides.
         """
+        if self.settings.constraints:  # they allow no control tokens, and may leave a comma out
+            return "".join(delta.text for delta in self.deltas)
         return self._tokenizer.decode(self.tokens[self._reasoning_tokens :])
+
+    def warnings(self) -> list[str]:
+        """Return, and log, a warning for each number from which the constraint dropped what may be a decimal comma."""
+        numbers = self._constraint.doubtful_numbers() if self._constraint else []
+        advice = "if that was a decimal comma, ask for a string"
+        return logged(*(f"the model wrote {each}, and the answer has it with no comma; {advice}" for each in numbers))
 
     def cut_off(self) -> TokenDelta:
         """End the answer with the finish reason "length", and return the last delta."""

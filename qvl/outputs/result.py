@@ -170,6 +170,9 @@ class Result:
         points: The points in the answer, each a `Point` in pixels of the original picture.
         drafted: The number of draft tokens that speculative decoding verified.
         accepted: How many of those were accepted. Each saved a decode step.
+        warnings: Sentences that say where the model was given less than the caller meant, such as a PDF's text in a
+            missing font, or a video's damaged frame, and where a number in a structured answer is in doubt. They
+            are logged too.
     """
 
     text: str
@@ -185,6 +188,7 @@ class Result:
     points: list[Point] = field(default_factory=list)
     drafted: int = 0
     accepted: int = 0
+    warnings: list[str] = field(default_factory=list)
 
     def draw(self, picture: MediaSource) -> Image.Image:
         """Draw the answer's boxes and points on a copy of the picture that was asked about.

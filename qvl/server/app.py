@@ -14,7 +14,6 @@ from starlette.exceptions import HTTPException
 
 from qvl.engine.engine import Engine
 from qvl.options.settings import Settings
-from qvl.server.dialects.openai.bodies import ChatBody, CompletionBody, read_body
 from qvl.server.dialects.openai.parser import RequestParser
 from qvl.server.errors import ApiError, json_response
 from qvl.server.exchange import Exchange
@@ -45,11 +44,11 @@ def create_app(engine: Engine, name: str, defaults: Settings, policy: Policy) ->
 
     @app.post("/v1/chat/completions")
     async def chat() -> Response:
-        return Exchange(service, lambda data, ticket: parser.chat(read_body(data, ChatBody), ticket))
+        return Exchange(service, parser.chat)
 
     @app.post("/v1/completions")
     async def completion() -> Response:
-        return Exchange(service, lambda data, ticket: parser.completion(read_body(data, CompletionBody), ticket))
+        return Exchange(service, parser.completion)
 
     def model_card(model_id: str) -> dict[str, Any]:
         facts = {"max_model_len": engine.info.context_size, "vision": engine.info.vision is not None}
@@ -82,7 +81,7 @@ def create_app(engine: Engine, name: str, defaults: Settings, policy: Policy) ->
 
     @app.exception_handler(ApiError)
     async def api_error(_: Request, error: ApiError) -> Response:
-        return error.response()
+        return service.without_paths(error).response()
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:

@@ -13,6 +13,7 @@ from qvl.errors import QvlError
 from qvl.inputs.builder import TooLong
 from qvl.inputs.tools import BadTool
 from qvl.server.dialects.openai.errors import error_body
+from qvl.system.workers import WorkerKilled
 
 log = logging.getLogger("qvl")
 
@@ -22,6 +23,7 @@ _ENGINE_ERRORS = {
     NoMemory: (413, "out_of_memory"),
     NotFinite: (500, "not_finite"),
     LoopDied: (503, "loop_died"),
+    WorkerKilled: (503, "worker_killed"),
 }
 
 

@@ -26,7 +26,7 @@ log = logging.getLogger("qvl")
 
 KEEP_ALIVE_SECONDS = 10  # a stream with no event for this long gets a comment line
 # A stream's headers wait this long for the first token, so that an early failure can still get its own HTTP status.
-HEADER_SECONDS = 1
+FIRST_TOKEN_SECONDS = 1
 CLIENT_CLOSED_REQUEST = 499  # nginx's status for a client that went away; only the metrics see it
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -163,7 +163,7 @@ class Exchange(Response):
 
     async def _stream(self, reply: Reply) -> None:
         """Send the answers as server-sent events, with a keep-alive comment whenever the engine is long silent."""
-        chunks = await self._next_chunks(reply, HEADER_SECONDS)
+        chunks = await self._next_chunks(reply, FIRST_TOKEN_SECONDS)
         await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         self._streaming = True
         await self._send_events(reply.opening_chunks())
@@ -203,6 +203,7 @@ class Exchange(Response):
         """
         self._status = error.status
         log.log(logging.ERROR if error.status >= 500 else logging.INFO, "status %d: %s", error.status, error)
+        error = self._service.without_paths(error)
         if self._streaming:
             with contextlib.suppress(_ClientGone):
                 await self._send_text(f"data: {json.dumps(error.body)}\n\n", last=True)

@@ -1,13 +1,15 @@
 """Opening the listening socket, and running uvicorn on it."""
 
+import asyncio
 import signal
 import socket
 
 import uvicorn
 from starlette.types import ASGIApp
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from qvl.errors import QvlError
-from qvl.server.policy import IDLE_SECONDS
+from qvl.server.policy import HEADER_SECONDS, IDLE_SECONDS
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -27,9 +29,40 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
+class _HttpProtocol(H11Protocol):
+    """uvicorn's HTTP/1.1, with a deadline for each request's headers. uvicorn itself would wait for them for ever."""
+
+    _deadline: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._await_headers()
+
+    def on_response_complete(self) -> None:
+        super().on_response_complete()
+        self._await_headers()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        super().connection_lost(error)
+        if self._deadline:
+            self._deadline.cancel()
+
+    def _await_headers(self) -> None:
+        if self._deadline:
+            self._deadline.cancel()
+        self._deadline = self.loop.call_later(HEADER_SECONDS, self._close_unless_busy)
+
+    def _close_unless_busy(self) -> None:
+        if self.cycle is None or self.cycle.response_complete:
+            self.transport.close()
+
+
 def server_for(app: ASGIApp) -> uvicorn.Server:
     """Return a uvicorn server for `app`, not yet started."""
-    return uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off", ws="none", proxy_headers=False))
+    config = uvicorn.Config(
+        app, http=_HttpProtocol, log_level="warning", lifespan="off", ws="none", proxy_headers=False
+    )
+    return uvicorn.Server(config)
 
 
 def serve(app: ASGIApp, listener: socket.socket) -> None:

@@ -4,6 +4,7 @@ Only data URLs are accepted, unless the policy allows a host or a folder.
 """
 
 import contextlib
+import functools
 import http.client
 import os
 import re
@@ -14,10 +15,11 @@ from typing import Any
 
 from qvl.engine.engine import Engine
 from qvl.engine.memory import IMAGE_DECODE_BYTES_PER_PIXEL
+from qvl.media.data_urls import content_of
 from qvl.media.formats import format_of
 from qvl.media.pictures import DecodeOptions
 from qvl.media.sizes import Size
-from qvl.media.sources import Attachment, Opened, bytes_of_data_url, open_media
+from qvl.media.sources import Attachment, Opened, open_media
 from qvl.server.errors import ApiError
 from qvl.server.fetching import fetching
 from qvl.server.policy import Policy
@@ -43,28 +45,32 @@ class MediaLoader:
         name = f"{attachment.kind or 'picture'} {self._count}"
         scheme = url[:8].partition(":")[0].lower()
         if scheme == "data":
-            data = bytes_of_data_url(url, name)
+            data = content_of(url, name)
         elif scheme in ("http", "https"):
             data = self._fetch(url, name)
         elif scheme == "file":
             data = self._read(url, name)
         else:
             raise ApiError(f"{name} is not a URL; send it as data:image/png;base64,...")
-        in_this_process = not attachment.kind and format_of(data) in ("picture", "tiff", None)
+        if isinstance(data, list):
+            attachment = attachment._replace(kind="video")
+        in_this_process = isinstance(data, list) or (
+            not attachment.kind and format_of(data) in ("picture", "tiff", None)
+        )
         # Decoders in worker processes skip the semaphore, so that one that hangs cannot hold up a PNG.
         with _decoding if in_this_process else contextlib.nullcontext():
             self._ticket.take()  # takes nothing, but fails if the client has disconnected
-            decode_options = DecodeOptions(check=lambda size: self._check_size(size, name), kept_pixels=0)
+            decode_options = DecodeOptions(check=functools.partial(self._check_size, name), kept_pixels=0)
             return open_media(attachment._replace(source=data), name, decode_options=decode_options)
 
-    def _check_size(self, size: Size, name: str) -> None:
+    def _check_size(self, name: str, size: Size, decoded_pixels: int) -> None:
         """Reject a picture with too many pixels, and otherwise make room in memory for decoding it."""
-        if (pixels := size[0] * size[1]) > self._policy.max_pixels:
+        if size[0] * size[1] > self._policy.max_pixels:
             raise ApiError(
                 f"{name} is {size[0]}x{size[1]}, above this server's {self._policy.max_pixels:,} pixels; scale it "
                 "down, or raise --max-pixels"
             )
-        if not self._engine.make_room(IMAGE_DECODE_BYTES_PER_PIXEL * pixels):
+        if not self._engine.make_room(IMAGE_DECODE_BYTES_PER_PIXEL * decoded_pixels):
             raise MemoryError
 
     def _receive(self, source: Any, name: str) -> bytes:

@@ -19,6 +19,7 @@ MIN_TEXT_LIMIT = 100_000
 MAX_JSON_VALUES = 500_000  # in one body, since each becomes a Python object
 BODIES_HELD = 8  # the bodies and media of all requests together may take this many times `max_body`
 IDLE_SECONDS = 60  # a client that reads nothing of its response for this long is dropped
+HEADER_SECONDS = 30  # the time that a client has to send a request's headers
 BODY_SECONDS = 120  # the time that a client has to send a request's body
 
 # The limits on fetching one URL.
@@ -36,9 +37,9 @@ class Policy:
     fetch_hosts: Sequence[str] = ()  # hosts that media may be fetched from, each as name or name:port
     media_path: Path | None = None  # the folder that file URLs may point into
     ignore_tools: bool = False  # whether to leave tools out of the prompt, unless a call is required
-    max_body: int = 64  # MiB in one request, including the media that its URLs name
-    max_pixels: int = 64_000_000  # in one picture
-    max_images: int = 16  # pictures, pages, videos and sounds in one request
+    max_body: int = 128  # MiB in one request, including the media that its URLs name
+    max_pixels: int = 256_000_000  # in one picture; a phone's largest have 200 million
+    max_images: int = 1024  # pictures, pages, videos and sounds in one request
     max_queue: int = 64  # answers that may wait, beyond those that run in parallel
     max_tokens: int = 4096  # in one answer, whatever the request asks for
 

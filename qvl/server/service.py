@@ -8,6 +8,7 @@ from typing import TypeVar
 import anyio
 
 from qvl.engine.engine import Engine
+from qvl.errors import printable
 from qvl.server.errors import ApiError
 from qvl.server.metrics import Metrics
 from qvl.server.policy import BODIES_HELD, Policy
@@ -26,6 +27,7 @@ class Service:
         self.policy = policy
         self.queue = Queue(engine.info.parallel + policy.max_queue, BODIES_HELD * policy.body_bytes)
         self.metrics = Metrics(engine)
+        self._paths = sorted(engine.info.files.mentioned, key=lambda path: -len(str(path)))
         self._threads: anyio.CapacityLimiter | None = None  # it must be made on the event loop
         self._warm_up_fault: str | None = None
         self._warming = threading.Thread(target=self._warm_up, name="qvl-warm-up")
@@ -36,7 +38,7 @@ class Service:
             self.engine.warm_up()
         except Exception as error:
             log.exception("the kernels could not be compiled")
-            self._warm_up_fault = f"the kernels could not be compiled ({error!r}); see the server's log"
+            self._warm_up_fault = f"the kernels could not be compiled ({type(error).__name__}); see the server's log"
 
     @property
     def compiling(self) -> bool:
@@ -47,6 +49,13 @@ class Service:
         """Raise a 503 if the warm-up has failed or the scheduler has died."""
         if fault := self._warm_up_fault or self.engine.fault:
             raise ApiError(str(fault), 503, "loop_died")
+
+    def without_paths(self, error: ApiError) -> ApiError:
+        """Return an error for a client, in which this machine's files have only their names. The log has the paths."""
+        message = str(error)
+        for path in self._paths:
+            message = message.replace(printable(str(path)), printable(path.name))
+        return ApiError(message, error.status, error.code, error.param)
 
     async def on_thread(self, work: Callable[[], Value]) -> Value:
         """Run blocking work on a worker thread, and return its result. If the caller is cancelled, the thread runs on.

@@ -11,9 +11,29 @@ import os
 import pickle
 import signal
 import sys
-from typing import IO
+from typing import IO, NamedTuple
 
 from qvl.errors import QvlError
+
+
+class Resident(NamedTuple):
+    """A large argument of a call, which stays in the worker, so that further calls need not send it again.
+
+    The function receives the bytes, as the same object each time. A worker keeps only the latest.
+    """
+
+    key: bytes  # a digest of the data
+    data: bytes | None  # None in a request to a worker that already has it
+
+
+_resident: dict[bytes, bytes] = {}
+
+
+def _bytes_of(argument: Resident) -> bytes:
+    if argument.data is not None:
+        _resident.clear()
+        _resident[argument.key] = argument.data
+    return _resident[argument.key]
 
 
 def send(pipe: IO[bytes], message: bytes) -> None:
@@ -54,6 +74,7 @@ def _handle(request: bytearray) -> bytes:
     try:
         seconds, function, arguments = pickle.loads(request)
         request.clear()  # free the pickled copy before the call
+        arguments = [_bytes_of(each) if isinstance(each, Resident) else each for each in arguments]
         # This watchdog needs no GIL, so it ends the process even in the middle of a long native call.
         faulthandler.dump_traceback_later(seconds, exit=True)
         return pickle.dumps((function(*arguments), None, collector.messages))
@@ -80,4 +101,6 @@ def serve(max_bytes: int, module: str) -> None:
 
 
 if __name__ == "__main__":
-    serve(int(sys.argv[1]), sys.argv[2])
+    from qvl.system import worker_process  # the module that the classes in a request belong to, which `__main__` is not
+
+    worker_process.serve(int(sys.argv[1]), sys.argv[2])

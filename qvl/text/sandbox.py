@@ -14,12 +14,13 @@ import jinja2
 from jinja2.ext import loopcontrols
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from qvl.errors import QvlError
 from qvl.system.workers import Stopped, Workers
 
 MAX_SECONDS = 4
 MAX_BYTES = 512 << 20
 MAX_ADDED = 256 << 10  # characters that a template may output beyond a multiple of its input's length
-RENDERER = Workers(1, MAX_BYTES, __name__)
+RENDERER = Workers(1, MAX_BYTES, __name__, "renders the chat template")
 
 
 def _raise_exception(message: str) -> NoReturn:
@@ -62,4 +63,9 @@ def render(source: str, variables: dict[str, Any] | None) -> dict[str, str]:
     try:
         return RENDERER.call(MAX_SECONDS, _render_in_worker, source, json.dumps(variables))
     except Stopped as stopped:
-        return {"excess": "time" if stopped.cause == "time" else "memory"}
+        if stopped.cause == "crash":
+            raise QvlError(
+                "the process that renders the chat template ended before it answered; try again, and if it happens "
+                "each time, replace the template with --chat-template-file"
+            ) from None
+        return {"excess": stopped.cause}

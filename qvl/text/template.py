@@ -1,15 +1,12 @@
 """Applies a model's chat template, adapting the messages to the form that the template expects."""
 
-import logging
 from collections.abc import Mapping
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any
 
 from qvl.errors import QvlError
 from qvl.text import sandbox
 from qvl.text.markup import CALL_START
-
-log = logging.getLogger("qvl")
 
 CHATML = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content + '<|im_end|>\n' }}{% endfor %}"
@@ -22,11 +19,6 @@ _SENTINEL = "\ufdd1mark\ufdd1"  # put in a message to find where its text appear
 
 # {"role": ..., "content": [{"type": "text", "text": ...} or {"type": "image", "video" or "audio"}, ...]}
 Message = dict[str, Any]
-
-
-@lru_cache(64)
-def _warn_once(message: str) -> None:
-    log.warning("%s", message)
 
 
 class ChatTemplate:
@@ -130,13 +122,7 @@ class ChatTemplate:
         return message | {"content": parts}
 
     def adapt_variables(self, variables: Mapping[str, Any]) -> dict[str, Any]:
-        """Return a caller's template variables, replacing a rejected `reasoning_effort` with the nearest level.
-
-        A variable that the template never mentions causes a warning.
-        """
-        for name in variables:
-            if not self.mentions(name):
-                _warn_once(f"the chat template does not read {name!r:.60}, so it has no effect")
+        """Return a caller's template variables, replacing a rejected `reasoning_effort` with the nearest level."""
         effort = variables.get("reasoning_effort")
         if (
             isinstance(effort, str)

@@ -29,6 +29,8 @@ _END_TEXTS = (
     *("<|im_end|>", "<|endoftext|>", "<|fim_pad|>", "<|repo_name|>", "<|file_sep|>"),
     *("<end_of_utterance>", "<|eot_id|>", "<|end_of_text|>"),
 )
+# Added tokens that are not control tokens, since they are part of an answer's text, but that give a chat its structure.
+TAGS = frozenset(f"<{end}{name}>" for name in ("think", "tool_call", "tool_response") for end in ("", "/"))
 
 # The end of a word, which no token spans, so text can be cut there. U+3002 and U+FF0C are the CJK full stop and comma.
 _WORD_END = re.compile(r"[^\W_](?=[ \n\u3002\uff0c])")
@@ -76,7 +78,9 @@ class Tokenizer:
                 f"its {len(self.added):,} special tokens have more than {MAX_ADDED_CHARACTERS:,} characters in all"
             )
         self.control_pattern = _any_of(controls)
+        self.reserved_pattern = _any_of([*controls, *TAGS.intersection(user_defined)])
         self._user_defined_pattern = _any_of(user_defined)
+        self._without_tags_pattern = _any_of(user_defined.keys() - TAGS)
 
         def special_id(role: str) -> int | None:
             token = file.metadata.get(f"tokenizer.ggml.{role}_token_id")
@@ -103,14 +107,16 @@ class Tokenizer:
             around = ascii(text[max(0, error.start - 10) : error.start + 10])
             raise QvlError(f"the text is not valid Unicode near {around}; give it as UTF-8") from None
 
-    def encode(self, text: str, continues: bool = False) -> list[int]:
+    def encode(self, text: str, continues: bool = False, tags: bool = True) -> list[int]:
         """Tokenize plain text, without adding BOS. Text that looks like a control token stays text.
 
-        `continues` means that other text comes before it, so SentencePiece's leading space is not added.
+        `continues` means that other text comes before it, so SentencePiece's leading space is not added. Without
+        `tags`, the `TAGS` stay text too.
         """
         self.check_unicode(text)
         tokens: list[int] = []
-        for position, segment in enumerate(self._user_defined_pattern.split(text)):
+        pattern = self._user_defined_pattern if tags else self._without_tags_pattern
+        for position, segment in enumerate(pattern.split(text)):
             if segment:
                 prefix = "" if continues and not position else self._model.prefix
                 tokens += [self.added[segment]] if position % 2 else self._model.encode(prefix + segment)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from qvl.batch import results
 from qvl.batch.items import Input, Item
 from qvl.batch.results import Results, locked_results
 from qvl.media import pdf, pictures
@@ -120,6 +121,7 @@ def test_changed_inputs_are_redone(batch):
     done, new = batch(), rows_in(RESULTS)
     assert done.status == 0 and "already done: 1; changed inputs: 2" in done.err
     assert new[A, None] == old[A, None] and new[B, 1]["text"] != old[B, 1]["text"] and (B, 3) not in new
+    assert rows_in(Path("r.replaced.jsonl")) == {(B, page): old[B, page] for page in (1, 2, 3)}
 
 
 def test_rows_outlast_their_files_and_follow_them(batch):
@@ -161,11 +163,99 @@ def test_a_retry_may_raise_the_limit_on_tokens(batch):
 def test_a_text_file_tells_of_pages_that_it_lacks(batch):
     batch("--pages", 3, "--text-dir", "texts", inputs=[B])
     [text] = Path("texts").glob("*.txt")
-    assert text.read_bytes().decode() == "[not read: page 1 to 2]\f" + rows_in(RESULTS)[B, 3]["text"]
+    row = rows_in(RESULTS)[B, 3]
+    assert text.read_bytes().decode() == "[not read: page 1 to 2]\f" + page_text(row)
+
+
+def page_text(row):
+    return row["text"] + "\n[cut off: the answer reached a limit on its length]" * (row["finish_reason"] == "length")
+
+
+def test_warnings_and_unfinished_pages_reach_the_rows_and_exports(batch):
+    PAGES[0].save("scans/two.gif", save_all=True, append_images=[PAGES[1]])
+    done = batch("--ignore-eos", "--text-dir", "texts", "--csv", "t.csv", inputs=["scans/two.gif", A])
+    rows = rows_in(RESULTS)
+    [warning] = rows["scans/two.gif", None]["warnings"]
+    assert "only number 1 is read" in warning and "warnings" not in rows[A, None] and "1 with warnings" in done.err
+    [text] = Path("texts").glob("two*.txt")
+    assert text.read_bytes().decode().endswith(f"reached a limit on its length]\n[warning: {warning}]")
+    assert warning in Path("t.csv").read_text("utf-8")
+
+
+def test_a_prompt_files_last_blank_lines_count_only_in_a_run_that_began_with_them(batch, command, flags):
+    Path("p.txt").write_text("Read it. \n\n\n")
+    from_file = ["-f", "p.txt", *(each for each in flags if each not in ("-p", "Read it."))]
+    for prompt in ("Read it.", "Read it. \n\n"):
+        RESULTS.unlink(missing_ok=True)
+        batch("-p", prompt, inputs=[A])
+        assert "already done: 1" in command("batch", A, "-o", RESULTS, *from_file).err
+
+
+def test_skipped_files_are_named(batch):
+    for name in ("letter.docx", "sums.xlsx", *(f"{number}.xml" for number in range(60))):
+        Path("scans", name).write_bytes(b"PK")
+    said = batch().err
+    assert all(name in said for name in ("letter.docx", "sums.xlsx", "notes.txt", "49.xml, 10 more .xml files"))
+
+
+@pytest.mark.parametrize("inputs", [["scans"], ["m.csv"]])
+@pytest.mark.parametrize("archived", [False, True])
+def test_another_folders_file_of_the_same_name_replaces_no_answer(
+    command, flags, tmp_path, monkeypatch, inputs, archived
+):
+    def run(folder, *inputs):
+        monkeypatch.chdir(tmp_path / folder)
+        return command("batch", *inputs, "-o", tmp_path / RESULTS, *flags)
+
+    for month, page in zip(("may", "june"), PAGES, strict=False):
+        (tmp_path / month / "scans").mkdir(parents=True)
+        page.save(tmp_path / month / "scans/1.png")
+        (tmp_path / month / "m.csv").write_text("id,file\n1,scans/1.png\n")
+    assert run("may", *inputs).status == 0
+    monkeypatch.chdir(tmp_path)
+    before = RESULTS.read_bytes()
+    if archived:
+        shutil.rmtree("may")
+    done = run("june", *inputs)
+    assert done.status == 1 and os.path.join("may", "scans", "1.png") in done.err and "would be lost" in done.err  # noqa: PTH118
+    assert (tmp_path / RESULTS).read_bytes() == before
+    assert run(".", "june/scans").status == 0 and len(rows_in(RESULTS)) == 2
+
+
+def test_a_folder_that_has_moved_may_still_change(batch, command, flags, monkeypatch):
+    batch(inputs=[A])
+    Path("moved").mkdir()
+    Path("scans").rename("moved/scans")
+    monkeypatch.chdir("moved")
+    assert "already done: 1" in command("batch", A, "-o", ".." / RESULTS, *flags).err
+    PAGES[1].save(A)
+    assert "changed inputs: 1" in command("batch", A, "-o", ".." / RESULTS, *flags).err
+
+
+def test_results_that_have_moved_alone_take_a_changed_input(batch):
+    batch(inputs=[A])
+    Path("out").mkdir()
+    PAGES[1].save(A)
+    assert "changed inputs: 1" in batch("-o", RESULTS.rename("out/r.jsonl"), inputs=[A]).err
+
+
+def test_retrying_many_rows_rewrites_the_file_few_times(batch, monkeypatch):
+    Path("m.csv").write_text("id,file\n" + "".join(f"{number},{C}\n" for number in range(40)) + f"pdf,{B}\n")
+    batch("--seed", 1, inputs=["m.csv"])
+    PAGES[0].save(C)
+    Path(B).write_bytes(pdf_of(PAGES))
+    rewrites, replace = [], Results.replace
+    monkeypatch.setattr(results, "REWRITE_PATIENCE", 1e12)
+    monkeypatch.setattr(Results, "replace", lambda self, *given: (rewrites.append(given[0]), replace(self, *given)))
+    assert batch("--retry-failed", inputs=["m.csv"]).status == 0 and len([*filter(None, rewrites)]) == 2
+    got = rows_in(RESULTS)
+    RESULTS.unlink()
+    batch("--seed", 1, inputs=["m.csv"])
+    assert len(got) == 44 and got == rows_in(RESULTS)
 
 
 @pytest.mark.parametrize(
-    ("owner", "name", "failing"), [(pdf, "_draw", 3), (pdf, "_page_sizes", 1), (pictures, "_decode_first", 1)]
+    ("owner", "name", "failing"), [(pdf, "_draw", 3), (pdf, "_outline", 1), (pictures, "_decode_first", 1)]
 )
 def test_a_crash_costs_its_own_rows_until_they_are_retried(batch, monkeypatch, owner, name, failing):
     batch("--seed", 1, inputs=[A, B])
@@ -289,7 +379,7 @@ def test_text_files_have_names_of_their_own(batch, command):
     assert command("batch", "-o", RESULTS, "--text-dir", "out/texts").status == 0
     rows, files = rows_in(RESULTS), [*Path("out/texts").glob("*.txt")]
     assert len({each.name.lower() for each in files}) == len(ids)
-    want = {"\f".join(rows[each, page]["text"] for page in (1, 2, 3)) for each in ids}
+    want = {"\f".join(page_text(rows[each, page]) for page in (1, 2, 3)) for each in ids}
     assert {each.read_bytes().decode() for each in files} == want and len(want) == len(ids)
 
 
@@ -345,7 +435,7 @@ def test_rows_with_backslashes_outlast_their_files(batch):
     Path("m.csv").write_text(f"id,file\none,{A}\n")
     batch(inputs=["m.csv"])
     want = rows_in(RESULTS)
-    RESULTS.write_bytes(RESULTS.read_bytes().replace(b"scans/", b"scans\\\\"))
+    RESULTS.write_bytes(RESULTS.read_bytes().replace(b'"source": "scans/', b'"source": "scans\\\\'))
     Path(A).unlink()
     assert "earlier rows of one are kept" in batch(inputs=["m.csv"]).err and rows_in(RESULTS) == want
 

@@ -13,7 +13,7 @@ import pytest
 import qvl
 from qvl.engine.runner import ModelRunner
 from qvl.evaluate.passages import text_chunks
-from qvl.files.plain import text_pieces
+from qvl.files.text import text_pieces
 from tests.support.checkpoints import IDS, converted, picture
 from tests.support.files import rewritten
 from tests.support.numbers import log_softmax, relative_error

@@ -4,7 +4,8 @@ import pytest
 
 import qvl
 from qvl.files.gguf import GgufFile
-from qvl.files.plain import decode_text, replacing
+from qvl.files.plain import replacing
+from qvl.files.text import decode_text
 from tests.support.checkpoints import converted
 from tests.support.files import rewritten
 
@@ -57,10 +58,31 @@ def test_text_as_editors_save_it(encoding, newline):
     assert decode_text(f"Décris{newline}中".encode(encoding), "file") == "Décris\n中"
 
 
-@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le"])
-def test_an_encoding_is_never_guessed(encoding):
-    with pytest.raises(qvl.QvlError, match="save it as UTF-8"):
-        decode_text("Décris".encode(encoding), "file")
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        *((f"file\n{name}.png\n", "cp1252") for name in ("café", "naïve", "año", "Größe", "åäö", "O\u2019Brien €5")),
+        ("请问总金额是多少", "gbk"),
+        ("この画像を説明してください。", "cp932"),
+        ("a,b\n" * 400_000 + "café", "cp1252"),
+    ],
+    ids=range(9),
+)
+def test_a_code_page_is_detected_and_named(text, encoding, caplog):
+    assert decode_text(text.encode(encoding), "file") == text and "file is read as" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["", "id,file\n1,a.png\n", "é", "\x1b[31m错误\x1b[0m", "%PDF-1.4 means?", "a +ZeVnLIqe- b", "# coding: gbk\né"],
+)
+def test_utf_8_is_never_taken_for_something_else(text, caplog):
+    assert decode_text(text.encode(), "file") == text and not caplog.text
+
+
+def test_a_picture_is_no_text(png):
+    with pytest.raises(qvl.QvlError, match="not text"):
+        decode_text(png.read_bytes(), "file")
 
 
 def test_a_failed_write_leaves_the_old_file(tmp_path):

@@ -72,3 +72,22 @@ def test_a_change_in_any_source_file_is_noticed(warm, tmp_path):
 def test_it_runs_where_nothing_can_be_written(tmp_path):
     (tmp_path / "file").touch()
     assert "set QVL_CACHE" in run(tmp_path / "file" / "cache")
+
+
+def test_ctrl_c_inside_the_compiler_stops_the_program(tmp_path):
+    """LLVM reports each compiled object through a ctypes callback, which would swallow the KeyboardInterrupt."""
+    interrupting = """
+import signal
+from numba.core.codegen import CPUCodeLibrary
+hook = CPUCodeLibrary._object_compiled_hook.__func__
+signal.signal(signal.SIGINT, signal.default_int_handler)
+def interrupted(*arguments):
+    hook(*arguments)
+    signal.raise_signal(signal.SIGINT)
+CPUCodeLibrary._object_compiled_hook = classmethod(interrupted)
+"""
+    environment = os.environ | {"QVL_CACHE": str(tmp_path)}
+    done = subprocess.run(
+        [sys.executable, "-c", interrupting + SCRIPT], capture_output=True, text=True, env=environment
+    )
+    assert done.returncode and not done.stdout and "KeyboardInterrupt" in done.stderr

@@ -194,7 +194,7 @@ def test_a_failing_decoder_costs_one_request(model, monkeypatch, decoder, fact):
         with monkeypatch.context() as patch:
             patch.setattr(pdf, "_draw", getattr(media, decoder))
             patch.setattr(decoders, "MAX_SECONDS", 2 if decoder == "hanging" else 60)
-            patch.setattr(pdf, "_page_sizes", media.three_pages)
+            patch.setattr(pdf, "_outline", media.three_pages)
             status, refusal = ask(pdf_of(PAGES))
         assert status == 400 and fact in refusal["error"]["message"] and "page 2 of" in refusal["error"]["message"]
         want = model.generate("", PAGES[1], max_tokens=3, temperature=0).text

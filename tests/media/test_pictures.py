@@ -11,7 +11,7 @@ import zlib
 import numpy as np
 import pillow_heif
 import pytest
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 import qvl
 from qvl.media import pictures, sources, viewing
@@ -192,7 +192,7 @@ def test_too_many_pixels_are_refused_from_the_header(monkeypatch, pillows_limit)
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", pillows_limit)
     data = saved(CLEAN, "PNG")
     header = b"IHDR" + struct.pack(">II", 20000, 20000) + data[24:29]
-    with pytest.raises(qvl.QvlError, match=r"178,?956,?970.*scale it down"):
+    with pytest.raises(qvl.QvlError, match=r"268,435,456.*scale it down"):
         open_picture(data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:])
 
 
@@ -225,3 +225,48 @@ print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
 """
     kibibytes = int(subprocess.check_output([sys.executable, "-c", program, tmp_path / "photo.jpg"]))
     assert kibibytes < 500 << 10  # as stored and upright, at 4 bytes a pixel, it takes 381 MiB
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_photo_of_200_megapixels_is_decoded_small(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    blocks = Image.fromarray(np.array([[0, 80], [160, 240]], np.uint8))
+    blocks.resize((16320, 12240), Image.Resampling.NEAREST).save(tmp_path / "photo.jpg", exif=exif)
+    program = """
+import json, os, sys
+from qvl.media.decoders import WORKERS
+from qvl.media.sources import open_picture
+photo = open_picture(sys.argv[1])
+small = photo.resized(3, (1540, 2072))
+processes = "self", WORKERS.call(60, os.getpid)
+peaks = [int(open(f"/proc/{pid}/status").read().split("VmHWM:")[1].split()[0]) for pid in processes]
+print(json.dumps([photo.size, [small.getpixel((x, y))[0] for y in (9, 2000) for x in (9, 1500)], max(peaks)]))
+"""
+    size, corners, kibibytes = json.loads(
+        subprocess.check_output([sys.executable, "-c", program, tmp_path / "photo.jpg"])
+    )
+    assert (size, corners) == ([12240, 16320], [160, 0, 240, 80])
+    assert kibibytes < 300 << 10  # whole, it would take 1,700 MiB
+
+
+@pytest.mark.parametrize(("kind", "within"), [("PNG", 0), ("TIFF", 0), ("WEBP", 0), ("JPEG", 6)])
+def test_a_large_picture_is_resized_as_a_small_one_is(monkeypatch, kind, within):
+    data = oriented(6, kind, np.asarray(picture(840, 560)))
+    want = open_picture(data).resized(Image.Resampling.BICUBIC, (84, 56))
+    monkeypatch.setattr(pictures, "LARGE_PIXELS", 1000)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 1000)
+    large = open_picture(data)
+    assert large.size == (840, 560) and large.resizer
+    assert_shows(np.asarray(large.resized(Image.Resampling.BICUBIC, (84, 56))), np.asarray(want), within)
+
+
+@pytest.mark.parametrize("kind", ["zTXt", "iTXt", "tEXt", "XMP", "profile", "many"])
+def test_large_metadata_costs_neither_a_png_nor_its_orientation(kind):
+    notes, text = PngImagePlugin.PngInfo(), "0123456789" * 300_000
+    notes.add_itxt("XML:com.adobe.xmp", '<x tiff:Orientation="6"/>' + text * (kind == "XMP"), zip=True)
+    for number in range({"many": 80, "XMP": 0, "profile": 0}.get(kind, 1)):
+        add = notes.add_itxt if kind == "iTXt" else notes.add_text
+        add(f"Note {number}", text[:1_000_000] if kind == "many" else text, zip=kind != "tEXt")
+    profile = {"icc_profile": text.encode()} if kind == "profile" else {}
+    assert_shows(saved(CLEAN if kind == "XMP" else STORED[6](CLEAN), "PNG", pnginfo=notes, **profile), CLEAN)

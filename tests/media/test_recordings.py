@@ -41,13 +41,60 @@ def numbers_of(video, wanted):
         ("matroska", "libx264", {"x264-params": "intra-refresh=1:keyint=12:qp=4"}),
         ("webm", "libvpx-vp9", {"lossless": "1", "g": "10"}),
         ("avi", "mpeg4", {"qmax": "1", "qmin": "1"}),
+        *(
+            (container, "libx264", {"x264-params": "keyint=12:bframes=3:b-adapt=0:scenecut=0:open-gop=1:qp=4"})
+            for container in ("avi", "asf", "flv", "vob")
+        ),
+        ("avi", "mpeg4", {"qmax": "1", "qmin": "1", "bf": "2"}),
     ],
 )
 def test_the_frames_asked_for_come(container, codec, options):
     video = opened(video_of(greys(60), Fraction(30000, 1001), container, codec, options=options))
-    assert (video.count, video.size, round(video.rate, 2)) == (60, (64, 48), 29.97)
+    rate = 29.98 if container == "asf" else 29.97  # ASF states no rate, and has 59 intervals in 1,968 milliseconds
+    assert (video.count, video.size, round(video.rate, 2)) == (60, (64, 48), rate)
     for wanted in ([0, 1, 11, 12, 13, 35, 59, 59], [23], [10, 47, 58]):
         assert numbers_of(video, wanted) == wanted
+    assert not video.warnings()
+
+
+def with_wiped(data, numbers):
+    """Zeros in place of these packets."""
+    with av.open(io.BytesIO(data)) as file:
+        packets = [bytes(each) for each in file.demux(video=0) if each.size]
+    for packet in (packets[number] for number in numbers):
+        assert data.count(packet) == 1
+        data = data.replace(packet, bytes(len(packet)))
+    return data
+
+
+@pytest.mark.parametrize(("container", "codec"), [("mp4", "libx264"), ("matroska", "libx264"), ("mov", "png")])
+@pytest.mark.parametrize(("wiped", "stand_in"), [(5, 4), (11, 10)])
+def test_a_damaged_frame_costs_that_frame(container, codec, wiped, stand_in):
+    data = video_of(greys(12), 2, container, codec, options={"g": "1", "qp": "4"} if codec == "libx264" else None)
+    video = opened(with_wiped(data, [wiped]))
+    assert numbers_of(video, range(12)) == [stand_in if each == wiped else each for each in range(12)]
+    assert f"1 of its frames cannot be decoded, the first at {wiped / 2} seconds" in video.warnings()[0]
+
+
+@pytest.mark.parametrize(("codec", "want"), [("png", [1, 1, 2]), ("libx264", [1, 2, 3])])
+def test_a_damaged_first_frame(codec, want):
+    """In H.264 it no longer passes for a key frame, so the video starts after it."""
+    options = {"g": "1", "qp": "4"} if codec == "libx264" else None
+    video = opened(with_wiped(video_of(greys(12), 2, "mov", codec, options=options), [0]))
+    assert numbers_of(video, range(3)) == want and "1 of its frames cannot be decoded" in video.warnings()[0]
+
+
+def test_frames_without_presentation_times_fall_into_step_at_the_next_key_frame():
+    options = {"x264-params": "keyint=10:min-keyint=10:bframes=2:b-adapt=0:scenecut=0:qp=4"}
+    video = opened(with_wiped(video_of(greys(40), 5, "avi", "libx264", options=options), [10]))
+    assert numbers_of(video, [3, 21, 24, 30, 39]) == [3, 21, 24, 30, 39] and video.warnings()
+
+
+def test_damage_is_in_every_result_and_a_ruin_is_refused(model, caplog):
+    first, cached = (model.generate("?", with_wiped(CLIP, [4]), max_tokens=1) for _ in range(2))
+    assert cached.usage.cached_tokens and first.warnings == cached.warnings and first.warnings[0] in caplog.text
+    with pytest.raises(qvl.QvlError, match="none of its frames"):
+        opened(with_wiped(CLIP, range(12)))
 
 
 def test_a_varying_rate_is_sampled_by_time():

@@ -5,6 +5,7 @@ import decimal
 import enum
 import json
 import re
+import types
 from typing import Annotated, Literal
 
 import jsonschema
@@ -13,6 +14,8 @@ import pydantic
 import pytest
 
 import qvl
+from qvl.outputs.boundaries import ValueBoundaries
+from qvl.outputs.generation import Generation
 from tests.support.checkpoints import IDS
 from tests.support.numbers import log_softmax
 from tests.support.reference import Reference
@@ -194,3 +197,88 @@ def test_logprobs_are_the_models_own(qwen2, model):
     stream = model.stream("Hi", **options)
     assert "".join(stream) == result.text and stream.result.logprobs == result.logprobs
     assert model.generate("Hi", max_tokens=1).logprobs is None
+
+
+def wanting(monkeypatch, text, second_choice):
+    """The model wants this text. Its second choice at each step is far less likely, and yet far ahead of the rest."""
+    extend = Generation.extend
+
+    def scripted(answer, logits):
+        logits = np.zeros_like(logits)
+        logits[IDS[second_choice]] = 10
+        logits[IDS[text[len(answer.tokens)]] if len(answer.tokens) < len(text) else IDS["}"]] = 20
+        return extend(answer, logits)
+
+    monkeypatch.setattr(Generation, "extend", scripted)
+
+
+@pytest.mark.parametrize(
+    ("kind", "text", "second_choice", "want"),
+    [
+        ("integer", '{"n":4817,', "0", 4817),
+        ("integer", '{"n":737.', "0", 737),
+        ("number", '{"n":4817,', ".", 4817),
+        ("number", '{"n":48.5,', "0", 48.5),
+        ("integer", '{"n":737,"', "0", 737),
+        ("integer", '{"n":4,817,"', "0", 4817),
+        ("number", '{"n":1,250,000.5,', "0", 1250000.5),
+        ("string", '{"n":"48,5"', "0", "48,5"),
+    ],
+)
+def test_a_number_ends_where_the_model_would_end_it(model, monkeypatch, kind, text, second_choice, want):
+    wanting(monkeypatch, text, second_choice)
+    schema = {"properties": {"n": {"type": kind}}, "required": ["n"], "additionalProperties": False}
+    assert model.generate("Hi", json_schema=schema, temperature=0, max_tokens=40).parsed == {"n": want}
+
+
+@pytest.mark.parametrize("draft_tokens", [0, 3])
+def test_a_comma_between_digits_ends_no_number(model, monkeypatch, draft_tokens):
+    script(monkeypatch, model, '{"a": 4,817, "b": [1,2, 3], "c": 12,50, "d": "1,000"}')
+    properties = {"a": {"type": "integer"}, "b": {"type": "array"}, "c": {"type": "number"}, "d": {"type": "string"}}
+    schema = {"properties": properties, "required": [*properties], "additionalProperties": False}
+    result = model.generate("Hi", json_schema=schema, draft_tokens=draft_tokens)
+    assert result.parsed == {"a": 4817, "b": [1, 2, 3], "c": 1250, "d": "1,000"}
+    assert ["the model wrote 12,50," in each for each in result.warnings] == [True]
+
+
+@pytest.mark.parametrize("pattern", [r"\d+,", r"\d+,?", r"\d+(, a)?,?"])
+def test_a_comma_that_ends_an_answer_is_kept(model, monkeypatch, pattern):
+    script(monkeypatch, model, "48,")
+    assert model.generate("Hi", regex=pattern).text == "48,"
+
+
+@pytest.mark.parametrize(("pattern", "want"), [(r"\d+", "4817"), (r"\d+\.0", "4817.0")])
+def test_a_number_in_a_pattern_ends_too(model, monkeypatch, pattern, want):
+    wanting(monkeypatch, "4817,", "0")
+    assert model.generate("Hi", regex=pattern, temperature=0, max_tokens=40).text == want
+
+
+def test_a_banned_token_that_closes_a_string_counts_for_the_allowed_ones():
+    pieces = [b"a", b'"', b'"}', b'",', b"1"]
+    boundaries = ValueBoundaries(types.SimpleNamespace(end_tokens=[]), pieces)
+    logits = np.log([0.1, 0.01, 0.04, 0.8, 0.05])
+    for previous in (0, 4):
+        masked = np.where([True, True, True, False, True], logits, -np.inf)
+        boundaries.adjust(logits, masked, previous)
+        np.testing.assert_allclose(np.exp(masked), [0.1, 0.17, 0.68, 0, 0.05])
+
+
+@pytest.mark.parametrize(
+    "faulty",
+    [
+        {"type": "string", "pattern": "(a"},
+        {"type": "array", "items": {"type": "text"}},
+        {"oneOf": [{"type": "string"}, {"type": "string"}]},
+        {"$ref": "#/$defs/absent"},
+        "string",
+    ],
+    ids=range(5),
+)
+def test_a_schema_that_does_not_compile_names_its_property(model, faulty):
+    line = {"type": "object", "properties": {"parts": {"items": {"$ref": "#/$defs/Line"}}, "code": faulty}}
+    for schema, name in [
+        ({"properties": {"a": {"type": "string"}, "line": {"properties": {"code": faulty}}}}, "line.code"),
+        ({"properties": {"lines": {"items": {"$ref": "#/$defs/Line"}}}, "$defs": {"Line": line}}, "Line.code"),
+    ]:
+        with pytest.raises(qvl.QvlError, match=f"property {name} does not compile"):
+            model.generate("Hi", json_schema=schema)

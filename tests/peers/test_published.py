@@ -48,6 +48,15 @@ def test_the_command_answers_as_transformers_does(published, find_picture, quest
     assert "converting" not in again.err
 
 
+def test_a_schemas_only_number_ends():
+    """The model wants a comma after the number, which the schema bans."""
+    schema = {"type": "object", "properties": {"number": {"type": "integer"}}, "required": ["number"]}
+    schema["additionalProperties"] = False
+    model = qvl.load(f"HuggingFaceTB/{SMOLVLM}")
+    asked = {"json_schema": schema, "show_schema": False, "temperature": 0, "max_tokens": 40}
+    assert model.generate("What is the invoice number?", [INVOICE], **asked).parsed == {"number": 4817}
+
+
 def test_smolvlm_logits(published):
     picture = Image.open(INVOICE).crop((0, 0, 800, 150))
     want = truth_of(published(SMOLVLM)).logits(asking("What is this?"), [picture])

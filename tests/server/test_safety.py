@@ -4,6 +4,7 @@ import contextlib
 import http.server
 import io
 import json
+import socket
 import threading
 import time
 
@@ -14,9 +15,10 @@ from PIL import Image
 import qvl
 from qvl.engine.runner import ModelRunner
 from qvl.engine.scheduler import Scheduler
-from qvl.server import exchange, fetching
+from qvl.server import exchange, fetching, listening
 from qvl_kernels import program
-from tests.support.checkpoints import picture
+from tests.support.checkpoints import TEMPLATE, picture
+from tests.support.files import rewritten
 from tests.support.serving import openai_client, server_in_thread, until
 from tools.client import CHAT, data_url, user
 
@@ -247,3 +249,29 @@ def test_a_stalled_upload_loses_its_place(model, monkeypatch):
     monkeypatch.setattr(exchange, "BODY_SECONDS", 0.05)
     with server_in_thread(model) as server, server.open(CHAT, b"{", **{"Content-Length": "100"}) as connection:
         assert connection.getresponse().status == 408
+
+
+@pytest.mark.parametrize("before", [b"", b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"])
+def test_a_client_that_never_finishes_its_headers_is_dropped(model, monkeypatch, before):
+    monkeypatch.setattr(listening, "HEADER_SECONDS", 0.3)
+    with server_in_thread(model) as server, socket.create_connection(("127.0.0.1", server.port), 60) as connection:
+        connection.sendall(before + b"GET /health HTTP/1.1\r\nX-Slow: ")
+        with pytest.raises(OSError):
+            until(lambda: connection.sendall(b"x"))
+
+
+def test_a_slow_answer_is_not_dropped_for_its_headers(model, monkeypatch):
+    monkeypatch.setattr(listening, "HEADER_SECONDS", 1)
+    monkeypatch.setattr(ModelRunner, "compile", lambda *_, **__: time.sleep(1.2))
+    with server_in_thread(model) as server:
+        assert server.ask(CHAT, HI)[0] == 200
+
+
+def test_errors_hold_no_path(qwen2, tmp_path, monkeypatch):
+    template = {"tokenizer.chat_template": "{{ raise_exception('No') if messages[1:] }}" + TEMPLATE}
+    path = rewritten(qwen2.model, tmp_path / "strict.gguf", template)
+    with server_in_thread(qvl.load(path, qwen2.mmproj, ctx_size=100)) as server:
+        messages = [refusal(server, HI | {"messages": each})[1] for each in ([user("a b " * 200)], [user("a")] * 2)]
+        monkeypatch.setattr(Scheduler, "_admit", lambda _: (tmp_path / "absent").read_bytes())
+        messages += [refusal(server, HI)[1], refusal(server, None, "/health")[1]]
+    assert all("strict.gguf" in each for each in messages[:2]) and not any(tmp_path.name in each for each in messages)

@@ -17,7 +17,8 @@ from qvl.errors import QvlError
 from qvl.files.choice import choose_model, choose_projector, gguf_files, is_projector
 from qvl.files.header import architecture_at
 from qvl.files.hub import cached_repositories
-from qvl.files.plain import exists, read_text, user_path
+from qvl.files.plain import exists, user_path
+from qvl.files.text import read_text
 from qvl.files.walking import entries_at, files_under, is_file, is_folder
 from qvl.loading.stores.source import Source, Store
 

@@ -14,7 +14,8 @@ from typing import Any
 from urllib.parse import unquote
 
 from qvl.errors import QvlError
-from qvl.files.plain import exists, read_text, user_path
+from qvl.files.plain import exists, user_path
+from qvl.files.text import read_text
 from qvl.files.walking import contents, entries_at, is_file
 from qvl.loading.stores.source import Source, Store
 

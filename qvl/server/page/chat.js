@@ -124,7 +124,7 @@ async function ask(text, urls) {
   try {
     const body = JSON.stringify({ messages: [...history, question], stream: true });
     const response = await call("chat/completions", { method: "POST", body, signal: controller.signal });
-    for await (const { choices: [choice], timings } of chunksOf(response)) {
+    for await (const { choices: [choice], timings, warnings = [] } of chunksOf(response)) {
       keepingEndInView(() => {
         if (choice.delta.reasoning_content) {
           firstTokenMs ||= performance.now() - began;
@@ -139,6 +139,7 @@ async function ask(text, urls) {
         const cause = choice.finish_cause === "loop" ? "Stopped because it repeated itself" : "Cut off at the length limit";
         const cut = choice.finish_reason === "length" ? `${cause} · ` : "";
         if (timings) note.textContent = cut + figures(timings, firstTokenMs);
+        for (const warning of warnings) add(assistant, "div", { className: "note failed", textContent: warning });
       });
     }
   } catch (error) {

@@ -3,7 +3,7 @@
 import contextlib
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from qvl.engine.engine import Engine
@@ -13,16 +13,19 @@ from qvl.inputs.tools import ToolDefinition, ToolOptions
 from qvl.media.sources import Attachment, Opened
 from qvl.models.vision.projector import TokenBudget
 from qvl.models.vision.qwen_video import DEFAULT_VIDEO_TOKENS
-from qvl.options.settings import SETTINGS, Settings
+from qvl.options.settings import OWN_VARIABLES, SETTINGS, Settings
 from qvl.server.dialects.openai.bodies import (
     MEDIA_KINDS,
+    AllowedToolsChoice,
     Body,
     ChatBody,
     CompletionBody,
     Content,
     Message,
     Tool,
+    read_body,
 )
+from qvl.server.dialects.openai.ignored import warnings_for
 from qvl.server.dialects.openai.replies import ChatReply, CompletionReply, Reply
 from qvl.server.errors import ApiError
 from qvl.server.media import MediaLoader
@@ -45,8 +48,9 @@ class RequestParser:
     defaults: Settings
     policy: Policy
 
-    def chat(self, body: ChatBody, ticket: Ticket) -> Reply:
+    def chat(self, data: bytearray, ticket: Ticket) -> Reply:
         """Parse a body of `/v1/chat/completions`, and charge its further answers and its media to `ticket`."""
+        body, ignored = read_body(data, ChatBody)
         tools = self._tools(body)
         self._check_text(body.model_dump(exclude={"messages": {"__all__": {"content": {"__all__": set(MEDIA_KINDS)}}}}))
         logprobs = {"logprobs": body.logprobs, "top_logprobs": body.top_logprobs}
@@ -57,15 +61,16 @@ class RequestParser:
         messages = [_message(each, files) for each in body.messages]
         if body.add_generation_prompt and messages[-1]["role"] == "assistant":
             messages.append({"role": "assistant", "content": []})
-        options = PromptOptions(budgets=budgets)
+        options = PromptOptions(parse_special=body.parse_special, budgets=budgets)
         requests = self.engine.prepare(messages, [], options, settings, tools, body.n)
         # The reply strips the space that opens an answer, but constrained decoding leaves that out by itself.
         constrained = tools.tools or settings.constraints
         opening = "" if constrained else self.engine.leading_space(messages, options)
-        return ChatReply(body, self.name, requests, opening)
+        return ChatReply(body, self.name, requests, warnings_for(ignored + self._overruled(body)), opening)
 
-    def completion(self, body: CompletionBody, ticket: Ticket) -> Reply:
+    def completion(self, data: bytearray, ticket: Ticket) -> Reply:
         """Parse a body of `/v1/completions`, whose prompt is a text, a list of tokens, or a list of either."""
+        body, ignored = read_body(data, CompletionBody)
         self._check_text(body.model_dump())
         prompt: Any = body.prompt
         sources = [prompt] if isinstance(prompt, str) or not prompt or isinstance(prompt[0], int) else prompt
@@ -82,7 +87,18 @@ class RequestParser:
             requests += self.engine.prepare(source, [], options, settings, n=body.n)
             text = source if isinstance(source, str) else self.engine.tokenizer.decode(source)
             echoes += body.n * [text if body.echo else ""]
-        return CompletionReply(body, self.name, requests, echoes)
+        return CompletionReply(body, self.name, requests, warnings_for(ignored), echoes)
+
+    def _overruled(self, body: ChatBody) -> list[str]:
+        """Return the keys that this server implements, but that have no effect in this request."""
+        variables = body.chat_template_kwargs.model_dump(exclude_none=True)
+        names = [f"chat_template_kwargs.{name}" for name in sorted(OWN_VARIABLES & variables.keys())]
+        if body.tools and body.tool_choice == "auto" and self.policy.ignore_tools:
+            names.append("tools")
+        omits_opening = "add_generation_prompt" in body.model_fields_set and not body.add_generation_prompt
+        if omits_opening and body.messages[-1].role != "assistant":
+            names.append("add_generation_prompt")
+        return names
 
     def _check_text(self, fields: Any) -> None:
         """Reject a body with far more text than the context could hold, before any of it is tokenized."""
@@ -109,11 +125,13 @@ class RequestParser:
             if options["json_schema"] is not None:
                 raise ApiError("both response_format and json_schema are given; leave one out", param="json_schema")
             named = response_format.json_schema
-            schema = named.json_schema if named else response_format.inline_schema
-            if schema is None and response_format.type == "json_schema":
+            schema = named.json_schema if named and named.json_schema is not None else response_format.inline_schema
+            if schema is None and not named and response_format.type == "json_schema":
                 raise ApiError('response_format needs "json_schema": {"schema": ...}', param="response_format")
             options["json_schema"] = {"type": "object"} if schema is None else schema
-        return self.defaults.updated(options)
+        options["show_special"] = not body.skip_special_tokens
+        # vLLM never shows the token that ends the answer.
+        return replace(self.defaults.updated(options), stop_tokens=body.stop_token_ids, shows_end=False)
 
     def _tools(self, body: ChatBody) -> ToolOptions:
         """Return the tools that `tool_choice` lets the model call."""
@@ -123,14 +141,20 @@ class RequestParser:
         names = [tool.function.name for tool in body.tools]
         if len(set(names)) < len(names):
             raise ApiError("two tools have the same name; rename one", param="tools")
-        tools = [tool for tool in body.tools if isinstance(choice, str) or choice.function.name == tool.function.name]
-        if not tools and choice != "auto":
+        if isinstance(choice, AllowedToolsChoice):
+            allowed = {tool.function.name for tool in choice.allowed_tools.tools}
+            required = choice.allowed_tools.mode == "required"
+        else:
+            allowed = {choice.function.name} if isinstance(choice, Tool) else {*names}
+            required = choice != "auto"
+        tools = [tool for tool in body.tools if tool.function.name in allowed]
+        if len(tools) < len(allowed) or (required and not tools):
             raise ApiError("tool_choice asks for a tool that is not in tools; add it", param="tool_choice")
         definitions = [
             ToolDefinition(tool.function.model_dump(exclude_none=True), tool.function.strict) for tool in tools
         ]
         parallel = body.parallel_tool_calls and not isinstance(choice, Tool)
-        return ToolOptions(definitions, required=choice != "auto", parallel=parallel)
+        return ToolOptions(definitions, required, parallel)
 
     def _media(self, body: ChatBody, ticket: Ticket) -> tuple[Iterator[Opened], list[TokenBudget]]:
         """Open each media part of the messages. Return them in order, with a token budget for each medium.
@@ -142,10 +166,14 @@ class RequestParser:
         loader = MediaLoader(self.policy, self.engine, ticket)
         files = []
         budgets: list[TokenBudget] = []
+        rates = _frame_rates(body, sum(part.type == "video_url" for part, _ in parts))
         for part, link in parts:
             budget = self._budget(body, part)
-            pages = part.pages if link.pages is None else link.pages
-            fps = link.fps or part.fps or body.mm_processor_kwargs.fps
+            pages = next(
+                (each.pages for each in (link, part, body.mm_processor_kwargs) if each.pages is not None), None
+            )
+            common_fps = rates.pop(0) if part.type == "video_url" else rates[-1]
+            fps = link.fps or part.fps or common_fps
             files.append(loader.open(Attachment(link.url, MEDIA_KINDS[part.type], pages, fps)))
             budgets += [budget] * len(files[-1])
             self._check_count(len(budgets))
@@ -169,7 +197,9 @@ class RequestParser:
         area = vision.pixels_per_token
         sizings = part.link, part, body.mm_processor_kwargs
         maximums = [max(1, each.max_pixels // area) for each in sizings if each.max_pixels]
-        maximums += [*filter(None, [body.image_max_tokens, (part.link.detail == "low") * LOW_DETAIL_PIXELS // area])]
+        maximums += [
+            *filter(None, [body.image_max_tokens, (part.link.detail.lower() == "low") * LOW_DETAIL_PIXELS // area])
+        ]
         minimums = [*(-(-each.min_pixels // area) for each in sizings if each.min_pixels), body.image_min_tokens]
         if body.video_max_tokens:
             default = default._replace(video=min(body.video_max_tokens, default.video or DEFAULT_VIDEO_TOKENS))
@@ -178,6 +208,18 @@ class RequestParser:
         maximum = min([default.max_tokens or max(vision.max_tokens, default.min_tokens or 0), *maximums])
         minimum = next(filter(None, minimums), default.min_tokens)
         return default._replace(min_tokens=minimum and min(minimum, maximum), max_tokens=maximum)
+
+
+def _frame_rates(body: ChatBody, videos: int) -> list[float | None]:
+    """Return the rate that `mm_processor_kwargs` gives each `video_url` part, and then the rate for any other part."""
+    given = body.mm_processor_kwargs.fps
+    rates: list[float | None] = [*given] if isinstance(given, list) else [given]
+    if len(rates) == 1:
+        return rates * (videos + 1)
+    if len(rates) != videos:
+        message = f"mm_processor_kwargs.fps has {len(rates)} rates for {videos} videos; give one, or one for each"
+        raise ApiError(message, param="mm_processor_kwargs.fps")
+    return [*rates, None]
 
 
 def _thinking(body: ChatBody, template_takes_effort: bool) -> dict[str, Any]:

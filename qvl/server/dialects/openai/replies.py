@@ -43,8 +43,9 @@ class Reply:
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, body: Body, model_name: str, requests: Sequence[GenerationRequest]) -> None:
+    def __init__(self, body: Body, model_name: str, requests: Sequence[GenerationRequest], warnings: list[str]) -> None:
         self.requests = requests
+        self._request_warnings = warnings
         self.streams = body.stream
         self.results: dict[int, Result] = {}
         self._texts: list[list[str]] = [[] for _ in requests]
@@ -77,11 +78,18 @@ class Reply:
         """Return the body of a response that is not streamed. All answers must have finished."""
         choices = [{"index": index} | self._whole_choice(index, self.results[index]) for index in sorted(self.results)]
         figures = {"usage": self.usage(), "timings": self.timings()}
-        return self._head | {"object": self.whole_object, "choices": choices} | figures
+        return self._head | {"object": self.whole_object, "choices": choices} | figures | self._warnings()
+
+    def _warnings(self) -> Json:
+        """Return the `warnings` key, which is qvl's own, or nothing if there are none."""
+        of_answers = (text for result in self.results.values() for text in result.warnings)
+        warnings = [*dict.fromkeys([*self._request_warnings, *of_answers])]
+        return {"warnings": warnings} if warnings else {}
 
     def _chunk(self, index: int, choice: Json) -> Json:
         choice = {"index": index, "logprobs": None, "finish_reason": None} | choice
-        return self._head | {"object": self.chunk_object, "choices": [choice]}
+        usage = {"usage": None} if self._sends_usage else {}  # as in OpenAI's chunks, all but the last
+        return self._head | {"object": self.chunk_object, "choices": [choice]} | usage
 
     def opening_chunks(self) -> list[Json]:
         """Return the chunks that start a stream, before any token."""
@@ -89,7 +97,7 @@ class Reply:
         return [self._chunk(index, choice) for index, choice in enumerate(choices) if choice]
 
     def add(self, index: int, event: TokenDelta | ToolCall | Finished) -> list[Json]:
-        """Record an event of answer number `index`, and return its chunks. The last chunk of all has the timings."""
+        """Record an event of answer number `index`, and return its chunks. The very last has timings and warnings."""
         if isinstance(event, TokenDelta):
             return [self._chunk(index, choice) for choice in self._delta_choices(index, event)]
         if isinstance(event, ToolCall):
@@ -100,7 +108,7 @@ class Reply:
         if len(self.results) == len(self.requests):
             if self._sends_usage:
                 chunks.append(chunks[-1] | {"choices": [], "usage": self.usage()})
-            chunks[-1]["timings"] = self.timings()
+            chunks[-1] |= {"timings": self.timings()} | self._warnings()
         return chunks
 
     def usage(self) -> Json:
@@ -168,8 +176,10 @@ class ChatReply(Reply):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, body: Body, model: str, requests: Sequence[GenerationRequest], opening: str) -> None:
-        super().__init__(body, model, requests)
+    def __init__(
+        self, body: Body, model: str, requests: Sequence[GenerationRequest], warnings: list[str], opening: str
+    ) -> None:
+        super().__init__(body, model, requests, warnings)
         self._openings = [opening] * len(requests)
 
     def _opening_choice(self, index: int) -> Json:
@@ -209,8 +219,10 @@ class CompletionReply(Reply):
     whole_object = "text_completion"
     chunk_object = "text_completion"
 
-    def __init__(self, body: Body, model: str, requests: Sequence[GenerationRequest], echoes: Sequence[str]) -> None:
-        super().__init__(body, model, requests)
+    def __init__(
+        self, body: Body, model: str, requests: Sequence[GenerationRequest], warnings: list[str], echoes: Sequence[str]
+    ) -> None:
+        super().__init__(body, model, requests, warnings)
         self._echoes = echoes
         self._offsets = [0] * len(requests)
 
