@@ -10,7 +10,7 @@ from qvl.batch.answering import page_count
 from qvl.batch.items import Input, Item, head_of
 from qvl.batch.results import Entry, Results
 from qvl.errors import QvlError
-from qvl.files.plain import exists
+from qvl.files.plain import exists, with_real_folder
 from qvl.media.formats import format_of
 from qvl.media.pages import chosen_pages
 from qvl.system.progress import with_progress
@@ -32,11 +32,6 @@ def _whole_item(given: Input, per_page: bool) -> Item:
         return Item(given, given.fingerprint(by_page), by_page)
     except QvlError as error:
         return Item(given, "", by_page, fault=str(error))
-
-
-def _file_key(path: str) -> str:
-    """Return a path with its folder resolved, so that it is the same however the folder is spelt."""
-    return str(Path(os.path.realpath(Path(path).parent), Path(path).name))
 
 
 def _migrate_backslashes(inputs: Sequence[Input], results: Results) -> None:
@@ -72,9 +67,9 @@ def _follow_moves(wholes: Sequence[Item], results: Results) -> None:
             # From another folder than that run's, the id is no path to the file.
             path = _place_of(entries[0], results) if entries[0].origin else old_id
             path = old_id if exists(old_id) and not exists(path) else path
-            orphans[_file_key(path) if exists(path) or not entries[0].fingerprint else entries[0].fingerprint].append(
-                entries
-            )
+            orphans[
+                with_real_folder(path) if exists(path) or not entries[0].fingerprint else entries[0].fingerprint
+            ].append(entries)
     for given, fingerprint in ((each.input, each.fingerprint) for each in wholes):
         entries = [
             each
@@ -83,7 +78,7 @@ def _follow_moves(wholes: Sequence[Item], results: Results) -> None:
             and (each.source != given.files or (fingerprint and each.origin and not exists(_place_of(each, results))))
         ]
         if given.files == (given.id,) and given.id not in results.entries:
-            found = orphans[_file_key(given.id)] or orphans[fingerprint]
+            found = orphans[with_real_folder(given.id)] or orphans[fingerprint]
             # Among files with the same content, prefer the one with the same name.
             found.sort(key=lambda each: Path(each[0].id).name != Path(given.id).name)
             entries = found.pop(0) if found else []

@@ -20,7 +20,7 @@ import filelock
 
 from qvl.batch.items import Input
 from qvl.errors import QvlError
-from qvl.files.plain import exists, held_open_error, is_held_open, replacing, with_slashes
+from qvl.files.plain import exists, held_open_error, is_held_open, replacing, with_real_folder, with_slashes
 
 Row: TypeAlias = dict[str, Any]
 
@@ -132,8 +132,7 @@ class Results:
         These tell two inputs of one id apart, wherever the command is given. The first still hold if everything is
         moved together, and the others if only the results are.
         """
-        paths = map(Path, filter(None, [given.files[0], given.manifest]))
-        places = [str(Path(os.path.realpath(path.parent), path.name)) for path in paths]
+        places = [with_real_folder(path) for path in (given.files[0], given.manifest) if path]
         with contextlib.suppress(ValueError):  # on Windows, no relative path leads to another drive
             places = [*(os.path.relpath(each, self.folder) for each in places), *places]
         return tuple(map(with_slashes, places))

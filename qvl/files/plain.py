@@ -39,6 +39,11 @@ def with_slashes(path: str) -> str:
     return path if path.startswith("\\\\?\\") else path.replace(os.sep, "/")
 
 
+def with_real_folder(path: str) -> str:
+    """Return a path with its folder resolved, so that it is the same however the folder is spelt."""
+    return str(Path(os.path.realpath(Path(path).parent), Path(path).name))
+
+
 def check_disk(path: Path, needed: int, remedy: str) -> None:
     """Raise an error that ends with `remedy` if the disk has no room for `needed` bytes at `path`."""
     if needed > (free := shutil.disk_usage(path.absolute().parent).free):
