@@ -67,9 +67,8 @@ def _follow_moves(wholes: Sequence[Item], results: Results) -> None:
             # From another folder than that run's, the id is no path to the file.
             path = _place_of(entries[0], results) if entries[0].origin else old_id
             path = old_id if exists(old_id) and not exists(path) else path
-            orphans[
-                with_real_folder(path) if exists(path) or not entries[0].fingerprint else entries[0].fingerprint
-            ].append(entries)
+            key = with_real_folder(path) if exists(path) or not entries[0].fingerprint else entries[0].fingerprint
+            orphans[key].append(entries)
     for given, fingerprint in ((each.input, each.fingerprint) for each in wholes):
         entries = [
             each

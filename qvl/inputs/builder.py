@@ -268,7 +268,7 @@ class PromptBuilder:
             return [], []
         planner = MediaPlanner(self.projector, self.context_size, self.prune_tolerance)
         budgets = options.budgets or [self.budget] * len(media)
-        return planner.plan(media, budgets, len(encode_markup(markup, self.tokenizer)))
+        return planner.plan(media, budgets, lambda: len(encode_markup(markup, self.tokenizer)))
 
     def _with_layouts(self, markup: str, media: Sequence[Medium], layouts: Sequence[MediaLayout]) -> str:
         """Replace each medium's marker with its layout, which has one placeholder token for each view."""

@@ -1,7 +1,7 @@
 """Chooses the size at which each medium of a prompt is read."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from qvl.media.pdf import PIXELS_PER_POINT
@@ -17,6 +17,10 @@ SCAN_CONTEXT_SHARE = 0.75  # scans get more than 144 DPI only if that leaves the
 LEGIBLE_SCALE = 0.5
 LONG_ASPECT = 3
 A3_PIXELS = 842 * 1191 * PIXELS_PER_POINT**2
+_SCANS_DO_NOT_FIT = (
+    "scanned pages are read at 144 dpi, below their own resolution, to fit in the context; give fewer pages, or raise "
+    "--ctx-size"
+)
 
 
 def _illegible(medium: Medium, layout: MediaLayout) -> list[str]:
@@ -44,20 +48,21 @@ class MediaPlanner:
     prune_tolerance: int | None  # for patch pruning; None is off
 
     def plan(
-        self, media: Sequence[Medium], budgets: Sequence[TokenBudget], text_tokens: int
+        self, media: Sequence[Medium], budgets: Sequence[TokenBudget], count_text: Callable[[], int]
     ) -> tuple[list[MediaLayout], list[str]]:
-        """Return each medium's layout, and warnings of detail that is lost. The prompt also has `text_tokens`."""
+        """Return each medium's layout, and warnings of detail that is lost.
+
+        `count_text` tokenizes the rest of the prompt, and is called only if a scan could be read at more detail.
+        """
         layouts = [*map(self._layout, media, budgets)]
         warnings = []
         if sum(each.tokens for each in layouts) <= self.context_size:  # or it is not worth looking into any page
             sharper = [*map(self._at_scan_resolution, media, budgets, layouts)]
-            if text_tokens + sum(each.tokens for each in sharper) <= SCAN_CONTEXT_SHARE * self.context_size:
-                layouts = sharper
-            elif any(one is not other for one, other in zip(sharper, layouts, strict=True)):
-                warnings.append(
-                    "scanned pages are read at 144 dpi, below their own resolution, to fit in the context; give fewer "
-                    "pages, or raise --ctx-size"
-                )
+            if any(one is not other for one, other in zip(sharper, layouts, strict=True)):
+                if count_text() + sum(each.tokens for each in sharper) <= SCAN_CONTEXT_SHARE * self.context_size:
+                    layouts = sharper
+                else:
+                    warnings.append(_SCANS_DO_NOT_FIT)
             warnings += [warning for each in map(_illegible, media, layouts) for warning in each]
         return self._pruned(media, layouts), logged(*warnings)
 

@@ -25,6 +25,7 @@ from qvl.system.worker_process import Resident
 Value = TypeVar("Value")
 LARGE_PIXELS = 1 << 26  # a picture with more is decoded and resized in a worker, and a JPEG at a reduced scale
 MAX_PAGES = 10_000  # per TIFF, because its pages can only be found by walking through all of them
+_JPEG_FORMATS = ("JPEG", "MPO")  # Pillow calls a JPEG with a preview or a gain map MPO
 _PREVIEW_OR_MASK = 0b101  # bits of a TIFF's NewSubfileType tag
 
 
@@ -197,7 +198,7 @@ def _header(name: str, data: bytes) -> tuple[Size, bool, list[str]]:
     with _opened(name, data) as image:
         return (
             image.size,
-            image.format in ("JPEG", "MPO"),
+            image.format in _JPEG_FORMATS,
             [] if image.format == "TIFF" else _unread_frames(image, name),
         )
 
@@ -218,7 +219,7 @@ def _tiff_pages(name: str, data: bytes) -> list[tuple[int, Size]]:
 def _pixels(name: str, data: bytes, directory: int = 0, at_least: Size | None = None) -> Image.Image:
     """Decode a picture. Given `at_least`, a JPEG is reduced to 1/2, 1/4 or 1/8 as far as it keeps that size."""
     with _opened(name, data, directory) as image:
-        if at_least and image.format in ("JPEG", "MPO"):
+        if at_least and image.format in _JPEG_FORMATS:
             image.draft(None, (at_least[1], at_least[0]) if is_sideways(image) else at_least)
         stored = image.size
         shown = _size_shown(image)
@@ -229,7 +230,7 @@ def _pixels(name: str, data: bytes, directory: int = 0, at_least: Size | None = 
 def _upright_size(name: str, data: bytes) -> Size:
     """Return a large picture's size as it is shown. Only a JPEG's header is sure to tell, so any other is decoded."""
     with _opened(name, data) as image:
-        if image.format in ("JPEG", "MPO"):
+        if image.format in _JPEG_FORMATS:
             return (image.height, image.width) if is_sideways(image) else image.size
     return _pixels(name, data).size
 

@@ -5,12 +5,8 @@ import zlib
 from PIL import PngImagePlugin
 
 _SIGNATURE = b"\x89PNG\r\n\x1a\n"
-_METADATA = (
-    b"tEXt",
-    b"zTXt",
-    b"iTXt",
-    b"iCCP",
-)  # none of these changes a pixel that qvl reads, but for the orientation
+# None of these changes a pixel that qvl reads, but for the orientation.
+_METADATA = (b"tEXt", b"zTXt", b"iTXt", b"iCCP")
 _WITH_ORIENTATION = (b"exif", b"Raw profile type exif", b"XML:com.adobe.xmp")  # the keywords of such text
 
 
