@@ -1,25 +1,29 @@
 """`qvl.Model`: the library's view of an `Engine`."""
 
 import contextlib
-import functools
 import logging
 from collections.abc import Mapping, Sequence
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 import numpy as np
 
+from qvl.api.documents import read_documents
 from qvl.api.stream import Stream
 from qvl.engine.chunks import CHUNK_TOKENS, Chunks
-from qvl.engine.engine import Engine
+from qvl.engine.engine import Engine, Task
 from qvl.errors import QvlError
 from qvl.inputs.builder import Media, PromptOptions, as_list
 from qvl.inputs.messages import PromptSource
 from qvl.inputs.tokens import Tokens, checked_tokens
 from qvl.media.pages import Pages
 from qvl.options.checks import checked_integer
+from qvl.options.loading import PathName
 from qvl.options.schemas import Schema
 from qvl.options.settings import Options, Settings
 from qvl.outputs.result import Result
+
+if TYPE_CHECKING:
+    from qvl.ocr.pages import Document
 
 log = logging.getLogger("qvl")
 
@@ -161,14 +165,55 @@ class Model:
             shared | {"images": pictures} | (dict(each) if isinstance(each, Mapping) else {"prompt": each})
             for each, pictures in zip(prompts, images or [None] * len(prompts), strict=True)
         ]
+
+        def answer(keywords: dict[str, Any]) -> Task[Result]:
+            return (yield self._engine.prepare_one(**keywords))
+
         outcomes = {}
-        makers = (functools.partial(self._engine.prepare_one, **each) for each in arguments)
-        with contextlib.closing(self._engine.as_completed(enumerate(makers))) as answered:
+        with contextlib.closing(self._engine.as_completed(enumerate(map(answer, arguments)))) as answered:
             for number, outcome in answered:
                 outcomes[number] = outcome
                 if isinstance(outcome, QvlError):
                     log.warning("prompt %d of %d failed: %s", number + 1, len(arguments), outcome)
         return [outcomes[number] for number in range(len(arguments))]
+
+    def ocr(
+        self,
+        inputs: Media,
+        output: PathName | None = None,
+        *,
+        formats: str | Sequence[str] = "md",
+        prompt: str | None = None,
+        pages: Pages = None,
+        reader: str | None = None,
+        rotate: Literal["auto", 0, 90, 180, 270] = "auto",
+        retry_failed: bool = False,
+        **options: Unpack[Options],
+    ) -> "list[Document]":
+        """Read scans and PDFs as `qvl ocr` does, and return a document for each. It needs the `ocr` extra.
+
+        Args:
+            inputs: A folder, a file, a glob pattern or a manifest, or a list of them. Without `output`, bytes, PIL
+                images and arrays will do too.
+            output: The folder to write the documents and their figures in. A later call with it resumes.
+            formats: What to write there: any of "md", "json" and "pdf", as a list or with commas.
+            prompt: Replaces the preset's prompt.
+            pages: The pages to read of each document, as for `generate`.
+            reader: The preset: "docling", "olmocr", "lightonocr", "qwen3", "qwen2.5" or "markdown". By default it is
+                chosen from the model's file.
+            rotate: The degrees clockwise by which to turn every page. By default each is turned upright.
+            retry_failed: Read again the pages that failed in an earlier call.
+            **options: The sampling settings of `generate`, which override the preset's.
+
+        Returns:
+            A `Document` for each input, in order, with its `markdown` and its `pages`. A page that cannot be read
+            raises nothing: it has a `status` that says so, and the document is not `complete`.
+
+        Raises:
+            QvlError: An argument is wrong, there is nothing to read, or `output` holds other files or another run.
+        """
+        choices = {"reader": reader, "rotate": rotate, "retry_failed": retry_failed}
+        return read_documents(self._engine, as_list(inputs), output, formats, prompt, pages, dict(options), **choices)
 
     def logits(
         self,

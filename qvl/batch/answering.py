@@ -4,24 +4,24 @@ import contextlib
 import functools
 import json
 import logging
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import asdict
 from typing import Any
 
 from qvl.batch.items import Input, Item, head_of
 from qvl.batch.job import Job
 from qvl.batch.results import FORMAT, Row
-from qvl.engine.engine import Engine
-from qvl.engine.request import GenerationRequest
+from qvl.engine.engine import Engine, Task
 from qvl.errors import QvlError
 from qvl.inputs.builder import PromptOptions
 from qvl.media.formats import format_of
 from qvl.media.pictures import DecodeOptions, Document
-from qvl.media.sources import Attachment, Medium, Opened, open_file, open_media
+from qvl.media.sources import Attachment, MediaSource, Medium, Opened, open_file, open_media
 from qvl.outputs.result import Result
 
 # Decode in a worker process, so that a decoder's crash fails only one item. Running items keep no pixels.
 ISOLATED = DecodeOptions(isolated=True, kept_pixels=0)
+DOUBTFUL_BELOW = 0.9  # a field with less confidence is named under `check`; docs/batch.md has what that finds
 
 
 @contextlib.contextmanager
@@ -48,6 +48,19 @@ def _open(given: Input, fingerprint: str, by_page: bool) -> Document | list[Open
     return opened if isinstance(opened, Document) else [Opened([opened])]
 
 
+def media_opener() -> Callable[[Item], list[MediaSource]]:
+    """Return a function that opens an item's media. The last input stays open, for its other pages."""
+    open_input = functools.lru_cache(1)(_open)
+
+    def media_of(item: Item) -> list[MediaSource]:
+        if item.fault:
+            raise QvlError(item.fault)
+        opened = open_input(item.input, item.fingerprint, item.by_page)
+        return [opened.page(item.page or 1)] if isinstance(opened, Document) else [*opened]
+
+    return media_of
+
+
 def page_count(path: str) -> int | None:
     """Return the number of pages of a PDF or TIFF, or None for any other file. A damaged one raises `QvlError`."""
     if format_of(head_of(path)) not in ("pdf", "tiff"):
@@ -56,8 +69,9 @@ def page_count(path: str) -> int | None:
     return document.count if isinstance(document, Document) else None
 
 
-def _answer_fields(result: Result, job: Job, opening: str) -> dict[str, Any]:
-    """Return a row's fields for an answer. `opening` is the chat template's space, to strip from its start."""
+def answer_fields(engine: Engine, job: Job, result: Result) -> Row:
+    """Return a row's fields for an answer."""
+    opening = engine.leading_space("", PromptOptions(raw=job.wording.raw))  # the chat template's, not the answer's
     constrained = any(job.options.get(name) is not None for name in ("json_schema", "regex", "choices"))
     fields: dict[str, Any] = {
         "text": result.text if constrained or job.wording.prefill else result.text.removeprefix(opening)
@@ -69,6 +83,8 @@ def _answer_fields(result: Result, job: Job, opening: str) -> dict[str, Any]:
     elif job.options.get("json_schema") is not None:
         # A number beyond the range of floats parses as infinity, which JSON cannot hold, so it becomes a string.
         fields["parsed"] = json.loads(json.dumps(result.parsed), parse_constant=str)
+        fields["confidence"] = {name: round(each, 4) for name, each in result.confidence.items()}
+        fields["check"] = [name for name, each in fields["confidence"].items() if each < DOUBTFUL_BELOW]
     fields |= {
         "finish_reason": result.finish_reason,
         "prompt_tokens": result.usage.prompt_tokens,
@@ -84,28 +100,33 @@ def _answer_fields(result: Result, job: Job, opening: str) -> dict[str, Any]:
     return fields | {name: value for name, value in optional.items() if value}
 
 
+def ask_once(engine: Engine, job: Job, item: Item, media: list[MediaSource]) -> Task[Row]:
+    """The task of `qvl batch`: one answer to the job's prompt, or to the input's own."""
+    wording = job.wording._replace(question=item.input.prompt or job.wording.question)
+    options: dict[str, Any] = job.options | {"seed": item.seed(job.run["seed"])}
+    result = yield engine.prepare_one(images=media, **wording.arguments, **options)
+    return answer_fields(engine, job, result)
+
+
+def row_of(job: Job, item: Item, fields: Row) -> Row:
+    """Return an item's whole row, given the fields of its answer or its error."""
+    place = {"source": item.input.source, "id": item.input.id, "page": item.page, "pages": item.pages}
+    return place | fields | place | {"input": item.fingerprint, "format": FORMAT, "run": job.run}
+
+
 def answered_rows(engine: Engine, job: Job, items: Iterable[Item]) -> Generator[Row, None, None]:
     """Answer the items with continuous batching, and yield their rows in the order in which they finish.
 
     An item that fails gets a row with an `error`. A fault of the engine itself is raised.
     """
-    open_input = functools.lru_cache(1)(_open)  # a document's pages come one after another
-    opening = engine.leading_space("", PromptOptions(raw=job.wording.raw))
+    media_of = media_opener()
 
-    def request(item: Item) -> GenerationRequest:
-        if item.fault:
-            raise QvlError(item.fault)
-        opened = open_input(item.input, item.fingerprint, item.by_page)
-        media = [opened.page(item.page or 1)] if isinstance(opened, Document) else opened
-        wording = job.wording._replace(question=item.input.prompt or job.wording.question)
-        options: dict[str, Any] = job.options | {"seed": item.seed(job.run["seed"])}
-        return engine.prepare_one(images=media, **wording.arguments, **options)
+    def task(item: Item) -> Task[Row]:
+        return (yield from job.task(engine, job, item, media_of(item)))
 
-    makers = ((item, functools.partial(request, item)) for item in items)
-    with _without_sizes_logged(), contextlib.closing(engine.as_completed(makers)) as answered:
+    tasks = ((item, task(item)) for item in items)
+    with _without_sizes_logged(), contextlib.closing(engine.as_completed(tasks)) as answered:
         for item, outcome in answered:
             if isinstance(outcome, QvlError) and engine.fault:  # the engine has failed, not this item
                 raise engine.fault
-            row: Row = {"source": item.input.source, "id": item.input.id, "page": item.page, "pages": item.pages}
-            row |= {"error": str(outcome)} if isinstance(outcome, QvlError) else _answer_fields(outcome, job, opening)
-            yield row | {"input": item.fingerprint, "format": FORMAT, "run": job.run}
+            yield row_of(job, item, {"error": str(outcome)} if isinstance(outcome, QvlError) else outcome)

@@ -1,19 +1,18 @@
-"""Exporting the results as a CSV table, as text files, and as pictures with their boxes drawn on them."""
+"""Exporting the results as tables, as text files, and as pictures with their boxes drawn on them."""
 
 import contextlib
-import csv
 import itertools
-import json
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from qvl.batch.answering import ISOLATED
-from qvl.batch.inputs import OUTPUT_MARK, TABLE_START
+from qvl.batch.answering import DOUBTFUL_BELOW, ISOLATED
+from qvl.batch.inputs import OUTPUT_MARK, is_table
 from qvl.batch.items import Input, digest_of, head_of
-from qvl.batch.results import Entry, Results, Row
+from qvl.batch.results import Results, Row
+from qvl.batch.tables import Table
 from qvl.errors import QvlError
 from qvl.files.plain import exists, in_natural_order, replacing
 from qvl.media.drawing import save_drawing, with_marks
@@ -22,38 +21,43 @@ from qvl.media.sources import open_media
 
 log = logging.getLogger("qvl")
 
-_FIRST_COLUMNS = ("source", "id", "page")
-_LAST_COLUMNS = ("finish_reason", "prompt_tokens", "completion_tokens", "error")
-_UNFINISHED = {  # by finish reason
+UNFINISHED = {  # by finish reason
     "length": "cut off: the answer reached a limit on its length",
     "loop": "cut off: the answer repeated itself",
 }
-# The starts of a cell that a spreadsheet may take for a formula, including the full-width forms of = + - @.
-_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
+
+
+def check_folder(folder: Path, own: Container[Path] = ()) -> None:
+    """Refuse a folder to write in unless it is new, qvl's own, or empty but for the resolved paths in `own`.
+
+    A file that qvl did not write must not be replaced, or hidden from later runs by an `OUTPUT_MARK`.
+    """
+    foreign = folder.is_file() or any(each.resolve() not in own for each in folder.glob("[!.]*"))
+    if foreign and not exists(folder / OUTPUT_MARK):
+        raise QvlError(f"{folder} holds other files; give a new or empty folder to write in")
 
 
 class Exports(NamedTuple):
-    """The paths of `--csv`, `--text-dir` and `--draw`. None means that the export was not asked for."""
+    """The paths of `--csv`, `--xlsx`, `--text-dir` and `--draw`. None means that the export was not asked for."""
 
-    table: Path | None
+    csv: Path | None
+    xlsx: Path | None
     texts: Path | None
     drawings: Path | None
 
     def check(self, results: Path) -> None:
-        """Check the export paths before any work, and create the folders.
-
-        A file that qvl did not write must not be replaced, or hidden from later runs by an `OUTPUT_MARK`.
-        """
-        if table := self.table:
-            if not table.absolute().parent.is_dir() or table.is_dir() or table.resolve() == results.resolve():
-                raise QvlError(f"cannot write {table}; give --csv a name of its own, in a folder that exists")
-            if head_of(table) and not head_of(table).startswith(TABLE_START):
-                raise QvlError(f"{table} is no export of qvl's, and would be lost; give --csv another name")
-        own = {each.resolve() for each in (results, *filter(None, self))}
+        """Check the export paths before any work."""
+        own = [each.resolve() for each in (results, *filter(None, self))]
+        for flag, table in (("--csv", self.csv), ("--xlsx", self.xlsx)):
+            if table and (not table.absolute().parent.is_dir() or table.is_dir() or own.count(table.resolve()) > 1):
+                raise QvlError(f"cannot write {table}; give {flag} a name of its own, in a folder that exists")
+            if table and head_of(table) and not is_table(table):
+                raise QvlError(f"{table} is no export of qvl's, and would be lost; give {flag} another name")
         for folder in filter(None, (self.texts, self.drawings)):
-            foreign = folder.is_file() or any(each.resolve() not in own for each in folder.glob("[!.]*"))
-            if foreign and not exists(folder / OUTPUT_MARK):
-                raise QvlError(f"{folder} holds other files; give a new or empty folder to write in")
+            check_folder(folder, own)
+
+    def make_folders(self) -> None:
+        for folder in filter(None, (self.texts, self.drawings)):
             folder.mkdir(parents=True, exist_ok=True)
 
     def write(self, results: Results, inputs: Sequence[Input]) -> None:
@@ -61,9 +65,12 @@ class Exports(NamedTuple):
         ids = dict.fromkeys([*(each.id for each in inputs), *sorted(results.entries, key=in_natural_order)])
         groups = [sorted(results.entries[id], key=lambda each: each.page or 0) for id in ids if id in results.entries]
         entries = [entry for group in groups for entry in group]
-        if self.table:
-            with _exporting(self.table):
-                _write_table(results, entries, self.table)
+        if self.csv:
+            with _exporting(self.csv):
+                Table(results, entries).write_csv(self.csv)
+        if self.xlsx:
+            with _exporting(self.xlsx):
+                Table(results, entries).write_xlsx(self.xlsx, DOUBTFUL_BELOW)
         if self.texts:
             with _exporting(self.texts):
                 for group in groups:
@@ -95,51 +102,11 @@ def _file_name(id: str) -> str:
     return f"{readable.encode()[:120].decode(errors='ignore') or 'item'}-{digest_of(id)}"
 
 
-def _flattened(value: Any, name: str) -> Iterator[tuple[str, Any]]:
-    """Yield the leaves of nested objects under dotted names. A dot within a key is doubled."""
-    if isinstance(value, dict) and value:
-        for key, inner in value.items():
-            yield from _flattened(inner, f"{name}.{key.replace('.', '..')}")
-    else:
-        yield name, value
-
-
-def _cells(row: Row) -> dict[str, Any]:
-    """Return a row's answer by column. Fields of parsed JSON go under `parsed.`, so none can shadow another column."""
-    answer = dict(_flattened(row["parsed"], "parsed")) if "parsed" in row else {"text": row.get("text")}
-    answer |= {name: row[name] for name in ("boxes", "points") if name in row}
-    answer["warnings"] = "\n".join(row.get("warnings", ())) or None
-    return {name: value for name, value in answer.items() if value is not None}
-
-
-def _as_cell(value: Any) -> Any:
-    """Format a value for CSV. Text that starts like a formula gets an apostrophe, or a spreadsheet would run it."""
-    if isinstance(value, bool | list | dict):
-        value = json.dumps(value, ensure_ascii=False)
-    return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
-
-
-def _write_table(results: Results, entries: Sequence[Entry], path: Path) -> None:
-    """Write the CSV table. A column's title drops `parsed.`, unless it would then clash with one of qvl's own."""
-    answer_columns = dict.fromkeys(name for row in results.rows(entries) for name in _cells(row))
-    columns = [*_FIRST_COLUMNS, *answer_columns, *_LAST_COLUMNS]
-    short = (name.removeprefix("parsed.") for name in columns)
-    reserved = (*_FIRST_COLUMNS, *_LAST_COLUMNS, "text", "boxes", "points", "warnings", "parsed")
-    titles = [name if title in reserved else title for name, title in zip(columns, short, strict=True)]
-    # Without the byte order mark, Excel would not read the file as UTF-8.
-    with replacing(path) as temporary, temporary.open("w", encoding="utf-8-sig", errors="replace", newline="") as file:
-        writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
-        writer.writerow(map(_as_cell, titles))
-        for row in results.rows(entries):
-            cells = {name: row.get(name) for name in (*_FIRST_COLUMNS, *_LAST_COLUMNS)} | _cells(row)
-            writer.writerow(_as_cell(cells.get(name)) for name in columns)
-
-
 def _page_text(row: Row) -> str:
     """Return a row's answer, followed by a line in brackets for each reason why it may not be the whole page."""
     if "error" in row:
         return f"[page {row['page']} failed: {row['error']}]"
-    ending = _UNFINISHED.get(row.get("finish_reason", ""))
+    ending = UNFINISHED.get(row.get("finish_reason", ""))
     notes = [*filter(None, [ending]), *(f"warning: {each}" for each in row.get("warnings", ()))]
     return "\n".join([row["text"], *(f"[{note}]" for note in notes)])
 

@@ -5,6 +5,7 @@ import glob
 import logging
 import os
 import re
+import zipfile
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -20,18 +21,26 @@ log = logging.getLogger("qvl")
 
 OUTPUT_MARK = ".qvl-output"  # a file in each folder that a batch writes, so that later runs skip the folder
 TABLE_START = b'\xef\xbb\xbf"source","id","page"'  # how a CSV export starts, with its byte order mark
+WORKBOOK_AUTHOR = "qvl batch"  # marks an XLSX export
 _RESULTS_START = re.compile(re.escape(START) + rb'.*, "id": .*, "page": (null|\d+), "pages": ')
 MAX_NAMED = 50
 _LISTS = (".txt", ".lst", ".list")  # these may be manifests, or any other text
 _SPREADSHEETS = (".xlsx", ".xls", ".ods", ".numbers")
 
 
+def is_table(path: str | Path) -> bool:
+    """Return whether a file is a table that a batch exported, as CSV or XLSX."""
+    if (head := head_of(path)).startswith(b"PK"):
+        with contextlib.suppress(Exception), zipfile.ZipFile(path) as book:  # a damaged file can raise anything
+            return f">{WORKBOOK_AUTHOR}<".encode() in book.open("docProps/core.xml").read(1 << 16)
+    return head.startswith(TABLE_START)
+
+
 def _is_output(path: str) -> bool:
-    """Return whether a batch wrote this path: a results file, a CSV export, or an export folder or a file in one."""
+    """Return whether a batch wrote this path: a results file, a table, or an export folder or a file in one."""
     real = Path(os.path.realpath(path))
-    head = head_of(path)
     in_our_folder = exists(real / OUTPUT_MARK) or exists(real.parent / OUTPUT_MARK)
-    return in_our_folder or head.startswith(TABLE_START) or bool(_RESULTS_START.match(head))
+    return in_our_folder or is_table(path) or bool(_RESULTS_START.match(head_of(path)))
 
 
 def _walk(folder: str) -> Iterator[str]:

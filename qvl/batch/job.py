@@ -7,16 +7,18 @@ import dataclasses
 import json
 import math
 import secrets
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from qvl.batch.items import digest_of, file_digest
-from qvl.batch.results import Results
+from qvl.batch.items import Item, digest_of, file_digest
+from qvl.batch.results import Results, Row
 from qvl.convert.cached import conversions_of
-from qvl.engine.engine import Engine
+from qvl.engine.engine import Engine, Task
 from qvl.errors import QvlError
 from qvl.files.names import parse_hub_name
 from qvl.inputs.wording import Wording
 from qvl.loading.checks import checked_prune_tolerance
+from qvl.media.sources import MediaSource
 from qvl.options.loading import LoadOptions
 from qvl.options.schemas import plain_schema
 from qvl.options.settings import Settings
@@ -28,6 +30,8 @@ _MEANINGS = {
     "prompt": "prompt or chat template",
     "budget": "budget of tokens or patch pruning (--prune-patches)",
     "per": "--per",
+    "reader": "command or --reader",
+    "rotate": "--rotate",
 }
 _DIGESTED = ("model", "projector", "prompt", "schema")  # keys whose values are digests, and not worth showing
 
@@ -39,6 +43,8 @@ class Job(NamedTuple):
     wording: Wording
     options: dict[str, Any]  # generation settings, as keywords of `Engine.prepare_one`
     run: dict[str, Any]  # the run record, from `settle_run`
+    # Makes the task that asks about one item's media, and returns the fields of its row. Ray pickles it.
+    task: "Callable[[Engine, Job, Item, list[MediaSource]], Task[Row]]"
 
 
 def _without_none(**values: Any) -> dict[str, Any]:
@@ -123,8 +129,8 @@ def settle_run(described: dict[str, Any], settings: Settings, results: Results, 
         return described | {"seed": seed if seed >= 0 else secrets.randbits(32)}
     run = described | {"seed": seed if seed >= 0 else stored.get("seed")}
     longer = retry and _only_raises_max_tokens(stored.get("sampling", {}), described["sampling"])
-    for key, value in run.items():
-        if stored.get(key) != value and not (longer and key == "sampling"):
+    for key in dict.fromkeys(["reader", *run]):  # another reader would be the cause of other differences
+        if stored.get(key) != (value := run.get(key)) and not (longer and key == "sampling"):
             values = "" if key in _DIGESTED else f" ({json.dumps(stored.get(key))} there, {json.dumps(value)} now)"
             raise QvlError(
                 f"{results.path} holds results from another {_MEANINGS.get(key, key)}{values}; give the earlier "

@@ -44,6 +44,7 @@ class Entry(NamedTuple):
     finish_reason: str | None
     origin: tuple[str, ...]  # see `Results.origin_of`; empty in the rows of the first release
     has_warnings: bool
+    has_doubts: bool  # whether it has fields to check
     offset: int
     length: int  # in bytes, with the newline, even if the file's last line lacks one
 
@@ -63,10 +64,14 @@ def _line(row: Row) -> bytes:
 
 
 class Results:
-    """An open results file, with an index of its rows. Use `locked_results`, since only one may be open on a path."""
+    """An open results file, with an index of its rows. Use `locked_results`, since only one may be open on a path.
 
-    def __init__(self, path: Path) -> None:
+    With `read_only`, for a dry run, `replace` changes the index alone.
+    """
+
+    def __init__(self, path: Path, read_only: bool = False) -> None:
         self.path = path
+        self._read_only = read_only
         self.entries: dict[str, list[Entry]] = {}  # by id
         self.run: dict[str, Any] | None = None  # the run record that all rows share
         self._size = 0  # bytes of the file that are indexed
@@ -76,7 +81,7 @@ class Results:
         if exists(self.path):
             with self.path.open("rb") as file:
                 for number, line in enumerate(file, 1):
-                    if not self._load_line(line, f"{self.path}, line {number},"):
+                    if not self._load_line(line, f"{self.path}, line {number},") and not read_only:
                         os.truncate(self.path, self._size)
 
     def _load_line(self, line: bytes, place: str) -> bool:
@@ -118,6 +123,7 @@ class Results:
             row.get("finish_reason"),
             tuple(map(str, origin)) if isinstance(origin := row.get("origin"), list | tuple) else (),
             bool(row.get("warnings")),
+            bool(row.get("check")),
         )
         self.entries.setdefault(row["id"], []).append(Entry(*fields, self._size, length))
         self.run = row["run"]
@@ -169,6 +175,11 @@ class Results:
             self._append(row)
         if time.monotonic() >= self._next_rewrite:
             self.flush()
+
+    @property
+    def is_flushed(self) -> bool:
+        """Whether every row that has been put is in the file and the index."""
+        return not self._waiting
 
     def _replaced_by(self, row: Row) -> list[Entry]:
         return [each for each in self.entries.get(row["id"], ()) if each.is_replaced_by(row)]
@@ -226,6 +237,15 @@ class Results:
         if not changes:
             return
         entries = sorted(self.all_entries(), key=lambda each: each.offset)
+        if self._read_only:
+            self.entries = {}
+            for entry in entries:
+                self._size = entry.offset
+                if entry not in changes:
+                    self.entries.setdefault(entry.id, []).append(entry)
+                elif row := changes[entry]:
+                    self._add_entry(row, entry.length)
+            return
         lines = {entry: _line(row) for entry, row in changes.items() if row}
         with (
             self._writing(),

@@ -18,6 +18,7 @@ from qvl.errors import QvlError, is_closed_pipe
 from qvl.system.bus_error import explaining_bus_errors
 
 SUBCOMMANDS = {
+    "ocr": "read scans and PDFs into Markdown, JSON and searchable PDFs",
     "batch": "ask about folders of files, in a run that resumes",
     "serve": "answer OpenAI's clients, and a chat page",
     "models": "list the models on this machine, Ollama's and LM Studio's among them",

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import replace
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -33,6 +33,9 @@ from qvl.text.markup import CALL_START, unquote
 log = logging.getLogger("qvl")
 
 Key = TypeVar("Key")
+Value = TypeVar("Value")
+# A piece of work that needs one answer or several in turn. It yields each request, and is sent that request's result.
+Task: TypeAlias = Generator[GenerationRequest, Result, Value]
 
 
 class Engine:
@@ -94,7 +97,7 @@ class Engine:
         constraint = None
         if rules:
             constraint = self._grammars.compile(rules, prompts.leading_space(source, options), settings.json_schema)
-        hints = [] if settings.draft_tokens == 0 else prompts.hints(prompt, settings.prediction)
+        hints, text_layer = ([], "") if settings.draft_tokens == 0 else prompts.hints(prompt, settings.prediction)
         room = prompts.context_size - len(prompt)
 
         requests = []
@@ -103,7 +106,7 @@ class Engine:
             thinking = prompts.thinking(source, options, prompt, own, bool(rules))
             generation = Generation(self.tokenizer, own, constraint and constraint.copy(), thinking, room)
             parser = ToolCallParser(formats, only_at_start=bool(own_rule)) if formats else None
-            requests.append(GenerationRequest(prompt, generation, hints, parser))
+            requests.append(GenerationRequest(prompt, generation, hints, text_layer, parser))
         return requests
 
     def prepare_one(
@@ -213,38 +216,41 @@ class Engine:
             return log_probability(rows, tokens)
 
     def as_completed(
-        self, makers: Iterable[tuple[Key, Callable[[], GenerationRequest]]]
-    ) -> Generator[tuple[Key, Result | QvlError], None, None]:
-        """Run many requests with continuous batching, and yield each key with its result or error as it ends.
+        self, tasks: Iterable[tuple[Key, Task[Value]]]
+    ) -> Generator[tuple[Key, Value | QvlError], None, None]:
+        """Run many tasks with continuous batching, and yield each key with its task's value or error as it ends.
 
-        A request is made shortly before its turn, while the others run, and its pictures are decoded then. So only a
+        A task is begun shortly before its turn, while the others run, and its pictures are decoded then. So only a
         few are open at a time, and the scheduler never waits for one.
         """
-        running: dict[Request, tuple[Key, Handle]] = {}
+        running: dict[Request, tuple[Key, Task[Value], Handle]] = {}
         ended: SimpleQueue[Request] = SimpleQueue()
 
-        def collect() -> tuple[Key, Result | QvlError]:
+        def advance(key: Key, task: Task[Value], handle: Handle | None) -> list[tuple[Key, Value | QvlError]]:
+            """Send a task the result of its last request, and submit its next. Return its outcome if it has ended."""
+            try:
+                request = task.send(handle.result()) if handle else next(task)
+                request.prompt = request.prompt.decoded()
+                request.background = True
+                running[request] = key, task, self.submit(request, functools.partial(ended.put, request))
+            except StopIteration as end:
+                return [(key, end.value)]
+            except Exception as error:  # a class's validator may raise anything
+                return [(key, _as_qvl_error(error))]
+            return []
+
+        def collect() -> list[tuple[Key, Value | QvlError]]:
             request = wait_for(ended)
             request.notify = None  # or the request would refer to itself, and keep its pictures until a GC pass
-            key, handle = running.pop(request)
-            try:
-                return key, handle.result()
-            except Exception as error:  # a class's validator may raise anything
-                return key, _as_qvl_error(error)
+            return advance(*running.pop(request))
 
         try:
-            for key, make in makers:
+            for key, task in tasks:
                 while len(running) > self.info.parallel or not ended.empty():
-                    yield collect()
-                try:
-                    request = make()
-                    request.prompt = request.prompt.decoded()
-                    request.background = True
-                    running[request] = key, self.submit(request, functools.partial(ended.put, request))
-                except Exception as error:
-                    yield key, _as_qvl_error(error)
+                    yield from collect()
+                yield from advance(key, task, None)
             while running:
-                yield collect()
+                yield from collect()
         finally:
             for unfinished in running:
                 unfinished.cancelled = True

@@ -1,13 +1,15 @@
 """What an engine tells its callers about the model, and about its own load."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 from qvl.files.stamps import Stamp
 from qvl.inputs.messages import Turn
+from qvl.models.spec import Family
 from qvl.models.vision.projector import TokenBudget
+from qvl.options.loading import LoadOptions
 
 
 class ModelFiles(NamedTuple):
@@ -27,8 +29,9 @@ class ModelFiles(NamedTuple):
 
 
 class VisionInfo(NamedTuple):
-    """The facts about a projector that are needed to turn a limit in pixels into a `TokenBudget`."""
+    """The facts about a projector: its family, and how to turn a limit in pixels into a `TokenBudget`."""
 
+    family: Family
     pixels_per_token: int
     max_tokens: int  # of one picture, unless a budget says otherwise
 
@@ -38,6 +41,8 @@ class ModelInfo:
     """The facts about a loaded model. They never change."""
 
     name: str  # the model's path, for messages
+    titles: Sequence[str]  # what else it is called: in its file, by its store, and as a file
+    options: LoadOptions = field(repr=False)  # those that it was loaded with; they may hold a token
     files: ModelFiles
     context_size: int
     parallel: int  # the most requests that run at once

@@ -84,6 +84,7 @@ class GenerationRequest(Request):
 
     generation: Generation
     hints: Sequence[Sequence[int]] = ()  # texts that the answer may follow, for prompt lookup to draft from
+    text_layer: str = ""  # of the prompt's PDF pages, to draft from
     tool_parser: ToolCallParser | None = None
     cached_tokens: int = 0
     drafted: int = 0
@@ -134,7 +135,7 @@ class GenerationRequest(Request):
         generation = self.generation
         settings = generation.settings
         assert generation.finish_reason
-        schema = settings.json_schema
+        schema = settings.json_schema if generation.finish_reason == "stop" else None
         text = "".join(delta.text for delta in generation.deltas)
         boxes, points = marks_in(self.prompt.begun + generation.with_control_tokens(), self.prompt.canvases)
         return Result(
@@ -144,7 +145,7 @@ class GenerationRequest(Request):
             usage=Usage(len(self.prompt), self.cached_tokens, len(generation.tokens)),
             timings=self.timings,
             pictures=self.prompt.pictures,
-            parsed=parsed(text, schema) if schema is not None and generation.finish_reason == "stop" else None,
+            parsed=None if schema is None else parsed(text, schema),
             logprobs=[each for delta in generation.deltas for each in delta.logprobs] if settings.logprobs else None,
             reasoning="".join(delta.reasoning for delta in generation.deltas),
             boxes=boxes,
@@ -152,4 +153,5 @@ class GenerationRequest(Request):
             drafted=self.drafted,
             accepted=self.accepted,
             warnings=self.prompt.all_warnings() + generation.warnings(),
+            confidence={} if schema is None or self.tool_parser else generation.confidence(),
         )

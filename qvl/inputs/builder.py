@@ -338,11 +338,11 @@ class PromptBuilder:
         call = self.tokenizer.added.get(settings.stops_until)
         return kind(self.thinking_tags, self.tokenizer, begun, budget, constrained, call)
 
-    def hints(self, prompt: Prompt, prediction: str) -> list[list[int]]:
-        """Tokenize the predicted answer and the documents' text layer, for prompt lookup. The model sees neither."""
+    def hints(self, prompt: Prompt, prediction: str) -> tuple[list[list[int]], str]:
+        """Return the predicted answer as tokens, and the pages' text layer, to draft from. The model sees neither."""
         pages = (span.medium.text() for span in prompt.spans if span.number == 1 and isinstance(span.medium, Picture))
-        texts = (prediction, "\n".join(filter(None, pages)))
-        return [self.tokenizer.encode(text[:MAX_HINT_CHARACTERS], continues=True) for text in texts if text]
+        predicted = [self.tokenizer.encode(prediction[:MAX_HINT_CHARACTERS], continues=True)] if prediction else []
+        return predicted, "\n".join(filter(None, pages))[:MAX_HINT_CHARACTERS]
 
     def build_with_continuations(
         self,

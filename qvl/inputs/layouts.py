@@ -3,9 +3,11 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 
 from qvl.media.pdf import PIXELS_PER_POINT
 from qvl.media.pictures import Picture
+from qvl.media.sizes import Size
 from qvl.media.sound import Sound
 from qvl.media.sources import Medium
 from qvl.media.video import Video
@@ -23,14 +25,14 @@ _SCANS_DO_NOT_FIT = (
 )
 
 
-def _illegible(medium: Medium, layout: MediaLayout) -> list[str]:
-    """Return the warning for a picture or page that is too long or too large to be read whole within the budget."""
+def legibility_warnings(medium: Medium, read_at: Size) -> list[str]:
+    """Return the warning for a picture or page that is too long or too large to be read whole at this size."""
     if not isinstance(medium, Picture):
         return []
     scan_size = medium.scan_size()  # a scan counts as a picture: programs give it any size of page
-    scale = min(read / own for read, own in zip(layout.size, min(medium.size, scan_size or medium.size), strict=True))
+    scale = min(read / own for read, own in zip(read_at, min(medium.size, scan_size or medium.size), strict=True))
     is_long = max(medium.size) > LONG_ASPECT * min(medium.size)
-    is_large_pdf_page = medium.page and medium.resizer and not scan_size and math.prod(medium.size) > 1.1 * A3_PIXELS
+    is_large_pdf_page = medium.points and not scan_size and math.prod(medium.size) > 1.1 * A3_PIXELS
     if scale >= LEGIBLE_SCALE or not (is_long or is_large_pdf_page):
         return []
     return [
@@ -63,7 +65,7 @@ class MediaPlanner:
                     layouts = sharper
                 else:
                     warnings.append(_SCANS_DO_NOT_FIT)
-            warnings += [warning for each in map(_illegible, media, layouts) for warning in each]
+            warnings += chain(*map(legibility_warnings, media, (each.size for each in layouts)))
         return self._pruned(media, layouts), logged(*warnings)
 
     def _layout(self, medium: Medium, budget: TokenBudget) -> MediaLayout:

@@ -133,6 +133,8 @@ def load_engine(options: LoadOptions) -> Engine:
     adapter_paths = [(each.path, scale) for each, scale in adapters]
     info = ModelInfo(
         name=name,
+        titles=[file.text("general.name", ""), source.name, file.path.name],
+        options=options,
         files=ModelFiles(file.paths, mmproj.paths if mmproj else [], adapter_paths, stamps, other_paths),
         context_size=context_size,
         parallel=parallel,
@@ -146,7 +148,8 @@ def load_engine(options: LoadOptions) -> Engine:
 
 
 def _vision_info(projector: Projector) -> VisionInfo:
-    return VisionInfo(projector.tower.patch**2 * projector.patches_per_token, int(projector.max_tokens))
+    pixels_per_token = projector.tower.patch**2 * projector.patches_per_token
+    return VisionInfo(projector.family, pixels_per_token, int(projector.max_tokens))
 
 
 def _warn_if_slow(name: str, weight_bytes: int) -> None:

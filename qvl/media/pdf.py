@@ -17,7 +17,7 @@ from PIL import Image
 from qvl.errors import QvlError
 from qvl.media.decoders import in_worker
 from qvl.media.formats import format_of
-from qvl.media.pdf_pages import missing_fonts, scan_resolution
+from qvl.media.pdf_pages import has_hidden_text, missing_fonts, scan_resolution
 from qvl.media.pictures import LARGE_PIXELS, Document, Picture, page_name
 from qvl.media.sizes import Size
 from qvl.system.notices import logged
@@ -41,9 +41,9 @@ def open_pdf(data: bytes, name: str) -> Document:
 
     def page(number: int) -> Picture:
         title = page_name(name, number, len(sizes))
-        size = sizes[number - 1]
-        if not size:
+        if not (outline := sizes[number - 1]):
             raise QvlError(f"{title} is damaged; leave that page out, or save the PDF anew")
+        size, points = outline
 
         def drawn(_: Image.Resampling | None, sizes: Sequence[Size]) -> Image.Image:
             return in_worker(_draw, title, file, number, sizes[-1])
@@ -68,6 +68,8 @@ def open_pdf(data: bytes, name: str) -> Document:
             decodes_small=True,
             text=text,
             scan_size=lambda: examined()[0],
+            points=points,
+            has_hidden_text=lambda: in_worker(_has_hidden_text, title, file, number),
             warnings=lambda: about_file + examined()[1],
         )
 
@@ -92,23 +94,32 @@ class _Page(NamedTuple):
     unit: float  # its /UserUnit, the points in one unit of its coordinates
 
 
-def _structure(data: bytes, pdf: Any) -> tuple[list[float], bool]:
-    """Return each page's /UserUnit, and whether the file is a portfolio. PDFium reports neither, so pypdf is asked.
+def editable(data: bytes, pdf: Any = None) -> Any:
+    """Return pypdf's reader of a file, with the pages that PDFium's document `pdf` has, or None. Use it in a worker.
 
     Where pypdf cannot repair or decrypt the file, it reads a copy that PDFium has saved.
     """
     import pypdf
-    from pypdfium2 import raw
+    from pypdfium2 import PdfDocument, raw
 
+    pdf = PdfDocument(data) if pdf is None else pdf
     for resaved in (False, True):
         with contextlib.suppress(Exception):  # a damaged file can raise anything
             file = io.BytesIO(b"" if resaved else data)
             if resaved:
                 pdf.save(file, flags=raw.FPDF_REMOVE_SECURITY)
             reader = pypdf.PdfReader(file)
-            units = [float(page.user_unit) for page in reader.pages]
-            if len(units) == len(pdf):
-                return [unit if unit > 0 else 1 for unit in units], "/Collection" in reader.root_object
+            if not reader.is_encrypted and len(reader.pages) == len(pdf):
+                return reader
+    return None
+
+
+def _structure(data: bytes, pdf: Any) -> tuple[list[float], bool]:
+    """Return each page's /UserUnit, and whether the file is a portfolio. PDFium reports neither, so pypdf is asked."""
+    with contextlib.suppress(Exception):
+        reader = editable(data, pdf)
+        units = [float(page.user_unit) for page in reader.pages]
+        return [unit if unit > 0 else 1 for unit in units], "/Collection" in reader.root_object
     return [1] * len(pdf), False
 
 
@@ -177,13 +188,14 @@ def _size_at(place: _Page, pixels_per_unit: float) -> Size:
     return max(1, round(width * scale)), max(1, round(height * scale))
 
 
-def _outline(name: str, data: bytes) -> tuple[list[Size | None], list[str]]:
-    """Return each page's size in pixels, or None for a damaged page, and the attached files that are not read."""
+def _outline(name: str, data: bytes) -> tuple[list[tuple[Size, tuple[float, float]] | None], list[str]]:
+    """Return each page's size in pixels and in points, or None if it is damaged, and the attached files not read."""
     from pypdfium2 import PdfiumError
 
-    def size_of(place: _Page) -> Size | None:
+    def size_of(place: _Page) -> tuple[Size, tuple[float, float]] | None:
         try:
-            return _size_at(place, PIXELS_PER_POINT * place.unit)
+            width, height = (round(side * place.unit, 2) for side in place.pdf.get_page_size(place.number))
+            return _size_at(place, PIXELS_PER_POINT * place.unit), (width, height)
         except PdfiumError:
             return None
 
@@ -208,6 +220,11 @@ def _examine(name: str, data: bytes, number: int) -> tuple[Size | None, list[str
 def _text_layer(name: str, data: bytes, number: int) -> str:
     with _loaded(name, data, number) as page:
         return str(page.get_textpage().get_text_bounded())[:MAX_CHARACTERS].replace("\r\n", "\n")
+
+
+def _has_hidden_text(name: str, data: bytes, number: int) -> bool:
+    with _loaded(name, data, number) as page:
+        return has_hidden_text(page)
 
 
 def _draw(name: str, data: bytes, number: int, size: Size) -> Image.Image:

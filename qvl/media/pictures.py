@@ -7,7 +7,7 @@ import io
 import math
 import struct
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
@@ -45,11 +45,34 @@ class Picture:
     decodes_small: bool = False  # whether the resizer's memory depends on the size asked for, and not on `size`
     text: Callable[[], str] = str  # returns a PDF page's text layer, and otherwise ""
     scan_size: Callable[[], Size | None] = lambda: None  # of a PDF page, at the resolution of any scan on it
+    points: tuple[float, float] | None = None  # a PDF page's width and height
+    has_hidden_text: Callable[[], bool] = bool  # whether a PDF page has invisible text, as OCR leaves it
     warnings: Warnings = tuple
 
     def resized(self, resample: Image.Resampling, *sizes: Size) -> Image.Image:
         """Return the pixels resized to each of `sizes` in turn. A PDF page is rendered directly at the last size."""
         return self.resizer(resample, sizes) if self.resizer else _resize(self.pixels(), resample, sizes)
+
+    def turned(self, degrees: int) -> "Picture":
+        """Return the picture turned clockwise by a multiple of 90 degrees."""
+        if not degrees:
+            return self
+
+        def swapped(size: Any) -> Any:
+            return size[::-1] if size and degrees % 180 else size
+
+        def resizer(resample: Image.Resampling, sizes: Sequence[Size]) -> Image.Image:
+            return self.resized(resample, *map(swapped, sizes)).rotate(-degrees, expand=True)
+
+        return replace(
+            self,
+            size=swapped(self.size),
+            digest=self.digest + b"turned by %d" % degrees,
+            pixels=lambda: self.pixels().rotate(-degrees, expand=True),
+            resizer=resizer,
+            scan_size=lambda: swapped(self.scan_size()),
+            points=swapped(self.points),
+        )
 
     def decoded_pixels(self, size: Size) -> int:
         """Return the most pixels that resizing to `size` decodes. A JPEG is reduced to under 3 times its sides."""
@@ -201,6 +224,13 @@ def _header(name: str, data: bytes) -> tuple[Size, bool, list[str]]:
             image.format in _JPEG_FORMATS,
             [] if image.format == "TIFF" else _unread_frames(image, name),
         )
+
+
+def stated_dpi(name: str, data: bytes) -> float | None:
+    """Return the resolution that a picture's file states, unless it is a camera's or a screen's meaningless one."""
+    with _opened(name, data) as image:
+        dpi = float(image.info.get("dpi", [0])[0])
+        return dpi if 97 < dpi < 10_000 else None
 
 
 def _tiff_pages(name: str, data: bytes) -> list[tuple[int, Size]]:

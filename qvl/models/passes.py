@@ -4,6 +4,8 @@ A pass is recorded as a program once for each shape of batch, much as a CUDA gra
 inputs.
 """
 
+import math
+import time
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -73,6 +75,7 @@ class CausalTransformer:
         needs = [(block.mixer.block_bytes, block.mixer.state_bytes) for block in blocks]
         self._offsets: list[list[int]] = np.cumsum([(0, 0), *needs], axis=0).tolist()
         self._passes: dict[tuple[tuple[FeedShape, ...], bool], _Pass] = {}  # least recently used first
+        self.recording_seconds = 0.0  # the part of the latest pass that went into recording it and loading its kernels
 
     def _layers(
         self,
@@ -98,8 +101,11 @@ class CausalTransformer:
         rope_table = program.input(sum(lengths), 2 * len(self.rope.axes))
         rotation = Rotation(rope_table, self.heads.size, self._rope_adjacent_pairs)
         batch_invariant = stepwise and self.compute.threads > self.heads.kv_count
+        # With 3 KV heads on 2 threads, one query range would leave a thread idle for half of the time.
+        min_ranges = self.compute.threads // math.gcd(self.compute.threads, self.heads.kv_count) if stepwise else 1
+        pasts = [each.past for each in shape]
         sequences = AttentionBatch(
-            lengths, self.heads, causal=True, pasts=[each.past for each in shape], batch_invariant=batch_invariant
+            lengths, self.heads, causal=True, pasts=pasts, batch_invariant=batch_invariant, min_ranges=min_ranges
         )
         segments = Segments(lengths, stepwise)
         context = [ForwardContext(rotation, sequences, segments, *offsets) for offsets in self._offsets[:-1]]
@@ -118,7 +124,10 @@ class CausalTransformer:
         """
         key = tuple(map(_shape_of, feeds)), features is not None
         # The pass is taken out of the dict while it runs, so that no two threads share it.
+        began = time.perf_counter()
         recorded = self._passes.pop(key, None) or self._record(*key)
+        recorded.program.compile()
+        self.recording_seconds = time.perf_counter() - began
         rotation, sequences, segments = recorded.context[:3]
         assert rotation and segments
         np.concatenate([feed.embeddings for feed in feeds], out=recorded.embeddings)

@@ -7,9 +7,11 @@ would end the value goes to the allowed tokens that end it.
 
 import numpy as np
 
+from qvl.outputs.confidence import TokenChances
 from qvl.text.tokenizer import Tokenizer
 
 _DIGITS = b"0123456789"
+_NEGLIGIBLE_LOGIT_GAP = 16.0  # logits this far below the highest are left out of the softmax, which is then much faster
 
 
 def _log_sum(logits: np.ndarray) -> float:
@@ -39,6 +41,15 @@ class ValueBoundaries:
         is_ending = ~np.isin(first, [*_DIGITS, *b".eE", 0xFF])
         is_ending[[*tokenizer.end_tokens]] = True
         self._endings = np.flatnonzero(is_ending)
+        self._ends_value = np.stack([first == ord('"'), is_ending])  # [string or number, vocabulary]
+
+    def chances(self, logits: np.ndarray, token: int) -> TokenChances:
+        """Return the probabilities of the chosen token, and of a value's end, under logits that are not masked."""
+        peak = logits.max()
+        likely = np.flatnonzero(logits > peak - _NEGLIGIBLE_LOGIT_GAP)
+        weights = np.exp(logits[likely] - peak)
+        ends = (self._ends_value[:, likely] * weights).sum(1)
+        return TokenChances(*(min(float(each / weights.sum()), 1.0) for each in (np.exp(logits[token] - peak), *ends)))
 
     def adjust(self, logits: np.ndarray, masked: np.ndarray, previous: int | None) -> None:
         """Adjust the `masked` logits in place. `previous` is the last token of the answer so far."""

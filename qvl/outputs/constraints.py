@@ -75,7 +75,7 @@ class Constraint:
 
     def __init__(self, matcher: "LLMatcher", opening: str, boundaries: ValueBoundaries) -> None:
         self._matcher = matcher
-        self._boundaries = boundaries
+        self.boundaries = boundaries
         self._previous: int | None = None  # the last token that the matcher has consumed
         self._written = bytearray()  # the model's own text, with NUL for each comma that was left out of a number
         self._before_comma: LLMatcher | None = None  # the matcher as it was, while a comma is held back
@@ -83,18 +83,18 @@ class Constraint:
 
     def copy(self) -> "Constraint":
         """Return a copy, for another answer. No token may have been taken yet."""
-        return Constraint(self._matcher.deep_copy(), self.opening, self._boundaries)
+        return Constraint(self._matcher.deep_copy(), self.opening, self.boundaries)
 
     def masked(self, logits: np.ndarray) -> np.ndarray:
         """Return the logits with minus infinity for each token that may not come next."""
         allowed = self.allowed(len(logits))
         if self._before_comma:
-            digits = self._boundaries.digits
+            digits = self.boundaries.digits
             allowed[digits] = _allowed_by(self._before_comma, len(logits))[digits]
         elif self._may_be_separator():
-            allowed[self._boundaries.comma] = True
+            allowed[self.boundaries.comma] = True
         masked = np.where(allowed, logits, -np.inf)
-        self._boundaries.adjust(logits, masked, self._previous)
+        self.boundaries.adjust(logits, masked, self._previous)
         return masked
 
     def allowed(self, vocabulary: int) -> np.ndarray:
@@ -105,7 +105,7 @@ class Constraint:
 
     def _may_be_separator(self) -> bool:
         """Return whether a comma here would follow a group of digits that can go on, but not after a comma."""
-        comma, zero = self._boundaries.comma, self._boundaries.zero
+        comma, zero = self.boundaries.comma, self.boundaries.zero
         if comma is None or zero is None or not _DIGIT_GROUP.search(self._written[-4:]):
             return False
         return self.count_possible([zero]) == 1 and self.count_possible([comma, zero]) < 2
@@ -125,9 +125,9 @@ class Constraint:
             if data[:1].isdigit():
                 self._matcher = before
                 self._written += b"\0"
-            elif self._previous == self._boundaries.comma:
+            elif self._previous == self.boundaries.comma:
                 data = b"," + data
-        elif token == self._boundaries.comma and self._may_be_separator():
+        elif token == self.boundaries.comma and self._may_be_separator():
             before = self._matcher.deep_copy()
             if self.count_possible([token]):
                 self._consume(token)

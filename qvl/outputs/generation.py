@@ -5,6 +5,7 @@ import logging
 import numpy as np
 
 from qvl.options.settings import Settings
+from qvl.outputs.confidence import TokenChances, field_confidences
 from qvl.outputs.constraints import Constraint
 from qvl.outputs.events import TokenDelta
 from qvl.outputs.logprobs import log_softmax
@@ -33,7 +34,7 @@ class Generation:
         thinking: ReasoningParser | None,
         room: int,
     ) -> None:
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         self.settings = settings
         self._room = room
         self._constraint = constraint
@@ -45,6 +46,7 @@ class Generation:
         guarded = not settings.ignore_eos if settings.loop_guard is None else settings.loop_guard
         self._loop_guard = LoopGuard(tokenizer) if guarded else None
         self._reasoning_tokens = 0
+        self._scored: list[tuple[bytes, TokenChances]] = []  # for each token of a JSON answer
         self.tokens: list[int] = []
         self.deltas: list[TokenDelta] = []
         self.finish_reason: FinishReason | None = None
@@ -65,7 +67,7 @@ class Generation:
 
     def count_possible(self, draft_tokens: list[int]) -> int:
         """Return how many of these draft tokens could be accepted: those before any end token or forbidden token."""
-        end_tokens = self._tokenizer.end_tokens
+        end_tokens = self.tokenizer.end_tokens
         count = next((at for at, token in enumerate(draft_tokens) if token in end_tokens), len(draft_tokens))
         if self._constraint and count and not self._open_thinking:
             return self._constraint.count_possible(draft_tokens[:count])
@@ -78,7 +80,7 @@ class Generation:
         thinking = self._open_thinking
         allowed = self._constraint.masked(logits) if self._constraint else logits
         token = self._sampler.choose(thinking.masked(logits, allowed) if thinking else allowed)
-        is_last = token in self._tokenizer.end_tokens
+        is_last = token in self.tokenizer.end_tokens
         if token in self.settings.stop_tokens and not is_last:
             self.finish_reason = "length" if self.settings.constraints else "stop"
             return self._add(TokenDelta("", []))
@@ -94,7 +96,10 @@ class Generation:
             if self._constraint:
                 data = self._constraint.take(token, data)
                 is_last = is_last or self._constraint.is_complete
-            text = self._text.add(self._answer_bytes(data))
+            data = self._answer_bytes(data)
+            if self._constraint and self.settings.json_schema is not None:
+                self._scored.append((data, self._constraint.boundaries.chances(logits, token)))
+            text = self._text.add(data)
         elif thinking and thinking.begun:
             self._after_thinking = not self._constraint
             self._reasoning_tokens = len(self.tokens)
@@ -119,9 +124,9 @@ class Generation:
     def _bytes_of(self, token: int) -> bytes:
         """Return a token's bytes in the text. An end token has none, unless `show_special` and no constraint."""
         show_special = self.settings.show_special
-        if token in self._tokenizer.end_tokens and (self._constraint or not (show_special and self.settings.shows_end)):
+        if token in self.tokenizer.end_tokens and (self._constraint or not (show_special and self.settings.shows_end)):
             return b""
-        return self._tokenizer.piece(token, show_special)
+        return self.tokenizer.piece(token, show_special)
 
     def _answer_bytes(self, data: bytes) -> bytes:
         """Return `data` after any bytes held back as a possible tag, without the newlines that follow reasoning."""
@@ -138,7 +143,11 @@ class Generation:
         """
         if self.settings.constraints:  # they allow no control tokens, and may leave a comma out
             return "".join(delta.text for delta in self.deltas)
-        return self._tokenizer.decode(self.tokens[self._reasoning_tokens :])
+        return self.tokenizer.decode(self.tokens[self._reasoning_tokens :])
+
+    def confidence(self) -> dict[str, float]:
+        """Return the confidence in each field of an answer that is complete JSON."""
+        return field_confidences(self._scored)
 
     def warnings(self) -> list[str]:
         """Return, and log, a warning for each number from which the constraint dropped what may be a decimal comma."""
@@ -164,7 +173,7 @@ class Generation:
         likeliest = np.argpartition(-logprobs, count - 1)[:count].tolist() if count else []
 
         def fields(token: int) -> tuple[int, bytes, float]:
-            return token, self._tokenizer.piece(token, show_special=True), float(logprobs[token])
+            return token, self.tokenizer.piece(token, show_special=True), float(logprobs[token])
 
         top = [Alternative(*fields(each)) for each in sorted(likeliest, key=lambda each: (-logprobs[each], each))]
         return TokenLogprob(*fields(token), top)

@@ -173,6 +173,8 @@ class Result:
         warnings: Sentences that say where the model was given less than the caller meant, such as a PDF's text in a
             missing font, or a video's damaged frame, and where a number in a structured answer is in doubt. They
             are logged too.
+        confidence: With a `json_schema`, the probability that the model gave each value before the constraint, by
+            names such as "total" or "items.0.price". It is empty if the answer was cut off.
     """
 
     text: str
@@ -189,6 +191,7 @@ class Result:
     drafted: int = 0
     accepted: int = 0
     warnings: list[str] = field(default_factory=list)
+    confidence: dict[str, float] = field(default_factory=dict)
 
     def draw(self, picture: MediaSource) -> Image.Image:
         """Draw the answer's boxes and points on a copy of the picture that was asked about.

@@ -145,7 +145,7 @@ def test_the_check_notices_a_wrong_file(qwen25, tmp_path, part, keys):
     assert error_of(qwen25, **{part: rewritten(getattr(qwen25, part), tmp_path / "wrong.gguf", keys)}) > EXACT
 
 
-def _blind_to_order(self, lengths, heads, causal, pasts=(), batch_invariant=False, original=AttentionBatch.__init__):
+def _blind_to_order(self, lengths, heads, causal, original=AttentionBatch.__init__, **_):
     original(self, lengths, heads, causal=False)
 
 

@@ -11,6 +11,7 @@ import qvl
 from qvl.engine.runner import ModelRunner
 from qvl.engine.speculative.estimates import StepCosts
 from qvl.engine.speculative.lookup import PromptLookup
+from qvl.engine.speculative.text_layer import TextLayerLookup
 from qvl.files.gguf import GgufFile
 from tests.media.test_documents import drawn
 from tests.support.checkpoints import IDS, converted, picture, write_qwen
@@ -183,7 +184,7 @@ def test_what_a_schema_forces_takes_no_steps(model):
 
 def test_lookup():
     def guessed(prompt, answer, hints=(), count=4):
-        lookup = PromptLookup(np.array(prompt), hints)
+        lookup = PromptLookup(np.array(prompt), hints, lambda token: token >= 1000)
         return [
             [each.token for each in itertools.islice(lookup.draft_tokens(answer[:n]), count)]
             for n in range(1, len(answer) + 1)
@@ -196,6 +197,7 @@ def test_lookup():
     letter = [*range(100, 120), 7, 8, 9, 1, 2, 7, 3]
     assert guessed(letter, [*range(100, 119), 55, 56, 7])[-1] == [8, 9, 1, 2]  # where the copy was, after a change
     rows = [token for row in range(3) for token in (*range(100, 120), row)]  # equal rows, each with its own end
+    assert guessed([1], [2, 1000, 3, 4, 1001, 5, 2, 1002, 3, 4, 1003])[-1] == [5, 2, 1002, 3]  # but for the numbers
     assert [each[0] for each in guessed([50, 51], rows[:-1], [rows])] == rows[1:]
 
 
@@ -206,6 +208,27 @@ def test_a_pdfs_text_layer_is_looked_up(model, monkeypatch):
     assert (
         with_layer.text == scanned.text == text and with_layer.timings.decode_steps <= 5 < scanned.timings.decode_steps
     )
+
+
+def test_the_text_layer_is_followed_across_tags_lines_and_hyphens(model):
+    tokenizer = model._engine.tokenizer
+    layer = "The har\x02bour of\ufb01ce closed\nat noon.\nShips waited (two\ndays) outside."
+
+    def drafted(answer):
+        tokens = TextLayerLookup(layer, tokenizer).draft_tokens(tokenizer.encode(answer))
+        return tokenizer.decode(each.token for each in tokens)
+
+    assert drafted("<text><loc_7>").startswith("The harbour office closed at noon. Ships")
+    assert drafted("The harbour office closed at noon.</text>\n<text><loc_9>").startswith("Ships waited (two days)")
+    assert drafted("office closed at noon. Ships **waited** (two days) ") == "outside."
+    assert drafted("Ships waited (two days</text><text><loc_") == drafted("Nothing of this page: zzz") == ""
+
+
+def test_one_slow_step_does_not_end_speculation():
+    costs = StepCosts()
+    for tokens, seconds in [(1, 1.0)] * 1000 + [(4, 50.0)] * 2 + [(1, 1.0)] * 1500:
+        costs.record(tokens, seconds)
+    assert costs.of(4) < 1.7 * costs.of(1)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,10 @@ import os
 import psutil
 import pytest
 
+from tests.support.command import run_qvl
+from tests.support.media import pdf_of
 from tests.support.piles import lines_in, rows_in, running, wait_for_lines, write_pile
+from tests.support.scans import paper, scan
 
 
 @pytest.fixture
@@ -47,3 +50,16 @@ def test_two_nodes_give_the_same_rows_through_kills(cluster, command, qwen2, tmp
         engines()[0].kill()
         assert lines_in(path) < len(want) and process.wait() == 3
     assert rows_in(path) == want
+
+
+def test_ocr_gives_the_same_documents(cluster, command, qwen2, tmp_path):
+    (tmp_path / "a.pdf").write_bytes(pdf_of([scan("1"), paper(), scan("2").rotate(180), scan("1")]))
+    arguments = ["ocr", tmp_path / "a.pdf", *qwen2.flags, "--precision", "exact", "-n", 12, "--image-max-tokens", 20]
+    command(*arguments, "-o", tmp_path / "local")
+    done = run_qvl(*arguments, "-o", tmp_path / "ray", "--ray", cluster.address)
+    assert "on Ray" in done.err and "4 answered" in done.err
+    rows = rows_in(tmp_path / "ray" / "results.jsonl")
+    assert (
+        rows == rows_in(tmp_path / "local" / "results.jsonl") and sum("same_as" in each for each in rows.values()) == 1
+    )
+    assert (tmp_path / "ray" / "a.md").read_bytes() == (tmp_path / "local" / "a.md").read_bytes()

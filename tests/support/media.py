@@ -87,4 +87,4 @@ def swelling(*_):
 
 
 def three_pages(*_):
-    return [(84, 56)] * 3, []
+    return [((84, 56), (42, 28))] * 3, []

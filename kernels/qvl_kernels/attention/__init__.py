@@ -62,18 +62,20 @@ class AttentionBatch:
         causal: bool,
         pasts: Sequence[int] = (),
         batch_invariant: bool = False,
+        min_ranges: int = 1,
     ) -> None:
         """Describe a batch in which each sequence has `lengths[i]` new tokens.
 
         `pasts` estimates the cached lengths that `place` will get, so that work over many keys is cut into short steps.
         With `batch_invariant`, each token splits its keys among the threads as it would alone, so its sums round
-        the same in any batch.
+        the same in any batch. `min_ranges` cuts a few tokens into that many query ranges, for the threads to share.
         """
         self.lengths = lengths
         self.causal = causal
         # Roughly how many (query, key) pairs each head scores.
         self.pairs = sum(length**2 for length in lengths) / (1 + causal) + sum(map(operator.mul, lengths, pasts))
         range_tokens = 1 if batch_invariant else ITEM_ROWS // (heads.count // heads.kv_count)
+        range_tokens = min(range_tokens, ceil_div(max(sum(lengths), 1), min_ranges))
         # The query ranges, as (sequence, start, tokens). One work item does one range for one KV head.
         self._ranges = [
             (sequence, start, min(range_tokens, length - start))

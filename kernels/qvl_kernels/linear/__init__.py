@@ -121,7 +121,7 @@ def _paths(format: Format, exact: bool, coarse: bool) -> list[tuple[MatmulForm |
     if exact:  # always GEMM, so that the order of summation does not depend on the number of tokens
         return [(FloatForm.of(Operands.F32), sys.maxsize)]
     many = _form_for_many_tokens(format, coarse), sys.maxsize
-    if ISA.name == "avx2" and isinstance(format, QuantFormat) and format.largest_code <= ISA.largest_code:
+    if ISA.name == "avx2" and isinstance(format, QuantFormat):
         # One GEMV pass serves only 4 tokens here, and a panel of the file's own codes costs no more than such a pass.
         # It also rounds as GEMV does.
         return [(None, BATCH_SIZES[-1]), (ByteForm.with_stored_codes(format), GEMV_TOKENS), many]

@@ -12,6 +12,9 @@ _MAX_RESIDUAL = 3  # standard deviations. A step that is slower still was distur
 _WARMUP_STEPS = 3  # these are slow, because they also page in the memory-mapped weights
 # The cost of one more token in a step, relative to a one-token step. Measured: 0.02 with AVX-512, 0.23 with AVX2.
 _DEFAULT_SLOPE = 0.15
+# A step size that seems too dear is never chosen, and so never timed again. To recover from a disturbed timing, each
+# step moves such an estimate this share of the way back to the default.
+_RECOVERY = 0.002
 _BINS = 10  # confidences are counted in this many equal bins
 _PRIOR_WEIGHT = 4.0  # the drafter's own confidence weighs as much as this many observations
 _DECAY = 0.97  # each observation scales the earlier ones in its bin by this
@@ -34,7 +37,7 @@ class StepCosts:
 
     def __init__(self) -> None:
         extra = np.arange(-1, GEMV_TOKENS).clip(0)  # tokens beyond the first
-        self._log_seconds = np.log1p(_DEFAULT_SLOPE * extra)
+        self._log_seconds = self._default = np.log1p(_DEFAULT_SLOPE * extra)
         self._steps = 0
         slope = np.outer(*2 * [1 - np.exp(-self._log_seconds)])
         self._covariance = 1 + slope + 0.1**2 * np.diag(extra > 0)
@@ -48,6 +51,9 @@ class StepCosts:
         """Update the estimates with a measured step. Steps too large for the GEMV path are ignored."""
         if tokens > GEMV_TOKENS:
             return
+        excess = (self._log_seconds - self._log_seconds[1] - self._default).clip(0)
+        excess[: tokens + 1] = 0
+        self._log_seconds = self._log_seconds - _RECOVERY * excess
         residual = math.log(seconds) - self._log_seconds[tokens]
         if not self._steps or (self._steps < _WARMUP_STEPS and residual < 0):
             self._log_seconds = self._log_seconds + residual

@@ -16,6 +16,7 @@ from qvl.engine.sequence import SequenceState
 from qvl.engine.speculative.drafters import Drafter
 from qvl.engine.speculative.estimates import Calibration, DraftToken, StepCosts
 from qvl.engine.speculative.lookup import PromptLookup
+from qvl.engine.speculative.text_layer import TextLayerLookup
 from qvl_kernels import GEMV_TOKENS
 
 MAX_DRAFT_TOKENS = GEMV_TOKENS - 1  # a larger step would take the GEMM path, which rounds differently
@@ -58,12 +59,17 @@ class Draft:
 
 
 class RequestSpeculator:
-    """One request's speculation state: its prompt lookup, its acceptance statistics and its drafting model's credit."""
+    """One request's speculation state: its lookups, its acceptance statistics and its drafting model's credit."""
 
     def __init__(self, request: GenerationRequest) -> None:
         self.request = request
-        self.lookup = PromptLookup(request.prompt.token_keys, request.hints)
+        tokenizer = request.generation.tokenizer
+        self.lookup = PromptLookup(
+            request.prompt.token_keys, request.hints, lambda each: tokenizer.piece(each).isdigit()
+        )
         self.lookup_calibration = Calibration()
+        self.text_layer = TextLayerLookup(request.text_layer, tokenizer) if request.text_layer else None
+        self.text_layer_calibration = Calibration()
         self.model_calibration = Calibration()
         self.credit = INITIAL_CREDIT
         self.paused = False
@@ -72,6 +78,20 @@ class RequestSpeculator:
     def fixed_length(self) -> int | None:
         """The number of draft tokens per step that the caller asked for, or None if it is adaptive."""
         return self.request.generation.settings.draft_tokens
+
+    def looked_up(self, forced: Sequence[int], room: int) -> Draft:
+        """Return the forced tokens, followed by those of the lookup that is expected to have more accepted."""
+        generated = self.request.generation.tokens
+        lookups = [(self.lookup.draft_tokens(generated, forced), self.lookup_calibration)]
+        if self.text_layer and not forced:
+            lookups.append((self.text_layer.draft_tokens(generated), self.text_layer_calibration))
+        drafts = [Draft() for _ in lookups]
+        for draft, (draft_tokens, calibration) in zip(drafts, lookups, strict=True):
+            for token in forced:
+                draft.add(DraftToken(token, 1.0), None)
+            for draft_token in itertools.islice(draft_tokens, room - len(forced)):
+                draft.add(draft_token, calibration)
+        return max(drafts, key=lambda draft: sum(draft.chances))
 
 
 class Speculator:
@@ -117,22 +137,17 @@ class Speculator:
         return max(0, min(wanted, limit, request.generation.tokens_left - 1, queue_room))
 
     def _draft(self, speculator: RequestSpeculator, sequence: SequenceState, batch: int) -> Draft:
-        """Draft for one request: the tokens that its constraint forces, and then those that prompt lookup finds.
+        """Draft for one request: the tokens that its constraint forces, and then those that a lookup finds.
 
         If nothing is forced, a drafting model's tokens replace these. With an adaptive length, that model is skipped
         while it is paused or the lookup is confident.
         """
-        draft = Draft()
         generation = speculator.request.generation
         room = self._max_length(speculator, sequence, batch)
         if not room:
-            return draft
+            return Draft()
         forced = generation.forced_tokens()[:room]
-        for token in forced:
-            draft.add(DraftToken(token, 1.0), None)
-        looked_up = speculator.lookup.draft_tokens(generation.tokens, forced)
-        for draft_token in itertools.islice(looked_up, room - len(forced)):
-            draft.add(draft_token, speculator.lookup_calibration)
+        draft = speculator.looked_up(forced, room)
         confident = max(draft.chances, default=0) >= CONFIDENT_LOOKUP
         skip_model = speculator.fixed_length is None and (speculator.paused or confident)
         if self._drafter and sequence.draft_state and not forced and not skip_model:

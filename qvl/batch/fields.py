@@ -1,0 +1,40 @@
+"""`--fields`: a short way to write the JSON schema of a flat record, as in "number, date:date, total:number"."""
+
+import re
+from typing import Any
+
+from qvl.errors import QvlError
+
+PROMPT = "Read these fields from the document. Give null for a field that it does not have."  # unless -p gives one
+_TYPES: dict[str, dict[str, Any]] = {
+    "text": {"type": ["string", "null"]},
+    "number": {"type": ["number", "null"]},
+    "integer": {"type": ["integer", "null"]},
+    "date": {"type": ["string", "null"], "format": "date", "description": "YYYY-MM-DD"},
+    "boolean": {"type": ["boolean", "null"]},
+    "list": {"type": "array", "items": {"type": "string"}},
+}
+_SPELLINGS = {"": "text", "string": "text", "str": "text", "float": "number", "int": "integer", "bool": "boolean"}
+
+
+def _schema_of(name: str, kind: str) -> dict[str, Any]:
+    if "|" in kind:
+        return {"enum": [*dict.fromkeys(filter(None, map(str.strip, kind.split("|")))), None]}
+    if schema := _TYPES.get(_SPELLINGS.get(kind.lower(), kind.lower())):
+        return schema
+    raise QvlError(
+        f"--fields gives {name} the type {kind!r}; choose from {', '.join(_TYPES)}, or list its values, as in EUR|USD"
+    )
+
+
+def schema_of_fields(fields: str) -> dict[str, Any]:
+    """Return the schema. A value may be null, or the model would have to invent one that a document lacks."""
+    properties = {}
+    for field in filter(str.strip, re.split("[,;\n\uff0c]", fields)):
+        name, _, kind = map(str.strip, field.replace("\uff1a", ":").partition(":"))
+        if not name or name in properties:
+            raise QvlError(f"--fields has {f'{name} twice' if name else 'a field with no name'}; name each field once")
+        properties[name] = _schema_of(name, kind)
+    if not properties:
+        raise QvlError('--fields names no field; write them like "number, date:date, total:number"')
+    return {"type": "object", "properties": properties, "required": [*properties], "additionalProperties": False}

@@ -1,0 +1,1 @@
+"""Reading documents into Markdown, JSON and searchable PDFs, on top of the batch runner."""

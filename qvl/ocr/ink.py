@@ -1,0 +1,107 @@
+"""What a page's pixels show without a model: where its ink and its letters are, and whether it is blank."""
+
+import functools
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from scipy import ndimage
+
+SIDE = 1800  # pixels on the longer side of a page as it is examined: 6 to the millimetre on A4
+# Ink differs from the paper around it by this many levels of 255, and by this many deviations of the paper's grain.
+MIN_CONTRAST = 10
+MIN_DEVIATIONS = 5
+# A page is not blank if a square of this side has this mean contrast in its marks: a few letters in faint pencil, or
+# one small digit in print. Stains, and print that shows through from the other side, mostly have less.
+NOTE_PIXELS = 60
+NOTE_CONTRAST = 0.5
+DUST_AREA = 36  # pixels, a square millimetre; a mark that is no larger is dust or a hair, if it has the contrast `DARK`
+DARK = 60
+RIM = 0.02  # of a side; a long mark that comes this near to the edge may be that of the sheet, or its shadow
+MARGIN = 0.12  # of a side; edges and punched holes lie within it
+HOLE_PIXELS = 20, 60  # the least and the most across a punched hole
+LETTER_PIXELS = 5, 120  # the least and the most across a letter
+
+
+class Ink:
+    """The ink on a page, as a mask and as marks. A mark is a connected patch of ink, such as a letter."""
+
+    def __init__(self, page: Image.Image) -> None:
+        scale = min(1.0, SIDE / max(page.size))
+        size = max(1, round(page.width * scale)), max(1, round(page.height * scale))
+        red, green, blue = (np.asarray(each) for each in page.resize(size, Image.Resampling.BOX).split())
+        gray = Image.fromarray(np.minimum(np.minimum(red, green), blue))  # so that ink of any colour is dark
+        # The paper's shade varies across a page. Around any place, it is the median.
+        paper = Image.fromarray(ndimage.median_filter(np.asarray(gray.reduce(12)), 7, mode="nearest"))
+        self._contrast = np.asarray(paper.resize(size, Image.Resampling.BILINEAR), np.float32) - np.asarray(gray)
+        self.size = size
+
+    @functools.cached_property
+    def is_blank(self) -> bool:
+        """Whether the page has nothing but stains, dust, the edges of the sheet and punched holes."""
+        smooth = np.abs(ndimage.uniform_filter(self._contrast, 3))
+        grain = 1.48 * np.median(smooth[::4, ::4])  # the standard deviation of noise that has this median
+        # A photograph must not pass for grain, so the bound has a ceiling.
+        labels, boxes = _marks(smooth > np.clip(MIN_DEVIATIONS * grain, MIN_CONTRAST, 4 * MIN_CONTRAST))
+        counted = np.append(False, ~self._are_no_print(labels, boxes))[labels]
+        side = max(round(NOTE_PIXELS * max(self.size) / SIDE), 3)
+        return bool(ndimage.uniform_filter(smooth * counted, side).max() < NOTE_CONTRAST)
+
+    def _are_no_print(self, labels: np.ndarray, boxes: np.ndarray) -> np.ndarray:
+        """Return for each mark whether it is dust, an edge of the sheet or a punched hole."""
+
+        def areas(where: Any) -> np.ndarray:
+            return np.bincount(labels[where].ravel(), minlength=len(boxes) + 1)[1:]
+
+        sides = boxes[:, 2:] - boxes[:, :2]
+        shorter, longer = np.sort(sides).T
+        inner = tuple(slice(round(MARGIN * side), round((1 - MARGIN) * side)) for side in labels.shape)
+        in_margin = areas(inner) == 0
+        to_edge = (np.minimum(boxes[:, :2], self.size - boxes[:, 2:]) / self.size).min(1)
+        is_edge = (to_edge == 0) | ((to_edge < RIM) & (longer > LETTER_PIXELS[1]))
+        is_round = (longer < 1.2 * shorter) & (np.abs(areas(labels > 0) / sides.prod(1) - np.pi / 4) < 0.08)
+        is_hole = is_round & (HOLE_PIXELS[0] <= shorter) & (longer <= HOLE_PIXELS[1])
+        # Faint marks are never dust, since a pencil's stroke breaks up into small ones.
+        contrast = np.abs(self._contrast)
+        is_dust = (areas(contrast > DARK / 2) <= DUST_AREA * max(self.size) / SIDE) & (areas(contrast > DARK) > 0)
+        return is_dust | (in_margin & (is_edge | is_hole))
+
+    @functools.cached_property
+    def mask(self) -> np.ndarray:
+        """Where the strokes are: the pixels with at least half the contrast of typical ink."""
+        contrast = np.abs(self._contrast)
+        inked = contrast[::2, ::2][contrast[::2, ::2] > 2 * MIN_CONTRAST]
+        return contrast > max(MIN_CONTRAST, np.percentile(inked, 90) / 2 if inked.size else 0)
+
+    @functools.cached_property
+    def letters(self) -> np.ndarray:
+        """The boxes of the marks that have the size of a letter, as [letters, left top right bottom]."""
+        _, boxes = _marks(self.mask)
+        shorter, longer = np.sort(boxes[:, 2:] - boxes[:, :2]).T
+        return boxes[(shorter >= 3) & (LETTER_PIXELS[0] <= longer) & (longer <= LETTER_PIXELS[1])]
+
+    @property
+    def centres(self) -> np.ndarray:
+        """The letters' centres, as [letters, x y] in fractions of the page."""
+        return (self.letters[:, :2] + self.letters[:, 2:]) / 2 / self.size
+
+    def patches(self, count: int, pixels: int) -> np.ndarray:
+        """Return up to `count` letters from across the page, each with its neighbours, as [letters, pixels, pixels].
+
+        Paper is 0, and a patch's strongest ink is 1.
+        """
+        contrast = Image.fromarray(np.pad(np.abs(self._contrast), border := 2 * LETTER_PIXELS[1]))
+        boxes = self.letters[:: len(self.letters) // count + 1] + border
+        patches = np.empty((len(boxes), pixels, pixels), np.float32)
+        for patch, (left, top, right, bottom) in zip(patches, boxes.tolist(), strict=True):
+            x, y, reach = (left + right) / 2, (top + bottom) / 2, 1.5 * ((right - left) * (bottom - top)) ** 0.5
+            square = x - reach, y - reach, x + reach, y + reach
+            patch[:] = np.asarray(contrast.resize((pixels, pixels), Image.Resampling.BILINEAR, square))
+        return patches / patches.max((1, 2), keepdims=True, initial=1)
+
+
+def _marks(mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Number a mask's connected patches from 1. Return each pixel's number, and [marks, left top right bottom]."""
+    labels, _ = ndimage.label(mask, np.ones((3, 3)))
+    boxes = [(x.start, y.start, x.stop, y.stop) for y, x in ndimage.find_objects(labels)]
+    return labels, np.array(boxes, np.int64).reshape(-1, 4)

@@ -1,0 +1,144 @@
+"""`Document` and `Page`: what was read, in the page's own coordinates, and its Markdown."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Literal, TypeAlias
+
+from qvl.ocr.blocks import FURNITURE, Block, Box, escaped
+
+Status: TypeAlias = Literal["read", "blank", "failed", "looped", "cut off", "not read"]
+
+# A running header or footer lies within this share of the page's height from its edge, and has at most these letters.
+MARGIN = 0.09
+MAX_RUNNING_CHARACTERS = 150
+_NOTES = {
+    "looped": "is incomplete: the model repeated itself, in every attempt",
+    "cut off": "is incomplete: the answer was cut off at a limit on its length",
+}
+
+
+@dataclass(frozen=True)
+class Page:
+    """One page of a document.
+
+    Attributes:
+        number: Its number, from 1.
+        status: "read", "blank", "failed", "looped", "cut off" or "not read". Only the first two are complete.
+        blocks: Its blocks in reading order, with the headers and footers.
+        size: Its (width, height) as a viewer shows it, or None if it was not read. Boxes have the same unit.
+        unit: "pt" for a PDF's page, and "px" for a picture.
+        rotation: The degrees clockwise by which it was turned to be read. Boxes are on the page as it was given.
+        error: Why it failed.
+        warnings: Sentences that say why its text may be wrong or incomplete.
+    """
+
+    number: int
+    status: Status
+    blocks: list[Block] = field(default_factory=list)
+    size: tuple[float, float] | None = None
+    unit: Literal["pt", "px"] | None = None
+    rotation: int = 0
+    error: str | None = None
+    warnings: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Document:
+    """One input, as `Model.ocr` returns it.
+
+    Attributes:
+        source: The input's path.
+        markdown: Its text. A page that is incomplete or has a warning says so in its place.
+        pages: A `Page` for each of its pages.
+        files: The paths that it has in the output folder, by format.
+    """
+
+    source: str
+    markdown: str
+    pages: list[Page]
+    files: dict[str, Path]
+
+    @property
+    def complete(self) -> bool:
+        """Whether no page failed, looped or was cut off."""
+        return not any(each.status in ("failed", "looped", "cut off") for each in self.pages)
+
+
+def unturned(x: float, y: float, degrees: int) -> tuple[float, float]:
+    """Return where a point of a page that was turned clockwise lies on the page itself. Both are in fractions."""
+    for _ in range(degrees % 360 // 90):
+        x, y = y, 1 - x
+    return x, y
+
+
+def in_page_coordinates(page: Page) -> Page:
+    """Return the page with its boxes converted from fractions of the upright page."""
+
+    def converted(box: Box, width: float, height: float) -> Box:
+        xs, ys = zip(unturned(*box[:2], page.rotation), unturned(*box[2:], page.rotation), strict=True)
+        return (
+            round(min(xs) * width, 1),
+            round(min(ys) * height, 1),
+            round(max(xs) * width, 1),
+            round(max(ys) * height, 1),
+        )
+
+    blocks = [replace(each, box=each.box and page.size and converted(each.box, *page.size)) for each in page.blocks]
+    return replace(page, blocks=blocks)
+
+
+def with_running_text_marked(pages: Sequence[Page]) -> list[Page]:
+    """Mark the headers and footers that the model did not: short text in a margin that most pages repeat.
+
+    It may differ by a page number, which rises with the page. Left and right pages often have a header each, so a third
+    of the pages is enough.
+    """
+    places = defaultdict(list)
+    for at, page in enumerate(pages):
+        for index, block in enumerate(page.blocks):
+            if block.kind == "text" and block.box and len(block.text) <= MAX_RUNNING_CHARACTERS:
+                kind = "header" if block.box[3] < MARGIN else "footer" if block.box[1] > 1 - MARGIN else None
+                numbers = [*re.finditer(r"(?<![\d.,/-])\d{1,3}(?![\d.,-])", block.text)]
+                paged = [(block.text[: n.start()], int(n[0]) - page.number, block.text[n.end() :]) for n in numbers]
+                for key in [block.text, *paged] if kind else ():
+                    places[kind, key].append((at, index))
+    blocks = [[*page.blocks] for page in pages]
+    enough = max(2, sum(bool(each) for each in blocks) / 3)
+    for (kind, _), found in places.items():
+        for at, index in found if len({at for at, _ in found}) >= enough else ():
+            blocks[at][index] = replace(blocks[at][index], kind=kind)  # type: ignore[arg-type]
+    return [replace(page, blocks=own) for page, own in zip(pages, blocks, strict=True)]
+
+
+def _body(page: Page) -> str:
+    """Return a page's Markdown. Headers and footers stay if they are all its words, as on a label or a snippet."""
+    blocks = [each for each in page.blocks if each.kind not in FURNITURE and each.markdown]
+    blocks = blocks or [each for each in page.blocks if re.search(r"[^\W\d]", each.markdown)]
+    text = ""
+    for before, block in zip([None, *blocks], blocks, strict=False):
+        in_list = before and before.kind == block.kind == "list"
+        text += ("\n" if in_list else "\n\n") + block.markdown
+    return text.strip()
+
+
+def markdown_of(pages: Sequence[Page]) -> str:
+    """Join the pages. In a document of several, a comment marks where each begins."""
+    parts: list[str] = []
+    for before, page in zip([None, *pages], pages, strict=False):
+        if page.status == "not read":
+            if not before or before.status != "not read":
+                first = page.number
+            else:
+                parts.pop()
+            parts.append(f"> **Not read:** page {first}{f' to {page.number}' * (page.number > first)}")
+            continue
+        notes = [f"**Warning on page {page.number}:** {escaped(each)}" for each in page.warnings]
+        if page.error or page.status in _NOTES:
+            problem = f"failed: {page.error}" if page.error else _NOTES[page.status]
+            notes.insert(0, f"**Page {page.number}** {escaped(problem)}")
+        parts += [f"<!-- page {page.number} -->" * (len(pages) > 1), _body(page), *(f"> {each}" for each in notes)]
+    text = "\n\n".join(filter(None, parts))
+    return text + "\n" * bool(text)

@@ -1,0 +1,118 @@
+"""The reading of one page: it is turned upright, read as its preset says, and read again if the answer loops."""
+
+import logging
+from dataclasses import replace
+
+import numpy as np
+from PIL import Image
+
+from qvl.batch.answering import answer_fields
+from qvl.batch.items import Item
+from qvl.batch.job import Job
+from qvl.batch.results import Row
+from qvl.engine.engine import Engine, Task
+from qvl.errors import QvlError, printable
+from qvl.inputs.builder import PromptOptions
+from qvl.inputs.layouts import legibility_warnings
+from qvl.media.pictures import Picture
+from qvl.media.sizes import Size
+from qvl.media.sources import MediaSource, open_picture
+from qvl.ocr.blocks import Block
+from qvl.ocr.ink import SIDE, Ink
+from qvl.ocr.orientation import rotation_of
+from qvl.ocr.readers import READERS, Reader
+from qvl.outputs.result import Result
+from qvl.system.notices import logged
+
+log = logging.getLogger("qvl")
+
+# The sampling of the second and third attempts at a page that loops.
+RETRIES = ({"temperature": 0.4}, {"temperature": 0.8, "min_p": 0.05, "repeat_penalty": 1.1})
+# A page gets a warning if this share of its letters, and at least this many, lie outside every block.
+MISSED_SHARE = 0.15
+MISSED_LETTERS = 30
+_SAMPLED = "the first reading looped, and this one was sampled, so it may have more errors"
+_BOX_SLACK = 0.01  # of the page's side
+
+
+def fitted(picture: Picture, longest_side: int) -> Size:
+    """Return a picture's size with this longer side. Only a PDF's page is enlarged, since it can be drawn finer."""
+    scale = longest_side / max(picture.size)
+    scale = scale if picture.points else min(scale, 1)
+    return max(1, round(picture.size[0] * scale)), max(1, round(picture.size[1] * scale))
+
+
+def drawn(picture: Picture, longest_side: int = SIDE) -> Image.Image:
+    return picture.resized(Image.Resampling.LANCZOS, fitted(picture, longest_side))
+
+
+def extent_of(page: Picture) -> Row:
+    """Return a row's fields for the page's own coordinates."""
+    return {"size": page.points or page.size, "unit": "pt" if page.points else "px"}
+
+
+def _ask(engine: Engine, job: Job, item: Item, reader: Reader, page: Picture, attempt: int) -> Task[Result]:
+    """Ask for one reading of an upright page. A budget of the user's own replaces the preset's resolution."""
+    budget = engine.info.budget
+    if not (budget.min_tokens or budget.max_tokens):
+        if reader.tokens:
+            budget = budget._replace(min_tokens=reader.tokens[0], max_tokens=reader.tokens[1])
+        if reader.longest_side:
+            size = fitted(page, reader.longest_side)
+            warnings = [*page.warnings(), *logged(*legibility_warnings(page, size))]
+            page = replace(page, size=size, scan_size=lambda: None, warnings=warnings.copy)
+    wording = job.wording._replace(question=item.input.prompt or job.wording.question)
+    sampling = {"seed": item.seed(job.run["seed"]) + attempt} | (RETRIES[attempt - 1] if attempt else {})
+    options = PromptOptions(wording.raw, wording.parse_special, budgets=[budget])
+    settings = engine.defaults.updated({**job.options, **sampling})
+    [request] = engine.prepare(wording.arguments["prompt"], [page], options, settings)
+    return (yield request)
+
+
+def _doubts(blocks: list[Block], letters: np.ndarray) -> list[str]:
+    """Return a warning if the blocks leave out much of the page. `letters` are their centres, in its fractions."""
+    written = [each for each in blocks if each.kind != "figure" and each.text]
+    if not written:
+        return ["the model found no text on this page, although it is not blank"]
+    if not any(each.box for each in written):
+        return []
+    missed = np.ones(len(letters), bool)
+    for box in (np.array(each.box) for each in blocks if each.box):
+        missed &= ((letters < box[:2] - _BOX_SLACK) | (letters > box[2:] + _BOX_SLACK)).any(1)
+    if missed.sum() < max(MISSED_LETTERS, MISSED_SHARE * len(letters)):
+        return []
+    return [f"about {missed.mean():.0%} of this page's print lies outside what the model read, so text may be missing"]
+
+
+def read_page(engine: Engine, job: Job, item: Item, media: list[MediaSource]) -> Task[Row]:
+    """The task of `qvl ocr`. If every attempt loops, the row has the first, whose sampling is the most careful."""
+    reader = READERS[job.run["reader"]]
+    page = open_picture(media[0])
+    is_auto = job.run["rotate"] == "auto"
+    rotation = rotation_of(Ink(drawn(page))) if is_auto else job.run["rotate"]
+    results = [(yield from _ask(engine, job, item, reader, page.turned(rotation), 0))]
+    if is_auto and (asked := reader.rotation_asked(results[0].text)):
+        rotation = (rotation + asked) % 360
+        results = [(yield from _ask(engine, job, item, reader, page.turned(rotation), 0))]
+
+    def loops(result: Result) -> bool:
+        """No page needs a preset's whole limit, so an answer that reaches it loops too, with numbers that vary."""
+        return result.finish_reason == "loop" or (
+            len(result.tokens) >= reader.settings["max_tokens"] and result.finish_reason == "length"
+        )
+
+    while loops(results[-1]) and len(results) <= len(RETRIES):
+        log.info("%s looped, so it is read again with other sampling", printable(page.name))
+        results.append((yield from _ask(engine, job, item, reader, page.turned(rotation), len(results))))
+    result = results[0] if loops(results[-1]) else results[-1]
+    row: Row = answer_fields(engine, job, result) | extent_of(page) | {"rotation": rotation, "attempts": len(results)}
+    try:
+        blocks = reader.parse(row["text"], result.pictures[0].read_at)
+    except Exception as error:  # a parser may raise anything on what a model writes
+        raise QvlError(f"the answer cannot be parsed ({error!r}); try another --reader or --temp") from None
+    warnings = [*result.warnings]
+    if result.finish_reason == "stop":
+        warnings += _doubts(blocks, Ink(drawn(page.turned(rotation))).centres)
+        warnings += [_SAMPLED] if len(results) > 1 else []
+    row = {key: value for key, value in row.items() if key not in ("boxes", "points")}
+    return row | ({"warnings": warnings} if warnings else {})

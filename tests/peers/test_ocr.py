@@ -1,0 +1,73 @@
+"""`qvl ocr` with Granite-Docling on a scan, and its searchable PDF in Poppler."""
+
+import json
+import re
+import subprocess
+
+import pytest
+from PIL import Image
+
+from bench.ocr_score import CHECKS
+from tests.support.command import run_qvl
+from tools.draw_report import HEADER, PARAGRAPHS, ROWS, STEPS, TITLE, draw_report
+
+
+def poppler(*arguments):
+    done = subprocess.run([*map(str, arguments)], capture_output=True, check=True)
+    assert not done.stderr
+    return done.stdout
+
+
+def words_in(pdf):
+    """The middle of each word that occurs once."""
+    pattern = r'xMin="(.+?)" yMin="(.+?)" xMax="(.+?)" yMax="(.+?)">(\w{4,})<'
+    found = re.findall(pattern, poppler("pdftotext", "-bbox", pdf, "-").decode())
+    once = [each for each in found if sum(each[4] == other[4] for other in found) == 1]
+    return {word: ((float(x0) + float(x1)) / 2, (float(y0) + float(y1)) / 2) for x0, y0, x1, y1, word in once}
+
+
+def test_an_upside_down_scan(tmp_path):
+    """The words' true places are those in the PDF that the scan was made from."""
+    draw_report(original := tmp_path / "original.pdf")
+    poppler("pdftoppm", "-r", 200, "-singlefile", original, tmp_path / "pixels")
+    Image.open(tmp_path / "pixels.ppm").rotate(180).save(scan := tmp_path / "scan.pdf", resolution=200, quality=85)
+    out = tmp_path / "out"
+    done = run_qvl("ocr", scan, "-o", out, "--format", "md,json,pdf", "-hf", "ibm-granite/granite-docling-258M")
+    assert done.status == 0, done.err
+
+    markdown = (out / "scan.md").read_text("utf-8")
+    in_order = [f"# {TITLE}", PARAGRAPHS[0], *(f"| {' | '.join(row)} |" for row in ROWS), "# Plans", f"- {STEPS[0]}"]
+    assert re.search(
+        ".*".join(map(re.escape, [*in_order, "](scan.figures/1-1.png)", "Figure 1"])), markdown, re.DOTALL
+    ), markdown
+    assert HEADER not in markdown and "Warning" not in markdown
+    assert json.loads((out / "scan.json").read_text("utf-8"))["pages"][0]["rotation"] == 180
+
+    assert poppler("pdftoppm", scan) == poppler("pdftoppm", out / "scan.pdf")
+    want, got = words_in(original), words_in(out / "scan.pdf")
+    near = [
+        w
+        for w, (x, y) in want.items()
+        if w in got and got[w] == (pytest.approx(595 - x, abs=15), pytest.approx(480 - y, abs=6))
+    ]
+    assert len(want) > 60 and len(near) >= 0.85 * len(want), sorted(want.keys() - set(near))
+
+
+TABLE = "<table><tr><th colspan=2>Year</th></tr><tr><td>North</td><td>312</td></tr></table>\n\n|a|b|\n|-|-|\n|1|2|"
+
+
+@pytest.mark.parametrize(
+    ("test", "right", "wrong"),
+    [
+        ({"type": "present", "text": "It's a-b"}, "**It\u2019s**  a\u2013b", "Its a-b"),
+        ({"type": "present", "text": "harbour", "max_diffs": 1}, "harbor", "arbor"),
+        ({"type": "absent", "text": "7", "last_n": 3}, "7 ships", "ships 7"),
+        ({"type": "order", "before": "one", "after": "two"}, "one two", "two one"),
+        ({"type": "table", "cell": "312", "left": "North", "top_heading": "Year"}, TABLE, TABLE.replace("=2", "=1")),
+        ({"type": "table", "cell": "2", "up": "b"}, TABLE, TABLE.replace("|2|", "|22|")),
+        ({"type": "math", "math": r"\left(a^{2}+b\right)"}, "$$( a ^ 2 + b ) = c$$", "$$( a ^ { 2 + b } )$$"),
+        ({"type": "baseline", "max_length": 3}, "", "Page 1"),
+    ],
+)
+def test_the_scorer(test, right, wrong):
+    assert CHECKS[test["type"]](test, right) and not CHECKS[test["type"]](test, wrong)
