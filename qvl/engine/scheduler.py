@@ -374,9 +374,9 @@ class Scheduler:
                     self._decode([state])
             return
         ended = time.perf_counter()
-        # A lone request's few shapes are each recorded once. A batch has so many that recording is part of their cost.
-        once = self._runner.decoder.recording_seconds if len(states) == 1 else 0
-        self._speculator.costs.record(sum(map(len, tokens)), ended - forward_began - once)
+        if recording := self._runner.decoder.recording_seconds:
+            self._speculator.costs.note_recording(recording)
+        self._speculator.costs.record(sum(map(len, tokens)), ended - forward_began - recording)
         for state, draft, logits in zip(states, drafts, rows, strict=True):
             state.generation_request.timings.decode += ended - began
             state.generation_request.timings.decode_steps += 1

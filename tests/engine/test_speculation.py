@@ -11,6 +11,7 @@ import qvl
 from qvl.engine.runner import ModelRunner
 from qvl.engine.speculative.estimates import StepCosts
 from qvl.engine.speculative.lookup import PromptLookup
+from qvl.engine.speculative.speculator import Draft, Speculator
 from qvl.engine.speculative.text_layer import TextLayerLookup
 from qvl.files.gguf import GgufFile
 from tests.media.test_documents import drawn
@@ -226,7 +227,7 @@ def test_the_text_layer_is_followed_across_tags_lines_and_hyphens(model):
 
 def test_one_slow_step_does_not_end_speculation():
     costs = StepCosts()
-    for tokens, seconds in [(1, 1.0)] * 1000 + [(4, 50.0)] * 2 + [(1, 1.0)] * 1500:
+    for tokens, seconds in [(1, 1.0)] * 1000 + [(4, 50.0)] * 2 + [(1, 1.0)] * 6000:
         costs.record(tokens, seconds)
     assert costs.of(4) < 1.7 * costs.of(1)
 
@@ -337,3 +338,13 @@ def test_drafts_for_other_models_are_refused(qwen2, qwen3, generated, tmp_path):
     ]:
         with pytest.raises(qvl.QvlError, match=fact):
             qvl.load(target.model, draft=draft)
+
+
+@pytest.mark.parametrize(("recording", "drafts"), [(0.01, True), (20, False)])
+def test_a_batch_drafts_only_if_that_pays_for_recording_its_new_shapes(recording, drafts):
+    speculator = Speculator(None, None, exact=False)
+    speculator.costs.record(1, 1.0)
+    speculator.costs.note_recording(recording)
+    batch = [Draft(chances=[0.9, 0.8, 0.7]) for _ in range(4)]
+    speculator._choose_lengths(batch, 4, alone=False)
+    assert any(each.length for each in batch) == drafts

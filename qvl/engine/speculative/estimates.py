@@ -14,7 +14,7 @@ _WARMUP_STEPS = 3  # these are slow, because they also page in the memory-mapped
 _DEFAULT_SLOPE = 0.15
 # A step size that seems too dear is never chosen, and so never timed again. To recover from a disturbed timing, each
 # step moves such an estimate this share of the way back to the default.
-_RECOVERY = 0.002
+_RECOVERY = 0.0005
 _BINS = 10  # confidences are counted in this many equal bins
 _PRIOR_WEIGHT = 4.0  # the drafter's own confidence weighs as much as this many observations
 _DECAY = 0.97  # each observation scales the earlier ones in its bin by this
@@ -39,6 +39,7 @@ class StepCosts:
         extra = np.arange(-1, GEMV_TOKENS).clip(0)  # tokens beyond the first
         self._log_seconds = self._default = np.log1p(_DEFAULT_SLOPE * extra)
         self._steps = 0
+        self.recording = 0.0  # the seconds that it takes to record a pass for a new shape of batch
         slope = np.outer(*2 * [1 - np.exp(-self._log_seconds)])
         self._covariance = 1 + slope + 0.1**2 * np.diag(extra > 0)
         self._drift = 0.03**2 + 0.01**2 * slope  # the process noise, which each step adds to the covariance
@@ -46,6 +47,10 @@ class StepCosts:
     def of(self, tokens: int) -> float:
         """Return the estimated seconds of a step with this many tokens, or 0 until a step has been timed."""
         return math.exp(self._log_seconds[min(tokens, GEMV_TOKENS)]) * bool(self._steps)
+
+    def note_recording(self, seconds: float) -> None:
+        """Update `recording`. It rises only slowly, since some recordings also load or compile kernels."""
+        self.recording = min(seconds, 1.1 * self.recording or seconds)
 
     def record(self, tokens: int, seconds: float) -> None:
         """Update the estimates with a measured step. Steps too large for the GEMV path are ignored."""

@@ -185,14 +185,19 @@ class Speculator:
         """Set the drafts' lengths so as to maximize the step's expected tokens per second.
 
         The step has `base_tokens` tokens without these drafts. The likeliest draft tokens of all requests are taken
-        first. A request that is `alone` in the batch is held to `STEP_SIZES`.
+        first. A request that is `alone` in the batch is held to `STEP_SIZES`, whose passes are each recorded once. In a
+        larger batch, drafts make a new shape in nearly every step, so they must also pay for its recording.
         """
         ranked = sorted(((chance, draft) for draft in drafts for chance in draft.chances), key=lambda each: -each[0])
         if not ranked:
             return
         expected = np.cumsum([base_tokens, *(chance for chance, _ in ranked[: max(0, GEMV_TOKENS - base_tokens)])])
         counts = [count for count in range(len(expected)) if not alone or base_tokens + count in STEP_SIZES]
-        for _, draft in ranked[: max(counts, key=lambda count: expected[count] / self.costs.of(base_tokens + count))]:
+        recording = 0 if alone else self.costs.recording
+        rates = {
+            count: expected[count] / (self.costs.of(base_tokens + count) + recording * bool(count)) for count in counts
+        }
+        for _, draft in ranked[: max(rates, key=rates.__getitem__)]:
             draft.length += 1
 
     def learn(self, speculator: RequestSpeculator, draft: Draft, sampled: Sequence[int], batch: int) -> None:
