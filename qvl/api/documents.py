@@ -52,18 +52,15 @@ def read_documents(
         raise QvlError(f"prompt is a {type(prompt).__name__}; give a string, or None for the preset's")
     ranges = pages if pages is None else ",".join(f"{r.start}-{min(r.stop - 1, 10**9 - 1)}" for r in page_ranges(pages))
     with tempfile.TemporaryDirectory() as scratch:
-        paths = [_as_path(each, Path(scratch, f"input {number}.bin")) for number, each in enumerate(inputs, 1)]
-        if output is not None and any(each.startswith(scratch) for each in paths):
+        # What is in memory is saved under a name with a suffix, so that it is not taken for a manifest.
+        names = {str(Path(scratch, f"input {number}.bin")): f"input {number}" for number in range(1, len(inputs) + 1)}
+        paths = [_as_path(each, Path(temporary)) for each, temporary in zip(inputs, names, strict=True)]
+        if output is not None and names.keys() & paths:
             raise QvlError("an input that is in memory has no name for its files; save it, or leave out output")
         folder = Path(scratch, "out") if output is None else user_path(output)
         ocr = Ocr(paths, folder, () if output is None else formats, Wording(prompt), options, ranges, **choices)
         try:
             with ocr.read(engine) as (_, documents):
-                return [
-                    replace(each, source=each.source.removeprefix(f"{scratch}/").removesuffix(".bin"))
-                    if each.source.startswith(scratch)
-                    else each
-                    for each in documents
-                ]
+                return [replace(each, source=names.get(str(Path(each.source)), each.source)) for each in documents]
         except OSError as error:
             raise QvlError(f"cannot write in {folder}: {error.strerror}; give another folder") from None

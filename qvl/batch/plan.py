@@ -122,10 +122,10 @@ def _split(whole: Item, rows: Sequence[Entry], retry: bool) -> list[Item]:
         return [whole._replace(pages=count, fault=str(error))]
 
 
-def plan(inputs: Sequence[Input], results: Results, per_page: bool, retry: bool) -> BatchPlan:
+def plan(inputs: Sequence[Input], results: Results, per_page: bool, retry: bool, loops_fail: bool = False) -> BatchPlan:
     """Return the items of `inputs`, and which of them need an answer. With `retry`, those that failed do too.
 
-    This also rewrites the stored rows of files that have moved.
+    With `loops_fail`, an answer that ended in a loop has failed. This also rewrites the rows of files that have moved.
     """
 
     def file_progress(description: str) -> Iterator[float]:
@@ -146,7 +146,8 @@ def plan(inputs: Sequence[Input], results: Results, per_page: bool, retry: bool)
             planned.unreadable.append(parts[0])
             continue
         planned.items.extend(parts)
-        planned.pending.extend(each for each in parts if each.page not in rows or (retry and rows[each.page].error))
+        failed = {page for page, row in rows.items() if row.error or (loops_fail and row.finish_reason == "loop")}
+        planned.pending.extend(each for each in parts if each.page not in rows or (retry and each.page in failed))
         if len(rows) < len(old):
             planned.changed.append(whole.input.id)
     return planned

@@ -38,10 +38,11 @@ class Run:
     job: Job
     results: Results
     ray: str | None = None  # the address of a Ray cluster to answer on; "" is one on this machine
+    strict: bool = False  # whether an answer that looped or was cut off counts as a failure
 
     def plan(self, inputs: Sequence[Input], retry: bool, limit: int | None) -> BatchPlan:
         """Find the items that still need an answer, at most `limit` of them, and log their number."""
-        planned = plan(inputs, self.results, self.job.run["per"] == "page", retry)
+        planned = plan(inputs, self.results, self.job.run["per"] == "page", retry, loops_fail=self.strict)
         notes = [f"items: {len(planned.items)}, already done: {len(planned.items) - len(planned.pending)}"]
         if planned.changed:
             notes.append(f"changed inputs: {len(planned.changed)}, such as {printable(planned.changed[0])}")
@@ -103,17 +104,14 @@ class Run:
         expected = timedelta(seconds=round(each * len(work)))
         return f"{report}\ntime to expect on this machine: about {expected} ({len(seconds)} timed, {each:.1f} s each)"
 
-    def summarize(self, planned: BatchPlan, unfinished_fails: bool = False) -> int:
-        """Log the outcome, and return the number of items that have failed, in this run or an earlier one.
-
-        With `unfinished_fails`, answers that looped or were cut off count too.
-        """
+    def summarize(self, planned: BatchPlan) -> int:
+        """Log the outcome, and return the number of items that have failed, in this run or an earlier one."""
         keys = {(each.input.id, each.page) for each in planned.items}
         entries = self.results.all_entries()
         current = [each for each in entries if (each.id, each.page) in keys]
         failed = [each for each in current if each.error]
         finish_reasons = Counter(each.finish_reason for each in current)
-        unfinished = [each for each in current if unfinished_fails and not each.error and each.finish_reason != "stop"]
+        unfinished = [each for each in current if self.strict and not each.error and each.finish_reason != "stop"]
         for entry in [*failed, *unfinished][:SHOWN_FAILURES]:
             page = f", page {entry.page}" if entry.page else ""
             cause = entry.error or UNFINISHED[entry.finish_reason or ""]

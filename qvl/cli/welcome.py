@@ -38,8 +38,8 @@ To chat, or to ask about a picture (a download of about {chat.download:g} GiB):
   qvl -hf {chat.repository}
   qvl -hf {chat.repository} --image photo.jpg -p "What is this?"
 
-To read a page, with its layout and tables (about 0.5 GiB):
-  qvl -hf {PAGE_READER} --pdf file.pdf --pages 1 -p "Convert this page to docling." --special --temp 0
+To read scans and PDFs into Markdown (about 0.5 GiB, and qvl's `ocr` extra):
+  qvl ocr scans -o out -hf {PAGE_READER}
 
 To use a model that you have, from Ollama, LM Studio, llama.cpp or as a GGUF file:
   qvl models

@@ -17,9 +17,9 @@ from qvl.errors import printable
 from qvl.files.plain import replacing
 from qvl.media.decoders import in_worker
 from qvl.media.formats import format_of
-from qvl.media.pictures import Picture, stated_dpi
+from qvl.media.pictures import Picture, decoding, stated_dpi
 from qvl.media.sources import open_picture
-from qvl.ocr.blocks import Block, escaped
+from qvl.ocr.blocks import Block, Box, escaped
 from qvl.ocr.ink import Ink
 from qvl.ocr.pages import Document, Page, Status, in_page_coordinates, markdown_of, with_running_text_marked
 from qvl.ocr.placement import placed_lines
@@ -32,10 +32,19 @@ log = logging.getLogger("qvl")
 FORMATS = ("md", "json", "pdf")
 JSON_FORMAT = 1
 FIGURE_SIDE = 2400  # pixels on the longer side of the page from which figures are cropped
-STAMP_SHARE = (
-    0.25  # a scan's visible text is a stamp, and no text layer, if it is less than this share of what was read
-)
+# A scan's visible text is a stamp, and no text layer, if it is less than this share of what was read.
+STAMP_SHARE = 0.25
 _STATUSES: dict[str, Status] = {"stop": "read", "loop": "looped", "length": "cut off"}
+
+
+def _without_loop(answer: str) -> str:
+    """Return an answer that ends in exact repeats with only the first of them."""
+    tail = answer[-200:]
+    period = len(answer) - len(tail) - answer.rfind(tail, 0, -1)
+    end = len(answer)
+    while end > period and answer[end - 1] == answer[end - 1 - period]:
+        end -= 1
+    return answer[:end] if len(answer) - end >= 2 * period else answer
 
 
 def _page_of(row: Row) -> Page:
@@ -43,24 +52,28 @@ def _page_of(row: Row) -> Page:
     number = row["page"] or 1
     if "error" in row:
         return Page(number, "failed", error=row["error"])
-    page = Page(
-        number, "blank", [], tuple(row["size"]), row["unit"], row.get("rotation", 0), None, row.get("warnings", [])
-    )
+    page = Page(number, "blank", size=tuple(row["size"]), unit=row["unit"], warnings=row.get("warnings", []))
     if row.get("blank"):
         return page
-    blocks = READERS[row["run"]["reader"]].parse(row["text"], tuple(row["pictures"][0]["read_at"]))
+    has_looped = row["finish_reason"] != "stop" and row["attempts"] > 1
+    answer = _without_loop(row["text"]) if has_looped else row["text"]
+    blocks = READERS[row["run"]["reader"]].parse(answer, tuple(row["pictures"][0]["read_at"]))
     blocks = [each for each in blocks if each.text or each.kind == "figure"]
-    status = _STATUSES[row["finish_reason"]]
-    if status == "looped" or (row["attempts"] > 1 and status == "cut off"):
-        blocks = [*{(each.kind, each.text): each for each in blocks}.values()]
-    return replace(page, status=status, blocks=blocks)
+    if has_looped:
+        blocks = [*{(each.kind, each.text or each.box): each for each in blocks}.values()]
+    return replace(page, status=_STATUSES[row["finish_reason"]], blocks=blocks, rotation=row["rotation"])
+
+
+def _cropped(pixels: Image.Image, box: Box) -> Image.Image:
+    left, top, right, bottom = (int(fraction * side) for fraction, side in zip(box, pixels.size * 2, strict=True))
+    return pixels.crop((left, top, max(right, left + 1), max(bottom, top + 1)))
 
 
 def _letters(text: str) -> str:
     return re.sub(r"[\W_]", "", text).casefold()
 
 
-class Draft:
+class DocumentWriter:
     """A document on its way to the output folder. Its boxes are in fractions of the upright pages."""
 
     def __init__(self, given: Input, rows: Sequence[Row]) -> None:
@@ -85,11 +98,8 @@ class Draft:
             for count, (at, figure) in enumerate(figures, 1):
                 path = folder / f"{page.number}-{count}.png"
                 if pixels and save and figure.box:
-                    left, top, right, bottom = map(
-                        int, map(float.__mul__, map(float, figure.box), map(float, pixels.size * 2))
-                    )
-                    save(pixels.crop((left, top, max(right, left + 1), max(bottom, top + 1))), path)
-                description = re.sub(r"[\[\]]", "", escaped(figure.text))
+                    save(_cropped(pixels, figure.box), path)
+                description = escaped(re.sub(r"[\[\]]", "", figure.text))
                 link = quote(f"{folder.name}/{path.name}", errors="surrogateescape")
                 page.blocks[at] = replace(figure, markdown=f"![{description}]({link})")
 
@@ -123,13 +133,12 @@ class Draft:
                 layers[page.number] = Layer([*placed_lines(blocks, ink)], ink.size, page.rotation)
                 unplaced += any(not each.box for each in blocks)
         name = self._given.files[0]
-        self._picture(
-            next(each for each in self._pages if each.size)
-        )  # this checks that the file is the one that was read
+        self._picture(next(each for each in self._pages if each.size))  # this fails if the file has changed
         data = Path(name).read_bytes()
         if format_of(head_of(name)) != "pdf":
             dpi = in_worker(stated_dpi, name, data)
-            data = pdf_of_scans((scan_of(self._picture(each).pixels(), data, dpi) for each in self._pages), layers)
+            with decoding(name):
+                data = pdf_of_scans((scan_of(self._picture(each).pixels(), data, dpi) for each in self._pages), layers)
         elif layers:
             data = in_worker(searchable_pdf, name, data, layers, more_seconds=len(self._pages) + len(data) / 1e6)
         with replacing(path) as temporary:
@@ -141,8 +150,3 @@ class Draft:
                 unplaced,
                 printable(str(path)),
             )
-
-    @property
-    def has_pages(self) -> bool:
-        """Whether any page could be read."""
-        return any(each.size for each in self._pages)

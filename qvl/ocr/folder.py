@@ -18,10 +18,10 @@ from PIL import Image
 
 from qvl.batch.inputs import OUTPUT_MARK
 from qvl.batch.items import Input, digest_of
-from qvl.batch.results import Results
+from qvl.batch.results import Results, Row
 from qvl.errors import QvlError, printable
 from qvl.files.plain import exists, replacing, user_path
-from qvl.ocr.documents import FORMATS, Draft
+from qvl.ocr.documents import FORMATS, DocumentWriter
 from qvl.ocr.pages import Document
 
 log = logging.getLogger("qvl")
@@ -36,9 +36,8 @@ def _common_folder(arguments: Sequence[str], inputs: Sequence[Input]) -> Path | 
     """Return the folder whose structure the output repeats: the deepest that holds all that the user named."""
     folders = [Path(each.files[0]).parent for each in inputs]
     for path in map(user_path, arguments):
-        fixed = (
-            path if exists(path) else Path(*itertools.takewhile(lambda part: not re.search(r"[*?[]", part), path.parts))
-        )
+        before_pattern = itertools.takewhile(lambda part: not re.search(r"[*?[]", part), path.parts)
+        fixed = path if exists(path) else Path(*before_pattern)
         folders += [fixed] if fixed.is_dir() else []
     try:
         return Path(os.path.commonpath([os.path.abspath(each) for each in folders]))  # noqa: PTH100
@@ -61,9 +60,9 @@ def _names_for(given: Input, common: Path | None) -> Iterator[str]:
     else:
         *folders, whole = path.relative_to(common or path.anchor).parts
         stem = path.stem
-    folders = [os.fsdecode(os.fsencode(each)[:MAX_NAME_BYTES]) for each in folders]
-    stem, whole = (
-        each if len(os.fsencode(each)) <= MAX_NAME_BYTES else each[: MAX_NAME_BYTES // 4] for each in (stem, whole)
+    *folders, stem, whole = (
+        each if len(os.fsencode(each)) <= MAX_NAME_BYTES else each[: MAX_NAME_BYTES // 4]
+        for each in (*folders, stem, whole)
     )
     for name in itertools.chain([stem, whole], (f"{whole}-{number}" for number in itertools.count(2))):
         yield "/".join([*folders, name])
@@ -105,9 +104,8 @@ class OutputFolder:
         return self._root / f"{name}.{suffix}"
 
     def _record(self, name: str, id: str, **digests: str) -> None:
-        self._records[_folded(name)] = record = (
-            self._records.get(_folded(name), {}) | {"name": name, "id": id} | digests
-        )
+        record = self._records.setdefault(_folded(name), {})
+        record |= {"name": name, "id": id, **digests}
         with (self._root / JOURNAL).open("a", encoding="ascii") as file:
             file.write("\n" + json.dumps(record))
 
@@ -121,42 +119,42 @@ class OutputFolder:
         with replacing(path) as temporary:
             pixels.save(temporary, "PNG")
 
-    def _draft(self, given: Input) -> tuple[Draft, str]:
-        """Return an input's document, and a digest of what its files are made from."""
-        rows = [*self._results.rows(sorted(self._results.entries[given.id], key=lambda each: each.page or 0))]
-        read = [[row.get(key) for key in ("input", "page", "text", "error", "rotation")] for row in rows]
-        return Draft(given, rows), digest_of(read)
+    def _rows(self, given: Input) -> list[Row]:
+        return [*self._results.rows(sorted(self._results.entries[given.id], key=lambda each: each.page or 0))]
 
     def write(self, given: Input) -> None:
         """Write an input's files that are missing or out of date. A failure is logged, and kept in `failed`."""
-        if given.id not in self._results.entries or given.id in self.failed:
-            return
-        name = self._names[given.id]
-        draft, digest = self._draft(given)
+        if given.id in self._results.entries and given.id not in self.failed:
+            try:
+                self._write(given, self._names[given.id], self._rows(given))
+            except (QvlError, OSError) as error:
+                self.failed.add(given.id)
+                log.warning("failed to write all files for %s: %s", printable(given.id), printable(str(error)))
+
+    def _write(self, given: Input, name: str, rows: Sequence[Row]) -> None:
+        digest = digest_of([[row.get(key) for key in ("input", "page", "text", "error", "rotation")] for row in rows])
         record = self._records.get(_folded(name), {})
+        if record.get("id") != given.id:  # first, so that after a kill the files are known as ours
+            self._record(name, given.id)
         due = [each for each in self._formats if record.get(each) != digest or not exists(self._path(name, each))]
-        due = [each for each in due if each != "pdf" or draft.has_pages]
+        due = [each for each in due if each != "pdf" or not all("error" in row for row in rows)]
         if not due:
             return
-        writers = {"md": draft.write_markdown, "json": draft.write_json, "pdf": draft.write_pdf}
-        try:
-            self._record(name, given.id)  # first, so that after a kill the files are known as ours
-            self._make_folder(self._path(name, "md").parent)
-            if due != ["pdf"]:
-                for old in self._path(name, FIGURES).glob("[0-9]*-[0-9]*.png"):
-                    old.unlink()
-                draft.link_figures(self._path(name, FIGURES), self._save_figure)
-            for format in due:
-                writers[format](self._path(name, format))
-                self._record(name, given.id, **{format: digest})
-        except (QvlError, OSError) as error:
-            self.failed.add(given.id)
-            log.warning("failed to write all files for %s: %s", printable(given.id), printable(str(error)))
+        writer = DocumentWriter(given, rows)
+        self._make_folder(self._path(name, "md").parent)
+        if due != ["pdf"]:
+            for old in self._path(name, FIGURES).glob("[0-9]*-[0-9]*.png"):
+                old.unlink()
+            writer.link_figures(self._path(name, FIGURES), self._save_figure)
+        methods = {"md": writer.write_markdown, "json": writer.write_json, "pdf": writer.write_pdf}
+        for format in due:
+            methods[format](self._path(name, format))
+            self._record(name, given.id, **{format: digest})
 
     def document(self, given: Input) -> Document:
         """Return an input's document, with links to the figures that `write` has saved."""
         name = self._names[given.id]
-        draft, _ = self._draft(given)
+        writer = DocumentWriter(given, self._rows(given))
         if {"md", "json"}.intersection(self._formats):
-            draft.link_figures(self._path(name, FIGURES), None)
-        return draft.document({each: path for each in self._formats if exists(path := self._path(name, each))})
+            writer.link_figures(self._path(name, FIGURES), None)
+        return writer.document({each: path for each in self._formats if exists(path := self._path(name, each))})

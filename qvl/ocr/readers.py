@@ -20,6 +20,7 @@ from qvl.ocr.formats.markdown import olmocr_rotation, parse_lightonocr, parse_ma
 # No penalty, whatever the model's file advises: a page repeats its words, and a table its numbers.
 _PLAIN = {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "repeat_penalty": 1.0, "presence_penalty": 0.0}
 _GREEDY = _PLAIN | {"temperature": 0.0, "max_tokens": 8192, "thinking": False}
+_DATA_BBOX = r'data-bbox="[\d ]+"'
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Reader:
     settings: Mapping[str, Any]
     parse: Callable[[str, Size], list[Block]]
     system: str | None = None
+    box_pattern: str = ""  # how it writes a block's box
     longest_side: int | None = None  # pixels at which a PDF's page is drawn, and to which a larger picture is shrunk
     tokens: tuple[int, int] | None = None  # the least and the most for a page
     rotation_asked: Callable[[str], int] = lambda answer: 0  # the degrees clockwise that an answer asks to turn by
@@ -41,7 +43,11 @@ class Reader:
 
 READERS = {
     "docling": Reader(
-        "Convert this page to docling.", _GREEDY | {"show_special": True}, parse_doctags, token="<doctag>"
+        "Convert this page to docling.",
+        _GREEDY | {"show_special": True},
+        parse_doctags,
+        box_pattern=r"(?:<loc_\d+>){4}",
+        token="<doctag>",
     ),
     "olmocr": Reader(
         "Attached is one page of a document that you must process. Just return the plain text representation of this "
@@ -60,6 +66,7 @@ READERS = {
         "grounding",
         _GREEDY | {"temperature": 0.1, "max_tokens": 12288},
         parse_lightonocr,
+        box_pattern=r"\]\(\d+,\d+,\d+,\d+\)",
         longest_side=2048,
         name_pattern="light[ _-]?on[ _-]?ocr",
     ),
@@ -67,6 +74,7 @@ READERS = {
         "qwenvl html",
         _GREEDY,
         functools.partial(parse_qwen, in_pixels=False),
+        box_pattern=_DATA_BBOX,
         tokens=(512, 2048),
         families=(QWEN3_VL, QWEN35),
     ),
@@ -77,6 +85,7 @@ READERS = {
         system="You are an AI specialized in recognizing and extracting text from images. Your mission is to analyze "
         "the image document and generate the result in QwenVL Document Parser HTML format using specified tags while "
         "maintaining user privacy and data integrity.",
+        box_pattern=_DATA_BBOX,
         tokens=(512, 2048),
         families=(QWEN25_VL,),
     ),

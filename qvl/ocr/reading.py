@@ -1,7 +1,9 @@
 """The reading of one page: it is turned upright, read as its preset says, and read again if the answer loops."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -28,10 +30,11 @@ log = logging.getLogger("qvl")
 
 # The sampling of the second and third attempts at a page that loops.
 RETRIES = ({"temperature": 0.4}, {"temperature": 0.8, "min_p": 0.05, "repeat_penalty": 1.1})
+ENDLESS_SHARE = 0.75  # of the limit; the context may end an answer a little before it
 # A page gets a warning if this share of its letters, and at least this many, lie outside every block.
 MISSED_SHARE = 0.15
 MISSED_LETTERS = 30
-_SAMPLED = "the first reading looped, and this one was sampled, so it may have more errors"
+_SAMPLED = "the first reading looped, and this one was sampled, so it may invent text: check it against the page"
 _BOX_SLACK = 0.01  # of the page's side
 
 
@@ -51,8 +54,9 @@ def extent_of(page: Picture) -> Row:
     return {"size": page.points or page.size, "unit": "pt" if page.points else "px"}
 
 
-def _ask(engine: Engine, job: Job, item: Item, reader: Reader, page: Picture, attempt: int) -> Task[Result]:
+def _ask(engine: Engine, job: Job, item: Item, page: Picture, sampling: Mapping[str, Any]) -> Task[Result]:
     """Ask for one reading of an upright page. A budget of the user's own replaces the preset's resolution."""
+    reader = READERS[job.run["reader"]]
     budget = engine.info.budget
     if not (budget.min_tokens or budget.max_tokens):
         if reader.tokens:
@@ -62,9 +66,8 @@ def _ask(engine: Engine, job: Job, item: Item, reader: Reader, page: Picture, at
             warnings = [*page.warnings(), *logged(*legibility_warnings(page, size))]
             page = replace(page, size=size, scan_size=lambda: None, warnings=warnings.copy)
     wording = job.wording._replace(question=item.input.prompt or job.wording.question)
-    sampling = {"seed": item.seed(job.run["seed"]) + attempt} | (RETRIES[attempt - 1] if attempt else {})
     options = PromptOptions(wording.raw, wording.parse_special, budgets=[budget])
-    settings = engine.defaults.updated({**job.options, **sampling})
+    settings = replace(engine.defaults.updated({**job.options, **sampling}), box_pattern=reader.box_pattern)
     [request] = engine.prepare(wording.arguments["prompt"], [page], options, settings)
     return (yield request)
 
@@ -84,28 +87,37 @@ def _doubts(blocks: list[Block], letters: np.ndarray) -> list[str]:
     return [f"about {missed.mean():.0%} of this page's print lies outside what the model read, so text may be missing"]
 
 
-def read_page(engine: Engine, job: Job, item: Item, media: list[MediaSource]) -> Task[Row]:
-    """The task of `qvl ocr`. If every attempt loops, the row has the first, whose sampling is the most careful."""
+def _loops(result: Result, reader: Reader) -> bool:
+    """Return whether an answer loops. One that fills most of a preset's limit does too, with text that varies."""
+    is_endless = result.finish_reason == "length" and len(result.tokens) > ENDLESS_SHARE * reader.settings["max_tokens"]
+    return result.finish_reason == "loop" or is_endless
+
+
+def read_page(engine: Engine, job: Job, item: Item, media: list[MediaSource], reseed: int = 0) -> Task[Row]:
+    """The task of `qvl ocr`. If every attempt loops, the row has the first, whose sampling is the most careful.
+
+    `reseed` is added to the seeds of later attempts, so that a page which is retried gets new ones.
+    """
     reader = READERS[job.run["reader"]]
     page = open_picture(media[0])
+    seed = item.seed(job.run["seed"])
     is_auto = job.run["rotate"] == "auto"
     rotation = rotation_of(Ink(drawn(page))) if is_auto else job.run["rotate"]
-    results = [(yield from _ask(engine, job, item, reader, page.turned(rotation), 0))]
-    if is_auto and (asked := reader.rotation_asked(results[0].text)):
+    first = yield from _ask(engine, job, item, page.turned(rotation), {"seed": seed})
+    if is_auto and (asked := reader.rotation_asked(first.text)):
         rotation = (rotation + asked) % 360
-        results = [(yield from _ask(engine, job, item, reader, page.turned(rotation), 0))]
+        first = yield from _ask(engine, job, item, page.turned(rotation), {"seed": seed})
 
-    def loops(result: Result) -> bool:
-        """No page needs a preset's whole limit, so an answer that reaches it loops too, with numbers that vary."""
-        return result.finish_reason == "loop" or (
-            len(result.tokens) >= reader.settings["max_tokens"] and result.finish_reason == "length"
-        )
-
-    while loops(results[-1]) and len(results) <= len(RETRIES):
+    result = first
+    attempts = 1
+    while _loops(result, reader) and attempts <= len(RETRIES):
         log.info("%s looped, so it is read again with other sampling", printable(page.name))
-        results.append((yield from _ask(engine, job, item, reader, page.turned(rotation), len(results))))
-    result = results[0] if loops(results[-1]) else results[-1]
-    row: Row = answer_fields(engine, job, result) | extent_of(page) | {"rotation": rotation, "attempts": len(results)}
+        sampling = RETRIES[attempts - 1] | {"seed": seed + reseed + attempts}
+        result = yield from _ask(engine, job, item, page.turned(rotation), sampling)
+        attempts += 1
+    result = first if _loops(result, reader) else result
+
+    row = {key: value for key, value in answer_fields(engine, job, result).items() if key not in ("boxes", "points")}
     try:
         blocks = reader.parse(row["text"], result.pictures[0].read_at)
     except Exception as error:  # a parser may raise anything on what a model writes
@@ -113,6 +125,6 @@ def read_page(engine: Engine, job: Job, item: Item, media: list[MediaSource]) ->
     warnings = [*result.warnings]
     if result.finish_reason == "stop":
         warnings += _doubts(blocks, Ink(drawn(page.turned(rotation))).centres)
-        warnings += [_SAMPLED] if len(results) > 1 else []
-    row = {key: value for key, value in row.items() if key not in ("boxes", "points")}
+        warnings += [_SAMPLED] if attempts > 1 else []
+    row |= extent_of(page) | {"rotation": rotation, "attempts": attempts}
     return row | ({"warnings": warnings} if warnings else {})

@@ -1,7 +1,9 @@
 """The run behind `qvl ocr` and `Model.ocr`: a batch with a reader's preset, whose rows become documents."""
 
 import contextlib
+import functools
 import logging
+import secrets
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -94,7 +96,8 @@ class Ocr:
         loading = vars(engine.info.options)
         described = describe_files(engine) | describe_settings(loading, wording, settings, "page")
         record = settle_run(described | {"reader": name, "rotate": self.rotate}, settings, results, self.retry_failed)
-        return Run(engine, Job(loading, wording, options, record, read_page), results, self.ray)
+        task = functools.partial(read_page, reseed=secrets.randbits(32) if self.retry_failed else 0)
+        return Run(engine, Job(loading, wording, options, record, task), results, self.ray, strict=True)
 
     def forecast(self, engine: Engine) -> str:
         """Return the report of a dry run."""
@@ -123,5 +126,5 @@ class Ocr:
                     folder.write(by_id[row["id"]])
             for given in self.inputs:
                 folder.write(given)
-            problems = run.summarize(planned, unfinished_fails=True) + len(folder.failed)
+            problems = run.summarize(planned) + len(folder.failed)
             yield problems, (folder.document(each) for each in self.inputs if each.id in results.entries)

@@ -131,6 +131,7 @@ class Settings:
     # The remaining fields are not options.
     stops_until: str = ""  # once the answer has this text, such as the start of a tool call, `stop` no longer holds
     stop_tokens: Sequence[int] = ()  # each ends the answer as a stop string does
+    box_pattern: str = ""  # for the loop guard: how the answer writes the box of a page's block
     shows_end: bool = True  # whether `show_special` also shows the token that ends the answer
 
     def __post_init__(self) -> None:

@@ -44,7 +44,7 @@ class Generation:
         self._text = TextStream(settings.stop, constraint.opening if constraint else "", settings.stops_until)
         self._after_thinking = False  # while true, newlines only separate reasoning from answer, and are dropped
         guarded = not settings.ignore_eos if settings.loop_guard is None else settings.loop_guard
-        self._loop_guard = LoopGuard(tokenizer) if guarded else None
+        self._loop_guard = LoopGuard(tokenizer, settings.box_pattern) if guarded else None
         self._reasoning_tokens = 0
         self._scored: list[tuple[bytes, TokenChances]] = []  # for each token of a JSON answer
         self.tokens: list[int] = []

@@ -5,6 +5,7 @@ row is allowed many more repeats than prose is.
 """
 
 import re
+from collections import Counter
 
 import numpy as np
 
@@ -18,6 +19,7 @@ PROSE_TOKENS = 400
 ROW_REPEATS = 200
 ROW_TOKENS = 1024
 MAX_ROW_TOKENS = 8192
+MAX_BOX_REPEATS = 12  # a reader that gives one box to so many blocks of a page loops, whatever their text
 _ROW_MARKS = re.compile(r"[|;\t<{\[&\d]")
 
 
@@ -30,17 +32,33 @@ def _may_be_a_row(unit: str) -> bool:
 
 
 class LoopGuard:
-    """Watches one answer's tokens for exact repetition, with any period up to `MAX_PERIOD`."""
+    """Watches one answer's tokens for exact repetition, with any period up to `MAX_PERIOD`.
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    `box_pattern` matches the box of a page's block, if the answer is a page with those.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, box_pattern: str = "") -> None:
         self._tokenizer = tokenizer
+        self._box_pattern = box_pattern.encode()
+        self._boxes: Counter[bytes] = Counter()
+        self._line = bytearray()
         self._periods = np.arange(1, MAX_PERIOD + 1)
         self._min_spans = np.maximum(PROSE_TOKENS, PROSE_REPEATS * self._periods)
         self._recent = np.full(MAX_PERIOD, -1)  # the latest tokens, newest first
         self._spans = self._periods.copy()  # for each period, how many of the latest tokens repeat with it
 
+    def _repeats_a_box(self, token: int) -> bool:
+        self._line += (piece := self._tokenizer.piece(token, show_special=True))
+        if b"\n" not in piece:
+            return False
+        *lines, self._line = self._line.split(b"\n")
+        self._boxes.update(boxes := re.findall(self._box_pattern, b"\n".join(lines)))
+        return any(self._boxes[each] >= MAX_BOX_REPEATS for each in boxes)
+
     def trips_at(self, token: int) -> bool:
         """Record the next token, and return whether the answer has now repeated itself enough to be stopped."""
+        if self._box_pattern and self._repeats_a_box(token):
+            return True
         self._spans = np.where(self._recent == token, self._spans + 1, self._periods)
         self._recent = np.append(token, self._recent[:-1])
         if not (periods := self._periods[self._spans >= self._min_spans]).size:

@@ -124,7 +124,18 @@ def test_a_page_that_loops_is_read_again(ocr, monkeypatch, hot, status, attempts
     scan().save("scans/a.png")
     assert ocr().status == status == ocr().status and len(asked) == attempts
     note = "> **Page 1** is incomplete: the model repeated itself" if status else "the first reading looped"
+    assert text_of("out/a.md").count("and so on") <= 1
     assert note in text_of("out/a.md") and (TEXT in text_of("out/a.md")) == (not status)
+    seeds = {each.generation.settings.seed for each in asked}
+    assert ocr("--retry-failed").status == status
+    assert len({each.generation.settings.seed for each in asked} - seeds) == (2 if status else 0)
+
+
+def test_one_box_for_many_blocks_is_a_loop(ocr, monkeypatch):
+    blocks = "".join(f'<p data-bbox="1 2 30 40">{number**3}</p>\n' for number in range(40))
+    script_pages(monkeypatch, lambda settings: ANSWER if settings.temperature else blocks)
+    scan().save("scans/a.png")
+    assert ocr().status == 0 and TEXT in text_of("out/a.md")
 
 
 def test_a_page_that_is_cut_off_says_so_until_it_is_retried(ocr, asked):

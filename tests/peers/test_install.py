@@ -36,7 +36,7 @@ def test_a_fresh_install_answers_about_a_picture(tmp_path, source):
     assert "4817" in run(programs / "qvl", "-hf", "HuggingFaceTB/SmolVLM-256M-Instruct", *question, folder=tmp_path)
     assert "fastapi" not in installed
     if source == "wheel":
-        assert "qvl/server/page/chat.js" in zipfile.ZipFile(requirement).namelist()
+        assert {"qvl/server/page/chat.js", "qvl/ocr/orientation.npz"} < {*zipfile.ZipFile(requirement).namelist()}
         run(programs / "python", "-m", "pip", "install", "pytest", folder=tmp_path)
         run(
             programs / "python",
