@@ -131,7 +131,7 @@ class Table:
             for number, cells in enumerate(self.rows(), 1):
                 for column, (cell, score) in enumerate(zip(cells, scores, strict=True)):
                     confidence = None if score in (None, column) else cells[score or 0]
-                    is_text = isinstance(cell, str) or (isinstance(cell, int) and abs(cell) > MAX_EXACT_INTEGER)
+                    is_text = isinstance(cell, str) or (cell is not None and not abs(cell) <= MAX_EXACT_INTEGER)
                     style = styles[is_text, confidence is not None and confidence < doubtful_below]
                     if cell is None:
                         sheet.write_blank(number, column, None, style)

@@ -14,7 +14,7 @@ Box: TypeAlias = tuple[float, float, float, float]  # left, top, right, bottom
 FURNITURE = ("header", "footer")  # the kinds that Markdown leaves out
 MAX_SPAN = 1000  # of a table's cell, in rows or columns
 # Inline LaTeX, by Pandoc's rule, under which "$5 or $10" is not a formula.
-_MATH = r"\$\$.+?\$\$|(?<!\\)\$(?!\s)[^$\n]+?(?<![\s\\])\$(?!\d)"
+MATH = r"\$\$.+?\$\$|(?<!\\)\$(?!\s)[^$\n]+?(?<![\s\\])\$(?!\d)"
 _OPENS_HTML = r"<(?=[a-zA-Z/!?])"
 _OPENS_LINK = r"(?<=\])[(:]"
 _MARKS = re.compile(rf"[\\`*]|(?<![^\W_])_|_(?![^\W_])|&(?=#?\w+;)|~(?=~)|{_OPENS_HTML}|{_OPENS_LINK}")
@@ -65,7 +65,7 @@ def inert_latex(latex: str) -> str:
 
 def escaped(text: str, marks: re.Pattern[str] = _MARKS) -> str:
     """Return plain text as Markdown that shows it unchanged. Inline LaTeX stays."""
-    parts = re.split(f"({_MATH})", text)
+    parts = re.split(f"({MATH})", text)
     parts[::2] = [marks.sub(lambda mark: "&lt;" if mark[0] == "<" else f"\\{mark[0]}", each) for each in parts[::2]]
     parts[1::2] = map(inert_latex, parts[1::2])
     return "".join(parts)

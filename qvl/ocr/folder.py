@@ -1,10 +1,11 @@
 """The output folder: which name each input has in it, and which of its files are up to date.
 
 A journal in the folder records both. So a later run keeps the names, rewrites only what has changed, and leaves a
-file that the user has corrected alone.
+file that the user has corrected alone. If such a file is out of date, it is kept under another name.
 """
 
 import contextlib
+import hashlib
 import itertools
 import json
 import logging
@@ -13,6 +14,7 @@ import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from PIL import Image
 
@@ -27,7 +29,8 @@ from qvl.ocr.pages import Document
 log = logging.getLogger("qvl")
 
 RESULTS = "results.jsonl"
-JOURNAL = ".written.jsonl"  # each line has a name, the id that it belongs to, and a digest of the rows in each format
+# Each line has a name, the id that it belongs to, a digest of the rows in each format, and the hashes of its files.
+JOURNAL = ".written.jsonl"
 FIGURES = "figures"  # NAME.figures is the folder of a document's figures
 MAX_NAME_BYTES = 200  # file systems allow 255, and the suffixes of a temporary file need the rest
 
@@ -73,6 +76,20 @@ def _folded(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
 
+def _hash_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+
+
+def _keep_if_edited(path: Path, hashes: dict[str, str]) -> None:
+    """Move a file that is about to be replaced out of the way, unless it is as qvl wrote it."""
+    if exists(path) and hashes.get(path.name) != _hash_of(path):
+        endings = itertools.chain([".edited"], (f".edited-{number}" for number in itertools.count(2)))
+        kept = next(each for each in (path.with_stem(path.stem + ending) for ending in endings) if not exists(each))
+        path.rename(kept)
+        log.warning("note: %s is written anew, and your version is kept as %s", *map(printable, (str(path), kept.name)))
+
+
 class OutputFolder:
     """Writes documents under `root`, in the structure of their inputs."""
 
@@ -81,19 +98,20 @@ class OutputFolder:
         self._formats = formats
         self._results = results
         self._names: dict[str, str] = {}  # by id
-        self._records: dict[str, dict[str, str]] = {}  # the journal's last line for each folded name
+        self._records: dict[str, dict[str, Any]] = {}  # the journal's last line for each folded name
         self.failed: set[str] = set()  # the ids of inputs with a file that could not be written
         for line in (root / JOURNAL).read_bytes().splitlines() if exists(root / JOURNAL) else ():
             with contextlib.suppress(ValueError, LookupError, TypeError):  # a kill may have torn it
                 self._records[_folded(json.loads(line)["name"])] = json.loads(line)
 
     def assign_names(self, arguments: Sequence[str], inputs: Sequence[Input]) -> None:
-        """Give each input its first name that is not another document's, or that of a file of the user's."""
+        """Give each input its earlier name, or else its first that is not another document's or a user's file's."""
         common = _common_folder(arguments, inputs)
         ids = {each.id for each in inputs} | self._results.entries.keys()
         owners = {name: record["id"] for name, record in self._records.items() if record.get("id") in ids}
+        earlier = {record["id"]: [record["name"]] for record in self._records.values() if "id" in record}
         for given in inputs:
-            for name in _names_for(given, common):
+            for name in itertools.chain(earlier.get(given.id, ()), _names_for(given, common)):
                 key = _folded(name)
                 is_foreign = key not in self._records and any(exists(self._path(name, each)) for each in FORMATS)
                 if not is_foreign and owners.setdefault(key, given.id) == given.id:
@@ -103,9 +121,9 @@ class OutputFolder:
     def _path(self, name: str, suffix: str) -> Path:
         return self._root / f"{name}.{suffix}"
 
-    def _record(self, name: str, id: str, **digests: str) -> None:
+    def _record(self, name: str, id: str, **fields: Any) -> None:
         record = self._records.setdefault(_folded(name), {})
-        record |= {"name": name, "id": id, **digests}
+        record |= {"name": name, "id": id, **fields}
         with (self._root / JOURNAL).open("a", encoding="ascii") as file:
             file.write("\n" + json.dumps(record))
 
@@ -114,10 +132,21 @@ class OutputFolder:
         folder.mkdir(parents=True, exist_ok=True)
         (folder / OUTPUT_MARK).touch()
 
-    def _save_figure(self, pixels: Image.Image, path: Path) -> None:
-        self._make_folder(path.parent)
-        with replacing(path) as temporary:
-            pixels.save(temporary, "PNG")
+    def _write_figures(self, writer: DocumentWriter, folder: Path, hashes: dict[str, str], are_stale: bool) -> None:
+        """Crop the figures that are missing, after removing those of an earlier reading."""
+
+        def save(pixels: Image.Image, path: Path) -> None:
+            if not exists(path):
+                self._make_folder(folder)
+                with replacing(path) as temporary:
+                    pixels.save(temporary, "PNG")
+                hashes[path.name] = _hash_of(path)
+
+        for old in [*folder.glob("*.png")] if are_stale else ():
+            if re.fullmatch(r"\d+-\d+", old.stem):
+                _keep_if_edited(old, hashes)
+                old.unlink(missing_ok=True)
+        writer.link_figures(folder, save)
 
     def _rows(self, given: Input) -> list[Row]:
         return [*self._results.rows(sorted(self._results.entries[given.id], key=lambda each: each.page or 0))]
@@ -142,14 +171,16 @@ class OutputFolder:
             return
         writer = DocumentWriter(given, rows)
         self._make_folder(self._path(name, "md").parent)
+        hashes = record.get("hashes", {})
         if due != ["pdf"]:
-            for old in self._path(name, FIGURES).glob("[0-9]*-[0-9]*.png"):
-                old.unlink()
-            writer.link_figures(self._path(name, FIGURES), self._save_figure)
+            self._write_figures(writer, self._path(name, FIGURES), hashes, record.get(FIGURES) != digest)
+            self._record(name, given.id, figures=digest, hashes=hashes)
         methods = {"md": writer.write_markdown, "json": writer.write_json, "pdf": writer.write_pdf}
         for format in due:
-            methods[format](self._path(name, format))
-            self._record(name, given.id, **{format: digest})
+            _keep_if_edited(path := self._path(name, format), hashes)
+            methods[format](path)
+            hashes[path.name] = _hash_of(path)
+            self._record(name, given.id, hashes=hashes, **{format: digest})
 
     def document(self, given: Input) -> Document:
         """Return an input's document, with links to the figures that `write` has saved."""

@@ -1,6 +1,7 @@
 """The reading of one page: it is turned upright, read as its preset says, and read again if the answer loops."""
 
 import logging
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -34,6 +35,7 @@ ENDLESS_SHARE = 0.75  # of the limit; the context may end an answer a little bef
 # A page gets a warning if this share of its letters, and at least this many, lie outside every block.
 MISSED_SHARE = 0.15
 MISSED_LETTERS = 30
+DOUBTFUL_REPEATS = 4  # of one sentence on a page
 _SAMPLED = "the first reading looped, and this one was sampled, so it may invent text: check it against the page"
 _BOX_SLACK = 0.01  # of the page's side
 
@@ -73,10 +75,12 @@ def _ask(engine: Engine, job: Job, item: Item, page: Picture, sampling: Mapping[
 
 
 def _doubts(blocks: list[Block], letters: np.ndarray) -> list[str]:
-    """Return a warning if the blocks leave out much of the page. `letters` are their centres, in its fractions."""
+    """Return a warning if the blocks repeat, or miss much of the page. `letters` are centres, in its fractions."""
     written = [each for each in blocks if each.kind != "figure" and each.text]
     if not written:
         return ["the model found no text on this page, although it is not blank"]
+    if max(Counter(each.text for each in written if len(each.text) >= 30).values(), default=0) >= DOUBTFUL_REPEATS:
+        return ["the model wrote one passage several times, so it may have invented text: check it against the page"]
     if not any(each.box for each in written):
         return []
     missed = np.ones(len(letters), bool)

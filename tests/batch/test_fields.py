@@ -144,3 +144,24 @@ def test_a_dry_run_writes_nothing_and_a_limit_leaves_the_rest(batch):
     RESULTS.write_bytes(stored := RESULTS.read_bytes() + b'{"sou')
     assert "to read now: 1\n" in batch(*flags, "--dry-run").out and RESULTS.read_bytes() == stored
     assert "3 answered" in batch(*flags, "--limit", 2).err
+
+
+@pytest.mark.parametrize(
+    ("typed", "clean"),
+    [
+        ("total:number|null, day=date", "total:number, day:date"),
+        ("a:[EUR|USD], b:enum(EUR, USD), c:['EUR', 'USD']", "a:EUR|USD, b:EUR|USD, c:EUR|USD"),
+        ("a\u3001b\uff1adate", "a, b:date"),
+    ],
+)
+def test_other_spellings_of_types_and_choices(typed, clean):
+    assert schema_of_fields(typed) == schema_of_fields(clean)
+
+
+def test_brackets_hold_a_name_together_and_values_need_one():
+    assert [*schema_of_fields("vendor (name: short, address), b")["properties"]] == [
+        "vendor (name: short, address)",
+        "b",
+    ]
+    with pytest.raises(QvlError, match="without a name"):
+        schema_of_fields("total, EUR|USD")

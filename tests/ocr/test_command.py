@@ -81,6 +81,22 @@ def test_a_later_run_reads_and_writes_only_what_is_new(ocr, asked):
     assert [each for each in written() if each.endswith("pdf")] == [f"{name}.pdf" for name in names]
     scan("3").save("scans/a.png")
     assert ocr().status == 0 and len(asked) == 4 and TEXT in text_of("out/a.md")
+    assert text_of("out/a.edited.md") == "corrected"
+
+
+def test_no_file_of_the_users_is_lost(ocr, asked):
+    scan().save("scans/2025/a.png")
+    assert ocr(inputs=["scans/2025"]).status == 0
+    mine = ["a.json", "a.figures/1-1.png", "a.figures/1-2 recropped.png"]
+    for name in mine:
+        Path("out", name).parent.mkdir(exist_ok=True)
+        Path("out", name).write_text("mine")
+    assert "kept as a.edited.json" in ocr("--format", "md,json").err
+    assert [text_of(f"out/{name}") for name in ("a.edited.json", *mine[1:])] == ["mine"] * 3
+    scan("2").save("scans/2025/a.png")
+    assert ocr("--format", "md,json").status == 0
+    assert [text_of(f"out/a.figures/{name}.png") for name in ("1-1.edited", "1-2 recropped")] == ["mine"] * 2
+    assert [each for each in written() if each.endswith(("md", "json"))] == ["a.edited.json", "a.json", "a.md"]
 
 
 def test_two_folders_with_the_same_names_share_an_output(ocr, asked):

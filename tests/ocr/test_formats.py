@@ -193,6 +193,24 @@ def test_running_headers_that_the_model_did_not_mark():
     assert "review" not in book and "of 99" not in book and book.count("The same body") == 3
     bills = markdown_of(with_running_text_marked([page(n, f"Invoice {4816 + n}", f"Total {n}.00") for n in (1, 2)]))
     assert all(each in bills for each in ("Invoice 4817", "Invoice 4818", "Total 1.00", "Total 2.00"))
+    bills = markdown_of(with_running_text_marked([page(n, f"Invoice {100 + n}", "Total 120.00") for n in (1, 2)]))
+    assert "Invoice 101" in bills and "Invoice 102" in bills and bills.count("Total 120.00") == 2
+    bill = markdown_of(with_running_text_marked([page(n, "Invoice 4817", f"- {n + 6} -") for n in (1, 2)]))
+    assert bill.count("Invoice 4817") == 1 and "- 7 -" not in bill and "- 8 -" not in bill
+
+
+@pytest.mark.parametrize(
+    ("reader", "answer", "text"),
+    [
+        ("docling", f"<doctag><text>{AT}Type <name>, then <enter></text></doctag>", "Type <name>, then <enter>"),
+        ("docling", f"<doctag><picture>{AT}<photograph></picture><text>{AT}A</text></doctag>", "A"),
+        ("qwen3", "<body><table><tr><td>1<p>2</p><p>3</p></td></tr></table></body>", "1 2 3"),
+        ("markdown", "Total<br>12 of 10<sup>3</sup> is $a*b*c\\{$", "Total\n12 of 10$^{3}$ is $a*b*c\\{$"),
+        ("markdown", "| a | b |\n|---|---|\n| 1 | 2 | 999 |", "a\tb\t\n1\t2\t999"),
+    ],
+)
+def test_values_are_neither_joined_nor_dropped(reader, answer, text):
+    assert "".join(block.text for block in blocks_of(reader, answer)) == text
 
 
 def test_a_page_of_nothing_but_a_header_keeps_it():

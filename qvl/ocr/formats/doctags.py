@@ -1,5 +1,6 @@
 """DocTags, which Granite-Docling writes. `docling-core` parses them."""
 
+import functools
 import itertools
 import re
 from collections.abc import Iterator
@@ -30,6 +31,25 @@ _TAG = re.compile(r"</?[a-z][a-z_0-9]*>|<_[^<>]+_>")
 _LESS_THAN = "\ufdd0"
 
 
+@functools.cache
+def _known_tags() -> frozenset[str]:
+    from docling_core.types.doc.tokens import DocumentToken
+
+    return frozenset(each.strip("</>") for each in DocumentToken.get_special_tokens())
+
+
+def _with_text_protected(answer: str) -> str:
+    """Replace each "<" that opens no tag. Tags that docling-core lacks have a box, or give a picture's class."""
+    own = re.findall(r"<(\w+)><loc_", answer) + re.findall(r"<(?:picture|chart)>(?:<loc_\d+>)+<(\w+)>", answer)
+    tags = _known_tags().union(own)
+
+    def protected(found: re.Match[str]) -> str:
+        name = found[0].strip("</>")
+        return found[0] if name in tags or re.fullmatch(r"_.+_|[a-z]+_\d+", name) else _LESS_THAN + found[0][1:]
+
+    return re.sub(f"{_TAG.pattern}|<", protected, answer)
+
+
 def _well_formed(answer: str) -> str:
     """Return DocTags from which docling-core loses nothing: with ordered corners, and the last element closed."""
 
@@ -38,7 +58,7 @@ def _well_formed(answer: str) -> str:
         return "".join(f"<loc_{each}>" for each in (left, top, max(right, left + 1), max(bottom, top + 1)))
 
     answer = re.sub(r"<\|\w+\|>|<end_of_utterance>|<[\w/]*\Z", "", answer)
-    answer = re.sub(f"(?!{_TAG.pattern})<", _LESS_THAN, _LOCATION.sub(ordered, answer))
+    answer = _with_text_protected(_LOCATION.sub(ordered, answer))
     for tag in dict.fromkeys(reversed(re.findall(r"<(\w+_list|\w+(?=><loc_))>", answer))):
         if not tag.startswith("loc_") and answer.rfind(f"<{tag}>") > answer.rfind(f"</{tag}>"):
             answer += f"</{tag}>"

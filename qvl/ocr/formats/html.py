@@ -95,12 +95,20 @@ def _blocks_in(element: Tag, box: Box | None, scale: Sequence[float], prefix: st
                 yield from _blocks_in(child, box, scale, marker if child.name == "li" and not is_numbered else "")
 
 
+def soup_of(html: str) -> BeautifulSoup:
+    """Parse HTML so that its text keeps apart what a viewer does: two lines, or 10 and its exponent."""
+    soup = BeautifulSoup(html, "html.parser")
+    for each in soup.find_all("br"):
+        each.replace_with("\n")
+    for each in soup.find_all(["sup", "sub"]):
+        each.replace_with(f"${'^' if each.name == 'sup' else '_'}{{{each.get_text()}}}$")
+    for each in soup.find_all(["p", "div", "li", "td", "th"]):
+        each.insert(0, " ")
+        each.append(" ")
+    return soup
+
+
 def parse_html(answer: str, scale: Sequence[float], box: Box | None = None) -> list[Block]:
     """Return the blocks of some HTML. `scale` is the page's size in the units of its `data-bbox`."""
     # Models write a page's "<" as it is, and the parser would drop what follows as an unknown tag.
-    soup = BeautifulSoup(f"<body>{_OTHER_LESS_THAN.sub('&lt;', answer)}</body>", "html.parser")
-    for each in soup.find_all("br"):
-        each.replace_with("\n")
-    for each in soup.find_all(["sup", "sub"]):  # or 10<sup>3</sup> would become 103
-        each.replace_with(f"${'^' if each.name == 'sup' else '_'}{{{each.get_text()}}}$")
-    return [*_blocks_in(soup, box, scale)]
+    return [*_blocks_in(soup_of(f"<body>{_OTHER_LESS_THAN.sub('&lt;', answer)}</body>"), box, scale)]

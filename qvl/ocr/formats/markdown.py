@@ -4,12 +4,11 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from bs4 import BeautifulSoup
 from markdown_it import MarkdownIt
 
 from qvl.media.sizes import Size
-from qvl.ocr.blocks import Block, Box, Kind, box_of, figure_block, model_markdown, text_block
-from qvl.ocr.formats.html import parse_html
+from qvl.ocr.blocks import MATH, Block, Box, Kind, box_of, figure_block, model_markdown, text_block
+from qvl.ocr.formats.html import parse_html, soup_of
 
 THOUSANDTHS = (1000, 1000)
 # With these rules, "[1]: A note" would vanish as a link's definition, and an indented paragraph would be code.
@@ -42,6 +41,24 @@ def _unfenced(answer: str) -> str:
     return whole[1] if whole else answer
 
 
+def _with_full_header(table: str) -> str:
+    """Widen a pipe table's header to its widest row, since viewers drop the cells beyond it."""
+    lines = table.split("\n")
+    widths = [len(re.split(r"(?<!\\)\|", line.strip().removeprefix("|").removesuffix("|"))) for line in lines]
+    if missing := max(widths) - widths[0]:
+        for at, cell in enumerate((" |", "---|")):
+            lines[at] = f"|{lines[at].strip().removeprefix('|').removesuffix('|')}|{cell * missing}"
+    return "\n".join(lines)
+
+
+def _shown_text(source: str) -> str:
+    """Return the plain text of a block of Markdown. Formulas stay as they are written."""
+    literal = re.sub(MATH, lambda formula: re.sub(r"[\\*_`&<]", r"\\\g<0>", formula[0]), source)
+    shown = soup_of(_PARSER.render(literal))
+    rows = ([" ".join(cell.get_text().split()) for cell in row.find_all(["td", "th"])] for row in shown.find_all("tr"))
+    return "\n".join([*map("\t".join, rows)] or map(str.strip, shown.get_text().strip().split("\n")))
+
+
 def _plain_markdown(markdown: str, box: Box | None) -> Iterator[Block]:
     """Yield the blocks of Markdown that has nothing `_EMBEDDED` but fences."""
     lines = re.split(r"\r\n?|\n", markdown)
@@ -53,10 +70,9 @@ def _plain_markdown(markdown: str, box: Box | None) -> Iterator[Block]:
             continue
         source = "\n".join(lines[slice(*token.map)]).strip()
         source = model_markdown(re.sub(r"\\\(\s*(.+?)\s*\\\)", r"$\1$", source))
-        shown = BeautifulSoup(_PARSER.render(source), "html.parser")
-        rows = ("\t".join(cell.get_text() for cell in row.find_all(["td", "th"])) for row in shown.find_all("tr"))
         kind = _KINDS.get(token.type.removesuffix("_open"), "text")
-        yield Block(kind, "\n".join(rows) if kind == "table" else shown.get_text().strip(), source, box)
+        source = _with_full_header(source) if kind == "table" else source
+        yield Block(kind, _shown_text(source), source, box)
 
 
 def parse_markdown(answer: str, read_at: Size, box: Box | None = None) -> list[Block]:
