@@ -87,6 +87,8 @@ class Ocr:
         name = reader_for(engine, self.reader)
         reader = READERS[name]
         log.info("reading with the preset %s%s", name, "; --reader chooses another" * (not self.reader))
+        if tokens := engine.info.budget.max_tokens:
+            log.warning("note: pages are read in at most %d tokens; a model invents what it cannot make out", tokens)
         wording = self.wording
         if wording.question is None:
             wording = wording._replace(question=reader.prompt, system=wording.system or reader.system)
