@@ -81,6 +81,8 @@ def _doubts(blocks: list[Block], letters: np.ndarray) -> list[str]:
         return ["the model found no text on this page, although it is not blank"]
     if max(Counter(each.text for each in written if len(each.text) >= 30).values(), default=0) >= DOUBTFUL_REPEATS:
         return ["the model wrote one passage several times, so it may have invented text: check it against the page"]
+    if any(each.kind == "table" and not each.text for each in blocks):
+        return ["the model saw a table and left it empty, so text is missing"]
     if not any(each.box for each in written):
         return []
     missed = np.ones(len(letters), bool)
