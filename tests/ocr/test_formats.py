@@ -225,3 +225,5 @@ def test_a_page_of_nothing_but_a_header_keeps_it():
 def test_an_empty_table_gets_a_warning():
     blocks = blocks_of("docling", f"<doctag><text>{AT}Ships</text><otsl>{AT}</otsl></doctag>")
     assert _doubts(blocks, np.zeros((0, 2))) == ["the model saw a table and left it empty, so text is missing"]
+    blocks = blocks_of("docling", f"<doctag><text>{AT}Ships</text><chart>{AT}<bar_chart></chart></doctag>")
+    assert _doubts(blocks, np.zeros((0, 2))) == []

@@ -90,7 +90,8 @@ def _blocks_of(item: Any) -> Iterator[Block]:
     if label in ("picture", "chart"):
         yield figure_block(box)
         if item.meta and item.meta.tabular_chart:
-            yield table_block(_cells(item.meta.tabular_chart.chart_data), box)
+            values = table_block(_cells(item.meta.tabular_chart.chart_data), box)
+            yield from [values] if values.text else []  # a chart need not have its values written out
     elif hasattr(item, "data"):
         yield table_block(_cells(item.data), box)
     elif hasattr(item, "graph"):
