@@ -5,7 +5,6 @@ file that the user has corrected alone. If such a file is out of date, it is kep
 """
 
 import contextlib
-import hashlib
 import itertools
 import json
 import logging
@@ -19,7 +18,7 @@ from typing import Any
 from PIL import Image
 
 from qvl.batch.inputs import OUTPUT_MARK
-from qvl.batch.items import Input, digest_of
+from qvl.batch.items import Input, digest_of, file_digest
 from qvl.batch.results import Results, Row
 from qvl.errors import QvlError, printable
 from qvl.files.plain import exists, replacing, user_path
@@ -76,14 +75,9 @@ def _folded(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
 
-def _hash_of(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
-
-
 def _keep_if_edited(path: Path, hashes: dict[str, str]) -> None:
     """Move a file that is about to be replaced out of the way, unless it is as qvl wrote it."""
-    if exists(path) and hashes.get(path.name) != _hash_of(path):
+    if exists(path) and hashes.get(path.name) != file_digest(path):
         endings = itertools.chain([".edited"], (f".edited-{number}" for number in itertools.count(2)))
         kept = next(each for each in (path.with_stem(path.stem + ending) for ending in endings) if not exists(each))
         path.rename(kept)
@@ -140,7 +134,7 @@ class OutputFolder:
                 self._make_folder(folder)
                 with replacing(path) as temporary:
                     pixels.save(temporary, "PNG")
-                hashes[path.name] = _hash_of(path)
+                hashes[path.name] = file_digest(path)
 
         for old in [*folder.glob("*.png")] if are_stale else ():
             if re.fullmatch(r"\d+-\d+", old.stem):
@@ -179,7 +173,7 @@ class OutputFolder:
         for format in due:
             _keep_if_edited(path := self._path(name, format), hashes)
             methods[format](path)
-            hashes[path.name] = _hash_of(path)
+            hashes[path.name] = file_digest(path)
             self._record(name, given.id, hashes=hashes, **{format: digest})
 
     def document(self, given: Input) -> Document:
