@@ -7,7 +7,6 @@ import subprocess
 import pytest
 from PIL import Image
 
-from bench.ocr_score import CHECKS
 from tests.support.command import run_qvl
 from tools.draw_report import HEADER, PARAGRAPHS, ROWS, STEPS, TITLE, draw_report
 
@@ -71,4 +70,6 @@ TABLE = "<table><tr><th colspan=2>Year</th></tr><tr><td>North</td><td>312</td></
     ],
 )
 def test_the_scorer(test, right, wrong):
+    from bench.ocr_score import CHECKS
+
     assert CHECKS[test["type"]](test, right) and not CHECKS[test["type"]](test, wrong)
