@@ -10,16 +10,24 @@ from typing import TYPE_CHECKING, Any
 from qvl.errors import QvlError
 
 if TYPE_CHECKING:
+    from qvl.api.chat import Chat
     from qvl.api.load import load
     from qvl.api.model import Model
-    from qvl.api.stream import Stream
+    from qvl.api.stream import AsyncStream, Stream
     from qvl.outputs.result import Result
 
 __version__ = "0.1.0"
-__all__ = ["Model", "QvlError", "Result", "Stream", "load"]
+__all__ = ["AsyncStream", "Chat", "Model", "QvlError", "Result", "Stream", "load"]
 
 # Imported on first use, so that `qvl --help` waits for neither NumPy nor Numba.
-_HOMES = {"load": "api.load", "Model": "api.model", "Result": "outputs.result", "Stream": "api.stream"}
+_HOMES = {
+    "load": "api.load",
+    "Model": "api.model",
+    "Chat": "api.chat",
+    "Result": "outputs.result",
+    "Stream": "api.stream",
+    "AsyncStream": "api.stream",
+}
 
 
 def __getattr__(name: str) -> Any:

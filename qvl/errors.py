@@ -16,6 +16,10 @@ def _safe_message(message: str) -> str:
     return printable(message if len(message) < 4000 else f"{message[:1500]} ... {message[-500:]}")
 
 
+class TimedOut(QvlError, TimeoutError):
+    """A request was stopped at its `timeout`."""
+
+
 def printable(text: str) -> str:
     """Return the text with its control characters replaced by backslash escapes."""
     return "".join(ascii(each)[1:-1] if each < " " or "\x7f" <= each <= "\x9f" else each for each in text)

@@ -54,7 +54,7 @@ class Client:
             return response.status, json.loads(text) if "json" in response.getheader("content-type", "") else text
 
     def chunks(self, body: dict[str, Any], route: str = CHAT) -> Iterator[dict[str, Any]]:
-        """Yield a streamed answer's chunks, which must end with [DONE]. Closing the iterator disconnects."""
+        """Yield a streamed answer's chunks. OpenAI's must end with [DONE]. Closing the iterator disconnects."""
         with self.open(route, body | {"stream": True}) as connection, connection.getresponse() as response:
             if response.status != 200:
                 raise RuntimeError(f"status {response.status}: {response.read().decode()}")
@@ -63,7 +63,8 @@ class Client:
                 if line.strip() == b"data: [DONE]":
                     return
                 yield json.loads(line[6:])
-            raise RuntimeError(f"the stream ended with {line!r}")
+            if route.startswith("/v1/"):
+                raise RuntimeError(f"the stream ended with {line!r}")
 
     def metrics(self) -> dict[str, float]:
         """Return the server's Prometheus metrics, by name and labels."""

@@ -276,9 +276,10 @@ def shared_pool(threads: int) -> Pool:
 
 
 @atexit.register
-def _close_pools() -> None:
-    for pool in _pools.values():
-        pool.close()
+def close_pools() -> None:
+    """End the workers of every pool. The next job starts a new one."""
+    while _pools:
+        _pools.popitem()[1].close()
 
 
 if hasattr(os, "register_at_fork"):

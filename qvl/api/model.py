@@ -1,24 +1,31 @@
 """`qvl.Model`: the library's view of an `Engine`."""
 
 import contextlib
+import functools
+import gc
 import logging
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, Unpack
+from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
 
 import numpy as np
 
+from qvl.api.chat import Chat
 from qvl.api.documents import read_documents
-from qvl.api.stream import Stream
+from qvl.api.keywords import CALL_KEYWORDS, Keywords
+from qvl.api.stream import AsyncStream, Stream
 from qvl.engine.chunks import CHUNK_TOKENS, Chunks
 from qvl.engine.engine import Engine, Task
+from qvl.engine.retrieval import Embedder, Reranker
+from qvl.engine.scheduler import CLOSED
 from qvl.errors import QvlError
 from qvl.inputs.builder import Media, PromptOptions, as_list
+from qvl.inputs.items import Item, parts_of
 from qvl.inputs.messages import PromptSource
 from qvl.inputs.tokens import Tokens, checked_tokens
 from qvl.media.pages import Pages
 from qvl.options.checks import checked_integer
 from qvl.options.loading import PathName
-from qvl.options.schemas import Schema
+from qvl.options.schemas import Parsed, Schema
 from qvl.options.settings import Options, Settings
 from qvl.outputs.result import Result
 
@@ -37,7 +44,26 @@ class Model:
     """A loaded model, as `qvl.load` returns it. Calls from several threads are batched together."""
 
     def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+        self._open: Engine | None = engine
+
+    @property
+    def _engine(self) -> Engine:
+        if not self._open:
+            raise QvlError(CLOSED)
+        return self._open
+
+    def close(self) -> None:
+        """Release the model's memory, mapped files and threads. Answers that are under way fail with `QvlError`."""
+        engine, self._open = self._open, None
+        if engine:
+            engine.close()
+            gc.collect()  # a file stays mapped until the last array over it is freed, and some are in cycles
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
 
     def generate(
         self,
@@ -47,16 +73,16 @@ class Model:
         raw: bool = False,
         parse_special: bool = False,
         pages: Pages = None,
-        **options: Unpack[Options],
-    ) -> Result:
+        **options: Unpack[Keywords[Parsed]],
+    ) -> Result[Parsed]:
         """Generate an answer to a prompt, and return it whole.
 
         Args:
             prompt: A string (one user turn), a list of OpenAI-style messages, or token ids. A final assistant message
                 is continued.
-            images: A picture or a list of them: paths, bytes, data URLs, PIL images or NumPy arrays. They may also be
-                documents, video and sound. They go where the text has `<__media__>`, or else in front of the last user
-                message.
+            images: A picture or a list of them: paths, bytes, open files, data URLs, PIL images or NumPy arrays.
+                They may also be documents, video and sound. They go where the text has `<__media__>`, or else in
+                front of the last user message.
             raw: Apply no chat template.
             parse_special: Let text such as "<|im_start|>" in the prompt become control tokens.
             pages: The pages to read of each PDF or TIFF, counted from 1, such as 2, [1, 3] or "1-3,7".
@@ -90,6 +116,11 @@ class Model:
             loop_guard: Stop an answer that repeats itself. It is on by default, unless `ignore_eos` is set.
             prediction: Text that the answer will be much like. It only makes the answer come sooner.
             draft_tokens: A fixed number of draft tokens in each step. 0 switches speculative decoding off.
+            tools: Functions with type annotations, or their schemas, that the model may call. See `Result.tool_calls`.
+            tool_choice: "auto" (the default), "none", "required" or the name of the tool that must be called.
+            image_max_tokens: Larger pictures are shrunk to this many tokens. The default is that of `load`.
+            image_min_tokens: Smaller pictures are enlarged to this many tokens.
+            timeout: The seconds after which the work stops, with a `QvlError` that is also a `TimeoutError`.
 
         Returns:
             A `Result` with the text, the tokens, the finish reason, the usage and the timings.
@@ -108,8 +139,8 @@ class Model:
         raw: bool = False,
         parse_special: bool = False,
         pages: Pages = None,
-        **options: Unpack[Options],
-    ) -> Stream:
+        **options: Unpack[Keywords[Parsed]],
+    ) -> Stream[Parsed]:
         """Generate an answer, and return its text piece by piece.
 
         Args:
@@ -128,6 +159,71 @@ class Model:
         """
         return Stream(self._engine, self._engine.prepare_one(prompt, images, raw, parse_special, pages, **options))
 
+    async def agenerate(
+        self,
+        prompt: PromptSource | Tokens = "",
+        images: Media = None,
+        *,
+        raw: bool = False,
+        parse_special: bool = False,
+        pages: Pages = None,
+        **options: Unpack[Keywords[Parsed]],
+    ) -> Result[Parsed]:
+        """Generate an answer as `generate` does, without blocking the event loop. Cancelling the task stops the work.
+
+        Args:
+            prompt: The prompt, in any form that `generate` takes.
+            images: Its media, as for `generate`.
+            raw: Apply no chat template.
+            parse_special: Let text such as "<|im_start|>" in the prompt become control tokens.
+            pages: The pages to read of each document, as for `generate`.
+            **options: The keywords of `generate`.
+        """
+        prepare = functools.partial(self._engine.prepare_one, prompt, images, raw, parse_special, pages, **options)
+        answer: AsyncStream[Parsed] = AsyncStream(self._engine, prepare, streams=False)
+        async for _ in answer:
+            pass
+        assert answer.result
+        return answer.result
+
+    def astream(
+        self,
+        prompt: PromptSource | Tokens = "",
+        images: Media = None,
+        *,
+        raw: bool = False,
+        parse_special: bool = False,
+        pages: Pages = None,
+        **options: Unpack[Keywords[Parsed]],
+    ) -> AsyncStream[Parsed]:
+        """Generate an answer as `stream` does, for `async for`.
+
+        Args:
+            prompt: The prompt, in any form that `generate` takes.
+            images: Its media, as for `generate`.
+            raw: Apply no chat template.
+            parse_special: Let text such as "<|im_start|>" in the prompt become control tokens.
+            pages: The pages to read of each document, as for `generate`.
+            **options: The keywords of `generate`.
+        """
+        prepare = functools.partial(self._engine.prepare_one, prompt, images, raw, parse_special, pages, **options)
+        return AsyncStream(self._engine, prepare)
+
+    def chat(self, system: str | None = None, **options: Unpack[Keywords[Any]]) -> Chat:
+        """Begin a conversation that keeps its history and its pictures.
+
+        Args:
+            system: The system prompt.
+            **options: The keywords of `generate`, for every turn.
+        """
+        self._check_settings(options)
+        return Chat(lambda: self._engine, system, options)
+
+    def _check_settings(self, keywords: Mapping[str, Any]) -> None:
+        """Refuse wrong settings that many answers share, once and before any work."""
+        settings = {name: value for name, value in keywords.items() if name not in CALL_KEYWORDS}
+        self._engine.check_constraint(self._engine.defaults.updated(settings))
+
     def generate_batch(
         self,
         prompts: Sequence[PromptSource | Tokens | Mapping[str, Any]],
@@ -136,8 +232,8 @@ class Model:
         raw: bool = False,
         parse_special: bool = False,
         pages: Pages = None,
-        **options: Unpack[Options],
-    ) -> list[Result | QvlError]:
+        **options: Unpack[Keywords[Parsed]],
+    ) -> list[Result[Parsed] | QvlError]:
         """Generate an answer to each of several prompts, with continuous batching.
 
         Args:
@@ -159,7 +255,7 @@ class Model:
             raise QvlError("prompts must be a list of prompts, and a conversation a list within it; or call generate")
         if images is not None and (not isinstance(images, list | tuple) or len(images) != len(prompts)):
             raise QvlError(f"images must be a list of {len(prompts)}: for each prompt a picture, a list, or None")
-        self._engine.check_constraint(self._engine.defaults.updated(options))  # so that it is refused only once
+        self._check_settings(options)
         shared: dict[str, Any] = {"raw": raw, "parse_special": parse_special, "pages": pages, **options}
         arguments: list[dict[str, Any]] = [
             shared | {"images": pictures} | (dict(each) if isinstance(each, Mapping) else {"prompt": each})
@@ -214,6 +310,40 @@ class Model:
         """
         choices = {"reader": reader, "rotate": rotate, "retry_failed": retry_failed}
         return read_documents(self._engine, as_list(inputs), output, formats, prompt, pages, dict(options), **choices)
+
+    def embed(
+        self, items: Item | Sequence[Item], *, instruction: str | None = None, dimensions: int | None = None
+    ) -> np.ndarray:
+        """Return vectors of length 1 for texts and pictures. The dot product of two says how alike they are.
+
+        Args:
+            items: An item, or a list of them. A string is text. A `Path`, bytes, a PIL image or an array is a picture.
+                A mapping joins any of "text", "image" and "video", and may choose a document's "pages".
+            instruction: What the vectors are for, such as "Find the page that answers the question".
+            dimensions: Keep only this many of each vector's values.
+
+        Returns:
+            A float32 array of the shape [items, dimensions], or [dimensions] for one item that is not in a list.
+        """
+        embedder = Embedder(self._engine, instruction, dimensions)
+        parts = [*map(parts_of, as_list(items))]
+        vectors = [*map(embedder.value, self._engine.last_rows(map(embedder.request, parts)))]
+        stacked = np.array(vectors, np.float32).reshape(len(parts), embedder.dimensions)
+        return stacked if as_list(items) is items else stacked[0]
+
+    def rerank(self, query: Item, documents: Sequence[Item], *, instruction: str | None = None) -> list[float]:
+        """Return a score from 0 to 1 for how well each document answers a query, in the documents' order.
+
+        Args:
+            query: An item, in any form that `embed` takes.
+            documents: A list of such items.
+            instruction: What makes a document relevant.
+        """
+        if not isinstance(documents, list | tuple):
+            raise QvlError(f"documents is a {type(documents).__name__}; give a list")
+        reranker = Reranker(self._engine, parts_of(query), instruction)
+        parts = [*map(parts_of, documents)]
+        return [*map(reranker.value, self._engine.last_rows(map(reranker.request, parts)))]
 
     def logits(
         self,

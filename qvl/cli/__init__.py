@@ -20,7 +20,7 @@ from qvl.system.bus_error import explaining_bus_errors
 SUBCOMMANDS = {
     "ocr": "read scans and PDFs into Markdown, JSON and searchable PDFs",
     "batch": "ask about folders of files, in a run that resumes",
-    "serve": "answer OpenAI's clients, and a chat page",
+    "serve": "answer the clients of OpenAI, Anthropic and Ollama, and a chat page",
     "models": "list the models on this machine, Ollama's and LM Studio's among them",
     "pull": "download a model",
     "rm": "remove a downloaded or converted model",

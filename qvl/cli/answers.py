@@ -53,9 +53,9 @@ def add_sampling_flags(parser: Parser, title: str, max_tokens_help: str) -> Call
     return add
 
 
-def add_answer_flags(parser: Parser) -> None:
+def add_answer_flags(parser: Parser, title: str = "answer", max_tokens_help: str = SETTINGS["max_tokens"].help) -> None:
     """Add the sampling flags, and those for stop strings and structured output."""
-    add = add_sampling_flags(parser, "answer", SETTINGS["max_tokens"].help)
+    add = add_sampling_flags(parser, title, max_tokens_help)
     add_option_flags(add, Settings, "answer", stop={"action": "append", "default": []})
     add("--prediction-file", metavar="FILE", help="the expected answer, to draft tokens from; it affects only speed")
     add = parser.add_argument_group("structured output").add_argument

@@ -10,7 +10,7 @@ from qvl.engine.engine import Engine
 from qvl.errors import QvlError
 from qvl.files.plain import exists
 from qvl.inputs.builder import PromptOptions
-from qvl.inputs.messages import read_turns
+from qvl.inputs.messages import user_message
 from qvl.media.pages import Pages
 from qvl.media.sources import Attachment, Opened, open_media
 
@@ -80,12 +80,7 @@ class Chat:
 
     def _ask(self, text: str) -> None:
         """Send a message with its attachments, print the answer, and add both to the conversation."""
-        [turn] = read_turns(text, self._attachments)
-        content = [
-            {"type": "text", "text": part} if isinstance(part, str) else {"type": "image", "image": part}
-            for part in turn.parts
-        ]
-        question = {"role": "user", "content": content}
+        question = user_message(text, self._attachments)
         printed: list[str] = []
         result = None
         try:

@@ -5,6 +5,7 @@ import logging
 import re
 from typing import TYPE_CHECKING, Any
 
+from qvl.cli.llama_flags import TUNING, UNSUPPORTED, add_llama_flags
 from qvl.cli.option_flags import add_option_flags
 from qvl.cli.parser import Parser, comma_separated
 from qvl.errors import QvlError
@@ -18,31 +19,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("qvl")
 
-# llama.cpp's flags for GPUs, tuning and logs. None of them could change an answer here.
-# The keys are argparse's `nargs`: None for one value, "?" for an optional value, and 0 for no value.
-_IGNORED = {
-    None: """-ngl --gpu-layers --n-gpu-layers -tb --threads-batch -b --batch-size -ub --ubatch-size -dev --device -sm
-        --split-mode -ts --tensor-split -mg --main-gpu -ot --override-tensor -ncmoe --n-cpu-moe --numa -C --cpu-mask -Cr
-        --cpu-range --cpu-strict --prio --poll -Cb --cpu-mask-batch -Crb --cpu-range-batch --cpu-strict-batch
-        --prio-batch --poll-batch -dt --defrag-thold -fitt --fit-target -fitc --fit-ctx --keep -lv
-        --verbosity --log-verbosity --draft-min --draft-n-min --spec-draft-n-min --draft-p-min --spec-draft-p-min
-        --draft-p-split --spec-draft-p-split -ngld --gpu-layers-draft --n-gpu-layers-draft --spec-draft-ngl -devd
-        --device-draft -td --threads-draft -tbd --threads-batch-draft -cd --ctx-size-draft -ctkd --cache-type-k-draft
-        -ctvd --cache-type-v-draft""",
-    "?": "-fa --flash-attn -fit --fit --log-colors",
-    0: """--mlock --mmap --no-mmap --warmup --no-warmup --mmproj-offload --no-mmproj-offload -kvo --kv-offload -nkvo
-        --no-kv-offload --repack -nr --no-repack --no-host --op-offload --no-op-offload -cmoe --cpu-moe -dio --direct-io
-        -ndio --no-direct-io --swa-full --jinja --no-jinja --perf --no-perf --mmproj-auto --check-tensors -bs
-        --backend-sampling -v --verbose --log-verbose --log-prefix --no-log-prefix
-        --log-timestamps --no-log-timestamps""",
-}
-
-
-class _Ignore(argparse.Action):
-    """Records a llama.cpp flag that has no effect here, so that one note can list them all."""
-
-    def __call__(self, parser: Any, flags: argparse.Namespace, value: Any, flag: str | None = None) -> None:
-        flags.ignored = [*flags.ignored, flag]
+# llama.cpp's other types for the KV cache, each with the nearest of qvl's.
+_NEAREST_CACHE_TYPES = {"bf16": "f16"} | dict.fromkeys(("q4_0", "q4_1", "q5_0", "q5_1", "iq4_nl"), "q8_0")
 
 
 class _Adapters(argparse.Action):
@@ -111,8 +89,7 @@ def add_model_flags(parser: Parser) -> None:
         metavar="none",
         help="none switches it off; otherwise qvl chooses the drafters",
     )
-    for nargs, flags in _IGNORED.items():
-        add(*flags.split(), nargs=nargs, action=_Ignore, dest="ignored", default=[], help=argparse.SUPPRESS)
+    add_llama_flags(parser, TUNING, UNSUPPORTED)
 
 
 def named_source(name: str | None, repository: str | None) -> str | None:
@@ -142,6 +119,12 @@ def model_arguments(flags: argparse.Namespace) -> dict[str, Any]:
     if flags.ignored:
         log.info("note: these flags have no effect here: %s", " ".join(dict.fromkeys(flags.ignored)))
     declared = {name: getattr(flags, name) for name, option in options_of(LoadOptions).items() if option.flags}
+    for name in ("cache_type_k", "cache_type_v"):
+        if nearest := _NEAREST_CACHE_TYPES.get(declared[name]):
+            log.info("note: qvl has no KV cache in %s, so it uses %s", declared[name], nearest)
+            declared[name] = nearest
+    if flags.parallel == -1:  # llama-server's "auto"
+        declared["parallel"] = None
     if flags.model_draft and flags.hf_repo_draft:
         raise QvlError("both -md and -hfd give a draft; leave one out")
     return declared | {

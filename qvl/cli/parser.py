@@ -2,11 +2,17 @@
 
 import argparse
 import glob
+import logging
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from qvl.files.plain import exists, in_natural_order, user_path
+
+log = logging.getLogger("qvl")
+
+_TRUE = ("1", "on", "true", "enabled")
 
 
 def _expand_glob(name: str) -> list[str]:
@@ -41,11 +47,11 @@ class Parser(argparse.ArgumentParser):
         layout = argparse.RawDescriptionHelpFormatter
         super().__init__(name, usage, description, epilog, formatter_class=layout, allow_abbrev=False)
 
-    def read(self, arguments: Sequence[str]) -> argparse.Namespace:
+    def read(self, arguments: Sequence[str], variables: Mapping[str, str] | None = None) -> argparse.Namespace:
         """Parse the arguments as llama.cpp does.
 
         Long flags accept `_` for `-`. Whatever follows a flag that needs a value is that value, even if it starts with
-        a dash.
+        a dash. `variables` names, by flag, the environment variable that stands in for it if it is not given.
         """
         joined = []
         rest = iter(arguments)
@@ -61,9 +67,43 @@ class Parser(argparse.ArgumentParser):
                 joined.append(f"{flag}={following}")
             else:
                 joined.append(flag + equals + value)
+        self._warn_of_repeats(joined)
+        joined = [*self._from_environment(variables or {}, joined), *joined]
         # Flags may come in the middle of a list of positional arguments.
         has_list = any(each.nargs == "*" for each in self._get_positional_actions())
         return self.parse_intermixed_args(joined) if has_list else self.parse_args(joined)
+
+    def _action_of(self, argument: str) -> argparse.Action | None:
+        return self._option_string_actions.get(argument.partition("=")[0])
+
+    def _warn_of_repeats(self, arguments: Sequence[str]) -> None:
+        """Warn of each value that a later one replaces. As in llama.cpp, the last holds."""
+        earlier: dict[argparse.Action, str] = {}
+        for argument in arguments:
+            action = self._action_of(argument)
+            if isinstance(action, argparse._StoreAction) and action.nargs is None:  # noqa: SLF001
+                flag, _, value = argument.partition("=")
+                if earlier.get(action, value) != value:
+                    log.warning("warning: %s takes one value and is given several, so only the last is used", flag)
+                earlier[action] = value
+
+    def _from_environment(self, variables: Mapping[str, str], arguments: Sequence[str]) -> list[str]:
+        """Return the flags that environment variables set. A switch that is set to false becomes its `--no-` form."""
+        given = {action.dest for action in map(self._action_of, arguments) if action} - {"ignored"}
+        if given & {"model", "hf_repo"}:  # either replaces the model of the environment, and what belongs to that
+            given |= {"model", "hf_repo", "hf_file", "mmproj"}
+        flags = []
+        for flag, variable in variables.items():
+            value = os.environ.get(variable)
+            opposite = flag.replace("--", "--no-", 1)
+            action = self._action_of(flag) or self._action_of(opposite)
+            if not (value and action) or action.dest in given:
+                continue
+            if action.nargs != 0:
+                flags.append(f"{flag}={value}")
+            elif self._action_of(switch := flag if value.lower() in _TRUE else opposite):
+                flags.append(switch)
+        return flags
 
     def _get_values(self, action: argparse.Action, texts: list[str]) -> Any:
         if action.option_strings and texts == ["--"]:  # before Python 3.13 argparse drops this value

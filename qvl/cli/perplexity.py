@@ -57,7 +57,7 @@ def build_parser() -> Parser:
     add("--json", action="store_true", help="print only one JSON object")
     add("--ppl-output-type", type=int, choices=(0, 1), default=0, help="1 gives a line to each chunk")
     add("-s", "--seed", "-n", "--n-predict", "--predict", help=argparse.SUPPRESS)  # nothing is sampled
-    add("--no-escape", "-kvu", "--kv-unified", action="store_true", help=argparse.SUPPRESS)
+    add("--no-escape", action="store_true", help=argparse.SUPPRESS)
     return parser
 
 

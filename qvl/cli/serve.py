@@ -1,4 +1,4 @@
-"""`qvl serve`: load a model and serve the OpenAI-compatible API and the chat page."""
+"""`qvl serve`: load a model and serve the APIs and the chat page."""
 
 import argparse
 import importlib.util
@@ -10,17 +10,19 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from qvl.cli.answers import add_sampling_flags, answer_options
+from qvl.cli.answers import add_answer_flags, answer_options
+from qvl.cli.llama_flags import SERVER_TUNING, SERVER_UNSUPPORTED, SERVER_VARIABLES, add_llama_flags
 from qvl.cli.model_flags import add_model_flags, load_model
 from qvl.cli.parser import Parser
 from qvl.errors import QvlError
 from qvl.files.plain import exists, user_path
+from qvl.files.text import read_text
 from qvl.options.settings import Settings
 from qvl.server.policy import Policy
 
 log = logging.getLogger("qvl")
 
-DESCRIPTION = """Serve a model to OpenAI's clients at /v1, and to a browser at /.
+DESCRIPTION = """Serve a model to the clients of OpenAI, Anthropic, Ollama and llama-server, and to a browser at /.
 
   qvl serve -m model.gguf --mmproj mmproj.gguf --port 8080"""
 _PACKAGES = ("anyio", "fastapi", "prometheus_client", "uvicorn")  # from the `serve` extra
@@ -40,6 +42,10 @@ def build_parser() -> Parser:
     add("--port", type=int, default=8080, help="0 is any free one (default: %(default)s)")
     add("-a", "--alias", metavar="NAME", help="the model's name in /v1/models (default: its file's)")
     add("--api-key", metavar="KEY", help="that clients must send (default: QVL_API_KEY)")
+    add("--api-key-file", metavar="FILE", help="more keys, one on each line")
+    add("--webui", "--ui", action=argparse.BooleanOptionalAction, default=True, help="serve the chat page at /")
+    add("--embeddings", "--embedding", action="store_true", help="give embeddings, whatever the model's name")
+    add("--rerank", "--reranking", action="store_true", help="rerank, whatever the model's name")
     add("--ignore-tools", action="store_true", help="leave tools out of the prompt, unless a call is required")
     add = parser.add_argument_group("allowing more (repeat a flag for several)").add_argument
     add("--allow-host", action="append", default=[], metavar="NAME", help="a name by which clients reach this server")
@@ -52,9 +58,10 @@ def build_parser() -> Parser:
         default = getattr(Policy, name)
         add(flag, type=int, default=default, metavar=unit, help=f"{meaning} (default: {default})")
     add_model_flags(parser)
-    add_sampling_flags(
+    add_answer_flags(
         parser, "defaults for requests", f"most tokens that any may ask for (default: {Policy.max_tokens})"
     )
+    add_llama_flags(parser, SERVER_TUNING, SERVER_UNSUPPORTED)
     return parser
 
 
@@ -66,13 +73,26 @@ def _checked_values(flag: str, values: list[str], pattern: str, example: str) ->
     return [value.lower().rstrip("/") for value in values]
 
 
+def _api_keys(flags: argparse.Namespace) -> list[str]:
+    """Return the keys that the flags give. A key with commas is one key, so that no short part of it opens the door."""
+    key = os.environ.get("QVL_API_KEY") if flags.api_key is None else flags.api_key
+    keys = [] if key is None else [key]
+    if flags.api_key_file is not None:
+        lines = [line.strip() for line in read_text(flags.api_key_file).splitlines()]
+        if not (listed := [line for line in lines if line and not line.startswith("#")]):
+            raise QvlError(f"{flags.api_key_file} has no API key; write one on each line")
+        keys += listed
+    if not all(re.fullmatch(r"[!-~]+", each) for each in keys):
+        raise QvlError("an API key is empty, or has more than visible ASCII; give another, or none")
+    if key and "," in key:
+        log.warning("warning: the API key is taken whole, with its commas; for several keys use --api-key-file")
+    return keys
+
+
 def _policy(flags: argparse.Namespace) -> Policy:
     """Build the server's access rules and request limits from the flags."""
     from qvl.options.checks import checked_integer
 
-    key = os.environ.get("QVL_API_KEY") if flags.api_key is None else flags.api_key
-    if key is not None and not re.fullmatch(r"[!-~]+", key):
-        raise QvlError("the API key is empty, or has more than visible ASCII; give another, or none")
     folder = None if flags.media_path is None else Path(os.path.realpath(user_path(flags.media_path)))
     if folder and not (flags.media_path and folder.is_dir()):
         raise QvlError(f"--media-path {flags.media_path!r} is not a folder; check the path")
@@ -80,7 +100,8 @@ def _policy(flags: argparse.Namespace) -> Policy:
     host_and_port = r"([\w.-]+|\[[\da-fA-F:]+\])(:\d+)?"
     max_tokens = Policy.max_tokens if flags.max_tokens is None else flags.max_tokens
     return Policy(
-        api_key=key,
+        api_keys=_api_keys(flags),
+        serves_page=flags.webui,
         hosts=[
             flags.host.lower(),
             *_checked_values("--allow-host", flags.allow_host, r"\*|[\w.-]+", "qvl.example.org"),
@@ -92,6 +113,8 @@ def _policy(flags: argparse.Namespace) -> Policy:
             "--allow-fetch", flags.allow_fetch, host_and_port, "files.example.org or files.example.org:8000"
         ),
         media_path=folder,
+        embeds=flags.embeddings,
+        reranks=flags.rerank,
         ignore_tools=flags.ignore_tools,
         max_tokens=sys.maxsize if max_tokens < 0 else max_tokens,
         **{
@@ -102,7 +125,7 @@ def _policy(flags: argparse.Namespace) -> Policy:
 
 
 def main(arguments: Sequence[str]) -> None:
-    flags = build_parser().read(arguments)
+    flags = build_parser().read(arguments, SERVER_VARIABLES)
     if missing := [name for name in _PACKAGES if not importlib.util.find_spec(name)]:
         raise QvlError(
             f'serving needs {missing[0]}, from qvl\'s `serve` extra; in a clone, run `pip install ".[serve]"`'
@@ -119,7 +142,7 @@ def main(arguments: Sequence[str]) -> None:
     # Bind the port first, so that a port in use is reported before any download.
     with listen(flags.host, flags.port) as listener:
         address, port = listener.getsockname()[:2]
-        if not ipaddress.ip_address(address).is_loopback and not policy.api_key:
+        if not ipaddress.ip_address(address).is_loopback and not policy.api_keys:
             log.warning("warning: whoever can reach this machine can use this server; give it an --api-key")
         engine = load_model(flags)
         name = flags.alias or flags.hf_repo or (Path(flags.model).stem if exists(flags.model) else flags.model)

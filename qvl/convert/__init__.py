@@ -10,7 +10,7 @@ from pathlib import Path
 from qvl.convert.checkpoint import Checkpoint, read_json, refuse_quantized, refuse_rotated, weight_files
 from qvl.convert.eagle3 import eagle3_plan, is_eagle3
 from qvl.convert.families import DECODER_CONVERSIONS, identify
-from qvl.convert.language import language_plan
+from qvl.convert.language import POOLING_FILE, language_plan
 from qvl.convert.merged import Merged
 from qvl.convert.mixes import mix_named, tower_mix
 from qvl.convert.names import split_towers
@@ -26,7 +26,7 @@ from qvl.system.progress import run_with_progress
 log = logging.getLogger("qvl")
 
 # Raise the version when the same checkpoint would give different files. Cached conversions are then made again.
-VERSION = 1
+VERSION = 2
 
 
 def is_convertible(folder: Path) -> bool:
@@ -51,10 +51,9 @@ def download_checkpoint(repository: Repository) -> Path:
     refuse_rotated(repository.files, repository.name)
     if not is_eagle3(config):
         identify(config, repository.name)
+    endings = ".json", ".jinja", "merges.txt", "tokenizer.model"
     config_files = [
-        file
-        for file in repository.files
-        if "/" not in file and file.endswith((".json", ".jinja", "merges.txt", "tokenizer.model"))
+        file for file in repository.files if file == POOLING_FILE or ("/" not in file and file.endswith(endings))
     ]
     for file in config_files + weights:
         repository.fetch(file)

@@ -64,6 +64,7 @@ class DecoderConversion(NamedTuple):
 
 
 _DEFAULTS = {"rope_theta": 1e4, "rms_norm_eps": 1e-6, "max_position_embeddings": 32768}
+POOLING_FILE = "1_Pooling/config.json"
 _SAMPLING_KEYS = {"temperature": "temp", "top_p": "top_p", "min_p": "min_p", "repetition_penalty": "penalty_repeat"}
 
 
@@ -120,7 +121,7 @@ def language_plan(
             "attention.value_length": head_size,
             "rope.dimension_count": rotary_dims,
         }
-    keys |= rope_keys(checkpoint, config, rotary_dims, tensors)
+    keys |= rope_keys(checkpoint, config, rotary_dims, tensors) | _pooling_keys(checkpoint)
     for rewrite in conversion.rewrites:
         keys |= rewrite(checkpoint, config | {"head_dim": head_size, "num_hidden_layers": layers}, tensors)
 
@@ -180,6 +181,16 @@ def _scaling_keys(checkpoint: Checkpoint, kind: str, rope: dict[str, Any], conte
         keys["original_context_length"] = rope.get("original_max_position_embeddings", context)
         keys |= {f"yarn_{beta}": float(rope[beta]) for beta in ("beta_fast", "beta_slow") if rope.get(beta)}
     return {f"rope.scaling.{key}": value for key, value in keys.items()}
+
+
+def _pooling_keys(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Return how an embedding model pools its tokens, which sentence-transformers has stated in two ways."""
+    stated = checkpoint.json(POOLING_FILE)
+    modes = {"mean": "mean_tokens", "cls": "cls_token", "lasttoken": "lasttoken"}  # llama.cpp numbers them from 1
+    for number, (mode, switch) in enumerate(modes.items(), 1):
+        if stated.get("pooling_mode") == mode or stated.get(f"pooling_mode_{switch}"):
+            return {"pooling_type": number}
+    return {}
 
 
 def _sampling_keys(checkpoint: Checkpoint) -> dict[str, Any]:

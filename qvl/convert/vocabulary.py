@@ -41,6 +41,9 @@ def vocabulary_metadata(checkpoint: Checkpoint, size: int, architecture: str) ->
 
     ids = {text: token for token, (text, _) in vocabulary.items()}
     names = checkpoint.json("special_tokens_map.json") | settings
+    if (appended := _appended_token(tokenizer_json)) in ids:  # GGUF can append only its EOS token
+        names["eos_token"] = appended
+        metadata["add_eos_token"] = True
     for role, key in {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}.items():
         stated: Any = names.get(f"{role}_token")
         found = ids.get(
@@ -62,6 +65,13 @@ def vocabulary_metadata(checkpoint: Checkpoint, size: int, architecture: str) ->
     if template:
         keys["tokenizer.chat_template"] = template
     return keys
+
+
+def _appended_token(tokenizer_json: dict[str, Any]) -> str | None:
+    """Return the token that the tokenizer puts after every text. An embedding model's vector is that token's state."""
+    outer = tokenizer_json.get("post_processor") or {}
+    templates = [each["single"] for each in outer.get("processors", [outer]) if each.get("single")]
+    return templates[-1][-1].get("SpecialToken", {}).get("id") if templates else None
 
 
 def _drop_tokens_without_embeddings(checkpoint: Checkpoint, vocabulary: Vocabulary, size: int, template: str) -> None:

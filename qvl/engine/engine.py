@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import logging
+import time
+from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import replace
 from queue import SimpleQueue
@@ -16,11 +18,14 @@ from qvl.engine.request import GenerationRequest, Request, ScoringRequest
 from qvl.engine.runner import ModelRunner
 from qvl.engine.scheduler import Scheduler
 from qvl.errors import QvlError
-from qvl.inputs.builder import Media, PromptBuilder, PromptOptions, as_list
+from qvl.inputs.builder import Media, PromptBuilder, PromptOptions, TooLong, as_list
+from qvl.inputs.functions import Tool, tool_options
 from qvl.inputs.messages import MediaInput, PromptSource, continued_message
-from qvl.inputs.tokens import Tokens
+from qvl.inputs.tokens import Tokens, are_tokens
 from qvl.inputs.tools import ToolOptions
 from qvl.media.pages import Pages
+from qvl.models.vision.projector import TokenBudget
+from qvl.options.checks import checked_integer, checked_number
 from qvl.options.settings import Settings
 from qvl.outputs.constraints import Grammars, answer_rule
 from qvl.outputs.events import LogitRows
@@ -58,9 +63,34 @@ class Engine:
 
     # Building requests.
 
-    def render(self, source: PromptSource, media: Sequence[MediaInput], options: PromptOptions) -> str:
+    def _with_tools(
+        self, options: PromptOptions, source: PromptSource | Tokens, tools: ToolOptions | None
+    ) -> PromptOptions:
+        if not tools:
+            return options
+        if tools.tools and (options.raw or are_tokens(source)):
+            raise QvlError("tools need the chat template; give the prompt as text or messages, without raw")
+        return replace(
+            options, tools=tools.definitions, writes_tools=tools.need_writing(source, self._prompts.template)
+        )
+
+    def render(
+        self,
+        source: PromptSource,
+        media: Sequence[MediaInput],
+        options: PromptOptions,
+        tools: ToolOptions | None = None,
+    ) -> str:
         """Return the prompt's text after the chat template, with one placeholder for each medium."""
-        return unquote(self._prompts.render(source, media, options).markup, self.tokenizer)
+        markup = self._prompts.render(source, media, self._with_tools(options, source, tools)).markup
+        return unquote(markup, self.tokenizer)
+
+    def count_tokens(self, source: PromptSource, options: PromptOptions, tools: ToolOptions | None = None) -> int:
+        """Return the length of a prompt, even if it is too long for the context."""
+        try:
+            return len(self._prompts.build(source, [], self._with_tools(options, source, tools), room=0))
+        except TooLong as error:
+            return error.tokens
 
     def prepare(
         self,
@@ -71,19 +101,15 @@ class Engine:
         tools: ToolOptions | None = None,
         n: int = 1,
     ) -> list[GenerationRequest]:
-        """Build the requests for `n` answers to one prompt. Answer number i has the seed `settings.seed + i`.
-
-        With `tools`, the source must be a list of messages whose content is a list of parts.
-        """
+        """Build the requests for `n` answers to one prompt. Answer number i has the seed `settings.seed + i`."""
         prompts = self._prompts
-        options = options.updated_from(settings)
+        if self.runner.decoder.classifier is not None:
+            raise QvlError(f"{self.info.name} is a reranker, and cannot write answers; use `rerank`, or another model")
+        options = self._with_tools(options.updated_from(settings), source, tools)
         rules = own_rule = answer_rule(settings)
         formats: list[ToolFormat] = []
         if tools:
             formats = tools.formats(prompts.template, self._grammars)
-            options = replace(
-                options, tools=tools.definitions, writes_tools=tools.need_writing(source, prompts.template)
-            )
             if formats:
                 rules = call_rules(formats, tools.required, tools.parallel, own_rule)
                 settings = replace(settings, stops_until=CALL_START)
@@ -116,12 +142,29 @@ class Engine:
         raw: bool = False,
         parse_special: bool = False,
         pages: Pages = None,
+        tools: Sequence[Tool] | None = None,
+        tool_choice: str | None = None,
+        image_min_tokens: int | None = None,
+        image_max_tokens: int | None = None,
+        timeout: float | None = None,
         **settings: Any,
     ) -> GenerationRequest:
         """Build the request for one answer from the arguments of `Model.generate`."""
-        options = PromptOptions(raw, parse_special, pages=pages)
-        [request] = self.prepare(prompt, as_list(images), options, self.defaults.updated(settings))
+        deadline = None if timeout is None else time.monotonic() + checked_number("timeout", timeout, 0)
+        options = PromptOptions(
+            raw, parse_special, pages=pages, budget=self._budget(image_min_tokens, image_max_tokens)
+        )
+        offered = tool_options(tools, tool_choice)
+        [request] = self.prepare(prompt, as_list(images), options, self.defaults.updated(settings), offered)
+        request.deadline = deadline or request.deadline
         return request
+
+    def _budget(self, minimum: int | None, maximum: int | None) -> TokenBudget:
+        minimum = minimum and checked_integer("image_min_tokens", minimum, 1)
+        maximum = maximum and checked_integer("image_max_tokens", maximum, 1)
+        if minimum and maximum and minimum > maximum:
+            raise QvlError(f"image_min_tokens ({minimum}) is above image_max_tokens ({maximum}); change one of them")
+        return self.info.budget.with_limits(minimum, maximum)
 
     def prepare_scoring(
         self,
@@ -210,6 +253,27 @@ class Engine:
                 logits[number] = row
         return logits
 
+    def last_rows(self, requests: Iterable[ScoringRequest]) -> Generator[np.ndarray, None, None]:
+        """Run scoring requests of one row each, and yield those in order. Each is built while earlier ones run."""
+        handles: deque[Handle] = deque()
+
+        def oldest() -> np.ndarray:
+            [event] = handles[0]
+            assert isinstance(event, LogitRows)
+            handles.popleft()
+            return event.logits[0]
+
+        try:
+            for request in requests:
+                handles.append(self.submit(request))
+                if len(handles) > self.info.parallel:
+                    yield oldest()
+            while handles:
+                yield oldest()
+        finally:
+            for handle in handles:
+                handle.cancel()
+
     def log_probability(self, request: ScoringRequest, tokens: Iterable[int]) -> float:
         """Run a scoring request, and return the log-probability of `tokens`, which has one token for each row."""
         with contextlib.closing(self.logit_rows(request)) as rows:
@@ -262,6 +326,11 @@ class Engine:
         self.runner.compile(with_projector=True)
         if with_grammars and self.tokenizer.end_tokens:
             self._grammars.prepare()
+
+    def close(self) -> None:
+        """Fail every request, and let go of the weights and the caches, even if a stream still holds the engine."""
+        self._scheduler.close()
+        del self.runner, self._prompts, self._grammars
 
     def make_room(self, size: int) -> bool:
         """Evict cache entries until `size` bytes of memory are free. Return whether that succeeded."""

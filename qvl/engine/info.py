@@ -36,6 +36,19 @@ class VisionInfo(NamedTuple):
     max_tokens: int  # of one picture, unless a budget says otherwise
 
 
+class ModelFacts(NamedTuple):
+    """What servers tell their clients about a model."""
+
+    architecture: str
+    parameters: int
+    quantization: str | None
+    bytes: int
+    modified: float  # by `time.time`
+    chat_template: str
+    thinks: bool
+    media: Sequence[str]  # the kinds that it takes: "image", "video" and "audio"
+
+
 @dataclass(frozen=True)
 class ModelInfo:
     """The facts about a loaded model. They never change."""
@@ -43,6 +56,7 @@ class ModelInfo:
     name: str  # the model's path, for messages
     titles: Sequence[str]  # what else it is called: in its file, by its store, and as a file
     options: LoadOptions = field(repr=False)  # those that it was loaded with; they may hold a token
+    facts: ModelFacts
     files: ModelFiles
     context_size: int
     parallel: int  # the most requests that run at once

@@ -5,9 +5,11 @@ them out through a `Handle`.
 """
 
 import contextvars
+import json
+import math
 import time
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from queue import SimpleQueue
 from typing import TypeAlias
 
@@ -18,8 +20,9 @@ from qvl.options.schemas import parsed
 from qvl.outputs.events import Event, Failed, Finished, LogitRows, TokenDelta
 from qvl.outputs.generation import Generation
 from qvl.outputs.grounding import marks_in
-from qvl.outputs.result import Result, Timings, Usage
+from qvl.outputs.result import FunctionCall, Result, Timings, Usage
 from qvl.outputs.tool_calls import ToolCall, ToolCallParser
+from qvl.text.markup import CALL_START
 
 MAX_UNREAD = 32  # token deltas; a stream whose reader is this far behind is paused
 
@@ -38,6 +41,7 @@ class Request:
     # Nobody watches a background request grow, so it decodes when that is cheapest: in the largest possible batch.
     background: bool = field(default=False, init=False)
     cancelled: bool = field(default=False, init=False)  # the caller sets it, and the scheduler looks between steps
+    deadline: float = field(default=math.inf, init=False)  # by `time.monotonic`; the request fails after it
 
     @property
     def stalled(self) -> bool:
@@ -64,6 +68,7 @@ class ScoringRequest(Request):
     # cache is neither read nor written, so that the logits cannot depend on earlier requests.
     cached_prefix: Prompt | None = None
     keeps_rows: bool = False  # whether the caller holds all rows at once, which the memory check must then count
+    final_states: bool = False  # whether the rows are the LM head's input, in place of the logits
     blocks_sent: int = field(default=0, init=False)
     # Its steps run in the caller's context, so that `watching` and `profiling` see them.
     context: contextvars.Context = field(default_factory=contextvars.copy_context, init=False)
@@ -91,6 +96,7 @@ class GenerationRequest(Request):
     accepted: int = 0
     first_token_time: float = 0.0  # by `time.monotonic`
     timings: Timings = field(default_factory=Timings)
+    _spoken: list[str] = field(default_factory=list, init=False)  # the streamed text, without its tool calls
 
     def prompt_so_far(self) -> Prompt:
         """Return what a prefill must cover: the prompt, and after a preemption also the tokens generated until then."""
@@ -114,11 +120,12 @@ class GenerationRequest(Request):
     def events_for(self, message: Message) -> list[Event]:
         """Take tool calls out of the text, and build the result at the end.
 
-        A request that does not stream gets all of its text in one token delta, just before `Finished`.
+        A request that does not stream gets all of its text and reasoning in one token delta.
         """
         parser = self.tool_parser
         if isinstance(message, TokenDelta) and parser:
-            return [message._replace(text=parser.add(message.text))]
+            self._spoken.append(parser.add(message.text))
+            return [message._replace(text=self._spoken[-1])]
         if message is not None:
             return [message]
         result = self._result()
@@ -128,15 +135,21 @@ class GenerationRequest(Request):
             text = parser.add(text)
             rest, calls = parser.finish()
             text += rest
-        return [*calls, *([TokenDelta(text, [])] if text else []), Finished(result)]
+            made = [FunctionCall(each.name, json.loads(each.arguments)) for each in calls]
+            result = replace(result, text="".join(self._spoken) + text, tool_calls=made)
+        if self.streams:
+            return [*calls, *([TokenDelta(text, [])] if text else []), Finished(result)]
+        whole = TokenDelta(text, result.logprobs or [], result.reasoning)
+        return [*([whole] if any(whole) else []), *calls, Finished(result)]
 
     def _result(self) -> Result:
         """Build the result. Parsing may run the validators of the caller's class, so the scheduler must not do this."""
         generation = self.generation
         settings = generation.settings
         assert generation.finish_reason
-        schema = settings.json_schema if generation.finish_reason == "stop" else None
         text = "".join(delta.text for delta in generation.deltas)
+        is_call = self.tool_parser and text.lstrip().startswith(CALL_START)
+        schema = settings.json_schema if generation.finish_reason == "stop" and not is_call else None
         boxes, points = marks_in(self.prompt.begun + generation.with_control_tokens(), self.prompt.canvases)
         return Result(
             text=text,

@@ -234,7 +234,7 @@ class ModelRunner:
             yield last[None]
             first_row += 1
         if first_row < len(request.prompt):
-            yield from self._prefill_chunks(sequence, request.prompt, first_row, Timings())
+            yield from self._prefill_chunks(sequence, request.prompt, first_row, Timings(), (), request.final_states)
 
     def _prefill_chunks(
         self,
@@ -243,10 +243,11 @@ class ModelRunner:
         first: int,
         timings: Timings,
         checkpoint_hints: Sequence[int] = (),
+        final_states: bool = False,
     ) -> Iterator[np.ndarray | None]:
         """Run chunked prefill over what the sequence lacks of the prompt.
 
-        Yield None between steps, and blocks of the logits after each token from number `first` on.
+        Yield None between steps, and blocks of the logits or `final_states` after each token from number `first` on.
         """
         wanted = _even_bounds(first, len(prompt), LOGIT_ROWS)
         bounds = _even_bounds(len(sequence.token_keys), wanted[1], PREFILL_TOKENS) + wanted[2:]
@@ -264,18 +265,19 @@ class ModelRunner:
 
             rows = max(0, end - max(start, first))
             logits = np.empty((rows, self.decoder.vocabulary), np.float32)
+            states = np.empty((rows, self.decoder.width), np.float32) if final_states else None
             feed = Feed(sequence.cache, embeddings, prompt.positions[:, start:end], rows, checkpoint_hints)
             description = f"reading tokens {start + 1}-{end} of {len(prompt)}"
             features = self._features_for([sequence], end - start)
             timings.prefill += yield from timed(
-                with_progress(description, self.decoder.forward([feed], logits, features))
+                with_progress(description, self.decoder.forward([feed], logits, features, states))
             )
             sequence.token_keys += prompt.token_keys[start:end].tolist()
             self._inform_drafter(sequence, feed, features)
             timings.prefill += yield from timed(self._catch_up(sequence))
             self.done["prefilled"] += end - start
             if rows:
-                yield self.finite(logits)
+                yield self.finite(logits if states is None else states)
 
     def _view_embeddings(self, span: Span, timings: Timings, tiles: dict[bytes, np.ndarray]) -> Steps[np.ndarray]:
         """Return a view's embeddings from the vision cache, or encode and cache them."""

@@ -29,18 +29,20 @@ from qvl.engine.runner import ModelRunner
 from qvl.engine.sequence import SequenceState
 from qvl.engine.speculative.speculator import Draft, RequestSpeculator, Speculator
 from qvl.engine.steps import Steps
-from qvl.errors import QvlError
+from qvl.errors import QvlError, TimedOut
 from qvl.files.stamps import Stamp
 from qvl.outputs.events import Failed, LogitRows
+from qvl_kernels.pool import close_pools
 
 log = logging.getLogger("qvl")
 
 SHORT_PROMPT_TOKENS = 256  # a request with no more to prefill, and no picture to encode, need not wait behind a page
 MAX_PREFILL_CREDIT = 0.4  # seconds; however long a decode step took, prefill gets no more than this before the next
+CLOSED = "the model was closed; load it again"
 
 
 class LoopDied(QvlError):
-    """The scheduler failed outside any one request, or the weights were overwritten. Load the model again."""
+    """The scheduler failed outside any one request, the weights were overwritten, or the model was closed."""
 
 
 @dataclass(eq=False)
@@ -117,15 +119,27 @@ class Scheduler:
         running = sum(state.sequence is not None for state in states)
         return running, len(states) - running + len(self._arrivals)
 
-    def stop_at_exit(self) -> None:
-        """Cancel every request and wait for the loop, which must leave compiled code before Python frees that."""
+    def stop(self, reason: str) -> None:
+        """Fail every request and wait for the loop, which must leave compiled code before Python frees that."""
         requests = self._requests()
         for request in requests:
             request.cancelled = True
         if (thread := self._thread) and thread.is_alive():
             thread.join()
         for request in requests:  # a later exit handler may wait for a thread that waits for these
-            request.send(Failed(QvlError("the program is ending; wait for the answer before it exits")))
+            request.send(Failed(QvlError(reason)))
+
+    def close(self) -> None:
+        """Stop for good, and let go of the model. The kernels' threads end with the last model that is open."""
+        with self._lock:
+            self.fault = LoopDied(CLOSED)
+        self.stop(CLOSED)
+        with self._running:
+            self._fail_all(self.fault)
+            del self._runner, self._memory, self._speculator
+        _schedulers.discard(self)
+        if not _schedulers:
+            close_pools()
 
     def reset_after_fork(self) -> None:
         """Fail the parent's requests in a forked child. It has no loop, and they may be in the middle of a step."""
@@ -193,6 +207,9 @@ class Scheduler:
         for state in [state for state in self._states if state.request.cancelled]:
             with self._guarding(state):
                 self._end(state)
+        for state in [state for state in self._states if state.request.deadline < time.monotonic()]:
+            with self._guarding(state):
+                raise TimedOut("the answer was stopped at its timeout; raise that, or ask for less")
         self._admit()
         active = [state for state in self._states if state.active]
         prefilling = [state for state in active if state.prefill]
@@ -445,7 +462,7 @@ _schedulers: weakref.WeakSet[Scheduler] = weakref.WeakSet()
 @atexit.register
 def _stop_all_at_exit() -> None:
     for scheduler in list(_schedulers):
-        scheduler.stop_at_exit()
+        scheduler.stop("the program is ending; wait for the answer before it exits")
 
 
 def _reset_all_after_fork() -> None:

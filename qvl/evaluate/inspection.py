@@ -52,14 +52,6 @@ def _tensors(file: GgufFile) -> Iterator[dict[str, Any]]:
         yield {"name": name, "shape": tensor.shape, "type": tensor.type_name, "bytes": tensor.data.size or None}
 
 
-def _quantization(file: GgufFile) -> str | None:
-    """Return the quantization that the file declares, such as Q4_K_M, or None."""
-    from gguf import LlamaFileType
-
-    stated = str(file.metadata.get("general.file_type"))
-    return next((each.name.partition("_")[2] for each in LlamaFileType if str(each.value) == stated), None)
-
-
 def _outline(file: GgufFile, view: GgufFile) -> dict[str, Any]:
     """Return the facts that any GGUF file has, even one that qvl cannot run.
 
@@ -84,7 +76,7 @@ def _outline(file: GgufFile, view: GgufFile) -> dict[str, Any]:
         "kind": "adapter" if file.is_adapter else "projector" if architecture == "clip" else "model",
         "architecture": architecture,
         "family": None,
-        "quantization": _quantization(file),
+        "quantization": file.quantization,
         "bytes": file.size,
         "parts": len(file.paths),
         "parameters": sum(math.prod(tensor["shape"]) for tensor in tensors),

@@ -226,6 +226,14 @@ class GgufFile:
         return self.architecture == "clip"
 
     @property
+    def quantization(self) -> str | None:
+        """The quantization that the file declares, such as Q4_K_M, or None."""
+        from gguf import LlamaFileType
+
+        stated = str(self.metadata.get("general.file_type"))
+        return next((each.name.partition("_")[2] for each in LlamaFileType if str(each.value) == stated), None)
+
+    @property
     def is_adapter(self) -> bool:
         return self.text("general.type", "") == "adapter"
 

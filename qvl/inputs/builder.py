@@ -56,6 +56,10 @@ Media: TypeAlias = Sequence[MediaInput] | MediaInput | None  # the `images` argu
 class TooLong(QvlError):
     """A prompt does not fit in the context."""
 
+    def __init__(self, message: str, tokens: int = 0) -> None:
+        super().__init__(message)
+        self.tokens = tokens
+
 
 def as_list(media: Media) -> Sequence[MediaInput]:
     """Return the `images` argument as a list. A named tuple, such as an opened file, is one item."""
@@ -74,7 +78,8 @@ class PromptOptions:
     thinking: bool | None = None  # None leaves it to the template
     tools: Sequence[Mapping[str, Any]] = ()  # for the template
     writes_tools: bool = False  # whether tools and calls are written into the messages, since the template cannot
-    budgets: Sequence[TokenBudget] = ()  # one for each medium, in place of the model's
+    budget: TokenBudget | None = None  # for every medium, in place of the model's
+    budgets: Sequence[TokenBudget] = ()  # one for each medium, in place of either
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
     pages: Pages = None  # of each document that does not name its own
 
@@ -267,7 +272,7 @@ class PromptBuilder:
         if not (self.projector and media):
             return [], []
         planner = MediaPlanner(self.projector, self.context_size, self.prune_tolerance)
-        budgets = options.budgets or [self.budget] * len(media)
+        budgets = options.budgets or [options.budget or self.budget] * len(media)
         return planner.plan(media, budgets, lambda: len(encode_markup(markup, self.tokenizer)))
 
     def _with_layouts(self, markup: str, media: Sequence[Medium], layouts: Sequence[MediaLayout]) -> str:
@@ -375,5 +380,6 @@ class PromptBuilder:
                 f"the prompt has {length} tokens{pictures} and leaves no room in the context of {self.context_size} "
                 f"that {self.model_name} was loaded with; raise --ctx-size, "
                 + ("give fewer pages, lower --image-max-tokens or --video-max-tokens, " if picture_tokens else "")
-                + "or shorten the prompt"
+                + "or shorten the prompt",
+                length,
             )

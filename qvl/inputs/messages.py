@@ -95,6 +95,13 @@ def read_turns(
     return turns
 
 
+def user_message(text: str, images: Sequence[MediaInput], pages: Pages = None) -> dict[str, Any]:
+    """Return a user's message that holds its media opened, so that later turns need not read their files again."""
+    [turn] = read_turns(text, images, pages=pages)
+    parts = [text_part(p) if isinstance(p, str) else {"type": "image", "image": p} for p in turn.parts]
+    return {"role": "user", "content": parts}
+
+
 def _listed_images(images: Any, number: int) -> list[Attachment]:
     """Return the pictures under a message's `images` key. As in Ollama, a string is a path or bare base64."""
     listed = images if isinstance(images, list | tuple) else [] if images is None else [images]
@@ -234,3 +241,7 @@ def _split_at_markers(part: Any, markers: Sequence[str]) -> list[Any]:
     for marker in markers:
         part = part.replace(marker, MEDIA_MARKER)
     return [each for text in part.split(MEDIA_MARKER) for each in (_SLOT, text)][1:]
+
+
+def text_part(text: str) -> dict[str, Any]:
+    return {"type": "text", "text": text}

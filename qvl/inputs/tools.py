@@ -46,7 +46,8 @@ class ToolOptions:
 
     def need_writing(self, messages: Any, template: ChatTemplate) -> bool:
         """Return whether there are tools or calls that the template cannot write, so `with_tools_as_text` must."""
-        has_calls = any(message.get("tool_calls") or message["role"] == "tool" for message in messages)
+        listed = [each for each in messages if isinstance(each, Mapping)] if isinstance(messages, list | tuple) else []
+        has_calls = any(message.get("tool_calls") or message.get("role") == "tool" for message in listed)
         return bool(self.tools or has_calls) and not template.takes_tools
 
 

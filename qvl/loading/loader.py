@@ -1,13 +1,14 @@
 """`load_engine`: opens a model's files, checks all that can be checked before any long work, and builds the engine."""
 
 import logging
+import math
 import os
 from collections.abc import Mapping
 from typing import Any, Literal
 
 from qvl.engine.caches import PrefixCache, VisionCache
 from qvl.engine.engine import Engine
-from qvl.engine.info import ModelFiles, ModelInfo, VisionInfo
+from qvl.engine.info import ModelFacts, ModelFiles, ModelInfo, VisionInfo
 from qvl.engine.memory import MemoryManager
 from qvl.engine.runner import ModelRunner
 from qvl.engine.scheduler import Scheduler
@@ -39,7 +40,7 @@ from qvl.models.normalize import as_projector, normalized, open_model, own_proje
 from qvl.models.vision.projector import Projector
 from qvl.options.checks import checked_number
 from qvl.options.loading import CACHE_RAM, PARALLEL, PRECISIONS, VISION_CACHE_RAM, LoadOptions, PathName
-from qvl.outputs.thinking import ThinkingTags
+from qvl.outputs.thinking import START, ThinkingTags
 from qvl.system import machine
 from qvl.system.progress import readable_size
 from qvl.text.sandbox import RENDERER
@@ -131,10 +132,21 @@ def load_engine(options: LoadOptions) -> Engine:
     scheduler = Scheduler(runner, Speculator(drafter, max_draft_tokens, compute.exact), parallel, stamps)
     other_paths = [each.path for each in (draft_file, *beside) if each]
     adapter_paths = [(each.path, scale) for each, scale in adapters]
+    facts = ModelFacts(
+        architecture=decoder.architecture.name,
+        parameters=sum(math.prod(each.shape) for each in file.tensors.values()),
+        quantization=file.quantization,
+        bytes=weight_bytes,
+        modified=file.path.stat().st_mtime,
+        chat_template=template.source,
+        thinks=bool(thinking_tags and template.mentions(START)),
+        media=[*projector.family.media_tokens] if projector else [],
+    )
     info = ModelInfo(
         name=name,
         titles=[file.text("general.name", ""), source.name, file.path.name],
         options=options,
+        facts=facts,
         files=ModelFiles(file.paths, mmproj.paths if mmproj else [], adapter_paths, stamps, other_paths),
         context_size=context_size,
         parallel=parallel,

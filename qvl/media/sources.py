@@ -1,10 +1,11 @@
-"""Opens whatever a caller passes (a path, bytes, a PIL image or an array) as validated pictures, video or sound."""
+"""Opens what a caller passes (a path, bytes, a file, a PIL image or an array) as checked pictures, video or sound."""
 
+import contextlib
 import io
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import IO, Any, NamedTuple, TypeAlias
 from urllib.request import url2pathname
 
 import numpy as np
@@ -42,7 +43,9 @@ class Attachment(NamedTuple):
     fps: float | None = None  # the frames per second at which to sample a video
 
 
-MediaSource: TypeAlias = str | os.PathLike[str] | bytes | Image.Image | np.ndarray | Medium | Opened | Attachment
+MediaSource: TypeAlias = (
+    str | os.PathLike[str] | bytes | IO[bytes] | Image.Image | np.ndarray | Medium | Opened | Attachment
+)
 
 
 def open_media(
@@ -121,6 +124,9 @@ def _content(source: Any, name: str) -> tuple[Path | bytes, str]:
     """Resolve a source to a path or bytes, and return that with the name to use in messages."""
     if isinstance(source, bytes | bytearray | memoryview):
         return bytes(source), name
+    if hasattr(source, "read") and not isinstance(source, os.PathLike):
+        name = source.name if isinstance(getattr(source, "name", None), str) else name
+        return _read_open_file(source, name), name
     if not isinstance(source, str | os.PathLike):
         raise QvlError(
             f"{name} is a {type(source).__name__}; give a path, bytes, or a picture as a PIL image or an array"
@@ -131,6 +137,23 @@ def _content(source: Any, name: str) -> tuple[Path | bytes, str]:
         if source.startswith("file://"):
             source = url2pathname(source.removeprefix("file://"))
     return user_path(source), os.fspath(source)
+
+
+def _read_open_file(file: IO[bytes], name: str) -> bytes:
+    """Return all of an open file. As in Pillow it is read from its start, so one that was just written will do."""
+    if isinstance(file, io.TextIOBase):
+        raise QvlError(f"{name} is open as text; open it with the mode 'rb'")
+    data = io.BytesIO()
+    try:
+        with contextlib.suppress(AttributeError, io.UnsupportedOperation):  # a pipe, or an HTTP response
+            file.seek(0)
+        while data.tell() <= MAX_FILE_BYTES and data.write(file.read(1 << 20)):
+            pass
+    except (OSError, ValueError, TypeError) as error:
+        raise QvlError(f"{name} cannot be read ({error}); keep it open, with the mode 'rb'") from None
+    if data.tell() > MAX_FILE_BYTES:
+        raise QvlError(f"{name} is above the limit of 1 GiB for an open file; give its path")
+    return data.getvalue()
 
 
 def _read_unless_recording(path: Path, name: str, is_recording: bool) -> Path | bytes:

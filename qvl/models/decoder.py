@@ -52,6 +52,9 @@ class Decoder(CausalTransformer):
             if "output.weight" in weights
             else adapters.applied("output", self.token_embd)
         )
+        # A reranker's file has the LM head's rows for "yes" and "no" in place of the whole head.
+        self.classifier = weights.optional_floats("cls.output.weight", 2, self.width)
+        self.pooling = config.integer("pooling_type", 0, minimum=0)  # how an embedding model was trained to pool
         rope = Rope.load(weights, config.heads.size, architecture.rope_axes, architecture.default_rope_base)
         weights.refuse_unused(*(f"blk.{layer}." for layer in config.draft_layers))
         adapters.refuse_unused()
@@ -98,7 +101,7 @@ class Decoder(CausalTransformer):
             tap(len(self.blocks), x)
         logits = matmul(program, x, self.output)
         program.show("logits", logits)
-        return Outputs(logits, features)
+        return Outputs(logits, features, x)
 
     def embed(self, tokens: np.ndarray) -> np.ndarray:
         """Return the tokens' embeddings, [tokens, width]."""

@@ -24,7 +24,7 @@ UNSUPPORTED = {
     "ARCH.attention.rope_pattern": Feature("layers without RoPE", (1,)),
     "ARCH.attention.scale": Feature("its own scale of attention scores", (0,)),
     "ARCH.attn_logit_softcapping": Feature("soft-capped attention scores", (0,)),
-    "ARCH.classifier.": Feature("a classifier's head, as rerankers do"),
+    "ARCH.classifier.": Feature("a classifier of other labels than yes and no", ("yes", "no")),
     "ARCH.classifier_free_guidance": Feature("classifier-free guidance", (0,)),
     "ARCH.decision.": Feature("a decision head"),
     "ARCH.deepstack_mapping": Feature("deepstack features at layers of its own choice"),
@@ -50,7 +50,7 @@ UNSUPPORTED = {
 # The keys under a language model's architecture that qvl follows, or that only repeat what the tensors show.
 _UNDERSTOOD = re.compile(
     r"""vocab_size | context_length | embedding_length | block_count | nextn_predict_layers | n_deepstack_layers
-    | full_attention_interval | tensor_data_layout | \w+_token_id
+    | full_attention_interval | tensor_data_layout | pooling_type | \w+_token_id
     | (expert_(shared_)?)?feed_forward_length | expert_(used_|group_used_)?count
     | attention\.(head_count(_kv)? | (key|value)_length | layer_norm(_rms)?_epsilon | recurrent_layers)
     | rope\.(dimension_(count|sections) | freq_base | scale_linear | scaling\..*)

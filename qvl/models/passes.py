@@ -49,6 +49,7 @@ class Outputs(NamedTuple):
 
     logits: np.ndarray
     features: np.ndarray | None
+    final_states: np.ndarray | None = None  # the LM head's input, for each row of logits
 
 
 class _Pass(NamedTuple):
@@ -116,8 +117,14 @@ class CausalTransformer:
         outputs = self._layers(program, embeddings, context, logit_rows, with_features)
         return _Pass(program, embeddings, context[0], outputs)
 
-    def forward(self, feeds: Sequence[Feed], logits: np.ndarray, features: np.ndarray | None = None) -> Iterator[float]:
-        """Run one forward pass, which extends each feed's cache and fills `logits` and `features`.
+    def forward(
+        self,
+        feeds: Sequence[Feed],
+        logits: np.ndarray,
+        features: np.ndarray | None = None,
+        final_states: np.ndarray | None = None,
+    ) -> Iterator[float]:
+        """Run one forward pass, which extends each feed's cache and fills `logits` and the other arrays that are given.
 
         This generator yields the fraction done. If it is abandoned midway, the caches stay as they were, except for a
         recurrent state that was being updated in place.
@@ -143,6 +150,8 @@ class CausalTransformer:
         logits[:] = recorded.outputs.logits
         if features is not None:
             features[:] = recorded.outputs.features
+        if final_states is not None:
+            final_states[:] = recorded.outputs.final_states
         for feed in feeds:
             feed.cache.advance(len(feed.embeddings))
         segments.release()

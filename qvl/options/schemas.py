@@ -3,13 +3,20 @@
 import json
 import logging
 from collections.abc import Mapping
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from qvl.errors import QvlError
 
 log = logging.getLogger("qvl")
 
 Schema: TypeAlias = Mapping[str, Any] | str | type
+# The Pydantic class of a structured answer. Before Python 3.13 only type checkers know of a default.
+if TYPE_CHECKING:
+    import typing_extensions
+
+    Parsed = typing_extensions.TypeVar("Parsed", default=Any)
+else:
+    Parsed = TypeVar("Parsed")
 
 _DECIMAL_PATTERN = "^(?!^[-+.]*$)"  # how Pydantic's patterns for a Decimal start; llguidance has no look-ahead
 SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")  # each maps names to schemas

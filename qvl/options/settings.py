@@ -6,19 +6,19 @@ import logging
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypedDict
+from typing import Any, Generic, TypedDict
 
 from qvl.errors import QvlError
 from qvl.options.checks import checked_integer, checked_number
 from qvl.options.fields import option, options_of
-from qvl.options.schemas import Schema, instruction, plain_schema
+from qvl.options.schemas import Parsed, Schema, instruction, plain_schema
 
 log = logging.getLogger("qvl")
 
 OWN_VARIABLES = {"messages", "tools", "add_generation_prompt"}
 
 
-class Options(TypedDict, total=False):
+class Options(TypedDict, Generic[Parsed], total=False):
     """The options of `Settings` as keywords of `generate` and `stream`, for type checkers. None means the default."""
 
     max_tokens: int | None
@@ -37,7 +37,7 @@ class Options(TypedDict, total=False):
     show_special: bool | None
     logprobs: bool | None
     top_logprobs: int | None
-    json_schema: Schema | None
+    json_schema: type[Parsed] | Mapping[str, Any] | str | None
     show_schema: bool | None
     regex: str | None
     choices: Sequence[str] | None

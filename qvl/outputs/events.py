@@ -14,6 +14,7 @@ class TokenDelta(NamedTuple):
     text: str
     logprobs: list[TokenLogprob]
     reasoning: str = ""
+    tokens: tuple[int, ...] = ()  # the token, unless it ends the answer
 
 
 class LogitRows(NamedTuple):

@@ -45,7 +45,7 @@ class Generation:
         self._after_thinking = False  # while true, newlines only separate reasoning from answer, and are dropped
         guarded = not settings.ignore_eos if settings.loop_guard is None else settings.loop_guard
         self._loop_guard = LoopGuard(tokenizer, settings.box_pattern) if guarded else None
-        self._reasoning_tokens = 0
+        self.reasoning_tokens = 0
         self._scored: list[tuple[bytes, TokenChances]] = []  # for each token of a JSON answer
         self.tokens: list[int] = []
         self.deltas: list[TokenDelta] = []
@@ -55,6 +55,11 @@ class Generation:
     def tokens_left(self) -> int:
         """The number of tokens that may still be generated, under `max_tokens` and the context size."""
         return self._limit - len(self.tokens)
+
+    @property
+    def stop_string(self) -> str | None:
+        """The stop string at which the answer has ended, if it has at one."""
+        return self._text.stopped or None
 
     @property
     def _open_thinking(self) -> ReasoningParser | None:
@@ -102,7 +107,7 @@ class Generation:
             text = self._text.add(data)
         elif thinking and thinking.begun:
             self._after_thinking = not self._constraint
-            self._reasoning_tokens = len(self.tokens)
+            self.reasoning_tokens = len(self.tokens)
         elif self._constraint:  # text that is held back as a possible tag may yet be the start of the answer
             self._constraint.take(token, b"")
 
@@ -119,7 +124,9 @@ class Generation:
             self.finish_reason = "length"
             if self._limit == self._room:
                 log.warning("the answer was cut off after %d tokens: the context is full; raise --ctx-size", self._room)
-        return self._add(TokenDelta(text, logprobs, reasoning or ""))
+        return self._add(
+            TokenDelta(text, logprobs, reasoning or "", () if token in self.tokenizer.end_tokens else (token,))
+        )
 
     def _bytes_of(self, token: int) -> bytes:
         """Return a token's bytes in the text. An end token has none, unless `show_special` and no constraint."""
@@ -143,7 +150,7 @@ class Generation:
         """
         if self.settings.constraints:  # they allow no control tokens, and may leave a comma out
             return "".join(delta.text for delta in self.deltas)
-        return self.tokenizer.decode(self.tokens[self._reasoning_tokens :])
+        return self.tokenizer.decode(self.tokens[self.reasoning_tokens :])
 
     def confidence(self) -> dict[str, float]:
         """Return the confidence in each field of an answer that is complete JSON."""

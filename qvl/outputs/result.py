@@ -1,13 +1,14 @@
 """`Result`, which holds a finished answer, and the records inside it."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias
+from typing import Any, Generic, Literal, TypeAlias
 
 from PIL import Image
 
 from qvl.errors import QvlError
 from qvl.media.drawing import with_marks
 from qvl.media.sources import MediaSource, open_picture
+from qvl.options.schemas import Parsed
 
 FinishReason: TypeAlias = Literal["stop", "length", "loop"]
 
@@ -149,11 +150,24 @@ class TokenLogprob(Alternative):
 
 
 @dataclass(frozen=True)
-class Result:
+class FunctionCall:
+    """A call that the model made to one of the request's tools. Running it is left to the caller.
+
+    Attributes:
+        name: The tool's name.
+        arguments: Its arguments by name, as JSON values.
+    """
+
+    name: str
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Result(Generic[Parsed]):
     """A finished answer, as `Model.generate` returns it.
 
     Attributes:
-        text: The answer's text, without any reasoning.
+        text: The answer's text, without any reasoning or tool calls.
         tokens: The generated token ids, with any reasoning and without the end token.
         finish_reason: Why generation ended. It is "stop" at an end token, a stop string or the end of a structured
             answer, and "loop" if the answer kept repeating itself. It is "length" if `max_tokens`, the context or
@@ -175,6 +189,7 @@ class Result:
             are logged too.
         confidence: With a `json_schema`, the probability that the model gave each value before the constraint, by
             names such as "total" or "items.0.price". It is empty if the answer was cut off.
+        tool_calls: With `tools`, a `FunctionCall` for each call in the answer.
     """
 
     text: str
@@ -183,7 +198,7 @@ class Result:
     usage: Usage
     timings: Timings
     pictures: list[PictureSize]
-    parsed: Any = None
+    parsed: Parsed | Any = None  # with `Any`, a caller need not rule out None first
     logprobs: list[TokenLogprob] | None = None
     reasoning: str = ""
     boxes: list[Box] = field(default_factory=list)
@@ -192,6 +207,7 @@ class Result:
     accepted: int = 0
     warnings: list[str] = field(default_factory=list)
     confidence: dict[str, float] = field(default_factory=dict)
+    tool_calls: list[FunctionCall] = field(default_factory=list)
 
     def draw(self, picture: MediaSource) -> Image.Image:
         """Draw the answer's boxes and points on a copy of the picture that was asked about.

@@ -14,11 +14,14 @@ from starlette.exceptions import HTTPException
 
 from qvl.engine.engine import Engine
 from qvl.options.settings import Settings
+from qvl.server.dialects.llama_server.replies import props
+from qvl.server.dialects.ollama import cards as ollama
 from qvl.server.dialects.openai.parser import RequestParser
 from qvl.server.errors import ApiError, json_response
 from qvl.server.exchange import Exchange
 from qvl.server.guard import Guard
 from qvl.server.policy import Policy
+from qvl.server.routes import Routes
 from qvl.server.service import Service
 
 # The chat page: each URL path's file and `text/` subtype.
@@ -35,25 +38,46 @@ _PAGE_HEADERS = {
 def create_app(engine: Engine, name: str, defaults: Settings, policy: Policy) -> FastAPI:
     """Build the application that serves `engine` under the model name `name`, and start the engine's warm-up."""
     service = Service(engine, policy)
-    parser = RequestParser(engine, name, defaults, policy)
+    routes = Routes(RequestParser(engine, name, defaults, policy))
     started = int(time.time())
     app = FastAPI(openapi_url=None, redirect_slashes=False)
-    app.add_middleware(Guard, policy=policy, open_paths=frozenset({"/health", *_PAGE_FILES}))
+    app.add_middleware(Guard, policy=policy, open_paths=frozenset({"/health", "/v1/health", *_PAGE_FILES}))
     if policy.origins:
         app.add_middleware(CORSMiddleware, allow_origins=policy.origins, allow_methods=["*"], allow_headers=["*"])
 
-    @app.post("/v1/chat/completions")
-    async def chat() -> Response:
-        return Exchange(service, parser.chat)
+    posted = routes.by_path()
+    fixed = {
+        "/api/version": {"version": ollama.VERSION},
+        "/api/tags": {"models": [routes.cards.listed]},
+        "/api/ps": {"models": [routes.cards.running]},
+        "/props": props(engine.info, name, defaults, engine.tokenizer),
+    }
 
-    @app.post("/v1/completions")
-    async def completion() -> Response:
-        return Exchange(service, parser.completion)
+    async def post(request: Request) -> Response:
+        return Exchange(service, posted[request.scope["path"]])
+
+    async def get(request: Request) -> Response:
+        return json_response(fixed[request.scope["path"]])
+
+    for path in posted:
+        app.add_api_route(path, post, methods=["POST"])
+    for path in fixed:
+        app.add_api_route(path, get, methods=["GET", "HEAD"])
+
+    @app.get("/v1/responses/{response_id}")
+    async def stored_response(response_id: str) -> Response:
+        return json_response(routes.store.get(response_id).response)
+
+    @app.delete("/v1/responses/{response_id}")
+    async def delete_response(response_id: str) -> Response:
+        routes.store.get(response_id, remove=True)
+        return json_response({"id": response_id, "object": "response", "deleted": True})
 
     def model_card(model_id: str) -> dict[str, Any]:
         facts = {"max_model_len": engine.info.context_size, "vision": engine.info.vision is not None}
         return {"id": model_id, "object": "model", "created": started, "owned_by": "qvl"} | facts
 
+    @app.get("/models")
     @app.get("/v1/models")
     async def models() -> Response:
         return json_response({"object": "list", "data": [model_card(name)]})
@@ -62,6 +86,7 @@ def create_app(engine: Engine, name: str, defaults: Settings, policy: Policy) ->
     async def one_model(model_id: str) -> Response:
         return json_response(model_card(model_id))
 
+    @app.api_route("/v1/health", methods=["GET", "HEAD"])
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
         service.check_health()
@@ -76,16 +101,17 @@ def create_app(engine: Engine, name: str, defaults: Settings, policy: Policy) ->
         content = resources.files("qvl.server").joinpath("page", file).read_bytes()
         return Response(content, headers=_PAGE_HEADERS, media_type=f"text/{kind}")
 
-    for path in _PAGE_FILES:
-        app.add_api_route(path, page)
+    for path in _PAGE_FILES if policy.serves_page else ():
+        app.add_api_route(path, page, methods=["GET", "HEAD"])  # Ollama's clients look for a server with HEAD /
 
     @app.exception_handler(ApiError)
-    async def api_error(_: Request, error: ApiError) -> Response:
-        return service.without_paths(error).response()
+    async def api_error(request: Request, error: ApiError) -> Response:
+        return service.without_paths(error).response(request.scope["path"])
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
         route = f"{request.method} {request.scope['path'][:100]}"
-        return ApiError(f"there is no {route}; answers are at POST /v1/chat/completions", error.status_code).response()
+        missing = ApiError(f"there is no {route}; answers are at POST /v1/chat/completions", error.status_code)
+        return missing.response(request.scope["path"])
 
     return app

@@ -12,7 +12,7 @@ from qvl.engine.scheduler import LoopDied
 from qvl.errors import QvlError
 from qvl.inputs.builder import TooLong
 from qvl.inputs.tools import BadTool
-from qvl.server.dialects.openai.errors import error_body
+from qvl.server.dialects.errors import error_body
 from qvl.system.workers import WorkerKilled
 
 log = logging.getLogger("qvl")
@@ -50,13 +50,13 @@ class ApiError(QvlError):
         log.error("a request failed", exc_info=error)
         return ApiError(f"the request failed with {type(error).__name__}; see the server's log, and report it", 500)
 
-    @property
-    def body(self) -> dict[str, Any]:
-        return error_body(str(self), self.status, self.code, self.param)
+    def body(self, path: str) -> dict[str, Any]:
+        """Return the error in the dialect of the route at `path`."""
+        return error_body(path, str(self), self.status, self.code, self.param)
 
-    def response(self) -> Response:
+    def response(self, path: str) -> Response:
         headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "5"}}.get(self.status)
-        return json_response(self.body, self.status, headers)
+        return json_response(self.body(path), self.status, headers)
 
 
 def json_response(body: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:

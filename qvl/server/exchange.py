@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import json
 import logging
 import time
 from collections.abc import Callable
@@ -16,7 +15,8 @@ from starlette.types import Receive, Scope, Send
 
 from qvl.engine.handle import Handle
 from qvl.outputs.events import Failed, Finished, LogitRows
-from qvl.server.dialects.openai.replies import Reply
+from qvl.server.dialects.openai.bodies import json_object
+from qvl.server.dialects.reply import Json, Reply
 from qvl.server.errors import ApiError, json_response
 from qvl.server.policy import BODY_SECONDS, IDLE_SECONDS
 from qvl.server.queue import Ticket
@@ -24,18 +24,14 @@ from qvl.server.service import Service
 
 log = logging.getLogger("qvl")
 
-KEEP_ALIVE_SECONDS = 10  # a stream with no event for this long gets a comment line
+KEEP_ALIVE_SECONDS = 10  # a stream with no event for this long gets a sign of life
 # A stream's headers wait this long for the first token, so that an early failure can still get its own HTTP status.
 FIRST_TOKEN_SECONDS = 1
 CLIENT_CLOSED_REQUEST = 499  # nginx's status for a client that went away; only the metrics see it
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
+_STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 
-# Parses a body into a `Reply`, which holds the engine's requests. It runs on a worker thread.
-Prepare: TypeAlias = Callable[[bytearray, Ticket], Reply]
+# Turns a body into a `Reply`, which holds the engine's requests. It runs on a worker thread.
+Prepare: TypeAlias = Callable[[Json, Ticket], Reply]
 
 
 class _ClientGone(Exception):
@@ -45,7 +41,7 @@ class _ClientGone(Exception):
 class Exchange(Response):
     """An ASGI response that reads the body, submits the engine's requests, and sends their answers.
 
-    The answers go out as one JSON object or as server-sent events. If the client disconnects at any stage, the work is
+    The answers go out as one JSON object or as a stream. If the client disconnects at any stage, the work is
     cancelled.
     """
 
@@ -56,7 +52,7 @@ class Exchange(Response):
         self._arrived: asyncio.Queue[int] = asyncio.Queue()  # the index of a request, for each event that it has sent
         self._handles: list[Handle] = []
         self._status = CLIENT_CLOSED_REQUEST
-        self._streaming = False
+        self._streamed: Reply | None = None  # once its headers are sent
         self._began = time.monotonic()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -112,8 +108,9 @@ class Exchange(Response):
         """Parse the body, run its requests, and send the result or the error. Cancel what still runs at the end."""
         try:
             await self._service.until_ready()
-            reply = await self._service.on_thread(lambda: self._prepare(data, ticket))
-            self._submit(reply)
+            reply = await self._service.on_thread(lambda: self._prepare(json_object(data), ticket))
+            # A long list to embed goes in a few at a time, so that other clients' requests get their turns.
+            self._submit(reply, len(reply.requests) or ticket.answers)
             if reply.streams:
                 await self._stream(reply)
             else:
@@ -128,15 +125,16 @@ class Exchange(Response):
             for handle in self._handles:
                 handle.cancel()
 
-    def _submit(self, reply: Reply) -> None:
-        """Submit the reply's requests to the engine, whose thread reports new events through `_arrived`."""
+    def _submit(self, reply: Reply, count: int) -> None:
+        """Submit the reply's next `count` requests. The engine's thread reports their events through `_arrived`."""
         loop = asyncio.get_running_loop()
 
         def notify(index: int) -> None:
             with contextlib.suppress(RuntimeError):  # the server has stopped
                 loop.call_soon_threadsafe(self._arrived.put_nowait, index)
 
-        for index, request in enumerate(reply.requests):
+        first = len(self._handles)
+        for index, request in enumerate((reply.requests or reply.scoring)[first : first + count], first):
             self._handles.append(self._service.engine.submit(request, functools.partial(notify, index), reply.streams))
 
     async def _next_chunks(self, reply: Reply, timeout: float | None) -> list[Any] | None:
@@ -145,7 +143,10 @@ class Exchange(Response):
             index = await self._arrived.get()
             chunks = []
             for event in self._handles[index].poll():
-                assert not isinstance(event, LogitRows)
+                if isinstance(event, LogitRows):
+                    reply.add_row(index, event.logits[0])
+                    self._submit(reply, 1)
+                    continue
                 if isinstance(event, Failed):
                     raise ApiError.of(event.error)
                 if isinstance(event, Finished):
@@ -155,32 +156,33 @@ class Exchange(Response):
         return None
 
     async def _send_whole(self, reply: Reply) -> None:
-        while len(reply.results) < len(reply.requests):
+        while not reply.is_complete:
             await self._next_chunks(reply, None)
         response = await self._service.on_thread(lambda: json_response(reply.whole()))
         self._record_success(reply)
         await response(self._scope, self._receive, self._send)
 
     async def _stream(self, reply: Reply) -> None:
-        """Send the answers as server-sent events, with a keep-alive comment whenever the engine is long silent."""
+        """Send the answers as chunks, with a sign of life whenever the engine is long silent."""
         chunks = await self._next_chunks(reply, FIRST_TOKEN_SECONDS)
-        await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        self._streaming = True
-        await self._send_events(reply.opening_chunks())
+        headers = [(b"content-type", reply.content_type.encode()), *_STREAM_HEADERS]
+        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+        self._streamed = reply
+        await self._send_chunks(reply, reply.opening_chunks())
         while True:
             if chunks is None:
-                await self._send_text(": working\n\n")
+                await self._send_text(reply.keep_alive())
             else:
-                await self._send_events(chunks)
-            if len(reply.results) == len(reply.requests):
+                await self._send_chunks(reply, chunks)
+            if reply.is_complete:
                 break
             chunks = await self._next_chunks(reply, KEEP_ALIVE_SECONDS)
         self._record_success(reply)
-        await self._send_text("data: [DONE]\n\n", last=True)
+        await self._send_text(reply.ending, last=True)
 
-    async def _send_events(self, events: list[Any]) -> None:
-        if events:
-            await self._send_text("".join(f"data: {json.dumps(each)}\n\n" for each in events))
+    async def _send_chunks(self, reply: Reply, chunks: list[Json]) -> None:
+        if chunks:
+            await self._send_text("".join(map(reply.encoded, chunks)))
 
     async def _send_text(self, text: str, last: bool = False) -> None:
         """Send a part of the stream. A client that reads nothing for `IDLE_SECONDS` counts as disconnected."""
@@ -192,9 +194,9 @@ class Exchange(Response):
     def _record_success(self, reply: Reply) -> None:
         """Record status 200 for the metrics, and log the token counts."""
         self._status = 200
-        usage = reply.usage()
-        counts = usage["prompt_tokens"], usage["prompt_tokens_details"]["cached_tokens"], usage["completion_tokens"]
-        log.info("prompt %d tokens (%d cached), answer %d, in %.1f s", *counts, time.monotonic() - self._began)
+        if usages := [reply.results[index].usage for index in sorted(reply.results)]:
+            counts = usages[0].prompt_tokens, usages[0].cached_tokens, sum(each.completion_tokens for each in usages)
+            log.info("prompt %d tokens (%d cached), answer %d, in %.1f s", *counts, time.monotonic() - self._began)
 
     async def _send_error(self, error: ApiError) -> None:
         """Log an error and send it to the client.
@@ -204,8 +206,9 @@ class Exchange(Response):
         self._status = error.status
         log.log(logging.ERROR if error.status >= 500 else logging.INFO, "status %d: %s", error.status, error)
         error = self._service.without_paths(error)
-        if self._streaming:
+        path = self._scope["path"]
+        if reply := self._streamed:
             with contextlib.suppress(_ClientGone):
-                await self._send_text(f"data: {json.dumps(error.body)}\n\n", last=True)
+                await self._send_text(reply.encoded(reply.error_chunk(error.body(path))), last=True)
         else:
-            await error.response()(self._scope, self._receive, self._send)
+            await error.response(path)(self._scope, self._receive, self._send)

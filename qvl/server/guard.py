@@ -40,9 +40,9 @@ class Guard:
                 headers = Headers(scope=scope)
                 self._check_host_and_origin(headers.get("host", "").lower(), headers.get("origin"))
                 if scope["path"] not in self._open_paths:
-                    self._check_key(headers.get("authorization", ""))
+                    self._check_key(headers)
         except ApiError as error:
-            await error.response()(scope, receive, send)
+            await error.response(scope["path"])(scope, receive, send)
         else:
             await self._app(scope, receive, send)
 
@@ -58,8 +58,10 @@ class Guard:
         if origin is not None and not {origin.lower(), "*"} & allowed:
             raise ApiError(f"pages from {origin} may not call this server; see --allow-origin", 403, "bad_origin")
 
-    def _check_key(self, authorization: str) -> None:
-        scheme, _, token = authorization.partition(" ")
-        key = self._policy.api_key
-        if key and not (scheme.lower() == "bearer" and hmac.compare_digest(token.encode("latin-1"), key.encode())):
+    def _check_key(self, headers: Headers) -> None:
+        """Anthropic's clients send their key in a header of its own."""
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        sent = [token * (scheme.lower() == "bearer"), headers.get("x-api-key", "")]
+        keys = self._policy.api_keys
+        if keys and not any(hmac.compare_digest(each.encode("latin-1"), key.encode()) for each in sent for key in keys):
             raise ApiError("the API key is missing or wrong; send it as a Bearer token", 401, "invalid_api_key")

@@ -17,7 +17,7 @@ class TextStream:
         self._held = ""
         self._to_skip = len(skipped.encode())
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self.stopped = False
+        self.stopped = ""  # the stop string that has ended the text, if one has
 
     def add(self, data: bytes, last: bool = False) -> str:
         """Take more bytes, and return the new text that is safe to emit. `last` flushes what was held back."""
@@ -29,7 +29,7 @@ class TextStream:
         text = self._held + self._decoder.decode(data, last)
         if stop_positions := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
             if not (self._until and text.startswith(self._until, min(stop_positions))):
-                self.stopped = True
+                self.stopped = next(stop for stop in self._stops if text.startswith(stop, min(stop_positions)))
                 return text[: min(stop_positions)]
             self._stops = ()
         # Hold back the longest suffix that is a prefix of a stop string.

@@ -28,7 +28,7 @@ class ChatTemplate:
     """
 
     def __init__(self, source: str, origin: str, bos: str, eos: str) -> None:
-        self._source = source
+        self.source = source
         self._origin = origin
         self._tokens = {"bos_token": bos, "eos_token": eos}
         if fault := self._try_render(None).get("error"):
@@ -36,7 +36,7 @@ class ChatTemplate:
 
     def mentions(self, text: str) -> bool:
         """Return whether the template's source contains `text`."""
-        return text in self._source
+        return text in self.source
 
     def error(self, fault: str) -> QvlError:
         return QvlError(f"{self._origin} {fault}; --chat-template-file replaces it")
@@ -52,7 +52,7 @@ class ChatTemplate:
             **self._tokens,
             **extra_variables,
         }
-        result = sandbox.render(self._source, variables or None)
+        result = sandbox.render(self.source, variables or None)
         if "excess" in result:
             verb = "writes" if result["excess"] == "text" else "takes"
             raise self.error(f"{verb} far more {result['excess']} than a template should, and was stopped")

@@ -90,6 +90,8 @@ class Tokenizer:
         self.eos = special_id("eos")
         adds_bos = file.integer("tokenizer.ggml.add_bos_token", kind == "llama", minimum=0)
         self.bos_tokens = [self.bos] if adds_bos and self.bos is not None else []  # the tokens that start every text
+        adds_eos = file.integer("tokenizer.ggml.add_eos_token", 0, minimum=0)
+        self.eos_tokens = [self.eos] if adds_eos and self.eos is not None else []  # these end a text that is embedded
         ends = {self.eos, special_id("eot"), special_id("eom"), *(self.added.get(text) for text in _END_TEXTS)}
         if "tokenizer.ggml.eos_token_ids" in file.metadata:  # Ollama's list
             ends.update(file.array("tokenizer.ggml.eos_token_ids").astype(np.int64).tolist())

@@ -4,7 +4,6 @@ import functools
 import os
 import re
 import shutil
-import socket
 import subprocess
 
 import gguf
@@ -26,7 +25,7 @@ from tests.support.llama_converter import llama_source, run_converter
 from tests.support.numbers import relative_error
 from tests.support.ollama import write_blob
 from tests.support.published_form import CLASSES, as_published
-from tests.support.serving import until
+from tests.support.serving import free_port, until
 
 IN_OLLAMA = ("qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
 TEXT_ONLY = ("qwen2", "qwen3", "qwen3_moe")
@@ -144,8 +143,7 @@ def ollama(tmp_path_factory):
     """Runs Ollama's command against a server of its own, on the loopback interface and with an empty store."""
     assert shutil.which("ollama"), "ollama is not on PATH: see docs/testing.md"
     home = tmp_path_factory.mktemp("ollama")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        host = f"127.0.0.1:{free.getsockname()[1]}"
+    host = f"127.0.0.1:{free_port()}"
     environment = os.environ | {"HOME": str(home), "OLLAMA_HOST": host, "OLLAMA_NO_CLOUD": "1"}
     environment["OLLAMA_MODELS"] = str(home / "models")
 

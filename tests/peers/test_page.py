@@ -70,7 +70,7 @@ def test_pictures_text_as_text_figures_and_a_new_chat(model, png, monkeypatch, e
 def test_a_key_an_error_and_stopping(qwen2, expect):
     model = qvl.load(qwen2.model, ctx_size=10**6)
     model._engine.defaults = model._engine.defaults.updated({"logit_bias": {IDS["b"]: 100}})
-    with server_in_thread(model, api_key="secret", max_tokens=10**6) as server, chat_page(server.url) as page:
+    with server_in_thread(model, api_keys=["secret"], max_tokens=10**6) as server, chat_page(server.url) as page:
         say(page, "Hi")
         expect(page.locator("#error")).to_contain_text("API key")
         expect(page.locator("#text")).to_have_value("Hi")

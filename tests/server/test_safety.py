@@ -99,7 +99,7 @@ def test_bad_input(limited, body, status, fact, stream):
 def test_other_refusals_and_the_limit_on_answers(limited):
     for prompt in ([], [[]], "", [10**6], ["a"] * 17, [1, "a"]):
         assert refusal(limited, {"prompt": prompt}, "/v1/completions")[0] == 400
-    assert refusal(limited, {}, "/v1/embeddings")[0] == 404 and refusal(limited, None)[0] == 405
+    assert refusal(limited, {}, "/v1/moderations")[0] == 404 and refusal(limited, None)[0] == 405
     assert limited.ask(CHAT, ENDLESS)[1]["usage"]["completion_tokens"] == 7
     with limited.open("/health") as connection:
         connection.getresponse().read()
@@ -112,7 +112,7 @@ def test_other_refusals_and_the_limit_on_answers(limited):
 
 def test_host_origin_and_key(model):
     key = {"Authorization": "Bearer secret"}
-    with server_in_thread(model, api_key="secret", hosts=["qvl.example"], origins=["https://app.example"]) as server:
+    with server_in_thread(model, api_keys=["secret"], hosts=["qvl.example"], origins=["https://app.example"]) as server:
         for host in ("localhost:1", "[::1]:1", "10.0.0.7", "QVL.example", "host.docker.internal:8080"):
             assert server.ask("/v1/models", Host=host, Origin=f"http://{host}", **key)[0] == 200
         for host in ("other.example", "localhost.other.example", "127.0.0.1.other.example:80", ""):

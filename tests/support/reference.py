@@ -94,6 +94,10 @@ class Reference:
         return list(self.tokenizer.encode(turns + "<|im_start|>assistant\n").ids)
 
     def logits(self, tokens, pictures):
+        head = "lm_head" if "lm_head.weight" in self.tensors else "model.embed_tokens"
+        return self.linear(head, self.final_states(tokens, pictures))
+
+    def final_states(self, tokens, pictures):
         rows = []
         positions = []
         waiting = iter(pictures)
@@ -112,6 +116,4 @@ class Reference:
             q, k, v = (self.linear(f"{layer}.self_attn.{name}_proj", normed) for name in "qkv")
             x = x + self.linear(f"{layer}.self_attn.o_proj", attention(q, k, v, angles, np.tri(len(x), dtype=bool)))
             x = x + self.mlp(f"{layer}.mlp", self.norm(f"{layer}.post_attention_layernorm", x))
-        return self.linear(
-            "lm_head" if "lm_head.weight" in self.tensors else "model.embed_tokens", self.norm("model.norm", x)
-        )
+        return self.norm("model.norm", x)

@@ -1,6 +1,8 @@
 """A server in this process, so that a test can reach into its engine."""
 
 import contextlib
+import socket
+import subprocess
 import threading
 import time
 
@@ -24,6 +26,29 @@ def server_in_thread(model, **policy):
         finally:
             server.should_exit = server.force_exit = True
             thread.join()
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@contextlib.contextmanager
+def llama_server(*flags):
+    client = Client(free_port())
+
+    def is_ready():
+        assert process.poll() is None, "llama-server has ended"
+        with contextlib.suppress(ConnectionError):
+            return client.ask("/health")[0] == 200
+
+    with subprocess.Popen(["llama-server", "--port", str(client.port), "-t", "1", *map(str, flags)]) as process:
+        try:
+            until(is_ready)
+            yield client
+        finally:
+            process.kill()
 
 
 def openai_client(client, key="unused"):

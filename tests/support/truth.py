@@ -44,9 +44,13 @@ class Transformers:
         if self.model.config.model_type == "internvl":
             return self._tiled_inputs(parts, pictures)
 
-        # Qwen's processor class needs torchvision, for video. These are its steps for pictures.
+        return self.inputs_of(self.prompt(parts), pictures)
+
+    def inputs_of(self, text, pictures):
+        """Qwen's processor class needs torchvision, for video. These are its steps for pictures."""
+        import transformers
+
         inputs = {}
-        text = self.prompt(parts)
         if pictures:
             inputs = dict(
                 transformers.Qwen2VLImageProcessorPil.from_pretrained(self.folder)(pictures, return_tensors="pt")

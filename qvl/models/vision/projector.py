@@ -81,6 +81,12 @@ class TokenBudget(NamedTuple):
     video: int | None = None  # the most tokens for a whole video
     fps: float | None = None  # the frames to sample from each second of video
 
+    def with_limits(self, minimum: int | None, maximum: int | None) -> "TokenBudget":
+        """Return a copy with other limits for a picture. A limit that is kept gives way to a new one."""
+        minimum = minimum or (self.min_tokens and min(self.min_tokens, maximum or self.min_tokens))
+        maximum = maximum or (self.max_tokens and max(self.max_tokens, minimum or 0))
+        return self._replace(min_tokens=minimum, max_tokens=maximum)
+
 
 class MediaTokens(NamedTuple):
     """The special tokens that stand for one kind of media in a prompt's text."""

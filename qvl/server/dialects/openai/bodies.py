@@ -384,6 +384,12 @@ class CompletionBody(Body):
     suffix: Literal[""] = ""
     parse_special: bool = True
 
+    @property
+    def prompts(self) -> list[Any]:
+        """Each prompt, as a text or a list of tokens."""
+        prompt = self.prompt
+        return [prompt] if isinstance(prompt, str) or not prompt or isinstance(prompt[0], int) else prompt
+
 
 # Unsupported keys, with what to use instead. If they were ignored, the answer would seem to have followed them.
 _UNSUPPORTED_KEYS = {
@@ -399,22 +405,28 @@ def _no_constant(name: str) -> NoReturn:
     raise ValueError(f"{name} is no JSON number")
 
 
-def read_body(data: bytes | bytearray, kind: type[SomeBody]) -> tuple[SomeBody, list[str]]:
-    """Parse and validate a JSON body. Return it with the names of its keys that have no effect.
-
-    If it is invalid, raise an `ApiError` that names the key at fault, if any.
-    """
+def json_object(data: bytes | bytearray) -> dict[str, Any]:
+    """Parse a request's body, in any dialect."""
     if sum(map(data.count, b",[{")) > MAX_JSON_VALUES:
         raise ApiError(f"the body has more than {MAX_JSON_VALUES:,} commas and brackets; send less", 413)
     try:
         given = json.loads(data, parse_constant=_no_constant)
     except ValueError as error:
         raise ApiError(f"the body is not JSON ({error})") from None
+    if not isinstance(given, dict):
+        raise ApiError("the body: Input should be a JSON object")
+    return given
+
+
+def validated(given: dict[str, Any], kind: type[SomeBody]) -> tuple[SomeBody, list[str]]:
+    """Validate a body. Return it with the names of its keys that have no effect.
+
+    If it is invalid, raise an `ApiError` that names the key at fault, if any.
+    """
     for key, instead in _UNSUPPORTED_KEYS.items():
-        if isinstance(given, dict) and given.get(key):
+        if given.get(key):
             raise ApiError(f"this server does not take {key}; use {instead}", param=key)
-    if isinstance(given, dict):
-        respell(given, is_chat=kind is ChatBody)
+    respell(given, is_chat=kind is ChatBody)
     ignored: list[str] = []
     try:
         return kind.model_validate(given, context=ignored), ignored

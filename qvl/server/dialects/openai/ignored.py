@@ -12,6 +12,7 @@ _HARMLESS = frozenset(
     """user metadata store service_tier safety_identifier prompt_cache_key prompt_cache_retention prompt_cache_options
     prompt_cache_breakpoint cache_control include_obfuscation request_id session_id priority uuid cache_prompt id_slot
     n_cache_reuse n_keep keep_alive backend_sampling timings_per_token return_progress sse_ping_interval verbose
+    inference_geo speed
     """.split()  # noqa: SIM905
 )
 # These only tune a sampler that has a switch of its own below.
@@ -31,6 +32,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "spaces_between_special_tokens": (True, False),  # they are never added, as with vLLM's fast tokenizers
     "modalities": (["text"],),
     "verbosity": ("medium",),
+    "truncation": ("disabled",),
     "function_call": ("none", "auto"),
     "reasoning_format": ("auto", "deepseek"),
 }

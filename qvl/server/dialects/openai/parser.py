@@ -2,18 +2,18 @@
 
 import contextlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from qvl.engine.engine import Engine
-from qvl.engine.request import GenerationRequest
 from qvl.inputs.builder import PromptOptions
 from qvl.inputs.tools import ToolDefinition, ToolOptions
 from qvl.media.sources import Attachment, Opened
 from qvl.models.vision.projector import TokenBudget
 from qvl.models.vision.qwen_video import DEFAULT_VIDEO_TOKENS
 from qvl.options.settings import OWN_VARIABLES, SETTINGS, Settings
+from qvl.server.dialects.llama_server.requests import logit_bias_of
 from qvl.server.dialects.openai.bodies import (
     MEDIA_KINDS,
     AllowedToolsChoice,
@@ -23,10 +23,10 @@ from qvl.server.dialects.openai.bodies import (
     Content,
     Message,
     Tool,
-    read_body,
+    validated,
 )
 from qvl.server.dialects.openai.ignored import warnings_for
-from qvl.server.dialects.openai.replies import ChatReply, CompletionReply, Reply
+from qvl.server.dialects.reply import Prepared
 from qvl.server.errors import ApiError
 from qvl.server.media import MediaLoader
 from qvl.server.policy import CHARACTERS_PER_TOKEN, MAX_CHOICES, MIN_TEXT_LIMIT, Policy
@@ -38,7 +38,7 @@ THINKING_BUDGETS = {"minimal": 64, "low": 256, "medium": 1024}  # tokens, by `re
 
 @dataclass(frozen=True)
 class RequestParser:
-    """Builds the engine's requests for a body, and the `Reply` that will format their answers.
+    """Builds the engine's requests for a body in OpenAI's form, into which the other dialects translate theirs.
 
     It loads media and tokenizes, so it runs on a worker thread.
     """
@@ -48,11 +48,12 @@ class RequestParser:
     defaults: Settings
     policy: Policy
 
-    def chat(self, data: bytearray, ticket: Ticket) -> Reply:
-        """Parse a body of `/v1/chat/completions`, and charge its further answers and its media to `ticket`."""
-        body, ignored = read_body(data, ChatBody)
+    def _question(
+        self, body: ChatBody, ticket: Ticket
+    ) -> tuple[list[dict[str, Any]], PromptOptions, Settings, ToolOptions]:
+        """Return the engine's arguments for a chat, and charge its further answers and its media to `ticket`."""
         tools = self._tools(body)
-        self._check_text(body.model_dump(exclude={"messages": {"__all__": {"content": {"__all__": set(MEDIA_KINDS)}}}}))
+        self.check_text(body.model_dump(exclude={"messages": {"__all__": {"content": {"__all__": set(MEDIA_KINDS)}}}}))
         logprobs = {"logprobs": body.logprobs, "top_logprobs": body.top_logprobs}
         settings = self._settings(body, logprobs | _thinking(body, self.engine.info.takes_reasoning_effort))
         ticket.take(answers=body.n - 1)  # the ticket already holds one
@@ -61,33 +62,57 @@ class RequestParser:
         messages = [_message(each, files) for each in body.messages]
         if body.add_generation_prompt and messages[-1]["role"] == "assistant":
             messages.append({"role": "assistant", "content": []})
-        options = PromptOptions(parse_special=body.parse_special, budgets=budgets)
+        options = PromptOptions(parse_special=body.parse_special, budgets=budgets).updated_from(settings)
+        return messages, options, settings, tools
+
+    def chat(self, body: ChatBody, ignored: list[str], ticket: Ticket) -> Prepared:
+        """Build the requests of a chat. `ignored` names the body's keys that have no effect."""
+        messages, options, settings, tools = self._question(body, ticket)
         requests = self.engine.prepare(messages, [], options, settings, tools, body.n)
         # The reply strips the space that opens an answer, but constrained decoding leaves that out by itself.
         constrained = tools.tools or settings.constraints
         opening = "" if constrained else self.engine.leading_space(messages, options)
-        return ChatReply(body, self.name, requests, warnings_for(ignored + self._overruled(body)), opening)
+        warnings = warnings_for(ignored + self._overruled(body))
+        return Prepared(requests, body.model or self.name, body.stream, warnings, opening)
 
-    def completion(self, data: bytearray, ticket: Ticket) -> Reply:
-        """Parse a body of `/v1/completions`, whose prompt is a text, a list of tokens, or a list of either."""
-        body, ignored = read_body(data, CompletionBody)
-        self._check_text(body.model_dump())
-        prompt: Any = body.prompt
-        sources = [prompt] if isinstance(prompt, str) or not prompt or isinstance(prompt[0], int) else prompt
-        if len(sources) * body.n > MAX_CHOICES or prompt == [] or [] in sources:
+    def render(self, body: ChatBody, ticket: Ticket) -> str:
+        messages, options, _, tools = self._question(body, ticket)
+        return self.engine.render(messages, [], options, tools)
+
+    def count(self, body: ChatBody, ticket: Ticket) -> int:
+        messages, options, _, tools = self._question(body, ticket)
+        return self.engine.count_tokens(messages, options, tools)
+
+    def item(self, content: Any, ticket: Ticket) -> list[dict[str, Any]]:
+        """Return the parts of something to embed or rerank, which is given as a message's content."""
+        body, _ = validated({"messages": [{"role": "user", "content": content}]}, ChatBody)
+        [message], *_ = self._question(body, ticket)
+        return [
+            {"type": "video", "video": part["image"]} if given.type == "video_url" else part
+            for given, part in zip(body.messages[0].content, message["content"], strict=True)
+        ]
+
+    def completion(
+        self, body: CompletionBody, ignored: list[str], ticket: Ticket, media: Sequence[Any] = ()
+    ) -> Prepared:
+        """Build the requests of raw prompts. `media` are base64, and go at the prompt's markers or before it."""
+        self.check_text(body.model_dump())
+        sources = body.prompts
+        if len(sources) * body.n > MAX_CHOICES or [] in sources:
             raise ApiError(f"give at least one prompt, none empty, and at most {MAX_CHOICES} times n", param="prompt")
         if body.echo and body.logprobs is not None:
             raise ApiError("this server gives no log-probabilities of a prompt; leave out echo", param="echo")
         settings = self._settings(body, {"logprobs": body.logprobs is not None, "top_logprobs": body.logprobs})
         ticket.take(answers=len(sources) * body.n - 1)
+        self.check_count(len(media))
+        loader = MediaLoader(self.policy, self.engine, ticket)
+        opened = [loader.open(Attachment(f"data:;base64,{each}")) for each in media]
+        self.check_count(sum(map(len, opened)))
         options = PromptOptions(raw=True, parse_special=body.parse_special)
-        requests: list[GenerationRequest] = []
-        echoes = []
-        for source in sources:
-            requests += self.engine.prepare(source, [], options, settings, n=body.n)
-            text = source if isinstance(source, str) else self.engine.tokenizer.decode(source)
-            echoes += body.n * [text if body.echo else ""]
-        return CompletionReply(body, self.name, requests, warnings_for(ignored), echoes)
+        requests = [
+            each for source in sources for each in self.engine.prepare(source, opened, options, settings, n=body.n)
+        ]
+        return Prepared(requests, body.model or self.name, body.stream, warnings_for(ignored))
 
     def _overruled(self, body: ChatBody) -> list[str]:
         """Return the keys that this server implements, but that have no effect in this request."""
@@ -100,7 +125,7 @@ class RequestParser:
             names.append("add_generation_prompt")
         return names
 
-    def _check_text(self, fields: Any) -> None:
+    def check_text(self, fields: Any) -> None:
         """Reject a body with far more text than the context could hold, before any of it is tokenized."""
 
         def length(value: Any) -> int:
@@ -117,7 +142,8 @@ class RequestParser:
         options = {name: value for name, value in body if name in SETTINGS} | route_options
         limits = [each for each in (body.max_tokens, body.max_completion_tokens) if each is not None and each >= 0]
         options["max_tokens"] = min([self.policy.max_tokens, *limits])
-        options["prediction"] = "".join(part.text for part in body.prediction.content)
+        options["prediction"] = "".join(part.text for part in body.prediction.content) or None
+        options["logit_bias"] = logit_bias_of(options["logit_bias"], self.engine.tokenizer)
         options["stop"] = body.stop and [*filter(None, body.stop)]
         # -1 asks for a random seed. Any other negative seed wraps around to an unsigned one.
         options["seed"] = body.seed and (body.seed % 2**64 if body.seed < -1 else body.seed)
@@ -129,7 +155,8 @@ class RequestParser:
             if schema is None and not named and response_format.type == "json_schema":
                 raise ApiError('response_format needs "json_schema": {"schema": ...}', param="response_format")
             options["json_schema"] = {"type": "object"} if schema is None else schema
-        options["show_special"] = not body.skip_special_tokens
+        if "skip_special_tokens" in body.model_fields_set:
+            options["show_special"] = not body.skip_special_tokens
         # vLLM never shows the token that ends the answer.
         return replace(self.defaults.updated(options), stop_tokens=body.stop_token_ids, shows_end=False)
 
@@ -162,7 +189,7 @@ class RequestParser:
         A document is one part, but each of its pages is a medium.
         """
         parts = [(part, part.link) for message in body.messages for part in message.content if part.link]
-        self._check_count(len(parts))
+        self.check_count(len(parts))
         loader = MediaLoader(self.policy, self.engine, ticket)
         files = []
         budgets: list[TokenBudget] = []
@@ -176,10 +203,10 @@ class RequestParser:
             fps = link.fps or part.fps or common_fps
             files.append(loader.open(Attachment(link.url, MEDIA_KINDS[part.type], pages, fps)))
             budgets += [budget] * len(files[-1])
-            self._check_count(len(budgets))
+            self.check_count(len(budgets))
         return iter(files), budgets
 
-    def _check_count(self, count: int) -> None:
+    def check_count(self, count: int) -> None:
         if count > self.policy.max_images:
             raise ApiError(
                 f"the messages have {count} pictures or pages, above this server's {self.policy.max_images}; start a "

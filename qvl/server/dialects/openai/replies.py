@@ -1,24 +1,38 @@
 """Responses in OpenAI's formats: one whole object, or the chunks of a stream."""
 
-import secrets
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
-from typing import Any, ClassVar, TypeAlias
+from typing import ClassVar
 
-from qvl.engine.request import GenerationRequest
-from qvl.outputs.events import Finished, TokenDelta
-from qvl.outputs.result import Alternative, Result, TokenLogprob
+from qvl.outputs.events import TokenDelta
+from qvl.outputs.result import Result, TokenLogprob
 from qvl.outputs.tool_calls import ToolCall
 from qvl.server.dialects.openai.bodies import Body
-
-Json: TypeAlias = dict[str, Any]
-
-CHUNK_CHARACTERS = 2000  # longer text is split over several chunks, since some clients fail on a long line
+from qvl.server.dialects.reply import Json, Prepared, Reply, logprob_entries, new_id, slices
 
 
-def _slices(text: str) -> list[str]:
-    return [text[at : at + CHUNK_CHARACTERS] for at in range(0, len(text), CHUNK_CHARACTERS)]
+def timings_of(result: Result) -> Json:
+    """Return an answer's timings, under llama.cpp's names."""
+    usage = result.usage
+    timings = result.timings
+    prefilled = usage.prompt_tokens - usage.cached_tokens
+    decoded = timings.decode_steps + result.accepted
+    figures = {
+        "cache_n": usage.cached_tokens,
+        "encode_ms": 1000 * timings.encode,
+        "prompt_n": prefilled,
+        "prompt_ms": 1000 * timings.prefill,
+        "prompt_per_second": timings.prefill and prefilled / timings.prefill,
+        "prompt_per_token_ms": 1000 * timings.prefill / max(prefilled, 1),
+        "predicted_n": usage.completion_tokens,
+        "predicted_ms": 1000 * timings.decode,
+        "predicted_per_second": timings.decode and decoded / timings.decode,
+        "predicted_per_token_ms": 1000 * timings.decode / max(decoded, 1),
+        "draft_n": result.drafted,
+        "draft_n_accepted": result.accepted,
+    }
+    return {name: round(value, 2) for name, value in figures.items()}
 
 
 def _finish(result: Result, calls: Sequence[ToolCall] = ()) -> Json:
@@ -33,30 +47,19 @@ def _finish(result: Result, calls: Sequence[ToolCall] = ()) -> Json:
     return {"finish_reason": reason} | {key: value for key, value in (extras | marks).items() if value}
 
 
-class Reply:
-    """The response to one HTTP request, built from the events of its engine requests, one for each choice.
+class ChoicesReply(Reply):
+    """A response with a choice for each answer. Each route has a subclass that formats a choice."""
 
-    Each route has a subclass that formats a choice.
-    """
-
+    ending = "data: [DONE]\n\n"
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, body: Body, model_name: str, requests: Sequence[GenerationRequest], warnings: list[str]) -> None:
-        self.requests = requests
-        self._request_warnings = warnings
-        self.streams = body.stream
-        self.results: dict[int, Result] = {}
-        self._texts: list[list[str]] = [[] for _ in requests]
-        self._calls: list[list[ToolCall]] = [[] for _ in requests]
+    def __init__(self, body: Body, prepared: Prepared) -> None:
+        super().__init__(prepared)
         self._n = body.n
         self._sends_usage = body.stream_options.include_usage
-        self._head = {
-            "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
-            "created": int(time.time()),
-            "model": body.model or model_name,
-        }
+        self._head = {"id": new_id(f"{self.id_prefix}-"), "created": int(time.time()), "model": prepared.model}
 
     def _opening_choice(self, index: int) -> Json | None:
         """Return the choice that is streamed before any token, if there is one."""
@@ -77,14 +80,8 @@ class Reply:
     def whole(self) -> Json:
         """Return the body of a response that is not streamed. All answers must have finished."""
         choices = [{"index": index} | self._whole_choice(index, self.results[index]) for index in sorted(self.results)]
-        figures = {"usage": self.usage(), "timings": self.timings()}
+        figures = {"usage": self.usage(), "timings": timings_of(self.results[0])}
         return self._head | {"object": self.whole_object, "choices": choices} | figures | self._warnings()
-
-    def _warnings(self) -> Json:
-        """Return the `warnings` key, which is qvl's own, or nothing if there are none."""
-        of_answers = (text for result in self.results.values() for text in result.warnings)
-        warnings = [*dict.fromkeys([*self._request_warnings, *of_answers])]
-        return {"warnings": warnings} if warnings else {}
 
     def _chunk(self, index: int, choice: Json) -> Json:
         choice = {"index": index, "logprobs": None, "finish_reason": None} | choice
@@ -96,19 +93,19 @@ class Reply:
         choices = [self._opening_choice(index) for index in range(len(self.requests))]
         return [self._chunk(index, choice) for index, choice in enumerate(choices) if choice]
 
-    def add(self, index: int, event: TokenDelta | ToolCall | Finished) -> list[Json]:
-        """Record an event of answer number `index`, and return its chunks. The very last has timings and warnings."""
-        if isinstance(event, TokenDelta):
-            return [self._chunk(index, choice) for choice in self._delta_choices(index, event)]
-        if isinstance(event, ToolCall):
-            self._calls[index].append(event)
-            return [self._chunk(index, choice) for choice in _call_choices(len(self._calls[index]) - 1, event)]
-        self.results[index] = event.result
-        chunks = [self._chunk(index, self._closing_choice(index, event.result))]
+    def _delta_chunks(self, index: int, delta: TokenDelta) -> list[Json]:
+        return [self._chunk(index, choice) for choice in self._delta_choices(index, delta)] if any(delta[:3]) else []
+
+    def _call_chunks(self, index: int, call: ToolCall) -> list[Json]:
+        return [self._chunk(index, choice) for choice in _call_choices(len(self._calls[index]) - 1, call)]
+
+    def _closing_chunks(self, index: int, result: Result) -> list[Json]:
+        """The very last chunk has the timings and the warnings."""
+        chunks = [self._chunk(index, self._closing_choice(index, result))]
         if len(self.results) == len(self.requests):
             if self._sends_usage:
                 chunks.append(chunks[-1] | {"choices": [], "usage": self.usage()})
-            chunks[-1] |= {"timings": self.timings()} | self._warnings()
+            chunks[-1] |= {"timings": timings_of(self.results[0])} | self._warnings()
         return chunks
 
     def usage(self) -> Json:
@@ -126,73 +123,34 @@ class Reply:
             details["completion_tokens_details"] = drafts
         return counts | details
 
-    def timings(self) -> Json:
-        """Return the first choice's timings, under llama.cpp's names."""
-        result = self.results[0]
-        usage = result.usage
-        timings = result.timings
-        prefilled = usage.prompt_tokens - usage.cached_tokens
-        figures = {
-            "cache_n": usage.cached_tokens,
-            "encode_ms": 1000 * timings.encode,
-            "prompt_n": prefilled,
-            "prompt_ms": 1000 * timings.prefill,
-            "prompt_per_second": timings.prefill and prefilled / timings.prefill,
-            "predicted_n": usage.completion_tokens,
-            "predicted_ms": 1000 * timings.decode,
-            "predicted_per_second": timings.decode and (timings.decode_steps + result.accepted) / timings.decode,
-            "draft_n": result.drafted,
-            "draft_n_accepted": result.accepted,
-        }
-        return {name: round(value, 2) for name, value in figures.items()}
-
 
 def _chat_logprobs(tokens: Sequence[TokenLogprob]) -> Json:
-    def entry(token: Alternative) -> Json:
-        return {"token": token.text, "logprob": token.logprob, "bytes": list(token.bytes)}
-
-    return {"content": [entry(token) | {"top_logprobs": [*map(entry, token.top)]} for token in tokens], "refusal": None}
+    return {"content": logprob_entries(tokens), "refusal": None}
 
 
 def _call(call: ToolCall) -> Json:
-    return {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": call._asdict()}
+    return {"id": new_id("call_"), "type": "function", "function": call._asdict()}
 
 
 def _call_choices(number: int, call: ToolCall) -> Iterator[Json]:
     """Yield the deltas of a streamed tool call: its name, and then its arguments in slices."""
     yield {"delta": {"tool_calls": [{"index": number} | _call(call._replace(arguments=""))]}}
-    for text in _slices(call.arguments):
+    for text in slices(call.arguments):
         yield {"delta": {"tool_calls": [{"index": number, "function": {"arguments": text}}]}}
 
 
-class ChatReply(Reply):
-    """The response of `/v1/chat/completions`.
-
-    `opening` is the space that the chat template puts before an answer. It is stripped, because the template will write
-    it again when the answer comes back as history.
-    """
+class ChatReply(ChoicesReply):
+    """The response of `/v1/chat/completions`."""
 
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(
-        self, body: Body, model: str, requests: Sequence[GenerationRequest], warnings: list[str], opening: str
-    ) -> None:
-        super().__init__(body, model, requests, warnings)
-        self._openings = [opening] * len(requests)
-
     def _opening_choice(self, index: int) -> Json:
         return {"delta": {"role": "assistant", "content": ""}}
 
     def _delta_choices(self, index: int, delta: TokenDelta) -> list[Json]:
-        text = delta.text.removeprefix(self._openings[index])
-        if delta.text:
-            self._openings[index] = ""
-        self._texts[index].append(text)
-        if not text and not delta.logprobs and not delta.reasoning:
-            return []
-        first, *others = _slices(text) or [""]
+        first, *others = slices(delta.text) or [""]
         fields = {"reasoning_content": delta.reasoning} if delta.reasoning else {"content": first}
         logprobs = _chat_logprobs(delta.logprobs) if delta.logprobs else None
         return [{"delta": fields, "logprobs": logprobs}, *({"delta": {"content": each}} for each in others)]
@@ -201,7 +159,7 @@ class ChatReply(Reply):
         return {"delta": {}} | _finish(result, self._calls[index])
 
     def _whole_choice(self, index: int, result: Result) -> Json:
-        text = "".join(self._texts[index])
+        text = self._text(index)
         calls = self._calls[index]
         message: Json = {"role": "assistant", "content": text, "refusal": None}
         if result.reasoning:
@@ -212,19 +170,17 @@ class ChatReply(Reply):
         return {"message": message, "logprobs": logprobs} | _finish(result, calls)
 
 
-class CompletionReply(Reply):
+class CompletionReply(ChoicesReply):
     """The response of `/v1/completions`. `echoes` has the text to put before each choice: its prompt, or nothing."""
 
     id_prefix = "cmpl"
     whole_object = "text_completion"
     chunk_object = "text_completion"
 
-    def __init__(
-        self, body: Body, model: str, requests: Sequence[GenerationRequest], warnings: list[str], echoes: Sequence[str]
-    ) -> None:
-        super().__init__(body, model, requests, warnings)
+    def __init__(self, body: Body, prepared: Prepared, echoes: Sequence[str]) -> None:
+        super().__init__(body, prepared)
         self._echoes = echoes
-        self._offsets = [0] * len(requests)
+        self._offsets = [0] * len(echoes)
 
     def _logprobs(self, index: int, tokens: Sequence[TokenLogprob]) -> Json:
         """Return the `logprobs` object for a choice's next tokens, and advance its text offset past them."""
@@ -244,13 +200,12 @@ class CompletionReply(Reply):
         return {"text": self._echoes[index]} if self._echoes[index] else None
 
     def _delta_choices(self, index: int, delta: TokenDelta) -> list[Json]:
-        if not any(delta):
-            return []
         return [{"text": delta.text, "logprobs": self._logprobs(index, delta.logprobs) if delta.logprobs else None}]
 
     def _closing_choice(self, index: int, result: Result) -> Json:
         return {"text": ""} | _finish(result)
 
     def _whole_choice(self, index: int, result: Result) -> Json:
+        self._offsets[index] = 0
         logprobs = None if result.logprobs is None else self._logprobs(index, result.logprobs)
         return {"text": self._echoes[index] + result.text, "logprobs": logprobs} | _finish(result)

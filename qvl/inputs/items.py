@@ -1,0 +1,33 @@
+"""Turns what callers give to `embed` and `rerank` into content parts."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+from qvl.errors import QvlError
+from qvl.files.plain import exists
+from qvl.inputs.builder import as_list
+from qvl.media.sources import MediaSource
+
+Item: TypeAlias = MediaSource | Mapping[str, Any]  # a string is text
+
+_KEYS = ("text", "image", "video", "pages")
+
+
+def parts_of(item: Item) -> list[dict[str, Any]]:
+    """Return the parts of a text, a picture, or a mapping in which each of the `_KEYS` has one value or a list."""
+    if (
+        isinstance(item, str)
+        and re.search(r"(?i)\.(png|jpe?g|pdf|tiff?|webp|gif|bmp|heic|mp4)$", item)
+        and exists(item)
+    ):
+        raise QvlError(f'{item} is a file, and a string is taken as text; give a Path, or {{"text": ...}} for its name')
+    if not isinstance(item, Mapping):
+        item = {"text" if isinstance(item, str) else "image": item}
+    if unknown := item.keys() - _KEYS:
+        raise QvlError(f"an item has the key {min(map(str, unknown))!r}; choose from {', '.join(_KEYS)}")
+    if not all(isinstance(each, str) for each in as_list(item.get("text"))):
+        raise QvlError("an item's text must be a string, or a list of strings")
+    return [
+        {"type": kind, kind: each, "pages": item.get("pages")} for kind in _KEYS[:3] for each in as_list(item.get(kind))
+    ]

@@ -1,0 +1,1 @@
+"""The routes that are llama-server's own."""

@@ -1,0 +1,134 @@
+"""Embeddings and reranking in the forms of OpenAI, llama-server and Ollama. Their replies differ only in their keys."""
+
+import base64
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from qvl.engine.request import ScoringRequest
+from qvl.engine.retrieval import Embedder, Reranker, is_embedder, is_reranker
+from qvl.inputs.messages import text_part
+from qvl.options.checks import checked_integer
+from qvl.server.dialects.openai.parser import RequestParser
+from qvl.server.dialects.reply import Json, Prepared, Reply
+from qvl.server.dialects.translation import listed, media_part, refusal
+from qvl.server.errors import ApiError
+from qvl.server.policy import MAX_ITEMS
+from qvl.server.queue import Ticket
+
+
+class RowsReply(Reply):
+    """The response to prefill-only requests of one row each. `body` builds it from their values and their tokens."""
+
+    def __init__(
+        self, requests: Sequence[ScoringRequest], value: Callable[[np.ndarray], Any], body: Callable[[list, int], Json]
+    ) -> None:
+        super().__init__(Prepared(()))
+        self.scoring = requests
+        self._value = value
+        self._body = body
+        self._values: dict[int, Any] = {}
+
+    @property
+    def is_complete(self) -> bool:
+        return len(self._values) == len(self.scoring)
+
+    def add_row(self, index: int, row: np.ndarray) -> None:
+        self._values[index] = self._value(row)
+
+    def whole(self) -> Json:
+        tokens = sum(len(each.prompt) for each in self.scoring)
+        warnings = [*dict.fromkeys(text for each in self.scoring for text in each.prompt.all_warnings())]
+        body = self._body([self._values[index] for index in sorted(self._values)], tokens)
+        return body | ({"warnings": warnings} if warnings else {})
+
+
+def _usage(tokens: int) -> Json:
+    return {"usage": {"prompt_tokens": tokens, "total_tokens": tokens}}
+
+
+def _content_of(item: Any, place: str) -> Any:
+    """Return a message's content for a text, an object with `content`, or an object with `text` and `image`."""
+    match item:
+        case str():
+            return item
+        case {"content": content}:
+            return content
+        case dict() if item and item.keys() <= {"text", "image"}:
+            values = [(key, each) for key, v in item.items() for each in (v if isinstance(v, list) else [v])]
+            if all(isinstance(each, str) for _, each in values):
+                return [text_part(each) if key == "text" else media_part(each) for key, each in values]
+    raise refusal(place, 'give a string, {"content": [parts]} or {"text": ..., "image": ...}; token ids will not do')
+
+
+class Retrieval:
+    """The routes for embeddings and reranking."""
+
+    def __init__(self, parser: RequestParser) -> None:
+        self._parser = parser
+        self._engine = parser.engine
+        self._embeds = parser.policy.embeds or is_embedder(parser.engine)
+        self._reranks = parser.policy.reranks or is_reranker(parser.engine)
+
+    def _requests(self, model: Embedder | Reranker, given: Json, key: str, ticket: Ticket) -> list[ScoringRequest]:
+        items = given.get(key) if isinstance(given.get(key), list | None) else [given[key]]
+        if not items or len(items) > MAX_ITEMS:
+            raise refusal(key, f"give from 1 to {MAX_ITEMS:,} items")
+        ticket.take(answers=min(len(items), self._engine.info.parallel) - 1)
+        parts = [self._parser.item(_content_of(each, place), ticket) for place, each in listed(items, key)]
+        self._parser.check_count(
+            sum(len(each[each["type"]]) for item in parts for each in item if each["type"] != "text")
+        )
+        return [*map(model.request, parts)]
+
+    def _embedded(self, given: Json, ticket: Ticket, body: Callable[[list[np.ndarray], int], Json]) -> Reply:
+        if not self._embeds:
+            raise ApiError("this model is not an embedding model; serve one, or start the server with --embeddings")
+        embedder = Embedder(self._engine, given.get("instruction"), given.get("dimensions"))
+        return RowsReply(self._requests(embedder, given, "input", ticket), embedder.value, body)
+
+    def _name(self, given: Json) -> Json:
+        return {"model": given["model"] if isinstance(given.get("model"), str) else self._parser.name}
+
+    def embeddings(self, given: Json, ticket: Ticket) -> Reply:
+        if (encoding := given.get("encoding_format") or "float") not in ("float", "base64"):
+            raise refusal("encoding_format", 'give "float" or "base64"')
+
+        def encoded(vector: np.ndarray) -> Any:
+            return vector.tolist() if encoding == "float" else base64.b64encode(vector.astype("<f4").tobytes()).decode()
+
+        def body(vectors: list[np.ndarray], tokens: int) -> Json:
+            data = [{"object": "embedding", "index": at, "embedding": encoded(each)} for at, each in enumerate(vectors)]
+            return {"object": "list", "data": data} | self._name(given) | _usage(tokens)
+
+        return self._embedded(given, ticket, body)
+
+    def ollama_embed(self, given: Json, ticket: Ticket) -> Reply:
+        began = time.monotonic_ns()
+
+        def body(vectors: list[np.ndarray], tokens: int) -> Json:
+            counts = {"total_duration": time.monotonic_ns() - began, "load_duration": 0, "prompt_eval_count": tokens}
+            return {"embeddings": [each.tolist() for each in vectors]} | self._name(given) | counts
+
+        return self._embedded(given, ticket, body)
+
+    def ollama_embed_one(self, given: Json, ticket: Ticket) -> Reply:
+        """Answer Ollama's older route, which takes one `prompt`."""
+        item = {"input": [given.get("prompt")]}
+        return self._embedded(given | item, ticket, lambda vectors, _: {"embedding": vectors[0].tolist()})
+
+    def rerank(self, given: Json, ticket: Ticket) -> Reply:
+        if not self._reranks:
+            raise ApiError("this model is not a reranker; serve one, or start the server with --rerank")
+        top = None if given.get("top_n") is None else checked_integer("top_n", given["top_n"], 1)
+        query = self._parser.item(_content_of(given.get("query"), "query"), ticket)
+        reranker = Reranker(self._engine, query, given.get("instruction"))
+
+        def body(scores: list[float], tokens: int) -> Json:
+            ranked = sorted(enumerate(scores), key=lambda each: -each[1])[:top]
+            results = [{"index": index, "relevance_score": score} for index, score in ranked]
+            return {"object": "list", "results": results} | self._name(given) | _usage(tokens)
+
+        return RowsReply(self._requests(reranker, given, "documents", ticket), reranker.value, body)

@@ -1,0 +1,145 @@
+"""Tools, conversations, async, timeouts, closing, budgets and open files."""
+
+import asyncio
+import io
+import subprocess
+import sys
+import time
+from typing import Literal
+
+import pytest
+
+import qvl
+from tests.support.checkpoints import IDS, picture
+
+GREEDY = {"temperature": 0, "max_tokens": 12, "ignore_eos": True}
+ENDLESS = {"ignore_eos": True}
+
+
+def paint(colour: Literal["red", "blue"], twice: bool) -> str:
+    """Paint the wall."""
+    return colour * (1 + twice)
+
+
+def test_a_function_is_called_with_its_own_types(model):
+    asked = {"tools": [paint], "tool_choice": "paint", "temperature": 0, "max_tokens": 200}
+    result = model.generate("Hi", **asked)
+    [call] = result.tool_calls
+    assert (call.name, result.text, call.arguments.keys()) == ("paint", "", {"colour", "twice"})
+    assert paint(**call.arguments) in ("red", "blue", "redred", "blueblue")
+    stream = model.stream("Hi", **asked)
+    assert list(stream) == [] and stream.result.tool_calls == [call]
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"tools": paint}, "give a list"),
+        ({"tools": [lambda: 1]}, "has no name"),
+        ({"tools": [paint, {"name": "paint"}]}, "same name"),
+        ({"tools": [paint], "tool_choice": "draw"}, "tool_choice is 'draw'"),
+        ({"tools": [paint], "raw": True}, "need the chat template"),
+        ({"image_min_tokens": 9, "image_max_tokens": 4}, "is above"),
+        ({"timeout": "1"}, "timeout"),
+    ],
+)
+def test_wrong_keywords(model, keywords, message):
+    with pytest.raises(qvl.QvlError, match=message):
+        model.generate("Hi", **keywords)
+
+
+def test_a_chat_keeps_its_history_and_pictures(model, png):
+    letters = GREEDY | {"logit_bias": {IDS[letter]: 30 for letter in "bcdfgjklm"}}
+    data = png.read_bytes()
+    chat = model.chat("Be brief.", **letters)
+    first = chat.send("What?", png)
+    png.unlink()
+    with pytest.raises(qvl.QvlError):
+        chat.send("And this?", png)
+    second = "".join(chat.stream("Why?"))
+    history = [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": "What?", "images": [data]},
+        {"role": "assistant", "content": first.text},
+        {"role": "user", "content": "Why?"},
+    ]
+    assert second == model.generate(history, **letters).text == chat.messages[-1]["content"]
+    assert len(chat.messages) == 5
+
+
+def test_a_chat_passes_on_what_a_tool_returned(model):
+    chat = model.chat(tools=[paint], temperature=0)
+    chat.send("Hi", tool_choice="paint", max_tokens=200)
+    chat.add_tool_result({"done": True})
+    assert chat.send(max_tokens=1).usage.cached_tokens > 100
+    assert [each["role"] for each in chat.messages] == ["user", "assistant", "tool", "assistant"]
+
+
+def test_async_answers_equal_plain_ones(model, png):
+    async def ask():
+        stream = model.astream("Ho", **GREEDY)
+        whole = asyncio.create_task(model.agenerate("Hi", png, **GREEDY))
+        return "".join([each async for each in stream]), stream.result.tokens, (await whole).tokens
+
+    plain = model.generate("Ho", **GREEDY)
+    assert asyncio.run(ask()) == (plain.text, plain.tokens, model.generate("Hi", png, **GREEDY).tokens)
+
+
+def test_cancelling_and_timeouts_stop_the_work(model):
+    async def cancelled():
+        task = asyncio.create_task(model.agenerate("Hi", **ENDLESS))
+        while not model._engine.stats().decoded_tokens:
+            await asyncio.sleep(0.001)
+        task.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await task
+
+    asyncio.run(cancelled())
+    with pytest.raises(TimeoutError, match="timeout"):
+        model.generate("Hi", timeout=0.01, **ENDLESS)
+    while model._engine.stats().running:
+        time.sleep(0.01)
+    assert model._engine.stats().decoded_tokens < model._engine.info.context_size - 100
+
+
+CLOSING = """
+import sys, threading, psutil, qvl
+def mapped():
+    return [each.path for each in psutil.Process().memory_maps() if each.path.endswith(".gguf")]
+with qvl.load(*sys.argv[1:3], threads=2) as model:
+    stream = model.stream("Hi", sys.argv[3], ignore_eos=True)
+    next(stream)
+    assert len(mapped()) == 2
+assert mapped() == [] and not [each for each in threading.enumerate() if each.name.startswith("qvl")]
+for use in (lambda: list(stream), lambda: model.generate("Hi")):
+    try:
+        use()
+    except qvl.QvlError as error:
+        print(error)
+print(len(qvl.load(*sys.argv[1:3], threads=2).generate("Hi", max_tokens=3, ignore_eos=True).tokens))
+"""
+
+
+@pytest.mark.skipif(sys.platform == "darwin", reason="macOS does not list a process's mappings")
+def test_closing_releases_the_files_and_the_threads(qwen2, png):
+    done = subprocess.run(
+        [sys.executable, "-c", CLOSING, qwen2.model, qwen2.mmproj, png], capture_output=True, text=True
+    )
+    assert done.stdout.splitlines() == ["the model was closed; load it again"] * 2 + ["3"], done.stderr
+
+
+def test_a_budget_for_one_call_equals_the_model_s(model, qwen2):
+    large = picture(420, 280)
+    small = qvl.load(qwen2.model, qwen2.mmproj, precision="exact", image_max_tokens=12).generate("Hi", large, **GREEDY)
+    result = model.generate("Hi", large, image_max_tokens=12, **GREEDY)
+    assert (result.pictures, result.tokens) == (small.pictures, small.tokens)
+    assert model.generate("Hi", large, **GREEDY).pictures[0].tokens == 150
+
+
+def test_open_files_are_pictures(model, png):
+    picture(140, 84).save(written := io.BytesIO(), "PNG")
+    with png.open("rb") as file:
+        answers = [model.generate("Hi", each, **GREEDY).tokens for each in (png, file, written)]
+    assert answers[0] == answers[1] == answers[2]
+    with pytest.raises(qvl.QvlError, match="keep it open"):
+        model.generate("Hi", file)

@@ -1,0 +1,102 @@
+"""Embeddings and reranking against the NumPy reference, with the makers' prompts written out."""
+
+import base64
+
+import numpy as np
+import pytest
+
+import qvl
+from tests.support.checkpoints import IDS, picture
+from tests.support.files import rewritten
+from tests.support.reference import Reference, sigmoid
+from tests.support.serving import openai_client, server_in_thread
+
+PICTURE = picture(140, 84)
+SEEN = "<|vision_start|><|image_pad|><|vision_end|>"
+JUDGE = (
+    "Judge whether the Document meets the requirements based on the Query and the Instruct provided. Note that the "
+    'answer can only be "yes" or "no".'
+)
+
+
+def last_state(files, system, user, end=""):
+    reference = Reference(files.folder)
+    text = f"<|im_start|>system\n{system}<|im_end|>\n<|im_start|>user\n{user}<|im_end|>\n<|im_start|>assistant\n{end}"
+    return reference.final_states(reference.tokenizer.encode(text).ids, [PICTURE])[-1]
+
+
+def unit(vector):
+    return pytest.approx(vector / np.linalg.norm(vector), abs=1e-5)
+
+
+def test_embeddings(model, qwen2):
+    got = model.embed(["a cat", PICTURE, {"text": "a cat", "image": PICTURE}, ""] * 5)
+    for vector, user in zip(got[-4:], ["a cat", SEEN, SEEN + "a cat", "NULL"], strict=True):
+        assert vector == unit(last_state(qwen2, "Represent the user's input.", user))
+    assert model.embed("a cat", instruction="Find it", dimensions=32) == unit(
+        last_state(qwen2, "Find it.", "a cat")[:32]
+    )
+
+
+def test_the_end_token_that_a_file_asks_for(qwen2, tmp_path):
+    keys = {"tokenizer.ggml.add_eos_token": True, "tokenizer.ggml.eos_token_id": IDS["<|endoftext|>"]}
+    model = qvl.load(rewritten(qwen2.model, tmp_path / "m.gguf", keys), precision="exact")
+    assert model.embed("a") == unit(last_state(qwen2, "Represent the user's input.", "a", "<|endoftext|>"))
+
+
+@pytest.fixture
+def reranker(qwen2, tmp_path):
+    """A file as llama.cpp's converter writes a reranker's, and its two rows."""
+    rows = []
+
+    def edit(tensors):
+        rows.extend(tensors.pop("output.weight")[[5, 9]])
+        tensors["cls.output.weight"] = np.array(rows)
+
+    keys = {"qwen2vl.pooling_type": 4, "qwen2vl.classifier.output_labels": ["yes", "no"]}
+    return qvl.load(rewritten(qwen2.model, tmp_path / "m.gguf", keys, edit), qwen2.mmproj, precision="exact"), rows
+
+
+def test_reranking(reranker, qwen2):
+    model, (yes, no) = reranker
+    states = [last_state(qwen2, JUDGE, f"<Instruct>: Go<Query>:cats\n<Document>:{each}") for each in ("a dog", SEEN)]
+    want = [sigmoid(each @ (yes - no)) for each in states]
+    assert model.rerank("cats", ["a dog", PICTURE], instruction="Go") == pytest.approx(want, abs=1e-5)
+    with pytest.raises(qvl.QvlError, match="is a reranker"):
+        model.generate("Hi")
+
+
+def test_a_path_as_a_string_is_not_embedded_as_text(model, png):
+    with pytest.raises(qvl.QvlError, match="give a Path"):
+        model.embed([str(png)])
+
+
+def test_the_routes_give_what_the_library_does(reranker, png):
+    model, _ = reranker
+    image = base64.b64encode(png.read_bytes()).decode()
+    with server_in_thread(model, embeds=True) as server:
+        client = openai_client(server)
+        answer = client.embeddings.create(model="m", input=["a", {"image": image}])
+        assert np.array([each.embedding for each in answer.data]) == pytest.approx(model.embed(["a", png]))
+        body = {"query": "q", "documents": ["a", {"image": image}, "b"], "top_n": 2}
+        results = client.post("/rerank", body=body, cast_to=object)["results"]
+    best = sorted(enumerate(model.rerank("q", ["a", png, "b"])), key=lambda each: -each[1])[:2]
+    assert [(each["index"], each["relevance_score"]) for each in results] == best
+
+
+def test_a_long_list_reaches_the_scheduler_a_few_at_a_time(model, monkeypatch):
+    engine, queued = model._engine, []
+    submit = engine.submit
+    monkeypatch.setattr(
+        engine, "submit", lambda *given: queued.append(sum(engine._scheduler.counts())) or submit(*given)
+    )
+    with server_in_thread(model, embeds=True) as server:
+        vectors = server.ask("/api/embed", {"input": [*map(str, range(100))]})[1]["embeddings"]
+    assert max(queued) <= 2 * engine.info.parallel and vectors[-1] == model.embed("99").tolist()
+
+
+def test_another_pooling_is_refused_only_for_embeddings(qwen2, tmp_path):
+    model = qvl.load(rewritten(qwen2.model, tmp_path / "m.gguf", {"qwen2vl.pooling_type": 1}))
+    assert model.generate("Hi", max_tokens=1, ignore_eos=True).tokens
+    with pytest.raises(qvl.QvlError, match="the mean of all tokens"):
+        model.embed("a")
