@@ -1,41 +1,99 @@
-"""Opens the chat page in headless Chromium. As a script, it takes the manual's screenshot:
+"""Opens the chat page in headless Chromium or Firefox. As a script, it takes the manual's screenshot:
 
 python -m tools.browser docs/images/chat.png
 """
 
-import contextlib
 import os
 import shutil
 import sys
-from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from tools.client import serving
 
 
-@contextlib.contextmanager
-def chat_page(url: str, **options: Any) -> Iterator[Any]:
-    """Yield a Playwright page that has `url` open. `options` go to `new_page`."""
-    from playwright.sync_api import sync_playwright
+def _program(*names: str) -> str:
+    found = next(filter(None, map(shutil.which, names)), None)
+    assert found, f"{names[0]} is not on PATH: see docs/testing.md"
+    return found
 
-    program = shutil.which(os.environ.get("QVL_CHROMIUM", "chromium"))
-    assert program, "chromium is not on PATH: see docs/testing.md"
-    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=program) as browser:
-        page = browser.new_page(**{"viewport": {"width": 860, "height": 640}} | options)
-        page.set_default_timeout(300_000)
-        page.goto(url)
-        yield page
+
+def open_browser(name: str) -> Any:
+    """Return Selenium's driver for "chromium" or "firefox". Its `with` block closes the browser."""
+    from selenium import webdriver
+
+    options: Any
+    if name == "firefox":
+        options, start = webdriver.FirefoxOptions(), webdriver.Firefox
+        options.binary_location = _program("firefox-esr", "firefox")
+        service: Any = webdriver.FirefoxService(_program("geckodriver"))
+    else:
+        options, start = webdriver.ChromeOptions(), webdriver.Chrome
+        options.binary_location = _program(os.environ.get("QVL_CHROMIUM", "chromium"))
+        options.add_argument("--no-sandbox")  # it does not start as root otherwise, as in a container
+        options.add_argument("--disable-dev-shm-usage")
+        service = webdriver.ChromeService(_program("chromedriver"))
+    options.add_argument("--headless")
+    options.enable_bidi = True
+    options.unhandled_prompt_behavior = "ignore"
+    return start(options=options, service=service)
+
+
+class ChatPage:
+    """The chat page in a browser's current tab, as a user handles it. Its methods take CSS selectors."""
+
+    def __init__(self, driver: Any, url: str, width: int = 860, height: int = 640) -> None:
+        self.driver = driver
+        self.run = driver.execute_script
+        viewport = {"width": width, "height": height}
+        driver.browsing_context.set_viewport(context=driver.current_window_handle, viewport=viewport)
+        driver.get(url)
+        self.wait_until_open()
+
+    def wait(self, condition: Any, seconds: float = 25) -> Any:
+        from selenium.webdriver.support.wait import WebDriverWait
+
+        return WebDriverWait(self.driver, seconds, 0.03).until(lambda _: condition())
+
+    def wait_until_open(self) -> None:
+        self.wait(lambda: self.texts("#model, #key-error, #errors") and self.all("#composer:not([inert])"))
+
+    def reload(self) -> None:
+        self.driver.refresh()
+        self.wait_until_open()
+
+    def all(self, selector: str) -> list[Any]:
+        return self.driver.find_elements("css selector", selector)
+
+    def last(self, selector: str) -> Any:
+        return self.wait(lambda: self.all(selector))[-1]
+
+    def texts(self, selector: str) -> list[str]:
+        """Return the text of each element that is shown and has any."""
+        script = "return [...document.querySelectorAll(arguments[0])].filter((each) => each.checkVisibility())"
+        return [*filter(None, self.run(script + ".map((each) => each.innerText)", selector))]
+
+    def attach(self, *paths: Path) -> None:
+        self.last("#files").send_keys("\n".join(str(each.absolute()) for each in paths))
+        self.wait(lambda: not self.all("#checking > *"))
+
+    def say(self, text: str) -> None:
+        self.last("#text").send_keys(text + "\n")
+
+    def answered(self, turns: int = 1) -> str:
+        """Wait until the chat has this many turns and none is running. Return the state of the last answer."""
+        self.wait(lambda: len(self.all(".answer")) == turns and not self.all("#chat[aria-busy=true]"))
+        return self.last(".answer").get_attribute("data-state")
 
 
 if __name__ == "__main__":
     with (
         serving("-hf", "HuggingFaceTB/SmolVLM-256M-Instruct", "--temp", 0) as (server, _),
-        chat_page(server.url) as page,
+        open_browser("chromium") as browser,
     ):
-        page.set_input_files("#files", "docs/images/invoice.png")
-        page.wait_for_selector("#attached img")
-        for number, question in enumerate(["What is the invoice number?", "What is the total?"]):
-            page.fill("#text", question)
-            page.press("#text", "Enter")
-            page.locator(".note", has_text="answer").nth(number).wait_for()
-        page.screenshot(path=sys.argv[1])
+        page = ChatPage(browser, server.url, height=800)
+        page.attach(Path("docs/images/invoice.png"))
+        for turns, question in enumerate(["What is the invoice number?", "What is the total?"], 1):
+            page.say(question)
+            page.answered(turns)
+        browser.save_screenshot(sys.argv[1])

@@ -25,7 +25,7 @@ log = logging.getLogger("qvl")
 DESCRIPTION = """Serve a model to the clients of OpenAI, Anthropic, Ollama and llama-server, and to a browser at /.
 
   qvl serve -m model.gguf --mmproj mmproj.gguf --port 8080"""
-_PACKAGES = ("anyio", "fastapi", "prometheus_client", "uvicorn")  # from the `serve` extra
+_PACKAGES = ("anyio", "fastapi", "markdown_it", "prometheus_client", "uvicorn")  # from the `serve` extra
 # The fields of `Policy` that have a flag of the same name, each with its metavar and help text.
 _LIMITS = {
     "max_body": ("MIB", "of a request, with the pictures that it names"),

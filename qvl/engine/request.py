@@ -15,6 +15,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from qvl.engine.steps import Progress
 from qvl.inputs.prompt import Prompt
 from qvl.options.schemas import parsed
 from qvl.outputs.events import Event, Failed, Finished, LogitRows, TokenDelta
@@ -96,6 +97,7 @@ class GenerationRequest(Request):
     accepted: int = 0
     first_token_time: float = 0.0  # by `time.monotonic`
     timings: Timings = field(default_factory=Timings)
+    progress: Progress = field(default_factory=Progress, init=False)
     _spoken: list[str] = field(default_factory=list, init=False)  # the streamed text, without its tool calls
 
     def prompt_so_far(self) -> Prompt:

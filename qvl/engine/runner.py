@@ -13,7 +13,7 @@ from qvl.engine.memory import IMAGE_DECODE_BYTES_PER_PIXEL, PREFILL_TOKENS, Memo
 from qvl.engine.request import GenerationRequest, Request, ScoringRequest
 from qvl.engine.sequence import SequenceState
 from qvl.engine.speculative.drafters import Drafter
-from qvl.engine.steps import Steps, in_background, timed
+from qvl.engine.steps import Progress, Steps, in_background, timed
 from qvl.errors import QvlError
 from qvl.inputs.prompt import Prompt, Span
 from qvl.media.pictures import Picture
@@ -159,11 +159,13 @@ class ModelRunner:
         self.memory.prefixes.insert(sequence)
         self.memory.trim()
 
-    def prefill(self, sequence: SequenceState, prompt: Prompt, timings: Timings) -> Steps[np.ndarray]:
+    def prefill(
+        self, sequence: SequenceState, prompt: Prompt, timings: Timings, progress: Progress | None = None
+    ) -> Steps[np.ndarray]:
         """Prefill what the sequence lacks of the prompt, in steps. Return the logits for the first answer token."""
         if sequence.prompt_logits is None or sequence.prompt_length != len(prompt):
             for logits in self._prefill_chunks(
-                sequence, prompt, len(prompt) - 1, timings, self._checkpoint_hints(sequence, prompt)
+                sequence, prompt, len(prompt) - 1, timings, self._checkpoint_hints(sequence, prompt), progress=progress
             ):
                 if logits is None:
                     yield
@@ -244,11 +246,15 @@ class ModelRunner:
         timings: Timings,
         checkpoint_hints: Sequence[int] = (),
         final_states: bool = False,
+        progress: Progress | None = None,
     ) -> Iterator[np.ndarray | None]:
         """Run chunked prefill over what the sequence lacks of the prompt.
 
         Yield None between steps, and blocks of the logits or `final_states` after each token from number `first` on.
         """
+        progress = progress or Progress()
+        to_encode = {span.key: span.view.tokens for span in self.views_to_encode(sequence, prompt)}
+        progress.start(len(prompt) - len(sequence.token_keys) + sum(to_encode.values()))
         wanted = _even_bounds(first, len(prompt), LOGIT_ROWS)
         bounds = _even_bounds(len(sequence.token_keys), wanted[1], PREFILL_TOKENS) + wanted[2:]
         latest: dict[int, np.ndarray] = {}  # the last view, by its key, since it may reach into the next chunk
@@ -259,7 +265,7 @@ class ModelRunner:
                 low, high = max(start, span.start), min(end, span.end)
                 if low < high:
                     if span.key not in latest:
-                        latest = {span.key: (yield from self._view_embeddings(span, timings, tiles))}
+                        latest = {span.key: (yield from self._view_embeddings(span, timings, tiles, progress))}
                     embeddings = np.pad(embeddings, ((0, 0), (0, self.view_width - embeddings.shape[1])))
                     embeddings[low - start : high - start] = latest[span.key][low - span.start : high - span.start]
 
@@ -269,9 +275,8 @@ class ModelRunner:
             feed = Feed(sequence.cache, embeddings, prompt.positions[:, start:end], rows, checkpoint_hints)
             description = f"reading tokens {start + 1}-{end} of {len(prompt)}"
             features = self._features_for([sequence], end - start)
-            timings.prefill += yield from timed(
-                with_progress(description, self.decoder.forward([feed], logits, features, states))
-            )
+            steps = with_progress(description, self.decoder.forward([feed], logits, features, states))
+            timings.prefill += yield from timed(progress.counting(steps, end - start))
             sequence.token_keys += prompt.token_keys[start:end].tolist()
             self._inform_drafter(sequence, feed, features)
             timings.prefill += yield from timed(self._catch_up(sequence))
@@ -279,11 +284,13 @@ class ModelRunner:
             if rows:
                 yield self.finite(logits if states is None else states)
 
-    def _view_embeddings(self, span: Span, timings: Timings, tiles: dict[bytes, np.ndarray]) -> Steps[np.ndarray]:
+    def _view_embeddings(
+        self, span: Span, timings: Timings, tiles: dict[bytes, np.ndarray], progress: Progress
+    ) -> Steps[np.ndarray]:
         """Return a view's embeddings from the vision cache, or encode and cache them."""
         if (embeddings := self.memory.views.get(span.key)) is None:
             embeddings = np.empty((span.end - span.start, self.view_width), np.float32)
-            timings.encode += yield from timed(self.encode(span, embeddings, tiles))
+            timings.encode += yield from timed(progress.counting(self.encode(span, embeddings, tiles), len(embeddings)))
             self.memory.views.insert(span.key, embeddings)
             self.memory.trim()
         return embeddings

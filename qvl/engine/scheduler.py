@@ -332,7 +332,9 @@ class Scheduler:
         if isinstance(request, GenerationRequest):
             if not request.generation.tokens:
                 request.cached_tokens = len(sequence.token_keys)
-            logits = yield from self._runner.prefill(sequence, request.prompt_so_far(), request.timings)
+            logits = yield from self._runner.prefill(
+                sequence, request.prompt_so_far(), request.timings, request.progress
+            )
             if request.background:  # or a full batch would hold more in checkpoints than the prefix cache may
                 sequence.cache.release_checkpoints()
             request.extend([logits])

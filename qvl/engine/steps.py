@@ -5,7 +5,7 @@ Such a generator yields between steps of a fraction of a second, so that the sch
 
 import threading
 import time
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, wait
 from typing import TypeAlias, TypeVar
 
@@ -31,6 +31,31 @@ def timed(steps: Iterable[object]) -> Steps[float]:
         yield
         began = time.perf_counter()
     return seconds + time.perf_counter() - began
+
+
+class Progress:
+    """How far a prefill has come, for other threads to read. A token counts once more if its view must be encoded."""
+
+    def __init__(self) -> None:
+        self.start(0)
+
+    def start(self, total: int) -> None:
+        self.began = time.monotonic()
+        self.total = total
+        self._done = 0.0
+
+    @property
+    def fraction(self) -> float:
+        return min(1.0, self._done / max(self.total, 1))
+
+    def counting(self, steps: Iterable[object], tokens: int) -> Iterator[object]:
+        """Pass on the steps of the work on some tokens. A step that yields a float tells the fraction that is done."""
+        before = self._done
+        for step in steps:
+            if isinstance(step, float):
+                self._done = before + step * tokens
+            yield step
+        self._done = before + tokens
 
 
 def in_background(work: Callable[[], Value]) -> Steps[Value]:

@@ -122,11 +122,15 @@ class Generation:
             )
         elif len(self.tokens) == self._limit:
             self.finish_reason = "length"
-            if self._limit == self._room:
+            if self.fills_context:
                 log.warning("the answer was cut off after %d tokens: the context is full; raise --ctx-size", self._room)
         return self._add(
             TokenDelta(text, logprobs, reasoning or "", () if token in self.tokenizer.end_tokens else (token,))
         )
+
+    @property
+    def fills_context(self) -> bool:
+        return len(self.tokens) == self._room
 
     def _bytes_of(self, token: int) -> bytes:
         """Return a token's bytes in the text. An end token has none, unless `show_special` and no constraint."""

@@ -4,7 +4,6 @@ All routes run on the event loop and do no long work there, so the light ones re
 """
 
 import time
-from importlib import resources
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -20,38 +19,35 @@ from qvl.server.dialects.openai.parser import RequestParser
 from qvl.server.errors import ApiError, json_response
 from qvl.server.exchange import Exchange
 from qvl.server.guard import Guard
+from qvl.server.page.routes import FILES as PAGE_FILES
+from qvl.server.page.routes import PageRoutes, static_file
 from qvl.server.policy import Policy
 from qvl.server.routes import Routes
 from qvl.server.service import Service
-
-# The chat page: each URL path's file and `text/` subtype.
-_PAGE_FILES = {"/": ("index.html", "html"), "/chat.js": ("chat.js", "javascript"), "/chat.css": ("chat.css", "css")}
-# With these headers, even text that was wrongly rendered as HTML could run no script and reach no other site.
-_PAGE_HEADERS = {
-    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src data:; "
-    "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
-    "X-Content-Type-Options": "nosniff",
-    "Cache-Control": "no-cache",
-}
 
 
 def create_app(engine: Engine, name: str, defaults: Settings, policy: Policy) -> FastAPI:
     """Build the application that serves `engine` under the model name `name`, and start the engine's warm-up."""
     service = Service(engine, policy)
-    routes = Routes(RequestParser(engine, name, defaults, policy))
+    parser = RequestParser(engine, name, defaults, policy)
+    routes = Routes(parser)
     started = int(time.time())
     app = FastAPI(openapi_url=None, redirect_slashes=False)
-    app.add_middleware(Guard, policy=policy, open_paths=frozenset({"/health", "/v1/health", *_PAGE_FILES}))
+    app.add_middleware(Guard, policy=policy, open_paths=frozenset({"/health", "/v1/health", *PAGE_FILES}))
     if policy.origins:
         app.add_middleware(CORSMiddleware, allow_origins=policy.origins, allow_methods=["*"], allow_headers=["*"])
 
     posted = routes.by_path()
-    fixed = {
+    fixed: dict[str, Any] = {
         "/api/version": {"version": ollama.VERSION},
         "/api/tags": {"models": [routes.cards.listed]},
         "/api/ps": {"models": [routes.cards.running]},
         "/props": props(engine.info, name, defaults, engine.tokenizer),
     }
+    if policy.serves_page:
+        page = PageRoutes(parser)
+        posted |= page.by_path()
+        fixed["/page/about"] = page.about
 
     async def post(request: Request) -> Response:
         return Exchange(service, posted[request.scope["path"]])
@@ -96,13 +92,11 @@ def create_app(engine: Engine, name: str, defaults: Settings, policy: Policy) ->
     async def metrics() -> Response:
         return Response(service.metrics.text(), media_type=CONTENT_TYPE_LATEST)
 
-    async def page(request: Request) -> Response:
-        file, kind = _PAGE_FILES[request.scope["path"]]
-        content = resources.files("qvl.server").joinpath("page", file).read_bytes()
-        return Response(content, headers=_PAGE_HEADERS, media_type=f"text/{kind}")
+    async def page_file(request: Request) -> Response:
+        return static_file(request.scope["path"])
 
-    for path in _PAGE_FILES if policy.serves_page else ():
-        app.add_api_route(path, page, methods=["GET", "HEAD"])  # Ollama's clients look for a server with HEAD /
+    for path in PAGE_FILES if policy.serves_page else ():
+        app.add_api_route(path, page_file, methods=["GET", "HEAD"])  # Ollama's clients look for a server with HEAD /
 
     @app.exception_handler(ApiError)
     async def api_error(request: Request, error: ApiError) -> Response:

@@ -25,6 +25,7 @@ from qvl.server.service import Service
 log = logging.getLogger("qvl")
 
 KEEP_ALIVE_SECONDS = 10  # a stream with no event for this long gets a sign of life
+PROGRESS_SECONDS = 0.5  # between reports of how much of a prompt has been read, for a client that asks
 # A stream's headers wait this long for the first token, so that an early failure can still get its own HTTP status.
 FIRST_TOKEN_SECONDS = 1
 CLIENT_CLOSED_REQUEST = 499  # nginx's status for a client that went away; only the metrics see it
@@ -81,7 +82,9 @@ class Exchange(Response):
         policy = self._service.policy
         data = bytearray()
         more = True
-        too_large = ApiError(f"the body is above {policy.max_body} MiB; send less, or raise --max-body", 413)
+        too_large = ApiError(
+            f"the body is above {policy.max_body} MiB; send less, or raise --max-body", 413, "too_large"
+        )
         if int(Headers(scope=self._scope).get("content-length", 0)) > policy.body_bytes:
             raise too_large
         deadline = anyio.current_time() + BODY_SECONDS
@@ -171,12 +174,12 @@ class Exchange(Response):
         await self._send_chunks(reply, reply.opening_chunks())
         while True:
             if chunks is None:
-                await self._send_text(reply.keep_alive())
+                await self._send_text("".join(map(reply.encoded, reply.progress_chunks())) or reply.keep_alive())
             else:
                 await self._send_chunks(reply, chunks)
             if reply.is_complete:
                 break
-            chunks = await self._next_chunks(reply, KEEP_ALIVE_SECONDS)
+            chunks = await self._next_chunks(reply, PROGRESS_SECONDS if reply.reports_progress else KEEP_ALIVE_SECONDS)
         self._record_success(reply)
         await self._send_text(reply.ending, last=True)
 

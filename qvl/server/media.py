@@ -15,6 +15,7 @@ from typing import Any
 
 from qvl.engine.engine import Engine
 from qvl.engine.memory import IMAGE_DECODE_BYTES_PER_PIXEL
+from qvl.errors import printable
 from qvl.media.data_urls import content_of
 from qvl.media.formats import format_of
 from qvl.media.pictures import DecodeOptions
@@ -38,11 +39,11 @@ class MediaLoader:
         self._ticket = ticket
         self._count = 0
 
-    def open(self, attachment: Attachment) -> Opened:
-        """Load and open an attachment whose source is a data, http(s) or file URL."""
+    def open(self, attachment: Attachment, filename: str = "") -> Opened:
+        """Load and open an attachment whose source is a data, http(s) or file URL. Messages use any `filename`."""
         self._count += 1
         url = attachment.source
-        name = f"{attachment.kind or 'picture'} {self._count}"
+        name = printable(filename[:255]) or f"{attachment.kind or 'picture'} {self._count}"
         scheme = url[:8].partition(":")[0].lower()
         if scheme == "data":
             data = content_of(url, name)

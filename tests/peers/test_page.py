@@ -1,93 +1,392 @@
-"""The chat page, in headless Chromium."""
+"""The chat page, in headless Chromium and Firefox."""
 
 import base64
+import contextlib
+import threading
+import time
 
+import pillow_heif
 import pytest
 
 import qvl
+from qvl.engine.runner import ModelRunner
+from qvl.server.dialects.openai.parser import RequestParser
+from tests.outputs.test_boxes import ANSWER
 from tests.outputs.test_thinking import file, template  # noqa: F401
-from tests.support.checkpoints import IDS
-from tests.support.serving import script, server_in_thread, until
-from tools.browser import chat_page
+from tests.support.checkpoints import IDS, picture
+from tests.support.media import chirp, frames_of, pdf_of, tiff_of, video_of, wav_of
+from tests.support.serving import free_port, script, server_in_thread, until
+from tools.browser import ChatPage, open_browser
+from tools.client import serving
 
-MARKUP = '<img src=x onerror="window.ran=1"><script>window.ran=1</script>\n  <b>é</b> &amp;'
-HAND_OVER = """([kind, data, type]) => {
-    const files = new DataTransfer();
-    files.items.add(new File([Uint8Array.from(atob(data), (each) => each.charCodeAt(0))], "<i>a</i>", { type }));
-    const options = { bubbles: true, cancelable: true, dataTransfer: files, clipboardData: files };
-    return document.body.dispatchEvent(new (kind === "drop" ? DragEvent : ClipboardEvent)(kind, options));
-}"""
+TAB, ENTER, SHIFT, CONTROL, ESCAPE, END, RIGHT = "\ue004\ue007\ue008\ue009\ue00c\ue010\ue014"  # WebDriver's keys
+MARKUP = '<img src=x onerror="window.ran=1"><script>window.ran=1</script> <b>é</b>'
+TABLE = f"**Sum**\n\n|{'Heading|' * 14}\n|{'--:|' * 14}\n|{'12.50|' * 14}\n\n```\nif a < b:\n    pass\n```"
+HAND_OVER = """
+const [kind, data] = arguments;
+const files = new DataTransfer();
+files.items.add(new File([Uint8Array.from(atob(data), (each) => each.charCodeAt(0))], "<i>a</i>"));
+const event = new Event(kind, { bubbles: true, cancelable: true });
+return document.body.dispatchEvent(Object.assign(event, { dataTransfer: files, clipboardData: files }));
+"""
+COUNT_STORED = """
+const resultOf = (request) => new Promise((resolve) => (request.onsuccess = () => resolve(request.result)));
+return resultOf(indexedDB.open("qvl")).then((stores) =>
+  Promise.all([...stores.objectStoreNames].map((n) => resultOf(stores.transaction(n).objectStore(n).count()))));
+"""
+KEEP_SENT = "const plain = fetch; fetch = (to, how) => (/chat/.test(to) && (window.sent = how.body), plain(to, how))"
+WATCH = """
+window.faults = [];
+for (const name of ["error", "unhandledrejection", "securitypolicyviolation"]) {
+  addEventListener(name, (event) => faults.push(String(event.message ?? event.reason ?? event.blockedURI)));
+}
+"""
+
+
+@pytest.fixture(scope="module", params=["chromium", "firefox"])
+def browser(request):
+    with open_browser(request.param) as driver:
+        yield driver
 
 
 @pytest.fixture
-def expect():
-    from playwright.sync_api import expect
+def visit(browser):
+    """Opens the page of a model or a URL in a new tab. Each server has its own port, and so its own storage."""
+    with contextlib.ExitStack() as stack:
 
-    expect.set_options(timeout=120_000)
-    return expect
+        def page_of(served, width=860, **policy):
+            url = served if isinstance(served, str) else stack.enter_context(server_in_thread(served, **policy)).url
+            browser.switch_to.new_window("tab")
+            page = ChatPage(browser, url, width)
+            page.run(WATCH)
+            return page
+
+        yield page_of
+        faults = browser.execute_script("return window.faults ?? []")
+        for tab in browser.window_handles[1:]:
+            browser.switch_to.window(tab)
+            browser.close()
+        browser.switch_to.window(browser.window_handles[0])
+    assert not faults
 
 
-def say(page, text):
-    page.fill("#text", text)
-    page.press("#text", "Enter")
+@pytest.fixture
+def asked(monkeypatch):
+    """The messages of each request, as (role, the names of its files and its text)."""
+    seen, chat = [], RequestParser.chat
+
+    def recording(parser, body, *rest):
+        seen.append([(m.role, *(p.link.filename if p.link else p.text for p in m.content)) for m in body.messages])
+        return chat(parser, body, *rest)
+
+    monkeypatch.setattr(RequestParser, "chat", recording)
+    return seen
 
 
-def test_pictures_text_as_text_figures_and_a_new_chat(model, png, monkeypatch, expect):
-    script(monkeypatch, model, MARKUP)
-    data = base64.b64encode(png.read_bytes()).decode()
-    with server_in_thread(model) as server, chat_page(server.url) as page:
-        sent, faults = [], []
-        page.on("request", sent.append)
-        page.on("pageerror", faults.append)
-        page.on("console", lambda message: message.type == "error" and faults.append(message.text))
+@pytest.fixture
+def held(monkeypatch):
+    """Holds each prefill after its picture is encoded, until this event is set."""
+    released, embeddings = threading.Event(), ModelRunner._view_embeddings
+
+    def holding(*arguments):
+        rows = yield from embeddings(*arguments)
+        while not released.wait(0.01):
+            yield
+        return rows
+
+    monkeypatch.setattr(ModelRunner, "_view_embeddings", holding)
+    yield released
+    released.set()
+
+
+def written(folder, files):
+    for name, content in files.items():
+        (folder / name).write_bytes(content)
+    return [folder / name for name in files]
+
+
+def keys(page, *pressed):
+    from selenium.webdriver import ActionChains
+
+    ActionChains(page.driver).send_keys(*pressed).perform()
+
+
+def draft(page):
+    return page.last("#text").get_property("value")
+
+
+def test_chats_outlast_a_reload_and_can_be_reopened_and_deleted(visit, model, png, monkeypatch, asked):
+    script(monkeypatch, model, "A *cat*.")
+    page = visit(model)
+    page.attach(png)
+    page.say("What?")
+    page.answered()
+    page.attach(png)
+    page.last("#text").send_keys("And th")
+
+    def check():
+        page.wait(lambda: page.texts(".question .text, .words em") == ["What?", "cat"])
+        assert draft(page) == "And th"
+        page.wait(lambda: [each.get_property("naturalWidth") for each in page.all(".tile img")] == [140, 140])
+
+    page.reload()
+    check()
+    page.driver.get(page.driver.current_url.partition("#")[0] + "health")
+    page.driver.back()
+    check()
+    for way_back in ("#undo", "#chats a"):
+        page.last("#new").click()
+        page.wait(lambda: not page.all(".turn, .tile") and not draft(page))
+        if way_back == "#chats a":
+            page.last("#earlier").click()
+            page.wait(lambda: page.texts("#chats a") == ["x.png · What?"])
+        page.last(way_back).click()
+        check()
+    page.say("is?")
+    page.answered(2)
+    assert asked[-1] == [("user", "x.png", "What?"), ("assistant", "A *cat*."), ("user", "x.png", "And this?")]
+
+    page.last("#earlier").click()
+    page.last("#chats li button").click()
+    page.driver.switch_to.alert.accept()
+    page.wait(lambda: not page.all(".turn, #chats li"))
+    assert page.run(COUNT_STORED) == [0, 0, 0]
+
+
+def test_two_tabs_of_one_chat_lose_no_turn(visit, model, monkeypatch):
+    script(monkeypatch, model, "Yes.")
+    page = visit(model)
+    page.say("One")
+    page.answered()
+    first = page.driver.current_window_handle
+    visit(page.driver.current_url).say("Two")
+    page.answered(2)
+    page.driver.switch_to.window(first)
+    page.wait(lambda: page.texts(".words") == ["Yes."] * 2)
+    page.say("Three")
+    page.answered(3)
+    page.reload()
+    assert page.texts(".question .text") == ["One", "Two", "Three"]
+
+
+@pytest.mark.parametrize("secure", [True, False])
+def test_markdown_and_copying_on_a_phone(visit, model, monkeypatch, secure):
+    script(monkeypatch, model, TABLE)
+    page = visit(model, width=360)
+    if not secure:
+        page.run("Object.defineProperty(navigator, 'clipboard', { value: undefined })")
+    page.say("Table")
+    page.answered()
+    assert page.texts(".words strong") == ["Sum"] and page.texts(".words td") == ["12.50"] * 14
+    table = page.last("table")
+    assert table.get_property("scrollWidth") > 2 * table.get_property("clientWidth")
+    assert page.last("td").value_of_css_property("text-align") == "right"
+    assert page.run("return [innerWidth, document.body.scrollWidth]") == [360, 360]
+    assert page.last("#scroller").get_property("scrollWidth") <= 360 and page.last("#text").rect["width"] > 300
+    table.send_keys(RIGHT)
+    page.wait(lambda: table.get_property("scrollLeft"))
+    for label, want in (("Copy code", "if a < b:\n    pass\n"), ("Copy answer", TABLE)):
+        page.last(f"[aria-label='{label}']").click()
+        page.wait(lambda label=label: page.texts(f"[aria-label='{label}']") == ["Copied"])
+        page.last("#text").send_keys(CONTROL, "a")
+        page.last("#text").send_keys(CONTROL, "v")
+        page.wait(lambda want=want: draft(page) == want)
+
+
+def test_text_stays_text_and_nothing_is_fetched(visit, model, png, monkeypatch, asked):
+    script(monkeypatch, model, f"{MARKUP}\n\n![a](/health) [b](javascript:window.ran=1)")
+    page = visit(model)
+    for kind in ("drop", "paste"):  # false means that the browser will not open the file itself
+        assert not page.run(HAND_OVER, kind, base64.b64encode(png.read_bytes()).decode())
+    page.wait(lambda: page.texts("#attached span") == ["<i>a</i>"] * 2)
+    page.last("#attached button").click()
+    page.say(MARKUP)
+    page.answered()
+    assert asked == [[("user", "<i>a</i>", MARKUP)]]
+    assert page.texts(".question .text, .words p") == [MARKUP, MARKUP, "!a [b](javascript:window.ran=1)"]
+    assert not page.all("#chat :is(b, i, script), .words img") and page.run("return window.ran") is None
+    assert not page.run("return performance.getEntriesByType('resource').filter((e) => /health|x$/.test(e.name))")
+
+
+def test_every_kind_of_file_is_read(visit, omni, tmp_path, monkeypatch, asked):
+    model = qvl.load(omni.model, omni.mmproj)
+    script(monkeypatch, model, "Seen.")
+    pages = frames_of(3, (84, 56))
+    pillow_heif.from_pillow(pages[0]).save(tmp_path / "e.heic")
+    files = {"a.pdf": pdf_of(pages), "b.tiff": tiff_of(pages[:1]), "c.mov": video_of(pages, 2)}
+    page = visit(model)
+    page.attach(*written(tmp_path, files | {"d.wav": wav_of(chirp(16000))}), tmp_path / "e.heic")
+    assert page.texts("#attached span") == ["a.pdf (3 pages)", "b.tiff", "c.mov (video)", "d.wav (sound)", "e.heic"]
+    page.wait(lambda: [each.get_property("naturalWidth") for each in page.all(".tile img")] == [84] * 3)
+    page.last("#attached input").send_keys("2-3")
+    page.say("What?")
+    assert page.answered() == "finished" and page.texts(".question span")[0] == "a.pdf (pages 2-3)"
+    media = [
+        {"type": "file", "file": tmp_path / "a.pdf", "pages": "2-3"},
+        *(tmp_path / name for name in asked[0][0][2:6]),
+    ]
+    assert f"prompt {model.generate('What?', media).usage.prompt_tokens} tokens" in page.texts(".status")[0]
+
+
+def test_each_refused_file_is_named(visit, model, png, tmp_path, monkeypatch):
+    script(monkeypatch, model, "Yes.")
+    page = visit(model, max_body=1)
+    page.attach(png)
+    page.say("What?")
+    page.answered()
+    refused = {"fake.png": b"text", "song.wav": wav_of(chirp(16000)), "empty.pdf": b"", "big.png": bytes(1 << 20)}
+    page.attach(png, *written(tmp_path, refused))
+    errors = page.texts("#errors > *")
+    assert [name in error for name, error in zip(refused, errors, strict=True)] == [True] * 4
+    assert page.texts("#attached span") == ["x.png"] and "--" not in str(errors)
+
+
+def test_progress_and_stopping_before_the_first_word(visit, model, png, monkeypatch, asked, held):
+    from selenium.webdriver import ActionChains
+
+    script(monkeypatch, model, "Yes.")
+    page = visit(model)
+    page.attach(png)
+    page.say("First")
+    page.wait(lambda: 0 < page.last("progress").get_property("value") < 1)
+    assert page.texts(".status")[0].startswith("Reading… ")
+    page.last("#text").send_keys("Second")
+    ActionChains(page.driver).click(page.last("#send")).pause(0.1).click().perform()
+    assert page.answered() == "stopped"
+    until(lambda: not model._engine._scheduler._states)
+    time.sleep(0.3)  # for a request that should not come
+    assert (len(asked), page.texts(".question .text"), draft(page)) == (1, ["First"], "Second")
+    held.set()
+    page.say("")
+    assert page.answered(2) == "finished" and asked[1] == [("user", "x.png", "First"), ("user", "Second")]
+
+
+@pytest.mark.parametrize("opening", ["none", "prompt"])
+def test_a_server_that_dies_leaves_an_incomplete_answer(visit, file, opening):  # noqa: F811
+    flags = ["-m", file, "--port", free_port(), "-l", f"{IDS['b']}+100", "--no-loop-guard", "-c", 10**6]
+    flags += ["--chat-template", template("prompt") if opening == "prompt" else "chatml"]
+    with serving(*flags, "-n", -1) as (server, _):
+        page = visit(server.url)
+        page.say("Hi")
+        page.wait(lambda: "bbb" in page.last(".answer").get_property("textContent"))
+    assert page.answered() == "incomplete" and page.texts(".again") == ["Retry"]
+    assert page.texts(".status")[0].startswith("This answer is incomplete.")
+    assert page.texts("summary") == ["Reasoning"] * (opening == "prompt")
+    with serving(*flags, "-n", 5) as (server, _):
         page.reload()
-        expect(page.locator("#model")).to_have_text("tiny")
-        for kind in ("drop", "paste"):
-            assert not page.evaluate(HAND_OVER, [kind, data, "image/png"])  # so the browser does not open the file
-        page.set_input_files("#files", png)
-        expect(page.locator("#attached img")).to_have_count(3)
-        page.click("#attached button")
-        page.evaluate(HAND_OVER, ["drop", data, "text/plain"])
-        expect(page.locator("#error")).to_have_text("<i>a</i> is not a picture.")
-
-        say(page, MARKUP)
-        expect(page.locator(".note")).to_contain_text("pictures")
-        assert page.locator(".text").all_inner_texts() == [MARKUP] * 2
-        assert page.locator("#chat img").count() == 2 and not page.locator("#chat b, #chat script").count()
-        say(page, "More")
-        expect(page.locator(".note").nth(1)).to_contain_text("more cached")
-        question, answer, _ = sent[-1].post_data_json["messages"]
-        assert [part["type"] for part in question["content"]] == ["image_url", "image_url", "text"]
-        assert answer == {"role": "assistant", "content": MARKUP}
-
-        page.click("#new")
-        say(page, "Anew")
-        expect(page.locator(".note")).to_contain_text("answer")
-        assert len(sent[-1].post_data_json["messages"]) == 1 and page.evaluate("window.ran") is None
-        assert not faults and all(request.url.startswith((server.url, "data:")) for request in sent)
+        page.run(KEEP_SENT)
+        assert page.answered() == "incomplete"
+        page.say("Hello?")
+        page.answered(2)
+        assert "assistant" not in page.run("return sent.text()")
+        page.all(".again")[0].click()
+        assert page.answered() == "finished"
 
 
-def test_a_key_an_error_and_stopping(qwen2, expect):
+def test_a_reload_and_stop_in_mid_answer(visit, qwen2):
     model = qvl.load(qwen2.model, ctx_size=10**6)
-    model._engine.defaults = model._engine.defaults.updated({"logit_bias": {IDS["b"]: 100}})
-    with server_in_thread(model, api_keys=["secret"], max_tokens=10**6) as server, chat_page(server.url) as page:
-        say(page, "Hi")
-        expect(page.locator("#error")).to_contain_text("API key")
-        expect(page.locator("#text")).to_have_value("Hi")
-        page.fill("#key", "secret")
-        for button in ("#stop", "#new"):
-            say(page, "Hi")
-            expect(page.locator(".assistant .text").last).to_contain_text("bbb")
-            page.click(button)
-            until(lambda: not model._engine._scheduler._states)
-            expect(page.locator(".note")).to_have_text(["Stopped"] if button == "#stop" else [])
-            expect(page.locator("#send")).to_be_visible()
+    model._engine.defaults = model._engine.defaults.updated({"logit_bias": {IDS["b"]: 100}, "loop_guard": False})
+    page = visit(model, max_tokens=10**6)
+    page.say("Hi")
+    page.wait(lambda: "bbb" in str(page.texts(".words")))
+    page.reload()
+    assert page.answered() == "incomplete"
+    page.last(".again").click()
+    page.wait(lambda: page.all("[data-state=running]") and "bbb" in str(page.texts(".words")))
+    keys(page, ESCAPE)
+    assert page.answered() == "stopped"
+    until(lambda: not model._engine._scheduler._states)
 
 
-def test_reasoning_is_shown_apart(file, monkeypatch, expect):  # noqa: F811
+def test_too_much_gets_advice_for_the_page(visit, qwen2, png, tmp_path, monkeypatch, asked):
+    model = qvl.load(qwen2.model, qwen2.mmproj, ctx_size=150)
+    script(monkeypatch, model, "b" * 200)
+    page = visit(model, max_images=2, max_body=1)
+    picture(420, 420).save(large := tmp_path / "large.bmp")
+    for turns, (text, files) in enumerate([("x" * 200, []), ("?", [png] * 3), ("?", [large] * 2), ("Hi", [])], 1):
+        for each in files:
+            page.attach(each)
+        page.say(text)
+        assert page.answered(turns) == ("finished" if text == "Hi" else "refused")
+        assert "Start a new chat" in page.texts(".answer")[-1]
+    [shown] = page.texts("body")
+    assert asked[-1] == [("user", "Hi")] and "--" not in shown and ".gguf" not in shown
+
+
+def test_the_key_is_kept_for_the_tab(visit, model, monkeypatch):
+    script(monkeypatch, model, "Yes.")
+    page = visit(model, width=360, api_keys=["secret"])
+    keys(page, "wröng", ENTER)
+    page.wait(lambda: page.texts("#key-error") == ["That is not this server's API key."])
+    error, field = page.last("#key-error").rect, page.last("#key").rect
+    assert 0 <= field["y"] - error["y"] < 50
+    page.last("#key").clear()
+    page.last("#key").send_keys("secret", ENTER)
+    page.wait(lambda: page.texts("#model"))
+    page.reload()
+    page.say("Hi")
+    assert page.answered() == "finished" and not page.texts("#access")
+    assert visit(page.driver.current_url).texts("#key-error") == ["This server needs its API key."]
+
+
+def test_regenerate_edit_and_undo_by_keyboard_alone(visit, model, monkeypatch, asked):
+    from selenium.webdriver import ActionChains
+
+    def press(label, times=1):
+        """Go back by Shift+Tab to the button with this label, and press it."""
+        for _ in range(20):
+            ActionChains(page.driver).key_down(SHIFT).send_keys(TAB).key_up(SHIFT).perform()
+            if not (times := times - (page.driver.switch_to.active_element.text == label)):
+                return keys(page, ENTER)
+        pytest.fail(f"Tab does not reach {label}")
+
+    script(monkeypatch, model, "Yes.")
+    page = visit(model)
+    for turns, text in enumerate(["One", "Two"], 1):
+        keys(page, text, ENTER)
+        page.answered(turns)
+    press("Regenerate")
+    until(lambda: len(asked) == 3)
+    assert page.answered(2) == "finished" and asked[2] == asked[1]
+    press("Edit", 2)
+    keys(page, END, " more", ENTER)
+    assert page.answered(1) == "finished" and asked[3] == [("user", "One more")]
+    press("Undo")
+    page.wait(lambda: page.texts(".question .text") == ["One", "Two"])
+    press("New chat")
+    page.wait(lambda: not page.all(".turn") and page.driver.switch_to.active_element == page.last("#text"))
+    press("Chats")
+    page.wait(lambda: page.texts("#chats a"))
+    keys(page, TAB, ENTER)
+    page.answered(2)
+
+
+def test_reasoning_is_shown_apart(visit, file, monkeypatch):  # noqa: F811
     model = qvl.load(file, chat_template=template("prompt"))
     script(monkeypatch, model, "<b>Hm</b>\n</think>\n\n42")
-    with server_in_thread(model) as server, chat_page(server.url) as page:
-        say(page, "Hi")
-        expect(page.locator(".assistant .text")).to_have_text("42")
-        expect(page.locator("details")).to_have_text("Reasoning<b>Hm</b>")
+    page = visit(model)
+    page.say("Hi")
+    page.answered()
+    page.last("summary").click()
+    assert page.texts(".answer .text, .words") == ["<b>Hm</b>", "42"]
+
+
+def test_boxes_are_drawn_on_their_picture(visit, qwen25, png, tmp_path, monkeypatch):
+    """The picture is read at its own size, so the answer's coordinates are its pixels."""
+    model = qvl.load(qwen25.model, qwen25.mmproj)
+    script(monkeypatch, model, ANSWER)
+    page = visit(model, width=360)
+    [document] = written(tmp_path, {"a.pdf": pdf_of([picture(56, 56), picture(140, 84)])})
+    page.attach(document)
+    page.last("#attached input").send_keys("2")
+    page.say("Where?")
+    page.answered()
+    page.reload()
+    place = "const [a, b] = ['rect', 'image'].map((tag) => document.querySelector(tag).getBoundingClientRect());"
+    place += "return [a.left - b.left, a.top - b.top, a.width, a.height, b.height].map((each) => each * 140 / b.width)"
+    assert page.run(place) == pytest.approx([28, 14, 56, 28, 84], abs=2)
+    assert [each.get_property("textContent") for each in page.all(".marks text")] == ["total", "dot"]
+    page.attach(png, png)
+    page.say("And here?")
+    page.answered(2)
+    assert len(page.all(".marks")) == 1 and "which picture" in page.texts(".warnings")[0]

@@ -2,6 +2,7 @@
 
 import json
 import secrets
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
@@ -46,6 +47,7 @@ class Prepared(NamedTuple):
     # The space that the chat template puts before an answer. It is stripped, because the template will write it again
     # when the answer comes back as history.
     opening: str = ""
+    with_progress: bool = False  # whether a stream reports how much of the prompt has been read
 
 
 class Reply:
@@ -101,6 +103,26 @@ class Reply:
     def keep_alive(self) -> str:
         """Return what is sent to show that a silent stream lives."""
         return ": working\n\n"
+
+    @property
+    def reports_progress(self) -> bool:
+        return self._prepared.with_progress and not all(each.first_token_time for each in self.requests)
+
+    def _empty_chunk(self, index: int) -> Json | None:
+        """Return a chunk that adds nothing to an answer, if the dialect can report progress in one."""
+        return None
+
+    def progress_chunks(self) -> list[Json]:
+        """Return llama-server's `prompt_progress` for each prompt that is being read."""
+        chunks = []
+        for index, request in enumerate(self.requests if self.reports_progress else ()):
+            if request.progress.total and not request.first_token_time and (chunk := self._empty_chunk(index)):
+                total, cached = len(request.prompt), request.cached_tokens
+                processed = cached + int((total - cached) * request.progress.fraction)
+                spent = round(1000 * (time.monotonic() - request.progress.began))
+                report = {"total": total, "cache": cached, "processed": processed, "time_ms": spent}
+                chunks.append(chunk | {"prompt_progress": report})
+        return chunks
 
     def add(self, index: int, event: TokenDelta | ToolCall | Finished) -> list[Json]:
         """Record an event of answer number `index`, and return its chunks."""

@@ -1,92 +1,30 @@
-// Text from the model, the user and the server reaches the page only through `textContent`.
+// Joins the page's controls to the open chat, whose id is the URL's fragment. So Reload and Back return to it.
 
+import { newAnswer, receive, render } from "./answer.js";
+import * as server from "./server.js";
+import * as store from "./store.js";
+import { add, addButton, addTurn, sendOnEnter, showTiles } from "./view.js";
+
+const MS_BETWEEN_SAVES = 1000; // of an answer that is being written
 const $ = (id) => document.getElementById(id);
 
-let messages = []; // as the server wants them
-let attached = []; // data URLs that go with the next message
-let running = null; // the AbortController of the answer being written
-
-function add(parent, tag, properties) {
-  return parent.appendChild(Object.assign(document.createElement(tag), properties));
-}
+let chat = null;
+let running = null; // while an answer is being written: its `controller`, and the promise `ended`
+let attaching = Promise.resolve(); // files are checked one after another, so that they keep their order
 
 function showError(message) {
-  $("error").textContent = message;
-  $("error").hidden = !message;
+  if (![...$("errors").children].some((each) => each.textContent === message)) add($("errors"), "div", { textContent: message });
 }
 
-function setRunning(controller) {
-  running = controller;
-  $("send").hidden = Boolean(running);
-  $("stop").hidden = !running;
+function clearMessages() {
+  $("errors").replaceChildren();
+  $("notice").hidden = true;
 }
 
-function setAttached(urls) {
-  attached = urls;
-  $("attached").replaceChildren();
-  urls.forEach((src, index) => {
-    const onclick = () => setAttached(attached.filter((_, other) => other !== index));
-    const button = add($("attached"), "button", { type: "button", title: "Remove this picture", onclick });
-    add(button, "img", { src, alt: `Picture ${index + 1}` });
-  });
-}
-
-async function attach(files) {
-  showError("");
-  for (const file of [...files]) {
-    const reader = new FileReader();
-    if (!file.type || file.type.startsWith("image/")) {
-      await new Promise((resolve) => Object.assign(reader, { onloadend: resolve }).readAsDataURL(file));
-    }
-    if (reader.result) setAttached([...attached, reader.result]);
-    else showError(`${file.name} is not a picture.`);
-  }
-  $("text").focus();
-}
-
-async function call(route, options = {}) {
-  const key = $("key").value.trim();
-  if (/[^!-~]/.test(key)) throw new Error("That is not this server's API key.");
-  const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
-  const response = await fetch(`v1/${route}`, { ...options, headers });
-  if (response.ok) return response;
-  if (response.status === 401) {
-    $("key").hidden = false;
-    throw new Error(key ? "That is not this server's API key." : "This server needs its API key. Enter it at the top of the page.");
-  }
-  const body = await response.json().catch(() => null);
-  throw new Error(body?.error?.message ?? `The server answered with status ${response.status}.`);
-}
-
-function describe(error) {
-  return error instanceof TypeError ? "The server cannot be reached. Check that it is running." : error.message;
-}
-
-async function* chunksOf(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let rest = "", read; !(read = await reader.read()).done; ) {
-    const lines = (rest + read.value).split("\n");
-    rest = lines.pop();
-    for (const line of lines.filter((line) => line.startsWith("data: "))) {
-      if (line === "data: [DONE]") return;
-      const chunk = JSON.parse(line.slice("data: ".length));
-      if (chunk.error) throw new Error(chunk.error.message);
-      yield chunk;
-    }
-  }
-  throw new Error("The connection ended before the answer did.");
-}
-
-function figures(timings, firstTokenMs) {
-  const seconds = (ms) => `${(ms / 1000).toFixed(1)} s`;
-  const rate = (perSecond) => (perSecond ? ` at ${perSecond.toFixed(1)}/s` : "");
-  const cached = timings.cache_n ? ` (${timings.cache_n} more cached)` : "";
-  return [
-    firstTokenMs && `first token ${seconds(firstTokenMs)}`,
-    timings.encode_ms && `pictures ${seconds(timings.encode_ms)}`,
-    `prompt ${timings.prompt_n} tokens${rate(timings.prompt_per_second)}${cached}`,
-    `answer ${timings.predicted_n} tokens${rate(timings.predicted_per_second)}`,
-  ].filter(Boolean).join(" · ");
+function offerUndo(message, undo) {
+  $("notice").firstChild.textContent = message;
+  $("notice").hidden = false;
+  $("undo").onclick = undo;
 }
 
 // Follows a growing answer, unless the reader has scrolled up.
@@ -97,119 +35,209 @@ function keepingEndInView(change) {
   if (atEnd) view.scrollTop = view.scrollHeight;
 }
 
-async function showTurn(text, urls) {
-  const user = add($("chat"), "div", { className: "user" });
-  const pictures = add(user, "div", { className: "pictures" });
-  const shown = urls.map((src, index) => add(pictures, "img", { src, alt: `Picture ${index + 1}` }));
-  add(user, "div", { className: "text", dir: "auto", textContent: text });
-  const assistant = add($("chat"), "div", { className: "assistant" });
-  const reasoning = add(assistant, "details", { hidden: true });
-  add(reasoning, "summary", { textContent: "Reasoning" });
-  const answer = add(assistant, "div", { className: "text", dir: "auto" });
-  const note = add(assistant, "div", { className: "note", textContent: "Reading…" });
-  await Promise.allSettled(shown.map((picture) => picture.decode()));
-  $("scroller").scrollTop = $("scroller").scrollHeight;
-  return { user, assistant, reasoning, answer, note };
+// Shows every turn, and returns the functions that update their answers.
+function showTurns() {
+  $("chat").replaceChildren();
+  const updates = chat.turns.map((turn, number) => addTurn($("chat"), turn, chat, (message) => askAgain(number, message)));
+  const toEnd = () => ($("scroller").scrollTop = $("scroller").scrollHeight);
+  toEnd();
+  Promise.allSettled([...$("chat").querySelectorAll("img")].map((picture) => picture.decode())).then(toEnd);
+  return updates;
 }
 
-async function ask(text, urls) {
-  // Pictures come first, so that another question about them starts with what the server has already read.
-  const content = [...urls.map((url) => ({ type: "image_url", image_url: { url } })), { type: "text", text }];
-  const [question, history, controller] = [{ role: "user", content }, messages, new AbortController()];
-  setRunning(controller);
-  const { user, assistant, reasoning, answer, note } = await showTurn(text, urls);
-  const began = performance.now();
-  let firstTokenMs = 0;
-  let failure = null;
+function showDraft() {
+  $("text").value = chat.draft.text;
+  showTiles($("attached"), chat.draft, chat, () => chat.saveDraft());
+}
+
+function setRunning(value) {
+  running = value;
+  $("send").textContent = running ? "Stop" : "Send";
+  $("chat").ariaBusy = Boolean(running);
+}
+
+function stop() {
+  running?.controller.abort();
+  return running?.ended;
+}
+
+const isEmpty = ({ text, files }) => !text.trim() && !files.length;
+
+// Makes a message the turn with this number, in place of any turns from there on, and has it answered.
+function ask(number, { text, files }) {
+  clearMessages();
+  chat.turns = [...chat.turns.slice(0, number), { text, files, answer: newAnswer() }];
+  chat.save();
+  const update = showTurns().at(-1);
+  let saved = performance.now();
+  const changed = () => {
+    keepingEndInView(update);
+    if (performance.now() - saved < MS_BETWEEN_SAVES) return;
+    saved = performance.now();
+    chat.save();
+  };
+  const controller = new AbortController();
+  const ended = receive(chat, controller.signal, changed).then(() => {
+    chat.save();
+    keepingEndInView(() => (setRunning(null), update()));
+  });
+  setRunning({ controller, ended });
+  $("text").focus();
+}
+
+function askAgain(number, message) {
+  if (running || isEmpty(message)) return;
+  const before = chat.turns;
+  const later = before.length - number - 1;
+  ask(number, message);
+  if (!later && !before[number].answer.text) return;
+  offerUndo(later ? "The later messages were replaced." : "The answer was replaced.", async () => {
+    await stop();
+    chat.turns = before;
+    chat.save();
+    clearMessages();
+    showTurns();
+    $("text").focus();
+  });
+}
+
+function attach(blobs) {
+  clearMessages();
+  const target = chat;
+  for (const blob of blobs) {
+    const waiting = add($("checking"), "div", { textContent: `Opening ${blob.name}…` });
+    attaching = attaching.then(async () => {
+      try {
+        const use = target.addFile(await server.checkedFile(blob));
+        target.draft.files.push(use);
+        target.saveDraft();
+        showTiles($("attached"), chat.draft, chat, () => chat.saveDraft());
+      } catch (error) {
+        showError(error.message.includes(blob.name) ? error.message : `${blob.name}: ${error.message}`);
+      }
+      waiting.remove();
+    });
+  }
+  $("text").focus();
+}
+
+async function send() {
+  if ($("checking").firstChild) {
+    await attaching;
+    if ($("errors").firstChild) return; // the question may be about a file that was refused
+  }
+  if (running || isEmpty(chat.draft)) return;
+  ask(chat.turns.length, chat.draft);
+  chat.draft = { text: "", files: [] };
+  chat.saveDraft();
+  showDraft();
+}
+
+async function openChat() {
+  $("composer").inert = true;
+  await stop();
+  await attaching;
+  if (!location.hash) history.replaceState(null, "", `#${store.newId()}`);
+  const opened = await store.Chat.open(location.hash.slice(1));
+  if (opened.id !== location.hash.slice(1)) return; // the user has gone on to another
+  chat = opened;
+  showDraft();
+  showTurns().forEach((update, number) => {
+    const { answer } = chat.turns[number];
+    if (answer.state === "incomplete" || !answer.html) render(answer).then(() => keepingEndInView(update));
+  });
+  $("composer").inert = false;
+  $("text").focus();
+}
+
+async function showChats() {
+  const chats = await store.listChats();
+  const list = $("chats").querySelector("ul");
+  list.replaceChildren();
+  for (const { id, title, saved } of chats) {
+    const row = add(list, "li", { className: "row" });
+    add(row, "a", { href: `#${id}`, textContent: title, dir: "auto", onclick: () => $("chats").close() });
+    add(row, "span", { className: "note", textContent: new Date(saved).toLocaleDateString() });
+    const remove = async () => {
+      if (!confirm(`Delete "${title}" and its files for good?`)) return;
+      if (id === chat.id) await stop();
+      await store.deleteChat(id);
+      if (id === chat.id) location.replace(`#${store.newId()}`);
+      row.remove();
+      $("chats").querySelector("button").focus();
+    };
+    addButton(row, "Delete", remove, { ariaLabel: `Delete ${title}` });
+  }
+  $("chats").showModal();
+}
+
+async function connect() {
   try {
-    const body = JSON.stringify({ messages: [...history, question], stream: true });
-    const response = await call("chat/completions", { method: "POST", body, signal: controller.signal });
-    for await (const { choices: [choice], timings, warnings = [] } of chunksOf(response)) {
-      keepingEndInView(() => {
-        if (choice.delta.reasoning_content) {
-          firstTokenMs ||= performance.now() - began;
-          Object.assign(reasoning, { hidden: false }).append(choice.delta.reasoning_content);
-          note.textContent = "Thinking…";
-        }
-        if (choice.delta.content) {
-          firstTokenMs ||= performance.now() - began;
-          answer.append(choice.delta.content);
-          note.textContent = "Writing…";
-        }
-        const cause = choice.finish_cause === "loop" ? "Stopped because it repeated itself" : "Cut off at the length limit";
-        const cut = choice.finish_reason === "length" ? `${cause} · ` : "";
-        if (timings) note.textContent = cut + figures(timings, firstTokenMs);
-        for (const warning of warnings) add(assistant, "div", { className: "note failed", textContent: warning });
-      });
-    }
+    $("model").textContent = await server.modelName();
+    $("access").hidden = true;
+    $("text").focus();
   } catch (error) {
-    failure = controller.signal.aborted ? "" : describe(error);
-  }
-  if (history !== messages) return; // a new chat has begun
-  setRunning(null);
-  if (failure !== null && !answer.textContent) {
-    // Nothing was said, so the question goes back to be changed or sent again.
-    user.remove();
-    assistant.remove();
-    $("text").value = [text, $("text").value].filter(Boolean).join("\n");
-    setAttached([...urls, ...attached]);
-    return showError(failure);
-  }
-  if (failure !== null) Object.assign(note, { textContent: failure || "Stopped", className: failure ? "note failed" : "note" });
-  messages.push(question, { role: "assistant", content: answer.textContent });
-}
-
-async function showModel() {
-  try {
-    $("model").textContent = (await (await call("models")).json()).data[0].id;
-    showError("");
-  } catch (error) {
-    showError(describe(error));
+    if ($("access").hidden) showError(error.message);
   }
 }
 
+server.events.addEventListener("denied", ({ detail: hadKey }) => {
+  $("key-error").textContent = hadKey ? "That is not this server's API key." : "This server needs its API key.";
+  $("access").hidden = false;
+  $("key").focus();
+});
+store.events.addEventListener("failed", () => showError("This browser cannot save the chat. Delete earlier chats, or allow this site to store data."));
+store.events.addEventListener("changed", async ({ detail: id }) => {
+  if (id !== chat?.id || running) return;
+  await chat.load();
+  showTurns();
+});
+
+$("access").onsubmit = (event) => {
+  event.preventDefault();
+  server.useKey($("key").value);
+  connect();
+};
 $("composer").onsubmit = (event) => {
   event.preventDefault();
-  const [text, urls] = [$("text").value, attached];
-  if (running || !(text.trim() || urls.length)) return;
-  $("text").value = "";
-  setAttached([]);
-  showError("");
-  $("text").focus();
-  ask(text, urls);
+  send();
 };
-$("text").onkeydown = (event) => {
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-  event.preventDefault();
-  $("composer").requestSubmit();
+// Send and Stop are one button, so the second half of a double click would undo the first.
+$("send").onclick = ({ detail: clicks }) => clicks < 2 && (running ? stop() : send());
+$("text").oninput = () => {
+  chat.draft.text = $("text").value;
+  chat.saveDraft();
 };
-$("stop").onclick = (event) => {
-  if (event.detail < 2) running?.abort(); // it takes Send's place, and would get the second half of a double click
-};
-$("new").onclick = () => {
-  running?.abort();
-  setRunning(null);
-  messages = [];
-  $("chat").replaceChildren();
-  setAttached([]);
-  showError("");
-  $("text").focus();
-};
-$("key").onchange = showModel;
+sendOnEnter($("text"));
+$("composer").onkeydown = ({ key }) => void (key === "Escape" && stop());
 $("attach").onclick = () => $("files").click();
-$("files").onchange = () => attach($("files").files).then(() => ($("files").value = ""));
+$("files").onchange = () => {
+  attach([...$("files").files]);
+  $("files").value = "";
+};
+$("earlier").onclick = showChats;
+$("new").onclick = () => {
+  const { id, title } = chat;
+  if (!title) return $("text").focus();
+  history.pushState(null, "", `#${store.newId()}`);
+  clearMessages();
+  openChat();
+  offerUndo("The last chat is kept under Chats.", () => (location.hash = id));
+};
 
 document.addEventListener("paste", (event) => {
   if (!event.clipboardData.files.length) return;
   if (!event.clipboardData.getData("text/plain")) event.preventDefault(); // office programs copy text with a picture of it
-  attach(event.clipboardData.files);
+  attach([...event.clipboardData.files]);
 });
 for (const name of ["dragover", "dragleave", "drop"]) {
   document.addEventListener(name, (event) => {
     if (!event.dataTransfer.types.includes("Files")) return;
     event.preventDefault();
     document.body.classList.toggle("dropping", name === "dragover");
-    if (name === "drop") attach(event.dataTransfer.files);
+    if (name === "drop") attach([...event.dataTransfer.files]);
   });
 }
-showModel();
+addEventListener("hashchange", () => (clearMessages(), openChat()));
+addEventListener("pagehide", () => running && chat.save());
+openChat().then(connect);

@@ -33,7 +33,8 @@ class MessagesReply(PartsReply):
         sequence = self.requests[0].generation.stop_string
         reason = "tool_use" if self._calls[0] else "stop_sequence" if sequence else "end_turn"
         if result.finish_reason != "stop":
-            return {"stop_reason": "max_tokens", "stop_sequence": None}
+            is_full = self.requests[0].generation.fills_context
+            return {"stop_reason": "model_context_window_exceeded" if is_full else "max_tokens", "stop_sequence": None}
         return {"stop_reason": reason, "stop_sequence": sequence}
 
     def _usage(self, result: Result) -> Json:

@@ -51,6 +51,9 @@ class NativeReply(Reply):
         scores = {"completion_probabilities": logprob_entries(delta.logprobs, with_ids=True)} if delta.logprobs else {}
         return [{"index": index, "content": delta.text, "tokens": [*delta.tokens], "stop": False} | scores]
 
+    def _empty_chunk(self, index: int) -> Json:
+        return self._delta_chunks(index, TokenDelta("", []))[0]
+
     def _final(self, index: int, result: Result) -> Json:
         request = self.requests[index]
         word = request.generation.stop_string

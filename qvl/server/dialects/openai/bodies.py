@@ -124,10 +124,11 @@ class Link(Sizing):
     """The URL of a picture, a document, a video or a sound."""
 
     prefix = "messages.content."
-    labels = ("data", "file_data", "file_id", "filename", "format")
+    labels = ("data", "file_data", "file_id", "format")
 
     url: str
     detail: str = "auto"
+    filename: Annotated[str, _OR_IGNORED] = ""
 
 
 def _with_url_from(key: str) -> BeforeValidator:
@@ -340,6 +341,7 @@ class Body(SettingsBody):
     model: str = Field("", max_length=1000)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
+    return_progress: Annotated[bool, _OR_IGNORED] = False
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     max_tokens: int | None = Field(None, ge=-1)
     max_completion_tokens: int | None = Field(None, ge=-1)

@@ -11,7 +11,7 @@ MAX_WARNINGS = 32  # in one response
 _HARMLESS = frozenset(
     """user metadata store service_tier safety_identifier prompt_cache_key prompt_cache_retention prompt_cache_options
     prompt_cache_breakpoint cache_control include_obfuscation request_id session_id priority uuid cache_prompt id_slot
-    n_cache_reuse n_keep keep_alive backend_sampling timings_per_token return_progress sse_ping_interval verbose
+    n_cache_reuse n_keep keep_alive backend_sampling timings_per_token sse_ping_interval verbose
     inference_geo speed
     """.split()  # noqa: SIM905
 )

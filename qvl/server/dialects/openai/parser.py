@@ -73,7 +73,7 @@ class RequestParser:
         constrained = tools.tools or settings.constraints
         opening = "" if constrained else self.engine.leading_space(messages, options)
         warnings = warnings_for(ignored + self._overruled(body))
-        return Prepared(requests, body.model or self.name, body.stream, warnings, opening)
+        return Prepared(requests, body.model or self.name, body.stream, warnings, opening, body.return_progress)
 
     def render(self, body: ChatBody, ticket: Ticket) -> str:
         messages, options, _, tools = self._question(body, ticket)
@@ -112,7 +112,7 @@ class RequestParser:
         requests = [
             each for source in sources for each in self.engine.prepare(source, opened, options, settings, n=body.n)
         ]
-        return Prepared(requests, body.model or self.name, body.stream, warnings_for(ignored))
+        return Prepared(requests, body.model or self.name, body.stream, warnings_for(ignored), "", body.return_progress)
 
     def _overruled(self, body: ChatBody) -> list[str]:
         """Return the keys that this server implements, but that have no effect in this request."""
@@ -201,7 +201,7 @@ class RequestParser:
             )
             common_fps = rates.pop(0) if part.type == "video_url" else rates[-1]
             fps = link.fps or part.fps or common_fps
-            files.append(loader.open(Attachment(link.url, MEDIA_KINDS[part.type], pages, fps)))
+            files.append(loader.open(Attachment(link.url, MEDIA_KINDS[part.type], pages, fps), link.filename))
             budgets += [budget] * len(files[-1])
             self.check_count(len(budgets))
         return iter(files), budgets
@@ -211,6 +211,7 @@ class RequestParser:
             raise ApiError(
                 f"the messages have {count} pictures or pages, above this server's {self.policy.max_images}; start a "
                 'new chat, choose "pages", or raise --max-images',
+                code="too_many_pictures",
                 param="messages",
             )
 

@@ -35,18 +35,6 @@ def timings_of(result: Result) -> Json:
     return {name: round(value, 2) for name, value in figures.items()}
 
 
-def _finish(result: Result, calls: Sequence[ToolCall] = ()) -> Json:
-    """Return the keys that end a choice.
-
-    `finish_reason` is always one of OpenAI's, since clients know no others. The other keys are qvl's own, and are left
-    out when empty.
-    """
-    reason = "length" if result.finish_reason != "stop" else "tool_calls" if calls else "stop"
-    extras = {"finish_cause": "loop" * (result.finish_reason == "loop")}
-    marks = {"boxes": [*map(asdict, result.boxes)], "points": [*map(asdict, result.points)]}
-    return {"finish_reason": reason} | {key: value for key, value in (extras | marks).items() if value}
-
-
 class ChoicesReply(Reply):
     """A response with a choice for each answer. Each route has a subclass that formats a choice."""
 
@@ -83,6 +71,18 @@ class ChoicesReply(Reply):
         figures = {"usage": self.usage(), "timings": timings_of(self.results[0])}
         return self._head | {"object": self.whole_object, "choices": choices} | figures | self._warnings()
 
+    def _finish(self, index: int, result: Result) -> Json:
+        """Return the keys that end a choice.
+
+        `finish_reason` is always one of OpenAI's, since clients know no others. The other keys are qvl's own, and are
+        left out when empty.
+        """
+        reason = "length" if result.finish_reason != "stop" else "tool_calls" if self._calls[index] else "stop"
+        is_full = result.finish_reason == "length" and self.requests[index].generation.fills_context
+        extras = {"finish_cause": "loop" if result.finish_reason == "loop" else "context" * is_full}
+        marks = {"boxes": [*map(asdict, result.boxes)], "points": [*map(asdict, result.points)]}
+        return {"finish_reason": reason} | {key: value for key, value in (extras | marks).items() if value}
+
     def _chunk(self, index: int, choice: Json) -> Json:
         choice = {"index": index, "logprobs": None, "finish_reason": None} | choice
         usage = {"usage": None} if self._sends_usage else {}  # as in OpenAI's chunks, all but the last
@@ -92,6 +92,9 @@ class ChoicesReply(Reply):
         """Return the chunks that start a stream, before any token."""
         choices = [self._opening_choice(index) for index in range(len(self.requests))]
         return [self._chunk(index, choice) for index, choice in enumerate(choices) if choice]
+
+    def _empty_chunk(self, index: int) -> Json:
+        return self._chunk(index, self._delta_choices(index, TokenDelta("", []))[0])
 
     def _delta_chunks(self, index: int, delta: TokenDelta) -> list[Json]:
         return [self._chunk(index, choice) for choice in self._delta_choices(index, delta)] if any(delta[:3]) else []
@@ -156,7 +159,7 @@ class ChatReply(ChoicesReply):
         return [{"delta": fields, "logprobs": logprobs}, *({"delta": {"content": each}} for each in others)]
 
     def _closing_choice(self, index: int, result: Result) -> Json:
-        return {"delta": {}} | _finish(result, self._calls[index])
+        return {"delta": {}} | self._finish(index, result)
 
     def _whole_choice(self, index: int, result: Result) -> Json:
         text = self._text(index)
@@ -167,7 +170,7 @@ class ChatReply(ChoicesReply):
         if calls:
             message |= {"content": text or None, "tool_calls": [*map(_call, calls)]}
         logprobs = None if result.logprobs is None else _chat_logprobs(result.logprobs)
-        return {"message": message, "logprobs": logprobs} | _finish(result, calls)
+        return {"message": message, "logprobs": logprobs} | self._finish(index, result)
 
 
 class CompletionReply(ChoicesReply):
@@ -203,9 +206,9 @@ class CompletionReply(ChoicesReply):
         return [{"text": delta.text, "logprobs": self._logprobs(index, delta.logprobs) if delta.logprobs else None}]
 
     def _closing_choice(self, index: int, result: Result) -> Json:
-        return {"text": ""} | _finish(result)
+        return {"text": ""} | self._finish(index, result)
 
     def _whole_choice(self, index: int, result: Result) -> Json:
         self._offsets[index] = 0
         logprobs = None if result.logprobs is None else self._logprobs(index, result.logprobs)
-        return {"text": self._echoes[index] + result.text, "logprobs": logprobs} | _finish(result)
+        return {"text": self._echoes[index] + result.text, "logprobs": logprobs} | self._finish(index, result)

@@ -1,0 +1,95 @@
+// Fills in an answer as its chunks come.
+//
+// Its `state` goes from "running" to "finished", "stopped" by the user, "incomplete" after a failure, or "refused".
+
+import * as server from "./server.js";
+
+const MS_BETWEEN_RENDERINGS = 150;
+
+export const newAnswer = () => ({ state: "running", text: "", reasoning: "", note: "Waiting for the server…", warnings: [] });
+
+function figures(timings, firstTokenMs) {
+  const seconds = (ms) => `${(ms / 1000).toFixed(1)} s`;
+  const rate = (perSecond) => (perSecond ? ` at ${perSecond.toFixed(1)}/s` : "");
+  const cached = timings.cache_n ? ` (${timings.cache_n} more cached)` : "";
+  return [
+    firstTokenMs && `first token ${seconds(firstTokenMs)}`,
+    timings.encode_ms && `pictures ${seconds(timings.encode_ms)}`,
+    `prompt ${timings.prompt_n} tokens${rate(timings.prompt_per_second)}${cached}`,
+    `answer ${timings.predicted_n} tokens${rate(timings.predicted_per_second)}`,
+  ].filter(Boolean).join(" · ");
+}
+
+const CUT_OFF = {
+  loop: "The answer was stopped because it repeated itself.",
+  context: "The answer was cut off because this chat is full. Start a new chat.",
+  length: "The answer was cut off at its length limit.",
+};
+
+// Boxes are about the latest message that has files, and the server names their picture only if that has one.
+async function setDrawing(answer, marks, chat) {
+  if (marks[0].picture === null) {
+    return answer.warnings.push("The boxes are not drawn, because the answer does not say on which picture they are.");
+  }
+  const { files } = chat.turns.findLast((turn) => turn.files.length && turn.answer.state !== "refused");
+  const { id, pages } = files.find((use) => chat.files.get(use.id).kind !== "audio");
+  const file = chat.files.get(id);
+  const { preview, size } = pages ? await server.described(file, pages).catch(() => ({})) : file;
+  if (preview) answer.drawing = { marks, preview, size };
+}
+
+// If the server cannot render the Markdown, the answer is shown as plain text.
+export async function render(answer) {
+  answer.html = answer.text && (await server.htmlOf(answer.text).catch(() => ""));
+}
+
+// Asks for the answer of the chat's last turn. `changed` is called whenever there is more to show.
+export async function receive(chat, signal, changed) {
+  const { answer } = chat.turns.at(-1);
+  const began = performance.now();
+  let firstTokenMs = 0;
+  let rendering = null;
+  let state = "finished";
+
+  async function keepRendering() {
+    for (let rendered = ""; rendered !== answer.text; ) {
+      rendered = answer.text;
+      await render(answer);
+      changed();
+      await new Promise((resolve) => setTimeout(resolve, MS_BETWEEN_RENDERINGS));
+    }
+    rendering = null;
+  }
+
+  try {
+    for await (const { choices: [choice], prompt_progress, timings, warnings = [] } of server.chunksOf(chat.messages, signal)) {
+      const { content = "", reasoning_content = "" } = choice.delta;
+      if (prompt_progress) {
+        const { total, cache, processed } = prompt_progress;
+        answer.read = (processed - cache) / Math.max(total - cache, 1);
+        answer.note = `Reading… ${Math.floor(100 * answer.read)}%`;
+      }
+      if (content || reasoning_content) {
+        firstTokenMs ||= performance.now() - began;
+        answer.text += content;
+        answer.reasoning += reasoning_content;
+        answer.note = content ? "Writing…" : "Thinking…";
+      }
+      if (content) rendering ??= keepRendering();
+      if (timings) {
+        answer.note = figures(timings, firstTokenMs);
+        const cutOff = CUT_OFF[choice.finish_cause ?? choice.finish_reason];
+        answer.warnings = [cutOff, ...warnings.map(server.withoutFlags)].filter(Boolean);
+      }
+      const marks = [...(choice.boxes ?? []), ...(choice.points ?? [])];
+      if (marks.length) await setDrawing(answer, marks, chat);
+      changed();
+    }
+  } catch (error) {
+    const wasRefused = error instanceof server.Refusal && !firstTokenMs;
+    state = signal.aborted ? "stopped" : wasRefused ? "refused" : "incomplete";
+    answer.note = signal.aborted ? "" : error.message;
+  }
+  await rendering;
+  answer.state = state;
+}
