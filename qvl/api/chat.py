@@ -2,8 +2,14 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, is_dataclass
+from datetime import date, time
+from decimal import Decimal
+from pathlib import PurePath
 from typing import Any, Unpack
+from uuid import UUID
+
+import numpy as np
 
 from qvl.api.keywords import Keywords
 from qvl.api.stream import Stream
@@ -80,7 +86,28 @@ class Chat:
         """Send a message as `send` does, and return the answer's text piece by piece."""
         return Stream(self._engine(), *self._prepare(text, images, pages, options))
 
-    def add_tool_result(self, value: Any) -> None:
-        """Add what a tool returned: a string, or a value that becomes JSON. Add one for each call, in their order."""
-        content = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
-        self.messages.append({"role": "tool", "content": content})
+    def add_tool_result(self, value: Any, images: Media = None) -> None:
+        """Add what a tool returned. Add one for each call, in their order.
+
+        Args:
+            value: A string, or a value that becomes JSON, such as a dict, a dataclass or a Pydantic model.
+            images: Any pictures that the tool returned, as for `Model.generate`.
+        """
+        try:
+            text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=_as_plain)
+        except (TypeError, ValueError) as error:
+            raise QvlError(f"the tool's result is no JSON ({error}); give a string, and pictures as `images`") from None
+        self.messages.append(user_message(text, as_list(images)) | {"role": "tool"})
+
+
+def _as_plain(value: Any) -> Any:
+    """Return what stands in JSON for a value that `json` does not know."""
+    if hasattr(value, "model_dump"):
+        return value.model_dump(mode="json")
+    if is_dataclass(value) and not isinstance(value, type):
+        return asdict(value)
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if isinstance(value, date | time | Decimal | UUID | PurePath):
+        return str(value)
+    raise TypeError(f"it has a {type(value).__name__}")

@@ -5,7 +5,7 @@ import functools
 import gc
 import logging
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
+from typing import TYPE_CHECKING, Any, Literal, Self, Unpack, cast
 
 import numpy as np
 
@@ -326,10 +326,11 @@ class Model:
             A float32 array of the shape [items, dimensions], or [dimensions] for one item that is not in a list.
         """
         embedder = Embedder(self._engine, instruction, dimensions)
-        parts = [*map(parts_of, as_list(items))]
+        is_list = isinstance(items, list | tuple)
+        parts = [*map(parts_of, as_list(items) if is_list else [cast(Item, items)])]
         vectors = [*map(embedder.value, self._engine.last_rows(map(embedder.request, parts)))]
         stacked = np.array(vectors, np.float32).reshape(len(parts), embedder.dimensions)
-        return stacked if as_list(items) is items else stacked[0]
+        return stacked if is_list else stacked[0]
 
     def rerank(self, query: Item, documents: Sequence[Item], *, instruction: str | None = None) -> list[float]:
         """Return a score from 0 to 1 for how well each document answers a query, in the documents' order.

@@ -75,6 +75,7 @@ class AsyncStream(Generic[Parsed]):
         self._engine = engine
         self._prepare: Callable[[], GenerationRequest] | None = prepare
         self._streams = streams
+        self._closed = False
         self._request: GenerationRequest | None = None
         self._handle: Handle | None = None
         self._unread = asyncio.Semaphore(0)  # counts the request's messages
@@ -94,7 +95,10 @@ class AsyncStream(Generic[Parsed]):
                 loop.call_soon_threadsafe(release)
 
         self._request = await asyncio.to_thread(prepare)
-        self._handle = await asyncio.to_thread(self._engine.submit, self._request, notify, self._streams)
+        if not self._closed:
+            self._handle = await asyncio.to_thread(self._engine.submit, self._request, notify, self._streams)
+        if self._closed:  # another task has closed the stream meanwhile
+            await self.aclose()
 
     async def __anext__(self) -> str:
         try:
@@ -121,6 +125,7 @@ class AsyncStream(Generic[Parsed]):
 
     async def aclose(self) -> None:
         """Stop the answer early, and free its memory. Dropping the stream does the same."""
+        self._closed = True
         self.__del__()
         if self._handle:
             self._handle.cancel()

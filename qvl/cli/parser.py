@@ -90,17 +90,19 @@ class Parser(argparse.ArgumentParser):
     def _from_environment(self, variables: Mapping[str, str], arguments: Sequence[str]) -> list[str]:
         """Return the flags that environment variables set. A switch that is set to false becomes its `--no-` form."""
         given = {action.dest for action in map(self._action_of, arguments) if action} - {"ignored"}
-        if given & {"model", "hf_repo"}:  # either replaces the model of the environment, and what belongs to that
+        names_model = any(os.environ.get(variables.get(each, "")) for each in ("--model", "--hf-repo"))
+        if names_model and given & {"model", "hf_repo"}:  # either replaces that model, and what belongs to it
             given |= {"model", "hf_repo", "hf_file", "mmproj"}
         flags = []
         for flag, variable in variables.items():
-            value = os.environ.get(variable)
+            is_negated = variable.replace("_ARG_", "_ARG_NO_") in os.environ.keys() - {variable}
+            value = "false" if is_negated else os.environ.get(variable)
             opposite = flag.replace("--", "--no-", 1)
             action = self._action_of(flag) or self._action_of(opposite)
             if not (value and action) or action.dest in given:
                 continue
             if action.nargs != 0:
-                flags.append(f"{flag}={value}")
+                flags += [f"{flag}={os.environ[variable]}"] if os.environ.get(variable) else []
             elif self._action_of(switch := flag if value.lower() in _TRUE else opposite):
                 flags.append(switch)
         return flags

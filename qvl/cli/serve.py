@@ -65,6 +65,12 @@ def build_parser() -> Parser:
     return parser
 
 
+def read_flags(arguments: Sequence[str]) -> argparse.Namespace:
+    """Read the flags, and the environment's variables for those that are not given. qvl's own key comes first."""
+    own = {"--api-key": "QVL_API_KEY"} if os.environ.get("QVL_API_KEY") else {}
+    return build_parser().read(arguments, SERVER_VARIABLES | own)
+
+
 def _checked_values(flag: str, values: list[str], pattern: str, example: str) -> list[str]:
     """Check a repeated flag's values against `pattern`, and return them in lower case without trailing slashes."""
     for value in values:
@@ -125,7 +131,7 @@ def _policy(flags: argparse.Namespace) -> Policy:
 
 
 def main(arguments: Sequence[str]) -> None:
-    flags = build_parser().read(arguments, SERVER_VARIABLES)
+    flags = read_flags(arguments)
     if missing := [name for name in _PACKAGES if not importlib.util.find_spec(name)]:
         raise QvlError(
             f'serving needs {missing[0]}, from qvl\'s `serve` extra; in a clone, run `pip install ".[serve]"`'

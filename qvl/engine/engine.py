@@ -16,7 +16,7 @@ from qvl.engine.handle import Handle, wait_for
 from qvl.engine.info import EngineStats, ModelInfo
 from qvl.engine.request import GenerationRequest, Request, ScoringRequest
 from qvl.engine.runner import ModelRunner
-from qvl.engine.scheduler import Scheduler
+from qvl.engine.scheduler import RELEASED, Scheduler
 from qvl.errors import QvlError
 from qvl.inputs.builder import Media, PromptBuilder, PromptOptions, TooLong, as_list
 from qvl.inputs.functions import Tool, tool_options
@@ -330,7 +330,7 @@ class Engine:
     def close(self) -> None:
         """Fail every request, and let go of the weights and the caches, even if a stream still holds the engine."""
         self._scheduler.close()
-        del self.runner, self._prompts, self._grammars
+        self.runner = self._prompts = self._grammars = RELEASED
 
     def make_room(self, size: int) -> bool:
         """Evict cache entries until `size` bytes of memory are free. Return whether that succeeded."""

@@ -133,16 +133,14 @@ class GenerationRequest(Request):
         result = self._result()
         text = "" if self.streams else result.text
         calls: list[ToolCall] = []
+        rest = ""  # text that was held back, or a last call that was cut off
         if parser:
             text = parser.add(text)
             rest, calls = parser.finish()
-            text += rest
             made = [FunctionCall(each.name, json.loads(each.arguments)) for each in calls]
-            result = replace(result, text="".join(self._spoken) + text, tool_calls=made)
-        if self.streams:
-            return [*calls, *([TokenDelta(text, [])] if text else []), Finished(result)]
-        whole = TokenDelta(text, result.logprobs or [], result.reasoning)
-        return [*([whole] if any(whole) else []), *calls, Finished(result)]
+            result = replace(result, text="".join(self._spoken) + text + rest, tool_calls=made)
+        whole = TokenDelta("", []) if self.streams else TokenDelta(text, result.logprobs or [], result.reasoning)
+        return [*([whole] if any(whole) else []), *calls, *([TokenDelta(rest, [])] if rest else []), Finished(result)]
 
     def _result(self) -> Result:
         """Build the result. Parsing may run the validators of the caller's class, so the scheduler must not do this."""

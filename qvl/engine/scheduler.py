@@ -21,6 +21,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -39,6 +40,16 @@ log = logging.getLogger("qvl")
 SHORT_PROMPT_TOKENS = 256  # a request with no more to prefill, and no picture to encode, need not wait behind a page
 MAX_PREFILL_CREDIT = 0.4  # seconds; however long a decode step took, prefill gets no more than this before the next
 CLOSED = "the model was closed; load it again"
+
+
+class _Released:
+    """Takes the place of a closed model's parts, so that a late call from any thread gets a clear error."""
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise QvlError(CLOSED)
+
+
+RELEASED: Any = _Released()
 
 
 class LoopDied(QvlError):
@@ -136,7 +147,7 @@ class Scheduler:
         self.stop(CLOSED)
         with self._running:
             self._fail_all(self.fault)
-            del self._runner, self._memory, self._speculator
+            self._runner = self._memory = self._speculator = RELEASED
         _schedulers.discard(self)
         if not _schedulers:
             close_pools()

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias, cast
 
 from qvl.errors import QvlError
 from qvl.inputs.tools import ToolDefinition, ToolOptions
+from qvl.options.schemas import plain_schema
 
 Tool: TypeAlias = Callable[..., Any] | Mapping[str, Any]
 
@@ -34,21 +35,21 @@ def _of_function(function: Callable[..., Any]) -> ToolDefinition:
 
 
 def _of_schema(tool: Any) -> ToolDefinition:
-    """Read OpenAI's form of a tool, with or without its outer `function`, or Anthropic's."""
+    """Read OpenAI's form of a tool, with or without its outer `function`, or Anthropic's, or MCP's."""
     fields = tool.get("function", tool) if isinstance(tool, Mapping) else None
     if not isinstance(fields, Mapping) or not re.fullmatch(r"[\w.:-]+", str(fields.get("name") or "")):
         raise QvlError(f'the tool {tool!r:.60} has no "name"; give a function, or a "name" with its "parameters"')
-    function = {
-        "name": fields["name"],
-        "description": fields.get("description"),
-        "parameters": fields.get("parameters", fields.get("input_schema")),
-    }
+    given = [fields[key] for key in ("parameters", "input_schema", "inputSchema") if fields.get(key) is not None]
+    if not given and (others := fields.keys() - {"name", "description", "type", "strict", "parameters"}):
+        raise QvlError(f'the tool {fields["name"]} has {min(map(str, others))!r}; give its schema as "parameters"')
+    parameters = plain_schema(given[0]) if given else None
+    function = {"name": fields["name"], "description": fields.get("description"), "parameters": parameters}
     return ToolDefinition({key: value for key, value in function.items() if value}, bool(fields.get("strict")))
 
 
 def tool_options(tools: Sequence[Tool] | None, choice: str | None) -> ToolOptions | None:
     """Return the tools that may be called. `choice` is "auto", "none", "required" or a tool's name."""
-    if tools is None and choice is None:
+    if tools is None and choice in (None, "auto", "none"):
         return None
     if not isinstance(tools, list | tuple):
         raise QvlError(f"tools is {tools!r:.60}; give a list of functions or schemas")

@@ -12,16 +12,15 @@ from qvl.media.sources import MediaSource
 Item: TypeAlias = MediaSource | Mapping[str, Any]  # a string is text
 
 _KEYS = ("text", "image", "video", "pages")
+_FILE_NAME = re.compile(r"(?i)\.(png|jpe?g|pdf|tiff?|webp|gif|bmp|heic|mp4)$")
 
 
 def parts_of(item: Item) -> list[dict[str, Any]]:
     """Return the parts of a text, a picture, or a mapping in which each of the `_KEYS` has one value or a list."""
-    if (
-        isinstance(item, str)
-        and re.search(r"(?i)\.(png|jpe?g|pdf|tiff?|webp|gif|bmp|heic|mp4)$", item)
-        and exists(item)
-    ):
-        raise QvlError(f'{item} is a file, and a string is taken as text; give a Path, or {{"text": ...}} for its name')
+    if item is None:
+        raise QvlError("an item is None; give a string or a picture")
+    if isinstance(item, str) and (item.startswith("data:image/") or (_FILE_NAME.search(item) and exists(item))):
+        raise QvlError(f'{item[:200]} is a picture, and a string is taken as text; give a Path, or {{"image": ...}}')
     if not isinstance(item, Mapping):
         item = {"text" if isinstance(item, str) else "image": item}
     if unknown := item.keys() - _KEYS:

@@ -1,8 +1,10 @@
 """Normalizes the forms in which callers give a prompt into turns, whose parts are text and opened media, in order."""
 
+import contextlib
 import json
 import logging
 from collections.abc import Mapping, Sequence
+from itertools import takewhile
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -92,7 +94,29 @@ def read_turns(
             elif part:
                 turn.parts.append(part)
         turns.append(turn)
-    return turns
+    return [turns[number] for number in in_call_order(messages)]
+
+
+def in_call_order(messages: Sequence[Any]) -> list[int]:
+    """Return the messages' indices, with the results of tools in the order of their calls.
+
+    The APIs pair a result with its call by an id, or in Ollama by the tool's name, but a prompt has only their order.
+    """
+    order = [*range(len(messages))]
+    for number, message in enumerate(messages):
+        with contextlib.suppress(AttributeError, KeyError, TypeError):  # a malformed message is refused elsewhere
+            calls = [*map(_fields, message["tool_calls"])]
+            following = takewhile(lambda at: messages[at]["role"] == "tool", range(number + 1, len(messages)))
+            results = [*following]
+            key, labels = "tool_call_id", [call.get("id") for call in calls]
+            if not all(messages[at].get(key) for at in results):
+                key, labels = "name", [_fields(call["function"])["name"] for call in calls]
+            places = {label: place for place, label in enumerate(labels)}
+            if len(places) == len(calls):
+                order[number + 1 : number + 1 + len(results)] = sorted(
+                    results, key=lambda at: places[messages[at][key]]
+                )
+    return order
 
 
 def user_message(text: str, images: Sequence[MediaInput], pages: Pages = None) -> dict[str, Any]:

@@ -26,6 +26,11 @@ def is_bare_base64(source: object) -> bool:
     return format_of(_from_base64(start[0], "")) is not None
 
 
+def as_url(source: str) -> str:
+    """Return a URL as it is, and bare base64 as a `data:` URL."""
+    return source if ":" in source[:8] else f"data:;base64,{source}"
+
+
 def content_of(url: str, name: str) -> bytes | list[bytes]:
     """Return the file in a `data:` URL, or the files of a video's frames."""
     if frames := _FRAMES.match(url):

@@ -60,10 +60,12 @@ def create_app(engine: Engine, name: str, defaults: Settings, policy: Policy) ->
     for path in fixed:
         app.add_api_route(path, get, methods=["GET", "HEAD"])
 
+    @app.get("/responses/{response_id}")
     @app.get("/v1/responses/{response_id}")
     async def stored_response(response_id: str) -> Response:
         return json_response(routes.store.get(response_id).response)
 
+    @app.delete("/responses/{response_id}")
     @app.delete("/v1/responses/{response_id}")
     async def delete_response(response_id: str) -> Response:
         routes.store.get(response_id, remove=True)
@@ -96,7 +98,9 @@ def create_app(engine: Engine, name: str, defaults: Settings, policy: Policy) ->
         return static_file(request.scope["path"])
 
     for path in PAGE_FILES if policy.serves_page else ():
-        app.add_api_route(path, page_file, methods=["GET", "HEAD"])  # Ollama's clients look for a server with HEAD /
+        app.add_api_route(path, page_file)
+
+    app.add_api_route("/", lambda: Response(), methods=["HEAD"])  # Ollama's clients look for a server with this
 
     @app.exception_handler(ApiError)
     async def api_error(request: Request, error: ApiError) -> Response:

@@ -13,6 +13,7 @@ from qvl.server.dialects.ollama import requests as ollama
 from qvl.server.dialects.ollama.cards import Cards
 from qvl.server.dialects.ollama.replies import OllamaReply, chunk_of
 from qvl.server.dialects.openai.bodies import ChatBody, CompletionBody, validated
+from qvl.server.dialects.openai.ignored import warnings_for
 from qvl.server.dialects.openai.parser import RequestParser
 from qvl.server.dialects.openai.replies import ChatReply, CompletionReply
 from qvl.server.dialects.reply import Json, Prepared, Ready, Reply
@@ -45,7 +46,7 @@ class Routes:
             "/v1/messages/count_tokens": self.count_tokens,
             "/api/chat": self.ollama_chat,
             "/api/generate": self.ollama_generate,
-            **dict.fromkeys(("/v1/embeddings", "/embeddings"), self._retrieval.embeddings),
+            **dict.fromkeys(("/v1/embeddings", "/embeddings", "/embedding"), self._retrieval.embeddings),
             **dict.fromkeys(("/v1/rerank", "/rerank", "/v1/reranking", "/reranking"), self._retrieval.rerank),
             "/api/embed": self._retrieval.ollama_embed,
             "/api/embeddings": self._retrieval.ollama_embed_one,
@@ -78,12 +79,12 @@ class Routes:
             if ticket.bytes + size > self._parser.policy.body_bytes:
                 raise ApiError("the conversation has outgrown --max-body; start a new one, or raise that", 413)
             ticket.take(size=size)
-        history = history + responses.messages_of(given.get("input"))
+        history = history + responses.messages_of(given.get("input"), self.store.item)
         size = ticket.bytes
 
         def keep(response: Json) -> None:
             if response["store"]:
-                self.store.put(response, history + responses.messages_of(response["output"]), size)
+                self.store.put(response, history + responses.messages_of(response["output"], self.store.item), size)
 
         return ResponsesReply(self._prepared_chat(responses.as_chat(given, history), ticket), given, keep)
 
@@ -98,8 +99,11 @@ class Routes:
     # Ollama. A request with nothing to answer asks it to load the model, or with `keep_alive` 0 to unload it.
 
     def _loaded(self, given: Json, is_chat: bool) -> Reply:
+        if given.get("prompt") or given.get("messages"):
+            raise ApiError("/api/chat takes messages, and /api/generate a prompt; use the other route")
         name: Any = given.get("model") or self._parser.name
-        return Ready(chunk_of(name, is_chat) | {"done": True, "done_reason": "load"})
+        reason = "unload" if given.get("keep_alive") in (0, "0", "0s") else "load"
+        return Ready(chunk_of(name, is_chat) | {"done": True, "done_reason": reason})
 
     def ollama_chat(self, given: Json, ticket: Ticket) -> Reply:
         if not given.get("messages"):
@@ -140,4 +144,6 @@ class Routes:
         )
 
     def apply_template(self, given: Json, ticket: Ticket) -> Reply:
-        return Ready({"prompt": self._parser.render(validated(given, ChatBody)[0], ticket)})
+        body, ignored = validated(given, ChatBody)
+        warnings = warnings_for(ignored + self._parser.overruled(body))
+        return Ready({"prompt": self._parser.render(body, ticket)} | ({"warnings": warnings} if warnings else {}))

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from qvl.errors import QvlError
+from qvl.system.notices import logged_once
 from qvl.text import sandbox
 from qvl.text.markup import CALL_START
 
@@ -149,12 +150,14 @@ class ChatTemplate:
             first, second, *rest = messages
             gap = {"type": "text", "text": "\n\n"}
             messages = [first | {"content": [*first["content"], gap, *second["content"]]}, *rest]
+        if any(message["role"] == "system" for message in messages[1:]) and not self._shows_late_system_messages:
+            logged_once("the chat template has no place for a system message after the first, so it is the user's")
+            later = [each | {"role": "user"} if each["role"] == "system" else each for each in messages[1:]]
+            messages = [messages[0], *later]
         *earlier, last = messages
         # The sentinel shows where an open message ends, and that the template does not drop the last message's text.
         marked = last | {"content": [*last["content"], {"type": "text", "text": _SENTINEL}]}
         adapted = [self._adapt(message, unplaced) for message in (*earlier, marked)]
-        if any(message["role"] == "system" for message in messages[1:]) and not self._shows_late_system_messages:
-            raise self.error("has no place for a system message after the first message; move it to the start")
         before, found, _ = self._render(adapted, add_generation_prompt=False, **variables).rpartition(_SENTINEL)
         if not found:
             raise self.error(f"leaves out the last message, whose role is {last['role']!r}")

@@ -2,15 +2,20 @@
 
 import asyncio
 import io
+import json
 import subprocess
 import sys
 import time
+from datetime import date
 from typing import Literal
 
+import numpy as np
+import pydantic
 import pytest
 
 import qvl
 from tests.support.checkpoints import IDS, picture
+from tests.support.serving import script
 
 GREEDY = {"temperature": 0, "max_tokens": 12, "ignore_eos": True}
 ENDLESS = {"ignore_eos": True}
@@ -40,6 +45,7 @@ def test_a_function_is_called_with_its_own_types(model):
         ({"tools": [paint], "tool_choice": "draw"}, "tool_choice is 'draw'"),
         ({"tools": [paint], "raw": True}, "need the chat template"),
         ({"image_min_tokens": 9, "image_max_tokens": 4}, "is above"),
+        ({"tools": [{"name": "f", "args": {}}]}, "has 'args'"),
         ({"timeout": "1"}, "timeout"),
     ],
 )
@@ -143,3 +149,42 @@ def test_open_files_are_pictures(model, png):
     assert answers[0] == answers[1] == answers[2]
     with pytest.raises(qvl.QvlError, match="keep it open"):
         model.generate("Hi", file)
+
+
+def test_streams_that_outlive_their_model(model):
+    plain, later = model.stream("Hi"), model.astream("Hi")
+    model.close()
+    for read in (lambda: next(plain), lambda: asyncio.run(anext(later))):
+        with pytest.raises(qvl.QvlError, match="was closed"):
+            read()
+
+
+def test_closing_an_async_stream_that_has_not_started(model):
+    async def closed_early():
+        stream = model.astream("Hi", **GREEDY)
+        first = asyncio.create_task(anext(stream, None))
+        await asyncio.sleep(0)
+        await stream.aclose()
+        return await first
+
+    assert asyncio.run(closed_early()) is None and not model._engine.stats().prefilled_tokens
+
+
+class Wall(pydantic.BaseModel):
+    colour: Literal["red"]
+
+
+def test_a_tool_s_result_is_json_or_refused(model, png):
+    chat = model.chat()
+    chat.add_tool_result({"a": Wall(colour="red"), "b": np.arange(2000), "c": date(2020, 1, 2)}, png)
+    seen, said = chat.messages[0]["content"]
+    assert json.loads(said["text"]) == {"a": {"colour": "red"}, "b": [*range(2000)], "c": "2020-01-02"}
+    assert seen["image"].size == (140, 84)
+    with pytest.raises(qvl.QvlError, match="as `images`"):
+        chat.add_tool_result(picture(8, 8))
+
+
+@pytest.mark.parametrize("schema", [{"inputSchema": Wall.model_json_schema()}, {"parameters": Wall}])
+def test_other_spellings_of_a_tool_s_schema(model, monkeypatch, schema):
+    script(monkeypatch, model, '<tool_call>\n{"name": "f", "arguments": {"colour": "red"}}\n</tool_call>')
+    assert model.generate("Hi", tools=[{"name": "f", **schema}]).tool_calls[0].arguments == {"colour": "red"}

@@ -100,3 +100,17 @@ def test_another_pooling_is_refused_only_for_embeddings(qwen2, tmp_path):
     assert model.generate("Hi", max_tokens=1, ignore_eos=True).tokens
     with pytest.raises(qvl.QvlError, match="the mean of all tokens"):
         model.embed("a")
+
+
+def test_no_part_of_a_request_is_dropped_in_silence(model, png):
+    image = base64.b64encode(png.read_bytes()).decode()
+    small = {"type": "image_url", "image_url": f"data:;base64,{image}", "max_pixels": 4000}
+    with server_in_thread(model, embeds=True) as server:
+        for body in ({"input": [{"content": "x", "image": image}]}, {"input": "x", "images": [image]}):
+            assert server.ask("/api/embed", body)[0] == 400
+        warnings = server.ask("/v1/embeddings", {"input": [{"content": [small]}], "instruct": "?"})[1]["warnings"]
+        assert "instruct" in warnings[0] and "size" in warnings[1]
+        assert server.ask("/embedding", {"content": "x"})[1] == [{"index": 0, "embedding": [model.embed("x").tolist()]}]
+    for item in (None, [None], f"data:image/png;base64,{image}"):
+        with pytest.raises(qvl.QvlError):
+            model.embed(item)

@@ -4,11 +4,11 @@ import pytest
 
 from qvl.cli.llama_flags import SERVER_VARIABLES
 from qvl.cli.model_flags import model_arguments
-from qvl.cli.serve import _policy, build_parser
+from qvl.cli.serve import _policy, build_parser, read_flags
 
 
 def read(line):
-    return build_parser().read(line.split(), SERVER_VARIABLES)
+    return read_flags(line.split())
 
 
 def test_a_line_from_a_model_card(caplog):
@@ -42,3 +42,11 @@ def test_the_environment_stands_in_for_flags(monkeypatch, tmp_path):
 def test_a_value_that_is_replaced_gets_a_warning(caplog):
     assert read("-m a.gguf --model b.gguf").model == "b.gguf"
     assert "--model takes one value" in caplog.text
+
+
+def test_negated_variables_a_projector_and_two_keys(monkeypatch):
+    variables = {"LLAMA_ARG_NO_WEBUI": "1", "LLAMA_ARG_MMPROJ": "p.gguf", "LLAMA_API_KEY": "a", "QVL_API_KEY": "b"}
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    flags = read("-m m.gguf")
+    assert (flags.webui, flags.mmproj, _policy(flags).api_keys) == (False, "p.gguf", ["b"])

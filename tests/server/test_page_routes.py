@@ -54,7 +54,7 @@ def test_an_error_has_the_file_s_own_name(model):
 
 def test_without_the_page_its_routes_are_gone_too(model):
     with server_in_thread(model, serves_page=False) as server:
-        assert [server.ask(route)[0] for route in ("/", "/chat.js", "/page/about")] == [404] * 3
+        assert [server.ask(route)[0] for route in ("/", "/chat.js", "/page/about")] == [405, 404, 404]
 
 
 @pytest.mark.parametrize("route", [CHAT, "/completion"])

@@ -182,6 +182,8 @@ class PartsReply(Reply):
     def __init__(self, prepared: Prepared) -> None:
         super().__init__(prepared)
         self._parts: list[Part] = []
+        self._logprobs: list[TokenLogprob] = []  # of every token so far
+        self._logprobs_sent = 0
 
     def _opened(self, part: Part) -> list[Json]:
         raise NotImplementedError
@@ -214,8 +216,11 @@ class PartsReply(Reply):
 
     def _delta_chunks(self, index: int, delta: TokenDelta) -> list[Json]:
         chunks = self._extend(Part("reasoning", len(self._parts)), delta.reasoning) if delta.reasoning else []
-        if delta.text:
-            chunks += self._extend(Part("text", len(self._parts)), delta.text, delta.logprobs)
+        self._logprobs += delta.logprobs
+        if delta.text:  # it may end a character that earlier tokens began
+            first = max(self._logprobs_sent, self.requests[0].generation.reasoning_tokens)
+            self._logprobs_sent = len(self._logprobs)
+            chunks += self._extend(Part("text", len(self._parts)), delta.text, self._logprobs[first:])
         return chunks
 
     def _call_chunks(self, index: int, call: ToolCall) -> list[Json]:

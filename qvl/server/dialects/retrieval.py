@@ -11,21 +11,29 @@ from qvl.engine.request import ScoringRequest
 from qvl.engine.retrieval import Embedder, Reranker, is_embedder, is_reranker
 from qvl.inputs.messages import text_part
 from qvl.options.checks import checked_integer
+from qvl.server.dialects.openai.ignored import ignored_names, warnings_for
 from qvl.server.dialects.openai.parser import RequestParser
 from qvl.server.dialects.reply import Json, Prepared, Reply
-from qvl.server.dialects.translation import listed, media_part, refusal
+from qvl.server.dialects.translation import listed, media_part, refusal, renamed, without
 from qvl.server.errors import ApiError
 from qvl.server.policy import MAX_ITEMS
 from qvl.server.queue import Ticket
+
+# The keys that need no warning. Ollama's `truncate` and `options` change nothing that fits, and the rest is refused.
+_KNOWN_KEYS = "model", "instruction", "truncate", "options"
 
 
 class RowsReply(Reply):
     """The response to prefill-only requests of one row each. `body` builds it from their values and their tokens."""
 
     def __init__(
-        self, requests: Sequence[ScoringRequest], value: Callable[[np.ndarray], Any], body: Callable[[list, int], Json]
+        self,
+        requests: Sequence[ScoringRequest],
+        value: Callable[[np.ndarray], Any],
+        body: Callable[[list, int], Any],
+        ignored: list[str],
     ) -> None:
-        super().__init__(Prepared(()))
+        super().__init__(Prepared((), warnings=warnings_for(ignored)))
         self.scoring = requests
         self._value = value
         self._body = body
@@ -38,15 +46,20 @@ class RowsReply(Reply):
     def add_row(self, index: int, row: np.ndarray) -> None:
         self._values[index] = self._value(row)
 
-    def whole(self) -> Json:
+    def whole(self) -> Any:
         tokens = sum(len(each.prompt) for each in self.scoring)
-        warnings = [*dict.fromkeys(text for each in self.scoring for text in each.prompt.all_warnings())]
+        of_media = (text for each in self.scoring for text in each.prompt.all_warnings())
+        warnings = [*dict.fromkeys([*self._prepared.warnings, *of_media])]
         body = self._body([self._values[index] for index in sorted(self._values)], tokens)
-        return body | ({"warnings": warnings} if warnings else {})
+        return body | {"warnings": warnings} if warnings and isinstance(body, dict) else body
 
 
 def _usage(tokens: int) -> Json:
     return {"usage": {"prompt_tokens": tokens, "total_tokens": tokens}}
+
+
+def _as_llama_server(vectors: list[np.ndarray], tokens: int) -> list[Json]:
+    return [{"index": index, "embedding": [each.tolist()]} for index, each in enumerate(vectors)]
 
 
 def _content_of(item: Any, place: str) -> Any:
@@ -54,7 +67,7 @@ def _content_of(item: Any, place: str) -> Any:
     match item:
         case str():
             return item
-        case {"content": content}:
+        case {"content": content} if len(item) == 1:
             return content
         case dict() if item and item.keys() <= {"text", "image"}:
             values = [(key, each) for key, v in item.items() for each in (v if isinstance(v, list) else [v])]
@@ -72,27 +85,48 @@ class Retrieval:
         self._embeds = parser.policy.embeds or is_embedder(parser.engine)
         self._reranks = parser.policy.reranks or is_reranker(parser.engine)
 
-    def _requests(self, model: Embedder | Reranker, given: Json, key: str, ticket: Ticket) -> list[ScoringRequest]:
+    def _reply(
+        self,
+        model: Embedder | Reranker,
+        given: Json,
+        key: str,
+        ticket: Ticket,
+        body: Callable[[list, int], Any],
+        ignored: list[str],
+    ) -> Reply:
+        """Build the reply for the items under `key`. `given` no longer has the keys that its route has read."""
+        for name in ("image", "images"):
+            if given.get(name):
+                raise refusal(name, f'give pictures inside {key}, as {{"text": ..., "image": ...}}')
+        ignored = ignored + [
+            name for each in without(given, key, *_KNOWN_KEYS).items() for name in ignored_names(*each)
+        ]
         items = given.get(key) if isinstance(given.get(key), list | None) else [given[key]]
         if not items or len(items) > MAX_ITEMS:
             raise refusal(key, f"give from 1 to {MAX_ITEMS:,} items")
         ticket.take(answers=min(len(items), self._engine.info.parallel) - 1)
-        parts = [self._parser.item(_content_of(each, place), ticket) for place, each in listed(items, key)]
-        self._parser.check_count(
-            sum(len(each[each["type"]]) for item in parts for each in item if each["type"] != "text")
-        )
-        return [*map(model.request, parts)]
+        requests = []
+        media = 0
+        for place, item in listed(items, key):
+            parts, unused = self._parser.item(_content_of(item, place), ticket)
+            media += sum(len(each[each["type"]]) for each in parts if each["type"] != "text")
+            self._parser.check_count(media)
+            requests.append(model.request(parts))
+            ignored += unused
+        return RowsReply(requests, model.value, body, ignored)
 
-    def _embedded(self, given: Json, ticket: Ticket, body: Callable[[list[np.ndarray], int], Json]) -> Reply:
+    def _embedded(self, given: Json, ticket: Ticket, body: Callable[[list[np.ndarray], int], Any]) -> Reply:
         if not self._embeds:
             raise ApiError("this model is not an embedding model; serve one, or start the server with --embeddings")
         embedder = Embedder(self._engine, given.get("instruction"), given.get("dimensions"))
-        return RowsReply(self._requests(embedder, given, "input", ticket), embedder.value, body)
+        return self._reply(embedder, without(given, "dimensions", "encoding_format"), "input", ticket, body, [])
 
     def _name(self, given: Json) -> Json:
         return {"model": given["model"] if isinstance(given.get("model"), str) else self._parser.name}
 
     def embeddings(self, given: Json, ticket: Ticket) -> Reply:
+        if "content" in given:  # llama-server's own form
+            return self._embedded(renamed(given, content="input"), ticket, _as_llama_server)
         if (encoding := given.get("encoding_format") or "float") not in ("float", "base64"):
             raise refusal("encoding_format", 'give "float" or "base64"')
 
@@ -117,13 +151,15 @@ class Retrieval:
     def ollama_embed_one(self, given: Json, ticket: Ticket) -> Reply:
         """Answer Ollama's older route, which takes one `prompt`."""
         item = {"input": [given.get("prompt")]}
-        return self._embedded(given | item, ticket, lambda vectors, _: {"embedding": vectors[0].tolist()})
+        return self._embedded(
+            without(given, "prompt") | item, ticket, lambda vectors, _: {"embedding": vectors[0].tolist()}
+        )
 
     def rerank(self, given: Json, ticket: Ticket) -> Reply:
         if not self._reranks:
             raise ApiError("this model is not a reranker; serve one, or start the server with --rerank")
         top = None if given.get("top_n") is None else checked_integer("top_n", given["top_n"], 1)
-        query = self._parser.item(_content_of(given.get("query"), "query"), ticket)
+        query, ignored = self._parser.item(_content_of(given.get("query"), "query"), ticket)
         reranker = Reranker(self._engine, query, given.get("instruction"))
 
         def body(scores: list[float], tokens: int) -> Json:
@@ -131,4 +167,4 @@ class Retrieval:
             results = [{"index": index, "relevance_score": score} for index, score in ranked]
             return {"object": "list", "results": results} | self._name(given) | _usage(tokens)
 
-        return RowsReply(self._requests(reranker, given, "documents", ticket), reranker.value, body)
+        return self._reply(reranker, without(given, "query", "top_n"), "documents", ticket, body, ignored)

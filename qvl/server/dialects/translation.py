@@ -4,8 +4,10 @@ A key that a dialect does not know is passed on. So qvl's own settings work in e
 """
 
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
+from qvl.media.data_urls import as_url
 from qvl.server.dialects.reply import Json
 from qvl.server.errors import ApiError
 from qvl.server.policy import MAX_MESSAGES
@@ -34,11 +36,44 @@ def renamed(given: Json, **names: str) -> Json:
     return {names.get(key, key): value for key, value in given.items() if value is not None}
 
 
+def without(given: Json, *keys: str) -> Json:
+    return {key: value for key, value in given.items() if key not in keys}
+
+
+def merged(given: Json, translated: Json) -> Json:
+    """Return a body's remaining keys, and the translated ones that are set. A key that is replaced is reported."""
+    translated = {key: value for key, value in translated.items() if value not in (None, "", [], {})}
+    replaced = [key for key, value in translated.items() if given.get(key) not in (None, value)]
+    return given | translated | {f"own {key}": True for key in replaced}
+
+
+def as_paragraphs(parts: list[Json]) -> list[Json]:
+    """End each text that another follows with a line break, since a chat template joins them with nothing."""
+    for before, part in pairwise(parts):
+        if before["type"] == part["type"] == "text" and not before["text"].endswith("\n"):
+            before["text"] += "\n"
+    return parts
+
+
+def offered(tools: list[Json], function_types: tuple[str | None, ...]) -> tuple[list[Json], Json]:
+    """Return the tools that are functions, and a key to report for each other type, such as a provider's web search."""
+    functions = [each for each in tools if each.get("type") in function_types]
+    return functions, {
+        f"tool of the type {each.get('type')}": True for each in tools if each.get("type") not in function_types
+    }
+
+
+def objects(value: Any, place: str) -> list[Json]:
+    for at, each in listed(value, place):
+        if not isinstance(each, dict):
+            raise refusal(at, "give a JSON object")
+    return value or []
+
+
 def media_part(source: str, **options: Any) -> Json:
     """Return the part for a picture or a document, from its URL or its bare base64."""
-    url = source if ":" in source[:8] else f"data:;base64,{source}"
-    return {"type": "image_url", "image_url": {"url": url, **options}}
+    return {"type": "image_url", "image_url": {"url": as_url(source), **options}}
 
 
-def schema_format(schema: Any) -> Json:
-    return {"type": "json_schema", "json_schema": {"schema": schema}}
+def schema_format(schema: Any, **more: Any) -> Json:
+    return {"type": "json_schema", "json_schema": {"schema": schema, **more}}

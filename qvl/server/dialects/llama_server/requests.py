@@ -35,6 +35,8 @@ def with_piece(token: int, tokenizer: Tokenizer) -> Json:
 
 def logit_bias_of(given: Any, tokenizer: Tokenizer) -> Any:
     """Translate pairs of a token or a text, and its bias, which all of llama-server's routes take. False bans it."""
+    if isinstance(given, dict):
+        return {token: float("-inf") if bias is False else bias for token, bias in given.items()}
     if not isinstance(given, list):
         return given
     biases = {}

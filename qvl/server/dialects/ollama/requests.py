@@ -7,6 +7,7 @@ from qvl.inputs.messages import MEDIA_MARKER
 from qvl.server.dialects.reply import Json
 from qvl.server.dialects.translation import listed, refusal, renamed, schema_format, taken_object
 
+_PICTURE = r"\[img-(\d{1,9})\]"  # a picture's place in a raw prompt
 # The options that say how Ollama loads a model. This server's is loaded already, and a prompt is never truncated.
 _LOADING_OPTIONS = """num_ctx num_batch num_gpu main_gpu num_thread num_keep numa low_vram f16_kv use_mmap use_mlock
     logits_all vocab_only embedding_only""".split()  # noqa: SIM905
@@ -58,5 +59,9 @@ def generate_as_completion(given: Json) -> tuple[Json, list[Any]]:
     wants_logprobs = body.pop("logprobs", False)
     top = body.pop("top_logprobs", 0)
     if images and isinstance(prompt := body.get("prompt"), str):
-        body["prompt"] = re.sub(r"\[img-\d+\]", MEDIA_MARKER, prompt)
+        if numbers := [int(each) for each in re.findall(_PICTURE, prompt)]:
+            if {*numbers} != {*range(len(images))}:
+                raise refusal("prompt", f"name each of the {len(images)} images, from [img-0] on, or none")
+            images = [images[each] for each in numbers]
+        body["prompt"] = re.sub(_PICTURE, MEDIA_MARKER, prompt)
     return body | {"logprobs": top if wants_logprobs else None}, images

@@ -9,6 +9,7 @@ from typing import Any
 from qvl.engine.engine import Engine
 from qvl.inputs.builder import PromptOptions
 from qvl.inputs.tools import ToolDefinition, ToolOptions
+from qvl.media.data_urls import as_url
 from qvl.media.sources import Attachment, Opened
 from qvl.models.vision.projector import TokenBudget
 from qvl.models.vision.qwen_video import DEFAULT_VIDEO_TOKENS
@@ -72,7 +73,7 @@ class RequestParser:
         # The reply strips the space that opens an answer, but constrained decoding leaves that out by itself.
         constrained = tools.tools or settings.constraints
         opening = "" if constrained else self.engine.leading_space(messages, options)
-        warnings = warnings_for(ignored + self._overruled(body))
+        warnings = warnings_for(ignored + self.overruled(body))
         return Prepared(requests, body.model or self.name, body.stream, warnings, opening, body.return_progress)
 
     def render(self, body: ChatBody, ticket: Ticket) -> str:
@@ -83,14 +84,16 @@ class RequestParser:
         messages, options, _, tools = self._question(body, ticket)
         return self.engine.count_tokens(messages, options, tools)
 
-    def item(self, content: Any, ticket: Ticket) -> list[dict[str, Any]]:
-        """Return the parts of something to embed or rerank, which is given as a message's content."""
-        body, _ = validated({"messages": [{"role": "user", "content": content}]}, ChatBody)
-        [message], *_ = self._question(body, ticket)
-        return [
+    def item(self, content: Any, ticket: Ticket) -> tuple[list[dict[str, Any]], list[str]]:
+        """Return the parts of something to embed or rerank, which is a message's content, and its ignored keys."""
+        body, ignored = validated({"messages": [{"role": "user", "content": content}]}, ChatBody)
+        [message], options, *_ = self._question(body, ticket)
+        parts = [
             {"type": "video", "video": part["image"]} if given.type == "video_url" else part
             for given, part in zip(body.messages[0].content, message["content"], strict=True)
         ]
+        has_budget = any(each != self.engine.info.budget for each in options.budgets)
+        return parts, ignored + ["limit on a picture's size"] * has_budget
 
     def completion(
         self, body: CompletionBody, ignored: list[str], ticket: Ticket, media: Sequence[Any] = ()
@@ -106,7 +109,7 @@ class RequestParser:
         ticket.take(answers=len(sources) * body.n - 1)
         self.check_count(len(media))
         loader = MediaLoader(self.policy, self.engine, ticket)
-        opened = [loader.open(Attachment(f"data:;base64,{each}")) for each in media]
+        opened = [loader.open(Attachment(as_url(str(each)))) for each in media]
         self.check_count(sum(map(len, opened)))
         options = PromptOptions(raw=True, parse_special=body.parse_special)
         requests = [
@@ -114,7 +117,7 @@ class RequestParser:
         ]
         return Prepared(requests, body.model or self.name, body.stream, warnings_for(ignored), "", body.return_progress)
 
-    def _overruled(self, body: ChatBody) -> list[str]:
+    def overruled(self, body: ChatBody) -> list[str]:
         """Return the keys that this server implements, but that have no effect in this request."""
         variables = body.chat_template_kwargs.model_dump(exclude_none=True)
         names = [f"chat_template_kwargs.{name}" for name in sorted(OWN_VARIABLES & variables.keys())]

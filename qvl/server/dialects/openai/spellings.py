@@ -6,6 +6,8 @@ A key whose value cannot be used, or that contradicts another, stays as it is. I
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+from qvl.inputs.messages import in_call_order
+from qvl.media.data_urls import as_url
 from qvl.options.settings import SETTINGS
 from qvl.server.policy import MAX_CHOICES
 
@@ -121,12 +123,18 @@ def _messages(body: Json) -> None:
         content = message.get("content") or []
         content = [{"type": "text", "text": content}] if isinstance(content, str) else content
         if isinstance(images, list) and all(isinstance(each, str) for each in images) and isinstance(content, list):
-            urls = [each if ":" in each[:8] else f"data:;base64,{each}" for each in message.pop("images") if each]
+            urls = [as_url(each) for each in message.pop("images") if each]
             message["content"] = [*({"type": "image_url", "image_url": url} for url in urls), *content]
 
 
+def _tool_results(body: Json) -> None:
+    """Put the results of tools in their final order now, since the media's budgets go by their places."""
+    if isinstance(messages := body.get("messages"), list):
+        body["messages"] = [messages[number] for number in in_call_order(messages)]
+
+
 _REWRITES: list[Callable[[Json], None]] = [_synonyms, _response_format, _structured_outputs]
-_CHAT_REWRITES: list[Callable[[Json], None]] = [_thinking, _last_message, _media_options, _messages]
+_CHAT_REWRITES: list[Callable[[Json], None]] = [_thinking, _last_message, _media_options, _messages, _tool_results]
 
 
 def respell(body: Json, is_chat: bool) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from qvl.outputs.result import Result, TokenLogprob
 from qvl.server.dialects.reply import Json, Part, PartsReply, Prepared, logprob_entries, new_id
+from qvl.server.dialects.responses.requests import namespaced_calls
 
 _ITEM_PREFIXES = {"reasoning": "rs_", "text": "msg_", "call": "fc_"}
 _EVENTS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
@@ -28,11 +29,12 @@ def _content(part: Part) -> Json:
     return {"type": "output_text", "text": part.text, "annotations": [], "logprobs": logprob_entries(part.logprobs)}
 
 
-def _item(part: Part, status: str) -> Json:
+def _item(part: Part, status: str, namespaced: dict[str, Json]) -> Json:
     head = {"id": _ITEM_PREFIXES[part.kind] + part.id, "status": status}
     content = [] if status == "in_progress" else [_content(part)]
     if part.kind == "call":
-        return head | {"type": "function_call", "call_id": f"call_{part.id}", "name": part.name, "arguments": part.text}
+        call = {"type": "function_call", "call_id": f"call_{part.id}", "name": part.name, "arguments": part.text}
+        return head | call | namespaced.get(part.name, {})
     if part.kind == "reasoning":
         return head | {"type": "reasoning", "summary": [], "content": content}
     return head | {"type": "message", "role": "assistant", "content": content}
@@ -49,6 +51,7 @@ class ResponsesReply(PartsReply):
     def __init__(self, prepared: Prepared, given: Json, keep: Callable[[Json], None]) -> None:
         super().__init__(prepared)
         self._keep = keep
+        self._namespaced = namespaced_calls(given)
         self._sequence_numbers = itertools.count()
         settings = prepared.requests[0].generation.settings
         self._response: Json = {
@@ -80,11 +83,15 @@ class ResponsesReply(PartsReply):
 
     def _status(self, part: Part) -> str:
         is_cut_off = self.results and self.results[0].finish_reason != "stop" and part is self._parts[-1]
-        return "incomplete" if is_cut_off else "completed"
+        return "incomplete" if is_cut_off and part.kind != "call" else "completed"
 
     def _opened(self, part: Part) -> list[Json]:
         added = [
-            {"type": "response.output_item.added", "output_index": part.number, "item": _item(part, "in_progress")}
+            {
+                "type": "response.output_item.added",
+                "output_index": part.number,
+                "item": _item(part, "in_progress", self._namespaced),
+            }
         ]
         content = {"type": "response.content_part.added", "part": _content(part)} | _place(part)
         return added if part.kind == "call" else [*added, content]
@@ -98,7 +105,7 @@ class ResponsesReply(PartsReply):
         item = {
             "type": "response.output_item.done",
             "output_index": part.number,
-            "item": _item(part, self._status(part)),
+            "item": _item(part, self._status(part), self._namespaced),
         }
         if part.kind == "call":
             return [done | {"name": part.name, "arguments": part.text}, item]
@@ -113,7 +120,7 @@ class ResponsesReply(PartsReply):
         self._response |= {
             "status": "completed" if is_complete else "incomplete",
             "incomplete_details": None if is_complete else {"reason": "max_output_tokens"},
-            "output": [_item(part, self._status(part)) for part in self._parts],
+            "output": [_item(part, self._status(part), self._namespaced) for part in self._parts],
             "usage": {
                 "input_tokens": usage.prompt_tokens,
                 "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},

@@ -46,3 +46,11 @@ class ResponseStore:
                 )
             self._stored.move_to_end(id)
             return self._stored.pop(id) if remove else self._stored[id]
+
+    def item(self, id: object) -> Json:
+        """Return an item of a stored response's output."""
+        with self._lock:
+            items = (item for each in reversed(self._stored.values()) for item in each.response["output"])
+            if found := next((item for item in items if item["id"] == id), None):
+                return found
+        raise ApiError(f"no item {id!s:.100} is stored: only the latest are kept; send it whole", 404, param="input")
