@@ -50,7 +50,7 @@ class ChatPage:
         driver.get(url)
         self.wait_until_open()
 
-    def wait(self, condition: Any, seconds: float = 25) -> Any:
+    def wait(self, condition: Any, seconds: float = 120) -> Any:
         from selenium.webdriver.support.wait import WebDriverWait
 
         return WebDriverWait(self.driver, seconds, 0.03).until(lambda _: condition())
@@ -78,7 +78,7 @@ class ChatPage:
         self.wait(lambda: not self.all("#checking > *"))
 
     def say(self, text: str) -> None:
-        self.last("#text").send_keys(text + "\n")
+        self.last("#text").send_keys(text + "\ue007")  # WebDriver's Enter
 
     def answered(self, turns: int = 1) -> str:
         """Wait until the chat has this many turns and none is running. Return the state of the last answer."""

@@ -34,7 +34,10 @@ const resultOf = (request) => new Promise((resolve) => (request.onsuccess = () =
 return resultOf(indexedDB.open("qvl")).then((stores) =>
   Promise.all([...stores.objectStoreNames].map((n) => resultOf(stores.transaction(n).objectStore(n).count()))));
 """
-KEEP_SENT = "const plain = fetch; fetch = (to, how) => (/chat/.test(to) && (window.sent = how.body), plain(to, how))"
+KEEP_SENT = """
+const plain = window.fetch.bind(window);
+window.fetch = (to, how) => (/chat/.test(to) && (window.sent = how.body), plain(to, how));
+"""
 WATCH = """
 window.faults = [];
 for (const name of ["error", "unhandledrejection", "securitypolicyviolation"]) {
@@ -121,13 +124,14 @@ def test_chats_outlast_a_reload_and_can_be_reopened_and_deleted(visit, model, pn
     page.attach(png)
     page.say("What?")
     page.answered()
+    picture(400, 400).save(png)  # browsers store a value above 64 KiB in another way
     page.attach(png)
     page.last("#text").send_keys("And th")
 
     def check():
         page.wait(lambda: page.texts(".question .text, .words em") == ["What?", "cat"])
         assert draft(page) == "And th"
-        page.wait(lambda: [each.get_property("naturalWidth") for each in page.all(".tile img")] == [140, 140])
+        page.wait(lambda: [each.get_property("naturalWidth") for each in page.all(".tile img")] == [140, 400])
 
     page.reload()
     check()
@@ -147,7 +151,7 @@ def test_chats_outlast_a_reload_and_can_be_reopened_and_deleted(visit, model, pn
     assert asked[-1] == [("user", "x.png", "What?"), ("assistant", "A *cat*."), ("user", "x.png", "And this?")]
 
     page.last("#earlier").click()
-    page.last("#chats li button").click()
+    page.last("#chats[open] li button").click()
     page.driver.switch_to.alert.accept()
     page.wait(lambda: not page.all(".turn, #chats li"))
     assert page.run(COUNT_STORED) == [0, 0, 0]
@@ -278,7 +282,7 @@ def test_a_server_that_dies_leaves_an_incomplete_answer(visit, file, opening):  
         assert page.answered() == "incomplete"
         page.say("Hello?")
         page.answered(2)
-        assert "assistant" not in page.run("return sent.text()")
+        assert "assistant" not in page.run("return window.sent.text()")
         page.all(".again")[0].click()
         assert page.answered() == "finished"
 

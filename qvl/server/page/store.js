@@ -18,12 +18,13 @@ const opened = new Promise((resolve) => {
   request.onerror = resolve;
 }).catch(() => {});
 
-// Runs one request and returns its result. It starts at once, so that it outlasts a page that is being left.
+// Runs one request and returns its result. A write starts at once, so that it outlasts a page that is being left.
 function inStore(name, mode, makeRequest) {
   return new Promise((resolve, reject) => {
     const transaction = database.transaction(name, mode);
     const request = makeRequest(transaction.objectStore(name));
-    Object.assign(transaction, { oncomplete: () => resolve(request.result), onabort: reject }).commit();
+    Object.assign(transaction, { oncomplete: () => resolve(request.result), onabort: reject });
+    if (mode === "readwrite") transaction.commit(); // Chromium would end a committed read before a large value came
   }).catch(() => void events.dispatchEvent(new Event("failed")));
 }
 const read = (name, makeRequest) => inStore(name, "readonly", makeRequest);

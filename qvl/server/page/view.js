@@ -75,7 +75,7 @@ function addQuestion(parent, turn, chat, askAgain) {
     addButton(actions, "Cancel", cancel);
     addButton(actions, "Send", null, { type: "submit" });
     sendOnEnter(field);
-    form.onkeydown = (event) => event.key === "Escape" && cancel();
+    form.onkeydown = ({ key }) => void (key === "Escape" && cancel());
     form.onsubmit = (event) => {
       event.preventDefault();
       askAgain({ ...edited, text: field.value });
