@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from qvl.errors import QvlError
+from qvl.inputs.messages import text_part
 from qvl.options.schemas import plain_schema
 from qvl.outputs.constraints import Grammars, json_rule
 from qvl.outputs.tool_calls import ToolFormat, as_json
@@ -75,10 +76,6 @@ def with_tools_as_text(
 
     Qwen2.5-VL's template is one. The messages and tools are already quoted, and each content is a list of parts.
     """
-
-    def text(words: str) -> dict[str, str]:
-        return {"type": "text", "text": words}
-
     result: list[dict[str, Any]] = []
     for before, message in zip([{}, *messages], messages, strict=False):
         role = message["role"]
@@ -86,12 +83,12 @@ def with_tools_as_text(
         for call in message.get("tool_calls", ()):
             said = "".join(part.get("text", "") for part in parts[-1:])
             separator = "\n" if said and not said.endswith("\n") else ""
-            parts.append(text(f"{separator}{CALL_START}\n{as_json(call['function'])}\n{CALL_END}"))
+            parts.append(text_part(f"{separator}{CALL_START}\n{as_json(call['function'])}\n{CALL_END}"))
         if role == "tool":
             role = "user"
-            parts = [text("<tool_response>\n"), *parts, text("\n</tool_response>")]
+            parts = [text_part("<tool_response>\n"), *parts, text_part("\n</tool_response>")]
             if before.get("role") == "tool":
-                parts = [*result.pop()["content"], text("\n"), *parts]
+                parts = [*result.pop()["content"], text_part("\n"), *parts]
         result.append({"role": role, "content": parts})
     if tools:
         listed = "\n".join(map(as_json, tools))
@@ -100,6 +97,6 @@ def with_tools_as_text(
             f"</tools>\n\nTo call one, write its name and its arguments as JSON, like this:\n{CALL_START}\n"
             f'{{"name": <function-name>, "arguments": <args-json-object>}}\n{CALL_END}'
         )
-        own = [*result.pop(0)["content"], text("\n\n")] if result[0]["role"] in ("system", "developer") else []
-        result.insert(0, {"role": "system", "content": [*own, text(description)]})
+        own = [*result.pop(0)["content"], text_part("\n\n")] if result[0]["role"] in ("system", "developer") else []
+        result.insert(0, {"role": "system", "content": [*own, text_part(description)]})
     return result

@@ -1,1 +1,1 @@
-"""`qvl serve`: an OpenAI-compatible HTTP server and a chat page, on top of one `Engine`."""
+"""`qvl serve`: an HTTP server of several dialects and a chat page, on top of one `Engine`."""

@@ -186,7 +186,9 @@ server.events.addEventListener("denied", ({ detail: hadKey }) => {
   $("access").hidden = false;
   $("key").focus();
 });
-store.events.addEventListener("failed", () => showError("This browser cannot save the chat. Delete earlier chats, or allow this site to store data."));
+store.events.addEventListener("failed", () => {
+  showError("This browser cannot save the chat. Delete earlier chats, or allow this site to store data.");
+});
 store.events.addEventListener("changed", async ({ detail: id }) => {
   if (id !== chat?.id || running) return;
   await chat.load();

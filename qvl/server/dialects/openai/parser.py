@@ -8,6 +8,7 @@ from typing import Any
 
 from qvl.engine.engine import Engine
 from qvl.inputs.builder import PromptOptions
+from qvl.inputs.messages import text_part
 from qvl.inputs.tools import ToolDefinition, ToolOptions
 from qvl.media.data_urls import as_url
 from qvl.media.sources import Attachment, Opened
@@ -277,7 +278,7 @@ def _message(message: Message, files: Iterator[Opened]) -> dict[str, Any]:
     It is built anew from the validated parts, so that nothing in it can name a local file.
     """
     content = [
-        {"type": "image", "image": next(files)} if part.link else {"type": "text", "text": part.text or part.refusal}
+        {"type": "image", "image": next(files)} if part.link else text_part(part.text or part.refusal)
         for part in message.content
     ]
     calls = [{"id": call.id, "type": "function", "function": call.function.model_dump()} for call in message.tool_calls]

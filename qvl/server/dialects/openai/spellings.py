@@ -6,7 +6,7 @@ A key whose value cannot be used, or that contradicts another, stays as it is. I
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from qvl.inputs.messages import in_call_order
+from qvl.inputs.messages import in_call_order, text_part
 from qvl.media.data_urls import as_url
 from qvl.options.settings import SETTINGS
 from qvl.server.policy import MAX_CHOICES
@@ -121,7 +121,7 @@ def _messages(body: Json) -> None:
             del message["reasoning"]
         images = message.get("images")
         content = message.get("content") or []
-        content = [{"type": "text", "text": content}] if isinstance(content, str) else content
+        content = [text_part(content)] if isinstance(content, str) else content
         if isinstance(images, list) and all(isinstance(each, str) for each in images) and isinstance(content, list):
             urls = [as_url(each) for each in message.pop("images") if each]
             message["content"] = [*({"type": "image_url", "image_url": url} for url in urls), *content]
