@@ -50,7 +50,8 @@ def create_app(engine: Engine, name: str, defaults: Settings, policy: Policy) ->
         fixed["/page/about"] = page.about
 
     async def post(request: Request) -> Response:
-        return Exchange(service, posted[request.scope["path"]])
+        path = request.scope["path"]
+        return Exchange(service, posted[path], service.page_queue if path.startswith("/page/") else service.queue)
 
     async def get(request: Request) -> Response:
         return json_response(fixed[request.scope["path"]])

@@ -19,7 +19,7 @@ from qvl.server.dialects.openai.bodies import json_object
 from qvl.server.dialects.reply import Json, Reply
 from qvl.server.errors import ApiError, json_response
 from qvl.server.policy import BODY_SECONDS, IDLE_SECONDS
-from qvl.server.queue import Ticket
+from qvl.server.queue import Queue, Ticket
 from qvl.server.service import Service
 
 log = logging.getLogger("qvl")
@@ -46,10 +46,11 @@ class Exchange(Response):
     cancelled.
     """
 
-    def __init__(self, service: Service, prepare: Prepare) -> None:
+    def __init__(self, service: Service, prepare: Prepare, queue: Queue) -> None:
         super().__init__()
         self._service = service
         self._prepare = prepare
+        self._queue = queue
         self._arrived: asyncio.Queue[int] = asyncio.Queue()  # the index of a request, for each event that it has sent
         self._handles: list[Handle] = []
         self._status = CLIENT_CLOSED_REQUEST
@@ -61,7 +62,7 @@ class Exchange(Response):
         self._receive = receive
         self._send = send
         try:
-            with Ticket(self._service.queue) as ticket:
+            with Ticket(self._queue) as ticket:
                 data = await self._read_body(ticket)
                 async with anyio.create_task_group() as group:
                     group.start_soon(self._cancel_on_disconnect, group.cancel_scope)

@@ -18,6 +18,7 @@ MIN_TEXT_LIMIT = 100_000
 
 MAX_JSON_VALUES = 500_000  # in one body, since each becomes a Python object
 BODIES_HELD = 8  # the bodies and media of all requests together may take this many times `max_body`
+PAGE_REQUESTS = 16  # at once, in which the chat page has Markdown rendered or a file checked
 STORED_BODIES = 2  # the stored responses may take this many times `max_body`
 MAX_ITEMS = 2048  # to embed or rerank in one request, as at OpenAI
 IDLE_SECONDS = 60  # a client that reads nothing of its response for this long is dropped

@@ -11,7 +11,7 @@ from qvl.engine.engine import Engine
 from qvl.errors import printable
 from qvl.server.errors import ApiError
 from qvl.server.metrics import Metrics
-from qvl.server.policy import BODIES_HELD, Policy
+from qvl.server.policy import BODIES_HELD, PAGE_REQUESTS, Policy
 from qvl.server.queue import Queue
 
 log = logging.getLogger("qvl")
@@ -26,6 +26,8 @@ class Service:
         self.engine = engine
         self.policy = policy
         self.queue = Queue(engine.info.parallel + policy.max_queue, BODIES_HELD * policy.body_bytes)
+        # The page renders an answer while that holds its place in the queue, which may be the last.
+        self.page_queue = Queue(PAGE_REQUESTS, 2 * policy.body_bytes)
         self.metrics = Metrics(engine)
         self._paths = sorted(engine.info.files.mentioned, key=lambda path: -len(str(path)))
         self._threads: anyio.CapacityLimiter | None = None  # it must be made on the event loop
@@ -62,7 +64,7 @@ class Service:
 
         Every request in the queue may have a thread, so that none waits for another's slow picture.
         """
-        self._threads = self._threads or anyio.CapacityLimiter(self.queue.max_answers)
+        self._threads = self._threads or anyio.CapacityLimiter(self.queue.max_answers + PAGE_REQUESTS)
         return await anyio.to_thread.run_sync(work, abandon_on_cancel=True, limiter=self._threads)
 
     async def until_ready(self) -> None:

@@ -38,6 +38,12 @@ KEEP_SENT = """
 const plain = window.fetch.bind(window);
 window.fetch = (to, how) => (/chat/.test(to) && (window.sent = how.body), plain(to, how));
 """
+REFUSE_FILES = """
+const put = IDBObjectStore.prototype.put;
+IDBObjectStore.prototype.put = function (...all) {
+  return this.name === "files" ? this.transaction.abort() : put.apply(this, all);
+};
+"""
 WATCH = """
 window.faults = [];
 for (const name of ["error", "unhandledrejection", "securitypolicyviolation"]) {
@@ -198,8 +204,9 @@ def test_markdown_and_copying_on_a_phone(visit, model, monkeypatch, secure):
 
 
 def test_text_stays_text_and_nothing_is_fetched(visit, model, png, monkeypatch, asked):
-    script(monkeypatch, model, f"{MARKUP}\n\n![a](/health) [b](javascript:window.ran=1)")
     page = visit(model)
+    url = page.driver.current_url.partition("#")[0]
+    script(monkeypatch, model, f"{MARKUP}\n\n![a]({url}health) [b](javascript:window.ran=1)")
     for kind in ("drop", "paste"):  # false means that the browser will not open the file itself
         assert not page.run(HAND_OVER, kind, base64.b64encode(png.read_bytes()).decode())
     page.wait(lambda: page.texts("#attached span") == ["<i>a</i>"] * 2)
@@ -287,9 +294,85 @@ def test_a_server_that_dies_leaves_an_incomplete_answer(visit, file, opening):  
         assert page.answered() == "finished"
 
 
-def test_a_reload_and_stop_in_mid_answer(visit, qwen2):
-    model = qvl.load(qwen2.model, ctx_size=10**6)
+@pytest.fixture
+def endless(qwen2):
+    model = qvl.load(qwen2.model, qwen2.mmproj, ctx_size=10**6)
     model._engine.defaults = model._engine.defaults.updated({"logit_bias": {IDS["b"]: 100}, "loop_guard": False})
+    return model
+
+
+def titles(page):
+    page.last("#earlier").click()
+    page.last("#chats[open]")
+    listed = page.texts("#chats a")
+    keys(page, ESCAPE)
+    return listed
+
+
+def test_two_tabs_that_answer_at_once_keep_both_versions(visit, endless, png):
+    page = visit(endless, max_tokens=10**6)
+    page.attach(png)
+    page.say("One")
+    page.wait(lambda: "bbb" in str(page.texts(".words")))
+    first = page.driver.current_window_handle
+    visit(page.driver.current_url).say("Two")
+    for tab, questions in ((page.driver.current_window_handle, ["One", "Two"]), (first, ["One"])):
+        page.driver.switch_to.window(tab)
+        page.wait(lambda: page.texts("#send") == ["Stop"])
+        page.last("#send").click()
+        page.answered(len(questions))
+        page.wait(lambda: page.run(COUNT_STORED)[0] == 2)
+        page.reload()
+        assert page.texts(".question .text") == questions and page.all(".tile img")
+
+
+def test_replaced_messages_are_kept_and_an_open_edit_stays(visit, model, monkeypatch):
+    script(monkeypatch, model, "Yes.")
+    page = visit(model)
+    page.say("One")
+    page.answered()
+    page.last(".question button").click()
+    page.say("Two")
+    page.answered(2)
+    assert page.last("form.question textarea").get_property("value") == "One"
+    for _ in range(2):
+        page.all(".again")[0].click()
+        page.answered(1)
+    page.reload()
+    assert titles(page) == ["One", "One"]
+    page.driver.get(page.last("#chats a").get_property("href"))
+    page.answered(2)
+
+
+def test_a_removed_file_is_forgotten_and_a_double_click_removes_one(visit, model, png):
+    from selenium.webdriver import ActionChains
+
+    page = visit(model)
+    page.attach(png, png)
+    ActionChains(page.driver).double_click(page.all("#attached button")[0]).perform()
+    assert len(page.all(".tile")) == 1
+    page.last("#attached button").send_keys(ENTER)
+    page.wait(lambda: page.run(COUNT_STORED) == [0, 0, 0])
+
+
+def test_a_file_that_cannot_be_stored_is_not_lost_in_silence(visit, model, png, monkeypatch):
+    script(monkeypatch, model, "Yes.")
+    page = visit(model)
+    page.run(REFUSE_FILES)
+    page.attach(png)
+    page.say("What?")
+    page.answered()
+    page.last("#new").click()
+    page.wait(lambda: not page.all(".turn"))
+    page.last("#undo").click()
+    page.last(".tile img")
+    assert "cannot save" in page.texts("#unsaved")[0]
+    page.reload()
+    assert "not saved" in page.texts(".tile")[0]
+
+
+def test_a_reload_and_stop_in_mid_answer(visit, endless):
+    model = endless
     page = visit(model, max_tokens=10**6)
     page.say("Hi")
     page.wait(lambda: "bbb" in str(page.texts(".words")))
@@ -360,7 +443,7 @@ def test_regenerate_edit_and_undo_by_keyboard_alone(visit, model, monkeypatch, a
     press("New chat")
     page.wait(lambda: not page.all(".turn") and page.driver.switch_to.active_element == page.last("#text"))
     press("Chats")
-    page.wait(lambda: page.texts("#chats a"))
+    page.wait(lambda: page.texts("#chats a") == ["One"])
     keys(page, TAB, ENTER)
     page.answered(2)
 

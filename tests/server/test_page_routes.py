@@ -8,12 +8,16 @@ import numpy as np
 import pytest
 from PIL import Image
 
+import qvl
 from qvl.engine.steps import Progress
 from qvl.server import exchange
 from qvl.server.page.markdown import html_of
 from tests.support.checkpoints import picture
-from tests.support.serving import server_in_thread
+from tests.support.serving import server_in_thread, until
 from tools.client import CHAT, data_url, user
+
+LITERAL = ["2*3*4 = 24", "2**3**4", "(a)*(b)*(c)", r"$\mathbf{x}_{i} + y_{j}$", "$a^*b^*$", "$2 *a* b$", "__init__.py"]
+LITERAL += ["Card ****1234****", "handlers[i](x)", "[a](javascript:b)", "[a](data:image/png;base64,AA)"]
 
 
 @pytest.mark.parametrize(
@@ -26,7 +30,11 @@ from tools.client import CHAT, data_url, user
         ("1. a\n7. b", '<li value="7">b'),
         ("|a|\n|-|\n|1|2|", "|1|2|"),
         ("|a|b|\n|-|-:|\n|1\\|1|2||", '<td class="right">2'),
-        ("[a](javascript:b)", "[a](javascript:b)"),
+        ("|a|\n|-|\n|1|2|\n\n**b**", "<strong>b</strong>"),
+        ('```json {"total": 42}\n```', "42}"),
+        ("$$\na\n=\n- b\n$$", "a\n=\n- b"),
+        ("**$5** and **$6**, 中**文**字", "<strong>$5</strong> and <strong>$6</strong>, 中<strong>文</strong>字"),
+        *((each, each) for each in LITERAL),
     ],
 )
 def test_markdown_hides_no_part_of_an_answer(text, kept):
@@ -79,3 +87,12 @@ def test_progress_grows_while_a_prompt_is_read(model, monkeypatch, route):
     total = last["timings"]["prompt_n"]
     assert read == sorted(read) and {each["total"] for each in reports} == {total}
     assert any(0 < each < total for each in read) and read[-1] <= total
+
+
+def test_markdown_is_rendered_while_the_queue_is_full(qwen2):
+    model = qvl.load(qwen2.model, parallel=1, ctx_size=10**6)
+    endless = {"messages": [user("Hi")], "ignore_eos": True}
+    with server_in_thread(model, max_queue=0, max_tokens=10**6) as server, server.open(CHAT, endless):
+        until(lambda: model._engine.stats().running)
+        assert server.ask(CHAT, endless)[0] == 429
+        assert server.ask("/page/markdown", {"text": "*a*"}) == (200, {"html": "<p><em>a</em></p>\n"})

@@ -32,8 +32,8 @@ async function setDrawing(answer, marks, chat) {
     return answer.warnings.push("The boxes are not drawn, because the answer does not say on which picture they are.");
   }
   const { files } = chat.turns.findLast((turn) => turn.files.length && turn.answer.state !== "refused");
-  const { id, pages } = files.find((use) => chat.files.get(use.id).kind !== "audio");
-  const file = chat.files.get(id);
+  const { id, pages } = files.find((use) => chat.files.get(use.id)?.preview) ?? {};
+  const file = chat.files.get(id) ?? {};
   const { preview, size } = pages ? await server.described(file, pages).catch(() => ({})) : file;
   if (preview) answer.drawing = { marks, preview, size };
 }

@@ -3,7 +3,7 @@
 import { newAnswer, receive, render } from "./answer.js";
 import * as server from "./server.js";
 import * as store from "./store.js";
-import { add, addButton, addTurn, sendOnEnter, showTiles } from "./view.js";
+import { add, addButton, addTurn, onFirstClick, sendOnEnter, showTiles } from "./view.js";
 
 const MS_BETWEEN_SAVES = 1000; // of an answer that is being written
 const $ = (id) => document.getElementById(id);
@@ -21,10 +21,11 @@ function clearMessages() {
   $("notice").hidden = true;
 }
 
-function offerUndo(message, undo) {
+function showNotice(message, undo) {
   $("notice").firstChild.textContent = message;
   $("notice").hidden = false;
-  $("undo").onclick = undo;
+  $("undo").hidden = !undo;
+  $("undo").onclick = onFirstClick(undo);
 }
 
 // Follows a growing answer, unless the reader has scrolled up.
@@ -35,19 +36,28 @@ function keepingEndInView(change) {
   if (atEnd) view.scrollTop = view.scrollHeight;
 }
 
-// Shows every turn, and returns the functions that update their answers.
-function showTurns() {
-  $("chat").replaceChildren();
-  const updates = chat.turns.map((turn, number) => addTurn($("chat"), turn, chat, (message) => askAgain(number, message)));
+// Shows the turns from number `first` on anew, and returns the functions that update their answers.
+function showTurns(first = 0) {
+  [...$("chat").children].slice(first).forEach((each) => each.remove());
+  const show = (turn, offset) => addTurn($("chat"), turn, chat, (message) => askAgain(first + offset, message));
+  const updates = chat.turns.slice(first).map(show);
+  document.title = chat.turns.length ? `${chat.title} – qvl` : "qvl";
   const toEnd = () => ($("scroller").scrollTop = $("scroller").scrollHeight);
   toEnd();
   Promise.allSettled([...$("chat").querySelectorAll("img")].map((picture) => picture.decode())).then(toEnd);
   return updates;
 }
 
+function showAttached() {
+  showTiles($("attached"), chat.draft, chat, (removed) => {
+    if (removed) chat.detach(removed);
+    chat.saveDraft();
+  });
+}
+
 function showDraft() {
   $("text").value = chat.draft.text;
-  showTiles($("attached"), chat.draft, chat, () => chat.saveDraft());
+  showAttached();
 }
 
 function setRunning(value) {
@@ -68,7 +78,7 @@ function ask(number, { text, files }) {
   clearMessages();
   chat.turns = [...chat.turns.slice(0, number), { text, files, answer: newAnswer() }];
   chat.save();
-  const update = showTurns().at(-1);
+  const update = showTurns(number)[0];
   let saved = performance.now();
   const changed = () => {
     keepingEndInView(update);
@@ -78,42 +88,47 @@ function ask(number, { text, files }) {
   };
   const controller = new AbortController();
   const ended = receive(chat, controller.signal, changed).then(() => {
-    chat.save();
     keepingEndInView(() => (setRunning(null), update()));
+    if ($("undo").hidden) $("notice").hidden = true;
+    return chat.save();
   });
   setRunning({ controller, ended });
   $("text").focus();
 }
 
+function isBusy() {
+  if (running) showNotice("An answer is being written. Wait for it, or stop it.");
+  return Boolean(running);
+}
+
 function askAgain(number, message) {
-  if (running || isEmpty(message)) return;
+  if (isEmpty(message) || isBusy()) return;
   const before = chat.turns;
-  const later = before.length - number - 1;
+  const copy = number < before.length - 1 && chat.saveCopy();
   ask(number, message);
-  if (!later && !before[number].answer.text) return;
-  offerUndo(later ? "The later messages were replaced." : "The answer was replaced.", async () => {
+  if (!copy && !before[number].answer.text) return;
+  showNotice(copy ? "The chat as it was is kept under Chats." : "The answer was replaced.", async () => {
     await stop();
     chat.turns = before;
-    chat.save();
     clearMessages();
     showTurns();
     $("text").focus();
+    await chat.save();
+    if (copy && !chat.isUnsaved) store.deleteChat(copy);
   });
 }
 
 function attach(blobs) {
-  clearMessages();
-  const target = chat;
+  if ($("composer").inert) return;
+  $("errors").replaceChildren();
   for (const blob of blobs) {
     const waiting = add($("checking"), "div", { textContent: `Opening ${blob.name}…` });
     attaching = attaching.then(async () => {
       try {
-        const use = target.addFile(await server.checkedFile(blob));
-        target.draft.files.push(use);
-        target.saveDraft();
-        showTiles($("attached"), chat.draft, chat, () => chat.saveDraft());
+        chat.attach(await server.checkedFile(blob));
+        showAttached();
       } catch (error) {
-        showError(error.message.includes(blob.name) ? error.message : `${blob.name}: ${error.message}`);
+        showError(error.message.includes(blob.name) ? error.message : `${blob.name} was not added. ${error.message}`);
       }
       waiting.remove();
     });
@@ -124,19 +139,21 @@ function attach(blobs) {
 async function send() {
   if ($("checking").firstChild) {
     await attaching;
-    if ($("errors").firstChild) return; // the question may be about a file that was refused
+    // The question may be about a file that was refused, or the user may be on the way to another chat.
+    if ($("errors").firstChild || $("composer").inert) return;
   }
-  if (running || isEmpty(chat.draft)) return;
+  if (isEmpty(chat.draft) || isBusy()) return;
   ask(chat.turns.length, chat.draft);
   chat.draft = { text: "", files: [] };
   chat.saveDraft();
   showDraft();
 }
 
+// Opens the URL's chat. The open one first gets its files and the end of its answer, so both can rely on `chat`.
 async function openChat() {
-  $("composer").inert = true;
-  await stop();
+  $("composer").inert = $("chat").inert = true;
   await attaching;
+  await stop();
   if (!location.hash) history.replaceState(null, "", `#${store.newId()}`);
   const opened = await store.Chat.open(location.hash.slice(1));
   if (opened.id !== location.hash.slice(1)) return; // the user has gone on to another
@@ -146,8 +163,15 @@ async function openChat() {
     const { answer } = chat.turns[number];
     if (answer.state === "incomplete" || !answer.html) render(answer).then(() => keepingEndInView(update));
   });
-  $("composer").inert = false;
+  $("unsaved").hidden = !chat.isUnsaved;
+  $("composer").inert = $("chat").inert = false;
   $("text").focus();
+}
+
+function leaveIfOpen(deletedId) {
+  if (deletedId !== chat?.id) return;
+  chat.isDeleted = true;
+  location.replace(`#${store.newId()}`);
 }
 
 async function showChats() {
@@ -157,12 +181,11 @@ async function showChats() {
   for (const { id, title, saved } of chats) {
     const row = add(list, "li", { className: "row" });
     add(row, "a", { href: `#${id}`, textContent: title, dir: "auto", onclick: () => $("chats").close() });
-    add(row, "span", { className: "note", textContent: new Date(saved).toLocaleDateString() });
+    add(row, "span", { className: "note", textContent: new Date(saved).toLocaleString([], { dateStyle: "short", timeStyle: "short" }) });
     const remove = async () => {
       if (!confirm(`Delete "${title}" and its files for good?`)) return;
-      if (id === chat.id) await stop();
+      leaveIfOpen(id);
       await store.deleteChat(id);
-      if (id === chat.id) location.replace(`#${store.newId()}`);
       row.remove();
       $("chats").querySelector("button").focus();
     };
@@ -173,7 +196,10 @@ async function showChats() {
 
 async function connect() {
   try {
-    $("model").textContent = await server.modelName();
+    const { model, sees } = await server.connect();
+    $("model").textContent = model;
+    if (!sees) $("hint").textContent = "Ask a question. This model reads only text.";
+    $("attach").disabled = !sees;
     $("access").hidden = true;
     $("text").focus();
   } catch (error) {
@@ -186,26 +212,31 @@ server.events.addEventListener("denied", ({ detail: hadKey }) => {
   $("access").hidden = false;
   $("key").focus();
 });
-store.events.addEventListener("failed", () => {
-  showError("This browser cannot save the chat. Delete earlier chats, or allow this site to store data.");
+store.events.addEventListener("failed", () => ($("unsaved").hidden = !chat.isUnsaved));
+store.events.addEventListener("deleted", ({ detail: id }) => leaveIfOpen(id));
+store.events.addEventListener("moved", ({ detail: id }) => {
+  if (id === chat.id && !$("composer").inert) history.replaceState(null, "", `#${id}`);
+  showError("Another tab changed this chat, so both versions are kept under Chats.");
 });
 store.events.addEventListener("changed", async ({ detail: id }) => {
-  if (id !== chat?.id || running) return;
-  await chat.load();
+  const stored = id === chat?.id && (await chat.read());
+  if (!stored || id !== chat.id || running || chat.isUnsaved) return;
+  chat.adopt(stored);
+  $("notice").hidden = true; // its Undo would discard the other tab's turns
   showTurns();
 });
 
 $("access").onsubmit = (event) => {
   event.preventDefault();
   server.useKey($("key").value);
+  $("errors").replaceChildren();
   connect();
 };
 $("composer").onsubmit = (event) => {
   event.preventDefault();
   send();
 };
-// Send and Stop are one button, so the second half of a double click would undo the first.
-$("send").onclick = ({ detail: clicks }) => clicks < 2 && (running ? stop() : send());
+$("send").onclick = onFirstClick(() => (running ? stop() : send()));
 $("text").oninput = () => {
   chat.draft.text = $("text").value;
   chat.saveDraft();
@@ -224,7 +255,7 @@ $("new").onclick = () => {
   history.pushState(null, "", `#${store.newId()}`);
   clearMessages();
   openChat();
-  offerUndo("The last chat is kept under Chats.", () => (location.hash = id));
+  showNotice("The last chat is kept under Chats.", () => (location.hash = id));
 };
 
 document.addEventListener("paste", (event) => {

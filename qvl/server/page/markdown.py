@@ -1,40 +1,98 @@
-"""Renders an answer's Markdown as HTML that runs no script and fetches nothing."""
+"""Renders an answer's Markdown as HTML that runs no script, fetches nothing, and hides no part of the answer."""
 
 import re
+from collections.abc import Iterator
 
 from markdown_it import MarkdownIt
+from markdown_it.rules_block import StateBlock
+from markdown_it.rules_inline import StateInline
 from markdown_it.token import Token
 
-# The rules that are off would hide a part of the answer: `escape` the backslashes of LaTeX and of Windows' paths, and
-# `reference` a line such as "[1]: page 4". Without `image`, a picture is only a link.
-_RENDERER = MarkdownIt("js-default", {"html": False, "breaks": True}).disable(["escape", "reference", "image"])
+# Text whose stars, underscores and backslashes are its own, and no markup.
+_LITERAL = re.compile(
+    r"""\$\$.{1,2000}?\$\$ | \\\[.{1,2000}?\\\] | \\\(.{1,2000}?\\\)  # LaTeX
+    | \$[^\s\d$](?:[^$\n]{0,500}[^\s$])?\$ | \$\d[^$\n]{0,500}[^\s$*]\$(?!\d)  # the same, unlike two prices
+    | \\[*$] | _+  # models write emphasis with stars, and names with underscores
+    | \*{4,} | (?<=[A-Za-z\d)\]^])\*+(?=[A-Za-z\d(\[]) | (?<=\^)\*  # a masked number, a product or a power
+    """,
+    re.VERBOSE | re.DOTALL,
+)
+_FORMULA_ENDS = {"$$": "$$", r"\[": r"\]"}
+_MAX_FORMULA_LINES = 100
 _CELL_BORDER = re.compile(r"(?<!\\)\|")
 
 
-def _drops_cells(tokens: list[Token], lines: list[str]) -> bool:
-    """Return whether a table's row has more cells than its header, since Markdown leaves those out."""
-    columns = 0
-    for token in tokens:
-        if token.type == "table_open":
-            columns = 0
-        elif token.type == "th_open":
-            columns += 1
-        elif token.type == "tr_open" and token.map and columns:
-            row = lines[token.map[0]].lstrip("> \t").removeprefix("|")
-            if "".join(_CELL_BORDER.split(row)[columns:]).strip():
-                return True
-    return False
+def _literal(state: StateInline, silent: bool) -> bool:
+    if not (found := _LITERAL.match(state.src, state.pos, state.posMax)):
+        return False
+    state.pending += "" if silent else found[0]
+    state.pos = found.end()
+    return True
+
+
+def _formula(state: StateBlock, first: int, limit: int, silent: bool) -> bool:
+    """Take a formula on lines of its own as a code block, since a line such as "- b" would become a list."""
+
+    def line(number: int) -> str:
+        return state.src[state.bMarks[number] : state.eMarks[number]].strip()
+
+    if not (end := _FORMULA_ENDS.get(line(first))):
+        return False
+    following = range(first + 1, min(limit, first + _MAX_FORMULA_LINES))
+    last = next((number for number in following if line(number) == end), None)
+    if last and not silent:
+        state.push("code_block", "code", 0).content = state.getLines(first, last + 1, state.blkIndent, True)
+        state.line = last + 1
+    return bool(last)
+
+
+class _Renderer(MarkdownIt):
+    """CommonMark with tables. Without the rule `image`, a picture is only a link.
+
+    The other rules that are off would hide backslashes, a line such as "[1]: page 4" or "=", and the text "&lt;".
+    """
+
+    def __init__(self) -> None:
+        super().__init__("js-default", {"html": False, "breaks": True})
+        self.disable(["image", "escape", "reference", "lheading", "entity"])
+        self.inline.ruler.before("backticks", "literal", _literal)
+        self.block.ruler.before("fence", "formula", _formula, {"alt": ["paragraph"]})
+
+    def validateLink(self, url: str) -> bool:
+        return url.lower().startswith(("http://", "https://", "mailto:"))
+
+
+_RENDERER = _Renderer()
+
+
+def _drops_cells(table: list[Token], rows: list[str]) -> bool:
+    """Return whether a row has more cells than the header, since Markdown leaves those out."""
+    columns = sum(token.type == "th_open" for token in table)
+    return any("".join(_CELL_BORDER.split(row.lstrip("> \t").removeprefix("|"))[columns:]).strip() for row in rows[2:])
+
+
+def _with_ragged_tables_as_code(tokens: list[Token], lines: list[str]) -> Iterator[Token]:
+    rest = iter(tokens)
+    for token in rest:
+        if token.type != "table_open" or not token.map:
+            yield token
+            continue
+        table = [token]
+        while table[-1].type != "table_close":
+            table.append(next(rest))
+        rows = lines[slice(*token.map)]
+        yield from [Token("code_block", "code", 0, content="\n".join(rows))] if _drops_cells(table, rows) else table
 
 
 def html_of(text: str) -> str:
-    tokens = _RENDERER.parse(text)
-    if _drops_cells(tokens, re.split(r"\r\n?|\n", text)):
-        tokens = [Token("code_block", "code", 0, content=text)]
+    tokens = [*_with_ragged_tables_as_code(_RENDERER.parse(text), re.split(r"\r\n?|\n", text))]
     for token in (each for block in tokens for each in (block, *(block.children or ()))):
         if token.type == "link_open":
             token.attrs |= {"target": "_blank", "rel": "noopener noreferrer"}
         elif token.type == "list_item_open" and token.info:  # or a browser would number the items anew
             token.attrs["value"] = token.info
+        elif token.type == "fence" and not re.fullmatch(r"\s*([A-Za-z][\w+#-]*)?\s*", token.info):  # no language's name
+            token.content = f"{token.info}\n{token.content}"
         elif style := token.attrs.pop("style", None):  # the page's security policy allows no inline style
             token.attrs["class"] = str(style).removeprefix("text-align:")
     return str(_RENDERER.renderer.render(tokens, _RENDERER.options, {}))

@@ -58,7 +58,11 @@ class PageRoutes:
 
     def __init__(self, parser: RequestParser) -> None:
         self._parser = parser
-        self.about = {"model": parser.name, "max_body": parser.policy.body_bytes}
+        self.about = {
+            "model": parser.name,
+            "max_body": parser.policy.body_bytes,
+            "sees": bool(parser.engine.info.vision),
+        }
 
     def by_path(self) -> dict[str, Callable[[Json, Ticket], Reply]]:
         return {"/page/markdown": self.markdown, "/page/file": self.file}

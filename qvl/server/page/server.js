@@ -16,7 +16,7 @@ export class Refusal extends Error {}
 // The page listens for "denied" here, to ask for the API key.
 export const events = new EventTarget();
 
-// A tab keeps its key across reloads. Where the browser allows no storage, the key lasts until the next one.
+// A tab keeps its key across reloads. Where the browser allows no storage, a reload forgets it.
 let key = "";
 try { key = sessionStorage.getItem("key") ?? ""; } catch {}
 export function useKey(given) {
@@ -24,10 +24,10 @@ export function useKey(given) {
   try { sessionStorage.setItem("key", key); } catch {}
 }
 
-let maxBody = Infinity;
+let about = { model: "", max_body: Infinity, sees: true };
 
 // The server's messages are "cause; remedy". A remedy that names a flag is for whoever runs the server.
-export const withoutFlags = (message) => message.replace(/[;,] [^;,]* --[a-z].*/s, "");
+export const withoutFlags = (message) => message.replace(/[;,] ([^;,]* )?--[a-z].*/s, "");
 
 function errorOf({ code, message }, status) {
   const isFinal = status === 400 || status === 413;
@@ -37,7 +37,7 @@ function errorOf({ code, message }, status) {
 async function call(route, fields, signal) {
   const body = fields && new Blob([JSON.stringify(fields)], { type: "application/json" });
   // A server that refuses a body midway closes the connection, and the browser would report only that.
-  if (body?.size > maxBody) throw new Refusal(ADVICE.too_large);
+  if (body?.size > about.max_body) throw new Refusal(ADVICE.too_large);
   const headers = { Authorization: `Bearer ${key.replace(/[^!-~]/g, "?")}` };
   const response = await fetch(route, { method: body ? "POST" : "GET", body, headers, signal }).catch(() => {
     throw new Error("The server cannot be reached. Check that it is running.");
@@ -48,10 +48,9 @@ async function call(route, fields, signal) {
   throw errorOf(error ?? { message: `The server answered with status ${response.status}.` }, response.status);
 }
 
-export async function modelName() {
-  const about = await (await call("page/about")).json();
-  maxBody = about.max_body;
-  return about.model;
+export async function connect() {
+  about = await (await call("page/about")).json();
+  return about;
 }
 
 export async function htmlOf(text) {
@@ -66,14 +65,18 @@ export async function described({ name, url }, pages) {
 // Reads a file that the user chose, and has the server check it.
 export async function checkedFile(blob) {
   const name = blob.name || "file";
-  if ((blob.size * 4) / 3 > maxBody) {
-    throw new Error(`${name} is above the ${((maxBody * 3) / 4 / 2 ** 20).toFixed(1)} MiB that the server takes.`);
-  }
+  const limit = (about.max_body * 3) / 4; // as base64, a file grows by a third
+  if (blob.size > limit) throw new Error(`${name} is above the ${(limit / 2 ** 20).toFixed(1)} MiB that the server takes.`);
+  if (!about.sees) throw new Error(`${name} cannot be added, because this model reads only text.`);
   const reader = new FileReader();
   await new Promise((resolve) => Object.assign(reader, { onloadend: resolve }).readAsDataURL(blob));
   if (!reader.result) throw new Error(`${name} cannot be read. If it is a folder, add the files in it.`);
   const file = { name, url: reader.result };
-  return { ...file, ...(await described(file)) };
+  const facts = await described(file).catch((error) => {
+    const isText = error instanceof Refusal && blob.type.startsWith("text/");
+    throw isText ? new Error(`${name} is a text file. Paste its text into your message.`) : error;
+  });
+  return { ...file, ...facts };
 }
 
 // Yields the chunks of an answer. One that does not reach its end throws.

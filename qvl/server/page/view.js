@@ -4,7 +4,11 @@ export function add(parent, tag, properties = {}) {
   return parent.appendChild(Object.assign(document.createElement(tag), properties));
 }
 
-export function addButton(parent, textContent, onclick, properties = {}) {
+// The second half of a double click is ignored, since another button may have moved under the pointer by then.
+export const onFirstClick = (action) => ({ detail: clicks }) => void (clicks < 2 && action?.());
+
+export function addButton(parent, textContent, action, properties = {}) {
+  const onclick = onFirstClick(action);
   return add(parent, "button", { type: "button", className: "small", textContent, onclick, ...properties });
 }
 
@@ -24,27 +28,33 @@ function addCopyButton(parent, text, ariaLabel) {
   return button;
 }
 
-// Shows a message's files. With `onChange`, a file can be removed and a document's pages chosen.
+const KINDS = { video: "video", audio: "sound", lost: "not saved, so the model no longer sees it" };
+
+// Shows a message's files. With `onChange`, a file can be removed and a document's pages chosen. It is given a removed id.
 export function showTiles(parent, message, chat, onChange) {
   parent.replaceChildren();
   for (const use of message.files) {
-    const { name, kind, count, preview } = chat.files.get(use.id);
+    const { name } = use;
+    const { kind, count, preview } = chat.files.get(use.id) ?? { kind: "lost" };
     const tile = add(parent, "figure", { className: "tile" });
     if (preview) add(tile, "img", { src: preview, alt: "" });
     const caption = add(tile, "figcaption", { className: "note row" });
     const pages = use.pages && !onChange ? `pages ${use.pages}` : `${count} pages`;
-    const about = count > 1 ? pages : { video: "video", audio: "sound" }[kind];
+    const about = count > 1 ? pages : KINDS[kind];
     add(caption, "span", { textContent: about ? `${name} (${about})` : name });
     if (!onChange) continue;
+    const focusText = () => parent.closest("form").querySelector("textarea").focus();
     if (count > 1) {
       const oninput = ({ target }) => ((use.pages = target.value.trim()), onChange());
-      add(caption, "input", { value: use.pages, placeholder: "All, or 1-3", ariaLabel: `Pages of ${name}`, oninput });
+      const onkeydown = (event) => void (event.key === "Enter" && (event.preventDefault(), focusText()));
+      const ariaLabel = `Pages of ${name}`;
+      add(caption, "input", { value: use.pages, placeholder: "All, or 1-3", ariaLabel, oninput, onkeydown });
     }
     const remove = () => {
       message.files = message.files.filter((other) => other !== use);
       showTiles(parent, message, chat, onChange);
-      parent.closest("form").querySelector("textarea").focus();
-      onChange();
+      focusText();
+      onChange(use.id);
     };
     addButton(caption, "×", remove, { ariaLabel: `Remove ${name}` });
   }
@@ -107,12 +117,23 @@ function addMarks(parent, { marks, preview, size: [width, height] }) {
   }
 }
 
+// Replaces only the blocks that have changed, so that the others keep their selection and focus while an answer grows.
 function showText(element, { text, html }) {
-  element.className = html ? "words markdown" : "words text";
-  if (!html) return void (element.textContent = text);
-  element.innerHTML = html;
-  for (const wide of element.querySelectorAll("pre, table")) wide.tabIndex = 0; // so that arrow keys scroll it
-  for (const code of element.querySelectorAll("pre")) code.after(addCopyButton(element, () => code.textContent, "Copy code"));
+  const { content } = Object.assign(document.createElement("template"), { innerHTML: html ?? "" });
+  if (text && !html) add(content, "div", { className: "text", textContent: text });
+  const blocks = [...content.children];
+  blocks.forEach((block, number) => {
+    const old = element.children[number];
+    if (old?.source === block.outerHTML) return;
+    const holder = add(element, "div", { source: block.outerHTML });
+    const scrollLeft = old?.firstChild.scrollLeft;
+    holder.append(block);
+    old?.replaceWith(holder);
+    block.scrollLeft = scrollLeft;
+    for (const wide of holder.querySelectorAll("pre, table")) wide.tabIndex = 0; // so that arrow keys scroll it
+    for (const code of holder.querySelectorAll("pre")) code.after(addCopyButton(holder, () => code.textContent, "Copy code"));
+  });
+  while (element.children.length > blocks.length) element.lastChild.remove();
 }
 
 const HEADINGS = { stopped: "Stopped.", incomplete: "This answer is incomplete.", refused: "This message was not sent." };
@@ -126,7 +147,7 @@ export function addTurn(parent, turn, chat, askAgain) {
   const details = add(body, "details");
   add(details, "summary", { textContent: "Reasoning" });
   const reasoning = add(details, "div", { className: "text", dir: "auto" });
-  const words = add(body, "div", { dir: "auto" });
+  const words = add(body, "div", { className: "words markdown", dir: "auto" });
   const drawing = add(body, "div");
   const progress = add(body, "progress", { ariaLabel: "Reading" });
   const note = add(body, "div");
@@ -134,18 +155,18 @@ export function addTurn(parent, turn, chat, askAgain) {
   const actions = add(body, "div", { className: "actions" });
   const copy = addCopyButton(actions, () => answer.text, "Copy answer");
   const again = addButton(actions, "", () => askAgain(turn), { className: "small changes again" });
-  let shown = null;
 
   function update() {
     const { state } = answer;
     body.dataset.state = state;
     details.hidden = !answer.reasoning;
     reasoning.textContent = answer.reasoning;
-    if (shown !== (shown = answer.html || answer.text)) showText(words, answer);
+    showText(words, answer);
     if (answer.drawing && !drawing.firstChild) addMarks(drawing, answer.drawing);
     progress.hidden = state !== "running" || Boolean(answer.text || answer.reasoning);
     if (answer.read) progress.value = answer.read;
-    note.textContent = [HEADINGS[state], answer.note].filter(Boolean).join(" ");
+    const heading = state === "incomplete" && !answer.text && !answer.reasoning ? "No answer came." : HEADINGS[state];
+    note.textContent = [heading, answer.note].filter(Boolean).join(" ");
     note.className = ["incomplete", "refused"].includes(state) ? "status failed" : "status note";
     warnings.textContent = answer.warnings.join("\n");
     for (const each of [words, drawing, warnings]) each.hidden = !each.firstChild;
