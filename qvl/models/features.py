@@ -12,7 +12,7 @@ class Feature(NamedTuple):
     """A model feature that qvl does not support, and that a GGUF key turns on."""
 
     description: str
-    off_values: tuple[Any, ...] = ()  # the values with which the key changes nothing
+    off_values: tuple[Any, ...] = ()  # the values, or whole lists of them, with which the key changes nothing
 
 
 # A name that ends in a dot stands for every key that starts with it. ARCH stands for the file's architecture.
@@ -24,7 +24,7 @@ UNSUPPORTED = {
     "ARCH.attention.rope_pattern": Feature("layers without RoPE", (1,)),
     "ARCH.attention.scale": Feature("its own scale of attention scores", (0,)),
     "ARCH.attn_logit_softcapping": Feature("soft-capped attention scores", (0,)),
-    "ARCH.classifier.": Feature("a classifier of other labels than yes and no", ("yes", "no")),
+    "ARCH.classifier.": Feature("a classifier of other labels than yes and no, in that order", (["yes", "no"],)),
     "ARCH.classifier_free_guidance": Feature("classifier-free guidance", (0,)),
     "ARCH.decision.": Feature("a decision head"),
     "ARCH.deepstack_mapping": Feature("deepstack features at layers of its own choice"),
@@ -75,7 +75,9 @@ def refuse_unsupported(file: GgufFile) -> None:
         if feature := _feature_of(key, architecture):
             plain = value.tolist() if isinstance(value, np.ndarray) else value
             values = plain if type(plain) is list else [plain]
-            if not all(isinstance(each, int | float | str) and each in feature.off_values for each in values):
+            off = feature.off_values
+            are_scalars = all(isinstance(each, int | float | str) for each in values)
+            if not (are_scalars and (values in off or all(each in off for each in values))):
                 raise file.error(
                     f"it uses {feature.description} ({key} is {describe_value(value)}), which qvl cannot compute; "
                     "use a model without that"

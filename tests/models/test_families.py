@@ -195,8 +195,7 @@ def test_a_late_system_message_is_never_dropped(qwen3):
     refusing = "{{ raise_exception('No.') if messages[1:] | selectattr('role', 'eq', 'system') | list }}" + TEMPLATE
     for template in (dropping, refusing):
         model = qvl.load(qwen3.model, chat_template=template)
-        with pytest.raises(qvl.QvlError, match="move it to the start"):
-            model.render(messages)
+        assert "<|im_start|>user\ndeveloperdeveloper<|im_end|>" in model.render(messages)
         assert "system\nBe brief.\n\ndeveloperdeveloper<" in model.render(
             [{"role": "system", "content": "Be brief."}, *messages[1:]]
         )
