@@ -31,6 +31,8 @@ LITERAL += ["Card ****1234****", "handlers[i](x)", "[a](javascript:b)", "[a](dat
         ("|a|\n|-|\n|1|2|", "|1|2|"),
         ("|a|b|\n|-|-:|\n|1\\|1|2||", '<td class="right">2'),
         ("|a|\n|-|\n|1|2|\n\n**b**", "<strong>b</strong>"),
+        ("|a|\n|-|\n|1<br>2<BR/>`<br>`<br x>|", "1<br>\n2<br>\n<code>&lt;br&gt;</code>&lt;br x&gt;"),
+        ("Write <br> there", "Write &lt;br&gt; there"),
         ('```json {"total": 42}\n```', "42}"),
         ("$$\na\n=\n- b\n$$", "a\n=\n- b"),
         ("**$5** and **$6**, 中**文**字", "<strong>$5</strong> and <strong>$6</strong>, 中<strong>文</strong>字"),

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from itertools import pairwise
 
 from markdown_it import MarkdownIt
 from markdown_it.rules_block import StateBlock
@@ -20,6 +21,7 @@ _LITERAL = re.compile(
 _FORMULA_ENDS = {"$$": "$$", r"\[": r"\]"}
 _MAX_FORMULA_LINES = 100
 _CELL_BORDER = re.compile(r"(?<!\\)\|")
+_BREAK_TAG = re.compile(r"<br ?/?>", re.IGNORECASE)
 
 
 def _literal(state: StateInline, silent: bool) -> bool:
@@ -84,8 +86,23 @@ def _with_ragged_tables_as_code(tokens: list[Token], lines: list[str]) -> Iterat
         yield from [Token("code_block", "code", 0, content="\n".join(rows))] if _drops_cells(table, rows) else table
 
 
+def _with_line_breaks(cell: list[Token]) -> Iterator[Token]:
+    """Take `<br>` in a table's cell for a line break, since Markdown has no other way to write one there."""
+    for token in cell:
+        if token.type != "text":
+            yield token
+            continue
+        for number, line in enumerate(_BREAK_TAG.split(token.content)):
+            if number:
+                yield Token("hardbreak", "br", 0)
+            yield token.copy(content=line)
+
+
 def html_of(text: str) -> str:
     tokens = [*_with_ragged_tables_as_code(_RENDERER.parse(text), re.split(r"\r\n?|\n", text))]
+    for opening, cell in pairwise(tokens):
+        if opening.type in ("th_open", "td_open"):
+            cell.children = [*_with_line_breaks(cell.children or [])]
     for token in (each for block in tokens for each in (block, *(block.children or ()))):
         if token.type == "link_open":
             token.attrs |= {"target": "_blank", "rel": "noopener noreferrer"}
