@@ -5,7 +5,6 @@ them out through a `Handle`.
 """
 
 import contextvars
-import json
 import math
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -22,7 +21,7 @@ from qvl.outputs.events import Event, Failed, Finished, LogitRows, TokenDelta
 from qvl.outputs.generation import Generation
 from qvl.outputs.grounding import marks_in
 from qvl.outputs.result import FunctionCall, Result, Timings, Usage
-from qvl.outputs.tool_calls import ToolCall, ToolCallParser
+from qvl.outputs.tool_calls import ToolCall, ToolCallParser, from_json
 from qvl.text.markup import CALL_START
 
 MAX_UNREAD = 32  # token deltas; a stream whose reader is this far behind is paused
@@ -137,7 +136,7 @@ class GenerationRequest(Request):
         if parser:
             text = parser.add(text)
             rest, calls = parser.finish()
-            made = [FunctionCall(each.name, json.loads(each.arguments)) for each in calls]
+            made = [FunctionCall(each.name, from_json(each.arguments)) for each in calls]
             result = replace(result, text="".join(self._spoken) + text + rest, tool_calls=made)
         whole = TokenDelta("", []) if self.streams else TokenDelta(text, result.logprobs or [], result.reasoning)
         return [*([whole] if any(whole) else []), *calls, *([TokenDelta(rest, [])] if rest else []), Finished(result)]

@@ -4,6 +4,7 @@ The formats inside the tags are in `qvl.outputs.tool_formats`.
 """
 
 import json
+import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -48,6 +49,22 @@ class ToolFormat:
 
 def as_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
+
+
+def _refuse_constant(constant: str) -> None:
+    raise ValueError(f"{constant} is not JSON")
+
+
+def _finite_or_text(number: str) -> float | str:
+    return value if math.isfinite(value := float(number)) else number
+
+
+def from_json(text: str) -> Any:
+    """Parse a call's arguments, or one of them, into values that can be written as JSON again.
+
+    A number that no float holds, such as the commit's name 52e4817, stays a string. NaN and Infinity are refused.
+    """
+    return json.loads(text, parse_constant=_refuse_constant, parse_float=_finite_or_text)
 
 
 def call_rules(tool_formats: Sequence[ToolFormat], required: bool, several: bool, otherwise: str | None) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 
 from qvl.errors import QvlError
 from qvl.outputs.constraints import json_rule
-from qvl.outputs.tool_calls import ToolFormat, as_json
+from qvl.outputs.tool_calls import ToolFormat, as_json, from_json
 
 _TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 _ALL_TYPES = frozenset({*_TYPES.values(), "null"})
@@ -163,7 +163,7 @@ class TaggedToolFormat(ToolFormat):
         if self.enforced and not self._is_bare(schema):
             return text
         try:
-            value = json.loads(literal := _PYTHON_WORDS.get(text, text), parse_constant=_refuse_constant)
+            value = from_json(literal := _PYTHON_WORDS.get(text, text))
         except (ValueError, RecursionError):
             return as_json(text)
         return literal if _type_of(value) in self._types(schema) - {"string"} else as_json(text)
@@ -195,7 +195,3 @@ def _enum_values(schema: Mapping[str, Any]) -> list[Any]:
 
 def _type_of(value: Any) -> str:
     return _TYPES.get(type(value), "null")
-
-
-def _refuse_constant(constant: str) -> None:
-    raise ValueError(f"{constant} is not JSON")

@@ -100,6 +100,16 @@ def test_a_call_that_is_cut_off_follows_the_whole_one(server, monkeypatch):
     ]
 
 
+def test_an_argument_that_no_float_holds_stays_as_written(server, monkeypatch):
+    script(monkeypatch, server.model, '<tool_call>\n{"name": "w", "arguments": {"x": [1e999, 0.5]}}\n</tool_call>')
+    body, schema = {"messages": [ASKED], "stream": False}, {"type": "object"}
+    tool = {"type": "function", "function": {"name": "w", "parameters": schema}}
+    [made] = server.ask("/api/chat", body | {"tools": [tool]})[1]["message"]["tool_calls"]
+    tools = [{"name": "w", "input_schema": schema}]
+    [used] = server.ask("/v1/messages", body | {"tools": tools, "max_tokens": 200})[1]["content"]
+    assert made["function"]["arguments"] == used["input"] == {"x": ["1e999", 0.5]}
+
+
 def test_the_logprobs_are_those_of_the_text(server, monkeypatch):
     script(monkeypatch, server.model, "<think>Hm</think>Y€s")
     body = {"input": "?", "include": ["message.output_text.logprobs"]}

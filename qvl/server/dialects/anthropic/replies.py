@@ -1,9 +1,9 @@
 """Responses in the form of Anthropic's Messages API."""
 
-import json
 from collections.abc import Sequence
 
 from qvl.outputs.result import Result, TokenLogprob
+from qvl.outputs.tool_calls import from_json
 from qvl.server.dialects.reply import Json, Part, PartsReply, Prepared, new_id
 
 _DELTAS = {
@@ -16,7 +16,7 @@ _DELTAS = {
 def _block(part: Part) -> Json:
     """Return a part's content block, with what it has so far. No reasoning is signed, since none is verified."""
     if part.kind == "call":
-        return {"type": "tool_use", "id": f"toolu_{part.id}", "name": part.name, "input": json.loads(part.text or "{}")}
+        return {"type": "tool_use", "id": f"toolu_{part.id}", "name": part.name, "input": from_json(part.text or "{}")}
     if part.kind == "reasoning":
         return {"type": "thinking", "thinking": part.text, "signature": ""}
     return {"type": "text", "text": part.text}

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 
 from qvl.outputs.events import TokenDelta
 from qvl.outputs.result import Result
-from qvl.outputs.tool_calls import ToolCall
+from qvl.outputs.tool_calls import ToolCall, from_json
 from qvl.server.dialects.reply import Json, Prepared, Reply, logprob_entries, new_id
 
 
@@ -34,7 +34,7 @@ class OllamaReply(Reply):
         return self.encoded(chunk_of(*self._head))
 
     def _call(self, number: int, call: ToolCall) -> Json:
-        function = {"index": number, "name": call.name, "arguments": json.loads(call.arguments)}
+        function = {"index": number, "name": call.name, "arguments": from_json(call.arguments)}
         return {"id": new_id("call_"), "function": function}
 
     def _delta_chunks(self, index: int, delta: TokenDelta) -> list[Json]:
