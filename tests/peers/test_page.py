@@ -44,6 +44,15 @@ IDBObjectStore.prototype.put = function (...all) {
   return this.name === "files" ? this.transaction.abort() : put.apply(this, all);
 };
 """
+# Keeps the store of files busy for two seconds, so that a write to it has to wait.
+SLOW_DISK = """
+return new Promise((begun) => (indexedDB.open("qvl").onsuccess = ({ target }) => {
+  const [store, end] = [target.result.transaction("files", "readwrite").objectStore("files"), Date.now() + 2000];
+  const keepBusy = () => Date.now() < end && (store.count().onsuccess = keepBusy);
+  keepBusy();
+  begun();
+}));
+"""
 WATCH = """
 window.faults = [];
 for (const name of ["error", "unhandledrejection", "securitypolicyviolation"]) {
@@ -131,6 +140,7 @@ def test_chats_outlast_a_reload_and_can_be_reopened_and_deleted(visit, model, pn
     page.say("What?")
     page.answered()
     picture(400, 400).save(png)  # browsers store a value above 64 KiB in another way
+    page.run(SLOW_DISK)
     page.attach(png)
     page.last("#text").send_keys("And th")
 

@@ -125,7 +125,7 @@ function attach(blobs) {
     const waiting = add($("checking"), "div", { textContent: `Opening ${blob.name}…` });
     attaching = attaching.then(async () => {
       try {
-        chat.attach(await server.checkedFile(blob));
+        await chat.attach(await server.checkedFile(blob));
         showAttached();
       } catch (error) {
         showError(error.message.includes(blob.name) ? error.message : `${blob.name} was not added. ${error.message}`);

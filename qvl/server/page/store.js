@@ -101,7 +101,7 @@ export class Chat {
   }
 
   #writeFile(file) {
-    this.#write("files", (store) => store.put(file, [this.id, file.id]));
+    return this.#write("files", (store) => store.put(file, [this.id, file.id]));
   }
 
   // Never overwrites what another tab has saved.
@@ -144,10 +144,11 @@ export class Chat {
     if (!this.turns.length) this.save(); // a chat that has only a draft is listed too
   }
 
-  attach(file) {
+  // The file joins the draft only once it is stored, since leaving the page aborts a write.
+  async attach(file) {
     const id = newId();
     this.files.set(id, { ...file, id });
-    this.#writeFile(this.files.get(id));
+    await this.#writeFile(this.files.get(id));
     this.draft.files.push({ id, name: file.name, pages: "" });
     this.saveDraft();
   }
