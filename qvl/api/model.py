@@ -28,6 +28,7 @@ from qvl.options.loading import PathName
 from qvl.options.schemas import Parsed, Schema
 from qvl.options.settings import Options, Settings
 from qvl.outputs.result import Result
+from qvl.system.machine import return_freed_memory
 
 if TYPE_CHECKING:
     from qvl.ocr.pages import Document
@@ -57,7 +58,9 @@ class Model:
         engine, self._open = self._open, None
         if engine:
             engine.close()
+            del engine  # it holds the tokenizer
             gc.collect()  # a file stays mapped until the last array over it is freed, and some are in cycles
+            return_freed_memory()
 
     def __enter__(self) -> Self:
         return self
