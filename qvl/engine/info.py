@@ -41,7 +41,7 @@ class ModelFacts(NamedTuple):
 
     architecture: str
     parameters: int
-    quantization: str | None
+    file_type: str  # see `quantization_name`
     bytes: int
     modified: float  # by `time.time`
     chat_template: str

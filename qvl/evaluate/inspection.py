@@ -7,7 +7,7 @@ from typing import Any, cast
 
 from qvl.engine.memory import working_bytes
 from qvl.errors import QvlError
-from qvl.files.gguf import GgufFile
+from qvl.files.gguf import GgufFile, quantization_name
 from qvl.loading.pairing import fitting_neighbours, load_paired
 from qvl.media.pictures import Picture
 from qvl.media.sizes import Size
@@ -76,7 +76,7 @@ def _outline(file: GgufFile, view: GgufFile) -> dict[str, Any]:
         "kind": "adapter" if file.is_adapter else "projector" if architecture == "clip" else "model",
         "architecture": architecture,
         "family": None,
-        "quantization": file.quantization,
+        "quantization": quantization_name(file.file_type),
         "bytes": file.size,
         "parts": len(file.paths),
         "parameters": sum(math.prod(tensor["shape"]) for tensor in tensors),

@@ -22,6 +22,13 @@ _MAX_PADDING = 16 << 20  # bytes; a larger gap between tensors is taken for dama
 SPLIT_NAME = re.compile(r"(?P<prefix>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf")
 
 
+def quantization_name(file_type: str) -> str | None:
+    """Return the name of a `GgufFile.file_type`, such as Q4_K_M, or None."""
+    from gguf import LlamaFileType  # loading a model does without this import, which takes 40 ms
+
+    return next((each.name.partition("_")[2] for each in LlamaFileType if str(each.value) == file_type), None)
+
+
 def part_name(prefix: str, number: int, count: int) -> str:
     """Return the file name of one shard of a split model. `number` counts from 1."""
     return f"{prefix}-{number:05}-of-{count:05}.gguf"
@@ -226,12 +233,9 @@ class GgufFile:
         return self.architecture == "clip"
 
     @property
-    def quantization(self) -> str | None:
-        """The quantization that the file declares, such as Q4_K_M, or None."""
-        from gguf import LlamaFileType
-
-        stated = str(self.metadata.get("general.file_type"))
-        return next((each.name.partition("_")[2] for each in LlamaFileType if str(each.value) == stated), None)
+    def file_type(self) -> str:
+        """llama.cpp's number for the quantization that the file declares, as text. See `quantization_name`."""
+        return str(self.metadata.get("general.file_type", ""))
 
     @property
     def is_adapter(self) -> bool:

@@ -135,7 +135,7 @@ def load_engine(options: LoadOptions) -> Engine:
     facts = ModelFacts(
         architecture=decoder.architecture.name,
         parameters=sum(math.prod(each.shape) for each in file.tensors.values()),
-        quantization=file.quantization,
+        file_type=file.file_type,
         bytes=weight_bytes,
         modified=file.path.stat().st_mtime,
         chat_template=template.source,

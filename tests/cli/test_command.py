@@ -163,6 +163,12 @@ def test_help_imports_nothing_heavy(subcommand):
     assert not any(name in err for name in ("numpy", "numba", "PIL", "huggingface", "jinja2"))
 
 
+def test_an_answer_does_not_import_the_converter_s_packages(qwen25):
+    status, _, err = run_qvl(*qwen25.flags, "-p", "Hi", "-n", 1, PYTHONPROFILEIMPORTTIME=1)
+    imported = {line.rpartition("|")[2].strip() for line in err.splitlines()}
+    assert status == 0 and "numba" in imported and not imported & {"gguf", "safetensors", "sentencepiece"}
+
+
 def test_after_warmup_nothing_is_compiled(qwen25, png, tmp_path):
     files = converted(qwen25.folder, "q8_0")
     assert "compiling" in run_qvl("warmup", *files.flags, QVL_CACHE=tmp_path).err

@@ -181,6 +181,7 @@ def test_ollama(served, monkeypatch):
         and client.list().models[0].model == client.ps().models[0].model == "tiny"
     )
     assert "vision" in client.show("m").capabilities and client.show("m").modelinfo["qwen2vl.context_length"] == 2000
+    assert client.show("m").details.quantization_level == "F32"
     with pytest.raises(ollama.ResponseError, match="no room"):
         client.generate("m", "x" * 3000)
 

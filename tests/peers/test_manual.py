@@ -81,6 +81,6 @@ async def use(model: qvl.Model) -> None:
 
 def test_mypy_knows_the_class_of_parsed(tmp_path):
     (tmp_path / "user.py").write_text(TYPED)
-    command = [sys.executable, "-m", "mypy", "--warn-unused-ignores", "--follow-imports=silent", tmp_path / "user.py"]
+    command = [sys.executable, "-m", "mypy", tmp_path / "user.py"]  # with the project's settings and its cache
     done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
     assert done.returncode == 0, done.stdout

@@ -4,6 +4,7 @@ import hashlib
 from datetime import UTC, datetime
 
 from qvl.engine.info import ModelInfo
+from qvl.files.gguf import quantization_name
 from qvl.server.dialects.reply import Json
 
 VERSION = "0.24.0"  # of Ollama, whose API this follows. Clients choose features by it.
@@ -22,7 +23,7 @@ class Cards:
             "family": facts.architecture,
             "families": [facts.architecture],
             "parameter_size": size,
-            "quantization_level": facts.quantization or "unknown",
+            "quantization_level": quantization_name(facts.file_type) or "unknown",
         }
         modified = datetime.fromtimestamp(facts.modified, UTC).isoformat()
         # Hashing the files would take minutes, and clients use the digest only to tell models apart.
