@@ -155,6 +155,12 @@ def test_no_spoiled_body_gets_a_5xx(model, route):
                 assert response.status < 500 and b"see the server's log" not in response.read(), each
 
 
+def test_a_clients_text_cannot_break_a_line_of_the_log(model, caplog):
+    with server_in_thread(model) as server, caplog.at_level("INFO", "qvl"):
+        assert server.ask("/v1/responses", {"input": "Hi", "previous_response_id": "é\nb\x1b[2J\ud800"})[0] == 404
+    assert caplog.messages[-1].startswith(r"status 404: no response é\nb\x1b[2J\ud800 is stored")
+
+
 def test_every_route_needs_the_key_and_says_so_in_its_own_form(model):
     with server_in_thread(model, api_keys=["a", "b"]) as server:
         refusals = {route: server.ask(route, body) for route, body in full_bodies().items()}
