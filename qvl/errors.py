@@ -1,6 +1,7 @@
 """The exception that qvl raises, and helpers for reporting errors safely."""
 
 import errno
+import re
 import sys
 
 
@@ -21,8 +22,8 @@ class TimedOut(QvlError, TimeoutError):
 
 
 def printable(text: str) -> str:
-    """Return the text with its control characters replaced by backslash escapes."""
-    return "".join(ascii(each)[1:-1] if each < " " or "\x7f" <= each <= "\x9f" else each for each in text)
+    """Return the text with backslash escapes for its control characters, and for surrogates, which UTF-8 lacks."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)
 
 
 def is_closed_pipe(error: OSError) -> bool:

@@ -208,9 +208,7 @@ class Exchange(Response):
         In a stream it must be an event, because clients take a stream that merely ends for a finished answer.
         """
         self._status = error.status
-        # The message may repeat a client's text, whose line breaks and terminal escapes must not reach the log.
-        line = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in str(error))
-        log.log(logging.ERROR if error.status >= 500 else logging.INFO, "status %d: %s", error.status, line)
+        log.log(logging.ERROR if error.status >= 500 else logging.INFO, "status %d: %s", error.status, error)
         error = self._service.without_paths(error)
         path = self._scope["path"]
         if reply := self._streamed:
