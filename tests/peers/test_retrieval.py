@@ -17,8 +17,9 @@ from tests.support.serving import llama_server
 from tests.support.truth import Transformers
 from tools.client import data_url
 
-# The size of the tower's table of positions. Older builds of llama.cpp interpolate that unlike transformers.
-PICTURE = picture(192, 192)
+# llama.cpp before its pull request 25781 interpolates the tower's position embeddings without aligning the corners.
+# So llama-server gets only the picture that has their table's size, and needs no interpolation.
+PICTURE, OBLONG = picture(192, 192), picture(160, 96)
 SEEN = "<|vision_start|><|image_pad|><|vision_end|>"
 JUDGE = (
     "Judge whether the Document meets the requirements based on the Query and the Instruct provided. Note that the "
@@ -63,9 +64,9 @@ def written(generated, tmp_path_factory):
     return files
 
 
-def outputs(truth, text):
+def outputs(truth, text, shown=PICTURE):
     with truth.torch.no_grad():
-        inputs = truth.inputs_of(text, [PICTURE] * text.count(SEEN))
+        inputs = truth.inputs_of(text, [shown] * text.count(SEEN))
         return truth.model.model(**inputs).last_hidden_state[0, -1].numpy(), truth.model(**inputs).logits[0, -1].numpy()
 
 
@@ -84,7 +85,10 @@ def test_embeddings(written, kind):
         items += [PICTURE, {"text": "a cat", "image": PICTURE}]
         prompts = [chat("Find it.", each) for each in ("a cat", SEEN, SEEN + "a cat")]
     assert truth.tokenizer("a")["input_ids"][-1] == IDS["<|endoftext|>"]
-    want = np.array([outputs(truth, each)[0] for each in prompts])
+    want = [outputs(truth, each)[0] for each in prompts]
+    if "vl" in kind:
+        items.append(OBLONG)
+        want.append(outputs(truth, chat("Find it.", SEEN), OBLONG)[0])
     want /= np.linalg.norm(want, axis=1, keepdims=True)
     for name, files in (("our files", ours), ("llama.cpp's files", theirs)):
         check(name, files, lambda model: model.embed(items, instruction="Find it"), want, 2e-5, 3e-2)
@@ -92,7 +96,7 @@ def test_embeddings(written, kind):
     flags = ["-m", ours[0], "--embeddings", *(["--mmproj", ours[1], "--image-min-tokens", 4] if ours[1:] else [])]
     with llama_server(*flags) as server:
         marker, data = server.ask("/props")[1]["media_marker"], data_url(PICTURE).partition(",")[2]
-        for prompt, vector in zip(prompts, want, strict=True):
+        for prompt, vector in zip(prompts, want[: len(prompts)], strict=True):
             item = {"prompt_string": prompt.replace(SEEN, marker), "multimodal_data": [data]}
             [got] = server.ask("/v1/embeddings", {"input": item if SEEN in prompt else prompt})[1]["data"]
             print(f"llama-server: {np.linalg.norm(got['embedding'] - vector):.1e}")
