@@ -4,7 +4,7 @@ import ctypes
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 import llama_cpp as lc
 import numpy as np
@@ -17,6 +17,15 @@ _SILENCE = lc.llama_log_callback(lambda level, text, data: None)
 def check(status: int) -> None:
     if status:
         raise RuntimeError(f"llama.cpp returned {status}")
+
+
+class Row(NamedTuple):
+    """One token of a batch."""
+
+    token: int
+    position: int
+    sequence: int
+    wanted: bool = True  # whether its logits are computed
 
 
 class LlamaCpp:
@@ -102,23 +111,27 @@ class LlamaCpp:
     def _logits(self, row: int) -> np.ndarray:
         return np.ctypeslib.as_array(lc.llama_get_logits_ith(self._context, row), (self.vocabulary,)).copy()
 
+    def decode(self, rows: Sequence[Row]) -> np.ndarray:
+        """Decode one batch, and return the logits of the rows that want them."""
+        batch = lc.llama_batch_init(len(rows), 0, 1)
+        batch.n_tokens = len(rows)
+        for at, row in enumerate(rows):
+            batch.token[at], batch.pos[at], batch.seq_id[at][0], batch.logits[at] = row
+            batch.n_seq_id[at] = 1
+        check(lc.llama_decode(self._context, batch))
+        lc.llama_batch_free(batch)
+        return np.stack([self._logits(at) for at, row in enumerate(rows) if row.wanted])
+
     def feed(self, tokens: Sequence[int] | np.ndarray, wanted: int = 1) -> np.ndarray:
         """Decode `tokens`, of one sequence or [sequences, tokens]. Return the logits of each one's last `wanted`."""
         tokens = np.atleast_2d(tokens)
-        batch = lc.llama_batch_init(tokens.size, 0, 1)
-        rows = []
-        batch.n_tokens = tokens.size
-        for row, ((sequence, at), token) in enumerate(np.ndenumerate(tokens)):
-            batch.token[row] = token
-            batch.pos[row] = self.position + at
-            batch.n_seq_id[row] = 1
-            batch.seq_id[row][0] = sequence
-            batch.logits[row] = at >= tokens.shape[1] - wanted
-            rows += [row] * batch.logits[row]
-        check(lc.llama_decode(self._context, batch))
-        lc.llama_batch_free(batch)
-        self.position += tokens.shape[1]
-        return np.stack([self._logits(row) for row in rows])
+        count = tokens.shape[1]
+        rows = [
+            Row(token, self.position + at, sequence, at >= count - wanted)
+            for (sequence, at), token in np.ndenumerate(tokens)
+        ]
+        self.position += count
+        return self.decode(rows)
 
     def _chunks(self, text: str, pictures: Sequence[Image.Image]) -> int:
         """Tokenize a prompt with pictures, and return mtmd's input chunks, which the caller must free."""
@@ -137,7 +150,7 @@ class LlamaCpp:
     def read(self, text: str, pictures: Sequence[Image.Image], sequence: int = 0) -> np.ndarray:
         """Prefill a templated prompt with `<__media__>` for each picture, and return the logits.
 
-        Sequence 0 clears the KV cache first. To be decoded together, all sequences must end at the same position.
+        Sequence 0 clears the KV cache first. For `feed`, all sequences must end at the same position.
         """
         if not sequence:
             self.roll_back(0)
