@@ -12,8 +12,8 @@ from pathlib import Path
 from qvl.batch.inputs import list_inputs
 from qvl.media.sources import open_picture
 from qvl.ocr.ink import Ink
-from qvl.ocr.orientation import rotation_of
-from qvl.ocr.reading import drawn
+from qvl.ocr.orientation import likely_rotations
+from qvl.ocr.sheet import drawn
 
 
 def main(folder: str) -> None:
@@ -21,10 +21,11 @@ def main(folder: str) -> None:
     for given in list_inputs([folder], []):
         page = drawn(open_picture(given.files[0], pages=1))
         if not Ink(page).is_blank:
-            found = {turn: rotation_of(Ink(page.rotate(turn, expand=True))) for turn in (0, 90, 180, 270)}
+            found = {turn: likely_rotations(Ink(page.rotate(turn, expand=True))) for turn in (0, 90, 180, 270)}
             print(Path(given.id).name, found)
             outcomes.update(
-                "right" if got == turn else "turned wrongly" if got else "left" for turn, got in found.items()
+                "right" if got == [turn] else "left to the model" if turn in got else "wrong"
+                for turn, got in found.items()
             )
     print(dict(outcomes))
 

@@ -1,11 +1,12 @@
 """What users stored with a release opens whole. Each folder of tests/released was written by the commit that it names.
 
-It holds a converted Qwen2.5-VL and an EAGLE-3 head with random weights, the logits that the commit gave on them, a
-batch's results, and a KL base file.
+4299560 holds a converted Qwen2.5-VL and an EAGLE-3 head with random weights, the logits that the commit gave on them, a
+batch's results, and a KL base file. c86d94b holds a folder of `qvl ocr`, from that model with a scripted answer.
 """
 
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ import qvl
 from tests.support.checkpoints import picture
 from tests.support.files import ROOT
 from tests.support.numbers import relative_error
+from tests.support.scans import ANSWER, scan, script_pages
 
 MODEL = ["-m", "tiny-F16.gguf", "--mmproj", "mmproj-tiny-F16.gguf", "--precision", "exact"]
 
@@ -49,3 +51,32 @@ def test_a_kl_base_file(release, command):
     )
     assert result["perplexity"] == pytest.approx(500.1034, 1e-4)
     assert result["kl_divergence"] == pytest.approx(0, abs=1e-4) and result["same_top_token"] == 1
+
+
+def test_an_ocr_folder_resumes(release, command, monkeypatch):
+    shutil.copytree(ROOT / "tests" / "released" / "c86d94b", release / "ocr")
+    monkeypatch.chdir(release / "ocr")
+    asked = script_pages(monkeypatch, ANSWER)
+    stored = {each: each.read_bytes() for each in Path("out").rglob("[!.]*") if each.is_file()}
+    model = [f"../{each}" if each.endswith("gguf") else each for each in MODEL]
+    flags = [
+        "ocr",
+        "scans",
+        "-o",
+        "out",
+        *model,
+        "--format",
+        "md,json,pdf",
+        "--reader",
+        "qwen3",
+        "--image-max-tokens",
+        20,
+    ]
+    assert command(*flags).status == 0 and not asked
+    assert stored == {each: each.read_bytes() for each in Path("out").rglob("[!.]*") if each.is_file()}
+    # A file that is written anew gets the PDF's letters, and a picture that is replaced leaves its files.
+    Path("out/b.md").unlink()
+    scan("1").save("scans/a.png")
+    assert command(*flags).status == 0 and len(asked) == 1 and not [*Path("out").rglob("*.edited.*")]
+    assert "more lumber than" in Path("out/b.md").read_text("utf-8")
+    assert Path("out/a.replaced/a.pdf").read_bytes() == stored[Path("out/a.pdf")]

@@ -266,7 +266,8 @@ class Model:
         ]
 
         def answer(keywords: dict[str, Any]) -> Task[Result]:
-            return (yield self._engine.prepare_one(**keywords))
+            [result] = yield [self._engine.prepare_one(**keywords)]
+            return result
 
         outcomes = {}
         with contextlib.closing(self._engine.as_completed(enumerate(map(answer, arguments)))) as answered:
@@ -286,6 +287,7 @@ class Model:
         pages: Pages = None,
         reader: str | None = None,
         rotate: Literal["auto", 0, 90, 180, 270] = "auto",
+        text_layer: Literal["auto", "off"] = "auto",
         retry_failed: bool = False,
         **options: Unpack[Options],
     ) -> "list[Document]":
@@ -301,7 +303,8 @@ class Model:
             reader: The preset: "docling", "olmocr", "lightonocr", "qwen3", "qwen2.5" or "markdown". By default it is
                 chosen from the model's file.
             rotate: The degrees clockwise by which to turn every page. By default each is turned upright.
-            retry_failed: Read again the pages that failed in an earlier call.
+            text_layer: With "off", a PDF's own text does not correct the model's words.
+            retry_failed: Read again the pages that failed or were incomplete in an earlier call.
             **options: The sampling settings of `generate`, which override the preset's.
 
         Returns:
@@ -311,7 +314,7 @@ class Model:
         Raises:
             QvlError: An argument is wrong, there is nothing to read, or `output` holds other files or another run.
         """
-        choices = {"reader": reader, "rotate": rotate, "retry_failed": retry_failed}
+        choices = {"reader": reader, "rotate": rotate, "text_layer": text_layer, "retry_failed": retry_failed}
         return read_documents(self._engine, as_list(inputs), output, formats, prompt, pages, dict(options), **choices)
 
     def embed(

@@ -104,7 +104,7 @@ def ask_once(engine: Engine, job: Job, item: Item, media: list[MediaSource]) -> 
     """The task of `qvl batch`: one answer to the job's prompt, or to the input's own."""
     wording = job.wording._replace(question=item.input.prompt or job.wording.question)
     options: dict[str, Any] = job.options | {"seed": item.seed(job.run["seed"])}
-    result = yield engine.prepare_one(images=media, **wording.arguments, **options)
+    [result] = yield [engine.prepare_one(images=media, **wording.arguments, **options)]
     return answer_fields(engine, job, result)
 
 

@@ -32,6 +32,7 @@ _MEANINGS = {
     "per": "--per",
     "reader": "command or --reader",
     "rotate": "--rotate",
+    "text_layer": "--text-layer",
 }
 _DIGESTED = ("model", "projector", "prompt", "schema")  # keys whose values are digests, and not worth showing
 
@@ -129,7 +130,7 @@ def settle_run(described: dict[str, Any], settings: Settings, results: Results, 
         return described | {"seed": seed if seed >= 0 else secrets.randbits(32)}
     run = described | {"seed": seed if seed >= 0 else stored.get("seed")}
     longer = retry and _only_raises_max_tokens(stored.get("sampling", {}), described["sampling"])
-    for key in dict.fromkeys(["reader", *run]):  # another reader would be the cause of other differences
+    for key in dict.fromkeys(["reader", *run, *stored]):  # another reader would be the cause of other differences
         if stored.get(key) != (value := run.get(key)) and not (longer and key == "sampling"):
             values = "" if key in _DIGESTED else f" ({json.dumps(stored.get(key))} there, {json.dumps(value)} now)"
             raise QvlError(

@@ -146,7 +146,11 @@ def plan(inputs: Sequence[Input], results: Results, per_page: bool, retry: bool,
             planned.unreadable.append(parts[0])
             continue
         planned.items.extend(parts)
-        failed = {page for page, row in rows.items() if row.error or (loops_fail and row.finish_reason == "loop")}
+        failed = {
+            page
+            for page, row in rows.items()
+            if row.error or row.incomplete or (loops_fail and row.finish_reason == "loop")
+        }
         planned.pending.extend(each for each in parts if each.page not in rows or (retry and each.page in failed))
         if len(rows) < len(old):
             planned.changed.append(whole.input.id)

@@ -45,6 +45,7 @@ class Entry(NamedTuple):
     origin: tuple[str, ...]  # see `Results.origin_of`; empty in the rows of the first release
     has_warnings: bool
     has_doubts: bool  # whether it has fields to check
+    incomplete: str | None  # what a page of `qvl ocr` lacks
     offset: int
     length: int  # in bytes, with the newline, even if the file's last line lacks one
 
@@ -124,6 +125,7 @@ class Results:
             tuple(map(str, origin)) if isinstance(origin := row.get("origin"), list | tuple) else (),
             bool(row.get("warnings")),
             bool(row.get("check")),
+            row.get("incomplete"),
         )
         self.entries.setdefault(row["id"], []).append(Entry(*fields, self._size, length))
         self.run = row["run"]

@@ -24,7 +24,7 @@ from qvl.system.progress import counting
 log = logging.getLogger("qvl")
 
 Rows: TypeAlias = Generator[Row, None, None]
-SHOWN_FAILURES = 5
+SHOWN_FAILURES = 100
 # A dry run times this many items, or as many as begin within this time.
 TIMED_ITEMS = 3
 TIMING_SECONDS = 45
@@ -111,16 +111,25 @@ class Run:
         current = [each for each in entries if (each.id, each.page) in keys]
         failed = [each for each in current if each.error]
         finish_reasons = Counter(each.finish_reason for each in current)
-        unfinished = [each for each in current if self.strict and not each.error and each.finish_reason != "stop"]
-        for entry in [*failed, *unfinished][:SHOWN_FAILURES]:
+        unfinished = [
+            each
+            for each in current
+            if self.strict and not each.error and (each.incomplete or each.finish_reason != "stop")
+        ]
+        problems = [*failed, *unfinished]
+        for entry in problems[:SHOWN_FAILURES]:
             page = f", page {entry.page}" if entry.page else ""
-            cause = entry.error or UNFINISHED[entry.finish_reason or ""]
-            log.warning("failed: %s%s: %s", printable(entry.id), page, printable(cause))
+            cause = entry.error or entry.incomplete or UNFINISHED[entry.finish_reason or ""]
+            outcome = "failed" if entry.error else "incomplete"
+            log.warning("%s: %s%s: %s", outcome, printable(entry.id), page, printable(cause))
+        if len(problems) > SHOWN_FAILURES:
+            log.warning("and %d more, whose rows in %s say why", len(problems) - SHOWN_FAILURES, self.results.path)
         for item in planned.unreadable[:SHOWN_FAILURES]:
             log.warning("the earlier rows of %s are kept: %s", printable(item.input.id), item.fault)
         counts = {
             "answered": len(current) - len(failed),
             "failed": len(failed),
+            "with unread print": sum(bool(each.incomplete) for each in current),
             "unreadable now": len(planned.unreadable),
             "cut off at a limit": finish_reasons["length"],
             "stopped in a loop": finish_reasons["loop"],
@@ -130,6 +139,7 @@ class Run:
             "rows kept from earlier runs": len(entries) - len(current),
         }
         summary = ", ".join(f"{count} {what}" for what, count in counts.items() if count or what == "answered")
-        advice = "; --retry-failed redoes the failures" if failed else ""
-        log.log(logging.WARNING if failed else logging.INFO, "%s: %s%s", self.results.path, summary, advice)
-        return len(failed) + len(unfinished) + len(planned.unreadable)
+        can_retry = any(each.error or each.incomplete for each in problems)
+        advice = "; --retry-failed redoes the failures" if can_retry else ""
+        log.log(logging.WARNING if problems else logging.INFO, "%s: %s%s", self.results.path, summary, advice)
+        return len(problems) + len(planned.unreadable)

@@ -18,7 +18,7 @@ The model's preset supplies the prompt, the resolution and the sampling, and fla
 
   qvl ocr scans -o out -hf ibm-granite/granite-docling-258M
   qvl ocr book.pdf -o out --format md,json,pdf -m model.gguf --mmproj mmproj.gguf"""
-# Pages share no picture. The prefix cache is for those that loop, whose second attempt then needs no encoding.
+# Pages share no picture. The prefix cache is for a page whose way up is in doubt, which is then encoded once for each.
 # A batch of 8 keeps the kernels nearly as busy as a larger one, and the first documents come sooner.
 DEFAULTS = {"cache_ram": 256, "vision_cache_ram": 0, "parallel": 8}
 
@@ -37,6 +37,12 @@ def build_parser() -> Parser:
         choices=("auto", "0", "90", "180", "270"),
         default="auto",
         help="degrees clockwise by which to turn every page (default: as each needs)",
+    )
+    add(
+        "--text-layer",
+        choices=("auto", "off"),
+        default="auto",
+        help="take the letters from a PDF's own text where that is sound (the default), or keep the model's",
     )
     add_model_flags(parser)
     add_prompt_flags(parser)
@@ -71,6 +77,7 @@ def main(arguments: Sequence[str]) -> None:
         flags.retry_failed,
         flags.limit,
         flags.ray,
+        flags.text_layer,
     )
     loading |= {key: each for key, each in DEFAULTS.items() if loading[key] is None}
     engine = load_engine(LoadOptions(**loading))

@@ -39,8 +39,8 @@ log = logging.getLogger("qvl")
 
 Key = TypeVar("Key")
 Value = TypeVar("Value")
-# A piece of work that needs one answer or several in turn. It yields each request, and is sent that request's result.
-Task: TypeAlias = Generator[GenerationRequest, Result, Value]
+# A piece of work that needs answers in turn. It yields one or more requests at a time, and is sent their results.
+Task: TypeAlias = Generator[Sequence[GenerationRequest], list[Result], Value]
 
 
 class Engine:
@@ -287,32 +287,40 @@ class Engine:
         A task is begun shortly before its turn, while the others run, and its pictures are decoded then. So only a
         few are open at a time, and the scheduler never waits for one.
         """
-        running: dict[Request, tuple[Key, Task[Value], Handle]] = {}
+        running: dict[Request, tuple[Key, Task[Value], dict[Request, Handle]]] = {}  # with those yielded together
         ended: SimpleQueue[Request] = SimpleQueue()
 
-        def advance(key: Key, task: Task[Value], handle: Handle | None) -> list[tuple[Key, Value | QvlError]]:
-            """Send a task the result of its last request, and submit its next. Return its outcome if it has ended."""
+        def advance(key: Key, task: Task[Value], handles: Iterable[Handle]) -> list[tuple[Key, Value | QvlError]]:
+            """Send a task the results of its last requests, and submit its next. Return its outcome if it has ended."""
+            together: dict[Request, Handle] = {}
             try:
-                request = task.send(handle.result()) if handle else next(task)
-                request.prompt = request.prompt.decoded()
-                request.background = True
-                running[request] = key, task, self.submit(request, functools.partial(ended.put, request))
+                results = [each.result() for each in handles]
+                for request in task.send(results) if results else next(task):
+                    request.prompt = request.prompt.decoded()
+                    request.background = True
+                    together[request] = self.submit(request, functools.partial(ended.put, request))
             except StopIteration as end:
                 return [(key, end.value)]
             except Exception as error:  # a class's validator may raise anything
+                for submitted in together:
+                    submitted.cancelled = True
                 return [(key, _as_qvl_error(error))]
+            running.update(dict.fromkeys(together, (key, task, together)))
             return []
 
         def collect() -> list[tuple[Key, Value | QvlError]]:
             request = wait_for(ended)
             request.notify = None  # or the request would refer to itself, and keep its pictures until a GC pass
-            return advance(*running.pop(request))
+            if request not in running:  # its task has failed
+                return []
+            key, task, together = running.pop(request)
+            return [] if running.keys() & together else advance(key, task, together.values())
 
         try:
             for key, task in tasks:
                 while len(running) > self.info.parallel or not ended.empty():
                     yield from collect()
-                yield from advance(key, task, None)
+                yield from advance(key, task, ())
             while running:
                 yield from collect()
         finally:

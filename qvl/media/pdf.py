@@ -17,14 +17,15 @@ from PIL import Image
 from qvl.errors import QvlError
 from qvl.media.decoders import in_worker
 from qvl.media.formats import format_of
-from qvl.media.pdf_pages import has_hidden_text, missing_fonts, scan_resolution
+from qvl.media.pdf_pages import missing_fonts, scan_resolution
+from qvl.media.pdf_words import MAX_CHARACTERS, Word, words_of
 from qvl.media.pictures import LARGE_PIXELS, Document, Picture, page_name
 from qvl.media.sizes import Size
 from qvl.system.notices import logged
 from qvl.system.worker_process import Resident
 
 PIXELS_PER_POINT = 2  # 144 DPI
-MAX_CHARACTERS = 1 << 16  # a page's text layer is cut off at this length
+WORDS_PIXELS = 2_000_000, 12_000_000  # the least and the most in the drawings that tell which words are shown
 MAX_NESTING = 8  # of portfolios within portfolios
 _FOR_PROGRAMS = (".xml", ".json", ".joboptions")  # attachments that need no warning, such as an e-invoice's data
 
@@ -69,7 +70,7 @@ def open_pdf(data: bytes, name: str) -> Document:
             text=text,
             scan_size=lambda: examined()[0],
             points=points,
-            has_hidden_text=lambda: in_worker(_has_hidden_text, title, file, number),
+            words=functools.cache(lambda: in_worker(_words, title, file, number, size)),
             warnings=lambda: about_file + examined()[1],
         )
 
@@ -222,24 +223,33 @@ def _text_layer(name: str, data: bytes, number: int) -> str:
         return str(page.get_textpage().get_text_bounded())[:MAX_CHARACTERS].replace("\r\n", "\n")
 
 
-def _has_hidden_text(name: str, data: bytes, number: int) -> bool:
+def _words(name: str, data: bytes, number: int, size: Size) -> list[Word]:
+    scale = math.sqrt(min(max(math.prod(size), WORDS_PIXELS[0]), WORDS_PIXELS[1]) / math.prod(size))
+    size = math.ceil(size[0] * scale), math.ceil(size[1] * scale)
     with _loaded(name, data, number) as page:
-        return has_hidden_text(page)
+        return words_of(page, size, functools.partial(_rendered, page, size))
 
 
-def _draw(name: str, data: bytes, number: int, size: Size) -> Image.Image:
+def _rendered(page: Any, size: Size) -> Image.Image:
     """Render a page at exactly `size`. This uses the raw API, since pypdfium2's `render` scales both sides alike."""
     from pypdfium2 import PdfBitmap, raw
 
+    bitmap = PdfBitmap.new_native(*size, raw.FPDFBitmap_BGRx)
+    bitmap.fill_rect((255, 255, 255, 255), 0, 0, *size)
+    target = bitmap, page, 0, 0, *size, 0, raw.FPDF_ANNOT
+    raw.FPDF_RenderPageBitmap(*target)
+    if forms := page.pdf.formenv:
+        raw.FPDF_RemoveFormFieldHighlight(forms)
+        raw.FPDF_FFLDraw(forms, *target)
+    pixels: Image.Image = bitmap.to_pil()
+    return pixels.convert("RGB")
+
+
+def _draw(name: str, data: bytes, number: int, size: Size) -> Image.Image:
+    from pypdfium2 import raw
+
     with _loaded(name, data, number) as page:
-        bitmap = PdfBitmap.new_native(*size, raw.FPDFBitmap_BGRx)
-        bitmap.fill_rect((255, 255, 255, 255), 0, 0, *size)
-        target = bitmap, page, 0, 0, *size, 0, raw.FPDF_ANNOT
-        raw.FPDF_RenderPageBitmap(*target)
-        if forms := page.pdf.formenv:
-            raw.FPDF_RemoveFormFieldHighlight(forms)
-            raw.FPDF_FFLDraw(forms, *target)
-        pixels = bitmap.to_pil().convert("RGB")
+        pixels = _rendered(page, size)
         # PDFium silently skips an image that it cannot decode. So if the page came out in one colour, decode each of
         # its images separately, which raises an error for a damaged one.
         if pixels.getcolors(1):

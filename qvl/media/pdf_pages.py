@@ -34,14 +34,6 @@ def scan_resolution(page: Any) -> float:
     return 0
 
 
-def has_hidden_text(page: Any) -> bool:
-    """Return whether a page has text that is drawn in the invisible mode."""
-    from pypdfium2 import raw
-
-    modes = map(raw.FPDFTextObj_GetTextRenderMode, page.get_objects([raw.FPDF_PAGEOBJ_TEXT]))
-    return raw.FPDF_TEXTRENDERMODE_INVISIBLE in modes
-
-
 def missing_fonts(page: Any, index: int) -> dict[str, int]:
     """Return how many characters are left blank on the page with this index, by the name of their font.
 

@@ -1,6 +1,7 @@
 """Opens pictures from image files (with Pillow), PIL images and NumPy arrays."""
 
 import contextlib
+import functools
 import hashlib
 import importlib.util
 import io
@@ -16,6 +17,7 @@ from PIL import ExifTags, Image, ImageSequence
 from qvl.errors import QvlError
 from qvl.media.decoders import MAX_PIXELS, in_worker
 from qvl.media.formats import format_of
+from qvl.media.pdf_words import Word
 from qvl.media.png import without_metadata
 from qvl.media.sizes import Size
 from qvl.media.viewing import as_viewed, is_sideways, strips
@@ -27,6 +29,13 @@ LARGE_PIXELS = 1 << 26  # a picture with more is decoded and resized in a worker
 MAX_PAGES = 10_000  # per TIFF, because its pages can only be found by walking through all of them
 _JPEG_FORMATS = ("JPEG", "MPO")  # Pillow calls a JPEG with a preview or a gain map MPO
 _PREVIEW_OR_MASK = 0b101  # bits of a TIFF's NewSubfileType tag
+
+
+class Original(NamedTuple):
+    """What a picture's file states about the thing that was scanned."""
+
+    inches: tuple[float, float] | None = None  # upright; None for a camera's or a screen's meaningless resolution
+    profile: bytes | None = None  # its ICC colour profile
 
 
 @dataclass(frozen=True)
@@ -46,7 +55,8 @@ class Picture:
     text: Callable[[], str] = str  # returns a PDF page's text layer, and otherwise ""
     scan_size: Callable[[], Size | None] = lambda: None  # of a PDF page, at the resolution of any scan on it
     points: tuple[float, float] | None = None  # a PDF page's width and height
-    has_hidden_text: Callable[[], bool] = bool  # whether a PDF page has invisible text, as OCR leaves it
+    words: Callable[[], Sequence[Word]] = tuple  # of a PDF page's text layer, on the page as it was given
+    original: Callable[[], Original] = Original
     warnings: Warnings = tuple
 
     def resized(self, resample: Image.Resampling, *sizes: Size) -> Image.Image:
@@ -153,6 +163,7 @@ def decode_picture(data: bytes, name: str, decode_options: DecodeOptions) -> Pic
     pixels = math.prod(stored)
     is_large = pixels > LARGE_PIXELS
     decode_options.check(stored, pixels // 64 if is_large and is_jpeg else pixels)
+    original = functools.partial(decode_options.run, _original, name, data)
     if is_large:
         return Picture(
             name,
@@ -161,11 +172,17 @@ def decode_picture(data: bytes, name: str, decode_options: DecodeOptions) -> Pic
             lambda: in_worker(_pixels, name, data),
             resizer=lambda resample, sizes: in_worker(_resized, name, data, resample, sizes),
             decodes_small=is_jpeg,
+            original=original,
             warnings=warning_of(*unread),
         )
     size, digest, kept = decode_options.run(_decode_first, name, data, max(decode_options.kept_pixels, len(data) // 4))
     return Picture(
-        name, size, digest, lambda: kept or decode_options.run(_pixels, name, data), warnings=warning_of(*unread)
+        name,
+        size,
+        digest,
+        lambda: kept or decode_options.run(_pixels, name, data),
+        original=original,
+        warnings=warning_of(*unread),
     )
 
 
@@ -181,7 +198,12 @@ def open_tiff(data: bytes, name: str, decode_options: DecodeOptions) -> Document
             return decode_picture(data, name, decode_options)
         decode_options.check(size, math.prod(size))
         return Picture(
-            title, size, file.key + b"%d" % number, lambda: decode_options.run(_pixels, title, file, directory), number
+            title,
+            size,
+            file.key + b"%d" % number,
+            lambda: decode_options.run(_pixels, title, file, directory),
+            number,
+            original=lambda: decode_options.run(_original, title, file, directory),
         )
 
     return Document(name, len(pages), page)
@@ -226,11 +248,19 @@ def _header(name: str, data: bytes) -> tuple[Size, bool, list[str]]:
         )
 
 
-def stated_dpi(name: str, data: bytes) -> float | None:
-    """Return the resolution that a picture's file states, unless it is a camera's or a screen's meaningless one."""
-    with _opened(name, data) as image:
-        dpi = float(image.info.get("dpi", [0])[0])
-        return dpi if 97 < dpi < 10_000 else None
+def _original(name: str, data: bytes, directory: int = 0) -> Original:
+    with _opened(name, data, directory) as image:
+        profile = image.info.get("icc_profile")
+        if image.format == "PNG":  # `_opened` leaves its profile out, since Pillow refuses a file for a large one
+            with contextlib.suppress(ValueError, SyntaxError, OSError):
+                profile = Image.open(io.BytesIO(data)).info.get("icc_profile")
+        x_dpi, y_dpi = map(float, image.info.get("dpi", (0, 0)))
+        if not (97 < max(x_dpi, y_dpi) < 10_000 and 0.2 * x_dpi < y_dpi < 5 * x_dpi):
+            return Original(None, profile)
+        tags = getattr(image, "tag_v2", {})  # Pillow swaps the size of a sideways TIFF
+        width = tags.get(ExifTags.Base.ImageWidth, image.width) / x_dpi
+        height = tags.get(ExifTags.Base.ImageLength, image.height) / y_dpi
+        return Original((height, width) if is_sideways(image) else (width, height), profile)
 
 
 def _tiff_pages(name: str, data: bytes) -> list[tuple[int, Size]]:

@@ -3,15 +3,17 @@
 import html
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, TypeAlias
+
+from qvl.ocr.boxes import Box
 
 Kind: TypeAlias = Literal[
     "heading", "text", "list", "table", "formula", "code", "figure", "caption", "footnote", "header", "footer"
 ]
-Box: TypeAlias = tuple[float, float, float, float]  # left, top, right, bottom
 
 FURNITURE = ("header", "footer")  # the kinds that Markdown leaves out
+PROSE = ("text", "list", "caption", "footnote")  # the kinds that may run over several lines
 MAX_SPAN = 1000  # of a table's cell, in rows or columns
 # Inline LaTeX, by Pandoc's rule, under which "$5 or $10" is not a formula.
 MATH = r"\$\$.+?\$\$|(?<!\\)\$(?!\s)[^$\n]+?(?<![\s\\])\$(?!\d)"
@@ -31,12 +33,14 @@ class Block:
         text: Its plain text. A table has a line for each row, with tabs between the cells.
         markdown: The same in Markdown. For a figure it is the link to its picture, if that was written.
         box: (left, top, right, bottom) from the page's top left corner, or None if the model gave none.
+        source: Where its letters came from: "pdf" for the PDF's own text, "model", or "both".
     """
 
     kind: Kind
     text: str
     markdown: str
     box: Box | None = None  # until `pages.py` converts it, in fractions of the upright page
+    source: Literal["model", "pdf", "both"] = "model"
 
 
 class Cell(NamedTuple):
@@ -82,6 +86,24 @@ def text_block(kind: Kind, text: str, box: Box | None = None, prefix: str = "") 
         return Block(kind, latex, f"$${inert_latex(latex)}$$" if latex else "", box)
     markdown = _LINE_MARKS.sub(r"\\", escaped(" ".join(text.split())))
     return Block(kind, text, prefix + markdown if markdown else "", box)
+
+
+def with_text(block: Block, text: str) -> Block:
+    """Return a block of plain text with other words. It keeps its level or its bullet, and emphasis that still fits."""
+    if text.split() == block.text.split() and block.kind != "code":
+        return block
+    text = re.sub(r"^[\u2022\u00b7]\s*", "", text) if block.kind == "list" else text
+    indent, prefix = re.match(r"( *)((?:#+|[-*+>]|\d{1,9}[.)]) +|)", block.markdown).groups()  # type: ignore[union-attr]
+    if block.kind == "list" and re.match(r"\d{1,9}[.)] ", text):  # the page's own number stands
+        prefix = ""
+    elif block.text.startswith(prefix) or block.markdown.startswith("\\"):
+        prefix = "- " * (block.kind == "list")
+    new = text_block(block.kind, text, block.box, indent + prefix)
+    markdown = new.markdown
+    for marks, phrase in re.findall(r"(?<![\\*])(\*{1,3})(?=\w)([^*$]+)(?<![\s\\])\1", block.markdown):
+        alone = rf"(?<![^\s(]){re.escape(phrase)}(?![\w*$])"
+        markdown = re.sub(alone, rf"{marks}\g<0>{marks}", markdown, count=1)
+    return replace(new, markdown=new.markdown if block.kind == "code" else markdown)
 
 
 def table_block(cells: Sequence[Cell], box: Box | None = None) -> Block:

@@ -5,10 +5,12 @@ import importlib.util
 from qvl.errors import QvlError
 
 _PACKAGES = {
+    "bidi": "python-bidi",
     "bs4": "beautifulsoup4",
     "docling_core": "docling-core",
     "fontTools": "fonttools",
     "markdown_it": "markdown-it-py",
+    "rapidfuzz": "rapidfuzz",
     "scipy": "scipy",
 }
 

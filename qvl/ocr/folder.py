@@ -1,10 +1,12 @@
 """The output folder: which name each input has in it, and which of its files are up to date.
 
 A journal in the folder records both. So a later run keeps the names, rewrites only what has changed, and leaves a
-file that the user has corrected alone. If such a file is out of date, it is kept under another name.
+file that the user has corrected alone. If such a file is out of date, it is kept under another name. So are
+the files of an input that has been replaced by another.
 """
 
 import contextlib
+import hashlib
 import itertools
 import json
 import logging
@@ -14,8 +16,6 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
-
-from PIL import Image
 
 from qvl.batch.inputs import OUTPUT_MARK
 from qvl.batch.items import Input, digest_of, file_digest
@@ -28,7 +28,8 @@ from qvl.ocr.pages import Document
 log = logging.getLogger("qvl")
 
 RESULTS = "results.jsonl"
-# Each line has a name, the id that it belongs to, a digest of the rows in each format, and the hashes of its files.
+# Each line has a name, the id that it belongs to, and news of it: the input's fingerprint, a digest of the rows in a
+# format, or the hashes of files that are about to be written.
 JOURNAL = ".written.jsonl"
 FIGURES = "figures"  # NAME.figures is the folder of a document's figures
 MAX_NAME_BYTES = 200  # file systems allow 255, and the suffixes of a temporary file need the rest
@@ -75,13 +76,11 @@ def _folded(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
 
-def _keep_if_edited(path: Path, hashes: dict[str, str]) -> None:
-    """Move a file that is about to be replaced out of the way, unless it is as qvl wrote it."""
-    if exists(path) and hashes.get(path.name) != file_digest(path):
-        endings = itertools.chain([".edited"], (f".edited-{number}" for number in itertools.count(2)))
-        kept = next(each for each in (path.with_stem(path.stem + ending) for ending in endings) if not exists(each))
-        path.rename(kept)
-        log.warning("note: %s is written anew, and your version is kept as %s", *map(printable, (str(path), kept.name)))
+def _free_path(path: Path, mark: str, suffix: str) -> Path:
+    """Return the first of NAME.MARK, NAME.MARK-2 and so on that does not exist. `path` is NAME with `suffix`."""
+    endings = itertools.chain([mark], (f"{mark}-{number}" for number in itertools.count(2)))
+    paths = (path.with_name(f"{path.name.removesuffix(suffix)}.{ending}{suffix}") for ending in endings)
+    return next(each for each in paths if not exists(each))
 
 
 class OutputFolder:
@@ -92,22 +91,34 @@ class OutputFolder:
         self._formats = formats
         self._results = results
         self._names: dict[str, str] = {}  # by id
-        self._records: dict[str, dict[str, Any]] = {}  # the journal's last line for each folded name
+        self._records: dict[str, dict[str, Any]] = {}  # what the journal says of each folded name
+        self._own: set[tuple[str, str, str]] = set()  # a folded name, a file's name and a hash, for all that qvl wrote
         self.failed: set[str] = set()  # the ids of inputs with a file that could not be written
         for line in (root / JOURNAL).read_bytes().splitlines() if exists(root / JOURNAL) else ():
-            with contextlib.suppress(ValueError, LookupError, TypeError):  # a kill may have torn it
-                self._records[_folded(json.loads(line)["name"])] = json.loads(line)
+            with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):  # a kill may have torn it
+                self._take_in(json.loads(line))
+        for record in [*self._records.values()]:  # the first release recorded no fingerprint
+            if "input" not in record and (fingerprint := self._fingerprint(record.get("id", ""))):
+                self._record(record["name"], record["id"], input=fingerprint)
+
+    def _fingerprint(self, id: str) -> str | None:
+        """Return the fingerprint of the file that an id's stored answers are from."""
+        return next((each.fingerprint for each in self._results.entries.get(id, ()) if not each.error), None)
 
     def assign_names(self, arguments: Sequence[str], inputs: Sequence[Input]) -> None:
         """Give each input its earlier name, or else its first that is not another document's or a user's file's."""
         common = _common_folder(arguments, inputs)
         ids = {each.id for each in inputs} | self._results.entries.keys()
-        owners = {name: record["id"] for name, record in self._records.items() if record.get("id") in ids}
+        owners = {name: record.get("id") for name, record in self._records.items()}
         earlier = {record["id"]: [record["name"]] for record in self._records.values() if "id" in record}
         for given in inputs:
             for name in itertools.chain(earlier.get(given.id, ()), _names_for(given, common)):
                 key = _folded(name)
-                is_foreign = key not in self._records and any(exists(self._path(name, each)) for each in FORMATS)
+                record = self._records.get(key)
+                # An input has another id if its path is spelt another way.
+                if record and owners[key] not in ids and record.get("input") in (self._fingerprint(given.id), None):
+                    owners[key] = given.id
+                is_foreign = not record and any(exists(self._path(name, each)) for each in FORMATS)
                 if not is_foreign and owners.setdefault(key, given.id) == given.id:
                     self._names[given.id] = name
                     break
@@ -115,32 +126,59 @@ class OutputFolder:
     def _path(self, name: str, suffix: str) -> Path:
         return self._root / f"{name}.{suffix}"
 
+    def _take_in(self, line: dict[str, Any]) -> None:
+        key = _folded(line["name"])
+        self._own.update((key, file, digest) for file, digest in line.pop("hashes", {}).items())
+        self._records.setdefault(key, {}).update(line)
+
     def _record(self, name: str, id: str, **fields: Any) -> None:
-        record = self._records.setdefault(_folded(name), {})
-        record |= {"name": name, "id": id, **fields}
+        line = {"name": name, "id": id, **fields}
         with (self._root / JOURNAL).open("a", encoding="ascii") as file:
-            file.write("\n" + json.dumps(record))
+            file.write("\n" + json.dumps(line))
+        self._take_in(line)
+
+    def _keep_if_edited(self, name: str, path: Path) -> None:
+        """Move a document's file that is about to be replaced out of the way, unless it is as qvl wrote it."""
+        if exists(path) and (_folded(name), path.name, file_digest(path)) not in self._own:
+            path.rename(kept := _free_path(path, "edited", path.suffix))
+            log.warning(
+                "note: %s is written anew, and your version is kept as %s", *map(printable, (str(path), kept.name))
+            )
+
+    def _save(self, name: str, id: str, path: Path, data: bytes) -> None:
+        """Write one of a document's files. Its hash is recorded first, so that it is known as qvl's after a kill."""
+        self._record(name, id, hashes={path.name: hashlib.sha256(data).hexdigest()})
+        self._keep_if_edited(name, path)
+        self._make_folder(path.parent)
+        with replacing(path) as temporary:
+            temporary.write_bytes(data)
+
+    def _own_figures(self, name: str) -> list[Path]:
+        """Return the figures that are as qvl wrote them, after moving any that are edited out of the way."""
+        paths = [each for each in self._path(name, FIGURES).glob("*.png") if re.fullmatch(r"\d+-\d+", each.stem)]
+        for path in paths:
+            self._keep_if_edited(name, path)
+        return [*filter(exists, paths)]
+
+    def _set_aside(self, name: str) -> None:
+        """Move the files of an input that has been replaced into NAME.replaced. It may no longer exist to be read."""
+        base = self._root / name
+        for format in FORMATS:
+            self._keep_if_edited(name, self._path(name, format))
+        if paths := [*filter(exists, (self._path(name, each) for each in FORMATS)), *self._own_figures(name)]:
+            folder = _free_path(base, "replaced", "")
+            for path in paths:
+                self._make_folder((kept := folder / path.relative_to(base.parent)).parent)
+                path.rename(kept)
+            log.warning(
+                "note: the input of %s has changed, and the earlier files are in %s",
+                *map(printable, (name, str(folder))),
+            )
 
     def _make_folder(self, folder: Path) -> None:
         """Create a folder, marked so that no run takes its files as inputs."""
         folder.mkdir(parents=True, exist_ok=True)
         (folder / OUTPUT_MARK).touch()
-
-    def _write_figures(self, writer: DocumentWriter, folder: Path, hashes: dict[str, str], are_stale: bool) -> None:
-        """Crop the figures that are missing, after removing those of an earlier reading."""
-
-        def save(pixels: Image.Image, path: Path) -> None:
-            if not exists(path):
-                self._make_folder(folder)
-                with replacing(path) as temporary:
-                    pixels.save(temporary, "PNG")
-                hashes[path.name] = file_digest(path)
-
-        for old in [*folder.glob("*.png")] if are_stale else ():
-            if re.fullmatch(r"\d+-\d+", old.stem):
-                _keep_if_edited(old, hashes)
-                old.unlink(missing_ok=True)
-        writer.link_figures(folder, save)
 
     def _rows(self, given: Input) -> list[Row]:
         return [*self._results.rows(sorted(self._results.entries[given.id], key=lambda each: each.page or 0))]
@@ -155,26 +193,32 @@ class OutputFolder:
                 log.warning("failed to write all files for %s: %s", printable(given.id), printable(str(error)))
 
     def _write(self, given: Input, name: str, rows: Sequence[Row]) -> None:
-        digest = digest_of([[row.get(key) for key in ("input", "page", "text", "error", "rotation")] for row in rows])
+        keys = ("input", "page", "text", "error", "rotation")
+        digest = digest_of([[*map(row.get, keys), *([row["blocks"]] if "blocks" in row else [])] for row in rows])
         record = self._records.get(_folded(name), {})
-        if record.get("id") != given.id:  # first, so that after a kill the files are known as ours
-            self._record(name, given.id)
+        if record.get("input") not in (None, rows[0]["input"]):
+            self._set_aside(name)
+        if (record.get("id"), record.get("input")) != (given.id, fingerprint := self._fingerprint(given.id)):
+            self._record(name, given.id, input=fingerprint)
         due = [each for each in self._formats if record.get(each) != digest or not exists(self._path(name, each))]
         due = [each for each in due if each != "pdf" or not all("error" in row for row in rows)]
         if not due:
             return
         writer = DocumentWriter(given, rows)
-        self._make_folder(self._path(name, "md").parent)
-        hashes = record.get("hashes", {})
+
+        def save_figure(path: Path, data: bytes) -> None:
+            if not exists(path):
+                self._save(name, given.id, path, data)
+
         if due != ["pdf"]:
-            self._write_figures(writer, self._path(name, FIGURES), hashes, record.get(FIGURES) != digest)
-            self._record(name, given.id, figures=digest, hashes=hashes)
-        methods = {"md": writer.write_markdown, "json": writer.write_json, "pdf": writer.write_pdf}
+            for path in self._own_figures(name) if record.get(FIGURES) != digest else ():
+                path.unlink()
+            writer.link_figures(self._path(name, FIGURES), save_figure)
+            self._record(name, given.id, figures=digest)
+        methods = {"md": writer.as_markdown, "json": writer.as_json, "pdf": writer.as_pdf}
         for format in due:
-            _keep_if_edited(path := self._path(name, format), hashes)
-            methods[format](path)
-            hashes[path.name] = file_digest(path)
-            self._record(name, given.id, hashes=hashes, **{format: digest})
+            self._save(name, given.id, self._path(name, format), methods[format]())
+            self._record(name, given.id, **{format: digest})
 
     def document(self, given: Input) -> Document:
         """Return an input's document, with links to the figures that `write` has saved."""

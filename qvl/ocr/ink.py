@@ -26,25 +26,26 @@ LETTER_PIXELS = 5, 120  # the least and the most across a letter
 class Ink:
     """The ink on a page, as a mask and as marks. A mark is a connected patch of ink, such as a letter."""
 
-    def __init__(self, page: Image.Image) -> None:
-        scale = min(1.0, SIDE / max(page.size))
-        size = max(1, round(page.width * scale)), max(1, round(page.height * scale))
-        red, green, blue = (np.asarray(each) for each in page.resize(size, Image.Resampling.BOX).split())
-        gray = Image.fromarray(np.minimum(np.minimum(red, green), blue))  # so that ink of any colour is dark
-        # The paper's shade varies across a page. Around any place, it is the median.
-        paper = Image.fromarray(ndimage.median_filter(np.asarray(gray.reduce(12)), 7, mode="nearest"))
-        self._contrast = np.asarray(paper.resize(size, Image.Resampling.BILINEAR), np.float32) - np.asarray(gray)
-        self.size = size
+    def __init__(self, page: Image.Image, longest_side: int = SIDE) -> None:
+        scale = min(1.0, longest_side / max(page.size))
+        self.size = max(1, round(page.width * scale)), max(1, round(page.height * scale))
+        self._fineness = max(self.size) / longest_side  # below 1 for a small picture
+        page = page.resize(self.size, Image.Resampling.BOX)
+        red, green, blue = page.split()
+        # Ink may be darker or lighter than its paper, and differ from it in one channel alone.
+        self._contrast = _contrast_of(green)
+        for other in map(_contrast_of, () if red == green == blue else (red, blue)):
+            self._contrast = np.where(np.abs(other) > np.abs(self._contrast), other, self._contrast)
 
     @functools.cached_property
     def is_blank(self) -> bool:
         """Whether the page has nothing but stains, dust, the edges of the sheet and punched holes."""
-        smooth = np.abs(ndimage.uniform_filter(self._contrast, 3))
+        smooth = np.abs(ndimage.uniform_filter(self._contrast, 3, np.float32))
         grain = 1.48 * np.median(smooth[::4, ::4])  # the standard deviation of noise that has this median
         # A photograph must not pass for grain, so the bound has a ceiling.
         labels, boxes = _marks(smooth > np.clip(MIN_DEVIATIONS * grain, MIN_CONTRAST, 4 * MIN_CONTRAST))
         counted = np.append(False, ~self._are_no_print(labels, boxes))[labels]
-        side = max(round(NOTE_PIXELS * max(self.size) / SIDE), 3)
+        side = max(round(NOTE_PIXELS * self._fineness), 3)
         return bool(ndimage.uniform_filter(smooth * counted, side).max() < NOTE_CONTRAST)
 
     def _are_no_print(self, labels: np.ndarray, boxes: np.ndarray) -> np.ndarray:
@@ -63,7 +64,7 @@ class Ink:
         is_hole = is_round & (HOLE_PIXELS[0] <= shorter) & (longer <= HOLE_PIXELS[1])
         # Faint marks are never dust, since a pencil's stroke breaks up into small ones.
         contrast = np.abs(self._contrast)
-        is_dust = (areas(contrast > DARK / 2) <= DUST_AREA * max(self.size) / SIDE) & (areas(contrast > DARK) > 0)
+        is_dust = (areas(contrast > DARK / 2) <= DUST_AREA * self._fineness) & (areas(contrast > DARK) > 0)
         return is_dust | (in_margin & (is_edge | is_hole))
 
     @functools.cached_property
@@ -74,23 +75,23 @@ class Ink:
         return contrast > max(MIN_CONTRAST, np.percentile(inked, 90) / 2 if inked.size else 0)
 
     @functools.cached_property
+    def faint_mask(self) -> np.ndarray:
+        """Where anything can be seen."""
+        return np.abs(self._contrast) > 2 * MIN_CONTRAST
+
+    @functools.cached_property
     def letters(self) -> np.ndarray:
         """The boxes of the marks that have the size of a letter, as [letters, left top right bottom]."""
         _, boxes = _marks(self.mask)
         shorter, longer = np.sort(boxes[:, 2:] - boxes[:, :2]).T
         return boxes[(shorter >= 3) & (LETTER_PIXELS[0] <= longer) & (longer <= LETTER_PIXELS[1])]
 
-    @property
-    def centres(self) -> np.ndarray:
-        """The letters' centres, as [letters, x y] in fractions of the page."""
-        return (self.letters[:, :2] + self.letters[:, 2:]) / 2 / self.size
-
     def patches(self, count: int, pixels: int) -> np.ndarray:
         """Return up to `count` letters from across the page, each with its neighbours, as [letters, pixels, pixels].
 
         Paper is 0, and a patch's strongest ink is 1.
         """
-        contrast = Image.fromarray(np.pad(np.abs(self._contrast), border := 2 * LETTER_PIXELS[1]))
+        contrast = Image.fromarray(np.pad(np.abs(self._contrast).astype(np.uint8), border := 2 * LETTER_PIXELS[1]))
         boxes = self.letters[:: len(self.letters) // count + 1] + border
         patches = np.empty((len(boxes), pixels, pixels), np.float32)
         for patch, (left, top, right, bottom) in zip(patches, boxes.tolist(), strict=True):
@@ -98,6 +99,12 @@ class Ink:
             square = x - reach, y - reach, x + reach, y + reach
             patch[:] = np.asarray(contrast.resize((pixels, pixels), Image.Resampling.BILINEAR, square))
         return patches / patches.max((1, 2), keepdims=True, initial=1)
+
+
+def _contrast_of(channel: Image.Image) -> np.ndarray:
+    """Return how much darker each pixel is than the paper. That varies across a page, and is the median around it."""
+    paper = Image.fromarray(ndimage.median_filter(np.asarray(channel.reduce(12)), 7, mode="nearest"))
+    return np.asarray(paper.resize(channel.size, Image.Resampling.BILINEAR)).astype(np.int16) - np.asarray(channel)
 
 
 def _marks(mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,7 +1,8 @@
 """Finds which way up a page is, from the shapes of its letters.
 
 A small convolutional network looks at a few hundred letters, and they vote. `tools/train_orientation.py` trains it on
-text that it draws in several scripts. A reader's own confidence will not do: upside down, it invents fluent text.
+text that it draws in several scripts. A reader's own confidence decides only among the turns that the vote leaves
+open, since a reader may invent fluent text upside down.
 """
 
 import functools
@@ -17,7 +18,7 @@ WEIGHTS = Path(__file__).with_name("orientation.npz")  # each layer's kernel [ou
 PATCH_PIXELS = 32
 STRIDE = 2
 LETTERS = 400
-# A page is turned only if its letters prefer that to leaving it: on average by this log-probability, and by this many
+# A turn is ruled out if the letters prefer the best one to it: on average by this log-probability, and by this many
 # standard errors.
 MIN_LEAD = 0.3
 MIN_STANDARD_ERRORS = 4
@@ -40,11 +41,11 @@ def _votes(patches: np.ndarray) -> np.ndarray:
     return log_softmax(x[:, 0, 0])
 
 
-def rotation_of(ink: Ink) -> int:
-    """Return the degrees clockwise by which the page must be turned to stand upright. In doubt it is 0."""
+def likely_rotations(ink: Ink) -> list[int]:
+    """Return the degrees clockwise that may set the page upright, the smallest first. There are several in doubt."""
     if len(ink.letters) < MIN_LETTERS:
-        return 0
+        return [0]
     votes = _votes(ink.patches(LETTERS, PATCH_PIXELS))
-    best = int(np.exp(votes).sum(0).argmax())
-    leads = votes[:, best] - votes[:, 0]
-    return 90 * best if leads.mean() > max(MIN_LEAD, MIN_STANDARD_ERRORS * leads.std() / len(leads) ** 0.5) else 0
+    leads = votes[:, [np.exp(votes).sum(0).argmax()]] - votes  # [letters, quarter turns]
+    margins = np.maximum(MIN_LEAD, MIN_STANDARD_ERRORS * leads.std(0) / len(leads) ** 0.5)
+    return (90 * np.flatnonzero(leads.mean(0) <= margins)).tolist()

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, TypeAlias
 
-from qvl.ocr.blocks import FURNITURE, Block, Box, escaped
+from qvl.ocr.blocks import FURNITURE, Block, escaped
+from qvl.ocr.boxes import Box, scaled, unturned_box
 
-Status: TypeAlias = Literal["read", "blank", "failed", "looped", "cut off", "not read"]
+Status: TypeAlias = Literal["read", "blank", "incomplete", "failed", "looped", "cut off", "not read"]
 
 # A running header or footer lies within this share of the page's height from its edge, and has at most these letters.
 MARGIN = 0.09
@@ -18,8 +19,8 @@ _SMALL_NUMBER = re.compile(r"(?<![\d.,/-])\d{1,3}(?![\d.,-])")
 _BEFORE_PAGE_NUMBER = re.compile(r"(^[\W_]*|\b(p|pg|page|p[a\u00e1]gina|seite)\W*|[|\u00b7\u2022]\s*)$", re.IGNORECASE)
 _AMOUNT = re.compile(r"(?<![\d.])\d+[.,]\d\d(?![\d.])")
 _NOTES = {
-    "looped": "is incomplete: the model repeated itself, in every attempt",
-    "cut off": "is incomplete: the answer was cut off at a limit on its length",
+    "looped": "the model repeated itself, in every attempt",
+    "cut off": "the answer was cut off at a limit on its length",
 }
 
 
@@ -29,13 +30,15 @@ class Page:
 
     Attributes:
         number: Its number, from 1.
-        status: "read", "blank", "failed", "looped", "cut off" or "not read", which is one that was not asked for.
+        status: "read", "blank", "incomplete" if it shows print that is not in its blocks, "failed", "looped",
+            "cut off", or "not read", which is one that was not asked for.
         blocks: Its blocks in reading order, with the headers and footers.
         size: Its (width, height) as a viewer shows it, or None if it was not read. Boxes have the same unit.
         unit: "pt" for a PDF's page, and "px" for a picture.
         rotation: The degrees clockwise by which it was turned to be read. Boxes are on the page as it was given.
-        error: Why it failed.
+        error: Why it failed, or what it lacks.
         warnings: Sentences that say why its text may be wrong or incomplete.
+        unread: The boxes of the print that it lacks.
     """
 
     number: int
@@ -46,6 +49,7 @@ class Page:
     rotation: int = 0
     error: str | None = None
     warnings: list[str] = field(default_factory=list)
+    unread: list[Box] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -66,31 +70,26 @@ class Document:
 
     @property
     def complete(self) -> bool:
-        """Whether no page failed, looped or was cut off."""
-        return not any(each.status in ("failed", "looped", "cut off") for each in self.pages)
-
-
-def unturned(x: float, y: float, degrees: int) -> tuple[float, float]:
-    """Return where a point of a page that was turned clockwise lies on the page itself. Both are in fractions."""
-    for _ in range(degrees % 360 // 90):
-        x, y = y, 1 - x
-    return x, y
+        """Whether no page lacks print, failed, looped or was cut off."""
+        return not any(each.status in ("incomplete", "failed", "looped", "cut off") for each in self.pages)
 
 
 def in_page_coordinates(page: Page) -> Page:
     """Return the page with its boxes converted from fractions of the upright page."""
 
-    def converted(box: Box, width: float, height: float) -> Box:
-        xs, ys = zip(unturned(*box[:2], page.rotation), unturned(*box[2:], page.rotation), strict=True)
-        return (
-            round(min(xs) * width, 1),
-            round(min(ys) * height, 1),
-            round(max(xs) * width, 1),
-            round(max(ys) * height, 1),
+    def converted(box: Box) -> Box:
+        left, top, right, bottom = (
+            round(each, 1) for each in scaled(unturned_box(box, page.rotation), page.size or ())
         )
+        return left, top, right, bottom
 
-    blocks = [replace(each, box=each.box and page.size and converted(each.box, *page.size)) for each in page.blocks]
-    return replace(page, blocks=blocks)
+    blocks = [replace(each, box=each.box and converted(each.box)) for each in page.blocks]
+    return replace(page, blocks=blocks, unread=[*map(converted, page.unread)])
+
+
+def may_be_running(block: Block) -> bool:
+    """Return whether a block's text could be a header or a footer. An amount never is."""
+    return block.kind == "text" and len(block.text) <= MAX_RUNNING_CHARACTERS and not _AMOUNT.search(block.text)
 
 
 def _with_page_offsets(text: str, page: int) -> list[tuple[str, int, str]]:
@@ -108,8 +107,7 @@ def with_running_text_marked(pages: Sequence[Page]) -> list[Page]:
     places = defaultdict(list)
     for at, page in enumerate(pages):
         for index, block in enumerate(page.blocks):
-            is_short = len(block.text) <= MAX_RUNNING_CHARACTERS
-            if block.kind == "text" and block.box and is_short and not _AMOUNT.search(block.text):
+            if block.box and may_be_running(block):
                 kind = "header" if block.box[3] < MARGIN else "footer" if block.box[1] > 1 - MARGIN else None
                 for key in [(block.text, None, ""), *_with_page_offsets(block.text, page.number)] if kind else ():
                     places[kind, key].append((at, index))
@@ -146,7 +144,8 @@ def markdown_of(pages: Sequence[Page]) -> str:
             continue
         notes = [f"**Warning on page {page.number}:** {escaped(each)}" for each in page.warnings]
         if page.error or page.status in _NOTES:
-            problem = f"failed: {page.error}" if page.error else _NOTES[page.status]
+            cause = page.error or _NOTES[page.status]
+            problem = f"failed: {cause}" if page.status == "failed" else f"is incomplete: {cause}"
             notes.insert(0, f"**Page {page.number}** {escaped(problem)}")
         parts += [f"<!-- page {page.number} -->" * (len(pages) > 1), _body(page), *(f"> {each}" for each in notes)]
     text = "\n\n".join(filter(None, parts))

@@ -14,7 +14,8 @@ from qvl.models.families.qwen25_vl import QWEN25_VL
 from qvl.models.families.qwen35 import QWEN35
 from qvl.models.spec import Family
 from qvl.ocr.blocks import Block
-from qvl.ocr.formats.doctags import parse_doctags
+from qvl.ocr.boxes import Box
+from qvl.ocr.formats.doctags import opening_of_text, parse_doctags
 from qvl.ocr.formats.markdown import olmocr_rotation, parse_lightonocr, parse_markdown, parse_olmocr, parse_qwen
 
 # No penalty, whatever the model's file advises: a page repeats its words, and a table its numbers.
@@ -34,6 +35,8 @@ class Reader:
     box_pattern: str = ""  # how it writes a block's box
     longest_side: int | None = None  # pixels at which a PDF's page is drawn, and to which a larger picture is shrunk
     tokens: tuple[int, int] | None = None  # the least and the most for a page
+    tile: tuple[int, int] | None = None  # the side and the tokens of a tile, if it enlarges any picture to many
+    paragraph: Callable[[Box], str] | None = None  # begins an answer with a text block, which a line's end closes
     rotation_asked: Callable[[str], int] = lambda answer: 0  # the degrees clockwise that an answer asks to turn by
     # It is chosen by a token in the vocabulary, a pattern in one of the model's names, or the projector's family.
     token: str | None = None
@@ -47,6 +50,8 @@ READERS = {
         _GREEDY | {"show_special": True},
         parse_doctags,
         box_pattern=r"(?:<loc_\d+>){4}",
+        tile=(512, 64),
+        paragraph=opening_of_text,
         token="<doctag>",
     ),
     "olmocr": Reader(

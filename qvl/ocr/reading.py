@@ -1,136 +1,185 @@
-"""The reading of one page: it is turned upright, read as its preset says, and read again if the answer loops."""
+"""The reading of one page: it is turned upright, read, checked, and read again where print is missing."""
 
 import logging
+import math
+import random
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import replace
-from typing import Any
-
-import numpy as np
-from PIL import Image
+from collections.abc import Sequence
+from dataclasses import asdict, replace
 
 from qvl.batch.answering import answer_fields
 from qvl.batch.items import Item
 from qvl.batch.job import Job
 from qvl.batch.results import Row
 from qvl.engine.engine import Engine, Task
-from qvl.errors import QvlError, printable
-from qvl.inputs.builder import PromptOptions
-from qvl.inputs.layouts import legibility_warnings
+from qvl.errors import printable
 from qvl.media.pictures import Picture
-from qvl.media.sizes import Size
 from qvl.media.sources import MediaSource, open_picture
+from qvl.ocr.asking import Asker
 from qvl.ocr.blocks import Block
-from qvl.ocr.ink import SIDE, Ink
-from qvl.ocr.orientation import rotation_of
-from qvl.ocr.readers import READERS, Reader
-from qvl.outputs.result import Result
-from qvl.system.notices import logged
+from qvl.ocr.boxes import in_fractions
+from qvl.ocr.crops import SIDE
+from qvl.ocr.orientation import likely_rotations
+from qvl.ocr.regions import read_regions, without_copies
+from qvl.ocr.sheet import Sheet, extent_of, in_true_shape, length_of
+from qvl.ocr.text_layer.check import Checked, checked
+from qvl.ocr.unread import (
+    Region,
+    count_words,
+    formula_regions,
+    has_lost_its_place,
+    has_surplus,
+    stands_on_blank_paper,
+    unread_regions,
+    whole_page,
+)
 
 log = logging.getLogger("qvl")
 
-# The sampling of the second and third attempts at a page that loops.
-RETRIES = ({"temperature": 0.4}, {"temperature": 0.8, "min_p": 0.05, "repeat_penalty": 1.1})
-ENDLESS_SHARE = 0.75  # of the limit; the context may end an answer a little before it
-# A page gets a warning if this share of its letters, and at least this many, lie outside every block.
-MISSED_SHARE = 0.15
-MISSED_LETTERS = 30
+# For each round of reading regions: the most letters in a part, and a zoom that gives the model other pixels to read.
+ROUNDS = ((2000, 1.0), (700, 0.75), (250, 1.2))
+# A page is cut before it is read if it has more letters, or if they would shrink below this height in pixels.
+MAX_LETTERS = 8000
+MIN_LETTER_PIXELS = 6.5
+MIN_CUT_LETTERS = 200  # a page with fewer is first tried whole again
+TRIAL_TOKENS = 96  # that are read of each turn of a page whose way up is in doubt
+MIN_TRIAL_LEAD = 0.1  # in mean log-probability, by which a turn must beat leaving the page as it is
 DOUBTFUL_REPEATS = 4  # of one sentence on a page
-_SAMPLED = "the first reading looped, and this one was sampled, so it may invent text: check it against the page"
-_BOX_SLACK = 0.01  # of the page's side
 
 
-def fitted(picture: Picture, longest_side: int) -> Size:
-    """Return a picture's size with this longer side. Only a PDF's page is enlarged, since it can be drawn finer."""
-    scale = longest_side / max(picture.size)
-    scale = scale if picture.points else min(scale, 1)
-    return max(1, round(picture.size[0] * scale)), max(1, round(picture.size[1] * scale))
+def _upright(asker: Asker, page: Picture) -> Task[Sheet]:
+    """Turn a page as its letters' shapes say. If they leave doubt, its text layer decides, or else the model."""
+    if asker.job.run["rotate"] != "auto":
+        return Sheet(page, asker.job.run["rotate"])
+    sheet = Sheet(page, 0)
+    turns = likely_rotations(sheet.ink)
+    if turns[1:]:
+        angles = Counter(-each.angle % 360 for each in sheet.words if each.visibility == "shown" for _ in each.text)
+        turns = [each for each in turns if 2 * angles[each] > len(sheet.letters)] or turns
+    if turns[1:]:
+        limit = min(TRIAL_TOKENS, asker.job.options["max_tokens"])
+        results = yield [asker.request(page.turned(each), max_tokens=limit, logprobs=True) for each in turns]
+        scores = [
+            asker.confidence(each) + MIN_TRIAL_LEAD * (not turn) for turn, each in zip(turns, results, strict=True)
+        ]
+        turns = [turns[scores.index(max(scores))]]
+    return Sheet(page, turns[0]) if turns[0] else sheet
 
 
-def drawn(picture: Picture, longest_side: int = SIDE) -> Image.Image:
-    return picture.resized(Image.Resampling.LANCZOS, fitted(picture, longest_side))
+def _needs_cutting(asker: Asker, sheet: Sheet) -> bool:
+    """Return whether a page is too long or too dense for one pass."""
+    if len(sheet.letters) > MAX_LETTERS:
+        return True
+    tokens = asker.reader.tokens
+    by_area = math.sqrt(tokens[1] * 28**2 / math.prod(sheet.size)) if tokens else math.inf  # Qwen2.5-VL's cell
+    scale = min((asker.reader.longest_side or SIDE) / max(sheet.size), by_area)
+    return (
+        len(sheet.letters) >= 20 * length_of(sheet.picture)
+        and scale < 0.8
+        and scale * sheet.letter_height < MIN_LETTER_PIXELS
+    )
 
 
-def extent_of(page: Picture) -> Row:
-    """Return a row's fields for the page's own coordinates."""
-    return {"size": page.points or page.size, "unit": "pt" if page.points else "px"}
+def _completed(
+    asker: Asker, sheet: Sheet, blocks: list[Block], forced: Sequence[Block], answers: list[Row], reseed: int
+) -> Task[tuple[list[Block], list[Region]]]:
+    """Read again what the blocks lack, in ever smaller parts. Return the checked blocks, and what is still wrong.
+
+    `blocks` are empty for a page that was not read whole. The `forced` ones are the end of an answer that looped.
+    """
+
+    def checks() -> tuple[Checked, list[Region]]:
+        check = checked(blocks, sheet)
+        return check, unread_regions(check, sheet, forced)
+
+    def read(regions: Sequence[Region], number: int) -> Task[list[Block]]:
+        log.debug("%s: reading %d regions", printable(sheet.picture.name), len(regions))
+        most, zoom = ROUNDS[number]
+        zoom *= random.Random(reseed + number).uniform(0.85, 1.15) if reseed else 1
+        # What has failed as a whole is cut at least in two.
+        failed = [each.printed_letters if number else max(len(sheet.letters), MIN_CUT_LETTERS) for each in regions]
+        limits = [min(most, 0.6 * each) for each in failed]
+        return read_regions(asker, sheet, blocks, regions, limits, zoom, forced, answers)
+
+    check, regions = checks()
+    if len(fewer := without_copies(blocks, regions)) < len(blocks):
+        blocks = fewer
+        check, regions = checks()
+    if (not blocks or has_lost_its_place(blocks, regions)) and len(sheet.letters):
+        blocks = yield from read([whole_page(sheet, blocks)], 0)
+        check, regions = checks()
+    regions += formula_regions(check, sheet)
+    for number in range(len(ROUNDS)):
+        if not any(each.lines for each in regions):
+            break
+        blocks = yield from read(regions, number)
+        check, regions = checks()
+        regions = [
+            each
+            for each in regions
+            if each.is_lacking or (forced and forced[0] in each.blocks) or has_surplus(each.blocks, each)
+        ]
+    # Text whose box is wrong is kept while it may be the print that is lacking.
+    is_whole = not any(each.is_lacking for each in regions)
+    invented = [block for each in regions if is_whole and stands_on_blank_paper(each, sheet) for block in each.blocks]
+    return [each for each in check.blocks if each not in invented], regions
 
 
-def _ask(engine: Engine, job: Job, item: Item, page: Picture, sampling: Mapping[str, Any]) -> Task[Result]:
-    """Ask for one reading of an upright page. A budget of the user's own replaces the preset's resolution."""
-    reader = READERS[job.run["reader"]]
-    budget = engine.info.budget
-    if not (budget.min_tokens or budget.max_tokens):
-        if reader.tokens:
-            budget = budget._replace(min_tokens=reader.tokens[0], max_tokens=reader.tokens[1])
-        if reader.longest_side:
-            size = fitted(page, reader.longest_side)
-            warnings = [*page.warnings(), *logged(*legibility_warnings(page, size))]
-            page = replace(page, size=size, scan_size=lambda: None, warnings=warnings.copy)
-    wording = job.wording._replace(question=item.input.prompt or job.wording.question)
-    options = PromptOptions(wording.raw, wording.parse_special, budgets=[budget])
-    settings = replace(engine.defaults.updated({**job.options, **sampling}), box_pattern=reader.box_pattern)
-    [request] = engine.prepare(wording.arguments["prompt"], [page], options, settings)
-    return (yield request)
+def _verdict(blocks: Sequence[Block], regions: Sequence[Region], sheet: Sheet) -> Row:
+    """Return a row's fields for what is still wrong."""
+    fields: Row = {"warnings": []}
+    if lacking := [each for each in regions if each.is_lacking]:
+        words = sum(max(1, each.words - count_words(each.blocks)) for each in lacking)
+        places = f" in {len(lacking)} places" * (len(lacking) > 1)
+        fields["incomplete"] = f"the model could not read about {words} word{'s' * (words > 1)} of its print{places}"
+        fields["unread"] = [in_fractions(each.box, sheet.size) for each in lacking]
+    own = Counter(each.text for each in blocks if each.source == "model" and len(each.text) >= 30)
+    if max(own.values(), default=0) >= DOUBTFUL_REPEATS or any(
+        each.lines and has_surplus(each.blocks, each) for each in regions
+    ):
+        fields["warnings"].append("the model wrote more than the page seems to show: check its text against the page")
+    if not blocks and not lacking:
+        fields["warnings"].append("the model found no text on this page, although it is not blank")
+    return fields
 
 
-def _doubts(blocks: list[Block], letters: np.ndarray) -> list[str]:
-    """Return a warning if the blocks repeat, or miss much of the page. `letters` are centres, in its fractions."""
-    written = [each for each in blocks if each.kind != "figure" and each.text]
-    if not written:
-        return ["the model found no text on this page, although it is not blank"]
-    if max(Counter(each.text for each in written if len(each.text) >= 30).values(), default=0) >= DOUBTFUL_REPEATS:
-        return ["the model wrote one passage several times, so it may have invented text: check it against the page"]
-    if any(each.kind == "table" and not each.text for each in blocks):
-        return ["the model saw a table and left it empty, so text is missing"]
-    if not any(each.box for each in written):
-        return []
-    missed = np.ones(len(letters), bool)
-    for box in (np.array(each.box) for each in blocks if each.box):
-        missed &= ((letters < box[:2] - _BOX_SLACK) | (letters > box[2:] + _BOX_SLACK)).any(1)
-    if missed.sum() < max(MISSED_LETTERS, MISSED_SHARE * len(letters)):
-        return []
-    return [f"about {missed.mean():.0%} of this page's print lies outside what the model read, so text may be missing"]
-
-
-def _loops(result: Result, reader: Reader) -> bool:
-    """Return whether an answer loops. One that fills most of a preset's limit does too, with text that varies."""
-    is_endless = result.finish_reason == "length" and len(result.tokens) > ENDLESS_SHARE * reader.settings["max_tokens"]
-    return result.finish_reason == "loop" or is_endless
+def page_to_read(source: MediaSource, run: Row) -> Picture:
+    """Open a page in its true shape, and without its words if the run uses none."""
+    page = in_true_shape(open_picture(source))
+    return replace(page, words=tuple) if run.get("text_layer") == "off" else page
 
 
 def read_page(engine: Engine, job: Job, item: Item, media: list[MediaSource], reseed: int = 0) -> Task[Row]:
-    """The task of `qvl ocr`. If every attempt loops, the row has the first, whose sampling is the most careful.
+    """The task of `qvl ocr`. The row's `text` is the first answer, and its `blocks` are the outcome.
 
-    `reseed` is added to the seeds of later attempts, so that a page which is retried gets new ones.
+    `reseed` varies the regions' pixels, so that a page which is retried gets other readings.
     """
-    reader = READERS[job.run["reader"]]
-    page = open_picture(media[0])
-    seed = item.seed(job.run["seed"])
-    is_auto = job.run["rotate"] == "auto"
-    rotation = rotation_of(Ink(drawn(page))) if is_auto else job.run["rotate"]
-    first = yield from _ask(engine, job, item, page.turned(rotation), {"seed": seed})
-    if is_auto and (asked := reader.rotation_asked(first.text)):
-        rotation = (rotation + asked) % 360
-        first = yield from _ask(engine, job, item, page.turned(rotation), {"seed": seed})
+    asker = Asker(engine, job, item)
+    page = page_to_read(media[0], job.run)
+    sheet = yield from _upright(asker, page)
+    row: Row = {"text": "", "finish_reason": "stop", "prompt_tokens": 0, "completion_tokens": 0}
+    blocks: list[Block] = []
+    is_cut_off = False
+    if not _needs_cutting(asker, sheet):
+        [first] = yield [asker.request(sheet.picture)]
+        if job.run["rotate"] == "auto" and (asked := asker.reader.rotation_asked(first.text)):
+            sheet = Sheet(page, (sheet.rotation + asked) % 360)
+            [first] = yield [asker.request(sheet.picture)]
+        row = {key: value for key, value in answer_fields(engine, job, first).items() if key not in ("boxes", "points")}
+        blocks, is_cut_off = asker.blocks(first), asker.is_cut_off(first)
+    row |= extent_of(open_picture(media[0])) | {"rotation": sheet.rotation, "attempts": 1}
+    if is_cut_off:  # the user's limit stands
+        return row
 
-    result = first
-    attempts = 1
-    while _loops(result, reader) and attempts <= len(RETRIES):
-        log.info("%s looped, so it is read again with other sampling", printable(page.name))
-        sampling = RETRIES[attempts - 1] | {"seed": seed + reseed + attempts}
-        result = yield from _ask(engine, job, item, page.turned(rotation), sampling)
-        attempts += 1
-    result = first if _loops(result, reader) else result
-
-    row = {key: value for key, value in answer_fields(engine, job, result).items() if key not in ("boxes", "points")}
-    try:
-        blocks = reader.parse(row["text"], result.pictures[0].read_at)
-    except Exception as error:  # a parser may raise anything on what a model writes
-        raise QvlError(f"the answer cannot be parsed ({error!r}); try another --reader or --temp") from None
-    warnings = [*result.warnings]
-    if result.finish_reason == "stop":
-        warnings += _doubts(blocks, Ink(drawn(page.turned(rotation))).centres)
-        warnings += [_SAMPLED] if attempts > 1 else []
-    row |= extent_of(page) | {"rotation": rotation, "attempts": attempts}
-    return row | ({"warnings": warnings} if warnings else {})
+    answers: list[Row] = []
+    forced = blocks[-1:] if row["finish_reason"] != "stop" else []
+    blocks, regions = yield from _completed(asker, sheet, blocks, forced, answers, reseed)
+    blocks = [each for each in blocks if each.text or each.kind == "figure"]
+    verdict = _verdict(blocks, regions, sheet)
+    verdict["warnings"] = [*dict.fromkeys([*page.warnings(), *row.get("warnings", ()), *verdict["warnings"]])]
+    row |= {key: value for key, value in (verdict | {"regions": answers}).items() if value}
+    if len(sheet.letters) and "incomplete" not in row and not any(each in blocks for each in forced):
+        row["finish_reason"] = "stop"  # all that the loop left out has been read
+    for name in ("prompt_tokens", "completion_tokens"):
+        row[name] += sum(each.pop(name) for each in answers)
+    return row | {"attempts": 1 + len(answers), "blocks": [*map(asdict, blocks)]}

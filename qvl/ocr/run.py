@@ -71,11 +71,14 @@ class Ocr:
     retry_failed: bool = False
     limit: int | None = None
     ray: str | None = None
+    text_layer: str = "auto"
     inputs: list[Input] = field(init=False)
 
     def __post_init__(self) -> None:
         if self.rotate not in ROTATIONS:
             raise QvlError(f"rotate is {self.rotate!r}; give 'auto', or 0, 90, 180 or 270 degrees clockwise")
+        if self.text_layer not in ("auto", "off"):
+            raise QvlError(f"text_layer is {self.text_layer!r}; give 'auto', or 'off' for the model's own words")
         if any(self.options.get(name) is not None for name in ("json_schema", "regex", "choices")):
             raise QvlError("whole pages follow no schema, pattern or choices; for fields, use `qvl batch --fields`")
         check_folder(self.output)
@@ -97,7 +100,10 @@ class Ocr:
         engine.prepare_one(**wording._replace(question="?").arguments, **options)
         loading = vars(engine.info.options)
         described = describe_files(engine) | describe_settings(loading, wording, settings, "page")
-        record = settle_run(described | {"reader": name, "rotate": self.rotate}, settings, results, self.retry_failed)
+        described |= {"reader": name, "rotate": self.rotate} | (
+            {"text_layer": "off"} if self.text_layer == "off" else {}
+        )
+        record = settle_run(described, settings, results, self.retry_failed)
         task = functools.partial(read_page, reseed=secrets.randbits(32) if self.retry_failed else 0)
         return Run(engine, Job(loading, wording, options, record, task), results, self.ray, strict=True)
 
@@ -117,8 +123,8 @@ class Ocr:
         (self.output / OUTPUT_MARK).touch()
         with locked_results(self.output / RESULTS) as results:
             run = self._run(engine, results)
+            folder = OutputFolder(self.output, self.formats, results)  # before the plan renames the rows of moved files
             planned = run.plan(self.inputs, self.retry_failed, self.limit)
-            folder = OutputFolder(self.output, self.formats, results)
             folder.assign_names(self.arguments, self.inputs)
             by_id = {each.id: each for each in self.inputs}
             left = Counter(each.input.id for each in planned.pending)

@@ -10,8 +10,8 @@ from qvl.batch.results import Row
 from qvl.batch.run import Rows, Run
 from qvl.errors import QvlError
 from qvl.media.sources import open_picture
-from qvl.ocr.ink import Ink
-from qvl.ocr.reading import drawn, extent_of
+from qvl.ocr.ink import SIDE, Ink
+from qvl.ocr.sheet import drawn, extent_of, length_of
 
 COMPARED_SIDE = 2400  # pixels; pages are compared at more detail than any preset reads
 
@@ -27,9 +27,13 @@ class Screening:
         self._digests: dict[tuple[str, int | None], str] = {}  # of the pages that the model is reading
         self._twins: dict[str, list[Item]] = {}  # for each of those digests, the pages that wait for its answer
         pages = {(each.input.id, each.page) for each in pending}
-        stored = (each for each in run.results.all_entries() if not each.error and (each.id, each.page) not in pages)
+        stored = (
+            each
+            for each in run.results.all_entries()
+            if not each.error and not each.incomplete and (each.id, each.page) not in pages
+        )
         rows = run.results.rows(stored if pending else ())
-        self._read = {row["pixels"]: (row["id"], row["page"]) for row in rows if "pixels" in row}
+        self._read = {row["pixels"]: (row["id"], row["page"]) for row in rows if "blocks" in row}  # checked ones
 
     def _earlier_row(self, digest: str) -> Row | None:
         """Return the stored row of an identical page, unless that has been replaced since."""
@@ -53,7 +57,7 @@ class Screening:
         job = self._run.job
         try:
             page = open_picture(self._media_of(item)[0])
-            pixels = drawn(page, COMPARED_SIDE)
+            pixels = drawn(page, round(COMPARED_SIDE * length_of(page)))
             warnings = [*page.warnings()]
         except QvlError as error:
             self._ready.append(row_of(job, item, {"error": str(error)}))
@@ -63,7 +67,7 @@ class Screening:
             self._twins[digest].append(item)
         elif earlier := self._earlier_row(digest):
             self._ready.append(self._copy(earlier, item))
-        elif Ink(pixels).is_blank:
+        elif Ink(pixels, round(SIDE * length_of(page))).is_blank:
             fields = {"text": "", "finish_reason": "stop", "prompt_tokens": 0, "completion_tokens": 0, "blank": True}
             fields |= extent_of(page) | ({"warnings": warnings} if warnings else {})
             self._ready.append(row_of(job, item, fields))

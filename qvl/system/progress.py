@@ -39,7 +39,7 @@ def run_with_progress(description: str, fractions: Iterable[float]) -> None:
 def counting(items: Iterable[Item], count: int, unit: str, bar: bool, together: int = 1) -> Iterator[Item]:
     """Yield `count` slow items while reporting the time left: as a bar if allowed, or else in occasional log lines.
 
-    `together` is how many items finish as one batch. The log lines estimate the time only at the end of a batch.
+    `together` is how many items finish as one batch. The log lines estimate the time only after the first batch.
     """
     if bar and log.isEnabledFor(logging.INFO) and sys.stderr.isatty():
         from tqdm import tqdm
@@ -51,14 +51,11 @@ def counting(items: Iterable[Item], count: int, unit: str, bar: bool, together: 
     began = last_logged = time.monotonic()
     for done, item in enumerate(items, 1):
         yield item
-        if (
-            (done == together or time.monotonic() > last_logged + _SECONDS_BETWEEN_LINES)
-            and not done % together
-            and done < count
-        ):
+        is_due = time.monotonic() > last_logged + _SECONDS_BETWEEN_LINES
+        if done < count and (is_due or done == together):
             last_logged = time.monotonic()
             left = timedelta(seconds=round((last_logged - began) * (count - done) / done))
-            log.info("%s %d of %d is done; about %s left", unit, done, count, left)
+            log.info("%s %d of %d is done%s", unit, done, count, f"; about {left} left" * (done >= together))
 
 
 def readable_size(count: float) -> str:

@@ -1,39 +1,21 @@
 """`qvl ocr` and `Model.ocr`, with a model that reads from a script."""
 
-import io
 import json
+import os
 import shutil
 import sys
 from pathlib import Path
 
 import numpy as np
-import pypdf
-import pypdfium2
 import pytest
 from PIL import Image
-from reportlab.lib.utils import ImageReader
-from reportlab.pdfgen.canvas import Canvas
 
 import qvl
-from tests.support.media import pdf_of, tiff_of
+from tests.support.media import pdf_of
 from tests.support.piles import rows_in
-from tests.support.scans import ANSWER, FIGURE, LINES, SIZE, box_of, paper, scan, script_pages
+from tests.support.scans import FIGURE, LINES, SIZE, paper, scan, script_pages
 
 TEXT = " ".join(LINES)
-LOOP = "and so on " * 400
-
-
-@pytest.fixture
-def asked(monkeypatch):
-    return script_pages(monkeypatch, ANSWER)
-
-
-@pytest.fixture
-def ocr(command, qwen3, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    Path("scans/2025").mkdir(parents=True)
-    flags = [*qwen3.flags, "--image-max-tokens", 20]
-    return lambda *more, inputs=("scans",): command("ocr", *inputs, "-o", "out", *flags, *more)
 
 
 def text_of(path):
@@ -96,7 +78,50 @@ def test_no_file_of_the_users_is_lost(ocr, asked):
     scan("2").save("scans/2025/a.png")
     assert ocr("--format", "md,json").status == 0
     assert [text_of(f"out/a.figures/{name}.png") for name in ("1-1.edited", "1-2 recropped")] == ["mine"] * 2
-    assert [each for each in written() if each.endswith(("md", "json"))] == ["a.edited.json", "a.json", "a.md"]
+    assert [each for each in written() if each.endswith(("md", "json"))] == [
+        "a.edited.json",
+        "a.json",
+        "a.md",
+        "a.replaced/a.json",
+        "a.replaced/a.md",
+    ]
+
+
+def test_a_document_whose_input_is_replaced_keeps_its_files(ocr, asked):
+    """A scanner uses a name again after its file has been taken away."""
+    earlier = []
+    for mark in "123":
+        scan(mark).save("scans/a.png")
+        assert ocr("--format", "md,pdf").status == 0
+        earlier.append(Path("out/a.pdf").read_bytes())
+    assert [Path(f"out/a.{each}/a.pdf").read_bytes() for each in ("replaced", "replaced-2")] == earlier[:2]
+    assert {"a.replaced/a.md", "a.replaced/a.figures/1-1.png"} < {*written()}
+
+
+def test_a_name_stays_with_its_document(ocr, asked):
+    for mark, name in enumerate(["a.png", "a.jpg"]):
+        scan(str(mark)).save(f"scans/{name}")
+        ocr("--format", "json")
+    assert ocr("--format", "json", inputs=[Path("scans").absolute()]).status == 0
+    Path("scans/a.png").rename("scans/b.png")
+    scan("2").save("scans/a.bmp")
+    assert ocr("--format", "json").status == 0 and len(asked) == 3
+    sources = {each: json.loads(text_of(f"out/{each}"))["source"][-5:] for each in written() if each.endswith("json")}
+    assert sources == {"a.json": "a.png", "a.jpg.json": "a.jpg", "a.bmp.json": "a.bmp", "b.json": "b.png"}
+
+
+@pytest.mark.parametrize("suffix", [".md", ".png"])
+def test_a_file_written_just_before_a_kill_is_not_taken_for_the_users(ocr, asked, monkeypatch, suffix):
+    def dying(source, target, replace=os.replace):
+        replace(source, target)
+        if Path(target).suffix == suffix:
+            raise KeyboardInterrupt
+
+    scan().save("scans/a.png")
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "replace", dying)
+        assert ocr().status != 0
+    assert ocr().status == 0 and written() == ["a.figures/1-1.png", "a.md", "results.jsonl"]
 
 
 def test_two_folders_with_the_same_names_share_an_output(ocr, asked):
@@ -134,129 +159,11 @@ def test_limit_pages_and_dry_run(ocr, asked):
     assert ocr().status == 0 and text_of("out/a.md").count(TEXT) == 4
 
 
-@pytest.mark.parametrize(("hot", "status", "attempts"), [(0.4, 0, 2), (2, 3, 3)])
-def test_a_page_that_loops_is_read_again(ocr, monkeypatch, hot, status, attempts):
-    asked = script_pages(monkeypatch, lambda settings: ANSWER if settings.temperature >= hot else LOOP)
-    scan().save("scans/a.png")
-    assert ocr().status == status == ocr().status and len(asked) == attempts
-    note = "> **Page 1** is incomplete: the model repeated itself" if status else "the first reading looped"
-    assert text_of("out/a.md").count("and so on") <= 1
-    assert note in text_of("out/a.md") and (TEXT in text_of("out/a.md")) == (not status)
-    seeds = {each.generation.settings.seed for each in asked}
-    assert ocr("--retry-failed").status == status
-    assert len({each.generation.settings.seed for each in asked} - seeds) == (2 if status else 0)
-
-
-def test_one_box_for_many_blocks_is_a_loop(ocr, monkeypatch):
-    blocks = "".join(f'<p data-bbox="1 2 30 40">{number**3}</p>\n' for number in range(40))
-    script_pages(monkeypatch, lambda settings: ANSWER if settings.temperature else blocks)
-    scan().save("scans/a.png")
-    assert ocr().status == 0 and TEXT in text_of("out/a.md")
-
-
 def test_a_page_that_is_cut_off_says_so_until_it_is_retried(ocr, asked):
     scan().save("scans/a.png")
     assert ocr("-n", 90).status == 3 and len(asked) == 1
     assert text_of("out/a.md").startswith("The harbour") and "the answer was cut off" in text_of("out/a.md")
     assert ocr("--retry-failed").status == 0 and "cut off" not in text_of("out/a.md")
-
-
-@pytest.mark.parametrize(
-    ("answer", "warning"), [('<p data-bbox="70 190 930 270">One line</p>', "may be missing"), ("", "found no text")]
-)
-def test_a_page_that_the_model_skims_gets_a_warning(ocr, monkeypatch, answer, warning):
-    script_pages(monkeypatch, answer)
-    scan().save("scans/a.png")
-    assert "1 with warnings" in ocr().err and warning in text_of("out/a.md")
-
-
-def rendered(source):
-    document = pypdfium2.PdfDocument(source)
-    return [np.asarray(page.render(scale=2).to_pil().convert("RGB")) for page in document]
-
-
-def found_at(path, word, number=0):
-    """The middle of a word, in pixels of `rendered`."""
-    page = pypdfium2.PdfDocument(path)[number]
-    text = page.get_textpage()
-    start, count = text.search(word).get_next()
-    boxes = np.array([text.get_charbox(each, loose=True) for each in range(start, start + count)])
-    bitmap = page.render(scale=2)
-    return bitmap.get_posconv(page).to_bitmap(boxes[:, 0::2].mean(), boxes[:, 1::2].mean())
-
-
-def assert_searchable(path, turn, number=0):
-    """Each word is found on its own pixels, on a page that shows `scan()` turned anticlockwise."""
-    for word in ("harbour", "before", "northern", "spring", "expense"):
-        where = Image.new("1", SIZE)
-        where.paste(1, [*map(round, box_of(word))])
-        assert where.rotate(turn, expand=True).getpixel(found_at(path, word, number)), word
-
-
-@pytest.mark.parametrize("turn", [0, 90, 180, 270])
-def test_a_turned_scan_is_read_upright_and_searched_where_it_stands(ocr, asked, turn):
-    """The file itself is also rotated, cropped and protected, and its content leaves a transform behind."""
-    page = scan().rotate(turn + 90, expand=True)
-    canvas = Canvas(data := io.BytesIO(), (600, 600))
-    canvas.translate(30, 40)
-    canvas.drawImage(ImageReader(page), 0, 0, page.width / 2, page.height / 2)
-    canvas.save()
-    writer = pypdf.PdfWriter(clone_from=data)
-    writer.pages[0].rotate(90).cropbox = pypdf.generic.RectangleObject(
-        [30, 40, 30 + page.width / 2, 40 + page.height / 2]
-    )
-    writer.add_outline_item(title="Start", page_number=0)
-    if turn == 180:
-        writer.encrypt("", "owner")
-    writer.write("scans/a.pdf")
-    assert ocr("--format", "md,json,pdf").status == 0
-    [read] = json.loads(text_of("out/a.json"))["pages"]
-    assert read["rotation"] == turn and read["warnings"] == []
-    seen = np.asarray(asked[0].prompt.spans[0].medium.pixels(), int)
-    assert np.abs(seen - scan()).mean() < 3
-    [before], [after] = rendered("scans/a.pdf"), rendered("out/a.pdf")
-    assert np.array_equal(before, after) and pypdf.PdfReader("out/a.pdf").outline[0].title == "Start"
-    left, top, right, bottom = (round(2 * each) for each in read["blocks"][1]["box"])
-    assert (before[top + 2 : bottom - 2, left + 2 : right - 2] == (0, 0, 255)).all() and (right - left) * (
-        bottom - top
-    ) > 27000
-    assert_searchable("out/a.pdf", turn)
-
-
-def test_pictures_become_pdfs_with_their_own_pixels(ocr, asked):
-    sideways = Image.Exif()
-    sideways[0x0112] = 6
-    scan().rotate(90, expand=True).save("scans/photo.jpg", exif=sideways, dpi=(144, 144))
-    pages = [scan("1"), scan("2").convert("L"), scan("3").convert("1")]
-    Path("scans/fax.tif").write_bytes(tiff_of(pages, dpi=(144, 144)))
-    assert ocr("--format", "pdf").status == 0 and written() == ["fax.pdf", "photo.pdf", "results.jsonl"]
-    assert Path("scans/photo.jpg").read_bytes() in Path("out/photo.pdf").read_bytes()
-    assert all(
-        np.array_equal(got, page.convert("RGB")) for got, page in zip(rendered("out/fax.pdf"), pages, strict=True)
-    )
-    assert_searchable("out/photo.pdf", 0)
-    assert_searchable("out/fax.pdf", 0, number=1)
-
-
-@pytest.mark.parametrize(("own", "mode", "gets_layer"), [(TEXT, 0, False), ("harbour", 3, False), ("No. 12", 0, True)])
-def test_a_page_that_has_text_gets_no_second_layer(ocr, asked, own, mode, gets_layer):
-    """A visible stamp on a scan is no text layer."""
-    canvas = Canvas("scans/a.pdf", (310, 250))
-    canvas.drawImage(ImageReader(scan()), 0, 0, 310, 250)
-    canvas.setFontSize(5)
-    canvas.drawString(5, 5, own, mode)
-    canvas.save()
-    assert ocr("--format", "pdf").status == 0
-    assert (Path("out/a.pdf").read_bytes() != Path("scans/a.pdf").read_bytes()) == gets_layer
-    assert pypdf.PdfReader("out/a.pdf").pages[0].extract_text().count("harbour") == 1
-
-
-def test_text_without_boxes_is_placed_by_page(ocr, monkeypatch):
-    words = ["Gr\u00f6\u00dfe", "\u6e2f\u53e3", "\U0001d465", "(a\\b)"]
-    script_pages(monkeypatch, "# " + " ".join(words))
-    scan().save("scans/a.png")
-    assert "so it is placed by page" in ocr("--format", "pdf").err
-    assert pypdfium2.PdfDocument("out/a.pdf")[0].get_textpage().get_text_bounded().split() == words
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """The readers' output formats, as their makers document them, and the Markdown that they become."""
 
-import numpy as np
 import pytest
 from bs4 import BeautifulSoup
 from hypothesis import given, settings
@@ -11,7 +10,6 @@ from qvl.ocr.blocks import Block, Cell, table_block, text_block
 from qvl.ocr.formats.markdown import olmocr_rotation
 from qvl.ocr.pages import Page, markdown_of, with_running_text_marked
 from qvl.ocr.readers import READERS
-from qvl.ocr.reading import _doubts
 
 AT = "<loc_50><loc_100><loc_250><loc_200>"
 BOX = (0.1, 0.2, 0.5, 0.4)
@@ -220,10 +218,3 @@ def test_a_page_of_nothing_but_a_header_keeps_it():
         markdown("docling", f"<page_header>{AT}Paid in full</page_header><page_footer>{AT}7</page_footer>")
         == "Paid in full"
     )
-
-
-def test_an_empty_table_gets_a_warning():
-    blocks = blocks_of("docling", f"<doctag><text>{AT}Ships</text><otsl>{AT}</otsl></doctag>")
-    assert _doubts(blocks, np.zeros((0, 2))) == ["the model saw a table and left it empty, so text is missing"]
-    blocks = blocks_of("docling", f"<doctag><text>{AT}Ships</text><chart>{AT}<bar_chart></chart></doctag>")
-    assert _doubts(blocks, np.zeros((0, 2))) == []

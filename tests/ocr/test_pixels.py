@@ -7,8 +7,8 @@ from PIL import Image, ImageDraw, ImageFilter, ImageFont
 
 from qvl.media.sources import open_picture
 from qvl.ocr.ink import Ink
-from qvl.ocr.orientation import rotation_of
-from qvl.ocr.reading import drawn
+from qvl.ocr.orientation import likely_rotations
+from qvl.ocr.sheet import drawn
 from tests.support.checkpoints import picture
 from tests.support.scans import paper, scan
 from tools.draw_invoice import draw_invoice
@@ -40,6 +40,9 @@ def test_what_is_not_blank():
         "a note at the very edge": written("paid 3 May", 22, at=(2, 2)),
         "white on black": written("End", 22, "white", "black"),
         "yellow on white": written("End", 22, "yellow"),
+        **{f"black on {each}": written("End", 22, "black", each) for each in ("yellow", "orange", "red", "blue")},
+        "red on yellow": written("End", 22, "red", "yellow"),
+        "green on black": written("End", 22, "lime", "black"),
         "noise": picture(84, 56),
         "a word that fills the picture": written("Paid", 60, at=(0, 0)).crop((4, 14, 112, 60)),
     }
@@ -57,8 +60,8 @@ def test_pages_are_turned_upright(turn, tmp_path):
         written("\n".join(f"{37 * row**3:,}.50    {row * 7919}" for row in range(20)), 26, at=(90, 90)),
         as_jpeg(drawn(open_picture(tmp_path / "report.pdf")).rotate(2, fillcolor="white").filter(ImageFilter.SMOOTH)),
     ]
-    assert [rotation_of(Ink(each.rotate(turn, expand=True))) for each in pages] == [turn] * len(pages)
+    assert [likely_rotations(Ink(each.rotate(turn, expand=True))) for each in pages] == [[turn]] * len(pages)
 
 
 def test_a_page_without_letters_is_left_as_it_is():
-    assert [rotation_of(Ink(each)) for each in (paper(), picture(400, 300), written("7", 20))] == [0, 0, 0]
+    assert [likely_rotations(Ink(each))[0] for each in (paper(), picture(400, 300), written("7", 20))] == [0, 0, 0]

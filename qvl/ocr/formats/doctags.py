@@ -10,6 +10,7 @@ from PIL import Image
 
 from qvl.media.sizes import Size
 from qvl.ocr.blocks import Block, Cell, Kind, box_of, figure_block, table_block, text_block
+from qvl.ocr.boxes import Box
 from qvl.ocr.formats.markdown import parse_markdown
 
 GRID = 500  # locations count this many steps across a page
@@ -103,6 +104,10 @@ def _blocks_of(item: Any) -> Iterator[Block]:
     else:
         hashes = "#" * min(getattr(item, "level", 0) + 1, 6) + " " if _KINDS.get(label) == "heading" else ""
         yield text_block(_KINDS.get(label, "text"), _CHECKBOXES.get(label, "") + _restored(item.text), box, hashes)
+
+
+def opening_of_text(box: Box) -> str:
+    return "<doctag><text>" + "".join(f"<loc_{min(round(each * GRID), GRID - 1)}>" for each in box)
 
 
 def parse_doctags(answer: str, read_at: Size) -> list[Block]:

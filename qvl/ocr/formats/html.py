@@ -61,6 +61,16 @@ def _cells(table: Tag) -> list[Cell]:
     return cells
 
 
+def cells_of(block: Block) -> list[Cell]:
+    """Return the cells of a table's block."""
+    if block.markdown.startswith("<table>") and (table := BeautifulSoup(block.markdown, "html.parser").table):
+        return _cells(table)
+    rows = (line.split("\t") for line in block.text.split("\n"))
+    return [
+        Cell(text, row, column, is_heading=not row) for row, own in enumerate(rows) for column, text in enumerate(own)
+    ]
+
+
 def _blocks_in(element: Tag, box: Box | None, scale: Sequence[float], prefix: str = "") -> Iterator[Block]:
     """Yield an element's blocks. It has the `box` of its parent, unless it states its own."""
     box = box_of([*map(float, re.findall(r"\d+(?:\.\d+)?", str(element.get("data-bbox", ""))))], scale) or box

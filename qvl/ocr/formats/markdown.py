@@ -22,6 +22,7 @@ _EMBEDDED = re.compile(
     r"|!\[(?P<description>[^\]\n]*)\]\(page_(?P<place>\d+_\d+_\d+_\d+)\.png\)",  # olmOCR's figure: x, y, width, height
     re.DOTALL | re.MULTILINE,
 )
+_BEFORE_ITEM = re.compile(r"\n+(?= *(?:[-*+]|\d{1,9}[.)]) )")
 _FRONT_MATTER = re.compile(r"\A\s*---\n(?:\w+:.*\n)+---[ \t]*(?:\n|\Z)")
 _LAYOUT_MARKER = re.compile(r"!\[([a-z_]+)\+?\]\(\s*(\d+\s*,\s*\d+\s*,\s*\d+\s*,\s*\d+)\s*\)")
 _LAYOUT_KINDS: dict[str, Kind] = {
@@ -72,7 +73,8 @@ def _plain_markdown(markdown: str, box: Box | None) -> Iterator[Block]:
         source = model_markdown(re.sub(r"\\\(\s*(.+?)\s*\\\)", r"$\1$", source))
         kind = _KINDS.get(token.type.removesuffix("_open"), "text")
         source = _with_full_header(source) if kind == "table" else source
-        yield Block(kind, _shown_text(source), source, box)
+        for part in _BEFORE_ITEM.split(source) if kind == "list" else [source]:
+            yield Block(kind, _shown_text(part.lstrip()), part, box)
 
 
 def parse_markdown(answer: str, read_at: Size, box: Box | None = None) -> list[Block]:

@@ -11,14 +11,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qvl.ocr.blocks import Block, Box
+from qvl.media.pdf_words import UNSPACED
+from qvl.ocr.blocks import Block
+from qvl.ocr.boxes import Box, inside, scaled
 from qvl.ocr.ink import Ink
 
 WHOLE_PAGE = (0.05, 0.05, 0.95, 0.95)  # where text without a box goes
 _SLOPES = sorted(np.linspace(-0.06, 0.06, 61).tolist(), key=abs)  # of skewed lines: up to 3.4 degrees
 # The least and the most that a character's width may be of a letter's height, for found lines to be believed.
 _PLAUSIBLE_WIDTHS = 0.35, 1.8
-_WORD = re.compile(r"[\u2e80-\u9fff\uff00-\uffef]\s*|[^\s\u2e80-\u9fff\uff00-\uffef]+\s*")  # Chinese has no spaces
+_WORD = re.compile(rf"[{UNSPACED}]\s*|[^\s{UNSPACED}]+\s*")
 
 
 class Line(NamedTuple):
@@ -37,11 +39,6 @@ def _width(character: str) -> float:
     if character in "frt()-1":
         return 0.65
     return 1.6 if character in "mwMW" or character >= "\u2e80" else 1.3 if character.isupper() else 1
-
-
-def _inside(letters: np.ndarray, box: Box) -> np.ndarray:
-    centres = (letters[:, :2] + letters[:, 2:]) / 2
-    return letters[((centres >= box[:2]) & (centres <= box[2:])).all(1)]
 
 
 def _found_lines(letters: np.ndarray) -> tuple[list[Line], list[float]]:
@@ -69,7 +66,7 @@ def _found_lines(letters: np.ndarray) -> tuple[list[Line], list[float]]:
 def _even_lines(characters: int, box: Box) -> list[Line]:
     """Return lines without text that fill a box evenly, for characters half as wide as a line is high."""
     left, top, right, bottom = box
-    count = max(1, round(math.sqrt(characters * (bottom - top) / (2 * (right - left)))))
+    count = max(1, round(math.sqrt(characters * (bottom - top) / max(2 * (right - left), 1))))
     step = (bottom - top) / count
     bases = (top + (number + 0.8) * step for number in range(count))
     return [
@@ -84,7 +81,7 @@ def _lines_in(text: str, box: Box, letters: np.ndarray) -> Iterator[Line]:
     if not words:
         return
     lengths = np.array([sum(map(_width, word.strip())) for word in words])
-    letters = _inside(letters, box)
+    letters = letters[inside(letters, box)]
     lines, widths = _found_lines(letters) if len(letters) else ([], [])
     ratio = sum(widths) / lengths.sum() / (lines[0].size / 1.6) if lines else 0
     if not _PLAUSIBLE_WIDTHS[0] <= ratio <= _PLAUSIBLE_WIDTHS[1] or sum(
@@ -96,6 +93,38 @@ def _lines_in(text: str, box: Box, letters: np.ndarray) -> Iterator[Line]:
     numbers = np.searchsorted(np.cumsum(widths) / sum(widths), middles)
     for number, group in itertools.groupby(zip(numbers, words, strict=True), key=lambda each: each[0]):
         yield lines[number]._replace(text="".join(word for _, word in group).strip())
+
+
+def _gap_share(spans: np.ndarray) -> float:
+    """Return the share of their whole range that lies between `spans`."""
+    spans = spans[np.argsort(spans[:, 0])]
+    reached = np.maximum.accumulate(spans[:, 1])
+    return float((spans[1:, 0] - reached[:-1]).clip(0).sum() / (reached[-1] - spans[0, 0]))
+
+
+def _runs_down(text: str, letters: np.ndarray) -> bool:
+    """Return whether text is set in columns, as Chinese and Japanese may be, or is one line that is turned."""
+    if len(letters) < 2:
+        return False
+    width, height = letters[:, 2:].max(0) - letters[:, :2].min(0)
+    if height > 3 * width and width < 1.8 * (letters[:, 2] - letters[:, 0]).max() and len(letters) > 3:
+        return True
+    is_unspaced = 2 * len(re.findall(f"[{UNSPACED}]", text)) > len(text)
+    return (
+        is_unspaced
+        and height > 2 * (letters[:, 3] - letters[:, 1]).max()
+        and _gap_share(letters[:, 0::2]) > _gap_share(letters[:, 1::2])
+    )
+
+
+def _lines_or_columns_in(text: str, box: Box, letters: np.ndarray) -> Iterator[Line]:
+    """Place a text in lines, or in columns from the right. Those are lines on a page that is turned anticlockwise."""
+    letters = letters[inside(letters, box)]
+    if not _runs_down(text, letters):
+        yield from _lines_in(text, box, letters)
+        return
+    for line in _lines_in(text, (box[1], -box[2], box[3], -box[0]), letters[:, [1, 2, 3, 0]] * (1, -1, 1, -1)):
+        yield line._replace(start=(-line.start[1], line.start[0]), end=(-line.end[1], line.end[0]))
 
 
 def _cuts(spans: np.ndarray, count: int, start: float, end: float) -> list[float]:
@@ -111,7 +140,7 @@ def _cuts(spans: np.ndarray, count: int, start: float, end: float) -> list[float
 def _cells_in(text: str, box: Box, letters: np.ndarray) -> Iterator[Line]:
     """Place each cell of a table, given as lines with tabs."""
     rows = [row.split("\t") for row in text.split("\n")]
-    letters = _inside(letters, box)
+    letters = letters[inside(letters, box)]
     xs = _cuts(letters[:, 0::2], max(map(len, rows)), box[0], box[2])
     ys = _cuts(letters[:, 1::2], len(rows), box[1], box[3])
     for row, (top, bottom) in zip(rows, itertools.pairwise(ys), strict=True):
@@ -121,11 +150,9 @@ def _cells_in(text: str, box: Box, letters: np.ndarray) -> Iterator[Line]:
 
 def placed_lines(blocks: Sequence[Block], ink: Ink) -> Iterator[Line]:
     """Yield the lines of a page's blocks, whose boxes are in fractions of the page."""
-    width, height = ink.size
     for box, group in itertools.groupby(blocks, key=lambda each: each.box):
         alike = [*group]
         text = "\n".join(each.text for each in alike)
-        left, top, right, bottom = box or WHOLE_PAGE
-        in_pixels = left * width, top * height, right * width, bottom * height
-        place = _cells_in if box and [each.kind for each in alike] == ["table"] else _lines_in
+        in_pixels = scaled(box or WHOLE_PAGE, ink.size)
+        place = _cells_in if box and [each.kind for each in alike] == ["table"] else _lines_or_columns_in
         yield from place(text, in_pixels, ink.letters if box else ink.letters[:0])

@@ -1,0 +1,112 @@
+"""Cuts a region along its gaps into parts that a model can read in one pass. Boxes are in the pixels of a `Sheet`."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy import ndimage
+
+from qvl.ocr.boxes import Box, around, as_array, heights, inside, widths
+from qvl.ocr.print_lines import PrintLine
+
+MAX_SIDE = 220  # of a part, in heights of its letters: they then have 9 pixels in a picture of 2,000
+MIN_FIGURE = 100  # pixels on each side
+GUTTER = 1.0  # the least gap between two columns, in heights of a letter
+GUTTER_SHARE = 0.4  # of a region's height that a gutter must run along
+COLUMN_WIDTH = (
+    12  # the least, in heights of a letter, of the lines on each side; a table is not cut between its columns
+)
+
+
+def _covered(boxes: np.ndarray, box: Box, axis: int) -> np.ndarray:
+    """Return for each pixel along one side of `box` how many of `boxes` lie across it."""
+    length = int(box[axis + 2] - box[axis]) + 1
+    starts, ends = (boxes[:, axis::2] - box[axis]).astype(int).clip(0, length).T
+    return np.cumsum(np.bincount(starts, minlength=length + 1) - np.bincount(ends, minlength=length + 1))[:length]
+
+
+def _columns(box: Box, letters: np.ndarray, lines: np.ndarray, height: float) -> list[Box]:
+    """Return the parts above, beside and below the longest gutter between two columns of text, if there is one."""
+    left, top, right, bottom = around(letters.tolist())
+    best = GUTTER_SHARE * (bottom - top), 0.0, 0.0, 0.0
+    for x in np.arange(left + COLUMN_WIDTH * height, right - COLUMN_WIDTH * height, height / 3).tolist():
+        across = letters[(letters[:, 0] < x + GUTTER * height / 2) & (letters[:, 2] > x - GUTTER * height / 2)]
+        across = across[np.argsort(across[:, 1])]
+        starts, ends = np.append(top, np.maximum.accumulate(across[:, 3])), np.append(across[:, 1], bottom)
+        start, end = starts[longest := int(np.argmax(ends - starts))], ends[longest]
+        if end - start > best[0] + height:
+            sides = lines[inside(lines, (left, start, x, end))], lines[inside(lines, (x, start, right, end))]
+            # Most of the print on each side is in long lines.
+            if all(
+                len(each) >= 4 and widths(each)[widths(each) >= COLUMN_WIDTH * height].sum() > 0.7 * widths(each).sum()
+                for each in sides
+            ):
+                best = end - start, x, start, end
+    _, x, start, end = best
+    if not x:
+        return []
+    crossings = _covered(letters, box, 1)
+
+    def clearest(y: float, direction: int) -> float:
+        """Move a cut into the gutter, to the nearest gap between lines."""
+        steps = np.clip(int(y - box[1]) + direction * np.arange(int(3 * height)), 0, len(crossings) - 1)
+        return box[1] + float(steps[np.argmin(crossings[steps])])
+
+    start, end = clearest(start, 1) if start > top else box[1], clearest(end, -1) if end < bottom else box[3]
+    return [
+        (box[0], box[1], box[2], start),
+        (box[0], start, x, end),
+        (x, start, box[2], end),
+        (box[0], end, box[2], box[3]),
+    ]
+
+
+def _halves(box: Box, letters: np.ndarray, height: float, axis: int, ink: np.ndarray) -> list[Box]:
+    """Cut at the clearest gap around the middle of the letters. Other `ink`, such as a figure, is avoided."""
+    left, top, right, bottom = (max(0, int(each)) for each in box)
+    crossings = _covered(letters, box, axis)
+    inked = ink[top:bottom, left:right].mean(axis)
+    cost = crossings + np.pad(inked, (0, len(crossings)))[: len(crossings)]
+    # A narrow window finds a gap, and the wider ones prefer a wide gap.
+    cost = np.sum([ndimage.uniform_filter1d(cost, max(1, int(each * height))) / each**3 for each in (0.3, 2, 6)], 0)
+    first, last = (
+        (np.percentile(letters[:, axis::2].mean(1), (25, 75)) - box[axis]).astype(int).clip(0, len(crossings) - 1)
+    )
+    at = box[axis] + float(first + np.argmin(cost[first : last + 1]))
+    if crossings[int(at - box[axis])] > 0.5 * crossings.max() and axis:
+        return []  # it is a single line
+    return (
+        [(box[0], box[1], box[2], at), (box[0], at, box[2], box[3])]
+        if axis
+        else [(box[0], box[1], at, box[3]), (at, box[1], box[2], box[3])]
+    )
+
+
+def parts_of(box: Box, lines: Sequence[PrintLine], max_letters: float, ink: np.ndarray) -> list[Box]:
+    """Return a box in parts, in the order of reading. Each has at most `max_letters`, unless it cannot be cut."""
+    printed = [each for each in lines if each.is_print] or lines
+    all_letters = np.vstack([np.empty((0, 4)), *(each.letters for each in printed)])
+    all_lines = as_array(each.box for each in printed)
+
+    def cut(box: Box) -> list[Box]:
+        letters = all_letters[inside(all_letters, box)]
+        if not len(letters):  # it may hold a figure
+            left, top, right, bottom = map(int, box)
+            return (
+                [box]
+                if min(right - left, bottom - top) > MIN_FIGURE and ink[top:bottom, left:right].mean() > 0.05
+                else []
+            )
+        height = float(np.median(heights(letters)))
+        extent = around(letters.tolist())
+        is_wide, is_long = (extent[axis + 2] - extent[axis] > MAX_SIDE * height for axis in (0, 1))
+        if len(letters) <= max_letters and not is_wide and not is_long:
+            return [box]
+        parts = _columns(box, letters, all_lines[inside(all_lines, box)], height)
+        if not parts and (is_long or len(letters) > max_letters):
+            parts = _halves(box, letters, height, 1, ink)
+        parts = parts or (_halves(box, letters, height, 0, ink) if is_wide else [])
+        if max((inside(letters, each).sum() for each in parts), default=len(letters)) == len(letters):
+            return [box]
+        return [part for each in parts for part in cut(each)]
+
+    return cut(box) or [box]

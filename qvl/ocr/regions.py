@@ -1,0 +1,192 @@
+"""Reads regions of a page, and puts their blocks in their place.
+
+This one mechanism serves for print that was skipped, for a page that loops, and for one too large for a single pass.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from rapidfuzz import fuzz
+from rapidfuzz.distance import Indel
+
+from qvl.batch.results import Row
+from qvl.engine.engine import Task
+from qvl.ocr.asking import Asker
+from qvl.ocr.blocks import FURNITURE, PROSE, Block, table_block, with_text
+from qvl.ocr.boxes import around, grown, in_fractions, inside, overlap, scaled
+from qvl.ocr.crops import Crop, zoom_for
+from qvl.ocr.cutting import parts_of
+from qvl.ocr.formats.html import cells_of
+from qvl.ocr.order import inserted, with_furniture_marked
+from qvl.ocr.print_lines import lines_of
+from qvl.ocr.sheet import Sheet, drawn
+from qvl.ocr.text_layer.tokens import tokens_of
+from qvl.ocr.unread import Region, could_be_read_from, count_words, has_surplus, misfit, region_of
+
+GOOD_FIT = 0.12  # a reading with a greater `misfit` is asked for in the other way too
+MIN_FIT = 0.5  # the greatest `misfit` for print that may be mere specks
+SAME = 70  # the percentage from which two texts are taken for readings of the same print
+COPY = 90  # the percentage from which one text is taken for a copy of another
+
+
+def _parts(region: Region, sheet: Sheet, max_letters: float) -> list[Region]:
+    whole = scaled(in_fractions(grown(region.box, 0.4 * sheet.letter_height), sheet.size), sheet.size)
+    boxes = [whole] if region.is_turned else parts_of(whole, region.lines, max_letters, sheet.ink.mask)
+    if len(boxes) == 1:
+        return [region._replace(box=whole)]
+    letters = np.vstack([each.letters for each in region.lines])
+    return [
+        region_of(sheet, lines_of(letters[inside(letters, box)]), region.blocks, box)._replace(box=box) for box in boxes
+    ]
+
+
+def _read_parts(asker: Asker, crops: Sequence[Crop], answers: list[Row]) -> Task[list[list[Block]]]:
+    """Return each crop's blocks. It is read as one paragraph or freely, and the other way too if that fits badly."""
+    readings: dict[Crop, list[Block]] = {}
+    ways = {each: asker.can_begin and each.is_paragraph for each in crops}
+    for _ in range(1 + asker.can_begin):
+        results = (yield [crop.request(asker, way) for crop, way in ways.items()]) if ways else []
+        for (crop, way), result in zip(ways.items(), results, strict=True):
+            blocks = crop.blocks(asker, result, way)
+            if not (crop.part.is_known or could_be_read_from(blocks, crop.part)):
+                blocks = [each for each in blocks if each.kind in ("figure", "formula")]
+            if crop not in readings or misfit(blocks, crop.part) < misfit(readings[crop], crop.part) - GOOD_FIT / 2:
+                readings[crop] = [*(each for each in readings.get(crop, ()) if each.kind == "figure"), *blocks]
+            tokens = {"prompt_tokens": result.usage.prompt_tokens, "completion_tokens": result.usage.completion_tokens}
+            answers.append(
+                {
+                    "box": [round(each, 4) for each in crop.place],
+                    "text": asker.text(result),
+                    "as_paragraph": way,
+                    **tokens,
+                }
+            )
+        ways = {crop: not way for crop, way in ways.items() if _is_worth_another(readings[crop], crop.part)}
+    return [readings[each] for each in crops]
+
+
+def _is_worth_another(blocks: Sequence[Block], part: Region) -> bool:
+    has_formula = part.is_known or any(each.kind == "formula" for each in blocks)
+    return not has_formula and part.words > 0 and misfit(blocks, part) > GOOD_FIT
+
+
+def _with_words_added(old: str, new: str) -> str:
+    """Return a paragraph with the words that only a second reading has. Where they merely differ, the first stands."""
+    ours, theirs = tokens_of(old), tokens_of(new)
+    keys = ([each.key or each.text for each in tokens] for tokens in (ours, theirs))
+    text, done, seen = "", 0, 0
+    for start, at, size in Indel.opcodes(*keys).as_matching_blocks():  # the last is empty
+        first, second = ours[done:start], theirs[seen:at]
+        lengths = [sum(len(each.key) for each in tokens) for tokens in (first, second)]
+        chosen = second if lengths[1] > 1.5 * lengths[0] + 2 * bool(lengths[0]) else first
+        text += "".join(
+            (each.space or " " * (each is ours[0] or each is theirs[0])) + each.text
+            for each in [*chosen, *ours[start : start + size]]
+        )
+        done, seen = start + size, at + size
+    return text.strip()
+
+
+def _joined(upper: Block, lower: Block) -> Block | None:
+    """Return the one block that a cut has split into these two, or None if they are two."""
+    if not (upper.box and lower.box and overlap(upper.box, lower.box, 0) > 0):
+        return None
+    box = around([upper.box, lower.box])
+    if upper.kind == lower.kind == "table":
+        above, below = cells_of(upper), cells_of(lower)
+        if upper.text.split("\n")[0].count("\t") == lower.text.split("\n")[0].count("\t"):
+            height = max(each.row + each.rows for each in above)
+            return table_block(
+                [*above, *(each._replace(row=each.row + height, is_heading=False) for each in below)], box
+            )
+    elif upper.kind in PROSE and lower.kind == "text" and lower.text[:1].islower() and upper.text[-1:] not in ".:?!":
+        text = upper.text[:-1] + lower.text if upper.text.endswith("-") else f"{upper.text} {lower.text}"
+        return replace(with_text(upper, text), box=box)
+    return None
+
+
+def _as_one(readings: Sequence[list[Block]]) -> list[Block]:
+    """Return the blocks of a region's parts."""
+    blocks: list[Block] = []
+    for own in readings:
+        both = _joined(blocks[-1], own[0]) if blocks and own else None
+        blocks = [*blocks[:-1], both, *own[1:]] if both else [*blocks, *own]
+    return blocks
+
+
+def _improved(region: Region, new: list[Block], is_forced: bool) -> list[Block] | None:
+    """Return the blocks for a region that has a `new` reading, or None if those that it has fit its ink as well."""
+    old = region.blocks
+    if region.is_known:
+        return [each for each in new if each.kind == "formula"] or None
+    if not count_words(new):
+        return None
+    if not count_words(old):
+        return new if region.is_lacking or misfit(new, region) < MIN_FIT else None
+    if all(each.box and each.kind != "figure" for each in old):
+        new = [each for each in new if each.kind != "figure"]
+    before, text = (" ".join(each.text for each in blocks) for blocks in (old, new))
+    is_trusted = not (is_forced or has_surplus(old, region))
+    if len(old) == 1 and old[0].box and old[0].kind in (*PROSE, *FURNITURE, "heading"):
+        # The model saw this block on its page, so its kind stays, and its words if it has only skipped some.
+        is_same = is_trusted and fuzz.partial_ratio(before, text) >= SAME
+        if is_trusted and not is_same and misfit(new, region) > GOOD_FIT:
+            return None
+        if is_same or len(new) == 1 or old[0].kind != "text":
+            box = around(each.box for each in [*old, *new] if each.box)
+            new = [replace(with_text(old[0], _with_words_added(before, text) if is_same else text), box=box)]
+    return (
+        new
+        if misfit(new, region) < max(misfit(old, region) - (0 if is_trusted else GOOD_FIT / 4), GOOD_FIT * is_forced)
+        else None
+    )
+
+
+def without_copies(blocks: Sequence[Block], regions: Sequence[Region]) -> list[Block]:
+    """Return the blocks without those that have too little print in their box, and whose text is in others."""
+    suspects = [each for region in regions if has_surplus(region.blocks, region) for each in region.blocks if each.box]
+    kept = [*blocks]
+    for at in reversed(range(len(kept))):
+        if kept[at] in suspects:
+            others = " ".join(each.text for each in [*kept[:at], *kept[at + 1 :]])
+            if len(others) >= len(kept[at].text) and fuzz.partial_ratio(kept[at].text, others, score_cutoff=COPY):
+                del kept[at]
+    return kept
+
+
+def read_regions(
+    asker: Asker,
+    sheet: Sheet,
+    blocks: list[Block],
+    regions: Sequence[Region],
+    max_letters: Sequence[float],
+    zoom: float,
+    forced: Sequence[Block],
+    answers: list[Row],
+) -> Task[list[Block]]:
+    """Read each region in parts of at most its `max_letters`, and return the page's blocks with the better readings.
+
+    `zoom` varies the pixels from those of an earlier reading. `answers` gets what the model wrote.
+    """
+    parts = [_parts(each, sheet, most) if each.lines else [] for each, most in zip(regions, max_letters, strict=True)]
+    zooms = [(part, zoom * zoom_for(part, sheet)) for own in parts for part in own]
+    page = drawn(sheet.picture, math.ceil(max(sheet.size) * max(each for _, each in zooms)))
+    readings: list[list[Block]] = []
+    together = asker.engine.info.parallel
+    for start in range(0, len(zooms), together):
+        crops = [
+            Crop(part, own, page, sheet, [each for each in blocks if each not in part.blocks])
+            for part, own in zooms[start : start + together]
+        ]
+        readings += yield from _read_parts(asker, crops, answers)
+    in_turn = iter(readings)
+    for region, own in zip(regions, parts, strict=True):
+        reading = _as_one([next(in_turn) for _ in own])
+        if new := _improved(region, reading, any(each in forced for each in region.blocks)):
+            places = [at for at, each in enumerate(blocks) if each in region.blocks]
+            blocks = [each for each in blocks if each not in region.blocks]
+            new = with_furniture_marked(new, blocks)
+            blocks = [*blocks[: places[0]], *new, *blocks[places[0] :]] if places else inserted(blocks, new)
+    return without_copies(blocks, regions)  # a block whose box was wrong may now have been read at its place

@@ -1,0 +1,102 @@
+"""The words of a model's text and of a text layer, in a form in which they can be compared."""
+
+import functools
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from qvl.media.pdf_words import UNSPACED, Word
+from qvl.ocr.blocks import MATH
+from qvl.ocr.boxes import around, overlap
+
+MAX_PLACES = 300  # a run does not begin at a word that the page has more often, as a table may have "0"
+BULLET = "[\u2022\u00b7\u2023\u2043\u2219\u25a0-\u25ff\u2713-\u27a4\ufffd]"  # the last is a glyph of a symbol font
+_TOKEN = re.compile(rf"(\s*)((?:{MATH}|[^\s{UNSPACED}])+|\S)")
+_SCRIPT = re.compile(r"\$[_^]\{[^{}\\]*\}\$")
+
+
+class Token(NamedTuple):
+    """A word that the model wrote. Inline LaTeX is not split at its spaces."""
+
+    text: str
+    key: str
+    space: str  # what comes before it
+
+    @property
+    def has_formula(self) -> bool:
+        """Whether it has LaTeX other than a plain superscript or subscript, which a text layer has too."""
+        return "$" in self.text and bool(re.search(MATH, _SCRIPT.sub("", self.text)))
+
+
+@functools.lru_cache(1 << 14)
+def key_of(text: str) -> str:
+    """Return a word's letters and digits, without case, accents or LaTeX commands. Punctuation alone gives ""."""
+    text = re.sub(r"\\[a-zA-Z]+", "", text) if "$" in text else text
+    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKD", text)).casefold()
+
+
+def tokens_of(text: str) -> list[Token]:
+    return [Token(word, key_of(word), space) for space, word in _TOKEN.findall(text)]
+
+
+def is_prose(word: Word) -> bool:
+    """Return whether a word is one of a language, and no part of a formula."""
+    return bool(re.fullmatch(rf"\W*([^\W\d_]{{3,}}|[{UNSPACED}])\W*", word.text))
+
+
+def common_runs(ours: Sequence[str], theirs: Sequence[str]) -> Iterator[list[tuple[int, int]]]:
+    """Yield each longest run of keys that two lists share, as pairs of places. Empty keys are passed over."""
+    left, right = ([at for at, key in enumerate(keys) if key] for keys in (ours, theirs))
+    one, other = [ours[at] for at in left], [theirs[at] for at in right]
+    places = defaultdict(list)
+    for at, key in enumerate(other):
+        places[key].append(at)
+    for start, key in enumerate(one):
+        for at in places[key] if len(places[key]) <= MAX_PLACES else ():
+            if start and at and one[start - 1] == other[at - 1] and len(places[one[start - 1]]) <= MAX_PLACES:
+                continue
+            length = 1
+            while start + length < len(one) and at + length < len(other) and one[start + length] == other[at + length]:
+                length += 1
+            yield [*zip(left[start : start + length], right[at : at + length], strict=True)]
+
+
+def axis_of(word: Word) -> int:
+    """Return the axis along which a word's line runs: 0 across, or 1 down."""
+    return int(45 < word.angle % 180 < 135)
+
+
+def gap_between(one: Word, other: Word) -> float | None:
+    """Return the gap between two words in sizes of their type, or None if they are not on one line."""
+    axis = axis_of(one)
+    thinner = min(each.box[3 - axis] - each.box[1 - axis] for each in (one, other))
+    if abs(one.angle - other.angle) > 2 or overlap(one.box, other.box, 1 - axis) < 0.45 * thinner:
+        return None
+    return -overlap(one.box, other.box, axis) / max(one.size, other.size)
+
+
+def lines_in(words: Sequence[Word], max_gap: float) -> list[list[int]]:
+    """Split words, in their order, at each end of a line and each wider gap. Return their places."""
+    lines: list[list[int]] = []
+    for at, word in enumerate(words):
+        gap = gap_between(words[at - 1], word) if at else None
+        if gap is None or gap > max_gap:
+            lines.append([])
+        lines[-1].append(at)
+    return lines
+
+
+def continues(upper: Sequence[Word], lower: Sequence[Word]) -> bool:
+    """Return whether one line stands under another as the lines of a paragraph do."""
+    first, second = (max(line, key=lambda word: len(word.text)) for line in (upper, lower))
+    size = max(first.size, second.size)
+    shared = overlap(around(each.box for each in upper), around(each.box for each in lower), 0)
+    is_alike = first.angle == second.angle == 0 and abs(first.size - second.size) < 0.12 * size
+    return is_alike and -0.3 * size < second.box[1] - first.box[3] < 0.55 * size and shared > 0
+
+
+def starts_item(line: Sequence[Word]) -> bool:
+    """Return whether a line begins with a list's bullet or number."""
+    return len(line) > 1 and bool(re.fullmatch(rf"{BULLET}|\d{{1,2}}[.)]", line[0].text))
