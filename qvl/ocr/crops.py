@@ -87,6 +87,8 @@ class Crop:
         size = [each + 2 * BORDER for each in self._pixels.size]
         tile, tile_tokens = asker.reader.tile or (0, 0)
         tiles = [min(max(math.ceil(each / tile - 0.2), 1), SIDE // tile) if tile else 0 for each in size]
+        if tile and as_paragraph and size[0] < 2 * tile and size[1] < tile / 2:  # it cannot read a few huge words
+            tiles, size = [2, 1], [2 * tile, tile]
         aspect = MAX_STRETCH * tiles[0] / tiles[1] if tile else MAX_ASPECT
         size[1] = max(size[1], round(size[0] / aspect))
         size[0] = max(size[0], round(size[1] / MAX_ASPECT))
@@ -99,11 +101,7 @@ class Crop:
         if tile:
             picture = picture.resize((tiles[0] * tile, tiles[1] * tile), Image.Resampling.BICUBIC)
         views = math.prod(tiles) + (math.prod(tiles) > 1)  # with that of the whole
-        # An answer that runs far past the print is stopped early. The lines' lengths hold for any script.
-        length = sum(
-            max(each.box[2] - each.box[0], each.box[3] - each.box[1]) / each.height for each in self.part.lines
-        )
-        limit = min(250 + round(3 * length), asker.job.options["max_tokens"])
+        limit = min(250 + round(3 * self.part.length), asker.job.options["max_tokens"])  # far past the print
         begun = self._frame if as_paragraph else None
         return asker.request(
             picture_of(picture, f"a part of {self._sheet.picture.name}"),
@@ -141,7 +139,8 @@ class Crop:
 
         def is_on_print(block: Block) -> bool:
             box = grown(scaled(block.box or WHOLE, self._sheet.size), 0.2 * self._sheet.letter_height)
-            return bool(block.text) and bool(inside(self._letters, box).any())
+            letters = inside(self._letters, box).sum()
+            return bool(block.text) and letters > 0 and (block.kind == "formula" or len(block.text) < 8 * letters + 8)
 
         blocks = [each for each in blocks if (not is_text(each) if each.kind == "figure" else is_on_print(each))]
         if any(each.kind == "formula" for each in blocks):  # LaTeX has no count of words

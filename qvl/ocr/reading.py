@@ -99,7 +99,7 @@ def _completed(
         # What has failed as a whole is cut at least in two.
         failed = [each.printed_letters if number else max(len(sheet.letters), MIN_CUT_LETTERS) for each in regions]
         limits = [min(most, 0.6 * each) for each in failed]
-        return read_regions(asker, sheet, blocks, regions, limits, zoom, forced, answers)
+        return read_regions(asker, sheet, blocks, regions, limits, zoom, answers)
 
     check, regions = checks()
     if len(fewer := without_copies(blocks, regions)) < len(blocks):
@@ -110,15 +110,13 @@ def _completed(
         check, regions = checks()
     regions += formula_regions(check, sheet)
     for number in range(len(ROUNDS)):
-        if not any(each.lines for each in regions):
+        # A mere doubt is worth one more reading.
+        if not (
+            due := [each for each in regions if each.lines and (not number or each.is_lacking or each.is_unreliable)]
+        ):
             break
-        blocks = yield from read(regions, number)
+        blocks = yield from read(due, number)
         check, regions = checks()
-        regions = [
-            each
-            for each in regions
-            if each.is_lacking or (forced and forced[0] in each.blocks) or has_surplus(each.blocks, each)
-        ]
     # Text whose box is wrong is kept while it may be the print that is lacking.
     is_whole = not any(each.is_lacking for each in regions)
     invented = [block for each in regions if is_whole and stands_on_blank_paper(each, sheet) for block in each.blocks]

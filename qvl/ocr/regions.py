@@ -23,7 +23,7 @@ from qvl.ocr.order import inserted, with_furniture_marked
 from qvl.ocr.print_lines import lines_of
 from qvl.ocr.sheet import Sheet, drawn
 from qvl.ocr.text_layer.tokens import tokens_of
-from qvl.ocr.unread import Region, could_be_read_from, count_words, has_surplus, misfit, region_of
+from qvl.ocr.unread import Region, could_be_read_from, count_words, has_surplus, misfit, region_of, repeats_itself
 
 GOOD_FIT = 0.12  # a reading with a greater `misfit` is asked for in the other way too
 MIN_FIT = 0.5  # the greatest `misfit` for print that may be mere specks
@@ -116,7 +116,7 @@ def _as_one(readings: Sequence[list[Block]]) -> list[Block]:
     return blocks
 
 
-def _improved(region: Region, new: list[Block], is_forced: bool) -> list[Block] | None:
+def _improved(region: Region, new: list[Block]) -> list[Block] | None:
     """Return the blocks for a region that has a `new` reading, or None if those that it has fit its ink as well."""
     old = region.blocks
     if region.is_known:
@@ -127,8 +127,17 @@ def _improved(region: Region, new: list[Block], is_forced: bool) -> list[Block] 
         return new if region.is_lacking or misfit(new, region) < MIN_FIT else None
     if all(each.box and each.kind != "figure" for each in old):
         new = [each for each in new if each.kind != "figure"]
+    if old[0].kind == "table" and not region.is_lacking and all(each.kind != "table" for each in new):
+        return None
     before, text = (" ".join(each.text for each in blocks) for blocks in (old, new))
-    is_trusted = not (is_forced or has_surplus(old, region))
+    # A reading that bears out a part of the first is no reason to drop the rest, unless that repeats itself.
+    if (
+        len(text) < len(before)
+        and fuzz.partial_ratio(text, before) >= COPY
+        and not (region.is_unreliable or repeats_itself(before))
+    ):
+        return None
+    is_trusted = not (region.is_unreliable or has_surplus(old, region))
     if len(old) == 1 and old[0].box and old[0].kind in (*PROSE, *FURNITURE, "heading"):
         # The model saw this block on its page, so its kind stays, and its words if it has only skipped some.
         is_same = is_trusted and fuzz.partial_ratio(before, text) >= SAME
@@ -139,7 +148,8 @@ def _improved(region: Region, new: list[Block], is_forced: bool) -> list[Block] 
             new = [replace(with_text(old[0], _with_words_added(before, text) if is_same else text), box=box)]
     return (
         new
-        if misfit(new, region) < max(misfit(old, region) - (0 if is_trusted else GOOD_FIT / 4), GOOD_FIT * is_forced)
+        if misfit(new, region)
+        < max(misfit(old, region) - (0 if is_trusted else GOOD_FIT / 4), GOOD_FIT * region.is_unreliable)
         else None
     )
 
@@ -163,7 +173,6 @@ def read_regions(
     regions: Sequence[Region],
     max_letters: Sequence[float],
     zoom: float,
-    forced: Sequence[Block],
     answers: list[Row],
 ) -> Task[list[Block]]:
     """Read each region in parts of at most its `max_letters`, and return the page's blocks with the better readings.
@@ -184,7 +193,7 @@ def read_regions(
     in_turn = iter(readings)
     for region, own in zip(regions, parts, strict=True):
         reading = _as_one([next(in_turn) for _ in own])
-        if new := _improved(region, reading, any(each in forced for each in region.blocks)):
+        if new := _improved(region, reading):
             places = [at for at, each in enumerate(blocks) if each in region.blocks]
             blocks = [each for each in blocks if each not in region.blocks]
             new = with_furniture_marked(new, blocks)

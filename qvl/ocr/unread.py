@@ -20,6 +20,7 @@ DOUBT = 3, 0.06
 LACK = 4, 0.18
 BOXLESS_SHARE = 0.3  # in place of both shares; such readers leave out headers, footers and the labels of figures
 SURPLUS = 1.4  # a text with so many times the ink's words and letters is partly invented
+REPEATED_RUN = 5  # words
 WRONG_SHARE = 0.3  # of a page's blocks
 MIN_LINE_LETTERS = 6  # print outside the blocks is surely print if a line has so many letters
 MIN_NUMBERS = 3  # or if there are so many short numbers
@@ -37,11 +38,17 @@ class Region(NamedTuple):
     words: int  # that its ink has
     is_lacking: bool  # whether print is surely missing, and not only in doubt
     is_turned: bool = False  # whether its lines run down the page
+    is_unreliable: bool = False  # whether its blocks give way to any reading that fits, as those of a loop do
     is_known: bool = False  # whether the text layer has its words, so that only their structure is wanted
 
     @property
     def letters(self) -> int:
         return sum(len(each.letters) for each in self.lines)
+
+    @property
+    def length(self) -> float:
+        """That of its lines, in heights of their letters. A letter takes about one."""
+        return sum(max(each.box[2] - each.box[0], each.box[3] - each.box[1]) / each.height for each in self.lines)
 
     @property
     def printed_letters(self) -> int:
@@ -60,13 +67,21 @@ def _count_letters(blocks: Sequence[Block]) -> int:
 
 def has_surplus(blocks: Sequence[Block], region: Region) -> bool:
     """Return whether blocks have far more text than a region's ink could hold."""
-    return count_words(blocks) > SURPLUS * region.words + 2 and _count_letters(blocks) > SURPLUS * region.letters + 10
+    room = max(region.letters, region.length)  # the letters of small or blurred print run together
+    return count_words(blocks) > SURPLUS * region.words + 2 and _count_letters(blocks) > SURPLUS * room + 10
 
 
 def misfit(blocks: Sequence[Block], region: Region) -> float:
     """Return by what share the blocks' words and letters differ from those of a region's ink, in either direction."""
     words = abs(count_words(blocks) - region.words) / max(region.words, 4)
     return (2 * words + abs(_count_letters(blocks) - region.letters) / max(region.letters, 10)) / 3
+
+
+def repeats_itself(text: str) -> bool:
+    """Return whether a text has a run of words twice, as a model's has when it loses its place."""
+    words = text.split()
+    runs = [*zip(*(words[at:] for at in range(REPEATED_RUN)), strict=False)]
+    return len({*runs}) < len(runs)
 
 
 def could_be_read_from(blocks: Sequence[Block], region: Region) -> bool:
@@ -90,7 +105,7 @@ def region_of(sheet: Sheet, lines: list[PrintLine], blocks: list[Block], box: Bo
     return Region(around([*(each.box for each in lines), *([box] if box else [])]), lines, blocks, words, is_lacking)
 
 
-def _in_doubt(region: Region, is_forced: bool) -> Iterator[Region]:
+def _in_doubt(region: Region) -> Iterator[Region]:
     """Yield a region if its blocks do not fit its ink."""
     missing = region.words - count_words(region.blocks)
     has_box = any(each.box for each in region.blocks)
@@ -98,7 +113,7 @@ def _in_doubt(region: Region, is_forced: bool) -> Iterator[Region]:
     is_short = _count_letters(region.blocks) < (1 - lack[1]) * region.letters
     is_lacking = region.is_lacking and is_short and missing >= max(lack[0], lack[1] * region.words)
     is_doubted = has_box and missing >= max(doubt[0], doubt[1] * region.words)
-    if is_lacking or is_doubted or is_forced or (has_box and has_surplus(region.blocks, region)):
+    if is_lacking or is_doubted or region.is_unreliable or (has_box and has_surplus(region.blocks, region)):
         yield region._replace(is_lacking=is_lacking)
 
 
@@ -173,7 +188,8 @@ def _within_blocks(
             # A box often lacks a line or two of its paragraph, whether or not the text does.
             while kinds <= {*PROSE} and lines and (more := free.take(_with_next_lines(lines))):
                 lines += more
-            yield from _in_doubt(region_of(sheet, lines, group, box), any(each in forced for each in group))
+            region = region_of(sheet, lines, group, box)
+            yield from _in_doubt(region._replace(is_unreliable=any(each in forced for each in group)))
 
 
 def _outside_blocks(blocks: Sequence[Block], free: _FreeLines, sheet: Sheet) -> Iterator[Region]:
@@ -204,7 +220,7 @@ def unread_regions(checked: Checked, sheet: Sheet, forced: Sequence[Block] = ())
     own = [each for each in checked.blocks if each.source != "pdf" and each.kind != "figure"]
     if own and not any(each.box for each in own):
         whole = region_of(sheet, free.rest(), own, scaled(WHOLE, sheet.size))
-        return [*regions, *_in_doubt(whole, any(each in forced for each in own))]
+        return [*regions, *_in_doubt(whole._replace(is_unreliable=any(each in forced for each in own)))]
     return [*regions, *_outside_blocks(checked.blocks, free, sheet)]
 
 

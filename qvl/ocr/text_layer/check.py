@@ -94,8 +94,9 @@ class _Check:
         if not block.box:
             return self.is_confirmed and not self.unsound and len(self.other_letters) < 0.3 * len(key_of(block.text))
         left, top, right, bottom = map(round, scaled(block.box, self.sheet.size))
-        other = self.sheet.ink.faint_mask[top:bottom, left:right] & ~self.sound_area[top:bottom, left:right]
-        return self.is_confirmed and other.sum() < 0.01 * other.size
+        are_words = self.sound_area[top:bottom, left:right]
+        other = self.sheet.ink.faint_mask[top:bottom, left:right] & ~are_words
+        return self.is_confirmed and other.sum() < 0.01 * other.size + 0.1 * are_words.sum()
 
     def block(self, block: Block, words: list[Word]) -> Block | None:
         """Return a block with the letters of its words, or None if the page does not show it."""
