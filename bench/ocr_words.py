@@ -3,9 +3,9 @@
     python -m bench.ocr_words FOLDER WORK [--only pdfs,scans,tesseract] [--list] [-- FLAGS OF qvl ocr]
 
 The reference is Poppler's `pdftotext`, which shares no code with qvl's PDFium. A word is a run of letters and digits,
-and a number is one with a digit, such as 37853-59-1, with any dash. Each page is compared as a bag of words, with its headers and
-footers. Words inside a block that qvl calls a formula are left out on both sides, since LaTeX spells them differently.
-What is already in WORK is scored and not read again.
+and a number is one with a digit, such as 37853-59-1, with any dash. Each page is compared as a bag of words, with its
+headers and footers. Words inside a block that qvl calls a formula are left out on both sides, since LaTeX spells them
+differently. What is already in WORK is scored and not read again.
 """
 
 import argparse

@@ -5,6 +5,7 @@ import itertools
 import math
 import re
 import unicodedata
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -13,6 +14,7 @@ from PIL import Image
 
 MAX_CHARACTERS = 1 << 17  # a page's text layer is cut off at this length, twice a full newspaper page's
 MIN_CHANGE = 16  # levels of 255 by which a character must change the page to be seen
+DARK = 70  # below this level, ink and its ground both look black, as a printer's black bar and black text do
 MIN_SIZE = 3  # pixels of the drawn page; smaller type is a speck
 MAX_DRAWINGS = 4  # text that lies over other text is tested in a drawing of its own
 # PDFium misses narrow spaces. The first gap, in sizes of the type, is one, and the second is if the model saw one.
@@ -29,6 +31,7 @@ _ACCENTS = dict(
     )
 )
 _BELOW = "\xb8\u02db"
+OVERPRINT_REACH = 60  # earlier places of the same word
 ACCENT_REACH = 150  # characters
 
 
@@ -91,9 +94,12 @@ def _run_at(text: Any, index: int, handle: Any, to_pixels: Callable[[Any, Any], 
     along, up = (to_pixels(*axis) - to_pixels(0, 0) for axis in ((matrix.a, matrix.b), (matrix.c, matrix.d)))
     size = raw.FPDFText_GetFontSize(text, index)
     mode = raw.FPDFTextObj_GetTextRenderMode(handle)
+    # ActualText may say anything in place of what the glyphs show, so it counts as a font of its own.
+    marks = (raw.FPDFPageObj_GetMark(handle, at) for at in range(raw.FPDFPageObj_CountMarks(handle)))
+    has_actual_text = any(raw.FPDFPageObjMark_GetParamValueType(each, b"ActualText") for each in marks)
     return _Run(
         handle,
-        _address(raw.FPDFTextObj_GetFont(handle)),
+        _address(handle if has_actual_text else raw.FPDFTextObj_GetFont(handle)),
         abs(size * up),
         to_pixels(x.value, y.value),
         math.copysign(1, size) * along / abs(along) if along else 1,
@@ -167,9 +173,11 @@ def _are_shown(
             area = changed[top:bottom, left:right]
             reach = len(area) // 2 + 1 if len(area) > 4 else len(area)  # a dash is too thin to have halves
             shown[index] = area[:reach].any() and area[-reach:].any()
-            if number and shown[index] and _is_white(runs[owners[index]]):  # on white, it only nicks the text below
-                ground = np.asarray(without.crop((left, top, right, bottom)).convert("L"))
-                shown[index] = np.percentile(ground, 90) < 255 - MIN_CHANGE
+            if shown[index] and (number or max(without.getpixel((left, top))) < DARK):  # type: ignore[arg-type]
+                ink, ground = (np.asarray(each.crop((left, top, right, bottom))) for each in (whole, without))
+                # White on white changes the page where it nicks the text below.
+                is_white = np.percentile(ground.min(2), 90) > 255 - MIN_CHANGE and _is_white(runs[owners[index]])
+                shown[index] = not is_white and max(ink.max(), ground.max()) >= DARK
     return shown
 
 
@@ -275,7 +283,7 @@ def _spelt(characters: Sequence[_Character], base: _Run) -> str:
         part = "".join(each.text for each in group)
         is_ordinal = text[-1:].isdigit() and part in ("st", "nd", "rd", "th")
         if mark and not is_ordinal and re.search(r"\w", part) and not re.search(r"[\\{}$]", part):
-            part = "$" + mark + "{" + re.sub("[%#&_]", r"\\\g<0>", part) + "}$"
+            part = " " * (text.count("$") % 2) + "$" + mark + "{" + re.sub("[%#&_]", r"\\\g<0>", part) + "}$"
         text += part
     if text.isascii() and text.isprintable():
         return text
@@ -307,6 +315,19 @@ def _grouped(characters: Sequence[_Character]) -> Iterator[Sequence[_Character]]
         yield from split(own, [at for at in _gaps(own, SURE_GAP) if not (own[at - 1].text + own[at].text).isdigit()])
 
 
+def _without_overprints(words: Sequence[Word], size: tuple[int, int]) -> list[Word]:
+    """Return the words without those that are drawn again at nearly the same place, as for bold type or a shadow."""
+    kept = []
+    places: dict[tuple[str, str], list[complex]] = defaultdict(list)
+    for word in words:
+        place, earlier = complex(word.box[0] * size[0], word.box[1] * size[1]), places[word.text, word.visibility]
+        reach = (0.2 if len(word.text) > 1 else 0.08) * word.size * max(size)
+        if all(abs(place - each) > reach for each in earlier[-OVERPRINT_REACH:]):
+            kept.append(word)
+            earlier.append(place)
+    return kept
+
+
 def words_of(page: Any, size: tuple[int, int], draw: Callable[[], Image.Image]) -> list[Word]:
     """Return the words of PDFium's page. `draw` renders it at `size`, with only its active objects."""
     words = []
@@ -327,4 +348,4 @@ def words_of(page: Any, size: tuple[int, int], draw: Callable[[], Image.Image]) 
         text = _spelt(characters, base)
         gaps = tuple(_gaps(characters, LIKELY_GAP)) if len(text) == len(characters) else ()
         words.append(Word(text, box, base.size / max(size), angle, font, characters[0].visibility, gaps))
-    return words
+    return _without_overprints(words, size)

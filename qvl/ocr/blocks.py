@@ -17,7 +17,7 @@ PROSE = ("text", "list", "caption", "footnote")  # the kinds that may run over s
 MAX_SPAN = 1000  # of a table's cell, in rows or columns
 # Inline LaTeX, by Pandoc's rule, under which "$5 or $10" is not a formula.
 MATH = r"\$\$.+?\$\$|(?<!\\)\$(?!\s)[^$\n]+?(?<![\s\\])\$(?!\d)"
-_OPENS_HTML = r"<(?=[a-zA-Z/!?])"
+_OPENS_HTML = r"<(?=[a-zA-Z/!?]|[^\s<>@]+@)"
 _OPENS_LINK = r"(?<=\])[(:]"
 _MARKS = re.compile(rf"[\\`*]|(?<![^\W_])_|_(?![^\W_])|&(?=#?\w+;)|~(?=~)|{_OPENS_HTML}|{_OPENS_LINK}")
 _LINE_MARKS = re.compile(r"^[ \t]*(?=[#>|]|[-+](?:\s|$)|[-=]+\s*$)", re.MULTILINE)

@@ -80,11 +80,15 @@ class Ink:
         return np.abs(self._contrast) > 2 * MIN_CONTRAST
 
     @functools.cached_property
+    def marks(self) -> np.ndarray:
+        """The boxes of all marks, as [marks, left top right bottom]."""
+        return _marks(self.mask)[1]
+
+    @functools.cached_property
     def letters(self) -> np.ndarray:
-        """The boxes of the marks that have the size of a letter, as [letters, left top right bottom]."""
-        _, boxes = _marks(self.mask)
-        shorter, longer = np.sort(boxes[:, 2:] - boxes[:, :2]).T
-        return boxes[(shorter >= 3) & (LETTER_PIXELS[0] <= longer) & (longer <= LETTER_PIXELS[1])]
+        """The boxes of the marks that have the size of a letter."""
+        shorter, longer = np.sort(self.marks[:, 2:] - self.marks[:, :2]).T
+        return self.marks[(shorter >= 3) & (LETTER_PIXELS[0] <= longer) & (longer <= LETTER_PIXELS[1])]
 
     def patches(self, count: int, pixels: int) -> np.ndarray:
         """Return up to `count` letters from across the page, each with its neighbours, as [letters, pixels, pixels].

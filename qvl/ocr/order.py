@@ -37,6 +37,8 @@ def inserted(blocks: Sequence[Block], new: Sequence[Block]) -> list[Block]:
     else:
         before = [at for at, each in others.items() if each[1] < box[1]]
     place = max(before, default=start - 1) + 1
+    while start and place < end and not blocks[place].box and blocks[place].kind == "formula":
+        place += 1
     while not start and not before and place < len(blocks) and blocks[place].kind == "header":
         place += 1
     if all(each.kind in FURNITURE for each in new):

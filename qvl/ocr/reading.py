@@ -17,7 +17,7 @@ from qvl.media.pictures import Picture
 from qvl.media.sources import MediaSource, open_picture
 from qvl.ocr.asking import Asker
 from qvl.ocr.blocks import Block
-from qvl.ocr.boxes import in_fractions
+from qvl.ocr.boxes import around, in_fractions, unturned_box
 from qvl.ocr.crops import SIDE
 from qvl.ocr.orientation import likely_rotations
 from qvl.ocr.regions import read_regions, without_copies
@@ -58,7 +58,13 @@ def _upright(asker: Asker, page: Picture) -> Task[Sheet]:
         turns = [each for each in turns if 2 * angles[each] > len(sheet.letters)] or turns
     if turns[1:]:
         limit = min(TRIAL_TOKENS, asker.job.options["max_tokens"])
-        results = yield [asker.request(page.turned(each), max_tokens=limit, logprobs=True) for each in turns]
+        # A begun paragraph makes the model write words where it would see only a picture.
+        ink = in_fractions(around(sheet.ink.letters.tolist()), sheet.size)
+        boxes = [unturned_box(ink, -each) if asker.can_begin else None for each in turns]
+        results = yield [
+            asker.request(page.turned(turn), None, box, max_tokens=limit, logprobs=True)
+            for turn, box in zip(turns, boxes, strict=True)
+        ]
         scores = [
             asker.confidence(each) + MIN_TRIAL_LEAD * (not turn) for turn, each in zip(turns, results, strict=True)
         ]
@@ -136,7 +142,7 @@ def _verdict(blocks: Sequence[Block], regions: Sequence[Region], sheet: Sheet) -
         each.lines and has_surplus(each.blocks, each) for each in regions
     ):
         fields["warnings"].append("the model wrote more than the page seems to show: check its text against the page")
-    if not blocks and not lacking:
+    if not count_words(blocks) and not lacking and all(each.source == "model" for each in blocks):
         fields["warnings"].append("the model found no text on this page, although it is not blank")
     return fields
 

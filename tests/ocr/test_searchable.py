@@ -15,7 +15,7 @@ from reportlab.pdfgen.canvas import Canvas
 
 from qvl.ocr.searchable.objects import added, as_pdf
 from tests.support.media import pdf_of, tiff_of
-from tests.support.scans import CORNERS, FONT, LINES, SIZE, box_of, scan, script_pages
+from tests.support.scans import ANSWER, CORNERS, FONT, LINES, SIZE, box_of, scan, script_pages
 from tests.support.typeset import SHIFTED, misnamed
 
 TEXT = " ".join(LINES)
@@ -122,6 +122,11 @@ def poor_ocr_in_a_form(canvas):
     canvas.doForm("old")
 
 
+def poor_ocr_with_a_visible_space(canvas):
+    draw_scan(canvas)
+    canvas.addLiteral(f"BT /F1 11.5 Tf 3 Tr 25 189 Td ({POOR[0]}) Tj 0 Tr 0 -180 Td ( ) Tj ET")
+
+
 def a_typed_line_on_a_scan(canvas):
     canvas.drawImage(ImageReader(scan().crop((0, 134, 620, 500))), 0, 0, 310, 183)
     write_lines(canvas, LINES[:1])
@@ -136,9 +141,19 @@ def a_typed_line_on_a_scan(canvas):
         ([draw_scan, lambda canvas: write_lines(canvas, POOR, mode=3)], True),
         ([lambda canvas: write_lines(canvas, POOR), draw_scan], True),
         ([poor_ocr_in_a_form], True),
+        ([poor_ocr_with_a_visible_space], True),
         ([a_typed_line_on_a_scan], True),
     ],
-    ids=["typed", "good OCR", "a stray letter", "poor OCR", "poor OCR under the scan", "in a form", "mixed"],
+    ids=[
+        "typed",
+        "good OCR",
+        "a stray letter",
+        "poor OCR",
+        "poor OCR under the scan",
+        "in a form",
+        "one object",
+        "mixed",
+    ],
 )
 def test_each_word_is_found_once(ocr, asked, steps, is_changed):
     canvas = Canvas("scans/a.pdf", (310, 250))
@@ -150,6 +165,17 @@ def test_each_word_is_found_once(ocr, asked, steps, is_changed):
     assert sorted(words_in("out/a.pdf")) == sorted(TEXT.split())
     assert np.array_equal(rendered("out/a.pdf"), rendered("scans/a.pdf"))
     assert_searchable("out/a.pdf", 0)
+
+
+def test_a_searchable_pdf_may_be_read_again(ocr, monkeypatch):
+    answers = [ANSWER]
+    script_pages(monkeypatch, lambda _: answers[0])
+    scan().save("scans/a.png")
+    ocr("--format", "pdf")
+    Path("out/a.pdf").rename("scans/b.pdf")
+    answers[0] = ANSWER.replace("timber", "lumber")
+    assert ocr("--format", "pdf").status == 0
+    assert sorted(words_in("out/b.pdf")) == sorted([*TEXT.split(), "lumber"])
 
 
 def test_over_a_garbled_font(ocr, asked):

@@ -6,7 +6,9 @@ import pypdf
 import pytest
 from reportlab.lib.utils import ImageReader
 
+from qvl.media.pdf_words import Word
 from qvl.media.sources import open_picture
+from qvl.ocr.text_layer.spelling import rows_of
 from tests.support.scans import LINES, scan
 from tests.support.typeset import SHIFTED, SIDE, Typeset, corrected, misnamed, otsl, tag
 
@@ -134,6 +136,8 @@ def test_only_what_a_viewer_shows_is_used():
     page.restoreState()
     card = page.lines(50, 200, "Card 40001234", font="Courier")
     page.bar(80, card[1], 104, card[3])
+    page.bar(250, 126, 400, 140, "#231f20")
+    page.lines(250, 136, "on a printer's black")
     page.lines(50, 300, "microscopic", size=0.4)
     page.lines(50, 480, "outside the crop")
     writer = pypdf.PdfWriter(clone_from=io.BytesIO(page.getpdfdata()))
@@ -193,3 +197,84 @@ def test_accents_and_narrow_spaces():
     page.lines(50, 120, "Date")
     page.lines(50 + page.stringWidth("Date", "Helvetica", 10) + 1.3, 120, "of")
     assert [each.text for each in open_picture(page.getpdfdata()).words()] == ["caf\xe9", "Date", "of"]
+
+
+@pytest.mark.parametrize(
+    ("lines", "read", "wanted"),
+    [
+        (
+            ["The mean is 48 (x = 25) 1984 2001 here."],
+            "The mean is 43 ($x = 25$) here.",
+            "The mean is 48 ($x = 25$) 1984 2001 here.",
+        ),
+        (["Set df$price to 4815 times df$count now."], "Set df$prlce to 4315 times df$count now.", None),
+        (["Harbour fees " + ". " * 30 + "17"], "Harbour fees . . . 17", "Harbour fees 17"),
+        (
+            ["See the page https://example.com/my-", "page of the FHS-", "compliant harbour."],
+            "See the page of the harbour.",
+            "See the page https://example.com/my-page of the FHS-compliant harbour.",
+        ),
+    ],
+    ids=["numbers beside a formula", "dollars", "a leader", "hyphens"],
+)
+def test_one_paragraph(lines, read, wanted):
+    page = Typeset()
+    answer = tag("text", page.lines(50, 100, *lines), read)
+    assert texts(corrected(page, answer)) == [wanted or lines[0]]
+
+
+def test_one_drawn_sign_or_tick_stays():
+    page = Typeset()
+    box = page.lines(50, 100, "The balance of the harbour is     250")
+    page.bar(box[2] - 25, 96, box[2] - 19, 97)
+    rows = [["Ship", "Paid"], ["Aurora", ""], ["Boreas", "no"]]
+    table = page.grid([50, 200], 200, rows)
+    page.line(200, SIDE - 214, 203, SIDE - 218)
+    page.line(203, SIDE - 218, 208, SIDE - 210)
+    answer = tag("text", box, "The balance of the harbour is -250") + otsl(
+        table, [rows[0], ["Aurora", "\u2713"], rows[2]]
+    )
+    assert texts(corrected(page, answer)) == [
+        "The balance of the harbour is -250",
+        "Ship\tPaid\nAurora\t\u2713\nBoreas\tno",
+    ]
+
+
+def test_actual_text_is_not_what_a_viewer_shows():
+    page = Typeset()
+    answer = tag("text", page.lines(50, 100, *FIRST), ONE)
+    page.addLiteral("/Span << /ActualText (Secret payee 4711) >> BDC")
+    answer += tag("text", page.lines(50, 150, "XXXXXXXXXXXX"), "XXXXXXXXXXXX")
+    page.addLiteral("EMC")
+    assert texts(corrected(page, answer)) == [ONE, "XXXXXXXXXXXX"]
+
+
+def test_a_formula_without_a_box_takes_no_other_lines():
+    page = Typeset()
+    page.lines(50, 100, *FIRST)
+    page.lines(50, 150, "x = y + 2")
+    page.lines(50, 200, "Total 4,512.00")
+    assert texts(corrected(page, f"{ONE}\n\n$$x = y + 2$$", "markdown")) == [ONE, "x = y + 2", "Total 4,512.00"]
+
+
+def test_overprinted_lines_and_a_lone_bold_number():
+    page = Typeset()
+    for x in (50, 50.3):
+        box = page.lines(x, 100, *FIRST, *SECOND, *THIRD, "That is all.")
+    text = f"{ONE} {TWO} {THREE} That is all."
+    answer = tag("text", box, text) + tag("text", page.lines(50, 250, "785359", font="Helvetica-Bold"), "786359")
+    assert texts(corrected(page, answer)) == [text, "785359"]
+
+
+def test_a_sideways_table():
+    page = Typeset()
+    page.transform(0, 1, -1, 0, SIDE, 0)
+    left, top, right, bottom = page.grid([50, 200, 300], 130, ROWS)
+    [table] = corrected(page, otsl((top, SIDE - right, bottom, SIDE - left), ROWS[:4]))
+    assert table.text == "\n".join(map("\t".join, ROWS))
+
+
+def test_latin_words_in_a_line_that_runs_to_the_left():
+    seen = ["\u05d2", "Haifa", "Port", "17", "\u05d1", "\u05d0"]
+    words = [Word(text, (20 * at, 0, 20 * at + 15, 10), 10, 0, 0, "shown") for at, text in enumerate(seen)]
+    assert [each.text for each in rows_of(words)[0]] == ["\u05d0", "\u05d1", "17", "Haifa", "Port", "\u05d2"]

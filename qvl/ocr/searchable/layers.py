@@ -1,5 +1,6 @@
 """Adds invisible text to the pages of a PDF, and takes that of an earlier OCR out."""
 
+import itertools
 import math
 import re
 import unicodedata
@@ -10,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from bidi.algorithm import get_display
 from pypdf import PageObject, PdfWriter
-from pypdf.generic import ArrayObject, ContentStream, NameObject, PdfObject
+from pypdf.generic import ArrayObject, ByteStringObject, ContentStream, NameObject, PdfObject
 
 from qvl.media.sizes import Size
 from qvl.ocr.boxes import unturned
@@ -22,6 +23,7 @@ MAX_CHARACTERS = 0xFFFE  # different ones in a document, since their codes have 
 MAX_NESTING = 8  # of forms within forms
 INVISIBLE = 3  # the render mode; those above it add the text to the clipping path
 _SHOWS_TEXT = (b"Tj", b"TJ", b"'", b'"')
+_SETS_PLACE = (b"Td", b"TD", b"Tm", b"T*", b"ET", b"'", b'"')  # otherwise each string moves the next
 _OF_ENCODING = ("/Filter", "/DecodeParms", "/Length")
 
 
@@ -39,27 +41,26 @@ def _without_text(
 ) -> tuple[bytes, PdfObject] | None:
     """Return a page's or a form's content and resources without the text in these render modes, or None if it has none.
 
-    A text object loses its text only as a whole, since each string in it moves the next. Forms are copied, since other
-    pages may share them. `mode` is the render mode at the start.
+    Forms are copied, since other pages may share them. `mode` is the render mode at the start.
     """
     resources = copied(resources)
     resources[NameObject("/XObject")] = forms = copied(resources.get("/XObject"))
     saved = []
-    shown: dict[int, int] = {}  # the modes of the current text object's strings, by their place among the operations
-    dropped: set[int] = set()
+    pending: list[list[Any]] = []  # the operands of strings to take out, unless one that stays is placed after them
     has_changed = False
-    for at, (operands, operator) in enumerate(content.operations):
+    for operands, operator in content.operations:
+        if operator in _SETS_PLACE:
+            for each in pending:
+                each[-1] = ArrayObject() if isinstance(each[-1], list) else ByteStringObject()
+            has_changed, pending = has_changed or bool(pending), []
         if operator == b"q":
             saved.append(mode)
         elif operator == b"Q" and saved:
             mode = saved.pop()
         elif operator == b"Tr" and operands:
             mode = int(operands[0])
-        elif operator in _SHOWS_TEXT:
-            shown[at] = mode
-        elif operator == b"ET":
-            dropped.update(shown if all(each in modes for each in shown.values()) else ())
-            shown = {}
+        elif operator in _SHOWS_TEXT and operands:
+            pending = [*pending, operands] if mode in modes else []
         elif operator == b"Do" and depth < MAX_NESTING and operands[0] in forms:
             form: Any = forms[operands[0]]
             if form.get("/Subtype") != "/Form":
@@ -69,9 +70,8 @@ def _without_text(
                 entries = {key[1:]: each for key, each in form.items() if key not in _OF_ENCODING}
                 forms[operands[0]] = added(writer, entries | {"Resources": without[1]}, without[0])
                 has_changed = True
-    if dropped:
-        content.operations = [each for at, each in enumerate(content.operations) if at not in dropped]
-    return (content.get_data(), resources) if dropped or has_changed else None
+    content.operations = content.operations  # this has pypdf write them anew
+    return (content.get_data(), resources) if has_changed else None
 
 
 def _visual(text: str) -> str:
@@ -94,6 +94,11 @@ def _add_layer(writer: PdfWriter, page: PageObject, layer: Layer, font: PdfObjec
         x, y = unturned(x / layer.size[0], y / layer.size[1], layer.rotation + page.rotation)
         return np.array([left + x * (right - left), top - y * (top - bottom)])
 
+    resources = copied(page.get("/Resources"))
+    resources[NameObject("/Font")] = fonts = copied(resources.get("/Font"))
+    name = next(each for each in (f"{FONT}{number}" for number in itertools.count()) if each not in fonts)
+    fonts[NameObject(name)] = font  # an earlier run may have added one
+    page[NameObject("/Resources")] = resources
     commands = [f"q BT {INVISIBLE} Tr"]
     for line in layer.lines:
         start = on_page(*line.start)
@@ -104,15 +109,11 @@ def _add_layer(writer: PdfWriter, page: PageObject, layer: Layer, font: PdfObjec
         stretch = 100 * length / (len(line.text) * size * GLYPH_WIDTH / 1000)
         shown = "".join(f"{codes.get(each, 0):04X}" for each in _visual(line.text) + " ")
         matrix = f"{cos:.4f} {sin:.4f} {-sin:.4f} {cos:.4f} {start[0]:.2f} {start[1]:.2f}"
-        commands.append(f"{FONT} {size:.3f} Tf {stretch:.2f} Tz {matrix} Tm <{shown}> Tj")
+        commands.append(f"{name} {size:.3f} Tf {stretch:.2f} Tz {matrix} Tm <{shown}> Tj")
     text = added(writer, {}, "\n".join([*commands, "ET Q\n"]).encode())
     own = page.raw_get("/Contents") if "/Contents" in page else ArrayObject()
     streams = found if isinstance(found := own.get_object(), list) else [own]
     page[NameObject("/Contents")] = ArrayObject([text, *streams])
-    resources = copied(page.get("/Resources"))
-    resources[NameObject("/Font")] = fonts = copied(resources.get("/Font"))
-    fonts[NameObject(FONT)] = font
-    page[NameObject("/Resources")] = resources
 
 
 def add_layers(writer: PdfWriter, layers: Mapping[int, Layer]) -> None:

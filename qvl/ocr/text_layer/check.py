@@ -11,18 +11,19 @@ from rapidfuzz import fuzz
 
 from qvl.media.pdf_words import Word
 from qvl.ocr.blocks import PROSE, Block, table_block, with_text
-from qvl.ocr.boxes import Box, around, as_array, centres, grown, in_fractions, inside, scaled
+from qvl.ocr.boxes import Box, around, as_array, centres, grown, heights, in_fractions, inside, scaled, widths
 from qvl.ocr.formats.html import cells_of
 from qvl.ocr.order import inserted, with_furniture_marked
 from qvl.ocr.sheet import Sheet
 from qvl.ocr.text_layer.owners import NOBODY, owners_of
 from qvl.ocr.text_layer.skipped import box_of_words, may_be_formula, paragraphs_of, skipped_blocks, tables_among
 from qvl.ocr.text_layer.soundness import verdicts
-from qvl.ocr.text_layer.spelling import spelt
+from qvl.ocr.text_layer.spelling import Evidence, spelt
 from qvl.ocr.text_layer.tables import filled_cells
-from qvl.ocr.text_layer.tokens import BULLET, key_of, starts_item
+from qvl.ocr.text_layer.tokens import BULLET, key_of, lines_in, starts_item
 
 MIN_LEADER = 4  # dots in a row that only lead the eye, as in a table of contents
+LEADER_GAP = 0.7  # the most between them, in sizes of type; dots that stand for values are further apart
 # Skipped words in an untested font are left for the model to read first, unless they have fewer letters than this.
 MIN_TESTED_LETTERS = 8
 MIN_LIKENESS = 55  # percent; two unrelated texts in one language have about 45
@@ -40,10 +41,11 @@ class Checked(NamedTuple):
 def _without_leaders(words: Sequence[Word]) -> list[Word]:
     kept: list[Word] = []
     for are_dots, group in itertools.groupby(words, lambda each: not each.text.strip(".\xb7\u2026")):
-        if len(run := [*group]) < MIN_LEADER or not are_dots:
+        run = [*group]
+        if not are_dots or len(run) < MIN_LEADER * len(lines_in(run, LEADER_GAP)):
             kept += run
         elif kept:  # the first dot may touch the word
-            kept[-1] = kept[-1]._replace(text=kept[-1].text.removesuffix("."))
+            kept[-1] = kept[-1]._replace(text=kept[-1].text.removesuffix(".") or ".")
     return kept
 
 
@@ -85,14 +87,18 @@ class _Check:
         self.is_confirmed = "sound" in judged
         self.usual_size = float(np.median([each.size for each in words]))
         self.sound_area = _area_of([each for each in shown if each not in self.unsound], sheet)
-        x, y = centres(sheet.ink.letters).astype(int).T
-        self.other_letters = sheet.ink.letters[~_area_of(shown, sheet)[y, x]]  # print that is not in the layer
+        # Print that is not in the layer. A mark may be as thin as a minus, but is no rule and no picture.
+        sides = np.maximum(widths(sheet.ink.marks), heights(sheet.ink.marks))
+        marks = sheet.ink.marks[(0.25 * self.usual_size < sides) & (sides < 3 * self.usual_size)]
+        x, y = centres(marks).astype(int).T
+        self.other_marks = marks[~_area_of(shown, sheet)[y, x]]
+        self.evidence = Evidence(self.unsound, " ".join(each.text for each in words).casefold())
         self.unused = self.unsound.copy()
 
     def _is_invented(self, block: Block) -> bool:
         """Return whether a block that has no words in the layer stands for no print either."""
         if not block.box:
-            return self.is_confirmed and not self.unsound and len(self.other_letters) < 0.3 * len(key_of(block.text))
+            return self.is_confirmed and not self.unsound and len(self.other_marks) < 0.3 * len(key_of(block.text))
         left, top, right, bottom = map(round, scaled(block.box, self.sheet.size))
         are_words = self.sound_area[top:bottom, left:right]
         other = self.sheet.ink.faint_mask[top:bottom, left:right] & ~are_words
@@ -114,15 +120,15 @@ class _Check:
             return None
         box = around(each.box for each in words)
         stated = scaled(block.box, self.sheet.size) if block.box else None
-        other = int(inside(self.other_letters, stated or (0, box[1], self.sheet.size[0], box[3])).sum())
+        other = int(inside(self.other_marks, stated or (0, box[1], self.sheet.size[0], box[3])).sum())
         if block.kind == "table":
-            cells, is_mixed = filled_cells(cells_of(block), words, self.unsound, other)
+            cells, is_mixed = filled_cells(cells_of(block), words, self.evidence, other)
             new = table_block(cells)
         else:
             if block.kind == "list" and len(words) > 1 and re.fullmatch(f"{BULLET}|[-\u2013*]", words[0].text):
                 words = words[1:]
             tick = re.match(r"(\[[x ]\] )?", block.text)[0]  # type: ignore[index]
-            text, is_mixed = spelt(block.text.removeprefix(tick), words, self.unsound, other > 1, block.kind == "code")
+            text, is_mixed = spelt(block.text.removeprefix(tick), words, self.evidence, other, block.kind == "code")
             new = with_text(block, tick + text)
         box = around([box, stated]) if stated and is_mixed else box
         return replace(new, box=in_fractions(box, self.sheet.size), source="both" if is_mixed else "pdf")
@@ -159,11 +165,11 @@ def checked(blocks: Sequence[Block], sheet: Sheet) -> Checked:
             skipped.append(paragraph)
         else:
             is_described = new[at].text and new[at].source != "pdf"
-            text = f"{new[at].text} {spelt('', paragraph, check.unsound).text}".strip()
+            text = f"{new[at].text} {spelt('', paragraph, check.evidence).text}".strip()
             new[at] = replace(new[at], text=text, source="both" if is_described else "pdf")
     added = [
         replace(each, box=each.box and in_fractions(each.box, sheet.size))
-        for each in skipped_blocks(skipped, check.unsound, check.usual_size)
+        for each in skipped_blocks(skipped, check.evidence, check.usual_size)
     ]
     for block in with_furniture_marked(added, new):
         new = inserted(new, [block])

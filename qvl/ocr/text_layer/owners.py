@@ -23,7 +23,7 @@ def _claim_runs(owners: np.ndarray, blocks: Sequence[Block], keys: list[str], wi
     counts = Counter(keys)
     claims = []
     for number, block in enumerate(blocks):
-        own = [each.key for each in tokens_of(block.text)] if block.kind not in ("figure", "formula") else []
+        own = [each.key for each in tokens_of(block.text, False)] if block.kind not in ("figure", "formula") else []
         length = sum(map(bool, own))
         for run in common_runs(own, keys):
             first = keys[run[0][1]]
@@ -51,6 +51,12 @@ def _claim_in_lines(owners: np.ndarray, lines: list[list[int]], may_join: Sequen
                 owners[at] = owners[min(near, key=lambda each: abs(each - at))]
 
 
+def _is_in_latex(line: Sequence[Word], latex: str) -> bool:
+    """Return whether a formula has most of a line's Latin letters and digits."""
+    own = Counter(each for word in line for each in key_of(word.text) if each.isascii())
+    return (own - Counter(latex.casefold())).total() <= 0.25 * own.total()
+
+
 def _claim_without_boxes(
     owners: np.ndarray, blocks: Sequence[Block], words: Sequence[Word], lines: list[list[int]]
 ) -> None:
@@ -75,7 +81,7 @@ def _claim_without_boxes(
             for line in free:
                 before, after = (part[part != NOBODY] for part in np.split(owners, [line[0]]))
                 is_between = (not before.size or before[-1] <= number) and (not after.size or after[0] >= number)
-                if is_between and sum(is_prose(words[at]) and words[at].text not in block.text for at in line) < 2:
+                if is_between and _is_in_latex([words[at] for at in line], block.text):
                     owners[line] = number
         elif block.kind != "figure" and not (owners == number).any():
             letters = key_of(block.text)
@@ -98,6 +104,11 @@ def owners_of(words: Sequence[Word], blocks: Sequence[Block], boxes: Sequence[Bo
         if blocks[number].kind != "figure":
             owners[within[number] & (owners == NOBODY)] = number
     _claim_in_lines(owners, lines)
+    for line in lines:  # a formula's box may take in a line of text
+        if (owner := owners[line[0]]) != NOBODY and blocks[owner].kind == "formula":
+            latex = key_of(blocks[owner].text)
+            if sum(is_prose(words[at]) and key_of(words[at].text) not in latex for at in line) >= MIN_RUN:
+                owners[line] = NOBODY
     _claim_without_boxes(owners, blocks, words, lines)
     # A line that the model skipped joins the paragraph that it continues, or else the one that continues it.
     pairs = [*itertools.pairwise(lines)]

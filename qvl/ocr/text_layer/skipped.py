@@ -8,7 +8,7 @@ from qvl.media.pdf_words import Word
 from qvl.ocr.blocks import Block, table_block, text_block
 from qvl.ocr.boxes import Box, around, overlap
 from qvl.ocr.text_layer.owners import LINE_GAP
-from qvl.ocr.text_layer.spelling import rows_of, spelt
+from qvl.ocr.text_layer.spelling import Evidence, rows_of, spelt
 from qvl.ocr.text_layer.tables import CELL_GAPS, filled_cells
 from qvl.ocr.text_layer.tokens import continues, is_prose, key_of, lines_in, starts_item
 
@@ -65,26 +65,26 @@ def tables_among(paragraphs: Sequence[list[Word]]) -> Iterator[list[Word]]:
             ]
 
 
-def _paragraph_block(words: list[Word], unsound: set[Word], usual_size: float) -> Block:
+def _paragraph_block(words: list[Word], evidence: Evidence, usual_size: float) -> Block:
     is_item = starts_item(words)
     is_bullet = is_item and not key_of(words[0].text)
-    text = spelt("", words[is_bullet:], unsound).text
+    text = spelt("", words[is_bullet:], evidence).text
     is_large = min(each.size for each in words) > HEADING_SIZE * usual_size and not words[0].angle
     if is_large and len(words) < 20 and any(map(is_prose, words)):
         return text_block("heading", text, None, "## ")
     return text_block("list" if is_item else "text", text, None, "- " * is_bullet)
 
 
-def skipped_blocks(paragraphs: Sequence[list[Word]], unsound: set[Word], usual_size: float) -> Iterator[Block]:
+def skipped_blocks(paragraphs: Sequence[list[Word]], evidence: Evidence, usual_size: float) -> Iterator[Block]:
     """Yield the blocks for these paragraphs, with boxes in the words' pixels."""
     used: set[Word] = set()
     for words in tables_among(paragraphs):
         if words := [each for each in words if each not in used]:
             used.update(words)
-            yield replace(table_block(filled_cells([], words, unsound, 0)[0], box_of_words(words)), source="pdf")
+            yield replace(table_block(filled_cells([], words, evidence, 0)[0], box_of_words(words)), source="pdf")
     for paragraph in paragraphs:
         if words := [each for each in paragraph if each not in used]:
-            yield replace(_paragraph_block(words, unsound, usual_size), box=box_of_words(words), source="pdf")
+            yield replace(_paragraph_block(words, evidence, usual_size), box=box_of_words(words), source="pdf")
 
 
 def may_be_formula(paragraph: Sequence[Word]) -> bool:

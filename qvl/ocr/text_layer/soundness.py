@@ -9,6 +9,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
+from rapidfuzz import fuzz, process
+
 from qvl.media.pdf_words import Word
 from qvl.ocr.text_layer.tokens import key_of, tokens_of
 
@@ -45,6 +47,9 @@ def verdicts(words: Sequence[Word], were_read: Sequence[bool], text: str) -> lis
         tested = [each for each in runs if not each.isdigit()] or runs or [*own]  # a garbled font may have true digits
         if runs or len(tested) >= FEW_WORDS:
             are_sound[font] = sum(map(is_found, tested)) >= FOUND_SHARE * len(tested)
+        if runs and len(own) < FEW_WORDS:  # one misread letter spoils all the runs of a short word
+            longest = max(own, key=len)
+            are_sound[font] |= bool(process.extractOne(longest, whole_keys, scorer=fuzz.ratio, score_cutoff=70))
     misnamed = {
         pair for pair, own in by_character.items() if len(own) >= MIN_CHARACTER_WORDS and not any(map(is_found, own))
     }

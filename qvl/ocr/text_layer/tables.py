@@ -15,8 +15,8 @@ import numpy as np
 
 from qvl.media.pdf_words import Word
 from qvl.ocr.blocks import Cell
-from qvl.ocr.boxes import Box, around, as_array, centres, overlap
-from qvl.ocr.text_layer.spelling import rows_of, spelt
+from qvl.ocr.boxes import Box, around, as_array, centres, overlap, unturned_box
+from qvl.ocr.text_layer.spelling import Evidence, rows_of, spelt
 from qvl.ocr.text_layer.tokens import common_runs, gap_between, key_of, tokens_of
 
 # In sizes of type: words are in two cells if the first gap lies between them, or the second if the model says so.
@@ -79,19 +79,20 @@ def _phrases(cells: Sequence[Cell], words: Sequence[Word]) -> list[_Phrase]:
 
 def _in_stated_grid(cells: Sequence[Cell], phrases: Sequence[_Phrase]) -> dict[Cell, list[_Phrase]]:
     """Return the phrases of the model's cells. One that it misread is in the row and column of those nearest to it."""
-    known = [(each.box, each.cell) for each in phrases if each.cell]
+    bands: tuple[dict[int, Box], dict[int, Box]] = {}, {}  # the extent of each column, and of each row
+    for box, known in ((each.box, each.cell) for each in phrases if each.cell):
+        for axis, own in enumerate(bands):
+            if len(stated := _stated(known, axis)) == 1:
+                own[stated[0]] = around([box, own.get(stated[0], box)])
+    holding = {place: each for each in cells for place in itertools.product(_stated(each, 0), _stated(each, 1))}
     filled: dict[Cell, list[_Phrase]] = {each: [] for each in cells}
     for phrase in phrases:
         cell = phrase.cell
         if not cell:
             column, row = (
-                _stated(
-                    max(known, key=lambda k: (len(_stated(k[1], axis)) == 1, overlap(k[0], phrase.box, axis)))[1], axis
-                )[0]
-                for axis in (0, 1)
+                max(own, key=lambda at: overlap(own[at], phrase.box, axis), default=0) for axis, own in enumerate(bands)
             )
-            holding = (each for each in filled if column in _stated(each, 0) and row in _stated(each, 1))
-            cell = next(holding, Cell("", row, column))
+            cell = holding.get((column, row), Cell("", row, column))
         filled.setdefault(cell, []).append(phrase)
     return filled
 
@@ -248,21 +249,31 @@ def _in_new_grid(phrases: Sequence[_Phrase]) -> list[tuple[Cell, list[Word]]]:
     return [*cells, *((Cell("", row, column, is_heading=not row), []) for row, column in empty)]
 
 
+def _levelled(word: Word, angle: int) -> Word:
+    """Return a word of a table that stands at this angle, as it would lie if the table were upright."""
+    return word._replace(box=unturned_box(word.box, angle), angle=(word.angle - angle) % 360)
+
+
 def filled_cells(
-    cells: Sequence[Cell], words: Sequence[Word], unsound: set[Word], other_letters: int
+    cells: Sequence[Cell], words: Sequence[Word], evidence: Evidence, other_letters: int
 ) -> tuple[list[Cell], bool]:
     """Return a table's cells with these words, and whether some keep words of the model's.
 
     `other_letters` is how many letters the table shows that the layer lacks, such as those of filled-in fields.
     """
-    phrases = _phrases(cells, words)
+    angle = _most_common([each.angle for each in words])
+    level = [_levelled(each, angle if angle % 90 == 0 else 0) for each in words]
+    evidence = evidence._replace(
+        unsound={new for old, new in zip(words, level, strict=True) if old in evidence.unsound}
+    )
+    phrases = _phrases(cells, level)
     filled = _in_stated_grid(cells, phrases) if any(each.cell for each in phrases) else {}
     unfound = sum(len(key_of(cell.text) or cell.text) for cell, own in filled.items() if not own)
     has_other_print = other_letters > 0.3 * unfound > 0
     if filled and _is_borne_out({cell: own for cell, own in filled.items() if own or not has_other_print}):
         laid = [(cell, [word for each in own for word in each.words]) for cell, own in filled.items()]
     else:
-        laid, has_other_print = _in_new_grid(phrases), False  # that print is then read on its own
-    texts = [spelt(cell.text, own, unsound, has_other_print) for cell, own in laid]
+        laid, other_letters = _in_new_grid(phrases), 0  # that print is then read on its own
+    texts = [spelt(cell.text, own, evidence, other_letters) for cell, own in laid]
     new = [cell._replace(text=each.text) for (cell, _), each in zip(laid, texts, strict=True)]
     return new, any(each.has_model_words for each in texts)

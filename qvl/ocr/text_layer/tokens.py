@@ -14,7 +14,8 @@ from qvl.ocr.boxes import around, overlap
 MAX_PLACES = 300  # a run does not begin at a word that the page has more often, as a table may have "0"
 BULLET = "[\u2022\u00b7\u2023\u2043\u2219\u25a0-\u25ff\u2713-\u27a4\ufffd]"  # the last is a glyph of a symbol font
 _TOKEN = re.compile(rf"(\s*)((?:{MATH}|[^\s{UNSPACED}])+|\S)")
-_SCRIPT = re.compile(r"\$[_^]\{[^{}\\]*\}\$")
+_PLAIN_TOKEN = re.compile(rf"(\s*)([^\s{UNSPACED}]+|\S)")
+SCRIPT = re.compile(r"\$[_^]\{[^{}\\]*\}\$")
 
 
 class Token(NamedTuple):
@@ -23,11 +24,7 @@ class Token(NamedTuple):
     text: str
     key: str
     space: str  # what comes before it
-
-    @property
-    def has_formula(self) -> bool:
-        """Whether it has LaTeX other than a plain superscript or subscript, which a text layer has too."""
-        return "$" in self.text and bool(re.search(MATH, _SCRIPT.sub("", self.text)))
+    has_formula: bool  # LaTeX other than a plain superscript or subscript, which a text layer has too
 
 
 @functools.lru_cache(1 << 14)
@@ -37,8 +34,12 @@ def key_of(text: str) -> str:
     return re.sub(r"[\W_]", "", unicodedata.normalize("NFKD", text)).casefold()
 
 
-def tokens_of(text: str) -> list[Token]:
-    return [Token(word, key_of(word), space) for space, word in _TOKEN.findall(text)]
+def tokens_of(text: str, may_have_latex: bool = True) -> list[Token]:
+    def has_formula(word: str) -> bool:
+        return may_have_latex and "$" in word and bool(re.search(MATH, SCRIPT.sub("", word)))
+
+    found = (_TOKEN if may_have_latex else _PLAIN_TOKEN).findall(text)
+    return [Token(word, key_of(word), space, has_formula(word)) for space, word in found]
 
 
 def is_prose(word: Word) -> bool:
