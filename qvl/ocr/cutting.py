@@ -5,16 +5,15 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import ndimage
 
-from qvl.ocr.boxes import Box, around, as_array, heights, inside, widths
+from qvl.ocr.boxes import Box, around, heights, inside
 from qvl.ocr.print_lines import PrintLine
 
 MAX_SIDE = 220  # of a part, in heights of its letters: they then have 9 pixels in a picture of 2,000
 MIN_FIGURE = 100  # pixels on each side
-GUTTER = 1.0  # the least gap between two columns, in heights of a letter
-GUTTER_SHARE = 0.4  # of a region's height that a gutter must run along
-COLUMN_WIDTH = (
-    12  # the least, in heights of a letter, of the lines on each side; a table is not cut between its columns
-)
+GUTTER = 0.5  # the least gap between two columns, in heights of a letter
+GUTTER_SHARE = 0.3  # of a region's height that a gutter must run along
+COLUMN_WIDTH = 14  # the least, in heights of a letter, of the text on each side; a table is not cut between its columns
+MIN_COLUMN_LETTERS = 80
 
 
 def _covered(boxes: np.ndarray, box: Box, axis: int) -> np.ndarray:
@@ -24,32 +23,41 @@ def _covered(boxes: np.ndarray, box: Box, axis: int) -> np.ndarray:
     return np.cumsum(np.bincount(starts, minlength=length + 1) - np.bincount(ends, minlength=length + 1))[:length]
 
 
-def _columns(box: Box, letters: np.ndarray, lines: np.ndarray, height: float) -> list[Box]:
+def _is_running_text(letters: np.ndarray, height: float, side: int) -> bool:
+    """Return whether letters are a wide column at their left (side 0) or right (-1), as those of a table are not."""
+    if len(letters) < MIN_COLUMN_LETTERS:
+        return False
+    width = int(COLUMN_WIDTH * height)
+    covered = _covered(letters, around(letters.tolist()), 0)[:-1]
+    return len(covered) >= width and bool(
+        ndimage.maximum_filter1d(covered[-width:] if side else covered[:width], 3).all()
+    )
+
+
+def _columns(box: Box, letters: np.ndarray, height: float) -> list[Box]:
     """Return the parts above, beside and below the longest gutter between two columns of text, if there is one."""
     left, top, right, bottom = around(letters.tolist())
     best = GUTTER_SHARE * (bottom - top), 0.0, 0.0, 0.0
-    for x in np.arange(left + COLUMN_WIDTH * height, right - COLUMN_WIDTH * height, height / 3).tolist():
+    for x in np.arange(left + COLUMN_WIDTH * height, right - COLUMN_WIDTH * height, height / 4).tolist():
         across = letters[(letters[:, 0] < x + GUTTER * height / 2) & (letters[:, 2] > x - GUTTER * height / 2)]
         across = across[np.argsort(across[:, 1])]
         starts, ends = np.append(top, np.maximum.accumulate(across[:, 3])), np.append(across[:, 1], bottom)
         start, end = starts[longest := int(np.argmax(ends - starts))], ends[longest]
         if end - start > best[0] + height:
-            sides = lines[inside(lines, (left, start, x, end))], lines[inside(lines, (x, start, right, end))]
-            # Most of the print on each side is in long lines.
-            if all(
-                len(each) >= 4 and widths(each)[widths(each) >= COLUMN_WIDTH * height].sum() > 0.7 * widths(each).sum()
-                for each in sides
-            ):
+            sides = (letters[inside(letters, each)] for each in ((x, start, right, end), (left, start, x, end)))
+            if all(_is_running_text(own, height, side) for own, side in zip(sides, (0, -1), strict=True)):
                 best = end - start, x, start, end
     _, x, start, end = best
     if not x:
         return []
     crossings = _covered(letters, box, 1)
 
-    def clearest(y: float, direction: int) -> float:
-        """Move a cut into the gutter, to the nearest gap between lines."""
-        steps = np.clip(int(y - box[1]) + direction * np.arange(int(3 * height)), 0, len(crossings) - 1)
-        return box[1] + float(steps[np.argmin(crossings[steps])])
+    def clearest(y: float, inwards: int) -> float:
+        """Move a cut to a gap between lines. If there is none, a speck has ended the gutter, and it goes on."""
+        steps = int(y - box[1]) + inwards * np.append(np.arange(int(3 * height)), -np.arange(len(crossings)))
+        steps = steps[(steps >= 0) & (steps < len(crossings))]
+        clear = steps[crossings[steps] == 0]
+        return box[1] + float(clear[0]) if clear.size else box[2 - inwards]
 
     start, end = clearest(start, 1) if start > top else box[1], clearest(end, -1) if end < bottom else box[3]
     return [
@@ -85,7 +93,6 @@ def parts_of(box: Box, lines: Sequence[PrintLine], max_letters: float, ink: np.n
     """Return a box in parts, in the order of reading. Each has at most `max_letters`, unless it cannot be cut."""
     printed = [each for each in lines if each.is_print] or lines
     all_letters = np.vstack([np.empty((0, 4)), *(each.letters for each in printed)])
-    all_lines = as_array(each.box for each in printed)
 
     def cut(box: Box) -> list[Box]:
         letters = all_letters[inside(all_letters, box)]
@@ -101,7 +108,7 @@ def parts_of(box: Box, lines: Sequence[PrintLine], max_letters: float, ink: np.n
         is_wide, is_long = (extent[axis + 2] - extent[axis] > MAX_SIDE * height for axis in (0, 1))
         if len(letters) <= max_letters and not is_wide and not is_long:
             return [box]
-        parts = _columns(box, letters, all_lines[inside(all_lines, box)], height)
+        parts = _columns(box, letters, height)
         if not parts and (is_long or len(letters) > max_letters):
             parts = _halves(box, letters, height, 1, ink)
         parts = parts or (_halves(box, letters, height, 0, ink) if is_wide else [])

@@ -38,6 +38,7 @@ log = logging.getLogger("qvl")
 
 # For each round of reading regions: the most letters in a part, and a zoom that gives the model other pixels to read.
 ROUNDS = ((2000, 1.0), (700, 0.75), (250, 1.2))
+MAX_REGIONS = 24  # in one round, so that a worn page takes minutes and not hours; those that lack most come first
 # A page is cut before it is read if it has more letters, or if they would shrink below this height in pixels.
 MAX_LETTERS = 8000
 MIN_LETTER_PIXELS = 6.5
@@ -117,9 +118,9 @@ def _completed(
     regions += formula_regions(check, sheet)
     for number in range(len(ROUNDS)):
         # A mere doubt is worth one more reading.
-        if not (
-            due := [each for each in regions if each.lines and (not number or each.is_lacking or each.is_unreliable)]
-        ):
+        due = [each for each in regions if each.lines and (not number or each.is_lacking or each.is_unreliable)]
+        due.sort(key=lambda each: count_words(each.blocks) - each.words)
+        if not (due := due[: round(MAX_REGIONS * length_of(sheet.picture))]):
             break
         blocks = yield from read(due, number)
         check, regions = checks()

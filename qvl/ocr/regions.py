@@ -27,6 +27,7 @@ from qvl.ocr.unread import Region, could_be_read_from, count_words, has_surplus,
 
 GOOD_FIT = 0.12  # a reading with a greater `misfit` is asked for in the other way too
 MIN_FIT = 0.5  # the greatest `misfit` for print that may be mere specks
+MAX_PARAGRAPH_LETTERS = 800  # a larger part is cut, rather than read as one paragraph with no structure
 SAME = 70  # the percentage from which two texts are taken for readings of the same print
 COPY = 90  # the percentage from which one text is taken for a copy of another
 
@@ -63,11 +64,13 @@ def _read_parts(asker: Asker, crops: Sequence[Crop], answers: list[Row]) -> Task
                     **tokens,
                 }
             )
-        ways = {crop: not way for crop, way in ways.items() if _is_worth_another(readings[crop], crop.part)}
+        ways = {crop: not way for crop, way in ways.items() if _is_worth_another(readings[crop], crop.part, not way)}
     return [readings[each] for each in crops]
 
 
-def _is_worth_another(blocks: Sequence[Block], part: Region) -> bool:
+def _is_worth_another(blocks: Sequence[Block], part: Region, as_paragraph: bool) -> bool:
+    if as_paragraph and part.letters > MAX_PARAGRAPH_LETTERS:
+        return False
     has_formula = part.is_known or any(each.kind == "formula" for each in blocks)
     return not has_formula and part.words > 0 and misfit(blocks, part) > GOOD_FIT
 

@@ -176,6 +176,7 @@ def _within_blocks(
     # Blocks that share a box, as those of a boxless reading of a region do, are judged together.
     groups = [(scaled(box, sheet.size), [*own]) for box, own in itertools.groupby(unproven, lambda b: b.box) if box]
     groups.sort(key=lambda each: (each[1][0].kind == "figure", each[0][2] - each[0][0]))  # a box may be too wide
+    written = []
     for (box, group), lines in zip(groups, [free.take(box) for box, _ in groups], strict=True):
         kinds = {each.kind for each in group}
         if kinds == {"figure"}:
@@ -189,7 +190,12 @@ def _within_blocks(
             while kinds <= {*PROSE} and lines and (more := free.take(_with_next_lines(lines))):
                 lines += more
             region = region_of(sheet, lines, group, box)
-            yield from _in_doubt(region._replace(is_unreliable=any(each in forced for each in group)))
+            written.append(region._replace(is_unreliable=any(each in forced for each in group)))
+    # In coarse or worn print, words fall apart. The page's usual block shows by how much.
+    ratios = [each.words / count for each in written if (count := count_words(each.blocks)) >= 15]
+    usual = np.clip(np.median(ratios), 1, 1 + LACK[1]) if len(ratios) >= 4 else 1
+    for region in written:
+        yield from _in_doubt(region._replace(words=round(region.words / usual)))
 
 
 def _outside_blocks(blocks: Sequence[Block], free: _FreeLines, sheet: Sheet) -> Iterator[Region]:
