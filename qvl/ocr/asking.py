@@ -119,11 +119,11 @@ class Asker:
     @staticmethod
     def confidence(result: Result) -> float:
         """Return the mean log-probability of an answer's words, or minus infinity if it has hardly any."""
-        scores = []
+        scores: dict[int, float] = {}  # by token, since a loop is very sure of its repeats
         is_in_tag = False  # tags say nothing of the page
         for token in result.logprobs or ():
             if marks := re.findall("[<>]", token.text):
                 is_in_tag = marks[-1] == "<"
-            elif not is_in_tag and token.text.strip().isalnum():
-                scores.append(token.logprob)
-        return fmean(scores) if len(scores) >= 3 else -math.inf
+            elif not is_in_tag and token.text.strip().isalpha():
+                scores.setdefault(token.token, token.logprob)
+        return fmean(scores.values()) if len(scores) >= 3 else -math.inf

@@ -27,7 +27,7 @@ SIDE = 2048  # pixels; the most on each side of a part's picture
 BORDER = 24  # pixels of paper around it
 MAX_STRETCH = 2.5
 MAX_ASPECT = 20  # of the picture, which some models limit
-MIN_CONFIDENCE = -1.2  # below this mean log-probability, the words are guesses
+MIN_CONFIDENCE = -1.5  # below this mean log-probability, the words are guesses
 
 
 def zoom_for(part: Region, sheet: Sheet) -> float:

@@ -11,7 +11,8 @@ from qvl.ocr.print_lines import PrintLine
 MAX_SIDE = 220  # of a part, in heights of its letters: they then have 9 pixels in a picture of 2,000
 MIN_FIGURE = 100  # pixels on each side
 GUTTER = 0.5  # the least gap between two columns, in heights of a letter
-GUTTER_SHARE = 0.3  # of a region's height that a gutter must run along
+GUTTER_SHARE = 0.25  # of a region's lines that a gutter must run along
+MIN_GUTTER = 12  # heights of a letter; spaces between words line up by chance for a few lines
 COLUMN_WIDTH = 14  # the least, in heights of a letter, of the text on each side; a table is not cut between its columns
 MIN_COLUMN_LETTERS = 80
 
@@ -34,23 +35,32 @@ def _is_running_text(letters: np.ndarray, height: float, side: int) -> bool:
     )
 
 
-def _columns(box: Box, letters: np.ndarray, height: float) -> list[Box]:
+def _columns(box: Box, letters: np.ndarray, height: float, ink: np.ndarray) -> list[Box]:
     """Return the parts above, beside and below the longest gutter between two columns of text, if there is one."""
     left, top, right, bottom = around(letters.tolist())
-    best = GUTTER_SHARE * (bottom - top), 0.0, 0.0, 0.0
-    for x in np.arange(left + COLUMN_WIDTH * height, right - COLUMN_WIDTH * height, height / 4).tolist():
+    best = max(GUTTER_SHARE * np.count_nonzero(_covered(letters, box, 1)), MIN_GUTTER * height), 0.0, 0.0, 0.0
+    reach = COLUMN_WIDTH * height
+    for x in np.arange(left + reach, right - reach, height / 4).tolist():
         across = letters[(letters[:, 0] < x + GUTTER * height / 2) & (letters[:, 2] > x - GUTTER * height / 2)]
         across = across[np.argsort(across[:, 1])]
         starts, ends = np.append(top, np.maximum.accumulate(across[:, 3])), np.append(across[:, 1], bottom)
-        start, end = starts[longest := int(np.argmax(ends - starts))], ends[longest]
-        if end - start > best[0] + height:
-            sides = (letters[inside(letters, each)] for each in ((x, start, right, end), (left, start, x, end)))
-            if all(_is_running_text(own, height, side) for own, side in zip(sides, (0, -1), strict=True)):
-                best = end - start, x, start, end
+        for start, end in np.stack([starts, ends], 1)[ends - starts > best[0] + height].tolist():
+            rows = ink[int(start) : int(end)]  # faint print has letters that are no marks
+            if rows[:, int(x) - 1 : int(x) + 2].mean() > 0.5 * rows[:, int(x - reach) : int(x + reach)].mean():
+                continue
+            before, after = (letters[inside(letters, each)] for each in ((left, start, x, end), (x, start, right, end)))
+            # Only the height counts at which there is text on both sides.
+            length = np.count_nonzero(_covered(before, box, 1) * _covered(after, box, 1))
+            if (
+                length > best[0] + height
+                and _is_running_text(before, height, -1)
+                and _is_running_text(after, height, 0)
+            ):
+                best = length, x, start, end
     _, x, start, end = best
     if not x:
         return []
-    crossings = _covered(letters, box, 1)
+    crossings = ndimage.maximum_filter1d(_covered(letters, box, 1), 1 + 2 * int(height / 5))
 
     def clearest(y: float, inwards: int) -> float:
         """Move a cut to a gap between lines. If there is none, a speck has ended the gutter, and it goes on."""
@@ -91,8 +101,7 @@ def _halves(box: Box, letters: np.ndarray, height: float, axis: int, ink: np.nda
 
 def parts_of(box: Box, lines: Sequence[PrintLine], max_letters: float, ink: np.ndarray) -> list[Box]:
     """Return a box in parts, in the order of reading. Each has at most `max_letters`, unless it cannot be cut."""
-    printed = [each for each in lines if each.is_print] or lines
-    all_letters = np.vstack([np.empty((0, 4)), *(each.letters for each in printed)])
+    all_letters = np.vstack([np.empty((0, 4)), *(each.letters for each in lines)])
 
     def cut(box: Box) -> list[Box]:
         letters = all_letters[inside(all_letters, box)]
@@ -108,7 +117,7 @@ def parts_of(box: Box, lines: Sequence[PrintLine], max_letters: float, ink: np.n
         is_wide, is_long = (extent[axis + 2] - extent[axis] > MAX_SIDE * height for axis in (0, 1))
         if len(letters) <= max_letters and not is_wide and not is_long:
             return [box]
-        parts = _columns(box, letters, height)
+        parts = _columns(box, letters, height, ink)
         if not parts and (is_long or len(letters) > max_letters):
             parts = _halves(box, letters, height, 1, ink)
         parts = parts or (_halves(box, letters, height, 0, ink) if is_wide else [])

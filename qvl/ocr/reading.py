@@ -104,7 +104,7 @@ def _completed(
         most, zoom = ROUNDS[number]
         zoom *= random.Random(reseed + number).uniform(0.85, 1.15) if reseed else 1
         # What has failed as a whole is cut at least in two.
-        failed = [each.printed_letters if number else max(len(sheet.letters), MIN_CUT_LETTERS) for each in regions]
+        failed = [each.letters if number else max(len(sheet.ink.letters), MIN_CUT_LETTERS) for each in regions]
         limits = [min(most, 0.6 * each) for each in failed]
         return read_regions(asker, sheet, blocks, regions, limits, zoom, answers)
 
