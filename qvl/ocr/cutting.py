@@ -6,9 +6,11 @@ import numpy as np
 from scipy import ndimage
 
 from qvl.ocr.boxes import Box, around, heights, inside
+from qvl.ocr.ink import Ink
 from qvl.ocr.print_lines import PrintLine
 
 MAX_SIDE = 220  # of a part, in heights of its letters: they then have 9 pixels in a picture of 2,000
+GRAINY_SHARE = 0.2  # on a page with more faint ink, that is the paper's grain
 MIN_FIGURE = 100  # pixels on each side
 GUTTER = 0.5  # the least gap between two columns, in heights of a letter
 GUTTER_SHARE = 0.25  # of a region's lines that a gutter must run along
@@ -99,8 +101,9 @@ def _halves(box: Box, letters: np.ndarray, height: float, axis: int, ink: np.nda
     )
 
 
-def parts_of(box: Box, lines: Sequence[PrintLine], max_letters: float, ink: np.ndarray) -> list[Box]:
+def parts_of(box: Box, lines: Sequence[PrintLine], max_letters: float, page: Ink) -> list[Box]:
     """Return a box in parts, in the order of reading. Each has at most `max_letters`, unless it cannot be cut."""
+    ink = page.faint_mask if page.faint_mask.mean() < GRAINY_SHARE else page.mask
     all_letters = np.vstack([np.empty((0, 4)), *(each.letters for each in lines)])
 
     def cut(box: Box) -> list[Box]:

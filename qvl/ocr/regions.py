@@ -34,7 +34,7 @@ COPY = 90  # the percentage from which one text is taken for a copy of another
 
 def _parts(region: Region, sheet: Sheet, max_letters: float) -> list[Region]:
     whole = scaled(in_fractions(grown(region.box, 0.4 * sheet.letter_height), sheet.size), sheet.size)
-    boxes = [whole] if region.is_turned else parts_of(whole, region.lines, max_letters, sheet.ink.faint_mask)
+    boxes = [whole] if region.is_turned else parts_of(whole, region.lines, max_letters, sheet.ink)
     if len(boxes) == 1:
         return [region._replace(box=whole)]
     letters = np.vstack([each.letters for each in region.lines])

@@ -141,7 +141,7 @@ def test_columns_are_cut_apart_and_come_in_their_order():
     for x in (40, 270):
         page.lines(x, 90, *(line[:40] for line in LINES * 8))
     sheet = Sheet(open_picture(page.getpdfdata()), 0)
-    parts = parts_of((0, 0, *sheet.size), sheet.lines, 900, sheet.ink.faint_mask)
+    parts = parts_of((0, 0, *sheet.size), sheet.lines, 900, sheet.ink)
     words = np.array([each.box for each in sheet.words])
     assert [at for box in parts for at in np.flatnonzero(inside(words, box))] == [*range(len(words))]
     assert len(parts) == 3
