@@ -37,9 +37,9 @@ def test_an_upside_down_scan(tmp_path):
     markdown = (out / "scan.md").read_text("utf-8")
     in_order = [f"# {TITLE}", *PARAGRAPHS[:2]]
     assert re.search(".*".join(map(re.escape, in_order)), markdown, re.DOTALL) and HEADER not in markdown
-    # On this JPEG the model skips the table or a column, by small changes in the pixels. That must not be silent.
+    # On this JPEG the model's first reading skips the table or a column, by small changes in the pixels.
     rest = [*(f"| {' | '.join(row)} |" for row in ROWS), "# Plans", f"- {STEPS[0]}"]
-    assert all(each in markdown for each in rest) != ("Warning on page 1" in markdown), markdown
+    assert all(each in markdown for each in rest), markdown
     assert json.loads((out / "scan.json").read_text("utf-8"))["pages"][0]["rotation"] == 180
 
     assert poppler("pdftoppm", scan) == poppler("pdftoppm", out / "scan.pdf")
@@ -51,6 +51,24 @@ def test_an_upside_down_scan(tmp_path):
         if w in got and got[w] == (pytest.approx(595 - x, abs=15), pytest.approx(480 - y, abs=6))
     ]
     assert len(want) > 25 and len(near) >= 0.85 * len(want), sorted(want.keys() - set(near))
+
+
+def test_a_born_digital_page_has_the_words_that_poppler_finds(tmp_path):
+    from bench.ocr_words import differences, read_by_qvl, reference
+
+    draw_report(pdf := tmp_path / "report.pdf")
+    done = run_qvl("ocr", pdf, "-o", tmp_path / "out", "--format", "json", "-hf", "ibm-granite/granite-docling-258M")
+    [got], formulas = read_by_qvl(tmp_path / "out" / "report.json")
+    [wanted] = reference(pdf, formulas)
+    words, missing, extra = differences(wanted, got)
+    assert (done.status, missing, extra) == (0, {}, {}) and words.total() > 50
+
+
+def test_the_word_score():
+    from bench.ocr_words import differences
+
+    _, missing, extra = differences("A replace-\nment for 37853-59-1, \ufb01ne", "A replacement of 3853\u201359-1 fine")
+    assert (missing, extra) == ({"for": 1, "37853-59-1": 1}, {"of": 1, "3853-59-1": 1})
 
 
 TABLE = "<table><tr><th colspan=2>Year</th></tr><tr><td>North</td><td>312</td></tr></table>\n\n|a|b|\n|-|-|\n|1|2|"
