@@ -31,10 +31,10 @@ def _is_running_text(letters: np.ndarray, height: float, side: int) -> bool:
     if len(letters) < MIN_COLUMN_LETTERS:
         return False
     width = int(COLUMN_WIDTH * height)
-    covered = _covered(letters, around(letters.tolist()), 0)[:-1]
-    return len(covered) >= width and bool(
-        ndimage.maximum_filter1d(covered[-width:] if side else covered[:width], 3).all()
-    )
+    covered = ndimage.maximum_filter1d(_covered(letters, around(letters.tolist()), 0)[:-1], int(height / 2) + 1)
+    inwards = covered[::-1] if side else covered
+    inwards = inwards[np.argmax(inwards >= 0.5 * np.percentile(covered, 90)) :]  # past a ragged edge
+    return len(inwards) >= width and bool(inwards[:width].min() > 0.2 * np.percentile(covered, 90))
 
 
 def _columns(box: Box, letters: np.ndarray, height: float, ink: np.ndarray) -> list[Box]:
@@ -42,8 +42,10 @@ def _columns(box: Box, letters: np.ndarray, height: float, ink: np.ndarray) -> l
     left, top, right, bottom = around(letters.tolist())
     best = max(GUTTER_SHARE * np.count_nonzero(_covered(letters, box, 1)), MIN_GUTTER * height), 0.0, 0.0, 0.0
     reach = COLUMN_WIDTH * height
+    # A space in a headline is wider than a narrow gutter.
+    clearance = np.where(heights(letters) > 1.3 * height, 0.6 * heights(letters), GUTTER * height / 2)
     for x in np.arange(left + reach, right - reach, height / 4).tolist():
-        across = letters[(letters[:, 0] < x + GUTTER * height / 2) & (letters[:, 2] > x - GUTTER * height / 2)]
+        across = letters[(letters[:, 0] < x + clearance) & (letters[:, 2] > x - clearance)]
         across = across[np.argsort(across[:, 1])]
         starts, ends = np.append(top, np.maximum.accumulate(across[:, 3])), np.append(across[:, 1], bottom)
         for start, end in np.stack([starts, ends], 1)[ends - starts > best[0] + height].tolist():
@@ -58,7 +60,7 @@ def _columns(box: Box, letters: np.ndarray, height: float, ink: np.ndarray) -> l
                 and _is_running_text(before, height, -1)
                 and _is_running_text(after, height, 0)
             ):
-                best = length, x, start, end
+                best = float(length), x, start, end
     _, x, start, end = best
     if not x:
         return []

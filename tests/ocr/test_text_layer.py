@@ -278,3 +278,13 @@ def test_latin_words_in_a_line_that_runs_to_the_left():
     seen = ["\u05d2", "Haifa", "Port", "17", "\u05d1", "\u05d0"]
     words = [Word(text, (20 * at, 0, 20 * at + 15, 10), 10, 0, 0, "shown") for at, text in enumerate(seen)]
     assert [each.text for each in rows_of(words)[0]] == ["\u05d0", "\u05d1", "17", "Haifa", "Port", "\u05d2"]
+
+
+def test_a_stray_mark_keeps_no_misreading():
+    page = Typeset()
+    rows = [ROWS[0], ["Cadmium (Cd)", "100", "7440-43-9"], *ROWS[2:]]
+    box = page.grid([50, 200, 300], 130, rows)
+    for x in (116, 250, 260):
+        page.bar(x, 142, x + 4, 147)
+    read = [rows[0], ["Cadmium (Cr)", "100", "7440-43-9"], ["Mercury", "1000 ppm", "7439-97-6"], *rows[3:]]
+    assert texts(corrected(page, otsl(box, read))) == ["\n".join(map("\t".join, rows))]

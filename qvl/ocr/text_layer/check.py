@@ -120,7 +120,7 @@ class _Check:
             return None
         box = around(each.box for each in words)
         stated = scaled(block.box, self.sheet.size) if block.box else None
-        other = int(inside(self.other_marks, stated or (0, box[1], self.sheet.size[0], box[3])).sum())
+        other = self.other_marks[inside(self.other_marks, stated or (0, box[1], self.sheet.size[0], box[3]))]
         if block.kind == "table":
             cells, is_mixed = filled_cells(cells_of(block), words, self.evidence, other)
             new = table_block(cells)
@@ -128,7 +128,9 @@ class _Check:
             if block.kind == "list" and len(words) > 1 and re.fullmatch(f"{BULLET}|[-\u2013*]", words[0].text):
                 words = words[1:]
             tick = re.match(r"(\[[x ]\] )?", block.text)[0]  # type: ignore[index]
-            text, is_mixed = spelt(block.text.removeprefix(tick), words, self.evidence, other, block.kind == "code")
+            text, is_mixed = spelt(
+                block.text.removeprefix(tick), words, self.evidence, len(other), block.kind == "code"
+            )
             new = with_text(block, tick + text)
         box = around([box, stated]) if stated and is_mixed else box
         return replace(new, box=in_fractions(box, self.sheet.size), source="both" if is_mixed else "pdf")

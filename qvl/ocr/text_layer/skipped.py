@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from qvl.media.pdf_words import Word
 from qvl.ocr.blocks import Block, table_block, text_block
-from qvl.ocr.boxes import Box, around, overlap
+from qvl.ocr.boxes import Box, around, as_array, overlap
 from qvl.ocr.text_layer.owners import LINE_GAP
 from qvl.ocr.text_layer.spelling import Evidence, rows_of, spelt
 from qvl.ocr.text_layer.tables import CELL_GAPS, filled_cells
@@ -81,7 +81,9 @@ def skipped_blocks(paragraphs: Sequence[list[Word]], evidence: Evidence, usual_s
     for words in tables_among(paragraphs):
         if words := [each for each in words if each not in used]:
             used.update(words)
-            yield replace(table_block(filled_cells([], words, evidence, 0)[0], box_of_words(words)), source="pdf")
+            yield replace(
+                table_block(filled_cells([], words, evidence, as_array([]))[0], box_of_words(words)), source="pdf"
+            )
     for paragraph in paragraphs:
         if words := [each for each in paragraph if each not in used]:
             yield replace(_paragraph_block(words, evidence, usual_size), box=box_of_words(words), source="pdf")

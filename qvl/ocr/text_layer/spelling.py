@@ -131,8 +131,9 @@ class _Speller:
                 *(each for each in sound if is_prose(each) and fuzz.partial_ratio(key_of(each.text), ours) < 75),
             ]
         own = [each for each in tokens if (each.key or each.text) not in theirs and each.text.strip(".,;:")]
-        is_printed = self._other_marks >= 0.4 * len("".join(_keys(own))) and fuzz.ratio(ours, theirs) < ALIKE
-        return [*sound, *own] if is_printed else sound
+        is_printed = self._other_marks >= 0.4 * len("".join(_keys(own)))
+        is_misreading = fuzz.ratio(ours, theirs) >= ALIKE or len(ours) <= 1.5 * len(theirs)
+        return [*sound, *own] if is_printed and not is_misreading else sound
 
     def pieces(self, tokens: list[Token], words: Sequence[Word]) -> Iterator[Piece]:
         ours = theirs = 0

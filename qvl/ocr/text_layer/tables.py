@@ -15,7 +15,7 @@ import numpy as np
 
 from qvl.media.pdf_words import Word
 from qvl.ocr.blocks import Cell
-from qvl.ocr.boxes import Box, around, as_array, centres, overlap, unturned_box
+from qvl.ocr.boxes import Box, around, as_array, centres, inside, overlap, unturned_box
 from qvl.ocr.text_layer.spelling import Evidence, rows_of, spelt
 from qvl.ocr.text_layer.tokens import common_runs, gap_between, key_of, tokens_of
 
@@ -255,25 +255,34 @@ def _levelled(word: Word, angle: int) -> Word:
 
 
 def filled_cells(
-    cells: Sequence[Cell], words: Sequence[Word], evidence: Evidence, other_letters: int
+    cells: Sequence[Cell], words: Sequence[Word], evidence: Evidence, other_marks: np.ndarray
 ) -> tuple[list[Cell], bool]:
     """Return a table's cells with these words, and whether some keep words of the model's.
 
-    `other_letters` is how many letters the table shows that the layer lacks, such as those of filled-in fields.
+    `other_marks` are the boxes of the table's print that the layer lacks, such as that of filled-in fields.
     """
-    angle = _most_common([each.angle for each in words])
-    level = [_levelled(each, angle if angle % 90 == 0 else 0) for each in words]
+    angle = usual if (usual := _most_common([each.angle for each in words])) % 90 == 0 else 0
+    level = [_levelled(each, angle) for each in words]
+    marks = as_array(unturned_box(each, angle) for each in other_marks.tolist())
     evidence = evidence._replace(
         unsound={new for old, new in zip(words, level, strict=True) if old in evidence.unsound}
     )
     phrases = _phrases(cells, level)
     filled = _in_stated_grid(cells, phrases) if any(each.cell for each in phrases) else {}
     unfound = sum(len(key_of(cell.text) or cell.text) for cell, own in filled.items() if not own)
-    has_other_print = other_letters > 0.3 * unfound > 0
+    has_other_print = len(marks) > 0.3 * unfound > 0
     if filled and _is_borne_out({cell: own for cell, own in filled.items() if own or not has_other_print}):
         laid = [(cell, [word for each in own for word in each.words]) for cell, own in filled.items()]
     else:
-        laid, other_letters = _in_new_grid(phrases), 0  # that print is then read on its own
-    texts = [spelt(cell.text, own, evidence, other_letters) for cell, own in laid]
+        laid, marks = _in_new_grid(phrases), marks[:0]  # that print is then read on its own
+
+    def count_marks(own: Sequence[Word]) -> int:
+        """Return how many marks stand beside a cell's words. Those of a cell without words may be anywhere."""
+        if not own:
+            return len(marks) * has_other_print
+        left, top, right, bottom = around(each.box for each in own)
+        return int(inside(marks, (left - 1.5 * own[0].size, top, right + 1.5 * own[0].size, bottom)).sum())
+
+    texts = [spelt(cell.text, own, evidence, count_marks(own)) for cell, own in laid]
     new = [cell._replace(text=each.text) for (cell, _), each in zip(laid, texts, strict=True)]
     return new, any(each.has_model_words for each in texts)
