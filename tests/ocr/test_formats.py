@@ -218,3 +218,8 @@ def test_a_page_of_nothing_but_a_header_keeps_it():
         markdown("docling", f"<page_header>{AT}Paid in full</page_header><page_footer>{AT}7</page_footer>")
         == "Paid in full"
     )
+
+
+def test_a_placeholder_for_an_unnamed_glyph_is_no_text():
+    answer = f"<text>{AT}Open GLYPH<0>access glyph<c=3,font=/Times-Roman,Bold>today</text>"
+    assert markdown("docling", answer) == "Open access today"

@@ -27,6 +27,8 @@ _KINDS: dict[str, Kind] = {
 }
 _CHECKBOXES = {"checkbox_selected": "[x] ", "checkbox_unselected": "[ ] "}
 _LOCATION = re.compile(r"<loc_(\d{1,9})>" * 4)
+# The model has learnt to write these for a sign that it cannot name, from PDFs whose fonts did not.
+_UNNAMED_GLYPH = re.compile(r"(?:GLYPH|glyph)(?:<|&lt;)(?:\d+|c=\d+,font=[^<>\s&]*)(?:>|&gt;)")
 _TAG = re.compile(r"</?[a-z][a-z_0-9]*>|<_[^<>]+_>")
 # docling-core deletes all that looks like a tag, such as <name@example.org>. This stands in for the page's own "<".
 _LESS_THAN = "\ufdd0"
@@ -59,6 +61,7 @@ def _well_formed(answer: str) -> str:
         return "".join(f"<loc_{each}>" for each in (left, top, max(right, left + 1), max(bottom, top + 1)))
 
     answer = re.sub(r"<\|\w+\|>|<end_of_utterance>|<[\w/]*\Z", "", answer)
+    answer = _UNNAMED_GLYPH.sub("", answer)
     answer = _with_text_protected(_LOCATION.sub(ordered, answer))
     for tag in dict.fromkeys(reversed(re.findall(r"<(\w+_list|\w+(?=><loc_))>", answer))):
         if not tag.startswith("loc_") and answer.rfind(f"<{tag}>") > answer.rfind(f"</{tag}>"):
