@@ -87,11 +87,10 @@ def layer_for(page: Page, sheet: Sheet) -> Layer | None:
     if not old or added <= (1 - GOOD_OCR) * wanted:
         return Layer(lines, sheet.size, sheet.rotation) if lines else None
     others = [] if is_under_scan else [each for each in sheet.words if each.visibility != "invisible"]
-    # Where the model gave no words, the earlier ones are better than none.
+    # Where the model could not read the print, the earlier ones are better than none.
     boxes = as_array(each.box for each in old)
-    wordless = [*page.unread, *(each.box for each in page.blocks if each.kind == "figure" and each.box)]
     is_kept = [False] * len(old)
-    for box in wordless:
+    for box in page.unread:
         is_kept |= inside(boxes, scaled(box, sheet.size))
     kept = [*itertools.compress(old, is_kept)]
     lines = [*_lines_for(blocks, [*others, *kept], sheet), *map(_as_line, kept)]
