@@ -12,12 +12,12 @@ from PIL import Image, ImageOps, ImageStat
 from qvl.engine.request import GenerationRequest
 from qvl.media.pictures import picture_of
 from qvl.ocr.asking import Asker, without_repeats
-from qvl.ocr.blocks import FURNITURE, PROSE, Block
+from qvl.ocr.blocks import FURNITURE, Block
 from qvl.ocr.boxes import WHOLE, Box, as_array, grown, in_fractions, inside, overlap, scaled, unturned_box
 from qvl.ocr.ink import Ink
 from qvl.ocr.orientation import likely_rotations
 from qvl.ocr.sheet import Sheet
-from qvl.ocr.unread import Region, is_mostly_text, misfit
+from qvl.ocr.unread import Region, count_printed, is_mostly_text, misfit
 from qvl.outputs.result import Result
 
 # Granite-Docling invents text for a picture that is mostly empty. So a part is stretched to fill its tiles.
@@ -70,11 +70,7 @@ class Crop:
     def is_paragraph(self) -> bool:
         """Whether the part's lines stand one under another, with no gap and no two side by side."""
         if self.part.blocks:
-            return (
-                len(self.part.blocks) == 1
-                and self.part.blocks[0].kind in (*PROSE, *FURNITURE, "heading")
-                and bool(self.part.blocks[0].box)
-            )
+            return self.part.has_one_paragraph
         lines = sorted((each for each in self.part.lines if each.is_print), key=lambda each: each.box[1])
         gaps = [
             (-overlap(a.box, b.box, 0) / a.height, -overlap(a.box, b.box, 1) / a.height)
@@ -132,10 +128,7 @@ class Crop:
         def is_text(figure: Block) -> bool:
             box = scaled(figure.box or WHOLE, self._sheet.size)
             lines = [*itertools.compress(self.part.lines, inside(places, box))]
-            return (
-                is_mostly_text(box, lines)
-                or 2 * sum(len(each.letters) for each in lines if each.is_print) > self.part.printed_letters
-            )
+            return is_mostly_text(box, lines) or 2 * count_printed(lines) > count_printed(self.part.lines)
 
         def is_on_print(block: Block) -> bool:
             box = grown(scaled(block.box or WHOLE, self._sheet.size), 0.2 * self._sheet.letter_height)

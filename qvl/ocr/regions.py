@@ -14,7 +14,7 @@ from rapidfuzz.distance import Indel
 from qvl.batch.results import Row
 from qvl.engine.engine import Task
 from qvl.ocr.asking import Asker
-from qvl.ocr.blocks import FURNITURE, PROSE, Block, table_block, with_text
+from qvl.ocr.blocks import PROSE, Block, table_block, with_text
 from qvl.ocr.boxes import around, grown, in_fractions, inside, overlap, scaled
 from qvl.ocr.crops import Crop, zoom_for
 from qvl.ocr.cutting import parts_of
@@ -141,7 +141,7 @@ def _improved(region: Region, new: list[Block]) -> list[Block] | None:
     ):
         return None
     is_trusted = not (region.is_unreliable or has_surplus(old, region))
-    if len(old) == 1 and old[0].box and old[0].kind in (*PROSE, *FURNITURE, "heading"):
+    if region.has_one_paragraph:
         # The model saw this block on its page, so its kind stays, and its words if it has only skipped some.
         is_same = is_trusted and fuzz.partial_ratio(before, text) >= SAME
         if is_trusted and not is_same and misfit(new, region) > GOOD_FIT:

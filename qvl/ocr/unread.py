@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qvl.ocr.blocks import PROSE, Block
+from qvl.ocr.blocks import FURNITURE, PROSE, Block
 from qvl.ocr.boxes import WHOLE, Box, around, as_array, centres, grown, heights, inside, overlap, scaled
 from qvl.ocr.print_lines import PrintLine, lines_of
 from qvl.ocr.sheet import Sheet
@@ -51,8 +51,18 @@ class Region(NamedTuple):
         return sum(max(each.box[2] - each.box[0], each.box[3] - each.box[1]) / each.height for each in self.lines)
 
     @property
-    def printed_letters(self) -> int:
-        return sum(len(each.letters) for each in self.lines if each.is_print)
+    def has_one_paragraph(self) -> bool:
+        """Whether its blocks are a single one of plain text, with a box."""
+        return (
+            len(self.blocks) == 1
+            and bool(self.blocks[0].box)
+            and self.blocks[0].kind in (*PROSE, *FURNITURE, "heading")
+        )
+
+
+def count_printed(lines: Sequence[PrintLine]) -> int:
+    """Return the number of letters in those lines that are print."""
+    return sum(len(each.letters) for each in lines if each.is_print)
 
 
 def count_words(blocks: Sequence[Block]) -> int:
@@ -180,9 +190,7 @@ def _within_blocks(
     for (box, group), lines in zip(groups, [free.take(box) for box, _ in groups], strict=True):
         kinds = {each.kind for each in group}
         if kinds == {"figure"}:
-            letters = sum(
-                len(each.letters) for each in lines if each.is_print and len(each.letters) >= MIN_LINE_LETTERS
-            )
+            letters = count_printed([each for each in lines if len(each.letters) >= MIN_LINE_LETTERS])
             if letters >= FIGURE_LETTERS and (is_mostly_text(box, lines) or not count_words(blocks)):
                 yield region_of(sheet, lines, group, box)
         elif "formula" not in kinds and group[0].source == "model":

@@ -16,11 +16,11 @@ from qvl.ocr.formats.html import cells_of
 from qvl.ocr.order import inserted, with_furniture_marked
 from qvl.ocr.sheet import Sheet
 from qvl.ocr.text_layer.owners import NOBODY, owners_of
-from qvl.ocr.text_layer.skipped import box_of_words, may_be_formula, paragraphs_of, skipped_blocks, tables_among
+from qvl.ocr.text_layer.skipped import may_be_formula, paragraphs_of, skipped_blocks, tables_among
 from qvl.ocr.text_layer.soundness import verdicts
 from qvl.ocr.text_layer.spelling import Evidence, spelt
 from qvl.ocr.text_layer.tables import filled_cells
-from qvl.ocr.text_layer.tokens import BULLET, key_of, lines_in, starts_item
+from qvl.ocr.text_layer.tokens import BULLET, box_of_words, key_of, lines_in, starts_item
 
 MIN_LEADER = 4  # dots in a row that only lead the eye, as in a table of contents
 LEADER_GAP = 0.7  # the most between them, in sizes of type; dots that stand for values are further apart
@@ -118,7 +118,7 @@ class _Check:
         if block.kind in (*PROSE, "heading") and self.unsound.isdisjoint(words) and _has_no_structure(block, words):
             self.words[NOBODY] += words
             return None
-        box = around(each.box for each in words)
+        box = box_of_words(words)
         stated = scaled(block.box, self.sheet.size) if block.box else None
         other = self.other_marks[inside(self.other_marks, stated or (0, box[1], self.sheet.size[0], box[3]))]
         if block.kind == "table":

@@ -17,7 +17,7 @@ from qvl.media.pdf_words import Word
 from qvl.ocr.blocks import Cell
 from qvl.ocr.boxes import Box, around, as_array, centres, inside, overlap, unturned_box
 from qvl.ocr.text_layer.spelling import Evidence, rows_of, spelt
-from qvl.ocr.text_layer.tokens import common_runs, gap_between, key_of, tokens_of
+from qvl.ocr.text_layer.tokens import box_of_words, common_runs, gap_between, key_of, tokens_of
 
 # In sizes of type: words are in two cells if the first gap lies between them, or the second if the model says so.
 CELL_GAPS = 0.75, 0.4
@@ -34,7 +34,7 @@ class _Phrase:
 
     def __post_init__(self) -> None:
         self.size = max(each.size for each in self.words)
-        self.box: Box = around(each.box for each in self.words)
+        self.box: Box = box_of_words(self.words)
         if 10 < (angle := self.words[0].angle) % 90 < 80:  # a slanted heading stands over the column at its foot
             foot = self.box[0] if angle % 180 > 90 else self.box[2] - 1.5 * self.size
             self.box = foot, self.box[3] - self.size, foot + 1.5 * self.size, self.box[3]
@@ -280,7 +280,7 @@ def filled_cells(
         """Return how many marks stand beside a cell's words. Those of a cell without words may be anywhere."""
         if not own:
             return len(marks) * has_other_print
-        left, top, right, bottom = around(each.box for each in own)
+        left, top, right, bottom = box_of_words(own)
         return int(inside(marks, (left - 1.5 * own[0].size, top, right + 1.5 * own[0].size, bottom)).sum())
 
     texts = [spelt(cell.text, own, evidence, count_marks(own)) for cell, own in laid]

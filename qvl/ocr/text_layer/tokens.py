@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from qvl.media.pdf_words import UNSPACED, Word
 from qvl.ocr.blocks import MATH
-from qvl.ocr.boxes import around, overlap
+from qvl.ocr.boxes import Box, around, overlap
 
 MAX_PLACES = 300  # a run does not begin at a word that the page has more often, as a table may have "0"
 BULLET = "[\u2022\u00b7\u2023\u2043\u2219\u25a0-\u25ff\u2713-\u27a4\ufffd]"  # the last is a glyph of a symbol font
@@ -64,6 +64,10 @@ def common_runs(ours: Sequence[str], theirs: Sequence[str]) -> Iterator[list[tup
             yield [*zip(left[start : start + length], right[at : at + length], strict=True)]
 
 
+def box_of_words(words: Sequence[Word]) -> Box:
+    return around(each.box for each in words)
+
+
 def axis_of(word: Word) -> int:
     """Return the axis along which a word's line runs: 0 across, or 1 down."""
     return int(45 < word.angle % 180 < 135)
@@ -93,7 +97,7 @@ def continues(upper: Sequence[Word], lower: Sequence[Word]) -> bool:
     """Return whether one line stands under another as the lines of a paragraph do."""
     first, second = (max(line, key=lambda word: len(word.text)) for line in (upper, lower))
     size = max(first.size, second.size)
-    shared = overlap(around(each.box for each in upper), around(each.box for each in lower), 0)
+    shared = overlap(box_of_words(upper), box_of_words(lower), 0)
     is_alike = first.angle == second.angle == 0 and abs(first.size - second.size) < 0.12 * size
     return is_alike and -0.3 * size < second.box[1] - first.box[3] < 0.55 * size and shared > 0
 
