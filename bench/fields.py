@@ -1,113 +1,103 @@
-"""Measure what the confidence of `qvl batch --fields` is worth, on drawn invoices whose values are known.
+"""Measure `qvl batch --fields` on invoices whose values are known: how many are right, and what `check` finds.
 
-    python -m bench.fields WORK [--invoices 40] -- -hf HuggingFaceTB/SmolVLM-500M-Instruct --image-max-tokens 320
+    python -m bench.fields WORK [--invoices 8] -- -hf HuggingFaceTB/SmolVLM-500M-Instruct --image-max-tokens 320
 
-Each invoice is read twice: clean, and as a small, skewed, blurred and noisy JPEG. Flags after `--` choose the model.
+Each invoice is read as a PDF, as a scan and as a poor scan; once with types, and once with every field as text. Flags
+after `--` choose the model.
 """
 
 import argparse
-import datetime
 import json
 import random
+import re
 import subprocess
 import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-from PIL import Image, ImageDraw, ImageFilter, ImageFont
+from bench.invoices import COUNTRIES, invoice, scanned
 
-from tools.draw_invoice import random_items
-
-FIELDS = "invoice_number, date:date, seller, order_reference, total:number"
-SELLERS = [
-    f"{place} {trade}"
-    for place in ("Northgate", "Harbour", "Millbrook", "Eastfield", "Kingsway", "Oakridge", "Redcliff")
-    for trade in ("Furniture", "Supplies", "Interiors", "Trading", "Joinery")
-]
+FIELDS = "invoice_number, date:date, total:number, items:[name, quantity:integer, amount:number]"
+KINDS = {"pdf": "PDFs", "scan": "Scans", "poor": "Poor scans"}
 
 
 class Field(NamedTuple):
-    confidence: float
-    is_wrong: bool
-    is_checked: bool  # whether the column `check` names it
+    is_right: bool
+    is_checked: bool  # whether `check` names it
+    is_right_as_text: bool  # whether it is a date or a number that the model copied rightly when asked for text
 
 
-def draw(rng: random.Random) -> tuple[Image.Image, dict[str, Any]]:
-    """Return an invoice, and the values of its fields."""
-    items = [(name, price + rng.randrange(100) / 100) for name, price in random_items(rng)]
-    date = datetime.date(2023, 1, 1) + datetime.timedelta(rng.randrange(1400))
-    values = {
-        "invoice_number": f"{rng.randrange(10**6):06}",
-        "date": date.isoformat(),
-        "seller": rng.choice(SELLERS),
-        "order_reference": "".join(rng.choices("ABCDEFGHKLMNPRSTUVWXYZ", k=2)) + f"-{rng.randrange(10**5):05}",
-        "total": round(sum(price for _, price in items), 2),
-    }
-    lines = [
-        (f"Seller: {values['seller']}", ""),
-        (f"Invoice number: {values['invoice_number']}", ""),
-        (f"Date: {date.strftime(rng.choice(['%Y-%m-%d', '%d %B %Y', '%b %d, %Y']))}", ""),
-        (f"Order reference: {values['order_reference']}", ""),
-        ("", ""),
-        *((name, f"${price:.2f}") for name, price in items),
-        ("Total", f"${values['total']:,.2f}"),
+def flat(row: dict[str, Any]) -> dict[str, Any]:
+    """Return a row's values by names such as "items.0.name"."""
+    values = dict(row.get("parsed", {}))
+    items = enumerate(values.pop("items", None) or ())
+    return values | {f"items.{number}.{name}": value for number, item in items for name, value in item.items()}
+
+
+def without_currency(text: str | None) -> str:
+    return re.sub(r"[$£€]|USD|GBP|EUR|CHF|Fr\.|\s", "", text or "")
+
+
+def fields_of(row: dict[str, Any], as_text: dict[str, Any], truth: dict[str, Any], printed: dict[str, str]) -> list[Field]:
+    """Score each value that the invoice or the row has. One that the row lacks is named only if the row has failed."""
+    values, texts = flat(row), flat(as_text)
+    return [
+        Field(
+            values.get(name) == truth.get(name),
+            name in row.get("check", ()) or "error" in row,
+            name in printed and without_currency(texts.get(name)) == without_currency(printed[name]),
+        )
+        for name in truth | values
     ]
-    picture = Image.new("RGB", (900, 700), "white")
-    pen = ImageDraw.Draw(picture)
-    pen.text((60, 40), "INVOICE", "black", ImageFont.load_default(48))
-    font = ImageFont.load_default(rng.randrange(22, 32))
-    for row, (left, right) in enumerate(lines):
-        pen.text((60, 130 + 56 * row), left, "black", font)
-        pen.text((840, 130 + 56 * row), right, "black", font, anchor="ra")
-    pen.line((60, 566, 840, 566), "black", 2)
-    return picture, values
 
 
-def degraded(picture: Image.Image, rng: random.Random) -> Image.Image:
-    scale = rng.uniform(0.33, 0.6)
-    picture = picture.rotate(rng.uniform(-3, 3), Image.Resampling.BICUBIC, fillcolor="white").convert("L")
-    picture = picture.resize((round(picture.width * scale), round(picture.height * scale)), Image.Resampling.LANCZOS)
-    pixels = np.asarray(picture.filter(ImageFilter.GaussianBlur(rng.uniform(0.3, 0.9)))) * 0.7 + 55
-    noise = np.random.default_rng(rng.getrandbits(32)).normal(0, 7, pixels.shape)
-    return Image.fromarray((pixels + noise).clip(0, 255).astype(np.uint8))
+def share(flags: list[bool]) -> str:
+    return f"{sum(flags)} of {len(flags)} ({sum(flags) / max(len(flags), 1):.0%})"
 
 
-def summary(fields: list[Field]) -> str:
-    wrong = sum(each.is_wrong for each in fields)
-    fifth = sum(each.is_wrong for each in sorted(fields)[: len(fields) // 5])
-    checked = [each for each in fields if each.is_checked]
-    share = fifth / max(wrong, 1)
-    return (
-        f"{len(fields)} fields, {wrong} wrong; the least confident fifth has {fifth} of them ({share:.0%}); "
-        f"`check` names {len(checked)} fields, with {sum(each.is_wrong for each in checked)} of them"
-    )
+def summary(invoices: list[list[Field]]) -> list[str]:
+    fields = [each for own in invoices for each in own]
+    right = [own for own in invoices if all(each.is_right for each in own)]
+    return [
+        share([each.is_right for each in fields]),
+        share([each.is_right for each in fields if each.is_right_as_text]),
+        share([each.is_checked for each in fields if not each.is_right]),
+        share([not any(each.is_checked for each in own) for own in right]),
+    ]
+
+
+def read(folder: Path, results: Path, fields: str, model: list[str]) -> dict[str, dict[str, Any]]:
+    """Run the command, and return its rows by the names of their files."""
+    command = ["batch", folder, "-o", results, "--xlsx", results.with_suffix(".xlsx"), "--fields", fields, "--temp", "0"]
+    subprocess.run([sys.executable, "-m", "qvl", *command, "-n", "400", *model], check=False)
+    return {Path(row["id"]).stem: row for row in map(json.loads, results.read_text("utf-8").splitlines())}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("work", type=Path)
-    parser.add_argument("--invoices", type=int, default=40)
+    parser.add_argument("--invoices", type=int, default=8, help="for each of the five countries")
+    parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("model", nargs="+")
     flags = parser.parse_intermixed_args()
-    (scans := flags.work / "scans").mkdir(parents=True, exist_ok=True)
-    truth = {}
-    for number in range(flags.invoices):
-        picture, truth[number] = draw(rng := random.Random(number))
-        picture.save(scans / f"clean-{number}.png")
-        degraded(picture, rng).save(scans / f"degraded-{number}.jpg", quality=35)
-    results = flags.work / "results.jsonl"
-    command = ["batch", scans, "-o", results, "--xlsx", flags.work / "table.xlsx", "--fields", FIELDS, "--temp", "0"]
-    subprocess.run([sys.executable, "-m", "qvl", *command, "-n", "200", *flags.model], check=False)
-
-    fields: dict[str, list[Field]] = {"clean": [], "degraded": []}
-    for row in map(json.loads, results.read_text("utf-8").splitlines()):
-        kind, number = Path(row["id"]).stem.split("-")
-        for name, value in row.get("parsed", {}).items():
-            is_wrong = (value.strip() if isinstance(value, str) else value) != truth[int(number)][name]
-            fields[kind].append(Field(row["confidence"][name], is_wrong, name in row["check"]))
-    for kind, group in (fields | {"all": fields["clean"] + fields["degraded"]}).items():
-        print(f"{kind}: {summary(group)}")
+    (folder := flags.work / "invoices").mkdir(parents=True, exist_ok=True)
+    known = {}
+    for locale, country in COUNTRIES.items():
+        for name in (f"{locale}-{number}" for number in range(flags.invoices)):
+            pdf, *known[name] = invoice(country, rng := random.Random(f"{flags.seed} {name}"))
+            (folder / f"pdf-{name}.pdf").write_bytes(pdf)
+            scanned(pdf, rng, is_poor=False).save(folder / f"scan-{name}.jpg", quality=80)
+            scanned(pdf, rng, is_poor=True).save(folder / f"poor-{name}.jpg", quality=35)
+    typed = read(folder, flags.work / "typed.jsonl", FIELDS, flags.model)
+    texts = read(folder, flags.work / "text.jsonl", re.sub(r":\w+", "", FIELDS), flags.model)
+    scored = {
+        title: [fields_of(typed[f"{kind}-{name}"], texts[f"{kind}-{name}"], *known[name]) for name in known]
+        for kind, title in KINDS.items()
+    }
+    scored["PDFs and scans"] = scored["PDFs"] + scored["Scans"]
+    print("| Invoices | Right values | Right, of those read rightly as text | Wrong values named | Right invoices left alone |")
+    for title, invoices in scored.items():
+        print(f"| {title} | {' | '.join(summary(invoices))} |")
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from qvl.api.stream import Stream
 from qvl.engine.engine import Engine
 from qvl.engine.request import GenerationRequest
 from qvl.errors import QvlError
-from qvl.inputs.builder import Media, as_list
+from qvl.inputs.lists import Media, as_list
 from qvl.inputs.messages import user_message
 from qvl.media.pages import Pages
 from qvl.options.schemas import Parsed
@@ -43,7 +43,8 @@ class Chat:
         """Return the request for the next answer, and the function that adds the turn to the history."""
         if not isinstance(text, str):
             raise QvlError(f"the message is a {type(text).__name__}; give a string, and pictures as `images`")
-        question = [user_message(text, as_list(images), pages)] if text or as_list(images) else []
+        media = as_list(images)
+        question = [user_message(text, media, pages)] if text or media else []
         if not question and not (self.messages and self.messages[-1]["role"] == "tool"):
             raise QvlError("the message is empty; give some text or a picture")
         engine = self._engine()

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import gc
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Self, Unpack, cast
 
 import numpy as np
@@ -18,8 +18,9 @@ from qvl.engine.engine import Engine, Task
 from qvl.engine.retrieval import Embedder, Reranker
 from qvl.engine.scheduler import CLOSED
 from qvl.errors import QvlError
-from qvl.inputs.builder import Media, PromptOptions, as_list
+from qvl.inputs.builder import PromptOptions
 from qvl.inputs.items import Item, parts_of
+from qvl.inputs.lists import Media, as_list, checked_list, is_several
 from qvl.inputs.messages import PromptSource
 from qvl.inputs.tokens import Tokens, checked_tokens
 from qvl.media.pages import Pages
@@ -83,7 +84,7 @@ class Model:
         Args:
             prompt: A string (one user turn), a list of OpenAI-style messages, or token ids. A final assistant message
                 is continued.
-            images: A picture or a list of them: paths, bytes, open files, data URLs, PIL images or NumPy arrays.
+            images: A picture or any iterable of them: paths, bytes, open files, data URLs, PIL images or NumPy arrays.
                 They may also be documents, video and sound. They go where the text has `<__media__>`, or else in
                 front of the last user message.
             raw: Apply no chat template.
@@ -111,6 +112,8 @@ class Model:
             top_logprobs: Also give this many of the likeliest tokens at each position.
             json_schema: A JSON schema or a Pydantic class that the answer must follow. See `Result.parsed`.
             show_schema: Whether the schema is also added to the prompt, which it is by default.
+            as_printed: Ask for the schema's numbers and dates as the page prints them. qvl converts them.
+            locale: How to read what the document leaves ambiguous, such as 03/04/2025: "en_US", "de_DE" and so on.
             regex: A regular expression that the whole answer must match.
             choices: A list of strings, one of which must be the answer.
             thinking: Whether a thinking model reasons first. By default the chat template decides.
@@ -229,8 +232,8 @@ class Model:
 
     def generate_batch(
         self,
-        prompts: Sequence[PromptSource | Tokens | Mapping[str, Any]],
-        images: Sequence[Media] | None = None,
+        prompts: Iterable[PromptSource | Tokens | Mapping[str, Any]],
+        images: Iterable[Media] | None = None,
         *,
         raw: bool = False,
         parse_special: bool = False,
@@ -240,7 +243,7 @@ class Model:
         """Generate an answer to each of several prompts, with continuous batching.
 
         Args:
-            prompts: A list of prompts. An item may also be a mapping of `generate`'s arguments, which then override the
+            prompts: Any iterable of prompts. An item may also be a mapping of `generate`'s arguments, which then override the
                 shared ones.
             images: A list with the media of each prompt, or None in its place.
             raw: Apply no chat template.
@@ -254,9 +257,10 @@ class Model:
         Raises:
             QvlError: An argument that all the prompts share is wrong.
         """
-        if not isinstance(prompts, list | tuple) or any(isinstance(p, Mapping) and "role" in p for p in prompts):
+        prompts = checked_list("prompts", prompts, "prompts, or call generate")
+        if any(isinstance(each, Mapping) and "role" in each for each in prompts):
             raise QvlError("prompts must be a list of prompts, and a conversation a list within it; or call generate")
-        if images is not None and (not isinstance(images, list | tuple) or len(images) != len(prompts)):
+        if images is not None and (not is_several(images) or len(images := [*images]) != len(prompts)):
             raise QvlError(f"images must be a list of {len(prompts)}: for each prompt a picture, a list, or None")
         self._check_settings(options)
         shared: dict[str, Any] = {"raw": raw, "parse_special": parse_special, "pages": pages, **options}
@@ -294,7 +298,7 @@ class Model:
         """Read scans and PDFs as `qvl ocr` does, and return a document for each. It needs the `ocr` extra.
 
         Args:
-            inputs: A folder, a file, a glob pattern or a manifest, or a list of them. Without `output`, bytes, PIL
+            inputs: A folder, a file, a glob pattern or a manifest, or any iterable of them. Without `output`, bytes, PIL
                 images and arrays will do too.
             output: The folder to write the documents and their figures in. A later call with it resumes.
             formats: What to write there: any of "md", "json" and "pdf", as a list or with commas.
@@ -318,7 +322,7 @@ class Model:
         return read_documents(self._engine, as_list(inputs), output, formats, prompt, pages, dict(options), **choices)
 
     def embed(
-        self, items: Item | Sequence[Item], *, instruction: str | None = None, dimensions: int | None = None
+        self, items: Item | Iterable[Item], *, instruction: str | None = None, dimensions: int | None = None
     ) -> np.ndarray:
         """Return vectors of length 1 for texts and pictures. The dot product of two says how alike they are.
 
@@ -332,13 +336,13 @@ class Model:
             A float32 array of the shape [items, dimensions], or [dimensions] for one item that is not in a list.
         """
         embedder = Embedder(self._engine, instruction, dimensions)
-        is_list = isinstance(items, list | tuple)
+        is_list = is_several(items)
         parts = [*map(parts_of, as_list(items) if is_list else [cast(Item, items)])]
         vectors = [*map(embedder.value, self._engine.last_rows(map(embedder.request, parts)))]
         stacked = np.array(vectors, np.float32).reshape(len(parts), embedder.dimensions)
         return stacked if is_list else stacked[0]
 
-    def rerank(self, query: Item, documents: Sequence[Item], *, instruction: str | None = None) -> list[float]:
+    def rerank(self, query: Item, documents: Iterable[Item], *, instruction: str | None = None) -> list[float]:
         """Return a score from 0 to 1 for how well each document answers a query, in the documents' order.
 
         Args:
@@ -346,8 +350,7 @@ class Model:
             documents: A list of such items.
             instruction: What makes a document relevant.
         """
-        if not isinstance(documents, list | tuple):
-            raise QvlError(f"documents is a {type(documents).__name__}; give a list")
+        documents = checked_list("documents", documents, "texts or pictures")
         reranker = Reranker(self._engine, parts_of(query), instruction)
         parts = [*map(parts_of, documents)]
         return [*map(reranker.value, self._engine.last_rows(map(reranker.request, parts)))]
@@ -384,7 +387,7 @@ class Model:
     def score(
         self,
         prompt: PromptSource | Tokens,
-        continuations: Sequence[str | Tokens],
+        continuations: Iterable[str | Tokens],
         images: Media = None,
         *,
         raw: bool = False,
@@ -406,8 +409,7 @@ class Model:
         Returns:
             The natural logarithm of each continuation's probability.
         """
-        if not isinstance(continuations, list | tuple):
-            raise QvlError(f"continuations is a {type(continuations).__name__}; give a list of strings")
+        continuations = checked_list("continuations", continuations, "strings")
         options = _prompt_options(raw, parse_special, pages, chat_template_kwargs=chat_template_kwargs)
         prepared = self._engine.prepare_continuations(prompt, as_list(images), options, continuations)
         return [self._engine.log_probability(request, tokens) for tokens, request in prepared]

@@ -5,11 +5,13 @@ import functools
 import json
 import logging
 from collections.abc import Callable, Generator, Iterable, Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
+from qvl.batch.checks import checked
 from qvl.batch.items import Input, Item, head_of
 from qvl.batch.job import Job
+from qvl.batch.page_check import PageText
 from qvl.batch.results import FORMAT, Row
 from qvl.engine.engine import Engine, Task
 from qvl.errors import QvlError
@@ -17,22 +19,24 @@ from qvl.inputs.builder import PromptOptions
 from qvl.media.formats import format_of
 from qvl.media.pictures import DecodeOptions, Document
 from qvl.media.sources import Attachment, MediaSource, Medium, Opened, open_file, open_media
+from qvl.options.schemas import listed_values
 from qvl.outputs.result import Result
 
 # Decode in a worker process, so that a decoder's crash fails only one item. Running items keep no pixels.
 ISOLATED = DecodeOptions(isolated=True, kept_pixels=0)
-DOUBTFUL_BELOW = 0.9  # a field with less confidence is named under `check`; docs/batch.md has what that finds
 
 
 @contextlib.contextmanager
-def _without_sizes_logged() -> Iterator[None]:
-    """Silence the log of picture sizes, which would have a line for every item."""
-    log = logging.getLogger("qvl.sizes")
-    log.disabled = True
+def _without_details_logged() -> Iterator[None]:
+    """Silence the logs of picture sizes and of doubtful values, which would have lines for every item."""
+    logs = [logging.getLogger(name) for name in ("qvl.sizes", "qvl.values")]
+    for log in logs:
+        log.disabled = True
     try:
         yield
     finally:
-        log.disabled = False
+        for log in logs:
+            log.disabled = False
 
 
 def _open(given: Input, fingerprint: str, by_page: bool) -> Document | list[Opened]:
@@ -84,7 +88,6 @@ def answer_fields(engine: Engine, job: Job, result: Result) -> Row:
         # A number beyond the range of floats parses as infinity, which JSON cannot hold, so it becomes a string.
         fields["parsed"] = json.loads(json.dumps(result.parsed), parse_constant=str)
         fields["confidence"] = {name: round(each, 4) for name, each in result.confidence.items()}
-        fields["check"] = [name for name, each in fields["confidence"].items() if each < DOUBTFUL_BELOW]
     fields |= {
         "finish_reason": result.finish_reason,
         "prompt_tokens": result.usage.prompt_tokens,
@@ -104,8 +107,16 @@ def ask_once(engine: Engine, job: Job, item: Item, media: list[MediaSource]) -> 
     """The task of `qvl batch`: one answer to the job's prompt, or to the input's own."""
     wording = job.wording._replace(question=item.input.prompt or job.wording.question)
     options: dict[str, Any] = job.options | {"seed": item.seed(job.run["seed"])}
-    [result] = yield [engine.prepare_one(images=media, **wording.arguments, **options)]
-    return answer_fields(engine, job, result)
+    request = engine.prepare_one(images=media, **wording.arguments, **options)
+    [result] = yield [request]
+    fields = answer_fields(engine, job, replace(result, warnings=request.prompt.all_warnings()))
+    if "parsed" not in fields:
+        return fields
+    settings = request.generation.settings
+    pages = PageText(request.prompt.media())
+    values = request.generation.transcript.values()
+    allows = functools.partial(engine.allows, settings)
+    return checked(fields, values, pages, listed_values(options["json_schema"]), allows, settings.locale)
 
 
 def row_of(job: Job, item: Item, fields: Row) -> Row:
@@ -125,7 +136,7 @@ def answered_rows(engine: Engine, job: Job, items: Iterable[Item]) -> Generator[
         return (yield from job.task(engine, job, item, media_of(item)))
 
     tasks = ((item, task(item)) for item in items)
-    with _without_sizes_logged(), contextlib.closing(engine.as_completed(tasks)) as answered:
+    with _without_details_logged(), contextlib.closing(engine.as_completed(tasks)) as answered:
         for item, outcome in answered:
             if isinstance(outcome, QvlError) and engine.fault:  # the engine has failed, not this item
                 raise engine.fault

@@ -4,18 +4,20 @@ import contextlib
 import itertools
 import logging
 import re
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from qvl.batch.answering import DOUBTFUL_BELOW, ISOLATED
+from qvl.batch.answering import ISOLATED
+from qvl.batch.export_files import ExportFiles, is_export
 from qvl.batch.inputs import OUTPUT_MARK, is_table
 from qvl.batch.items import Input, digest_of, head_of
 from qvl.batch.results import Results, Row
 from qvl.batch.tables import Table
+from qvl.batch.workbook import distinct_name, write_workbook
 from qvl.errors import QvlError
-from qvl.files.plain import exists, in_natural_order, replacing
-from qvl.media.drawing import save_drawing, with_marks
+from qvl.files.plain import exists, in_natural_order
+from qvl.media.drawing import with_marks
 from qvl.media.pictures import Picture
 from qvl.media.sources import open_media
 
@@ -51,7 +53,7 @@ class Exports(NamedTuple):
         for flag, table in (("--csv", self.csv), ("--xlsx", self.xlsx)):
             if table and (not table.absolute().parent.is_dir() or table.is_dir() or own.count(table.resolve()) > 1):
                 raise QvlError(f"cannot write {table}; give {flag} a name of its own, in a folder that exists")
-            if table and head_of(table) and not is_table(table):
+            if table and head_of(table) and not is_table(table) and not is_export(table):
                 raise QvlError(f"{table} is no export of qvl's, and would be lost; give {flag} another name")
         for folder in filter(None, (self.texts, self.drawings)):
             check_folder(folder, own)
@@ -65,20 +67,32 @@ class Exports(NamedTuple):
         ids = dict.fromkeys([*(each.id for each in inputs), *sorted(results.entries, key=in_natural_order)])
         groups = [sorted(results.entries[id], key=lambda each: each.page or 0) for id in ids if id in results.entries]
         entries = [entry for group in groups for entry in group]
-        if self.csv:
-            with _exporting(self.csv):
-                Table(results, entries).write_csv(self.csv)
-        if self.xlsx:
+        files = ExportFiles(results)
+        table = Table(lambda: results.rows(entries)) if self.csv or self.xlsx else None
+        if table and self.csv:
+            tables, names = {self.csv: table}, ["edited", "earlier"]
+            for name, items in table.line_items().items():
+                names.append(distinct_name(name, names))
+                tables[self.csv.with_name(f"{self.csv.stem}.{names[-1]}{self.csv.suffix}")] = items
+            for path, each in tables.items():
+                with _exporting(path):
+                    files.put(path, entries, each.write_csv)
+        if table and self.xlsx:
             with _exporting(self.xlsx):
-                Table(results, entries).write_xlsx(self.xlsx, DOUBTFUL_BELOW)
+                files.put(self.xlsx, entries, lambda path: write_workbook(path, table))
         if self.texts:
             with _exporting(self.texts):
                 for group in groups:
-                    _write_text([*results.rows(group)], self.texts / f"{_file_name(group[0].id)}.txt")
+                    path = self.texts / f"{_file_name(group[0].id)}.txt"
+                    files.put(path, group, _text_writer([*results.rows(group)]))
         if self.drawings:
             with _exporting(self.drawings):
-                for row in results.rows(entries):
-                    _write_drawing(row, self.drawings)
+                for entry, row in zip(entries, results.rows(entries), strict=True):
+                    path = self.drawings / f"{_file_name(entry.id)}{'' if entry.page is None else f'-{entry.page}'}.png"
+                    try:
+                        files.put(path, [entry], _drawing_writer(row))
+                    except QvlError as error:
+                        log.warning("warning: the boxes of %s are not drawn: %s", ascii(entry.id), error)
 
 
 @contextlib.contextmanager
@@ -111,35 +125,28 @@ def _page_text(row: Row) -> str:
     return "\n".join([row["text"], *(f"[{note}]" for note in notes)])
 
 
-def _write_text(rows: Sequence[Row], path: Path) -> None:
-    """Write one input's answers to a text file, with form feeds between pages.
+def _text_writer(rows: Sequence[Row]) -> Callable[[Path], object] | None:
+    """Return the function that writes one input's answers as text, or None if every row has failed.
 
-    Failed, skipped and unfinished pages get a note. If every row has failed, the file is removed.
+    Form feeds separate the pages. Failed, skipped and unfinished pages get a note.
     """
     if all("error" in row for row in rows):
-        path.unlink(missing_ok=True)
-        return
+        return None
     pages = {row["page"] or 1: _page_text(row) for row in rows}
     for before, after in itertools.pairwise([0, *pages, 1 + (rows[0].get("pages") or 1)]):
         if after - before > 1:
             pages[before + 1] = f"[not read: page {before + 1}{f' to {after - 1}' * (after - before > 2)}]"
     text = "\f".join(pages[number] for number in sorted(pages))
-    with replacing(path) as temporary:
-        temporary.write_text(text, "utf-8", "replace", newline="")
+    return lambda path: path.write_text(text, "utf-8", "replace", newline="")
 
 
-def _write_drawing(row: Row, folder: Path) -> None:
-    """Save a row's picture with its boxes and points drawn on it. If it has none, remove any earlier drawing."""
-    path = folder / f"{_file_name(row['id'])}{'' if row['page'] is None else '-' + str(row['page'])}.png"
+def _drawing_writer(row: Row) -> Callable[[Path], object] | None:
+    """Return the function that writes a row's picture with its boxes and points on it, or None if it has none."""
     marks = [(each["label"], each.get("box") or each["point"]) for each in row.get("boxes", []) + row.get("points", [])]
     if not marks:
-        path.unlink(missing_ok=True)
-        return
-    try:
-        recorded, *others = row["pictures"]
-        picture = None if others else open_media(row["source"], pages=recorded.get("page"), decode_options=ISOLATED)[0]
-        if not isinstance(picture, Picture) or list(picture.size) != recorded["original"]:
-            raise QvlError("it is not one picture, or no longer the one that was read")
-        save_drawing(with_marks(picture.pixels(), marks), path)
-    except QvlError as error:
-        log.warning("warning: the boxes of %s are not drawn: %s", ascii(row["id"]), error)
+        return None
+    recorded, *others = row["pictures"]
+    picture = None if others else open_media(row["source"], pages=recorded.get("page"), decode_options=ISOLATED)[0]
+    if not isinstance(picture, Picture) or list(picture.size) != recorded["original"]:
+        raise QvlError("it is not one picture, or no longer the one that was read")
+    return lambda path: with_marks(picture.pixels(), marks).save(path, "PNG")

@@ -1,6 +1,7 @@
-"""`--fields`: a short way to write the JSON schema of a flat record, as in "number, date:date, total:number"."""
+"""`--fields`: a short way to write a record's JSON schema, as in "date:date, total:number, items:[name, price:number]"."""
 
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from qvl.errors import QvlError
@@ -10,16 +11,37 @@ _TYPES: dict[str, dict[str, Any]] = {
     "text": {"type": ["string", "null"]},
     "number": {"type": ["number", "null"]},
     "integer": {"type": ["integer", "null"]},
-    "date": {"type": ["string", "null"], "format": "date", "description": "YYYY-MM-DD"},
+    "date": {"type": ["string", "null"], "format": "date"},
     "boolean": {"type": ["boolean", "null"]},
     "list": {"type": "array", "items": {"type": "string"}},
 }
 _SPELLINGS = {"": "text", "string": "text", "str": "text", "float": "number", "int": "integer", "bool": "boolean"}
-_BRACKETS = r"\([^()]*\)|\[[^\[\]]*\]"  # a comma or a colon inside them separates nothing
+_SEPARATOR = "[,;\n\uff0c\u3001]"
+_COLON = "[:=\uff1a]"
 
 
-def _schema_of(name: str, kind: str) -> dict[str, Any]:
-    listed = re.fullmatch(rf"(?:enum)?\s*({_BRACKETS})", kind, re.IGNORECASE)
+def _outside_brackets(text: str) -> str:
+    """Return the text with "#" for each character that is inside brackets, where a comma or a colon separates nothing."""
+    while (hidden := re.sub(r"\([^()\[\]]*\)|\[[^()\[\]]*\]", lambda found: "#" * len(found[0]), text)) != text:
+        text = hidden
+    return text
+
+
+def _named_types(fields: str) -> Iterator[tuple[str, str]]:
+    """Yield each field's name, and what follows its colon."""
+    for found in re.finditer(f"(?:(?!{_SEPARATOR}).)+", outside := _outside_brackets(fields)):
+        colon = re.compile(_COLON).search(outside, *found.span())
+        end = colon.start() if colon else found.end()
+        name, kind = fields[found.start() : end].strip(), fields[end + 1 : found.end()].strip()
+        if "|" in outside[found.start() : end]:
+            raise QvlError(f"--fields has the values {name} without a name; write them like currency:EUR|USD")
+        if colon or name:
+            yield name, kind
+
+
+def _simple_schema(name: str, kind: str) -> dict[str, Any]:
+    """Return the schema of a type's name, or of a list of choices."""
+    listed = re.fullmatch(r"(?:enum)?\s*(\([^()]*\)|\[[^\[\]]*\])", kind, re.IGNORECASE)
     values = [each.strip(" '\"") for each in (re.split("[|,]", listed[1][1:-1]) if listed else kind.split("|"))]
     values = [*dict.fromkeys(each for each in values if each and each != "null")]
     first = values[0].lower() if values else ""
@@ -28,22 +50,58 @@ def _schema_of(name: str, kind: str) -> dict[str, Any]:
     if len(values) > 1 or "|" in kind:
         return {"enum": [*values, None]}
     raise QvlError(
-        f"--fields gives {name} the type {kind!r}; choose from {', '.join(_TYPES)}, or list its values, as in EUR|USD"
+        f"--fields gives {name} the type {kind!r}; choose from {', '.join(_TYPES)}, list its values, as in EUR|USD, "
+        "or the fields of its line items, as in [name, amount:number]"
     )
+
+
+def _are_line_items(listed: str) -> bool:
+    """Return whether square brackets hold fields, and not choices such as [EUR|USD], [EUR, USD] or ['paid', 'due']."""
+    outside = _outside_brackets(listed)
+    are_choices = "|" in outside or listed.lstrip()[:1] in "'\"" or not re.search(r"[^\WA-Z\d]|\w{4}", listed)
+    return bool(re.search(_COLON, outside)) or not are_choices
+
+
+def _schema_of(name: str, kind: str) -> dict[str, Any]:
+    """Return the schema of a type, which may be line items, and may have a description in round brackets after it."""
+    opening = (at for at, each in enumerate(kind) if each == "(" and not _outside_brackets(kind[at:]).strip("#"))
+    at = next(opening, 0)
+    typed, described = kind[:at].strip(), kind[at + 1 : -1].strip()
+    # In "net (EUR)|net (USD)", the brackets belong to a choice.
+    if at and typed.lower() != "enum" and not ("|" in _outside_brackets(typed) and "(" in typed):
+        return _schema_of(name, typed) | {"description": described}
+    if (listed := re.fullmatch(r"(?i:list)?\s*\[(.*)\]", kind, re.DOTALL)) and _are_line_items(listed[1]):
+        if [*_named_types(listed[1])] in ([(each, "")] for each in (*_TYPES, *_SPELLINGS)):
+            return {"type": "array", "items": _simple_schema(name, listed[1].strip())}
+        return {"type": ["array", "null"], "items": schema_of_fields(listed[1])}
+    return _simple_schema(name, kind)
+
+
+def _record(properties: dict[str, Any]) -> dict[str, Any]:
+    return {"type": "object", "properties": properties, "required": [*properties], "additionalProperties": False}
 
 
 def schema_of_fields(fields: str) -> dict[str, Any]:
     """Return the schema. A value may be null, or the model would have to invent one that a document lacks."""
+    if re.search(r"[\[\]]", _outside_brackets(fields)):
+        raise QvlError(
+            '--fields has a bracket without its partner; write line items like "items:[name, amount:number]"'
+        )
     properties = {}
-    for field in filter(str.strip, re.findall(f"(?:{_BRACKETS}|[^,;\n\uff0c\u3001])+", fields)):
-        parts = re.match(f"((?:{_BRACKETS}|[^:=\uff1a])*).?(.*)", field, re.DOTALL)
-        assert parts
-        name, kind = (each.strip() for each in parts.groups())
-        if "|" in re.sub(_BRACKETS, "", name):
-            raise QvlError(f"--fields has the values {name} without a name; write them like currency:EUR|USD")
+    for name, kind in _named_types(fields):
         if not name or name in properties:
             raise QvlError(f"--fields has {f'{name} twice' if name else 'a field with no name'}; name each field once")
         properties[name] = _schema_of(name, kind)
     if not properties:
         raise QvlError('--fields names no field; write them like "number, date:date, total:number"')
-    return {"type": "object", "properties": properties, "required": [*properties], "additionalProperties": False}
+    return _record(properties)
+
+
+def stored_schemas(fields: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the schema whose digest is in results that c86d94b began with these fields, and the one to go on with.
+
+    That release took all that was in brackets for choices, and asked for dates in ISO's form.
+    """
+    properties = {name: _simple_schema(name, kind) for name, kind in _named_types(fields)}
+    asked = {name: each | {"description": "YYYY-MM-DD"} for name, each in properties.items() if "format" in each}
+    return _record(properties | asked), _record(properties)

@@ -23,7 +23,7 @@ from qvl.options.loading import LoadOptions
 from qvl.options.schemas import plain_schema
 from qvl.options.settings import Settings
 
-_CONSTRAINTS = ("json_schema", "show_schema", "regex", "choices")
+_CONSTRAINTS = ("json_schema", "show_schema", "as_printed", "regex", "choices")
 # What error messages call the keys of the run record.
 _MEANINGS = {
     "model": "model or adapter",
@@ -76,12 +76,14 @@ def is_default_conversion(name: str, engine: Engine) -> bool:
 def describe_settings(loading: dict[str, Any], wording: Wording, settings: Settings, per: str) -> dict[str, Any]:
     """Return the run record's fields for the settings that affect answers, except the seed.
 
-    Speculative decoding changes no answer, so its settings are left out.
+    Speculative decoding changes no answer, so its settings are left out. So is the locale, which a later run can apply.
     """
     default = vars(Settings())
     non_default = {
         name: value
-        for name, value in vars(dataclasses.replace(settings, seed=-1, prediction="", draft_tokens=None)).items()
+        for name, value in vars(
+            dataclasses.replace(settings, seed=-1, prediction="", draft_tokens=None, locale=None)
+        ).items()
         if value != default[name]
     }
     variables = non_default.pop("chat_template_kwargs", None)

@@ -45,6 +45,7 @@ class Entry(NamedTuple):
     origin: tuple[str, ...]  # see `Results.origin_of`; empty in the rows of the first release
     has_warnings: bool
     has_doubts: bool  # whether it has fields to check
+    has_readings: bool  # whether it has values that its own page leaves ambiguous
     incomplete: str | None  # what a page of `qvl ocr` lacks
     offset: int
     length: int  # in bytes, with the newline, even if the file's last line lacks one
@@ -125,6 +126,7 @@ class Results:
             tuple(map(str, origin)) if isinstance(origin := row.get("origin"), list | tuple) else (),
             bool(row.get("warnings")),
             bool(row.get("check")),
+            bool(row.get("readings")),
             row.get("incomplete"),
         )
         self.entries.setdefault(row["id"], []).append(Entry(*fields, self._size, length))

@@ -1,34 +1,28 @@
-"""The results as a table, in CSV or XLSX, with a column for each field of a JSON answer."""
+"""The results as tables: one with a column for each field of a JSON answer, and one for each list of line items."""
 
 import contextlib
 import csv
+import datetime
 import json
-import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from qvl.batch.inputs import WORKBOOK_AUTHOR
-from qvl.batch.results import Entry, Results, Row
-from qvl.errors import QvlError
-from qvl.files.plain import replacing
+from qvl.batch.results import Row
 from qvl.outputs.confidence import field_name
 
-log = logging.getLogger("qvl")
-
-_FIRST_COLUMNS = ("source", "id", "page")
+_PLACE = ("source", "id", "page")
 _LAST_COLUMNS = ("finish_reason", "prompt_tokens", "completion_tokens", "error")
-_RESERVED = (*_FIRST_COLUMNS, *_LAST_COLUMNS, "text", "boxes", "points", "warnings", "parsed")
 _UNSCORED = "(answered by an earlier qvl, with no confidence)"
 # The starts of a cell that a spreadsheet may take for a formula, including the full-width forms of = + - @.
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
-# Excel's limits.
-MAX_ROWS = 1 << 20
-MAX_COLUMNS = 1 << 14
-MAX_CELL_CHARACTERS = (1 << 15) - 1
-MAX_EXACT_INTEGER = 10**15 - 1
-_CUT_OFF = " [cut off at Excel's limit; the results file has all of it]"
+
+
+class Cell(NamedTuple):
+    value: str | float | datetime.date | None
+    is_doubtful: bool
 
 
 def _leaves(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
@@ -38,6 +32,10 @@ def _leaves(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str,
             yield from _leaves(inner, (*path, key))
     else:
         yield path, value
+
+
+def _column(group: str, name: str) -> str:
+    return f"{group}.{name}" if name else group
 
 
 def _answer_cells(row: Row) -> dict[str, Any]:
@@ -50,114 +48,109 @@ def _answer_cells(row: Row) -> dict[str, Any]:
     return ({"text": row["text"]} if "text" in row else {}) | cells
 
 
-def _confidence_cells(row: Row) -> dict[str, Any]:
+def _check_cells(row: Row) -> dict[str, Any]:
     """Return the columns `check` and `confidence.FIELD`. A list has the confidence of its least sure value."""
     if "confidence" not in row:
         return {"qvl.check": _UNSCORED} if "parsed" in row else {}
-    cells = {"qvl.check": ", ".join(name or "parsed" for name in row["check"]) or None}
+    causes = row.get("causes", {})
+    named = ((name or "parsed") + (f" ({causes[name]})" if name in causes else "") for name in row["check"])
+    cells = {"qvl.check": ", ".join(named) or None}
     for path, value in _leaves(row["parsed"]):
         name = field_name(path)
         members = (each for key, each in row["confidence"].items() if not name or key.startswith(f"{name}."))
         least = min(members, default=None) if isinstance(value, list) and value else row["confidence"].get(name)
-        cells[field_name(("qvl", "confidence", *path))] = least
+        cells[_column("qvl.confidence", name)] = least
     return cells
 
 
+def _printed_cells(row: Row) -> dict[str, Any]:
+    """Return the columns `printed.FIELD`, for the numbers and dates that have a column."""
+    printed = row.get("printed", {})
+    names = (field_name(path) for path, _ in _leaves(row.get("parsed")))
+    return {_column("qvl.printed", name): printed[name] for name in names if name in printed}
+
+
+def _line_items(row: Row, name: str) -> Iterator[Row]:
+    """Yield a row for each object in the list of this name, as if that were the whole answer."""
+    listed = next((value for path, value in _leaves(row.get("parsed")) if field_name(path) == name), None)
+    keyed: dict[tuple[str, int], dict[str, Any]] = defaultdict(dict)
+    for key in ("confidence", "check", "causes", "printed"):
+        for field in row.get(key, ()):
+            if found := re.fullmatch(re.escape(name and f"{name}.") + r"(\d+)\.(.*)", field, re.DOTALL):
+                keyed[key, int(found[1])][found[2]] = None if key == "check" else row[key][field]
+    for number, item in enumerate(listed if isinstance(listed, list) else ()):
+        if isinstance(item, dict) and any(each is not None for each in item.values()):
+            own = {key: keyed[key, number] for key in ("confidence", "check", "causes", "printed") if key in row}
+            yield {key: row[key] for key in _PLACE} | {"line": number + 1, "parsed": item} | own
+
+
 class Table:
-    """The titles and the cells of the results' table.
+    """The titles and the cells of a table. `rows` returns the same rows at each call, so that none is kept in memory.
 
     A column's name starts with `parsed.` or `qvl.`, which its title drops unless two titles would then clash.
     """
 
-    def __init__(self, results: Results, entries: Sequence[Entry]) -> None:
-        self._results = results
-        self._entries = entries
+    def __init__(
+        self, rows: Callable[[], Iterable[Row]], first: Sequence[str] = _PLACE, last: Sequence[str] = _LAST_COLUMNS
+    ) -> None:
+        self._rows = rows
+        self._own_columns = [*first, *last]
         answers: dict[str, Any] = {}
-        confidences: dict[str, Any] = {}
-        for row in results.rows(entries):
+        checks: dict[str, Any] = {}
+        printed: dict[str, Any] = {}
+        self._lists: dict[str, None] = {}  # the names of lists that hold objects
+        self.length = 0
+        for row in rows():
+            self.length += 1
             answers |= _answer_cells(row)
-            confidences |= _confidence_cells(row)
-        self.columns = [*_FIRST_COLUMNS, *answers, *_LAST_COLUMNS, *confidences]
+            checks |= _check_cells(row)
+            printed |= _printed_cells(row)
+            for path, value in _leaves(row.get("parsed")):
+                if isinstance(value, list) and any(isinstance(each, dict) for each in value):
+                    self._lists[field_name(path)] = None
+        self._converted = {name.replace("qvl.printed", "parsed", 1) for name in printed}
+        self._columns = [*first, *answers, *last, *checks, *printed]
         self.titles: list[str] = []
-        taken = set(_RESERVED)
-        for name in self.columns:
+        taken = {*self._own_columns, "text", "boxes", "points", "warnings", "parsed"}
+        for name in self._columns:
             short = re.sub(r"^(parsed|qvl)\.", "", name)
             self.titles.append(name if short in taken else short)
             taken.add(short)
 
-    def rows(self) -> Iterator[list[Any]]:
-        """Yield each row's cells as numbers, strings and None. Other values become JSON."""
-        for row in self._results.rows(self._entries):
-            cells = {name: row.get(name) for name in (*_FIRST_COLUMNS, *_LAST_COLUMNS)}
-            values = map((cells | _answer_cells(row) | _confidence_cells(row)).get, self.columns)
-            yield [json.dumps(v, ensure_ascii=False) if isinstance(v, bool | list | dict) else v for v in values]
+    def line_items(self) -> dict[str, "Table"]:
+        """Return a table for each list of objects, with a row for each of those, by the list's name."""
+
+        def table(name: str) -> Table:
+            return Table(
+                lambda: (each for row in self._rows() for each in _line_items(row, name)), (*_PLACE, "line"), ()
+            )
+
+        return {name or "items": table(name) for name in self._lists}
+
+    def rows(self) -> Iterator[list[Cell]]:
+        """Yield each row's cells. A list, an object or a boolean becomes JSON."""
+        for row in self._rows():
+            values = {name: row.get(name) for name in self._own_columns}
+            values |= _answer_cells(row) | _check_cells(row) | _printed_cells(row)
+            # A list is in doubt if one of its members is.
+            doubtful = {_column("parsed", re.sub(r"(^|\.)\d+(\..*)?\Z", "", name)) for name in row.get("check", ())}
+            doubtful |= {_column("parsed", name) for name in row.get("check", ())}
+            yield [Cell(self._typed(name, values.get(name)), name in doubtful) for name in self._columns]
+
+    def _typed(self, column: str, value: Any) -> Any:
+        if isinstance(value, str) and column in self._converted and re.fullmatch(r"\d{4}-\d\d-\d\d", value):
+            with contextlib.suppress(ValueError):
+                return datetime.date.fromisoformat(value)
+        return json.dumps(value, ensure_ascii=False) if isinstance(value, bool | list | dict) else value
 
     def write_csv(self, path: Path) -> None:
         """Write CSV. Text that starts like a formula gets an apostrophe, or a spreadsheet would run it."""
 
-        def as_text(cells: Sequence[Any]) -> list[Any]:
+        def as_text(cells: Iterable[Any]) -> list[Any]:
             return [f"'{each}" if isinstance(each, str) and _FORMULA.match(each) else each for each in cells]
 
         # Without the byte order mark, Excel would not read the file as UTF-8.
-        with replacing(path) as partial, partial.open("w", encoding="utf-8-sig", errors="replace", newline="") as file:
+        with path.open("w", encoding="utf-8-sig", errors="replace", newline="") as file:
             writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
             writer.writerow(as_text(self.titles))
-            writer.writerows(map(as_text, self.rows()))
-
-    def write_xlsx(self, path: Path, doubtful_below: float) -> None:
-        """Write a workbook. Every cell has a stated type, so text is never taken for a number, a date or a formula."""
-        import xlsxwriter
-
-        if len(self._entries) >= MAX_ROWS or len(self.columns) > MAX_COLUMNS:
-            raise QvlError(
-                f"the table has more rows or columns than Excel's {MAX_ROWS:,} by {MAX_COLUMNS:,}; use --csv"
-            )
-        position = {name: number for number, name in enumerate(self.columns)}
-        scores = [position.get(name.replace("parsed", "qvl.confidence", 1)) for name in self.columns]
-        with replacing(path) as partial, _workbook(xlsxwriter, partial) as book:
-            book.set_properties({"author": WORKBOOK_AUTHOR})
-            sheet = book.add_worksheet("Results")
-            bold = book.add_format({"bold": True, "num_format": "@"})
-            styles = {
-                (is_text, doubtful): book.add_format(
-                    {"num_format": "@" if is_text else "General"} | ({"bg_color": "#FFF2AB"} if doubtful else {})
-                )
-                for is_text in (False, True)
-                for doubtful in (False, True)
-            }
-            for column, title in enumerate(self.titles):
-                sheet.set_column(column, column, min(max(len(title) + 4, 14), 40))
-                sheet.write_string(0, column, _fitted(title), bold)
-            for number, cells in enumerate(self.rows(), 1):
-                for column, (cell, score) in enumerate(zip(cells, scores, strict=True)):
-                    confidence = None if score in (None, column) else cells[score or 0]
-                    is_text = isinstance(cell, str) or (cell is not None and not abs(cell) <= MAX_EXACT_INTEGER)
-                    style = styles[is_text, confidence is not None and confidence < doubtful_below]
-                    if cell is None:
-                        sheet.write_blank(number, column, None, style)
-                    elif is_text:
-                        sheet.write_string(number, column, _fitted(str(cell)), style)
-                    else:
-                        sheet.write_number(number, column, cell, style)
-            sheet.freeze_panes(1, 0)
-            sheet.autofilter(0, 0, len(self._entries), len(self.columns) - 1)
-
-
-@contextlib.contextmanager
-def _workbook(xlsxwriter: Any, path: Path) -> Iterator[Any]:
-    """Yield a new workbook, and save it afterwards. A failure to save is raised as the `OSError` behind it."""
-    book = xlsxwriter.Workbook(path, {"use_zip64": True})
-    yield book
-    try:
-        book.close()
-    except xlsxwriter.exceptions.FileCreateError as error:
-        raise error.args[0] from None
-
-
-def _fitted(text: str) -> str:
-    """Return text as a cell can hold it. Excel counts the units of UTF-16."""
-    units = text.encode("utf-16-le", "replace")
-    if len(units) <= 2 * MAX_CELL_CHARACTERS:
-        return units.decode("utf-16-le")
-    log.warning("warning: a cell is cut off at Excel's limit of %d characters", MAX_CELL_CHARACTERS)
-    return units[: 2 * (MAX_CELL_CHARACTERS - len(_CUT_OFF))].decode("utf-16-le", "ignore") + _CUT_OFF
+            writer.writerows(as_text(cell.value for cell in cells) for cells in self.rows())

@@ -13,6 +13,7 @@ from qvl.cli.run_flags import SOME_FAILED, add_run_flags, check_run_flags
 from qvl.errors import QvlError
 from qvl.files.plain import exists, user_path
 from qvl.options.loading import LoadOptions
+from qvl.options.locales import check_locale
 
 if TYPE_CHECKING:
     from qvl.batch.items import Input
@@ -35,10 +36,10 @@ def build_parser() -> Parser:
     )
     add = add_run_flags(parser, "FILE", "the results, as JSONL")
     add("--per", choices=("page", "document"), default="page", help="what gets one answer (default: page)")
-    add("--fields", metavar="LIST", help='what to read, in place of a schema, like "number, date:date, total:number"')
+    add("--fields", metavar="LIST", help='what to read, like "date:date, total:number, items:[name, amount:number]"')
     add = parser.add_argument_group("exports").add_argument
     add("--csv", metavar="FILE", help="a table, with a column for each field of a JSON answer")
-    add("--xlsx", metavar="FILE", help="the same for Excel: text stays text, and doubtful fields are marked")
+    add("--xlsx", metavar="FILE", help="the same for Excel: text stays text, dates are dates, and doubts are marked")
     add("--text-dir", metavar="FOLDER", help="a text file for each input")
     add("--draw", metavar="FOLDER", help="a copy of each picture whose answer has boxes or points, with those on it")
     add_model_flags(parser)
@@ -94,6 +95,14 @@ def _prepare(flags: argparse.Namespace, inputs: Sequence["Input"], results: "Res
         untrimmed = with_untrimmed_files(wording, flags)
         if describe_settings(loading, untrimmed, settings, flags.per)["prompt"] == results.run.get("prompt"):
             wording = untrimmed
+    if flags.fields is not None:
+        if results.run:
+            with contextlib.suppress(QvlError):
+                recorded, schema = fields.stored_schemas(flags.fields)
+                earlier = settings.updated({"json_schema": recorded})
+                if describe_settings(loading, wording, earlier, flags.per)["schema"] == results.run.get("schema"):
+                    settings, options["json_schema"] = earlier, schema
+        options["as_printed"] = True
     # A trial request finds errors in the chat template and the schema.
     engine.prepare_one(**wording._replace(question="?").arguments, **options)
     described = files | describe_settings(loading, wording, settings, flags.per)
@@ -104,12 +113,14 @@ def _prepare(flags: argparse.Namespace, inputs: Sequence["Input"], results: "Res
 def main(arguments: Sequence[str]) -> None:
     flags = build_parser().read(arguments)
 
+    from qvl.batch.checks import settle_documents
     from qvl.batch.exports import Exports
     from qvl.batch.inputs import list_inputs
     from qvl.batch.results import Results, locked_results
     from qvl.batch.run import Run
 
     check_run_flags(flags)
+    check_locale(flags.locale)
     path = user_path(flags.output)
     names = flags.csv, flags.xlsx, flags.text_dir, flags.draw
     exports = Exports(*(user_path(each) if each else None for each in names))
@@ -134,6 +145,8 @@ def main(arguments: Sequence[str]) -> None:
                 return
             for _ in run.stored(planned, run.answered(planned.pending)):
                 pass
+        settle_documents(results, flags.locale)
+        if inputs:
             failures = run.summarize(planned)
         exports.write(results, inputs)
     if failures:

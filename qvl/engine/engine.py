@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 import logging
 import time
 from collections import deque
@@ -18,8 +19,9 @@ from qvl.engine.request import GenerationRequest, Request, ScoringRequest
 from qvl.engine.runner import ModelRunner
 from qvl.engine.scheduler import RELEASED, Scheduler
 from qvl.errors import QvlError
-from qvl.inputs.builder import Media, PromptBuilder, PromptOptions, TooLong, as_list
+from qvl.inputs.builder import PromptBuilder, PromptOptions, TooLong
 from qvl.inputs.functions import Tool, tool_options
+from qvl.inputs.lists import Media, as_list
 from qvl.inputs.messages import MediaInput, PromptSource, continued_message
 from qvl.inputs.tokens import Tokens, are_tokens
 from qvl.inputs.tools import ToolOptions
@@ -27,12 +29,14 @@ from qvl.media.pages import Pages
 from qvl.models.vision.projector import TokenBudget
 from qvl.options.checks import checked_integer, checked_number
 from qvl.options.settings import Settings
-from qvl.outputs.constraints import Grammars, answer_rule
+from qvl.outputs.constraints import Constraint, Grammars, answer_rule
 from qvl.outputs.events import LogitRows
 from qvl.outputs.generation import Generation
 from qvl.outputs.logprobs import log_probability
 from qvl.outputs.result import Result
 from qvl.outputs.tool_calls import ToolCallParser, ToolFormat, call_rules
+from qvl.outputs.values.constraint import CopyingConstraint
+from qvl.outputs.values.settling import Transcript
 from qvl.text.markup import CALL_START, unquote
 
 log = logging.getLogger("qvl")
@@ -123,16 +127,24 @@ class Engine:
         constraint = None
         if rules:
             constraint = self._grammars.compile(rules, prompts.leading_space(source, options), settings.json_schema)
-        hints, text_layer = ([], "") if settings.draft_tokens == 0 else prompts.hints(prompt, settings.prediction)
+        is_json = bool(formats) or settings.json_schema is not None
+        has_drafts = settings.draft_tokens != 0
+        text_layer = prompts.text_layer(prompt) if has_drafts or is_json else ""
+        hints = prompts.hints(settings.prediction) if has_drafts else []
         room = prompts.context_size - len(prompt)
 
         requests = []
         for number in range(n):
             own = replace(settings, seed=settings.seed + number) if settings.seed >= 0 else settings
             thinking = prompts.thinking(source, options, prompt, own, bool(rules))
-            generation = Generation(self.tokenizer, own, constraint and constraint.copy(), thinking, room)
+            if constraint and is_json:
+                transcript = Transcript(settings.locale, text_layer, has_pictures=bool(prompt.pictures))
+                own_constraint: Constraint | None = CopyingConstraint(constraint, transcript, settings.as_printed)
+            else:
+                own_constraint = constraint and constraint.copy()
+            generation = Generation(self.tokenizer, own, own_constraint, thinking, room)
             parser = ToolCallParser(formats, only_at_start=bool(own_rule)) if formats else None
-            requests.append(GenerationRequest(prompt, generation, hints, text_layer, parser))
+            requests.append(GenerationRequest(prompt, generation, hints, text_layer * has_drafts, parser))
         return requests
 
     def prepare_one(
@@ -213,6 +225,12 @@ class Engine:
         """Raise an error if the schema, regular expression or choices in `settings` do not compile."""
         if rule := answer_rule(settings):
             self._grammars.compile(rule, schema=settings.json_schema)
+
+    def allows(self, settings: Settings, answer: Any) -> bool:
+        """Return whether the schema in `settings` allows this value, as constrained decoding would."""
+        tokens = self.tokenizer.encode(json.dumps(answer, ensure_ascii=False), continues=True)
+        tokens.append(min(self.tokenizer.end_tokens))
+        return self._grammars.compile(answer_rule(settings) or "").count_possible(tokens) == len(tokens)
 
     # Running requests.
 

@@ -5,6 +5,7 @@ them out through a `Handle`.
 """
 
 import contextvars
+import logging
 import math
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -22,9 +23,12 @@ from qvl.outputs.generation import Generation
 from qvl.outputs.grounding import marks_in
 from qvl.outputs.result import FunctionCall, Result, Timings, Usage
 from qvl.outputs.tool_calls import ToolCall, ToolCallParser, from_json
+from qvl.system.notices import logged
 from qvl.text.markup import CALL_START
 
 MAX_UNREAD = 32  # token deltas; a stream whose reader is this far behind is paused
+MAX_DOUBTS = 20  # among an answer's warnings; its `check` has them all
+DOUBTS_LOG = logging.getLogger("qvl.values")
 
 Message: TypeAlias = TokenDelta | LogitRows | Failed | None  # None marks the end of a request that did not fail
 
@@ -150,6 +154,11 @@ class GenerationRequest(Request):
         is_call = self.tool_parser and text.lstrip().startswith(CALL_START)
         schema = settings.json_schema if generation.finish_reason == "stop" and not is_call else None
         boxes, points = marks_in(self.prompt.begun + generation.with_control_tokens(), self.prompt.canvases)
+        is_json = schema is not None and not self.tool_parser
+        values = generation.transcript.values() if is_json else {}
+        check = {name: each.cause for name, each in values.items() if each.cause}
+        doubts = [f"{name or 'the answer'}: {cause}" for name, cause in check.items()]
+        doubts = generation.transcript.doubts() if self.tool_parser else doubts
         return Result(
             text=text,
             tokens=generation.tokens,
@@ -164,6 +173,8 @@ class GenerationRequest(Request):
             points=points,
             drafted=self.drafted,
             accepted=self.accepted,
-            warnings=self.prompt.all_warnings() + generation.warnings(),
-            confidence={} if schema is None or self.tool_parser else generation.confidence(),
+            warnings=self.prompt.all_warnings() + logged(*doubts[:MAX_DOUBTS], to=DOUBTS_LOG),
+            confidence=generation.confidence() if is_json else {},
+            printed={name: each.printed for name, each in values.items() if each.printed},
+            check=check,
         )

@@ -68,30 +68,34 @@ def held_open_error(path: Path) -> QvlError:
     )
 
 
-def _replace(temporary: Path, path: Path) -> None:
-    """Rename `temporary` to `path`, with retries, since a virus scanner or an indexer may hold a file for a moment."""
+def rename(source: Path, path: Path) -> None:
+    """Rename `source` to `path`, with retries, since a virus scanner or an indexer may hold a file for a moment."""
     for pause in _RETRY_DELAYS:
         try:
-            temporary.replace(path)
+            source.replace(path)
             return
         except OSError as error:
             if not is_held_open(error):
                 raise
         time.sleep(pause)
-    raise held_open_error(path)
+    raise held_open_error(path if exists(path) else source)
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Write a file atomically: yield a temporary path beside `path`, which replaces it if the block succeeds."""
+    """Write a file atomically: yield a temporary path beside `path`, which replaces it if the block succeeds.
+
+    If the block leaves no file there, nothing is replaced.
+    """
     path = Path(os.path.realpath(path))  # replace a symlink's target, not the link
     if exists(path) and not path.is_file():
         raise QvlError(f"{path} is a folder or a device; give the name of a file to write")
     temporary = path.with_name(f".{path.name}.{os.getpid()}.part")
     try:
         yield temporary
-        with temporary.open("rb+") as written:
-            os.fsync(written.fileno())
-        _replace(temporary, path)
+        if exists(temporary):
+            with temporary.open("rb+") as written:
+                os.fsync(written.fileno())
+            rename(temporary, path)
     finally:
         temporary.unlink(missing_ok=True)

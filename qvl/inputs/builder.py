@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias, cast
+from typing import Any, NamedTuple, cast
 
 from qvl.errors import QvlError
 from qvl.inputs.layouts import MediaPlanner
@@ -50,8 +50,6 @@ log = logging.getLogger("qvl")
 
 MAX_HINT_CHARACTERS = 1 << 18
 
-Media: TypeAlias = Sequence[MediaInput] | MediaInput | None  # the `images` argument of the library's methods
-
 
 class TooLong(QvlError):
     """A prompt does not fit in the context."""
@@ -59,13 +57,6 @@ class TooLong(QvlError):
     def __init__(self, message: str, tokens: int = 0) -> None:
         super().__init__(message)
         self.tokens = tokens
-
-
-def as_list(media: Media) -> Sequence[MediaInput]:
-    """Return the `images` argument as a list. A named tuple, such as an opened file, is one item."""
-    if media is None:
-        return []
-    return media if type(media) in (list, tuple) else [media]  # type: ignore[return-value, list-item]
 
 
 @dataclass(frozen=True)
@@ -343,11 +334,14 @@ class PromptBuilder:
         call = self.tokenizer.added.get(settings.stops_until)
         return kind(self.thinking_tags, self.tokenizer, begun, budget, constrained, call)
 
-    def hints(self, prompt: Prompt, prediction: str) -> tuple[list[list[int]], str]:
-        """Return the predicted answer as tokens, and the pages' text layer, to draft from. The model sees neither."""
-        pages = (span.medium.text() for span in prompt.spans if span.number == 1 and isinstance(span.medium, Picture))
-        predicted = [self.tokenizer.encode(prediction[:MAX_HINT_CHARACTERS], continues=True)] if prediction else []
-        return predicted, "\n".join(filter(None, pages))[:MAX_HINT_CHARACTERS]
+    def hints(self, prediction: str) -> list[list[int]]:
+        """Return the predicted answer as tokens, to draft from. The model does not see it."""
+        return [self.tokenizer.encode(prediction[:MAX_HINT_CHARACTERS], continues=True)] if prediction else []
+
+    def text_layer(self, prompt: Prompt) -> str:
+        """Return the text layer of the prompt's PDF pages. The model does not see it."""
+        pages = (each.text() for each in prompt.media() if isinstance(each, Picture))
+        return "\n".join(filter(None, pages))[:MAX_HINT_CHARACTERS]
 
     def build_with_continuations(
         self,

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 from qvl.errors import QvlError
 from qvl.files.plain import exists
-from qvl.inputs.builder import as_list
+from qvl.inputs.lists import as_list
 from qvl.media.sources import MediaSource
 
 Item: TypeAlias = MediaSource | Mapping[str, Any]  # a string is text
@@ -25,8 +25,7 @@ def parts_of(item: Item) -> list[dict[str, Any]]:
         item = {"text" if isinstance(item, str) else "image": item}
     if unknown := item.keys() - _KEYS:
         raise QvlError(f"an item has the key {min(map(str, unknown))!r}; choose from {', '.join(_KEYS)}")
-    if not all(isinstance(each, str) for each in as_list(item.get("text"))):
+    listed = {kind: as_list(item.get(kind)) for kind in _KEYS[:3]}
+    if not all(isinstance(each, str) for each in listed["text"]):
         raise QvlError("an item's text must be a string, or a list of strings")
-    return [
-        {"type": kind, kind: each, "pages": item.get("pages")} for kind in _KEYS[:3] for each in as_list(item.get(kind))
-    ]
+    return [{"type": kind, kind: each, "pages": item.get("pages")} for kind in listed for each in listed[kind]]

@@ -70,9 +70,12 @@ class Prompt:
 
         return replace(self, spans=[*map(ready, self.spans)])
 
+    def media(self) -> list[Medium]:
+        return [span.medium for span in self.spans if span.number == 1]
+
     def all_warnings(self) -> list[str]:
         """Return its own warnings and its media's, each once. Call this after prefill, which decodes the frames."""
-        of_media = (text for span in self.spans if span.number == 1 for text in span.medium.warnings())
+        of_media = (text for medium in self.media() for text in medium.warnings())
         return [*dict.fromkeys([*self.warnings, *of_media])]
 
     def followed_by(self, tokens: Sequence[int]) -> "Prompt":

@@ -50,7 +50,7 @@ def open_pdf(data: bytes, name: str) -> Document:
             return in_worker(_draw, title, file, number, sizes[-1])
 
         def text() -> str:
-            with contextlib.suppress(QvlError):  # the text is optional: it only supplies draft tokens
+            with contextlib.suppress(QvlError):  # the text is optional: it supplies drafts, and hints at conventions
                 return in_worker(_text_layer, title, file, number)
             return ""
 

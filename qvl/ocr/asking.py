@@ -15,9 +15,9 @@ from qvl.engine.request import GenerationRequest
 from qvl.errors import QvlError
 from qvl.inputs.builder import PromptOptions
 from qvl.inputs.layouts import legibility_warnings
+from qvl.media.boxes import Box
 from qvl.media.pictures import Picture
 from qvl.ocr.blocks import Block
-from qvl.ocr.boxes import Box
 from qvl.ocr.readers import READERS, Reader
 from qvl.ocr.sheet import fitted
 from qvl.outputs.result import Result

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, TypeAlias
 
-from qvl.ocr.boxes import Box
+from qvl.media.boxes import Box
 
 Kind: TypeAlias = Literal[
     "heading", "text", "list", "table", "formula", "code", "figure", "caption", "footnote", "header", "footer"

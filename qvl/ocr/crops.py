@@ -10,10 +10,10 @@ import numpy as np
 from PIL import Image, ImageOps, ImageStat
 
 from qvl.engine.request import GenerationRequest
+from qvl.media.boxes import WHOLE, Box, as_array, grown, in_fractions, inside, overlap, scaled, unturned_box
 from qvl.media.pictures import picture_of
 from qvl.ocr.asking import Asker, without_repeats
 from qvl.ocr.blocks import FURNITURE, Block
-from qvl.ocr.boxes import WHOLE, Box, as_array, grown, in_fractions, inside, overlap, scaled, unturned_box
 from qvl.ocr.ink import Ink
 from qvl.ocr.orientation import likely_rotations
 from qvl.ocr.sheet import Sheet

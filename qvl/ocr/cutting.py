@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import ndimage
 
-from qvl.ocr.boxes import Box, around, heights, inside
+from qvl.media.boxes import Box, around, heights, inside
 from qvl.ocr.ink import Ink
 from qvl.ocr.print_lines import PrintLine
 

@@ -16,13 +16,13 @@ from qvl.batch.answering import media_opener
 from qvl.batch.items import Input, Item, head_of
 from qvl.batch.results import Row
 from qvl.errors import QvlError, printable
+from qvl.media.boxes import Box
 from qvl.media.decoders import in_worker
 from qvl.media.formats import format_of
 from qvl.media.pictures import Picture, decoding
 from qvl.media.sources import MediaSource, open_picture
 from qvl.ocr.asking import parsed
 from qvl.ocr.blocks import Block, escaped
-from qvl.ocr.boxes import Box
 from qvl.ocr.pages import Document, Page, Status, in_page_coordinates, markdown_of, with_running_text_marked
 from qvl.ocr.readers import READERS
 from qvl.ocr.reading import page_to_read

@@ -5,20 +5,17 @@ file that the user has corrected alone. If such a file is out of date, it is kep
 the files of an input that has been replaced by another.
 """
 
-import contextlib
 import hashlib
 import itertools
-import json
 import logging
 import os
 import re
-import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from qvl.batch.inputs import OUTPUT_MARK
-from qvl.batch.items import Input, digest_of, file_digest
+from qvl.batch.items import Input, digest_of
+from qvl.batch.journal import Journal, folded, free_path
 from qvl.batch.results import Results, Row
 from qvl.errors import QvlError, printable
 from qvl.files.plain import exists, replacing, user_path
@@ -28,8 +25,7 @@ from qvl.ocr.pages import Document
 log = logging.getLogger("qvl")
 
 RESULTS = "results.jsonl"
-# Each line has a name, the id that it belongs to, and news of it: the input's fingerprint, a digest of the rows in a
-# format, or the hashes of files that are about to be written.
+# Its news of a name are the input's fingerprint, and a digest of the rows in each format that has been written.
 JOURNAL = ".written.jsonl"
 FIGURES = "figures"  # NAME.figures is the folder of a document's figures
 MAX_NAME_BYTES = 200  # file systems allow 255, and the suffixes of a temporary file need the rest
@@ -71,18 +67,6 @@ def _names_for(given: Input, common: Path | None) -> Iterator[str]:
         yield "/".join([*folders, name])
 
 
-def _folded(name: str) -> str:
-    """Return a name as file systems that ignore case compare it."""
-    return unicodedata.normalize("NFC", name).casefold()
-
-
-def _free_path(path: Path, mark: str, suffix: str) -> Path:
-    """Return the first of NAME.MARK, NAME.MARK-2 and so on that does not exist. `path` is NAME with `suffix`."""
-    endings = itertools.chain([mark], (f"{mark}-{number}" for number in itertools.count(2)))
-    paths = (path.with_name(f"{path.name.removesuffix(suffix)}.{ending}{suffix}") for ending in endings)
-    return next(each for each in paths if not exists(each))
-
-
 class OutputFolder:
     """Writes documents under `root`, in the structure of their inputs."""
 
@@ -91,15 +75,11 @@ class OutputFolder:
         self._formats = formats
         self._results = results
         self._names: dict[str, str] = {}  # by id
-        self._records: dict[str, dict[str, Any]] = {}  # what the journal says of each folded name
-        self._own: set[tuple[str, str, str]] = set()  # a folded name, a file's name and a hash, for all that qvl wrote
+        self._journal = Journal(root / JOURNAL)
         self.failed: set[str] = set()  # the ids of inputs with a file that could not be written
-        for line in (root / JOURNAL).read_bytes().splitlines() if exists(root / JOURNAL) else ():
-            with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):  # a kill may have torn it
-                self._take_in(json.loads(line))
-        for record in [*self._records.values()]:  # the first release recorded no fingerprint
+        for record in [*self._journal.records.values()]:  # the first release recorded no fingerprint
             if "input" not in record and (fingerprint := self._fingerprint(record.get("id", ""))):
-                self._record(record["name"], record["id"], input=fingerprint)
+                self._journal.record(record["name"], record["id"], input=fingerprint)
 
     def _fingerprint(self, id: str) -> str | None:
         """Return the fingerprint of the file that an id's stored answers are from."""
@@ -109,12 +89,12 @@ class OutputFolder:
         """Give each input its earlier name, or else its first that is not another document's or a user's file's."""
         common = _common_folder(arguments, inputs)
         ids = {each.id for each in inputs} | self._results.entries.keys()
-        owners = {name: record.get("id") for name, record in self._records.items()}
-        earlier = {record["id"]: [record["name"]] for record in self._records.values() if "id" in record}
+        owners = {name: record.get("id") for name, record in self._journal.records.items()}
+        earlier = {record["id"]: [record["name"]] for record in self._journal.records.values() if "id" in record}
         for given in inputs:
             for name in itertools.chain(earlier.get(given.id, ()), _names_for(given, common)):
-                key = _folded(name)
-                record = self._records.get(key)
+                key = folded(name)
+                record = self._journal.records.get(key)
                 # An input has another id if its path is spelt another way.
                 if record and owners[key] not in ids and record.get("input") in (self._fingerprint(given.id), None):
                     owners[key] = given.id
@@ -126,29 +106,10 @@ class OutputFolder:
     def _path(self, name: str, suffix: str) -> Path:
         return self._root / f"{name}.{suffix}"
 
-    def _take_in(self, line: dict[str, Any]) -> None:
-        key = _folded(line["name"])
-        self._own.update((key, file, digest) for file, digest in line.pop("hashes", {}).items())
-        self._records.setdefault(key, {}).update(line)
-
-    def _record(self, name: str, id: str, **fields: Any) -> None:
-        line = {"name": name, "id": id, **fields}
-        with (self._root / JOURNAL).open("a", encoding="ascii") as file:
-            file.write("\n" + json.dumps(line))
-        self._take_in(line)
-
-    def _keep_if_edited(self, name: str, path: Path) -> None:
-        """Move a document's file that is about to be replaced out of the way, unless it is as qvl wrote it."""
-        if exists(path) and (_folded(name), path.name, file_digest(path)) not in self._own:
-            path.rename(kept := _free_path(path, "edited", path.suffix))
-            log.warning(
-                "note: %s is written anew, and your version is kept as %s", *map(printable, (str(path), kept.name))
-            )
-
     def _save(self, name: str, id: str, path: Path, data: bytes) -> None:
-        """Write one of a document's files. Its hash is recorded first, so that it is known as qvl's after a kill."""
-        self._record(name, id, hashes={path.name: hashlib.sha256(data).hexdigest()})
-        self._keep_if_edited(name, path)
+        """Write one of a document's files. If the user has edited it, that version is kept under another name."""
+        self._journal.record(name, id, hashes={path.name: hashlib.sha256(data).hexdigest()})
+        self._journal.keep_if_edited(name, path)
         self._make_folder(path.parent)
         with replacing(path) as temporary:
             temporary.write_bytes(data)
@@ -157,16 +118,16 @@ class OutputFolder:
         """Return the figures that are as qvl wrote them, after moving any that are edited out of the way."""
         paths = [each for each in self._path(name, FIGURES).glob("*.png") if re.fullmatch(r"\d+-\d+", each.stem)]
         for path in paths:
-            self._keep_if_edited(name, path)
+            self._journal.keep_if_edited(name, path)
         return [*filter(exists, paths)]
 
     def _set_aside(self, name: str) -> None:
         """Move the files of an input that has been replaced into NAME.replaced. It may no longer exist to be read."""
         base = self._root / name
         for format in FORMATS:
-            self._keep_if_edited(name, self._path(name, format))
+            self._journal.keep_if_edited(name, self._path(name, format))
         if paths := [*filter(exists, (self._path(name, each) for each in FORMATS)), *self._own_figures(name)]:
-            folder = _free_path(base, "replaced", "")
+            folder = free_path(base, "replaced", "")
             for path in paths:
                 self._make_folder((kept := folder / path.relative_to(base.parent)).parent)
                 path.rename(kept)
@@ -195,11 +156,11 @@ class OutputFolder:
     def _write(self, given: Input, name: str, rows: Sequence[Row]) -> None:
         keys = ("input", "page", "text", "error", "rotation")
         digest = digest_of([[*map(row.get, keys), *([row["blocks"]] if "blocks" in row else [])] for row in rows])
-        record = self._records.get(_folded(name), {})
+        record = self._journal.records.get(folded(name), {})
         if record.get("input") not in (None, rows[0]["input"]):
             self._set_aside(name)
         if (record.get("id"), record.get("input")) != (given.id, fingerprint := self._fingerprint(given.id)):
-            self._record(name, given.id, input=fingerprint)
+            self._journal.record(name, given.id, input=fingerprint)
         due = [each for each in self._formats if record.get(each) != digest or not exists(self._path(name, each))]
         due = [each for each in due if each != "pdf" or not all("error" in row for row in rows)]
         if not due:
@@ -214,11 +175,11 @@ class OutputFolder:
             for path in self._own_figures(name) if record.get(FIGURES) != digest else ():
                 path.unlink()
             writer.link_figures(self._path(name, FIGURES), save_figure)
-            self._record(name, given.id, figures=digest)
+            self._journal.record(name, given.id, figures=digest)
         methods = {"md": writer.as_markdown, "json": writer.as_json, "pdf": writer.as_pdf}
         for format in due:
             self._save(name, given.id, self._path(name, format), methods[format]())
-            self._record(name, given.id, **{format: digest})
+            self._journal.record(name, given.id, **{format: digest})
 
     def document(self, given: Input) -> Document:
         """Return an input's document, with links to the figures that `write` has saved."""

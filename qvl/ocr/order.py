@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from qvl.media.boxes import Box, around, overlap
 from qvl.ocr.blocks import FURNITURE, Block, Kind
-from qvl.ocr.boxes import Box, around, overlap
 from qvl.ocr.pages import MARGIN, may_be_running
 
 CLEARANCE = 0.012  # of the page's side: the least gap between a header or a footer and the text

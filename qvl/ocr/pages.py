@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, TypeAlias
 
+from qvl.media.boxes import Box, scaled, unturned_box
 from qvl.ocr.blocks import FURNITURE, Block, escaped
-from qvl.ocr.boxes import Box, scaled, unturned_box
 
 Status: TypeAlias = Literal["read", "blank", "incomplete", "failed", "looped", "cut off", "not read"]
 

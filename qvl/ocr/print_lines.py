@@ -7,7 +7,7 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 from scipy.spatial import KDTree
 
-from qvl.ocr.boxes import Box, around, centres, heights, widths
+from qvl.media.boxes import Box, around, centres, heights, widths
 
 NEIGHBOURS = 8  # the nearest letters, among which those beside a letter are sought
 MAX_GAP = 1.3  # between two letters of a line, in heights of the taller

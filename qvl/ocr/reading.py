@@ -13,11 +13,11 @@ from qvl.batch.job import Job
 from qvl.batch.results import Row
 from qvl.engine.engine import Engine, Task
 from qvl.errors import printable
+from qvl.media.boxes import around, in_fractions, unturned_box
 from qvl.media.pictures import Picture
 from qvl.media.sources import MediaSource, open_picture
 from qvl.ocr.asking import Asker
 from qvl.ocr.blocks import Block
-from qvl.ocr.boxes import around, in_fractions, unturned_box
 from qvl.ocr.crops import SIDE
 from qvl.ocr.orientation import likely_rotations
 from qvl.ocr.regions import read_regions, without_copies

@@ -13,9 +13,9 @@ from rapidfuzz.distance import Indel
 
 from qvl.batch.results import Row
 from qvl.engine.engine import Task
+from qvl.media.boxes import around, grown, in_fractions, inside, overlap, scaled
 from qvl.ocr.asking import Asker
 from qvl.ocr.blocks import PROSE, Block, table_block, with_text
-from qvl.ocr.boxes import around, grown, in_fractions, inside, overlap, scaled
 from qvl.ocr.crops import Crop, zoom_for
 from qvl.ocr.cutting import parts_of
 from qvl.ocr.formats.html import cells_of

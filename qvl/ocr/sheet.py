@@ -8,10 +8,10 @@ import numpy as np
 from PIL import Image
 
 from qvl.batch.results import Row
+from qvl.media.boxes import heights, scaled, unturned_box
 from qvl.media.pdf_words import Word
 from qvl.media.pictures import Picture
 from qvl.media.sizes import Size
-from qvl.ocr.boxes import heights, scaled, unturned_box
 from qvl.ocr.ink import SIDE, Ink
 from qvl.ocr.print_lines import PrintLine, lines_of
 

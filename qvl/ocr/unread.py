@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from qvl.media.boxes import WHOLE, Box, around, as_array, centres, grown, heights, inside, overlap, scaled
 from qvl.ocr.blocks import FURNITURE, PROSE, Block
-from qvl.ocr.boxes import WHOLE, Box, around, as_array, centres, grown, heights, inside, overlap, scaled
 from qvl.ocr.print_lines import PrintLine, lines_of
 from qvl.ocr.sheet import Sheet
 from qvl.ocr.text_layer.check import Checked

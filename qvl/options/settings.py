@@ -11,6 +11,7 @@ from typing import Any, Generic, TypedDict
 from qvl.errors import QvlError
 from qvl.options.checks import checked_integer, checked_number
 from qvl.options.fields import option, options_of
+from qvl.options.locales import check_locale
 from qvl.options.schemas import Parsed, Schema, instruction, plain_schema
 
 log = logging.getLogger("qvl")
@@ -39,6 +40,8 @@ class Options(TypedDict, Generic[Parsed], total=False):
     top_logprobs: int | None
     json_schema: type[Parsed] | Mapping[str, Any] | str | None
     show_schema: bool | None
+    as_printed: bool | None
+    locale: str | None
     regex: str | None
     choices: Sequence[str] | None
     thinking: bool | None
@@ -109,6 +112,12 @@ class Settings:
     show_schema: bool = _structured(
         True, bool, "keep the schema out of the prompt", "--no-show-schema", keys="show_schema"
     )
+    as_printed: bool = _structured(
+        False, bool, "ask for numbers and dates as the page prints them", "--as-printed", keys="as_printed"
+    )
+    locale: str | None = _structured(
+        None, str, "settles 03/04/2025 and 1.250, like en_GB or de_DE", "--locale", metavar="NAME", keys="locale"
+    )
     regex: str | None = _structured(
         None, str, "the whole answer matches it", "--regex", metavar="PATTERN", keys="regex guided_regex"
     )
@@ -159,6 +168,7 @@ class Settings:
             raise QvlError(f"loop_guard is {self.loop_guard!r}; give True or False")
         if not isinstance(self.prediction, str):
             raise QvlError(f"prediction is a {type(self.prediction).__name__}; give the text that you expect")
+        check_locale(self.locale)
         self._check_constraints()
 
     @property
@@ -184,7 +194,8 @@ class Settings:
     @property
     def instruction(self) -> str:
         """The text that shows the schema to the model. It is added to the last user message."""
-        return instruction(self.json_schema) if self.json_schema is not None and self.show_schema else ""
+        is_shown = self.json_schema is not None and self.show_schema
+        return instruction(self.json_schema or {}, self.as_printed) if is_shown else ""
 
     def updated(self, options: Mapping[str, Any]) -> "Settings":
         """Return a checked copy with these options. One whose value is None keeps its present value."""

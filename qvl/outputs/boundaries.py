@@ -1,17 +1,24 @@
-"""Lets a number or a string end under constrained decoding, although the grammar bans the model's way of ending it.
+"""Lets a value start and end under constrained decoding, although the grammar bans the model's way of doing so.
 
 After the last field's value, a model may want a comma where the grammar allows only a brace. Masking the comma alone
 would leave more digits as the likeliest tokens, and turn 4817 into 48170000. So the probability of every token that
-would end the value goes to the allowed tokens that end it.
+would end the value goes to the allowed tokens that end it. Likewise, a model that wants a bare value where the grammar
+wants a string is given a plain quote. Left to choose among unlikely tokens, it might take `".` and derail.
 """
+
+import re
+from collections.abc import Collection
 
 import numpy as np
 
 from qvl.outputs.confidence import TokenChances
-from qvl.text.tokenizer import Tokenizer
 
 _DIGITS = b"0123456789"
 _NEGLIGIBLE_LOGIT_GAP = 16.0  # logits this far below the highest are left out of the softmax, which is then much faster
+LIKELY = 0.05  # the probability from which a banned token is looked at by itself
+_BARE_START = re.compile(rb' ?(?![nN](ull|one|ULL)?\Z)[^\s"{}\[\],:\xff]| \Z')
+_NUMBER_START = re.compile(rb" ?[-+(\d$\x80-\xfe]")
+_NOT_TEXT = re.compile(rb'["\x00-\x1f\xff]')
 
 
 def _log_sum(logits: np.ndarray) -> float:
@@ -26,34 +33,70 @@ def _redirect(logits: np.ndarray, masked: np.ndarray, group: np.ndarray) -> None
         masked[allowed] += _log_sum(logits[group]) - _log_sum(logits[allowed])
 
 
-class ValueBoundaries:
-    """A vocabulary's tokens, grouped by whether they would end a number or a string."""
+def probable(logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the tokens whose probabilities are not negligible, and those probabilities."""
+    peak = logits.max()
+    tokens = np.flatnonzero(logits > peak - _NEGLIGIBLE_LOGIT_GAP)
+    weights = np.exp(logits[tokens] - peak)
+    return tokens, weights / weights.sum()
 
-    def __init__(self, tokenizer: Tokenizer, pieces: list[bytes]) -> None:
+
+class ValueBoundaries:
+    """A vocabulary's tokens, grouped by whether they would start or end a number or a string."""
+
+    def __init__(self, pieces: list[bytes], end_tokens: Collection[int]) -> None:
         """`pieces` has each token's bytes. Those of a control token start with 0xFF."""
-        first = np.array([piece[0] for piece in pieces], np.uint8)
-        self._ends_in_digit = [piece[-1] in _DIGITS for piece in pieces]
-        self.digits = np.flatnonzero(np.isin(first, [*_DIGITS]))  # the tokens that start with one
+        self.pieces = pieces
+        self.end_tokens = end_tokens
         # The last of each: a SentencePiece vocabulary has its byte fallbacks before the tokens that the model uses.
-        self.comma, self.zero = map({piece: token for token, piece in enumerate(pieces)}.get, (b",", b"0"))
+        self.token_of = {piece: token for token, piece in enumerate(pieces)}
+        first = np.array([piece[0] for piece in pieces], np.uint8)
+        self.digits = np.flatnonzero([*map(bytes.isdigit, pieces)])
+        self.is_text = np.array([not _NOT_TEXT.search(piece) for piece in pieces])  # it may stand inside a string
         self._quotes = np.flatnonzero(first == ord('"'))
         self._fractions = np.flatnonzero(np.isin(first, [*b".eE"]))  # they may go on with a number, or end it
         is_ending = ~np.isin(first, [*_DIGITS, *b".eE", 0xFF])
-        is_ending[[*tokenizer.end_tokens]] = True
+        is_ending[[*end_tokens]] = True
         self._endings = np.flatnonzero(is_ending)
         self._ends_value = np.stack([first == ord('"'), is_ending])  # [string or number, vocabulary]
 
+    def ends_in_digit(self, token: int | None) -> bool:
+        return token is not None and self.pieces[token][-1] in _DIGITS
+
     def chances(self, logits: np.ndarray, token: int) -> TokenChances:
         """Return the probabilities of the chosen token, and of a value's end, under logits that are not masked."""
-        peak = logits.max()
-        likely = np.flatnonzero(logits > peak - _NEGLIGIBLE_LOGIT_GAP)
-        weights = np.exp(logits[likely] - peak)
-        ends = (self._ends_value[:, likely] * weights).sum(1)
-        return TokenChances(*(min(float(each / weights.sum()), 1.0) for each in (np.exp(logits[token] - peak), *ends)))
+        tokens, chances = probable(logits)
+        own = chances.max() * np.exp(logits[token] - logits.max())
+        return TokenChances(*(min(float(each), 1.0) for each in (own, *(self._ends_value[:, tokens] * chances).sum(1))))
 
-    def adjust(self, logits: np.ndarray, masked: np.ndarray, previous: int | None) -> None:
-        """Adjust the `masked` logits in place. `previous` is the last token of the answer so far."""
-        if previous is None or not self._ends_in_digit[previous]:
+    def shorten(self, logits: np.ndarray, masked: np.ndarray, banned: list[int]) -> None:
+        """Give each banned token's probability to the longest allowed token that it starts with, as `)",` to `)"`."""
+        for token in banned:
+            piece = self.pieces[token]
+            starts = (self.token_of.get(piece[:length]) for length in range(len(piece) - 1, 0, -1))
+            allowed = (each for each in starts if each is not None and masked[each] > -np.inf)
+            if (start := next(allowed, None)) is not None and self.pieces[start].strip():
+                masked[start] = np.logaddexp(masked[start], logits[token])
+
+    def open_string(self, logits: np.ndarray, masked: np.ndarray, quote: int, bans_numbers: bool) -> None:
+        """Give the token `quote` the probability of the banned tokens that would start a bare value.
+
+        With `bans_numbers`, those that would start a number are banned first. A lone space is one, if the quote has
+        a space of its own, since digits follow it.
+        """
+        tokens = probable(logits)[0]
+        tokens = tokens[logits[tokens] >= logits[quote] - 4].tolist()  # the others would add next to nothing
+        if bans_numbers:
+            masked[self.digits] = -np.inf
+            masked[[each for each in tokens if _NUMBER_START.match(self.pieces[each])]] = -np.inf
+            if self.pieces[quote].startswith(b" "):
+                masked[self.token_of[b" "]] = -np.inf
+        if bare := [each for each in tokens if masked[each] == -np.inf and _BARE_START.match(self.pieces[each])]:
+            masked[quote] = np.logaddexp(masked[quote], _log_sum(logits[bare]))
+
+    def adjust(self, logits: np.ndarray, masked: np.ndarray, after_number: bool) -> None:
+        """Let a value end where the model would end it, by adjusting the `masked` logits in place."""
+        if not after_number:
             _redirect(logits, masked, self._quotes)
             return
         is_banned = masked[self._fractions] == -np.inf

@@ -27,7 +27,12 @@ def field_name(path: Sequence[str | int]) -> str:
     return ".".join(str(part).replace(".", "..") for part in path)
 
 
-def _leaves(text: bytes) -> Iterator[tuple[str, re.Match[bytes]]]:
+def strings_in(text: bytes) -> list[str]:
+    """Return the strings in JSON that may be cut off, with their quotes."""
+    return [each.decode(errors="replace") for each in _JSON_TOKEN.findall(text) if each.startswith(b'"')]
+
+
+def leaves_in(text: bytes) -> Iterator[tuple[str, re.Match[bytes]]]:
     """Yield the name and the place of each value in valid JSON, other than objects and lists that have members."""
     path: list[str | int | None] = []  # None is an object's key that is yet to come
     for token in _JSON_TOKEN.finditer(text):
@@ -43,16 +48,16 @@ def _leaves(text: bytes) -> Iterator[tuple[str, re.Match[bytes]]]:
             yield field_name([each for each in path if each is not None]), token
 
 
-def field_confidences(tokens: Sequence[tuple[bytes, TokenChances]]) -> dict[str, float]:
+def field_confidences(text: bytes, tokens: Sequence[tuple[bytes, TokenChances]]) -> dict[str, float]:
     """Return the probability of each value: that of its tokens, times that of its ending where it does.
 
-    `tokens` has the bytes that each token added to a complete answer. How the model would have spaced or punctuated
-    the JSON does not count.
+    `text` is a complete answer, whose bytes have the places that they have in `tokens`. How the model would have spaced
+    or punctuated the JSON does not count.
     """
     ends = [*itertools.accumulate(len(data) for data, _ in tokens)]
     starts = [0, *ends[:-1]]
     confidences = {}
-    for name, value in _leaves(b"".join(data for data, _ in tokens)):
+    for name, value in leaves_in(text):
         is_string = value[0].startswith(b'"')
         start, end = value.start() + is_string, value.end() - is_string
         first, after = bisect.bisect_right(ends, start), bisect.bisect_left(starts, end)

@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 # The white space allowed between JSON tokens: a space, or a newline and its indent. Without a bound, a model may
 # generate nothing else.
 WHITESPACE = r" |\n[ \t]{0,24}"
-_DIGIT_GROUP = re.compile(rb"(?<![\d.])\d{1,3}\Z")
 
 
 def json_rule(schema: Mapping[str, Any]) -> str:
@@ -58,103 +57,61 @@ def _schema_fault(schema: Any) -> str:
     return _error_text(messages[0]) if is_error else ""
 
 
-def _allowed_by(matcher: "LLMatcher", vocabulary: int) -> np.ndarray:
-    bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
-    return np.unpackbits(bits, count=vocabulary, bitorder="little").view(bool)
-
-
 class Constraint:
     """One answer's state in a grammar, which decides the tokens that may come next.
 
     `opening` is text that the grammar requires first, and that is not part of the answer.
-
-    A comma after one to three digits may be a thousands separator, which JSON bans or takes for the number's end. So
-    the model may always write it, and it is held back for one token. If a digit follows, the comma is left out of the
-    answer and the number goes on. Otherwise it is an ordinary comma, or is left out if the grammar bans it there.
     """
 
     def __init__(self, matcher: "LLMatcher", opening: str, boundaries: ValueBoundaries) -> None:
-        self._matcher = matcher
+        self.matcher = matcher
         self.boundaries = boundaries
-        self._previous: int | None = None  # the last token that the matcher has consumed
-        self._written = bytearray()  # the model's own text, with NUL for each comma that was left out of a number
-        self._before_comma: LLMatcher | None = None  # the matcher as it was, while a comma is held back
         self.opening = opening
+        self._previous: int | None = None  # the last token that was taken
 
     def copy(self) -> "Constraint":
         """Return a copy, for another answer. No token may have been taken yet."""
-        return Constraint(self._matcher.deep_copy(), self.opening, self.boundaries)
+        return Constraint(self.matcher.deep_copy(), self.opening, self.boundaries)
 
     def masked(self, logits: np.ndarray) -> np.ndarray:
         """Return the logits with minus infinity for each token that may not come next."""
-        allowed = self.allowed(len(logits))
-        if self._before_comma:
-            digits = self.boundaries.digits
-            allowed[digits] = _allowed_by(self._before_comma, len(logits))[digits]
-        elif self._may_be_separator():
-            allowed[self.boundaries.comma] = True
-        masked = np.where(allowed, logits, -np.inf)
-        self.boundaries.adjust(logits, masked, self._previous)
+        masked = np.where(self.allowed(len(logits)), logits, -np.inf)
+        self.boundaries.adjust(logits, masked, self.boundaries.ends_in_digit(self._previous))
         return masked
 
     def allowed(self, vocabulary: int) -> np.ndarray:
         """Return whether the grammar allows each token next, or raise `QvlError` at a dead end."""
-        allowed = _allowed_by(self._matcher, vocabulary)
+        bits = np.frombuffer(self.matcher.compute_bitmask(), np.uint8)
         self._check()
-        return allowed
-
-    def _may_be_separator(self) -> bool:
-        """Return whether a comma here would follow a group of digits that can go on, but not after a comma."""
-        comma, zero = self.boundaries.comma, self.boundaries.zero
-        if comma is None or zero is None or not _DIGIT_GROUP.search(self._written[-4:]):
-            return False
-        return self.count_possible([zero]) == 1 and self.count_possible([comma, zero]) < 2
+        return np.unpackbits(bits, count=vocabulary, bitorder="little").view(bool)
 
     def forced_tokens(self) -> list[int]:
         """Return the tokens that the grammar forces next (llguidance's fast-forward tokens)."""
-        return self._matcher.compute_ff_tokens()
+        return self.matcher.compute_ff_tokens()
 
     def count_possible(self, tokens: list[int]) -> int:
-        """Return the length of the longest prefix of `tokens` that the grammar allows next."""
-        return self._matcher.validate_tokens(tokens)
+        """Return the length of the longest prefix of `tokens` that may come next."""
+        return self.matcher.validate_tokens(tokens)
 
     def take(self, token: int, data: bytes) -> bytes:
         """Advance by one token, whose bytes are `data`. Return the bytes that this adds to the answer."""
-        if before := self._before_comma:
-            self._before_comma = None
-            if data[:1].isdigit():
-                self._matcher = before
-                self._written += b"\0"
-            elif self._previous == self.boundaries.comma:
-                data = b"," + data
-        elif token == self.boundaries.comma and self._may_be_separator():
-            before = self._matcher.deep_copy()
-            if self.count_possible([token]):
-                self._consume(token)
-            self._before_comma = None if self.is_complete else before
-            return data if self.is_complete else b""
-        self._consume(token)
-        self._written += data
-        return data
-
-    def _consume(self, token: int) -> None:
-        self._matcher.consume_token(token)
+        self.matcher.consume_token(token)
         self._previous = token
         self._check()
+        return data
+
+    def release(self) -> bytes:
+        """Return the bytes of the answer that are still held back, when no more tokens will come."""
+        return b""
 
     @property
     def is_complete(self) -> bool:
         """Whether nothing more may follow."""
-        return self._matcher.is_stopped()
-
-    def doubtful_numbers(self) -> list[str]:
-        """Return the numbers, as the model wrote them, whose last comma was left out but separated no thousands."""
-        numbers = re.findall(rb"\d+(?:\0\d+)+", self._written) if b"\0" in self._written else []
-        return [each.replace(b"\0", b",").decode() for each in numbers if len(each.rpartition(b"\0")[2]) != 3]
+        return self.matcher.is_stopped()
 
     def _check(self) -> None:
         """Raise `QvlError` if the matcher has failed or reached a dead end."""
-        matcher = self._matcher
+        matcher = self.matcher
         if matcher.is_error() or (matcher.is_stopped() and not matcher.is_accepting()):
             raise QvlError(
                 f"the schema or pattern cannot be followed ({_error_text(matcher.get_error())}); simplify it"
@@ -200,7 +157,7 @@ class Grammars:
         if self._prepared is None:
             vocabulary = _Vocabulary(self._tokenizer)
             built = LLTokenizer(TokenizerWrapper(vocabulary), eos_token=sorted(self._tokenizer.end_tokens))
-            self._prepared = built, ValueBoundaries(self._tokenizer, vocabulary.tokens)
+            self._prepared = built, ValueBoundaries(vocabulary.tokens, self._tokenizer.end_tokens)
         return self._prepared
 
     def compile(self, rules: str, opening: str = "", schema: Schema | None = None) -> Constraint:

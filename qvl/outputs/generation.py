@@ -13,7 +13,8 @@ from qvl.outputs.loops import LoopGuard
 from qvl.outputs.result import Alternative, FinishReason, TokenLogprob
 from qvl.outputs.sampler import Sampler
 from qvl.outputs.thinking import ReasoningParser
-from qvl.system.notices import logged
+from qvl.outputs.values.constraint import CopyingConstraint
+from qvl.outputs.values.settling import Transcript
 from qvl.text.stream import TextStream
 from qvl.text.tokenizer import Tokenizer
 
@@ -99,12 +100,12 @@ class Generation:
         if reasoning is None:
             data = self._bytes_of(token)
             if self._constraint:
+                if self.settings.json_schema is not None:
+                    self._scored.append((data, self._constraint.boundaries.chances(logits, token)))
                 data = self._constraint.take(token, data)
                 is_last = is_last or self._constraint.is_complete
-            data = self._answer_bytes(data)
-            if self._constraint and self.settings.json_schema is not None:
-                self._scored.append((data, self._constraint.boundaries.chances(logits, token)))
-            text = self._text.add(data)
+                data += self._constraint.release() if is_last or len(self.tokens) == self._limit else b""
+            text = self._text.add(self._answer_bytes(data))
         elif thinking and thinking.begun:
             self._after_thinking = not self._constraint
             self.reasoning_tokens = len(self.tokens)
@@ -152,19 +153,19 @@ class Generation:
 
         Qwen2-VL writes its boxes between control tokens, which the usual text hides.
         """
-        if self.settings.constraints:  # they allow no control tokens, and may leave a comma out
+        if self.settings.constraints:  # they allow no control tokens, and may convert a value
             return "".join(delta.text for delta in self.deltas)
         return self.tokenizer.decode(self.tokens[self.reasoning_tokens :])
 
     def confidence(self) -> dict[str, float]:
         """Return the confidence in each field of an answer that is complete JSON."""
-        return field_confidences(self._scored)
+        return field_confidences(self.transcript.as_written(), self._scored)
 
-    def warnings(self) -> list[str]:
-        """Return, and log, a warning for each number from which the constraint dropped what may be a decimal comma."""
-        numbers = self._constraint.doubtful_numbers() if self._constraint else []
-        advice = "if that was a decimal comma, ask for a string"
-        return logged(*(f"the model wrote {each}, and the answer has it with no comma; {advice}" for each in numbers))
+    @property
+    def transcript(self) -> Transcript:
+        """The values that a JSON answer or a tool call has converted."""
+        assert isinstance(self._constraint, CopyingConstraint)
+        return self._constraint.transcript
 
     def cut_off(self) -> TokenDelta:
         """End the answer with the finish reason "length", and return the last delta."""
@@ -173,7 +174,8 @@ class Generation:
 
     def _add(self, delta: TokenDelta) -> TokenDelta:
         """Record a delta and return it. The last one also gets any text that was still held back."""
-        rest = self._text.add(self._answer_bytes(b""), last=True) if self.finish_reason else ""
+        held = self._constraint.release() if self._constraint and self.finish_reason else b""
+        rest = self._text.add(self._answer_bytes(held), last=True) if self.finish_reason else ""
         self.deltas.append(delta._replace(text=delta.text + rest))
         return self.deltas[-1]
 

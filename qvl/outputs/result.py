@@ -185,11 +185,12 @@ class Result(Generic[Parsed]):
         drafted: The number of draft tokens that speculative decoding verified.
         accepted: How many of those were accepted. Each saved a decode step.
         warnings: Sentences that say where the model was given less than the caller meant, such as a PDF's text in a
-            missing font, or a video's damaged frame, and where a number in a structured answer is in doubt. They
-            are logged too.
+            missing font, or a video's damaged frame, and which values are under `check`. They are logged too.
         confidence: With a `json_schema`, the probability that the model gave each value before the constraint, by
             names such as "total" or "items.0.price". It is empty if the answer was cut off.
         tool_calls: With `tools`, a `FunctionCall` for each call in the answer.
+        printed: With a `json_schema`, each number and date as the model copied it, by the same names.
+        check: With a `json_schema`, why a value is in doubt, by its name: it is ambiguous, or could not be converted.
     """
 
     text: str
@@ -208,6 +209,8 @@ class Result(Generic[Parsed]):
     warnings: list[str] = field(default_factory=list)
     confidence: dict[str, float] = field(default_factory=dict)
     tool_calls: list[FunctionCall] = field(default_factory=list)
+    printed: dict[str, str] = field(default_factory=dict)
+    check: dict[str, str] = field(default_factory=dict)
 
     def draw(self, picture: MediaSource) -> Image.Image:
         """Draw the answer's boxes and points on a copy of the picture that was asked about.

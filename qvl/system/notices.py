@@ -13,11 +13,11 @@ log = logging.getLogger("qvl")
 Warnings: TypeAlias = Callable[[], Sequence[str]]
 
 
-def logged(*messages: str) -> list[str]:
+def logged(*messages: str, to: logging.Logger = log) -> list[str]:
     """Log each message as a warning, and return them without control characters, since they may quote a file."""
     safe = [*map(printable, messages)]
     for message in safe:
-        log.warning("%s", message)
+        to.warning("%s", message)
     return safe
 
 

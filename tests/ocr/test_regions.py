@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from PIL import Image, ImageDraw
 
+from qvl.media.boxes import inside
 from qvl.media.sources import open_picture
-from qvl.ocr.boxes import inside
 from qvl.ocr.cutting import parts_of
 from qvl.ocr.sheet import Sheet
 from tests.support.piles import rows_in

@@ -5,7 +5,6 @@ import decimal
 import enum
 import json
 import re
-import types
 from typing import Annotated, Literal
 
 import jsonschema
@@ -255,11 +254,11 @@ def test_a_number_in_a_pattern_ends_too(model, monkeypatch, pattern, want):
 
 def test_a_banned_token_that_closes_a_string_counts_for_the_allowed_ones():
     pieces = [b"a", b'"', b'"}', b'",', b"1"]
-    boundaries = ValueBoundaries(types.SimpleNamespace(end_tokens=[]), pieces)
+    boundaries = ValueBoundaries(pieces, [])
     logits = np.log([0.1, 0.01, 0.04, 0.8, 0.05])
-    for previous in (0, 4):
+    for after_number in (False, True):
         masked = np.where([True, True, True, False, True], logits, -np.inf)
-        boundaries.adjust(logits, masked, previous)
+        boundaries.adjust(logits, masked, after_number)
         np.testing.assert_allclose(np.exp(masked), [0.1, 0.17, 0.68, 0, 0.05])
 
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from PIL import Image
 
+from qvl.media.boxes import Box
 from qvl.media.sizes import Size
 from qvl.ocr.blocks import Block, Cell, Kind, box_of, figure_block, table_block, text_block
-from qvl.ocr.boxes import Box
 from qvl.ocr.formats.markdown import parse_markdown
 
 GRID = 500  # locations count this many steps across a page

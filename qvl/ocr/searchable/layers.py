@@ -13,8 +13,8 @@ from bidi.algorithm import get_display
 from pypdf import PageObject, PdfWriter
 from pypdf.generic import ArrayObject, ByteStringObject, ContentStream, NameObject, PdfObject
 
+from qvl.media.boxes import unturned
 from qvl.media.sizes import Size
-from qvl.ocr.boxes import unturned
 from qvl.ocr.searchable.font import FONT, GLYPH_WIDTH, add_font
 from qvl.ocr.searchable.objects import added, copied
 from qvl.ocr.searchable.placement import Line

@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from qvl.media.boxes import as_array, grown, inside, scaled
 from qvl.media.pdf_words import UNSPACED, Word
 from qvl.ocr.blocks import MATH, Block
-from qvl.ocr.boxes import as_array, grown, inside, scaled
 from qvl.ocr.pages import Page
 from qvl.ocr.searchable.layers import Layer
 from qvl.ocr.searchable.placement import Line, placed_lines

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from qvl.media.boxes import Box, inside, scaled
 from qvl.media.pdf_words import UNSPACED
 from qvl.ocr.blocks import Block
-from qvl.ocr.boxes import Box, inside, scaled
 from qvl.ocr.ink import Ink
 
 WHOLE_PAGE = (0.05, 0.05, 0.95, 0.95)  # where text without a box goes

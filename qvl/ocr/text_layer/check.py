@@ -9,9 +9,10 @@ from typing import NamedTuple
 import numpy as np
 from rapidfuzz import fuzz
 
+from qvl.media.boxes import Box, around, as_array, centres, grown, heights, in_fractions, inside, scaled, widths
 from qvl.media.pdf_words import Word
+from qvl.media.word_lines import lines_in
 from qvl.ocr.blocks import PROSE, Block, table_block, with_text
-from qvl.ocr.boxes import Box, around, as_array, centres, grown, heights, in_fractions, inside, scaled, widths
 from qvl.ocr.formats.html import cells_of
 from qvl.ocr.order import inserted, with_furniture_marked
 from qvl.ocr.sheet import Sheet
@@ -20,7 +21,7 @@ from qvl.ocr.text_layer.skipped import may_be_formula, paragraphs_of, skipped_bl
 from qvl.ocr.text_layer.soundness import verdicts
 from qvl.ocr.text_layer.spelling import Evidence, spelt
 from qvl.ocr.text_layer.tables import filled_cells
-from qvl.ocr.text_layer.tokens import BULLET, box_of_words, key_of, lines_in, starts_item
+from qvl.ocr.text_layer.tokens import BULLET, box_of_words, key_of, starts_item
 
 MIN_LEADER = 4  # dots in a row that only lead the eye, as in a table of contents
 LEADER_GAP = 0.7  # the most between them, in sizes of type; dots that stand for values are further apart

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 import numpy as np
 from rapidfuzz import fuzz
 
+from qvl.media.boxes import Box, around, as_array, grown, inside, overlap
 from qvl.media.pdf_words import Word
+from qvl.media.word_lines import lines_in
 from qvl.ocr.blocks import PROSE, Block
-from qvl.ocr.boxes import Box, around, as_array, grown, inside, overlap
-from qvl.ocr.text_layer.tokens import common_runs, continues, is_prose, key_of, lines_in, starts_item, tokens_of
+from qvl.ocr.text_layer.tokens import common_runs, continues, is_prose, key_of, starts_item, tokens_of
 
 NOBODY = -1
 MIN_RUN = 3  # words that a block must share with the layer to claim them

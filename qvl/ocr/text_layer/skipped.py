@@ -4,13 +4,14 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from qvl.media.boxes import as_array, overlap
 from qvl.media.pdf_words import Word
+from qvl.media.word_lines import lines_in
 from qvl.ocr.blocks import Block, table_block, text_block
-from qvl.ocr.boxes import as_array, overlap
 from qvl.ocr.text_layer.owners import LINE_GAP
 from qvl.ocr.text_layer.spelling import Evidence, rows_of, spelt
 from qvl.ocr.text_layer.tables import CELL_GAPS, filled_cells
-from qvl.ocr.text_layer.tokens import box_of_words, continues, is_prose, key_of, lines_in, starts_item
+from qvl.ocr.text_layer.tokens import box_of_words, continues, is_prose, key_of, starts_item
 
 HEADING_SIZE = 1.15  # of the page's usual type
 PROSE_WORDS = 4  # in the average line of a paragraph that is no part of a table

@@ -9,7 +9,8 @@ from rapidfuzz import fuzz
 from rapidfuzz.distance import Indel, Levenshtein
 
 from qvl.media.pdf_words import UNSPACED, Word
-from qvl.ocr.text_layer.tokens import SCRIPT, Token, gap_between, is_prose, key_of, tokens_of
+from qvl.media.word_lines import gap_between
+from qvl.ocr.text_layer.tokens import SCRIPT, Token, is_prose, key_of, tokens_of
 
 Piece: TypeAlias = Token | Word
 ALIKE = 60  # the percentage from which two words are taken for readings of one

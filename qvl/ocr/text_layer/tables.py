@@ -13,11 +13,12 @@ from typing import Any
 
 import numpy as np
 
+from qvl.media.boxes import Box, around, as_array, centres, inside, overlap, unturned_box
 from qvl.media.pdf_words import Word
+from qvl.media.word_lines import gap_between
 from qvl.ocr.blocks import Cell
-from qvl.ocr.boxes import Box, around, as_array, centres, inside, overlap, unturned_box
 from qvl.ocr.text_layer.spelling import Evidence, rows_of, spelt
-from qvl.ocr.text_layer.tokens import box_of_words, common_runs, gap_between, key_of, tokens_of
+from qvl.ocr.text_layer.tokens import box_of_words, common_runs, key_of, tokens_of
 
 # In sizes of type: words are in two cells if the first gap lies between them, or the second if the model says so.
 CELL_GAPS = 0.75, 0.4

@@ -7,9 +7,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from qvl.media.boxes import Box, around, overlap
 from qvl.media.pdf_words import UNSPACED, Word
 from qvl.ocr.blocks import MATH
-from qvl.ocr.boxes import Box, around, overlap
 
 MAX_PLACES = 300  # a run does not begin at a word that the page has more often, as a table may have "0"
 BULLET = "[\u2022\u00b7\u2023\u2043\u2219\u25a0-\u25ff\u2713-\u27a4\ufffd]"  # the last is a glyph of a symbol font
@@ -66,31 +66,6 @@ def common_runs(ours: Sequence[str], theirs: Sequence[str]) -> Iterator[list[tup
 
 def box_of_words(words: Sequence[Word]) -> Box:
     return around(each.box for each in words)
-
-
-def axis_of(word: Word) -> int:
-    """Return the axis along which a word's line runs: 0 across, or 1 down."""
-    return int(45 < word.angle % 180 < 135)
-
-
-def gap_between(one: Word, other: Word) -> float | None:
-    """Return the gap between two words in sizes of their type, or None if they are not on one line."""
-    axis = axis_of(one)
-    thinner = min(each.box[3 - axis] - each.box[1 - axis] for each in (one, other))
-    if abs(one.angle - other.angle) > 2 or overlap(one.box, other.box, 1 - axis) < 0.45 * thinner:
-        return None
-    return -overlap(one.box, other.box, axis) / max(one.size, other.size)
-
-
-def lines_in(words: Sequence[Word], max_gap: float) -> list[list[int]]:
-    """Split words, in their order, at each end of a line and each wider gap. Return their places."""
-    lines: list[list[int]] = []
-    for at, word in enumerate(words):
-        gap = gap_between(words[at - 1], word) if at else None
-        if gap is None or gap > max_gap:
-            lines.append([])
-        lines[-1].append(at)
-    return lines
 
 
 def continues(upper: Sequence[Word], lower: Sequence[Word]) -> bool:
