@@ -7,6 +7,7 @@ after `--` choose the model.
 """
 
 import argparse
+import itertools
 import json
 import random
 import re
@@ -14,6 +15,8 @@ import subprocess
 import sys
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from rapidfuzz import fuzz
 
 from bench.invoices import COUNTRIES, invoice, scanned
 
@@ -27,27 +30,56 @@ class Field(NamedTuple):
     is_right_as_text: bool  # whether it is a date or a number that the model copied rightly when asked for text
 
 
-def flat(row: dict[str, Any]) -> dict[str, Any]:
-    """Return a row's values by names such as "items.0.name"."""
-    values = dict(row.get("parsed", {}))
-    items = enumerate(values.pop("items", None) or ())
-    return values | {f"items.{number}.{name}": value for number, item in items for name, value in item.items()}
+def likeness(item: dict[str, Any], true: dict[str, Any]) -> float:
+    names = fuzz.ratio(item["name"] or "", true["name"]) / 100
+    return (
+        names
+        + 0.6 * (str(item["quantity"]) == str(true["quantity"]))
+        + fuzz.ratio(str(item["amount"]), str(true["amount"])) / 100
+    )
+
+
+def paired(row: dict[str, Any], truth: dict[str, Any]) -> list[tuple[str, Any, str | None]]:
+    """Return each value of the invoice or the row: its name in the one, its value in the row, and its name there.
+
+    Line items are paired by likeness, so that one that is skipped does not make those after it wrong.
+    """
+    parsed = row.get("parsed", {})
+    items, pairs = parsed.get("items") or [], {}
+    columns = ("name", "quantity", "amount")
+    true = [
+        {each: truth[f"items.{at}.{each}"] for each in columns}
+        for at in range(len(truth))
+        if f"items.{at}.name" in truth
+    ]
+    for ours, theirs in sorted(
+        itertools.product(range(len(items)), range(len(true))), key=lambda at: -likeness(items[at[0]], true[at[1]])
+    ):
+        if theirs not in pairs and ours not in pairs.values():
+            pairs[theirs] = ours
+    values = [(name, parsed.get(name), name) for name in truth if "." not in name]
+    values += [
+        (f"items.{at}.{each}", items[pairs[at]][each], f"items.{pairs[at]}.{each}") for at in pairs for each in columns
+    ]
+    # A line that is missing or invented is one wrong value, which `check` can name only as the whole list.
+    return values + [("items", "a line", "items")] * abs(len(items) - len(true))
 
 
 def without_currency(text: str | None) -> str:
     return re.sub(r"[$£€]|USD|GBP|EUR|CHF|Fr\.|\s", "", text or "")
 
 
-def fields_of(row: dict[str, Any], as_text: dict[str, Any], truth: dict[str, Any], printed: dict[str, str]) -> list[Field]:
-    """Score each value that the invoice or the row has. One that the row lacks is named only if the row has failed."""
-    values, texts = flat(row), flat(as_text)
+def fields_of(
+    row: dict[str, Any], as_text: dict[str, Any], truth: dict[str, Any], printed: dict[str, str]
+) -> list[Field]:
+    texts = {name: value for name, value, _ in paired(as_text, truth)}
     return [
         Field(
-            values.get(name) == truth.get(name),
-            name in row.get("check", ()) or "error" in row,
+            value == truth.get(name),
+            own_name in row.get("check", ()) or "error" in row,
             name in printed and without_currency(texts.get(name)) == without_currency(printed[name]),
         )
-        for name in truth | values
+        for name, value, own_name in paired(row, truth)
     ]
 
 
@@ -68,7 +100,18 @@ def summary(invoices: list[list[Field]]) -> list[str]:
 
 def read(folder: Path, results: Path, fields: str, model: list[str]) -> dict[str, dict[str, Any]]:
     """Run the command, and return its rows by the names of their files."""
-    command = ["batch", folder, "-o", results, "--xlsx", results.with_suffix(".xlsx"), "--fields", fields, "--temp", "0"]
+    command = [
+        "batch",
+        folder,
+        "-o",
+        results,
+        "--xlsx",
+        results.with_suffix(".xlsx"),
+        "--fields",
+        fields,
+        "--temp",
+        "0",
+    ]
     subprocess.run([sys.executable, "-m", "qvl", *command, "-n", "400", *model], check=False)
     return {Path(row["id"]).stem: row for row in map(json.loads, results.read_text("utf-8").splitlines())}
 
@@ -95,7 +138,7 @@ def main() -> None:
         for kind, title in KINDS.items()
     }
     scored["PDFs and scans"] = scored["PDFs"] + scored["Scans"]
-    print("| Invoices | Right values | Right, of those read rightly as text | Wrong values named | Right invoices left alone |")
+    print("| Invoices | Right | Of those read rightly as text | Wrong values named | Right invoices left alone |")
     for title, invoices in scored.items():
         print(f"| {title} | {' | '.join(summary(invoices))} |")
 

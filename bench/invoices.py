@@ -83,7 +83,7 @@ COUNTRIES = {
 
 
 def invoice(country: Country, rng: random.Random) -> tuple[bytes, dict[str, Any], dict[str, str]]:
-    """Return a PDF, the values of its fields, and the text of its dates and numbers, by names such as "items.0.name"."""
+    """Return a PDF, its values, and the text of its dates and numbers, by names such as "items.0.name"."""
     title, credit_title, number, date, due, *columns, total = country.words.split("|")
     date_form = rng.choice(country.dates.split("|"))
     is_credit = rng.random() < 0.15

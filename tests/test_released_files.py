@@ -1,14 +1,17 @@
 """What users stored with a release opens whole. Each folder of tests/released was written by the commit that it names.
 
 4299560 holds a converted Qwen2.5-VL and an EAGLE-3 head with random weights, the logits that the commit gave on them, a
-batch's results, and a KL base file. c86d94b holds a folder of `qvl ocr`, from that model with a scripted answer.
+batch's results, and a KL base file. c86d94b holds a folder of `qvl ocr` and a batch with `--fields`, from that model with
+scripted answers.
 """
 
+import datetime
 import json
 import shutil
 from pathlib import Path
 
 import numpy as np
+import openpyxl
 import pytest
 
 import qvl
@@ -43,6 +46,24 @@ def test_batch_results_resume_and_export(release, command):
     now = (release / "results.jsonl").read_bytes()
     assert now.startswith(stored) and json.loads(now.removeprefix(stored))["id"] == "scans/3.png"
     assert '"heow"' in (release / "table.csv").read_text("utf-8")
+
+
+def test_a_batch_with_fields_resumes_and_exports(release, command, monkeypatch):
+    shutil.copytree(ROOT / "tests" / "released" / "c86d94b" / "fields", release, dirs_exist_ok=True)
+    stored = {name: Path(name).read_bytes() for name in ("results.jsonl", "table.xlsx")}
+    asked = script_pages(monkeypatch, '{"number": "8", "date": "27.11.2025", "total": "73,25", "state": "open"}')
+    fields = "number, date:date, total:number, state:[paid, open]"
+    picture(28, 28, seed=1).save("scans/2.png")
+    done = command(
+        "batch", "scans", "-o", "results.jsonl", *MODEL, "--temp", 0, "--fields", fields, "--xlsx", "table.xlsx"
+    )
+    assert done.status == 0 and len(asked) == 1 and "YYYY" not in asked[0].generation.settings.instruction
+    assert Path("results.jsonl").read_bytes().startswith(stored["results.jsonl"])
+    assert Path("table.earlier.xlsx").read_bytes() == stored["table.xlsx"]
+    assert [row[3:7] for row in openpyxl.load_workbook("table.xlsx").active.values][1:] == [
+        ("007", datetime.datetime(2025, 3, 4), 12.5, "paid"),
+        ("8", datetime.datetime(2025, 11, 27), 73.25, "open"),
+    ]
 
 
 def test_a_kl_base_file(release, command):

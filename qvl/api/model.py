@@ -243,8 +243,8 @@ class Model:
         """Generate an answer to each of several prompts, with continuous batching.
 
         Args:
-            prompts: Any iterable of prompts. An item may also be a mapping of `generate`'s arguments, which then override the
-                shared ones.
+            prompts: Any iterable of prompts. An item may also be a mapping of `generate`'s arguments, which then
+                override the shared ones.
             images: A list with the media of each prompt, or None in its place.
             raw: Apply no chat template.
             parse_special: Let text such as "<|im_start|>" in the prompt become control tokens.
@@ -298,8 +298,8 @@ class Model:
         """Read scans and PDFs as `qvl ocr` does, and return a document for each. It needs the `ocr` extra.
 
         Args:
-            inputs: A folder, a file, a glob pattern or a manifest, or any iterable of them. Without `output`, bytes, PIL
-                images and arrays will do too.
+            inputs: A folder, a file, a glob pattern or a manifest, or any iterable of them. Without `output`, bytes,
+                PIL images and arrays will do too.
             output: The folder to write the documents and their figures in. A later call with it resumes.
             formats: What to write there: any of "md", "json" and "pdf", as a list or with commas.
             prompt: Replaces the preset's prompt.

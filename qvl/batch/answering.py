@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import asdict, replace
 from typing import Any
 
-from qvl.batch.checks import checked
+from qvl.batch.checks import Evidence, checked
 from qvl.batch.items import Input, Item, head_of
 from qvl.batch.job import Job
 from qvl.batch.page_check import PageText
@@ -112,11 +112,17 @@ def ask_once(engine: Engine, job: Job, item: Item, media: list[MediaSource]) -> 
     fields = answer_fields(engine, job, replace(result, warnings=request.prompt.all_warnings()))
     if "parsed" not in fields:
         return fields
-    settings = request.generation.settings
-    pages = PageText(request.prompt.media())
-    values = request.generation.transcript.values()
-    allows = functools.partial(engine.allows, settings)
-    return checked(fields, values, pages, listed_values(options["json_schema"]), allows, settings.locale)
+    generation = request.generation
+    evidence = Evidence(
+        generation.transcript.values(),
+        generation.minus_chances(),
+        PageText(request.prompt.media()),
+        is_whole=(item.pages or 1) == 1 if item.by_page else not item.input.pages,
+        choices=listed_values(options["json_schema"]),
+        allows=functools.partial(engine.allows, generation.settings),
+        locale=generation.settings.locale,
+    )
+    return checked(fields, evidence)
 
 
 def row_of(job: Job, item: Item, fields: Row) -> Row:

@@ -4,18 +4,34 @@ import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from qvl.batch.page_check import MIN_CORRECTED, Match, PageText
 from qvl.batch.results import Entry, Results, Row
+from qvl.batch.sums import sums_of
 from qvl.outputs.confidence import field_name
-from qvl.outputs.values.conventions import AMBIGUOUS, Conventions, are_several, votes_in, votes_of_numbers
+from qvl.outputs.values.conventions import AMBIGUOUS, Conventions, votes_in, votes_of_numbers
 from qvl.outputs.values.printed import JSON_NUMBER, number_readings
 from qvl.outputs.values.settling import Value
 
-# A value with less confidence is named under `check`. docs/batch.md has what these find.
+# A value with less confidence is named under `check`, unless a sum confirms it. docs/batch.md has what these find.
 DOUBTFUL_BELOW = 0.9
-DOUBTFUL_ON_THE_PAGE_BELOW = 0.5  # it cannot be misread, but it may be another field's
+# A value that is on the page is not misread, but may be another field's. A word's spelling costs it confidence.
+NUMBER_ON_THE_PAGE, TEXT_ON_THE_PAGE = 0.6, 0.25
+LIKELY_MINUS = 0.1
+_OPTIONAL = ("unsure", "causes", "printed", "misread", "readings", "conventions", "locale")  # keys of a row
+
+
+class Evidence(NamedTuple):
+    """All that bears on one answer, other than its row."""
+
+    values: Mapping[str, Value]
+    minus_chances: Mapping[str, float]  # how likely the model found a sign before each value
+    page: PageText
+    is_whole: bool  # whether the answer is about all pages of its document
+    choices: set[str]  # the values that the schema lists, as JSON; they need not be printed
+    allows: Callable[[Any], bool]  # whether the schema allows an answer
+    locale: str | None
 
 
 def _leaves(value: Any, path: tuple[str | int, ...] = ()) -> Iterator[tuple[str, Any]]:
@@ -48,68 +64,71 @@ def _with_values(row: Row, changes: Mapping[str, Any]) -> Row:
 
 def _settled(row: Row, conventions: Conventions) -> Row:
     """Return a row in which each value that has several `readings` is the one that the conventions choose."""
-    causes, check, changes = dict(row.get("causes", {})), {*row["check"]}, {}
-    for name, readings in row["readings"].items():
+    causes = {name: cause for name, cause in row.get("causes", {}).items() if AMBIGUOUS not in cause}
+    changes = {}
+    for name, readings in row.get("readings", {}).items():
         choice = conventions.choice(row["printed"][name], readings)
         changes[name] = _as_json(readings[choice.convention])
-        if choice.doubt and name not in causes:
-            causes[name] = choice.doubt
-        elif not choice.doubt and AMBIGUOUS in causes.get(name, ""):
-            del causes[name]
-            check -= {name} if row["confidence"].get(name, 1) >= DOUBTFUL_BELOW else set()
-    check_in_order = [name for name in row["confidence"] if name in check or name in causes]
-    locale = {"locale": conventions.locale} if conventions.locale else {}
-    return _with_values(row, changes) | {"check": check_in_order, "causes": causes} | locale
+        if choice.doubt:
+            causes.setdefault(name, choice.doubt)
+    return _with_check(_with_values(row, changes) | {"causes": causes, "locale": conventions.locale})
+
+
+def _with_check(row: Row) -> Row:
+    """Return a row with its `check`, and without the keys that say nothing."""
+    named = {*row.get("unsure", ()), *row.get("causes", ())}
+    row = row | {"check": [name for name in row["confidence"] | row.get("causes", {}) if name in named]}
+    return {key: value for key, value in row.items() if value or key not in _OPTIONAL}
 
 
 class _Review:
-    """The check of one answer's values against its pages. `allows` says whether the schema allows an answer."""
+    """The check of one answer's values against its pages."""
 
-    def __init__(self, parsed: Any, values: Mapping[str, Value], allows: Callable[[Any], bool]) -> None:
-        self._parsed, self._values, self._allows = parsed, values, allows
+    def __init__(self, parsed: Any, evidence: Evidence) -> None:
+        self._parsed, self._evidence = parsed, evidence
+        values = evidence.values.items()
         self.leaves = dict(_leaves(parsed))
-        self.printed = {name: each.printed for name, each in values.items() if each.printed}
-        self.causes = {name: each.doubt for name, each in values.items() if each.doubt}
-        self.readings = {name: dict(each.readings) for name, each in values.items() if each.readings}
-        self.changes: dict[str, Any] = {}
+        self.printed = {name: each.printed for name, each in values if each.printed}
+        self.causes = {name: each.doubt for name, each in values if each.doubt}
+        self.readings = {name: dict(each.readings) for name, each in values if each.readings}
+        self.corrected: dict[str, str] = {}  # texts; a number or a date gets other readings
         self.misread: dict[str, str] = {}  # what the model wrote
         self.on_page: set[str] = set()
+        if evidence.page.text:
+            self._compare(evidence.page)
+
+    def _is_printed(self, name: str) -> bool:
+        """Return whether a value should be on the page: a number, a date, or a text that is no choice."""
+        value = self.leaves[name]
+        if value is not None and json.dumps(value) in self._evidence.choices:
+            return False
+        if name in self.printed:
+            return bool(re.search(r"\d", self.printed[name]))
+        return isinstance(value, str) and bool(re.search(r"\w", value))
 
     def _match(self, name: str, page: PageText) -> Match | None:
         if name not in self.printed:
             return page.words(self.leaves[name])
-        return (page.date if self._values[name].is_date else page.number)(self.printed[name])
+        return (page.date if self._evidence.values[name].is_date else page.number)(self.printed[name])
 
-    def against(self, page: PageText, choices: set[str]) -> None:
-        """Check all numbers, dates and texts. `choices` are the values that the schema lists, which need not be printed."""
-        names = [
-            name
-            for name, value in self.leaves.items()
-            if json.dumps(value) not in choices - {"null"}
-            and (
-                re.search(r"\d", self.printed[name])
-                if name in self.printed
-                else isinstance(value, str) and re.search(r"\w", value)
-            )
-        ]
-        matches = {name: self._match(name, page) for name in names}
+    def _compare(self, page: PageText) -> None:
+        matches = {name: self._match(name, page) for name in self.leaves if self._is_printed(name)}
         if not page.is_sound(any(each and len(each.printed) >= MIN_CORRECTED for each in matches.values())):
             return
         taken = Counter(each.printed for each in matches.values() if each and each.is_exact)
         for name, match in matches.items():
-            # A due date may differ from the date by one digit.
-            is_free = match and (
-                match.is_exact or not match.readings or taken[match.printed] < page.counts[match.printed]
-            )
-            if not (match and is_free and self._adopt(name, match)):
-                self.causes.setdefault(name, f"{self.printed.get(name, 'this')} is not on the page")
+            # What another field has is no correction: a due date may differ from the date by one digit.
+            if match and not match.is_exact and 0 < page.count(match) <= taken[match.printed]:
+                match = None
+            if not (match and self._adopt(name, match)):
+                self.causes.setdefault(name, "not on the page")
 
     def _adopt(self, name: str, match: Match) -> bool:
         """Take a value as the page prints it. Return False if the schema does not allow that."""
         own = [self.leaves[name], *map(_as_json, self.readings.get(name, {}).values())]
 
         def is_allowed(value: Any) -> bool:
-            return value in own or self._allows(_changed(self._parsed, {name: value}))
+            return value in own or self._evidence.allows(_changed(self._parsed, {name: value}))
 
         readings = {key: each for key, each in match.readings.items() if is_allowed(_as_json(each))}
         if not (readings if match.readings else is_allowed(match.printed)):
@@ -119,44 +138,60 @@ class _Review:
         if not match.is_exact:
             self.misread[name] = copied
         if not readings:
-            self.changes[name] = match.printed
+            self.corrected[name] = match.printed
             return True
         self.readings[name], self.printed[name] = readings, match.printed
-        if self._values[name].is_plain or self.leaves[name] is None:
+        if self._evidence.values[name].is_plain or self.leaves[name] is None:
             self.causes.pop(name, None)
         if not match.is_exact and len(re.sub(r"\D", "", copied)) != len(re.sub(r"\D", "", match.printed)):
-            self.causes[name] = f"the model wrote {copied}, and the page has {match.printed}"  # it may have computed it
+            self.causes[name] = f"the model wrote {copied}, and the page has {match.printed}"  # it may be computed
         return True
 
+    def votes(self) -> Counter[str]:
+        """Return what the pages and the answer show of the document's conventions."""
+        texts = [each for each in (self.leaves | self.corrected | self.printed).values() if isinstance(each, str)]
+        values = self._evidence.values
+        numbers = (number_readings(text).values for name, text in self.printed.items() if not values[name].is_date)
+        return votes_in("\n".join([self._evidence.page.text, *texts])) + votes_of_numbers(numbers)
 
-def checked(
-    row: Row,
-    values: Mapping[str, Value],
-    page: PageText,
-    choices: set[str],
-    allows: Callable[[Any], bool],
-    locale: str | None,
-) -> Row:
+    def least_confidence(self, name: str) -> float:
+        """Return the confidence that a value needs, if no sum confirms it."""
+        if name not in self.on_page:
+            return DOUBTFUL_BELOW
+        return NUMBER_ON_THE_PAGE if name in self.printed else 0 if name in self.misread else TEXT_ON_THE_PAGE
+
+
+def checked(row: Row, evidence: Evidence) -> Row:
     """Return the fields of a row that has `parsed` and `confidence`, with its values corrected, and with `check`."""
-    review = _Review(row["parsed"], values, allows)
-    review.against(page, choices)
-    texts = [each for each in (review.leaves | review.changes | review.printed).values() if isinstance(each, str)]
-    numbers = (number_readings(text).values for name, text in review.printed.items() if not values[name].is_date)
-    votes = votes_in("\n".join([page.text, *texts])) + votes_of_numbers(numbers)
-    unsure = [
-        name
-        for name, confidence in row["confidence"].items()
-        if confidence < (DOUBTFUL_ON_THE_PAGE_BELOW if name in review.on_page else DOUBTFUL_BELOW)
-    ]
-    row = row | {"check": unsure, "causes": review.causes, "printed": review.printed, "readings": review.readings}
-    row = _settled(_with_values(row, review.changes), Conventions(votes, locale))
-    row["readings"] = {
-        name: readings
-        for name, readings in review.readings.items()
-        if are_several(readings.values()) and Conventions(votes).choice(review.printed[name], readings).doubt
+    review = _Review(row["parsed"], evidence)
+    votes = review.votes()
+    row = _with_values(row, review.corrected) | {"printed": review.printed, "misread": review.misread}
+    row = _settled(row | {"causes": review.causes, "readings": review.readings}, Conventions(votes, evidence.locale))
+    sums = sums_of(row["parsed"], evidence.page.amounts, evidence.is_whole)
+    unsigned = sums.confirmed - review.on_page  # a sum does not confirm the sign
+    without_sign = {
+        name: "the model nearly wrote a minus"
+        for name, value in _leaves(row["parsed"])
+        if name in unsigned and value > 0 and evidence.minus_chances.get(name, 0) > LIKELY_MINUS
     }
-    row |= {"misread": review.misread, "conventions": dict(votes)}
-    return {key: value for key, value in row.items() if value or key in ("parsed", "confidence", "check")}
+    confidences = row["confidence"].items()
+    return _with_check(
+        row
+        | {
+            "unsure": [
+                name
+                for name, each in confidences
+                if each < review.least_confidence(name) and name not in sums.confirmed
+            ],
+            "causes": without_sign | sums.causes | row.get("causes", {}),
+            "readings": {
+                name: readings
+                for name, readings in review.readings.items()
+                if Conventions(votes).choice(review.printed[name], readings).doubt
+            },
+            "conventions": dict(votes),
+        }
+    )
 
 
 def settle_documents(results: Results, locale: str | None) -> None:
@@ -168,5 +203,5 @@ def settle_documents(results: Results, locale: str | None) -> None:
         for entry, row in zip(entries, rows, strict=False):
             if entry.has_readings:
                 settled = _settled(row, Conventions(votes, locale or row.get("locale")))
-                changes |= {entry: settled} if settled != {"causes": {}} | row else {}
+                changes |= {entry: settled} if settled != row else {}
     results.replace(changes)

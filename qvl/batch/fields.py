@@ -1,4 +1,4 @@
-"""`--fields`: a short way to write a record's JSON schema, as in "date:date, total:number, items:[name, price:number]"."""
+"""`--fields`: a short way to write a JSON schema, as in "date:date, total:number, items:[name, price:number]"."""
 
 import re
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ _COLON = "[:=\uff1a]"
 
 
 def _outside_brackets(text: str) -> str:
-    """Return the text with "#" for each character that is inside brackets, where a comma or a colon separates nothing."""
+    """Return the text with "#" for each character inside brackets, where a comma or a colon separates nothing."""
     while (hidden := re.sub(r"\([^()\[\]]*\)|\[[^()\[\]]*\]", lambda found: "#" * len(found[0]), text)) != text:
         text = hidden
     return text

@@ -4,7 +4,6 @@ import functools
 import itertools
 import re
 import unicodedata
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -16,23 +15,24 @@ from qvl.media.pdf_words import UNSPACED
 from qvl.media.pictures import Picture
 from qvl.media.sources import Medium
 from qvl.media.word_lines import lines_in
-from qvl.outputs.values.printed import GROUP_MARKS, MINUS, Readings, date_readings, number_readings
+from qvl.outputs.values.printed import CURRENCY, GROUP_MARKS, MINUS, Readings, date_readings, number_readings
 
 MIN_WORDS = 3  # a page with fewer has a stamp or a number at most
 MIN_CORRECTED = 4  # letters and digits; a shorter value is one character away from another by chance
 CELL_GAP = 0.7  # in sizes of type; a space, even a typewriter's, is narrower
 GARBLED_SHARE = 0.3
 
-_CURRENCY = r"(?:[$€£¥₹]|[A-Z]{3}|Fr\.)"
+_SIGN = rf"(?<![\w.,)])[({MINUS}]|(?m:^)[{MINUS}] "
 _NUMBER = re.compile(
-    rf"(?:(?:(?<![\w.,)])\(|(?<![\w.,)])[{MINUS}]|(?m:^)[{MINUS}] )(?:{_CURRENCY} ?)?|{_CURRENCY}[{MINUS}(])?(?<![\d.,])"
-    rf"(?:\d{{1,3}}(?:[{GROUP_MARKS}]\d{{3}}(?!\d))+|\d+)(?:[.,]\d+)*(?: ?{_CURRENCY}\b| ?[$€£¥₹%])?(?:\)|[{MINUS}](?!\S))?"
+    rf"(?:(?:{_SIGN})(?:{CURRENCY} ?)?|{CURRENCY}[{MINUS}(])?"
+    rf"(?<![\d.,])(?:\d{{1,3}}(?:[{GROUP_MARKS}]\d{{3}}(?!\d))+|\d+)(?:[.,]\d+)*"
+    rf"(?: ?(?:{CURRENCY}|%))?(?:\)|[{MINUS}](?!\S))?"
 )
 _MONTH = r"[^\W\d_]{3,}\.?"
 _DATE = re.compile(
     r"(?<![\d.,/-])(?:\d{1,4} ?([-./]) ?\d\d? ?\1 ?\d{1,4}|\d{4} ?[年년] ?\d\d? ?[月월] ?\d\d? ?[日일]"
-    rf"|\d\d?(?:\.|[a-z]{{2}})? ?(?:de |of )?{_MONTH},? ?(?:de )?(?:19|20)\d\d|\d\d?[-/]{_MONTH}[-/]\d\d(?:\d\d)?)(?!\d)"
-    rf"|{_MONTH} \d\d?(?:[a-z]{{2}})?,? (?:19|20)\d\d(?!\d)"
+    rf"|\d\d?(?:\.|[a-z]{{2}})? ?(?:de |of )?{_MONTH},? ?(?:de )?(?:19|20)\d\d"
+    rf"|\d\d?[-/]{_MONTH}[-/]\d\d(?:\d\d)?)(?!\d)|{_MONTH} \d\d?(?:[a-z]{{2}})?,? (?:19|20)\d\d(?!\d)"
 )
 _TOKEN = re.compile(rf"[^\W_{UNSPACED}]+|\S")
 # What no word of a language has, and a font that names its glyphs wrongly gives at once.
@@ -102,10 +102,10 @@ class PageText:
     def _spans(self, texts: Iterable[str], read: Callable[[str], Readings]) -> dict[str, Mapping[str, str]]:
         return {each: read(each).values for each in texts if read(each).values}
 
-    @functools.cached_property
-    def counts(self) -> Counter[str]:
-        """How often each number and date is printed."""
-        return Counter([*self._numbers_in_text, *self._dates_in_text])
+    def count(self, match: Match) -> int:
+        """Return how often a number or a date is printed."""
+        printed = self._dates_in_text if match.printed in self._dates_in_text else self._numbers_in_text
+        return printed.count(match.printed) if match.readings else 0
 
     @functools.cached_property
     def _dates_in_text(self) -> list[str]:
@@ -121,7 +121,8 @@ class PageText:
         return self._spans(self._numbers_in_text, number_readings)
 
     @functools.cached_property
-    def _by_amount(self) -> dict[float, list[str]]:
+    def amounts(self) -> dict[float, list[str]]:
+        """The printed forms of each number, by its value without the sign."""
         printed: dict[float, list[str]] = {}
         for text, readings in self._numbers.items():
             for amount in {abs(float(each)) for each in readings.values()}:
@@ -136,7 +137,7 @@ class PageText:
         def has_our_sign(text: str) -> bool:
             return any(float(each) in ours for each in numbers[text].values())
 
-        if same := [text for amount in sorted(ours) for text in self._by_amount.get(abs(amount), ())]:
+        if same := [text for amount in sorted(ours) for text in self.amounts.get(abs(amount), ())]:
             best = min(same, key=lambda text: (not has_our_sign(text), _digits(text) != digits, len(numbers[text])))
             return Match(best, has_our_sign(best), numbers[best])
         # A quantity beside a price may look like one number, as in 2 150,00.
@@ -164,7 +165,7 @@ class PageText:
 
     @functools.cached_property
     def _tokens(self) -> tuple[str, dict[int, int], dict[int, int]]:
-        """The keys of all words and marks in a row, and for each place in that where one starts and ends in the text."""
+        """The keys of all words and marks in a row, and the places in that of their starts and ends in the text."""
         tokens = [(each, key) for each in _TOKEN.finditer(self.text) if (key := _key(each[0]))]
         places = [0, *itertools.accumulate(len(key) for _, key in tokens)]
         starts = {at: token.start() for at, (token, _) in zip(places, tokens, strict=False)}

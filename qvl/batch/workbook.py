@@ -1,4 +1,4 @@
-"""Writes tables as an Excel workbook. Every cell has a stated type, so text is never taken for a number or a formula."""
+"""Writes tables as an Excel workbook. Every cell has a stated type, so text never becomes a number or a formula."""
 
 import datetime
 import functools

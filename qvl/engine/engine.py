@@ -138,8 +138,8 @@ class Engine:
             own = replace(settings, seed=settings.seed + number) if settings.seed >= 0 else settings
             thinking = prompts.thinking(source, options, prompt, own, bool(rules))
             if constraint and is_json:
-                transcript = Transcript(settings.locale, text_layer, has_pictures=bool(prompt.pictures))
-                own_constraint: Constraint | None = CopyingConstraint(constraint, transcript, settings.as_printed)
+                transcript = Transcript(settings, text_layer, has_pictures=bool(prompt.pictures))
+                own_constraint: Constraint | None = CopyingConstraint(constraint, transcript)
             else:
                 own_constraint = constraint and constraint.copy()
             generation = Generation(self.tokenizer, own, own_constraint, thinking, room)

@@ -14,7 +14,7 @@ Media: TypeAlias = Iterable[MediaInput] | MediaInput | None  # the `images` argu
 
 
 def is_several(given: Any) -> bool:
-    """Return whether this is an iterable of inputs. A file, an array of numbers and a named tuple are each one input."""
+    """Return whether this is an iterable of inputs. A file, an array of numbers or a named tuple is one input."""
     if isinstance(given, np.ndarray):
         return given.ndim == 1 and given.dtype.kind in "OUT"  # objects or strings
     is_one = isinstance(given, str | bytes | bytearray | memoryview | os.PathLike | Mapping | Opened)

@@ -7,7 +7,7 @@ wants a string is given a plain quote. Left to choose among unlikely tokens, it 
 """
 
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 import numpy as np
 
@@ -16,8 +16,8 @@ from qvl.outputs.confidence import TokenChances
 _DIGITS = b"0123456789"
 _NEGLIGIBLE_LOGIT_GAP = 16.0  # logits this far below the highest are left out of the softmax, which is then much faster
 LIKELY = 0.05  # the probability from which a banned token is looked at by itself
-_BARE_START = re.compile(rb' ?(?![nN](ull|one|ULL)?\Z)[^\s"{}\[\],:\xff]| \Z')
-_NUMBER_START = re.compile(rb" ?[-+(\d$\x80-\xfe]")
+_BARE_START = re.compile(rb' ?(?![nN](ull|one|ULL)?\Z)[^\s"{}\[\],:<\xff]| \Z')
+_MINUS = re.compile(rb'[ ":]*(\$|\xc2\xa3)?([-(]|\xe2\x88\x92|\xe2\x80\x93)')
 _NOT_TEXT = re.compile(rb'["\x00-\x1f\xff]')
 
 
@@ -58,7 +58,8 @@ class ValueBoundaries:
         is_ending = ~np.isin(first, [*_DIGITS, *b".eE", 0xFF])
         is_ending[[*end_tokens]] = True
         self._endings = np.flatnonzero(is_ending)
-        self._ends_value = np.stack([first == ord('"'), is_ending])  # [string or number, vocabulary]
+        is_minus = [bool(_MINUS.match(piece)) for piece in pieces]
+        self._groups = np.stack([first == ord('"'), is_ending, is_minus])  # as in `TokenChances`
 
     def ends_in_digit(self, token: int | None) -> bool:
         return token is not None and self.pieces[token][-1] in _DIGITS
@@ -67,7 +68,7 @@ class ValueBoundaries:
         """Return the probabilities of the chosen token, and of a value's end, under logits that are not masked."""
         tokens, chances = probable(logits)
         own = chances.max() * np.exp(logits[token] - logits.max())
-        return TokenChances(*(min(float(each), 1.0) for each in (own, *(self._ends_value[:, tokens] * chances).sum(1))))
+        return TokenChances(*(min(float(each), 1.0) for each in (own, *(self._groups[:, tokens] * chances).sum(1))))
 
     def shorten(self, logits: np.ndarray, masked: np.ndarray, banned: list[int]) -> None:
         """Give each banned token's probability to the longest allowed token that it starts with, as `)",` to `)"`."""
@@ -78,20 +79,16 @@ class ValueBoundaries:
             if (start := next(allowed, None)) is not None and self.pieces[start].strip():
                 masked[start] = np.logaddexp(masked[start], logits[token])
 
-    def open_string(self, logits: np.ndarray, masked: np.ndarray, quote: int, bans_numbers: bool) -> None:
-        """Give the token `quote` the probability of the banned tokens that would start a bare value.
-
-        With `bans_numbers`, those that would start a number are banned first. A lone space is one, if the quote has
-        a space of its own, since digits follow it.
-        """
-        tokens = probable(logits)[0]
-        tokens = tokens[logits[tokens] >= logits[quote] - 4].tolist()  # the others would add next to nothing
-        if bans_numbers:
-            masked[self.digits] = -np.inf
-            masked[[each for each in tokens if _NUMBER_START.match(self.pieces[each])]] = -np.inf
-            if self.pieces[quote].startswith(b" "):
-                masked[self.token_of[b" "]] = -np.inf
-        if bare := [each for each in tokens if masked[each] == -np.inf and _BARE_START.match(self.pieces[each])]:
+    def open_string(self, logits: np.ndarray, masked: np.ndarray, takes_numbers: Callable[[], bool]) -> None:
+        """Where a string may start, give a plain quote the probability of the banned tokens that start a bare value."""
+        quotes = (self.token_of.get(each) for each in (b' "', b'"'))
+        if (quote := next((each for each in quotes if each is not None and masked[each] > -np.inf), None)) is None:
+            return
+        if self.pieces[quote].startswith(b" ") and not takes_numbers():
+            masked[self.token_of[b" "]] = -np.inf  # a model writes a lone space before digits
+        tokens, chances = probable(logits)
+        banned = tokens[(chances > LIKELY / 10) & (masked[tokens] == -np.inf) & (tokens < len(self.pieces))]
+        if bare := [each for each in banned.tolist() if _BARE_START.match(self.pieces[each])]:
             masked[quote] = np.logaddexp(masked[quote], _log_sum(logits[bare]))
 
     def adjust(self, logits: np.ndarray, masked: np.ndarray, after_number: bool) -> None:

@@ -20,6 +20,7 @@ class TokenChances(NamedTuple):
     own: float  # the probability of the token that was chosen
     ends_string: float  # that of all the tokens that would end a string here
     ends_number: float
+    minus: float  # that of the tokens that would start a negative number
 
 
 def field_name(path: Sequence[str | int]) -> str:
@@ -66,3 +67,14 @@ def field_confidences(text: bytes, tokens: Sequence[tuple[bytes, TokenChances]])
             confidence *= tokens[after][1].ends_string if is_string else tokens[after][1].ends_number
         confidences[name] = confidence
     return confidences
+
+
+def minus_chances(text: bytes, tokens: Sequence[tuple[bytes, TokenChances]]) -> dict[str, float]:
+    """Return for each value with a digit the highest probability of a sign, from its start to its first digit."""
+    ends = [*itertools.accumulate(len(data) for data, _ in tokens)]
+    chances = {}
+    for name, value in leaves_in(text):
+        if digit := re.search(rb"\d", value[0]):
+            first, last = (bisect.bisect_right(ends, value.start() + at) for at in (-1, digit.start()))
+            chances[name] = max(each.minus for _, each in tokens[max(first, 0) : last + 1])
+    return chances

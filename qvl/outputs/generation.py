@@ -5,7 +5,7 @@ import logging
 import numpy as np
 
 from qvl.options.settings import Settings
-from qvl.outputs.confidence import TokenChances, field_confidences
+from qvl.outputs.confidence import TokenChances, field_confidences, minus_chances
 from qvl.outputs.constraints import Constraint
 from qvl.outputs.events import TokenDelta
 from qvl.outputs.logprobs import log_softmax
@@ -160,6 +160,10 @@ class Generation:
     def confidence(self) -> dict[str, float]:
         """Return the confidence in each field of an answer that is complete JSON."""
         return field_confidences(self.transcript.as_written(), self._scored)
+
+    def minus_chances(self) -> dict[str, float]:
+        """Return how likely the model found a sign before each value of an answer that is complete JSON."""
+        return minus_chances(self.transcript.as_written(), self._scored)
 
     @property
     def transcript(self) -> Transcript:

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from datetime import date
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
@@ -188,3 +189,27 @@ def test_a_tool_s_result_is_json_or_refused(model, png):
 def test_other_spellings_of_a_tool_s_schema(model, monkeypatch, schema):
     script(monkeypatch, model, '<tool_call>\n{"name": "f", "arguments": {"colour": "red"}}\n</tool_call>')
     assert model.generate("Hi", tools=[{"name": "f", **schema}]).tool_calls[0].arguments == {"colour": "red"}
+
+
+def test_inputs_may_be_any_iterable(model, png):
+    class Column:
+        """As a pandas column, whose subscripts are not its places."""
+
+        ndim = 1
+
+        def __iter__(self):
+            return iter([str(png)] * 2)
+
+    def twice(each):
+        return (each for _ in range(2))
+
+    want = model.generate("Hi", [png, png], max_tokens=1).usage.prompt_tokens
+    for images in (twice(png), Column(), np.array([png, png]), np.array([str(png)] * 2), {1: png, 2: png}.values()):
+        assert model.generate("Hi", images, max_tokens=1).usage.prompt_tokens == want
+    assert model.chat().send("Hi", twice(png), max_tokens=1).usage.prompt_tokens == want
+    assert [len(each.pictures) for each in model.generate_batch(twice("Hi"), Column(), max_tokens=1)] == [1, 1]
+    assert model.embed(twice("Hi")).shape[0] == len(model.score("Hi", twice("Yes"))) == 2
+    [document] = model.ocr(Path(png).parent.glob("*.png"), max_tokens=1)
+    assert Path(document.source) == Path(png)
+    with Path(png).open("rb") as file:
+        assert len(model.generate("Hi", file, max_tokens=1).pictures) == 1

@@ -236,8 +236,8 @@ def test_a_comma_between_digits_ends_no_number(model, monkeypatch, draft_tokens)
     properties = {"a": {"type": "integer"}, "b": {"type": "array"}, "c": {"type": "number"}, "d": {"type": "string"}}
     schema = {"properties": properties, "required": [*properties], "additionalProperties": False}
     result = model.generate("Hi", json_schema=schema, draft_tokens=draft_tokens)
-    assert result.parsed == {"a": 4817, "b": [1, 2, 3], "c": 1250, "d": "1,000"}
-    assert ["the model wrote 12,50," in each for each in result.warnings] == [True]
+    assert result.parsed == {"a": 4817, "b": [1, 2, 3], "c": 12.5, "d": "1,000"}
+    assert result.printed["c"] == "12,50"
 
 
 @pytest.mark.parametrize("pattern", [r"\d+,", r"\d+,?", r"\d+(, a)?,?"])

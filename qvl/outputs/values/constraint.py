@@ -8,7 +8,7 @@ import numpy as np
 
 from qvl.outputs.boundaries import LIKELY, probable
 from qvl.outputs.constraints import Constraint
-from qvl.outputs.values.copying import END, MAX_COPY_BYTES, Copy, Piece, State, Translation, output_of
+from qvl.outputs.values.copying import END, Copy, Piece, State, Translation, output_of
 from qvl.outputs.values.settling import Transcript
 
 # These are always tried in a copy, so that it can end, however unlikely the model finds them.
@@ -26,13 +26,12 @@ class CopyingConstraint(Constraint):
     """The matcher is given each value only when it is finished and converted, so the answer is always valid.
 
     While the model's text is as the grammar has it, the mask is the grammar's. A banned token is allowed too if the
-    model finds it likely, and it starts or continues a copy. With `quotes_numbers`, the model cannot write a bare one.
+    model finds it likely, and it starts or continues a copy.
     """
 
-    def __init__(self, grammar: Constraint, transcript: Transcript, quotes_numbers: bool) -> None:
+    def __init__(self, grammar: Constraint, transcript: Transcript) -> None:
         super().__init__(grammar.matcher.deep_copy(), grammar.opening, grammar.boundaries)
         self.transcript = transcript
-        self._quotes_numbers = quotes_numbers
         self._state = State()
         self._ahead = b""  # what the matcher has consumed beyond the finished pieces, a token for each byte
         self._accepts = functools.cache(self._grammar_accepts)  # until the next token is taken
@@ -60,7 +59,7 @@ class CopyingConstraint(Constraint):
         return self.matcher.validate_tokens(self._byte_tokens(rest)) == len(rest)
 
     def _is_in_grammar(self) -> bool:
-        """Return whether the grammar accepts the value that is held back as it stands. If so, move the matcher there."""
+        """Return whether the grammar accepts the held value as it stands. If so, move the matcher to its end."""
         if is_accepted := self._accepts(self._state.held):
             self._move_to(self._state.held)
         return is_accepted
@@ -78,20 +77,20 @@ class CopyingConstraint(Constraint):
         if data != END and data.startswith(END):  # a control token
             return False
         state, pieces = self._step(data)
+        if state.kind in ("date", "number") and not pieces and not state.may_go_on:
+            return False
         is_copying = state.kind not in (None, "null") or any(isinstance(each, Copy) for each in pieces)
         return is_copying and self._accepts(output_of(pieces) + END * (data == END))
 
     def _allowed_here(self, vocabulary: int) -> np.ndarray:
         """Return the tokens that may come next without being tried one by one."""
         state, boundaries = self._state, self.boundaries
-        if is_in_grammar := self._is_in_grammar():
-            allowed = self.allowed(vocabulary)
-        else:
-            allowed = np.zeros(vocabulary, bool)
+        is_in_grammar = self._is_in_grammar()
+        allowed = self.allowed(vocabulary) if is_in_grammar else np.zeros(vocabulary, bool)
         if state.kind == "bare":
             if not (is_in_grammar and state.held[-1:].isdigit()) and self._step(b"0").state.held == state.held + b"0":
                 allowed[boundaries.digits] = True
-        elif not is_in_grammar and len(state.held) < MAX_COPY_BYTES:
+        elif not is_in_grammar and state.may_go_on:
             allowed[: len(boundaries.is_text)] = boundaries.is_text
         may_be_grouped = state.kind == "bare" and re.fullmatch(rb"-?[\d.]*\d", state.held)
         for data in _ENDINGS if not is_in_grammar else [b","] if may_be_grouped else []:
@@ -106,28 +105,15 @@ class CopyingConstraint(Constraint):
         likely = tokens[(chances >= LIKELY) & ~allowed[tokens] & (tokens < len(boundaries.pieces))].tolist()
         for token in likely:
             allowed[token] = self._may_take(END if token in boundaries.end_tokens else boundaries.pieces[token])
-        quote = self._opening_quote(allowed)
         masked = np.where(allowed, logits, -np.inf)
         ends_number = state.kind == "bare" or (not state.kind and boundaries.ends_in_digit(self._previous))
         boundaries.adjust(logits, masked, ends_number)
-        if not ends_number:
-            banned = [each for each in likely if not allowed[each] and not boundaries.pieces[each].startswith(b'"')]
+        if not ends_number:  # `adjust` has seen to the quotes, and <think> is allowed later
+            banned = [each for each in likely if not allowed[each] and boundaries.pieces[each][0] not in b'"<']
             boundaries.shorten(logits, masked, banned)
-        if quote is not None:
-            takes_numbers = Translation(state, self._accepts).takes_numbers()
-            boundaries.open_string(logits, masked, quote, self._quotes_numbers or not takes_numbers)
+        if state.awaits_value and not self._accepts(b"{"):  # which free text would accept too
+            boundaries.open_string(logits, masked, takes_numbers=Translation(state, self._accepts).takes_numbers)
         return masked
-
-    def _opening_quote(self, allowed: np.ndarray) -> int | None:
-        """Return the token that opens a string where a value is to start, or None. It is allowed from then on."""
-        if not self._state.awaits_value or self._state.last == ord(">") or self._accepts(b"x"):  # free text may follow
-            return None
-        for data in (b' "', b'"'):
-            token = self.boundaries.token_of.get(data)
-            if token is not None and (allowed[token] or (self._quotes_numbers and self._may_take(data))):
-                allowed[token] = True
-                return token
-        return None
 
     def forced_tokens(self) -> list[int]:
         return super().forced_tokens() if not self._state.kind and self._is_in_grammar() else []

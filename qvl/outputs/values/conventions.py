@@ -8,30 +8,32 @@ from decimal import Decimal
 from typing import NamedTuple
 
 from qvl.options.locales import conventions_of
-from qvl.outputs.values.printed import JSON_NUMBER
+from qvl.outputs.values.printed import CURRENCY, JSON_NUMBER
 
 AMBIGUOUS = "is ambiguous: it may be"
 ENOUGH_VOTES = 2
 MAJORITY = 4  # a decimal mark needs this many times the other's votes, since times and versions look like decimals
-_CURRENCY = r"(?:[$€£¥₹]|\b[A-Z]{3}\b|Fr\.)"
 _DATE = re.compile(r"(?<![\d./-])(\d\d?)([./-])(\d\d?)\2((?:19|20)\d\d|(?<=/)\d\d)(?![\d/-]|\.\d)")
+
+
+def _decimal_signs(mark: str, group: str) -> list[tuple[re.Pattern[str], str, int]]:
+    """An amount with cents gets one vote, and more if it has a currency or thousands."""
+    amount = rf"(?<![\d.,])\d+[{mark}]\d\d(?![.,/-]?\d)"
+    grouped = rf"(?<![\d.,])[1-9]\d{{0,2}}(?:[{group}'\u2019]\d{{3}})+[{mark}]\d\d?(?![.,]?\d)"
+    patterns = {rf"{amount}(?!\.)": 1, rf"{CURRENCY} ?-?{amount}|{amount} ?{CURRENCY}": 1, grouped: 2}
+    return [(re.compile(pattern), mark, votes) for pattern, votes in patterns.items()]
+
+
 # Each pattern, with the convention that it shows and the votes that this gets.
 _SIGNS = [
-    *(
-        (re.compile(pattern.replace("P", re.escape(mark)).replace("G", re.escape(other)).replace("C", _CURRENCY)), mark, votes)
-        for mark, other in (".,", ",.")
-        for pattern, votes in {
-            r"(?<![\d.,])\d+P\d\d(?![.,/-]?\d|\.\s*\d\d\.)": 1,
-            r"(?<![\d.,])[1-9]\d{0,2}(?:[G'\u2019]\d{3})+P\d\d?(?![.,]?\d)": 2,
-            r"C ?-?\d+P\d\d(?![.,]?\d)|(?<![\d.,])\d+P\d\d ?C": 1,
-        }.items()
-    ),
+    *_decimal_signs(".", ","),
+    *_decimal_signs(",", "."),
     (re.compile(r"[$£][1-9]\d{0,2},\d{3}(?![.,]?\d)"), ".", 2),
     (re.compile(r"(?i)\b(dd|tt|jj)[./-]mm[./-][yja]{2}"), "DMY", 2),
     (re.compile(r"(?i)\bmm[./-]dd[./-]yy"), "MDY", 2),
     (re.compile(r"\$|\bUSD\b"), "dollars", 2),
     (re.compile("[¥₩\u3040-\u9fff\uac00-\ud7af]"), "East Asian", 2),
-]  # fmt: skip
+]
 
 
 class Choice(NamedTuple):

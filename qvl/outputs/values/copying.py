@@ -4,6 +4,7 @@ The grammar stays the only judge of the answer. It is asked what may stand at a 
 Nothing here has state of its own, so a token can be tried without being taken.
 """
 
+import codecs
 import contextlib
 import json
 import re
@@ -23,6 +24,7 @@ _BARE = re.compile(
     rb"([-+(%s][-+(%s ]{0,7})?(\d+(([.,' ]|[\x80-\xff]{2,3})\d+)*" % (_OTHER, _OTHER)
     + rb"([.,']|[eE][+-]?\d*|[.,]?( ?[-)%%%s]{1,4})? ?[A-Z]{0,3}\)?,?))?" % _OTHER
 )
+_NONSENSE = re.compile(r"[\ufffd{}|^`\x7f]|[^\w\s]{5}")
 _TAIL = re.compile(rb"[,. ]*\Z")
 
 # "null" is a string that may yet become "null". "bare" is a number without quotes, and "number" one in quotes.
@@ -58,6 +60,13 @@ class State(NamedTuple):
     def awaits_value(self) -> bool:
         """Whether a value may start here. A key may too, which the grammar tells apart."""
         return not self.in_string and not self.kind and self.last in _BEFORE_A_VALUE
+
+    @property
+    def may_go_on(self) -> bool:
+        """Whether the copy in quotes may still become a number or a date, or say in a few words that there is none."""
+        text = codecs.getincrementaldecoder("utf-8")("replace").decode(self.held[1:])
+        has_too_many_digits = self.kind == "date" and re.search(r"\d{9}", text)
+        return len(self.held) < MAX_COPY_BYTES and not has_too_many_digits and not _NONSENSE.search(text)
 
 
 def output_of(pieces: list[Piece]) -> bytes:

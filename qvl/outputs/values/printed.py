@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 GROUP_MARKS = " '\u2019\xa0\u2009\u202f"  # these never mark decimals
 MINUS = "-\u2212\u2013"
+CURRENCY = r"(?:[$€£¥₹]|(?<![A-Za-z])(?:[A-Z]{3}(?![A-Za-z])|Fr\.))"
 FIRST_YEAR, YEARS_AHEAD = 1900, 25  # any other year may have the wrong century, or be of another calendar
 JSON_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 _NUMBER = re.compile(rf"(\D*?)((?:(?<![\w.,])[.,])?\d+(?:(?:[.,]|, ?|[{GROUP_MARKS}])\d+)*)(\D*)")
@@ -27,7 +28,7 @@ _DATEPARSER = threading.Lock()  # it keeps its settings in shared objects
 class Readings(NamedTuple):
     """The values that a printed text can have: decimal numbers or ISO dates. There are none if it is neither."""
 
-    # By the convention under which it has that value: the decimal mark, or an order such as "DMY". The likelier is first.
+    # By convention, which is a decimal mark or an order such as "DMY". The likeliest is first.
     values: Mapping[str, str]
     doubt: str = ""  # why even the right one may not be what the document means
 

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
+from qvl.options.settings import Settings
 from qvl.outputs.confidence import leaves_in, strings_in
 from qvl.outputs.values.conventions import Conventions, are_several, votes_in, votes_of_numbers
 from qvl.outputs.values.copying import Copy, Piece
@@ -32,10 +33,10 @@ class Transcript:
     `page_text` is the text layer of the prompt's pages, and `has_pictures` says whether there is anything to copy from.
     """
 
-    def __init__(self, locale: str | None, page_text: str, has_pictures: bool) -> None:
-        self._locale = locale
+    def __init__(self, settings: Settings, page_text: str, has_pictures: bool) -> None:
+        self._settings = settings
         self._page_text = page_text
-        self._may_copy = has_pictures or locale is not None
+        self._may_copy = has_pictures or settings.locale is not None
         self._pieces: list[Piece] = []
         self._released = 0  # pieces
 
@@ -45,7 +46,8 @@ class Transcript:
     def _is_plain(self, copy: Copy) -> bool:
         """Return whether a number means what it does in JSON. A last zero, as in 1.250, shows that it was copied."""
         is_json = copy.written == copy.output and JSON_NUMBER.fullmatch(copy.printed)
-        return bool(is_json) and not (self._may_copy and copy.printed.endswith("0"))
+        is_copied = self._settings.as_printed or (self._may_copy and copy.printed.endswith("0"))
+        return bool(is_json) and not is_copied
 
     def _is_open(self, piece: Piece) -> bool:
         if not isinstance(piece, Copy) or self._is_plain(piece):
@@ -76,7 +78,7 @@ class Transcript:
         copies = [each for each in self._pieces if isinstance(each, Copy)]
         strings = strings_in(self.as_written())
         text = "\n".join([self._page_text, *strings, *(each.printed for each in copies)])
-        return Conventions(votes_in(text) + votes_of_numbers(each.readings for each in copies), self._locale)
+        return Conventions(votes_in(text) + votes_of_numbers(each.readings for each in copies), self._settings.locale)
 
     def _settle(self, copy: Copy) -> tuple[bytes, Value]:
         """Return a copy's final JSON, and what is known of it."""
