@@ -1,8 +1,8 @@
 """What users stored with a release opens whole. Each folder of tests/released was written by the commit that it names.
 
 4299560 holds a converted Qwen2.5-VL and an EAGLE-3 head with random weights, the logits that the commit gave on them, a
-batch's results, and a KL base file. c86d94b holds a folder of `qvl ocr` and a batch with `--fields`, from that model with
-scripted answers.
+batch's results, and a KL base file. c86d94b holds a folder of `qvl ocr` and a batch with `--fields`, from that model
+with scripted answers.
 """
 
 import datetime

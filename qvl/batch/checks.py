@@ -1,18 +1,21 @@
 """Which values of a row a person should check, and why. The evidence is the pages, the document and the model."""
 
 import json
+import logging
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from qvl.batch.page_check import MIN_CORRECTED, Match, PageText
+from qvl.batch.page_check import MIN_CORRECTED, Match, PageText, may_be_misread
 from qvl.batch.results import Entry, Results, Row
 from qvl.batch.sums import sums_of
 from qvl.outputs.confidence import field_name
 from qvl.outputs.values.conventions import AMBIGUOUS, Conventions, votes_in, votes_of_numbers
 from qvl.outputs.values.printed import JSON_NUMBER, number_readings
 from qvl.outputs.values.settling import Value
+
+log = logging.getLogger("qvl")
 
 # A value with less confidence is named under `check`, unless a sum confirms it. docs/batch.md has what these find.
 DOUBTFUL_BELOW = 0.9
@@ -50,6 +53,17 @@ def _changed(value: Any, changes: Mapping[str, Any], path: tuple[str | int, ...]
     if isinstance(value, list):
         return [_changed(inner, changes, (*path, key)) for key, inner in enumerate(value)]
     return changes.get(field_name(path), value)
+
+
+def _with_short_lists(value: Any, name: str, new: Any, path: tuple[str | int, ...] = ()) -> Any:
+    """Return a copy of an answer with another value under a name, in which lists keep only that item or their first."""
+    if isinstance(value, dict):
+        return {key: _with_short_lists(inner, name, new, (*path, key)) for key, inner in value.items()}
+    if isinstance(value, list):
+        found = re.match(re.escape(field_name([*path, ""])) + r"(\d+)", name)
+        at = int(found[1]) if found else 0
+        return [_with_short_lists(each, name, new, (*path, at)) for each in value[at : at + 1]]
+    return new if field_name(path) == name else value
 
 
 def _as_json(reading: str) -> Any:
@@ -128,23 +142,28 @@ class _Review:
         own = [self.leaves[name], *map(_as_json, self.readings.get(name, {}).values())]
 
         def is_allowed(value: Any) -> bool:
-            return value in own or self._evidence.allows(_changed(self._parsed, {name: value}))
+            """Try the answer with one item in each list first, so that long lists cost no more for each value."""
+            if value in own or self._evidence.allows(_with_short_lists(self._parsed, name, value)):
+                return True
+            return self._evidence.allows(_changed(self._parsed, {name: value}))
 
         readings = {key: each for key, each in match.readings.items() if is_allowed(_as_json(each))}
         if not (readings if match.readings else is_allowed(match.printed)):
             return False
         self.on_page.add(name)
         copied = self.printed.get(name, self.leaves[name])
+        if readings:
+            self.readings[name], self.printed[name] = readings, match.printed
+            if self._evidence.values[name].is_plain or self.leaves[name] is None:
+                self.causes.pop(name, None)
+        else:
+            self.corrected[name] = match.printed
         if not match.is_exact:
             self.misread[name] = copied
-        if not readings:
-            self.corrected[name] = match.printed
-            return True
-        self.readings[name], self.printed[name] = readings, match.printed
-        if self._evidence.values[name].is_plain or self.leaves[name] is None:
-            self.causes.pop(name, None)
-        if not match.is_exact and len(re.sub(r"\D", "", copied)) != len(re.sub(r"\D", "", match.printed)):
-            self.causes[name] = f"the model wrote {copied}, and the page has {match.printed}"  # it may be computed
+        # A date that the model has converted is compared in that form.
+        forms = [match.printed, *readings.values()] if copied == self.leaves[name] else [match.printed]
+        if match.doubt or not (match.is_exact or any(may_be_misread(copied, each) for each in forms)):
+            self.causes[name] = match.doubt or f"the model wrote {copied}, and the page has {match.printed}"
         return True
 
     def votes(self) -> Counter[str]:
@@ -194,14 +213,24 @@ def checked(row: Row, evidence: Evidence) -> Row:
     )
 
 
-def settle_documents(results: Results, locale: str | None) -> None:
-    """Settle what single pages have left ambiguous, by their document's other pages, or else by the locale."""
+def settle_documents(results: Results, locale: str | None, overrules: bool) -> None:
+    """Settle what single pages have left ambiguous, by their document's other pages, or else by the locale.
+
+    A row that another locale has settled keeps that one, unless this one `overrules` it.
+    """
+    kept = 0
     changes: dict[Entry, Row] = {}
     for entries in results.entries.values():
         rows: Sequence[Row] = [*results.rows(entries)] if any(each.has_readings for each in entries) else []
         votes = sum((Counter(each.get("conventions", {})) for each in rows), Counter[str]())
         for entry, row in zip(entries, rows, strict=False):
             if entry.has_readings:
-                settled = _settled(row, Conventions(votes, locale or row.get("locale")))
+                own = locale if locale and overrules else row.get("locale", locale)
+                kept += locale not in (own, None)
+                settled = _settled(row, Conventions(votes, own))
                 changes |= {entry: settled} if settled != row else {}
     results.replace(changes)
+    if kept:
+        log.warning(
+            "note: %d earlier rows keep their locale; to change it, give --locale with only -o and an export", kept
+        )

@@ -1,13 +1,16 @@
 """`--fields`: a short way to write a JSON schema, as in "date:date, total:number, items:[name, price:number]"."""
 
+import contextlib
 import re
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias
 
 from qvl.errors import QvlError
 
+Json: TypeAlias = dict[str, Any]
+
 PROMPT = "Read these fields from the document. Give null for a field that it does not have."  # unless -p gives one
-_TYPES: dict[str, dict[str, Any]] = {
+_TYPES: dict[str, Json] = {
     "text": {"type": ["string", "null"]},
     "number": {"type": ["number", "null"]},
     "integer": {"type": ["integer", "null"]},
@@ -18,6 +21,7 @@ _TYPES: dict[str, dict[str, Any]] = {
 _SPELLINGS = {"": "text", "string": "text", "str": "text", "float": "number", "int": "integer", "bool": "boolean"}
 _SEPARATOR = "[,;\n\uff0c\u3001]"
 _COLON = "[:=\uff1a]"
+_TYPED = rf"(?i){_COLON}\s*({'|'.join(filter(None, [*_TYPES, *_SPELLINGS]))})\b"
 
 
 def _outside_brackets(text: str) -> str:
@@ -39,7 +43,7 @@ def _named_types(fields: str) -> Iterator[tuple[str, str]]:
             yield name, kind
 
 
-def _simple_schema(name: str, kind: str) -> dict[str, Any]:
+def _simple_schema(name: str, kind: str) -> Json:
     """Return the schema of a type's name, or of a list of choices."""
     listed = re.fullmatch(r"(?:enum)?\s*(\([^()]*\)|\[[^\[\]]*\])", kind, re.IGNORECASE)
     values = [each.strip(" '\"") for each in (re.split("[|,]", listed[1][1:-1]) if listed else kind.split("|"))]
@@ -55,33 +59,44 @@ def _simple_schema(name: str, kind: str) -> dict[str, Any]:
     )
 
 
-def _are_line_items(listed: str) -> bool:
+def _are_line_items(name: str, listed: str) -> bool:
     """Return whether square brackets hold fields, and not choices such as [EUR|USD], [EUR, USD] or ['paid', 'due']."""
     outside = _outside_brackets(listed)
-    are_choices = "|" in outside or listed.lstrip()[:1] in "'\"" or not re.search(r"[^\WA-Z\d]|\w{4}", listed)
-    return bool(re.search(_COLON, outside)) or not are_choices
+    if re.search(_COLON, outside):
+        return True
+    if "|" in outside or listed.lstrip()[:1] in "'\"":
+        return False
+    if re.search(r"(?i)[^su]s\Z|item|line|list", name) or listed.strip() in (*_TYPES, *_SPELLINGS):
+        return True
+    if listed.isupper() or not re.search(r"[^\W\d]", listed):
+        return False
+    raise QvlError(
+        f"--fields has {name}:[{listed}]; write choices like a|b, or give a line item's field a type, like [a:text, b]"
+    )
 
 
-def _schema_of(name: str, kind: str) -> dict[str, Any]:
+def _schema_of(name: str, kind: str) -> Json:
     """Return the schema of a type, which may be line items, and may have a description in round brackets after it."""
+    if (found := re.fullmatch(r"(?is)(?:list)?\s*\((.*)\)", kind)) and re.search(_TYPED, found[1]):
+        kind = f"[{found[1]}]"
     opening = (at for at, each in enumerate(kind) if each == "(" and not _outside_brackets(kind[at:]).strip("#"))
     at = next(opening, 0)
     typed, described = kind[:at].strip(), kind[at + 1 : -1].strip()
     # In "net (EUR)|net (USD)", the brackets belong to a choice.
     if at and typed.lower() != "enum" and not ("|" in _outside_brackets(typed) and "(" in typed):
         return _schema_of(name, typed) | {"description": described}
-    if (listed := re.fullmatch(r"(?i:list)?\s*\[(.*)\]", kind, re.DOTALL)) and _are_line_items(listed[1]):
+    if (listed := re.fullmatch(r"(?i:list)?\s*\[(.*)\]", kind, re.DOTALL)) and _are_line_items(name, listed[1]):
         if [*_named_types(listed[1])] in ([(each, "")] for each in (*_TYPES, *_SPELLINGS)):
             return {"type": "array", "items": _simple_schema(name, listed[1].strip())}
         return {"type": ["array", "null"], "items": schema_of_fields(listed[1])}
     return _simple_schema(name, kind)
 
 
-def _record(properties: dict[str, Any]) -> dict[str, Any]:
+def _record(properties: Json) -> Json:
     return {"type": "object", "properties": properties, "required": [*properties], "additionalProperties": False}
 
 
-def schema_of_fields(fields: str) -> dict[str, Any]:
+def schema_of_fields(fields: str) -> Json:
     """Return the schema. A value may be null, or the model would have to invent one that a document lacks."""
     if re.search(r"[\[\]]", _outside_brackets(fields)):
         raise QvlError(
@@ -89,6 +104,8 @@ def schema_of_fields(fields: str) -> dict[str, Any]:
         )
     properties = {}
     for name, kind in _named_types(fields):
+        if not kind and (found := re.fullmatch(r"(?s)(.+?)\s*([(\[].*[)\]])", name)) and re.search(_TYPED, found[2]):
+            name, kind = found.groups()  # line items without their colon
         if not name or name in properties:
             raise QvlError(f"--fields has {f'{name} twice' if name else 'a field with no name'}; name each field once")
         properties[name] = _schema_of(name, kind)
@@ -97,11 +114,15 @@ def schema_of_fields(fields: str) -> dict[str, Any]:
     return _record(properties)
 
 
-def stored_schemas(fields: str) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Return the schema whose digest is in results that c86d94b began with these fields, and the one to go on with.
+def schemas_for(fields: str, is_recorded: Callable[[Json], bool]) -> tuple[Json, Json]:
+    """Return the schema whose digest goes in the run's record, and the one to ask with.
 
-    That release took all that was in brackets for choices, and asked for dates in ISO's form.
+    They differ for results that c86d94b began: it took all in brackets for choices, and asked for dates in ISO's form.
     """
-    properties = {name: _simple_schema(name, kind) for name, kind in _named_types(fields)}
-    asked = {name: each | {"description": "YYYY-MM-DD"} for name, each in properties.items() if "format" in each}
-    return _record(properties | asked), _record(properties)
+    with contextlib.suppress(QvlError):
+        properties = {name: _simple_schema(name, kind) for name, kind in _named_types(fields)}
+        dates = {name: each | {"description": "YYYY-MM-DD"} for name, each in properties.items() if "format" in each}
+        if is_recorded(recorded := _record(properties | dates)):
+            return recorded, _record(properties)
+    schema = schema_of_fields(fields)
+    return schema, schema

@@ -4,6 +4,7 @@ import functools
 import itertools
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -15,18 +16,19 @@ from qvl.media.pdf_words import UNSPACED
 from qvl.media.pictures import Picture
 from qvl.media.sources import Medium
 from qvl.media.word_lines import lines_in
-from qvl.outputs.values.printed import CURRENCY, GROUP_MARKS, MINUS, Readings, date_readings, number_readings
+from qvl.outputs.values.printed import CURRENCY, GROUP_MARKS, MINUS, MODIFIER, Readings, date_readings, number_readings
 
 MIN_WORDS = 3  # a page with fewer has a stamp or a number at most
 MIN_CORRECTED = 4  # letters and digits; a shorter value is one character away from another by chance
 CELL_GAP = 0.7  # in sizes of type; a space, even a typewriter's, is narrower
 GARBLED_SHARE = 0.3
+_ALIKE = ("06", "08", "09", "17", "27", "35", "38", "39", "49", "56", "58", "59", "68", "89")  # pairs of digits
 
 _SIGN = rf"(?<![\w.,)])[({MINUS}]|(?m:^)[{MINUS}] "
 _NUMBER = re.compile(
     rf"(?:(?:{_SIGN})(?:{CURRENCY} ?)?|{CURRENCY}[{MINUS}(])?"
     rf"(?<![\d.,])(?:\d{{1,3}}(?:[{GROUP_MARKS}]\d{{3}}(?!\d))+|\d+)(?:[.,]\d+)*"
-    rf"(?: ?(?:{CURRENCY}|%))?(?:\)|[{MINUS}](?!\S))?"
+    rf"(?: ?(?:{CURRENCY}|%))?(?:\)|[{MINUS}](?!\S))?(?: ?(?:{MODIFIER}))?"
 )
 _MONTH = r"[^\W\d_]{3,}\.?"
 _DATE = re.compile(
@@ -45,6 +47,7 @@ class Match(NamedTuple):
     printed: str
     is_exact: bool  # or else the model misread it
     readings: Mapping[str, str] = {}  # of a number or a date
+    doubt: str = ""
 
 
 def _key(text: str) -> str:
@@ -54,6 +57,7 @@ def _key(text: str) -> str:
     )
 
 
+@functools.lru_cache(1 << 14)
 def _digits(text: str) -> str:
     return re.sub(r"\D", "", text)
 
@@ -103,9 +107,16 @@ class PageText:
         return {each: read(each).values for each in texts if read(each).values}
 
     def count(self, match: Match) -> int:
-        """Return how often a number or a date is printed."""
-        printed = self._dates_in_text if match.printed in self._dates_in_text else self._numbers_in_text
-        return printed.count(match.printed) if match.readings else 0
+        """Return how often a match is printed."""
+        return self._counts.get(match.printed, 0) if match.readings else max(1, self.text.count(match.printed))
+
+    @functools.cached_property
+    def _counts(self) -> dict[str, int]:
+        return {**Counter(self._numbers_in_text), **Counter(self._dates_in_text)}
+
+    @functools.cached_property
+    def _dates(self) -> dict[str, Mapping[str, str]]:
+        return self._spans(self._dates_in_text, date_readings)
 
     @functools.cached_property
     def _dates_in_text(self) -> list[str]:
@@ -139,7 +150,9 @@ class PageText:
 
         if same := [text for amount in sorted(ours) for text in self.amounts.get(abs(amount), ())]:
             best = min(same, key=lambda text: (not has_our_sign(text), _digits(text) != digits, len(numbers[text])))
-            return Match(best, has_our_sign(best), numbers[best])
+            if has_our_sign(best):
+                return Match(best, True, numbers[best], number_readings(best).doubt)
+            return self._with_other_sign(copied, best)
         # A quantity beside a price may look like one number, as in 2 150,00.
         if any(
             digits == _digits(part)
@@ -148,11 +161,23 @@ class PageText:
             if " " in text and digits != _digits(text)
         ):
             return None
-        return _nearest(digits, numbers, _digits)
+        near = _nearest(digits, numbers, _digits)
+        is_negative = min(ours, default=0) < 0
+        return near if near and is_negative == next(iter(near.readings.values())).startswith("-") else None
+
+    def _with_other_sign(self, copied: str, printed: str) -> Match:
+        """Return a number whose sign the model and the page seem to differ on. Only a minus that touches it is sure."""
+        ours, doubt = number_readings(copied).values, f"the model wrote {copied}, and the page has {printed}"
+        if next(iter(ours.values())).startswith("-"):  # the sign may stand apart, or before an unknown currency
+            has_sign = re.search(rf"[({MINUS}]\D{{0,6}}{re.escape(printed)}|{re.escape(printed)} ?[{MINUS}]", self.text)
+            return Match(copied, True, ours, "" if has_sign else doubt)
+        return Match(
+            printed, False, self._numbers[printed], "" if re.search(rf"[{MINUS}](?! )\D*\d", printed) else doubt
+        )
 
     def date(self, copied: str) -> Match | None:
         """Return the date that the model has copied, or converted."""
-        dates = self._spans(self._dates_in_text, date_readings)
+        dates = self._dates
         ours = {*date_readings(copied).values.values()}
         if same := [text for text, readings in dates.items() if ours.intersection(readings.values())]:
             best = min(same, key=lambda text: (_digits(text) != _digits(copied), len({*dates[text].values()})))
@@ -216,3 +241,11 @@ def _nearest(key: str, spans: Mapping[str, Mapping[str, str]], key_of: Callable[
     )
     texts = [text for _, distance, text in near if distance == near[0][1]]
     return Match(texts[0], False, spans[texts[0]]) if len({str(spans[each]) for each in texts}) == 1 else None
+
+
+def may_be_misread(copied: str, printed: str) -> bool:
+    """Return whether the digits of two texts look alike. If not, the model may have computed its value."""
+    ours, theirs = _digits(copied), _digits(printed)
+    if len(ours) != len(theirs):  # a letter may have been taken for a digit
+        return len(_letters(copied)) == len(_letters(printed))
+    return all(one == other or "".join(sorted(one + other)) in _ALIKE for one, other in zip(ours, theirs, strict=True))

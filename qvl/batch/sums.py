@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Container
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from qvl.outputs.confidence import field_name
@@ -37,7 +37,7 @@ def _added(column: dict[str, float]) -> float:
     return round(abs(math.fsum(column.values())), 3)
 
 
-def sums_of(answer: Any, on_page: Container[float], is_whole: bool) -> Sums:
+def sums_of(answer: Any, on_page: Collection[float], is_whole: bool) -> Sums:
     """Compare each list's sums with the answer's other numbers, and with the amounts `on_page`. Signs do not count.
 
     Unless the answer `is_whole`, other pages may have more items, and a sum that fits nothing means nothing.
@@ -55,8 +55,8 @@ def sums_of(answer: Any, on_page: Container[float], is_whole: bool) -> Sums:
             if sum(map(bool, column.values())) > 1 and (equal or added in on_page):  # one item proves nothing
                 sums.confirmed.update(equal, column)
                 is_complete = True
-            taxed = (added * (1 + rate / 100) for rate in (0, *_TAX_RATES))
-            fits_total |= bool(total) and any(abs(each - numbers[total or ""]) <= CENT for each in taxed)
+            taxed = (added * (1 + rate / 100) for rate in ((0,) if on_page else (0, *_TAX_RATES)))  # or it is printed
+            fits_total |= total is not None and any(abs(each - numbers[total]) <= CENT for each in taxed)
         if not (columns and total and is_whole) or fits_total:
             continue
         cause = f"the {name} add up to {_added(columns[0]):.2f}"

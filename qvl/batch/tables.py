@@ -15,6 +15,7 @@ from qvl.outputs.confidence import field_name
 
 _PLACE = ("source", "id", "page")
 _LAST_COLUMNS = ("finish_reason", "prompt_tokens", "completion_tokens", "error")
+_BY_NAME = ("confidence", "check", "causes", "printed", "misread")  # the keys of a row that name its values
 _UNSCORED = "(answered by an earlier qvl, with no confidence)"
 # The starts of a cell that a spreadsheet may take for a formula, including the full-width forms of = + - @.
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
@@ -64,23 +65,27 @@ def _check_cells(row: Row) -> dict[str, Any]:
 
 
 def _printed_cells(row: Row) -> dict[str, Any]:
-    """Return the columns `printed.FIELD`, for the numbers and dates that have a column."""
-    printed = row.get("printed", {})
-    names = (field_name(path) for path, _ in _leaves(row.get("parsed")))
-    return {_column("qvl.printed", name): printed[name] for name in names if name in printed}
+    """Return the columns `printed.FIELD` and `misread.FIELD`, for the values that have a column."""
+    names = [field_name(path) for path, _ in _leaves(row.get("parsed"))]
+    return {
+        _column(f"qvl.{key}", name): row[key][name]
+        for key in ("printed", "misread")
+        for name in names
+        if name in row.get(key, ())
+    }
 
 
 def _line_items(row: Row, name: str) -> Iterator[Row]:
     """Yield a row for each object in the list of this name, as if that were the whole answer."""
     listed = next((value for path, value in _leaves(row.get("parsed")) if field_name(path) == name), None)
     keyed: dict[tuple[str, int], dict[str, Any]] = defaultdict(dict)
-    for key in ("confidence", "check", "causes", "printed"):
+    for key in _BY_NAME:
         for field in row.get(key, ()):
             if found := re.fullmatch(re.escape(name and f"{name}.") + r"(\d+)\.(.*)", field, re.DOTALL):
                 keyed[key, int(found[1])][found[2]] = None if key == "check" else row[key][field]
     for number, item in enumerate(listed if isinstance(listed, list) else ()):
         if isinstance(item, dict) and any(each is not None for each in item.values()):
-            own = {key: keyed[key, number] for key in ("confidence", "check", "causes", "printed") if key in row}
+            own = {key: keyed[key, number] for key in _BY_NAME if key in row}
             yield {key: row[key] for key in _PLACE} | {"line": number + 1, "parsed": item} | own
 
 

@@ -3,7 +3,7 @@
 import argparse
 import contextlib
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from qvl.cli.answers import add_answer_flags, answer_options
 from qvl.cli.model_flags import add_model_flags, model_arguments
@@ -66,10 +66,17 @@ def _prepare(flags: argparse.Namespace, inputs: Sequence["Input"], results: "Res
     wording = read_wording(flags)
     options = answer_options(flags)
     loading = model_arguments(flags)
+
+    def is_recorded(schema: dict[str, Any]) -> bool:
+        described = describe_settings(
+            loading, wording, Settings().updated(options | {"json_schema": schema}), flags.per
+        )
+        return described["schema"] == (results.run or {}).get("schema")
+
     if flags.fields is not None:
         if options["json_schema"] is not None:
             raise QvlError("both --fields and a JSON schema say what to read; leave one out")
-        options["json_schema"] = fields.schema_of_fields(flags.fields)
+        options["json_schema"], schema = fields.schemas_for(flags.fields, is_recorded)
         wording = wording._replace(question=wording.question or fields.PROMPT)
     if not wording.question and (without_prompt := [each.id for each in inputs if not each.prompt]):
         raise QvlError(f"there is no prompt for {without_prompt[0]}; give one with -p or -f, or in a manifest's column")
@@ -96,13 +103,7 @@ def _prepare(flags: argparse.Namespace, inputs: Sequence["Input"], results: "Res
         if describe_settings(loading, untrimmed, settings, flags.per)["prompt"] == results.run.get("prompt"):
             wording = untrimmed
     if flags.fields is not None:
-        if results.run:
-            with contextlib.suppress(QvlError):
-                recorded, schema = fields.stored_schemas(flags.fields)
-                earlier = settings.updated({"json_schema": recorded})
-                if describe_settings(loading, wording, earlier, flags.per)["schema"] == results.run.get("schema"):
-                    settings, options["json_schema"] = earlier, schema
-        options["as_printed"] = True
+        options |= {"json_schema": schema, "as_printed": True}
     # A trial request finds errors in the chat template and the schema.
     engine.prepare_one(**wording._replace(question="?").arguments, **options)
     described = files | describe_settings(loading, wording, settings, flags.per)
@@ -145,7 +146,7 @@ def main(arguments: Sequence[str]) -> None:
                 return
             for _ in run.stored(planned, run.answered(planned.pending)):
                 pass
-        settle_documents(results, flags.locale)
+        settle_documents(results, flags.locale, overrules=not inputs)
         if inputs:
             failures = run.summarize(planned)
         exports.write(results, inputs)

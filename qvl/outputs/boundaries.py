@@ -7,7 +7,7 @@ wants a string is given a plain quote. Left to choose among unlikely tokens, it 
 """
 
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
 import numpy as np
 
@@ -79,12 +79,12 @@ class ValueBoundaries:
             if (start := next(allowed, None)) is not None and self.pieces[start].strip():
                 masked[start] = np.logaddexp(masked[start], logits[token])
 
-    def open_string(self, logits: np.ndarray, masked: np.ndarray, takes_numbers: Callable[[], bool]) -> None:
+    def open_string(self, logits: np.ndarray, masked: np.ndarray, bans_space: bool) -> None:
         """Where a string may start, give a plain quote the probability of the banned tokens that start a bare value."""
         quotes = (self.token_of.get(each) for each in (b' "', b'"'))
         if (quote := next((each for each in quotes if each is not None and masked[each] > -np.inf), None)) is None:
             return
-        if self.pieces[quote].startswith(b" ") and not takes_numbers():
+        if self.pieces[quote].startswith(b" ") and bans_space:
             masked[self.token_of[b" "]] = -np.inf  # a model writes a lone space before digits
         tokens, chances = probable(logits)
         banned = tokens[(chances > LIKELY / 10) & (masked[tokens] == -np.inf) & (tokens < len(self.pieces))]

@@ -19,6 +19,7 @@ from tests.support.typeset import SHIFTED, Typeset, misnamed
 
 ITEMS = "total:number, items:[name, quantity:integer, amount:number]"
 PAGE = ["Möbel Nordlicht GmbH", "Invoice RE-2025-0817", "Date 27.11.2025", "Net 1.284,50 EUR", "Credit (640,00)"]
+PAGE += ["Rabatt -45,00", "Refund -R$ 450,00", "Capital 1,2 Mio"]
 
 
 def pdf(*pages):
@@ -67,13 +68,19 @@ def table(path):
         ("number", 1284.5, 1284.5, None),
         ("number", "1.234,50 EUR", 1284.5, None),
         ("number", 128450, 1284.5, None),
-        ("number", "640,00", -640, None),
+        ("number", "640,00", -640, "the page has (640,00)"),
+        ("number", "45,00", -45, None),
+        ("number", "-450,00", -450, None),
+        ("number", "-1.284,50", -1284.5, "the page has 1.284,50"),
+        ("number", "1.284,00", 1284.5, "the page has 1.284,50"),
+        ("number", "1,2", 1.2, "Mio"),
+        ("text", "RE-2025-0818", "RE-2025-0817", "the page has RE-2025-0817"),
         ("number", "284,50", 1284.5, "the page has 1.284,50"),
         ("number", "1.528,56", 1528.56, "not on the page"),
         ("number", "999,00", 999, "not on the page"),
         ("date", "2025-11-27", "2025-11-27", None),
         ("date", "21.11.2025", "2025-11-27", None),
-        ("date", "37.11.2025", "2025-11-27", None),
+        ("date", "37.11.2025", "2025-11-27", "the page has 27.11.2025"),
         ("date", "11.12.2025", "2025-12-11", "not on the page"),
         ("€|$", "€", "€", None),
     ],
@@ -92,6 +99,8 @@ def test_no_correction_takes_another_fields_value_or_breaks_the_schema(batch):
     Path("in/a.pdf").write_bytes(pdf(PAGE))
     [row] = batch("date:date, due:date", [{"date": "27.11.2025", "due": "27.12.2025"}])
     assert row["parsed"]["due"] == "2025-12-27" and row["check"] == ["due"]
+    [row] = batch("a, b", [{"a": "RE-2025-0817", "b": "RE-2025-0617"}], results="texts.jsonl")
+    assert row["parsed"]["b"] == "RE-2025-0617" and row["check"] == ["b"]
     schema = {"properties": {"a": {"type": "number", "maximum": 1250}}}
     [row] = batch(schema, [{"a": "1.234,50"}], results="other.jsonl")
     assert row["parsed"] == {"a": 1234.5} and row["check"] == ["a"]
@@ -119,7 +128,8 @@ def test_a_date_that_the_model_converted_is_still_ambiguous_until_a_page_or_the_
     assert alone["check"] == ["date"] and "03/04/2025 is ambiguous" in table("t.csv")[2]["check"]
     first, _, alone = batch("date:date", [], "--locale", "en_GB")
     assert (first["parsed"]["date"], alone["parsed"]["date"], alone["check"]) == ("2025-03-04", "2025-04-03", [])
-    assert batch("date:date", [])[2] == alone
+    assert batch("date:date", [])[2] == batch("date:date", [], "--locale", "en_US")[2] == alone
+    assert "keep their locale" in batch.done.err
     assert command("batch", "-o", "r.jsonl", "--locale", "en_US", "--csv", "t.csv").status == 0
     assert [each["date"] for each in table("t.csv")] == ["2025-03-04", "", "2025-03-04"]
 
@@ -182,11 +192,13 @@ def test_descriptions_and_line_items_as_people_type_them():
         "null",
     ]
     assert schema_of_fields("a:[EUR, USD]") == schema_of_fields("a:EUR|USD")
-    assert [*schema_of_fields("a:[name, price]")["properties"]["a"]["items"]["properties"]] == ["name", "price"]
+    for typed in ("items:[SKU, QTY]", "items[SKU, QTY:text]", "items:(SKU:str, QTY)", "items:list(SKU, QTY:text)"):
+        assert schema_of_fields(typed) == schema_of_fields("items:[SKU:text, QTY:text]")
     for typed, fact in [
         ("items:[name, amount:number", "bracket"),
         ("items:[a:money]", "choose from"),
         ("a:[]", "type"),
+        ("status:[paid, open]", "write choices"),
     ]:
         with pytest.raises(QvlError, match=fact):
             schema_of_fields(typed)

@@ -27,9 +27,25 @@ from tests.support.serving import openai_client, script, server_in_thread
 
 NUMBER, INTEGER, TEXT = ({"type": [each, "null"]} for each in ("number", "integer", "string"))
 DATE = TEXT | {"format": "date"}
-LOCALES = (
-    "en_US en_GB en_IN de_DE de_CH de_AT fr_FR fr_CH es_ES it_IT nl_NL pt_BR sv_SE pl_PL ru_RU ja_JP zh_CN".split()
-)
+LOCALES = [
+    "en_US",
+    "en_GB",
+    "en_IN",
+    "de_DE",
+    "de_CH",
+    "de_AT",
+    "fr_FR",
+    "fr_CH",
+    "es_ES",
+    "it_IT",
+    "nl_NL",
+    "pt_BR",
+    "sv_SE",
+    "pl_PL",
+    "ru_RU",
+    "ja_JP",
+    "zh_CN",
+]
 
 
 def record(**properties):
@@ -60,7 +76,19 @@ def test_what_a_locale_prints_is_read_back(locale):
     ("printed", "want"),
     [
         *{"Fr. 12.-": 12, "12,\u2013 €": 12, "Rs.500": 500, "No. 4817": 4817, "INV-4817": 4817, "007": 7}.items(),
-        *{"640,00-": -640, "(19%)": 19, "(net) 5": 5, ".5": 0.5, "5,763,67": 5763.67, "3 pcs": 3}.items(),
+        *{
+            "640,00-": -640,
+            "100 EUR-": -100,
+            "△120": -120,
+            "¥120-": 120,
+            "S/.250": 250,
+            "1.250,-": 1250,
+            "(19%)": 19,
+            "(net) 5": 5,
+            ".5": 0.5,
+            "5,763,67": 5763.67,
+            "3 pcs": 3,
+        }.items(),
         *dict.fromkeys(["2 x 5", "1,23,4", "631 98", "12.03.2025", "many", ""]).items(),
     ],
 )
@@ -69,7 +97,17 @@ def test_numbers_as_people_print_them(printed, want):
 
 
 @pytest.mark.parametrize(
-    "printed", ["March 2026", "31.02.2025", "2025-13-04", "today", "1.2.2025 - 28.2.2025", "14:22"]
+    "printed",
+    [
+        "March 2026",
+        "31.02.2025",
+        "2025-13-04",
+        "today",
+        "1.2.2025 - 28.2.2025",
+        "14:22",
+        "1 - 31 March 2025",
+        "March 2025, net 30",
+    ],
 )
 def test_what_is_not_one_whole_date_is_none(printed):
     assert not date_readings(printed).values
@@ -105,7 +143,7 @@ def ask(model, monkeypatch):
         (NUMBER, "-1\u2019250.50 €", -1250.5),
         (INTEGER, "4,817", 4817),
         (INTEGER, "737.00", 737),
-        ({"type": "number", "minimum": 1000, "maximum": 2000}, "1.250", 1250),
+        ({"type": "number", "minimum": 1000, "maximum": 2000}, "1,250", 1250),
     ],
 )
 def test_a_value_is_copied_in_quotes_or_bare(ask, kind, printed, want, draft_tokens):
@@ -133,6 +171,7 @@ def test_plain_json_means_what_it_always_did(ask, png):
     [
         ("x", None, None, None),
         ("$5", None, None, None),
+        ("08.00 - 12.00, see 4.10 and 4.11", "de_DE", "2025-04-03", 1250),
         ("x", "en-us", "2025-03-04", 1.25),
         ("x", "en_GB", "2025-04-03", 1.25),
         ("x", "fr_FR.UTF-8", "2025-04-03", 1250),
@@ -160,7 +199,7 @@ def test_a_locale_that_says_too_little_is_refused(model, locale):
 
 
 def test_what_cannot_be_converted_is_never_invented_in_silence(ask):
-    text = '{"a": "31.02.2025", "b": "2 x 5", "c": 2.5, "d": "1.2 Mio", "e": "null", "f": "NULL", "g": "N/A"}'
+    text = '{"a": "31.02.2025", "b": "2 x 5", "c": "2.5", "d": "1.2 Mio", "e": "null", "f": "NULL", "g": "N/A"}'
     result = ask(text, record(a=DATE, b=NUMBER, c=INTEGER, d=NUMBER, e=TEXT, f=DATE, g=NUMBER))
     assert result.parsed == dict.fromkeys("abcefg") | {"d": 1.2} and [*result.check] == [*"abcd"]
     assert result.printed["a"] == "31.02.2025"
@@ -168,6 +207,26 @@ def test_what_cannot_be_converted_is_never_invented_in_silence(ask):
         '{"a": "May""2025-05-01", "b": "-5"5}', record(a=DATE | {"type": "string"}, b={"type": "number", "minimum": 0})
     )
     assert result.parsed == {"a": "2025-05-01", "b": 5} and "May" in result.check["a"] and "-5" in result.check["b"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "printed", "locale"),
+    [
+        *((NUMBER, each, None) for each in ("£1.2m", "450.00 CR", "Credit (640.00)", "kr-500")),
+        (DATE, "03.04.2025", "en_US"),
+        (DATE, f"{datetime.date.today().year % 100 - 1}/03/04", None),
+        (DATE, "27.11.2568", None),
+    ],
+)
+def test_what_may_mean_something_else_is_named(ask, kind, printed, locale):
+    assert printed in ask(f'"{printed}"', kind, locale=locale).check[""]
+
+
+def test_a_plain_number_that_the_schema_refuses_is_not_read_as_another(ask):
+    assert ask("3.142", {"type": "number", "multipleOf": 0.01}).parsed == 3.14
+    assert ask("1.500", {"type": "integer"}).parsed == 1
+    assert ask("[120, 45, 300]", {"type": "array", "items": {"type": "integer"}, "maxItems": 2}).parsed == [120, 45]
+    assert ask("[$5.00, $3.00]", {"type": "array", "items": NUMBER}).parsed == [5, 3]
 
 
 def test_a_pattern_allows_only_itself(model):
@@ -273,6 +332,10 @@ def generated(schema, logits_after, **options):
         (NUMBER, ['{"a": ($640.00), "b"'], -640),
         (NUMBER, ['{"a": -$5.50}'], -5.5),
         (NUMBER, ['{"a":"$5,50"}'], 5.5),
+        ({"anyOf": [DATE, {"const": "2025"}]}, ['{"a": "2025"}'], "2025"),
+        (TEXT | {"pattern": r"^\d{4}-(0[1-9]|1[0-2])(-\d\d)?$"}, ['{"a": "2025-03"}'], "2025-03"),
+        (DATE | {"type": "string"}, ['{"a": "2023-02-29"}"2023-02-28"}'], "2023-02-28"),
+        (TEXT, ['{\n  "a": "Null"\n}'], "Null"),
         (TEXT, ['{"a": "x (y)", "b"', '{"a": "x (y)"}'], "x (y)"),
     ],
 )

@@ -64,8 +64,11 @@ class CopyingConstraint(Constraint):
             self._move_to(self._state.held)
         return is_accepted
 
+    def _translation(self) -> Translation:
+        return Translation(self._state, self._accepts, self.transcript.is_plain)
+
     def _step(self, data: bytes) -> _Step:
-        translation = Translation(self._state, self._accepts)
+        translation = self._translation()
         if data == END:
             translation.end()
         else:
@@ -78,6 +81,13 @@ class CopyingConstraint(Constraint):
             return False
         state, pieces = self._step(data)
         if state.kind in ("date", "number") and not pieces and not state.may_go_on:
+            return False
+        # A whole number that is out of bounds is no copy: the model chooses among those that are allowed.
+        if (
+            state.kind == "bare"
+            and re.fullmatch(rb"[1-9]\d*", state.held)
+            and not self._accepts(output_of(pieces) + state.held)
+        ):
             return False
         is_copying = state.kind not in (None, "null") or any(isinstance(each, Copy) for each in pieces)
         return is_copying and self._accepts(output_of(pieces) + END * (data == END))
@@ -112,7 +122,8 @@ class CopyingConstraint(Constraint):
             banned = [each for each in likely if not allowed[each] and boundaries.pieces[each][0] not in b'"<']
             boundaries.shorten(logits, masked, banned)
         if state.awaits_value and not self._accepts(b"{"):  # which free text would accept too
-            boundaries.open_string(logits, masked, takes_numbers=Translation(state, self._accepts).takes_numbers)
+            follows_key = self._previous is not None and boundaries.pieces[self._previous].endswith(b":")
+            boundaries.open_string(logits, masked, bans_space=follows_key and not self._translation().takes_numbers())
         return masked
 
     def forced_tokens(self) -> list[int]:

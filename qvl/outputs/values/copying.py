@@ -25,6 +25,7 @@ _BARE = re.compile(
     + rb"([.,']|[eE][+-]?\d*|[.,]?( ?[-)%%%s]{1,4})? ?[A-Z]{0,3}\)?,?))?" % _OTHER
 )
 _NONSENSE = re.compile(r"[\ufffd{}|^`\x7f]|[^\w\s]{5}")
+_NULLS = (b'"null"', b'"NULL"')  # "Null" is a name
 _TAIL = re.compile(rb"[,. ]*\Z")
 
 # "null" is a string that may yet become "null". "bare" is a number without quotes, and "number" one in quotes.
@@ -41,6 +42,7 @@ class Copy(NamedTuple):
     readings: Mapping[str, str] = {}  # see `Readings.values`; a number that is plain JSON has them too
     outputs: Mapping[str, bytes] = {}  # the JSON for each of the readings that the schema allows
     doubt: str = ""
+    is_plain: bool = False  # whether it is a number of JSON's own, and no copy
 
 
 Piece: TypeAlias = bytes | Copy
@@ -74,12 +76,18 @@ def output_of(pieces: list[Piece]) -> bytes:
 
 
 class Translation:
-    """The translation of one token. `accepts` says whether the grammar allows some bytes after the answer so far."""
+    """The translation of one token.
 
-    def __init__(self, state: State, accepts: Callable[[bytes], bool]) -> None:
+    `accepts` says whether the grammar allows some bytes after the answer so far. `is_plain` says whether a bare number
+    means what it does in JSON.
+    """
+
+    def __init__(self, state: State, accepts: Callable[[bytes], bool], is_plain: Callable[[str], bool]) -> None:
         self.state = state
         self.pieces: list[Piece] = []
         self._accepts = accepts
+        self._is_plain = is_plain
+        self._has_failed = False  # then the rest of the token is dropped, as it follows a value that is not there
 
     def accepts(self, data: bytes) -> bool:
         """Return whether the grammar allows these bytes after the pieces."""
@@ -93,7 +101,7 @@ class Translation:
     def _kind_of_string(self) -> Kind | None:
         if not self.accepts(b'"'):
             return "number" if self.takes_numbers() else None
-        if self.accepts(b'"2024-02-28"') and not self.accepts(b'"2024-19'):
+        if self.accepts(b'"2024-02-28"') and not self.accepts(b'"2024-02-30'):
             return "date"
         return "null" if self.accepts(b'"nulx') and not self.accepts(b"{") else None
 
@@ -104,13 +112,13 @@ class Translation:
 
     def _add(self, byte: int) -> None:
         data = bytes([byte])
-        if self.state.kind == "bare":
-            if self._goes_on_with(data):
-                self.state = self.state._replace(held=self.state.held + data)
-                return
-            self.end()
-            if self.state.is_strict:
-                return
+        if self.state.kind == "bare" and self._goes_on_with(data):
+            self.state = self.state._replace(held=self.state.held + data)
+            return
+        self.end()
+        if self._has_failed:
+            self.pieces.append(Copy(data, b""))
+            return
         state = self.state
         if state.in_string:
             self._add_to_string(byte)
@@ -120,14 +128,16 @@ class Translation:
             is_bare = byte != _QUOTE and _BARE.fullmatch(data) and self.takes_numbers()
             kind = "bare" if is_bare else self._kind_of_string() if byte == _QUOTE else None
         if not data.isspace():
-            self.state = State(byte, byte == _QUOTE, kind=kind, held=data if kind else b"")
+            self.state = State(
+                state.last if kind == "bare" else byte, byte == _QUOTE, kind=kind, held=data if kind else b""
+            )
         if not kind:
             self.pieces.append(data)
 
     def _goes_on_with(self, data: bytes) -> bool:
         """Return whether a byte belongs to the bare number. In a list, a comma means what it does in JSON."""
         held = self.state.held
-        if held.endswith(b",") and self.accepts(held + data):
+        if held.endswith(b",") and self.state.last in b"[,":
             return False
         return len(held) < MAX_COPY_BYTES and bool(_BARE.fullmatch(held + data))
 
@@ -137,10 +147,14 @@ class Translation:
         is_over = (byte == _QUOTE and not state.is_escaped) or byte == _NEWLINE
         held = state.held + bytes([byte])
         self.state = state._replace(in_string=not is_over, is_escaped=byte == _BACKSLASH and not state.is_escaped)
-        if state.kind == "null" and held.lower() == b'"null"':
+        if state.kind == "null" and held in _NULLS and not self.accepts(held + b":"):  # which a key would take
             is_nullable = self.accepts(b"null")
             self._put(Copy(held, b"null") if is_nullable else Copy(held, held, doubt='the model wrote "null"'))
-        elif not state.kind or byte < ord(" ") or (state.kind == "null" and not b'"null"'.startswith(held.lower())):
+        elif (
+            not state.kind
+            or byte < ord(" ")
+            or (state.kind == "null" and not any(each[:-1].startswith(held) for each in _NULLS))
+        ):
             self._put(held)
         elif is_over:
             self._put(self._converted(held, _text_of(held)))
@@ -152,6 +166,7 @@ class Translation:
         self.state = self.state._replace(kind=None, held=b"")
         if isinstance(piece, Copy) and not piece.output:
             self.state = State(is_strict=True)
+            self._has_failed = True
 
     def end(self) -> "Translation":
         """End a bare number. A comma or a point after it is left out if the grammar bans that."""
@@ -159,29 +174,27 @@ class Translation:
             held = self.state.held
             number = _TAIL.sub(b"", held)
             self._put(self._converted(number, number.decode(errors="replace")))
-            if tail := held[len(number) :]:
-                is_kept = not self.state.is_strict and self.accepts(tail)
-                self.pieces.append(tail if is_kept else Copy(tail, b""))
-                self.state = self.state._replace(last=tail[0]) if is_kept and tail.strip() else self.state
+            tail = held[len(number) :]
+            is_kept = not self._has_failed and self.accepts(tail)
+            self.pieces += [tail if is_kept else Copy(tail, b"")] if tail else []
+            if not self._has_failed:
+                self.state = State(ord(",") if is_kept and b"," in tail else ord("0"))
         return self
 
     def _converted(self, written: bytes, printed: str) -> Copy:
-        """Return a finished copy, with the first JSON that the schema allows: its value, null, or its whole part."""
+        """Return a finished copy, with the first JSON that the schema allows: its value, null, or its first digits."""
         is_date = self.state.kind == "date"
-        readings = date_readings(printed) if is_date else number_readings(printed)
-        allowed = {
-            convention: next(filter(self._is_whole, _spellings(value, is_date)), b"")
-            for convention, value in readings.values.items()
-        }
-        outputs = {convention: output for convention, output in allowed.items() if output}
-        if is_date and not re.fullmatch(r"[\d-]+", printed) and self.accepts(written):  # another branch has it
+        if is_date and not re.fullmatch(r"\d{4}-\d\d-\d\d", printed) and self.accepts(written):  # in another branch
             return Copy(written, written)
-        if outputs:
-            return Copy(
-                written, next(iter(outputs.values())), printed, is_date, readings.values, outputs, readings.doubt
-            )
-        whole_parts = [] if is_date else [value.partition(".")[0].encode() for value in readings.values.values()]
-        output = next(filter(self._is_whole, [b"null", *whole_parts]), b"")
+        is_plain = self.state.kind == "bare" and bool(JSON_NUMBER.fullmatch(printed)) and self._is_plain(printed)
+        readings = date_readings(printed) if is_date else number_readings(printed)
+        values = {".": printed} if is_plain else readings.values
+        allowed = {key: next(filter(self._is_whole, _spellings(each, is_date)), b"") for key, each in values.items()}
+        if outputs := {key: output for key, output in allowed.items() if output}:
+            output = next(iter(outputs.values()))
+            return Copy(written, output, printed, is_date, readings.values, outputs, readings.doubt, is_plain)
+        shortened = [] if is_date else [each for value in values.values() for each in _with_fewer_decimals(value)]
+        output = next(filter(self._is_whole, [*shortened, b"null"] if is_plain else [b"null", *shortened]), b"")
         if output == b"null" and printed.lower() in NO_VALUE:
             return Copy(written, output)
         return Copy(written, output, printed, is_date, doubt=_fault(printed, readings, is_date))
@@ -202,6 +215,11 @@ def _spellings(value: str, is_date: bool) -> Iterator[bytes]:
     yield (f'"{value}"' if is_date else value).encode()
     if JSON_NUMBER.fullmatch(value) and re.fullmatch(r"-?\d+\.\d*0", value):
         yield value.rstrip("0").removesuffix(".").encode()
+
+
+def _with_fewer_decimals(value: str) -> list[bytes]:
+    whole, _, decimals = ("" if "e" in value.lower() else value).partition(".")
+    return [f"{whole}.{decimals[:count]}".removesuffix(".").encode() for count in reversed(range(len(decimals)))]
 
 
 def _fault(printed: str, readings: Readings, is_date: bool) -> str:

@@ -8,7 +8,6 @@ from qvl.options.settings import Settings
 from qvl.outputs.confidence import leaves_in, strings_in
 from qvl.outputs.values.conventions import Conventions, are_several, votes_in, votes_of_numbers
 from qvl.outputs.values.copying import Copy, Piece
-from qvl.outputs.values.printed import JSON_NUMBER
 
 
 class Value(NamedTuple):
@@ -43,16 +42,12 @@ class Transcript:
     def add(self, pieces: Iterable[Piece]) -> None:
         self._pieces += pieces
 
-    def _is_plain(self, copy: Copy) -> bool:
-        """Return whether a number means what it does in JSON. A last zero, as in 1.250, shows that it was copied."""
-        is_json = copy.written == copy.output and JSON_NUMBER.fullmatch(copy.printed)
-        is_copied = self._settings.as_printed or (self._may_copy and copy.printed.endswith("0"))
-        return bool(is_json) and not is_copied
+    def is_plain(self, number: str) -> bool:
+        """Return whether a bare number means what it does in JSON. A last zero, as in 1.250, shows a copy."""
+        return not (self._settings.as_printed or (self._may_copy and number.endswith("0")))
 
     def _is_open(self, piece: Piece) -> bool:
-        if not isinstance(piece, Copy) or self._is_plain(piece):
-            return False
-        return are_several(piece.readings[each] for each in piece.outputs)
+        return isinstance(piece, Copy) and are_several(piece.readings[each] for each in piece.outputs)
 
     def settled(self) -> bytes:
         """Return the bytes of the answer that have become final."""
@@ -82,12 +77,12 @@ class Transcript:
 
     def _settle(self, copy: Copy) -> tuple[bytes, Value]:
         """Return a copy's final JSON, and what is known of it."""
-        value = Value(copy.printed, copy.is_date, copy.doubt, self._is_plain(copy))
+        value = Value(copy.printed, copy.is_date, copy.doubt, copy.is_plain)
         if not copy.outputs or not are_several(copy.readings.values()):
             return copy.output, value
         shown = self.conventions.choice(copy.printed, copy.readings)
         is_other = not shown.doubt and copy.outputs.get(shown.convention) != copy.output
-        if is_other and (value.is_plain or shown.convention not in copy.outputs):
+        if is_other and shown.convention not in copy.outputs:
             return copy.output, value._replace(doubt=f"{copy.printed} may be {copy.readings[shown.convention]}")
         if value.is_plain:
             return copy.output, value._replace(doubt=shown.doubt * self._may_copy)
