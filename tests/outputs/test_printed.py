@@ -226,6 +226,8 @@ def test_a_plain_number_that_the_schema_refuses_is_not_read_as_another(ask):
     assert ask("3.142", {"type": "number", "multipleOf": 0.01}).parsed == 3.14
     assert ask("1.500", {"type": "integer"}).parsed == 1
     assert ask("[120, 45, 300]", {"type": "array", "items": {"type": "integer"}, "maxItems": 2}).parsed == [120, 45]
+    assert ask("[120,45,300]", {"type": "array", "items": {"type": "integer"}, "maxItems": 2}).parsed == [120, 45]
+    assert ask("100-20", NUMBER).check and ask("15k", NUMBER).check
     assert ask("[$5.00, $3.00]", {"type": "array", "items": NUMBER}).parsed == [5, 3]
 
 

@@ -22,7 +22,7 @@ _BEFORE_A_VALUE = b":[,>"  # the last ends the tag of a tool's parameter
 _OTHER = rb"$\x80-\xff"  # currencies, and the typographic minus, spaces and apostrophe
 _BARE = re.compile(
     rb"([-+(%s][-+(%s ]{0,7})?(\d+(([.,' ]|[\x80-\xff]{2,3})\d+)*" % (_OTHER, _OTHER)
-    + rb"([.,']|[eE][+-]?\d*|[.,]?( ?[-)%%%s]{1,4})? ?[A-Z]{0,3}\)?,?))?" % _OTHER
+    + rb"([.,']|[eE][+-]?\d*|[km],?|[.,]?( ?[-)%%%s]{1,4})? ?[A-Z]{0,3}\)?,?))?" % _OTHER
 )
 _NONSENSE = re.compile(r"[\ufffd{}|^`\x7f]|[^\w\s]{5}")
 _NULLS = (b'"null"', b'"NULL"')  # "Null" is a name
@@ -115,7 +115,10 @@ class Translation:
         if self.state.kind == "bare" and self._goes_on_with(data):
             self.state = self.state._replace(held=self.state.held + data)
             return
+        held = self.state.held if self.state.kind == "bare" else b""
         self.end()
+        if held and (data.isalnum() or data == b".") and not output_of(self.pieces).endswith(held):
+            self.pieces.append(b" ")  # so that the grammar refuses what would join the converted number
         if self._has_failed:
             self.pieces.append(Copy(data, b""))
             return
@@ -191,8 +194,10 @@ class Translation:
         values = {".": printed} if is_plain else readings.values
         allowed = {key: next(filter(self._is_whole, _spellings(each, is_date)), b"") for key, each in values.items()}
         if outputs := {key: output for key, output in allowed.items() if output}:
-            output = next(iter(outputs.values()))
-            return Copy(written, output, printed, is_date, readings.values, outputs, readings.doubt, is_plain)
+            doubt = f"{printed} may be cut off" if re.search(rb"[\d ]-\Z", written) else readings.doubt  # as 100-20 is
+            return Copy(
+                written, next(iter(outputs.values())), printed, is_date, readings.values, outputs, doubt, is_plain
+            )
         shortened = [] if is_date else [each for value in values.values() for each in _with_fewer_decimals(value)]
         output = next(filter(self._is_whole, [*shortened, b"null"] if is_plain else [b"null", *shortened]), b"")
         if output == b"null" and printed.lower() in NO_VALUE:
