@@ -5,6 +5,7 @@ import pytest
 
 import qvl
 from qvl.cli import main
+from tests.published.table import table_of
 from tests.support.checkpoints import converted, picture, write_qwen
 from tests.support.command import Outcome
 from tests.support.families import write_family
@@ -14,8 +15,19 @@ from tests.support.omni import write_omni
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.path.parent.name == "peers":
-            item.add_marker(pytest.mark.peers)
+        if item.path.parent.name in ("peers", "published"):
+            item.add_marker(item.path.parent.name)
+
+
+def pytest_xdist_auto_num_workers(config):
+    """One published model may take all the memory."""
+    return 0 if config.getoption("markexpr") == "published" else None
+
+
+def pytest_terminal_summary(terminalreporter):
+    reports = (each for outcome in ("passed", "failed", "skipped") for each in terminalreporter.stats.get(outcome, ()))
+    for line in table_of(reports):
+        terminalreporter.write_line(line)
 
 
 @pytest.fixture(autouse=True)

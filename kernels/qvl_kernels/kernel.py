@@ -23,15 +23,14 @@ from collections.abc import Callable, Iterator
 from typing import Any, get_args
 
 import numpy as np
-from numba import types
-from numba.extending import intrinsic
+from llvmlite import ir
 
-from qvl_kernels.cache import compile_function
 from qvl_kernels.isa import ISA
+from qvl_kernels.native import NativeFunction, code_generator, code_of_module
 from qvl_kernels.vector import F32, I8, I32, I64, Pointer, Rows, Type, Value, align_stack, bits_of, emitting_into
 
 SCRATCH_BYTES = 2 << 20  # scratch memory for each thread
-SIGNATURE = types.void(types.int64, types.int64, types.int64)  # argument block, work item number, scratch address
+SIGNATURE = ir.FunctionType(ir.VoidType(), [I64] * 3)  # argument block, work item number, scratch address
 
 
 class WorkItem:
@@ -51,44 +50,31 @@ class WorkItem:
         return (self._scratch + start).view(element)
 
 
-class Variant:
+class Variant(NativeFunction):
     """A kernel specialized for one set of compile-time settings. Its `name` labels it in profiles and in the cache."""
 
     def __init__(self, body: Callable[..., None], settings: dict[str, Any]) -> None:
         self.body = body
         self.settings = settings
-        self.name = re.sub(r"[^\w.]+", "-", " ".join([body.__name__, *map(str, settings.values())])).strip("-")
+        name = re.sub(r"[^\w.]+", "-", " ".join([body.__name__, *map(str, settings.values())])).strip("-")
+        super().__init__(name, lambda: code_of_module(self.module(), name))
         parameters = list(inspect.signature(body).parameters.values())[1:]
         self.parameters = [each.annotation for each in parameters if each.kind != each.KEYWORD_ONLY]
-        self._compiled: dict[str, Any] = {}
 
-    def emit(self, builder: Any, block: Any, number: Any, scratch: Any) -> None:
+    def module(self) -> ir.Module:
         """Emit the kernel's LLVM instructions: load the arguments from the argument block, then run the Python body."""
-        with emitting_into(builder):
+        module = code_generator().create_library(self.name).create_ir_module(self.name)
+        function = ir.Function(module, SIGNATURE, self.name)
+        block, number, scratch = map(Value, function.args)
+        with emitting_into(builder := ir.IRBuilder(function.append_basic_block())):
             ISA.enable()
             align_stack()
-            words = Pointer.at(Value(block), I64)
+            words = Pointer.at(block, I64)
             stream = (words[position] for position in range(1 << 10))
             arguments = [_unpack_argument(parameter, stream) for parameter in self.parameters]
-            self.body(WorkItem(Value(number), Pointer.at(Value(scratch), I8)), *arguments, **self.settings)
-
-    @property
-    def address(self) -> int:
-        """The address of the machine code, which is compiled or loaded from the cache on first use."""
-        if not self._compiled:  # if two threads get here, both use the code of the first to finish
-            self._compiled.setdefault("code", self._compile())
-        return self._compiled["code"].address
-
-    def _compile(self) -> Any:
-        @intrinsic
-        def body(_: Any, block: Any, number: Any, scratch: Any) -> Any:
-            return SIGNATURE, lambda context, builder, signature, values: self.emit(builder, *values)
-
-        def run(block: int, number: int, scratch: int) -> None:
-            body(block, number, scratch)
-
-        run.__qualname__ = self.name  # Numba links by name, so no two variants may share one
-        return compile_function(self.name, run, SIGNATURE)
+            self.body(WorkItem(number, Pointer.at(scratch, I8)), *arguments, **self.settings)
+        builder.ret_void()
+        return module
 
     def pack(self, arguments: tuple[Any, ...], arrays: list[np.ndarray]) -> list[int]:
         """Return the argument block for these arguments, and append each array that it points into to `arrays`."""

@@ -7,7 +7,6 @@ own is done. The calling thread works too, so a job finishes even if no worker e
 
 import atexit
 import ctypes
-import functools
 import os
 import platform
 import sys
@@ -21,8 +20,8 @@ from numba import njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from qvl_kernels.cache import compile_function
 from qvl_kernels.kernel import SCRATCH_BYTES
+from qvl_kernels.native import NumbaFunction, prepare_all
 from qvl_kernels.vector import I32, I64, call, constant, emitting_into
 
 # A job is four int64 words: the addresses of its kernel and argument block, and its range of work items.
@@ -183,12 +182,9 @@ def _dispatch_jobs(state: Words, jobs: Words, count: int) -> None:
             polls += 1
 
 
-@functools.cache
-def _native_loops() -> tuple[Any, Any]:
-    return (
-        compile_function("pool-lead", _dispatch_jobs, types.void(_WORDS, _WORDS, types.int64)),
-        compile_function("pool-work", _work, types.void(_WORDS, types.int64)),
-    )
+_FILES = ("pool.py", "kernel.py", "vector.py")
+_LEAD = NumbaFunction("pool-lead", _dispatch_jobs, types.void(_WORDS, _WORDS, types.int64), _FILES)
+_WORK = NumbaFunction("pool-work", _work, types.void(_WORDS, types.int64), _FILES)
 
 
 def _yield_address() -> int:
@@ -219,14 +215,10 @@ class Pool:
     """A pool of `threads` threads, of which one is the caller of `run` and the rest are workers."""
 
     def __init__(self, threads: int) -> None:
-        self._loops = _native_loops()
+        prepare_all([_LEAD, _WORK])
         self._scratch = aligned_bytes(threads * SCRATCH_BYTES)
         self._state = aligned_bytes(8 * (RANGES + threads * PADDING_WORDS), zeroed=True).view(np.int64)
         self._state[[THREADS, SCRATCH, YIELD_FUNCTION]] = threads, self._scratch.ctypes.data, _yield_address()
-        self._dispatch_jobs = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)(
-            self._loops[0].address
-        )
-        self._work = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(self._loops[1].address)
         self._lock = threading.Lock()
         # Queues wake the workers. Setting a `threading.Event` runs Python code, which Ctrl-C can interrupt.
         self._wakeups: list[SimpleQueue[None]] = [SimpleQueue() for _ in range(1, threads)]
@@ -240,7 +232,7 @@ class Pool:
     def _serve(self, thread: int, wakeup: SimpleQueue[None]) -> None:
         while not self._state[CLOSED]:
             _sleep(wakeup)
-            self._work(self._state.ctypes.data, thread)
+            _WORK.call(self._state.ctypes.data, thread)
 
     def run(self, jobs: np.ndarray) -> None:
         """Run the jobs of an int64 [jobs, 4] table in order, and return when all are done. Callers are serialized."""
@@ -250,7 +242,7 @@ class Pool:
                 for wakeup in self._wakeups:
                     if wakeup.empty():
                         wakeup.put(None)
-                self._dispatch_jobs(self._state.ctypes.data, jobs.ctypes.data, len(jobs))
+                _LEAD.call(self._state.ctypes.data, jobs.ctypes.data, len(jobs))
             finally:
                 self._state[RUNNING] = 0
 

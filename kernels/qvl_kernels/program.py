@@ -27,6 +27,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from qvl_kernels.kernel import Variant
+from qvl_kernels.native import prepare_all
 from qvl_kernels.pool import aligned_bytes, shared_pool
 
 STEP_COST = 2e10  # operations per thread between two returns to Python: 20 ms to a second, depending on the CPU
@@ -37,8 +38,8 @@ class Compute:
     """The settings with which programs run.
 
     With `exact`, all arithmetic is f32 and results are batch-invariant: none depends on what else is in the batch.
-    With `coarse`, GEMM rounds weights of any type to int8, and so does a tower's attention. One such product errs by
-    up to 2%.
+    With `coarse`, GEMM rounds weights of any type to int8, and so does a tower's attention. The errors of that are in
+    docs/architecture.md.
     """
 
     threads: int = 1
@@ -190,6 +191,7 @@ class Program:
         words = np.array(self._words, np.int64)
         self._kept.append(words)
         base = words.ctypes.data
+        prepare_all(job.kernel for job in self._jobs)
         rows = [(job.kernel.address, base + 8 * job.first_word, job.items.start, job.items.stop) for job in self._jobs]
         return np.array(rows, np.int64)
 

@@ -3,14 +3,13 @@
 This is ordinary Numba code that runs on the calling thread, not a kernel over the vector layer.
 """
 
-import functools
 import math
 from typing import Any
 
 import numpy as np
 from numba import njit, types
 
-from qvl_kernels.cache import compile_function
+from qvl_kernels.native import NumbaFunction
 
 Address = Any  # a pointer, indexed like an array
 
@@ -115,14 +114,9 @@ def _choose(
     return chosen
 
 
-@functools.cache
-def compiled_sampler() -> Any:
-    """Return the native sampler, which is compiled or loaded from the cache on first use."""
-    pointer = types.CPointer
-    count = types.int64
-    real = types.float64
-    signature = count(pointer(types.float32), pointer(types.int32), count, pointer(real), count, count, *[real] * 4)
-    return compile_function("sample", _choose, signature)
+_ARRAYS = (types.CPointer(types.float32), types.CPointer(types.int32), types.int64, types.CPointer(types.float64))
+_SIGNATURE = types.int64(*_ARRAYS, types.int64, types.int64, *[types.float64] * 4)
+SAMPLER = NumbaFunction("sample", _choose, _SIGNATURE, ["sampling.py"])
 
 
 def sample(
@@ -148,11 +142,6 @@ def sample(
         raise ValueError("an adjusted token lies outside the vocabulary")
     candidates = np.empty(len(logits), np.int32)
     count = len(logits)
-    working_at, candidates_at, adjustments_at = map(
-        np.ctypeslib.as_ctypes, (working, candidates, np.append(adjustments, 0))
-    )
-    settings = min(top_k, count), top_p, min_p, temperature, uniform
-    token: int = compiled_sampler().ctypes(
-        working_at, candidates_at, count, adjustments_at, len(adjustments), *settings
-    )
+    arrays = working.ctypes.data, candidates.ctypes.data, count, adjustments.ctypes.data, len(adjustments)
+    token: int = SAMPLER.call(*arrays, min(top_k, count), top_p, min_p, temperature, uniform)
     return token if token >= 0 else None

@@ -1,7 +1,7 @@
 """The vector layer: a small embedded language whose Python expressions emit LLVM instructions with explicit SIMD.
 
-A kernel (see `kernel.py`) is a Python function written with this layer. Its body runs once, inside a Numba intrinsic,
-while Numba compiles it. It sees no data: a `Value` stands for a number or vector that will exist at run time, and `a +
+A kernel (see `kernel.py`) is a Python function written with this layer. Its body runs once, before Numba's code
+generator compiles it. It sees no data: a `Value` stands for a number or vector that will exist at run time, and `a +
 b` appends an add instruction to the function being built. So the order of the Python statements is the order of the
 instructions, and reordering them can change register use and speed.
 

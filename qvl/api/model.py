@@ -15,7 +15,6 @@ from qvl.api.keywords import CALL_KEYWORDS, Keywords
 from qvl.api.stream import AsyncStream, Stream
 from qvl.engine.chunks import CHUNK_TOKENS, Chunks
 from qvl.engine.engine import Engine, Task
-from qvl.engine.retrieval import Embedder, Reranker
 from qvl.engine.scheduler import CLOSED
 from qvl.errors import QvlError
 from qvl.inputs.builder import PromptOptions
@@ -29,6 +28,7 @@ from qvl.options.loading import PathName
 from qvl.options.schemas import Parsed, Schema
 from qvl.options.settings import Options, Settings
 from qvl.outputs.result import Result
+from qvl.retrieval import Embedder, Reranker
 from qvl.system.machine import return_freed_memory
 
 if TYPE_CHECKING:

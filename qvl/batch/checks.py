@@ -1,7 +1,6 @@
 """Which values of a row a person should check, and why. The evidence is the pages, the document and the model."""
 
 import json
-import logging
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,8 +13,7 @@ from qvl.outputs.confidence import field_name
 from qvl.outputs.values.conventions import AMBIGUOUS, Conventions, votes_in, votes_of_numbers
 from qvl.outputs.values.printed import JSON_NUMBER, number_readings
 from qvl.outputs.values.settling import Value
-
-log = logging.getLogger("qvl")
+from qvl.system.notices import note
 
 # A value with less confidence is named under `check`, unless a sum confirms it. docs/batch.md has what these find.
 DOUBTFUL_BELOW = 0.9
@@ -231,6 +229,4 @@ def settle_documents(results: Results, locale: str | None, overrules: bool) -> N
                 changes |= {entry: settled} if settled != row else {}
     results.replace(changes)
     if kept:
-        log.warning(
-            "note: %d earlier rows keep their locale; to change it, give --locale with only -o and an export", kept
-        )
+        note(f"{kept} earlier rows keep their locale; to change it, give --locale with only -o and an export")

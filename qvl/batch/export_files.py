@@ -2,18 +2,16 @@
 
 import contextlib
 import functools
-import logging
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from qvl.batch.items import digest_of, file_digest
+from qvl.batch.items import digest_of
 from qvl.batch.journal import Journal, folded, keep
 from qvl.batch.results import Entry, Results
-from qvl.errors import printable
 from qvl.files.plain import exists, replacing, with_slashes
-
-log = logging.getLogger("qvl")
+from qvl.files.stamps import file_digest
+from qvl.system.notices import note
 
 JOURNAL = ".qvl-exports.jsonl"  # in each folder with exports, for all the runs that write there
 SAMPLED_INPUTS = 8
@@ -56,7 +54,7 @@ class ExportFiles:
             present = file_digest(path) if exists(path) else None
             if is_ours and record.get("written") == digest and (present or not write):
                 if present != digest:
-                    log.warning("note: %s keeps your changes, since its rows have not changed", printable(str(path)))
+                    note(f"{path} keeps your changes, since its rows have not changed")
                 temporary.unlink(missing_ok=True)
                 return
             if present not in (None, digest):

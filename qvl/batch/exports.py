@@ -20,6 +20,7 @@ from qvl.files.plain import exists, in_natural_order
 from qvl.media.drawing import with_marks
 from qvl.media.pictures import Picture
 from qvl.media.sources import open_media
+from qvl.system.notices import warn
 
 log = logging.getLogger("qvl")
 
@@ -92,7 +93,7 @@ class Exports(NamedTuple):
                     try:
                         files.put(path, [entry], _drawing_writer(row))
                     except QvlError as error:
-                        log.warning("warning: the boxes of %s are not drawn: %s", ascii(entry.id), error)
+                        warn(f"the boxes of {entry.id!a} are not drawn: {error}")
 
 
 @contextlib.contextmanager

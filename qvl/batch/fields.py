@@ -1,8 +1,7 @@
 """`--fields`: a short way to write a JSON schema, as in "date:date, total:number, items:[name, price:number]"."""
 
-import contextlib
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 from qvl.errors import QvlError
@@ -31,7 +30,7 @@ def _outside_brackets(text: str) -> str:
     return text
 
 
-def _named_types(fields: str) -> Iterator[tuple[str, str]]:
+def named_types(fields: str) -> Iterator[tuple[str, str]]:
     """Yield each field's name, and what follows its colon."""
     for found in re.finditer(f"(?:(?!{_SEPARATOR}).)+", outside := _outside_brackets(fields)):
         colon = re.compile(_COLON).search(outside, *found.span())
@@ -43,7 +42,7 @@ def _named_types(fields: str) -> Iterator[tuple[str, str]]:
             yield name, kind
 
 
-def _simple_schema(name: str, kind: str) -> Json:
+def simple_schema(name: str, kind: str) -> Json:
     """Return the schema of a type's name, or of a list of choices."""
     listed = re.fullmatch(r"(?:enum)?\s*(\([^()]*\)|\[[^\[\]]*\])", kind, re.IGNORECASE)
     values = [each.strip(" '\"") for each in (re.split("[|,]", listed[1][1:-1]) if listed else kind.split("|"))]
@@ -86,13 +85,13 @@ def _schema_of(name: str, kind: str) -> Json:
     if at and typed.lower() != "enum" and not ("|" in _outside_brackets(typed) and "(" in typed):
         return _schema_of(name, typed) | {"description": described}
     if (listed := re.fullmatch(r"(?i:list)?\s*\[(.*)\]", kind, re.DOTALL)) and _are_line_items(name, listed[1]):
-        if [*_named_types(listed[1])] in ([(each, "")] for each in (*_TYPES, *_SPELLINGS)):
-            return {"type": "array", "items": _simple_schema(name, listed[1].strip())}
+        if [*named_types(listed[1])] in ([(each, "")] for each in (*_TYPES, *_SPELLINGS)):
+            return {"type": "array", "items": simple_schema(name, listed[1].strip())}
         return {"type": ["array", "null"], "items": schema_of_fields(listed[1])}
-    return _simple_schema(name, kind)
+    return simple_schema(name, kind)
 
 
-def _record(properties: Json) -> Json:
+def record_of(properties: Json) -> Json:
     return {"type": "object", "properties": properties, "required": [*properties], "additionalProperties": False}
 
 
@@ -103,7 +102,7 @@ def schema_of_fields(fields: str) -> Json:
             '--fields has a bracket without its partner; write line items like "items:[name, amount:number]"'
         )
     properties = {}
-    for name, kind in _named_types(fields):
+    for name, kind in named_types(fields):
         if not kind and (found := re.fullmatch(r"(?s)(.+?)\s*([(\[].*[)\]])", name)) and re.search(_TYPED, found[2]):
             name, kind = found.groups()  # line items without their colon
         if not name or name in properties:
@@ -111,18 +110,4 @@ def schema_of_fields(fields: str) -> Json:
         properties[name] = _schema_of(name, kind)
     if not properties:
         raise QvlError('--fields names no field; write them like "number, date:date, total:number"')
-    return _record(properties)
-
-
-def schemas_for(fields: str, is_recorded: Callable[[Json], bool]) -> tuple[Json, Json]:
-    """Return the schema whose digest goes in the run's record, and the one to ask with.
-
-    They differ for results that c86d94b began: it took all in brackets for choices, and asked for dates in ISO's form.
-    """
-    with contextlib.suppress(QvlError):
-        properties = {name: _simple_schema(name, kind) for name, kind in _named_types(fields)}
-        dates = {name: each | {"description": "YYYY-MM-DD"} for name, each in properties.items() if "format" in each}
-        if is_recorded(recorded := _record(properties | dates)):
-            return recorded, _record(properties)
-    schema = schema_of_fields(fields)
-    return schema, schema
+    return record_of(properties)

@@ -16,6 +16,7 @@ from qvl.batch.results import START
 from qvl.errors import QvlError, printable
 from qvl.files.plain import exists, in_natural_order, user_path, with_slashes
 from qvl.media import formats
+from qvl.system.notices import warn
 
 log = logging.getLogger("qvl")
 
@@ -46,11 +47,11 @@ def _is_output(path: str) -> bool:
 def _walk(folder: str) -> Iterator[str]:
     """Yield the files under a folder, except hidden ones. Symbolic links are followed, to each folder once."""
 
-    def warn(error: OSError) -> None:
-        log.warning("warning: %s is left out: %s", printable(error.filename), error.strerror)
+    def leave_out(error: OSError) -> None:
+        warn(f"{error.filename} is left out: {error.strerror}")
 
     seen = set()
-    for parent, folders, files in os.walk(folder, onerror=warn, followlinks=True):
+    for parent, folders, files in os.walk(folder, onerror=leave_out, followlinks=True):
         if (real := os.path.realpath(parent)) in seen:
             folders.clear()
             continue
@@ -74,7 +75,7 @@ def _media_among(paths: Iterator[str], where: str) -> list[str]:
     if outputs:
         log.info("left out of %s, as a batch's output: %d, such as %s", where, len(outputs), printable(outputs[0]))
     if skipped:
-        log.warning("warning: skipped in %s, as no picture, PDF, video or sound: %s", where, _listed(skipped))
+        warn(f"skipped in {where}, as no picture, PDF, video or sound: {_listed(skipped)}")
     return media
 
 

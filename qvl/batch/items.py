@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from qvl.errors import QvlError
+from qvl.files.stamps import file_digest
 from qvl.media.formats import HEAD_BYTES
 
 DIGEST_LENGTH = 16  # hexadecimal digits: they detect changes, and need not withstand forgery
@@ -15,17 +15,6 @@ DIGEST_LENGTH = 16  # hexadecimal digits: they detect changes, and need not with
 def digest_of(value: Any) -> str:
     """Return a short hexadecimal digest of a JSON value. Results files store these, so the method must not change."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:DIGEST_LENGTH]
-
-
-def file_digest(path: str | Path) -> str:
-    """Return the SHA-256 of a file's content, or raise `QvlError` if it cannot be read."""
-    try:
-        if Path(path).exists() and not Path(path).is_file():  # reading a pipe might never end
-            raise QvlError(f"{path} is a folder or a device; name a file")
-        with Path(path).open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-    except (OSError, ValueError) as error:
-        raise QvlError(f"cannot read {path}: {getattr(error, 'strerror', error)}; check the file") from None
 
 
 def head_of(path: str | Path) -> bytes:

@@ -3,19 +3,17 @@
 A run can be resumed only if its record matches the one in the results file.
 """
 
-import dataclasses
 import json
 import math
 import secrets
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
-from qvl.batch.items import Item, digest_of, file_digest
+from qvl.batch.items import Item, digest_of
 from qvl.batch.results import Results, Row
-from qvl.convert.cached import conversions_of
 from qvl.engine.engine import Engine, Task
 from qvl.errors import QvlError
-from qvl.files.names import parse_hub_name
+from qvl.files.stamps import file_digest
 from qvl.inputs.wording import Wording
 from qvl.loading.checks import checked_prune_tolerance
 from qvl.media.sources import MediaSource
@@ -24,6 +22,16 @@ from qvl.options.schemas import plain_schema
 from qvl.options.settings import Settings
 
 _CONSTRAINTS = ("json_schema", "show_schema", "as_printed", "regex", "choices")
+# The seed has a key of its own, speculative decoding changes no answer, and a later run can apply a locale.
+_UNRECORDED = ("seed", "prediction", "draft_tokens", "locale")
+# A record leaves out the settings that have these values, or None. They are part of the format, and not qvl's defaults,
+# which may change.
+BASE_SETTINGS: dict[str, Any] = {
+    **{"max_tokens": -1, "thinking_budget": -1, "temperature": 0.2, "top_k": 40, "top_p": 0.95, "min_p": 0.05},
+    **{"repeat_penalty": 1, "repeat_last_n": 64, "presence_penalty": 0, "frequency_penalty": 0, "top_logprobs": 0},
+    **{"logit_bias": {}, "stop": [], "chat_template_kwargs": {}, "show_schema": True},
+    **dict.fromkeys(("ignore_eos", "show_special", "logprobs", "as_printed"), False),
+}
 # What error messages call the keys of the run record.
 _MEANINGS = {
     "model": "model or adapter",
@@ -35,6 +43,8 @@ _MEANINGS = {
     "text_layer": "--text-layer",
 }
 _DIGESTED = ("model", "projector", "prompt", "schema")  # keys whose values are digests, and not worth showing
+# Makes the task that asks about one item's media, and returns the fields of its row. Ray pickles it.
+ItemTask: TypeAlias = "Callable[[Engine, Job, Item, list[MediaSource]], Task[Row]]"
 
 
 class Job(NamedTuple):
@@ -43,9 +53,8 @@ class Job(NamedTuple):
     loading: dict[str, Any]  # keywords of `LoadOptions`
     wording: Wording
     options: dict[str, Any]  # generation settings, as keywords of `Engine.prepare_one`
-    run: dict[str, Any]  # the run record, from `settle_run`
-    # Makes the task that asks about one item's media, and returns the fields of its row. Ray pickles it.
-    task: "Callable[[Engine, Job, Item, list[MediaSource]], Task[Row]]"
+    run: dict[str, Any]  # the run record, which each row carries
+    task: ItemTask
 
 
 def _without_none(**values: Any) -> dict[str, Any]:
@@ -67,25 +76,10 @@ def describe_files(engine: Engine) -> dict[str, str | None]:
     return digests
 
 
-def is_default_conversion(name: str, engine: Engine) -> bool:
-    """Return whether the engine runs a conversion of the repository `name`, which names no quant."""
-    parsed = parse_hub_name(name)
-    return bool(parsed and not parsed.quant and engine.info.files.model[0].is_relative_to(conversions_of("")))
-
-
 def describe_settings(loading: dict[str, Any], wording: Wording, settings: Settings, per: str) -> dict[str, Any]:
-    """Return the run record's fields for the settings that affect answers, except the seed.
-
-    Speculative decoding changes no answer, so its settings are left out. So is the locale, which a later run can apply.
-    """
-    default = vars(Settings())
-    non_default = {
-        name: value
-        for name, value in vars(
-            dataclasses.replace(settings, seed=-1, prediction="", draft_tokens=None, locale=None)
-        ).items()
-        if value != default[name]
-    }
+    """Return the run record's fields for the settings that affect answers."""
+    resolved = {name: value for name, value in vars(settings).items() if name not in _UNRECORDED}
+    non_default = {name: value for name, value in resolved.items() if value != BASE_SETTINGS.get(name)}
     variables = non_default.pop("chat_template_kwargs", None)
     schema = {name: non_default.pop(name) for name in _CONSTRAINTS if name in non_default}
     if "json_schema" in schema:
@@ -105,22 +99,13 @@ def describe_settings(loading: dict[str, Any], wording: Wording, settings: Setti
     }
 
 
-def options_for_resume(engine: Engine, options: dict[str, Any], results: Results) -> dict[str, Any]:
-    """Return the options with which to resume stored results.
-
-    A run that began before qvl followed the model makers' advice on sampling keeps the defaults that it began with.
-    """
-    plain = {name: getattr(Settings(), name) for name in engine.info.advised_settings if options.get(name) is None}
-    return options | plain if results.run and not plain.keys() & results.run.get("sampling", {}).keys() else options
-
-
 def _only_raises_max_tokens(old: dict[str, Any], new: dict[str, Any]) -> bool:
     """Return whether the new sampling settings differ from the old only by a higher `max_tokens`."""
     before, now = (each.get("max_tokens", math.inf) for each in (old, new))
     return now > before and old | {"max_tokens": 0} == new | {"max_tokens": 0}
 
 
-def settle_run(described: dict[str, Any], settings: Settings, results: Results, retry: bool) -> dict[str, Any]:
+def _settled_run(described: dict[str, Any], settings: Settings, results: Results, retry: bool) -> dict[str, Any]:
     """Return the run record with its seed: the one given, the one stored, or a new one.
 
     Raise an error if the results are from a different run. A `retry` may raise `max_tokens`, which changes no answer
@@ -148,3 +133,24 @@ def settle_run(described: dict[str, Any], settings: Settings, results: Results, 
         )
         results.replace(dict(zip(entries, rows, strict=True)))
     return run
+
+
+def new_job(
+    engine: Engine,
+    results: Results,
+    wording: Wording,
+    options: dict[str, Any],
+    task: ItemTask,
+    retry: bool,
+    per: str = "page",
+    **recorded: Any,
+) -> Job:
+    """Return the job of a new or a resumed run. What would fail for every item fails here, once.
+
+    `recorded` has more of the run's record: at least the digests from `describe_files`.
+    """
+    engine.prepare_one(**wording._replace(question="?").arguments, **options)
+    loading = vars(engine.info.options)
+    settings = engine.defaults.updated(options)
+    described = describe_settings(loading, wording, settings, per) | recorded
+    return Job(loading, wording, options, _settled_run(described, settings, results, retry), task)

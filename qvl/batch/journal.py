@@ -3,16 +3,13 @@
 import contextlib
 import itertools
 import json
-import logging
 import unicodedata
 from pathlib import Path
 from typing import Any
 
-from qvl.batch.items import file_digest
-from qvl.errors import printable
 from qvl.files.plain import exists, rename
-
-log = logging.getLogger("qvl")
+from qvl.files.stamps import file_digest
+from qvl.system.notices import note
 
 
 def folded(name: str) -> str:
@@ -30,7 +27,7 @@ def free_path(path: Path, mark: str, suffix: str) -> Path:
 def keep(path: Path, mark: str, whose: str) -> None:
     """Move a file that is about to be replaced out of the way, to NAME.MARK with its suffix."""
     rename(path, kept := free_path(path, mark, path.suffix))
-    log.warning("note: %s is written anew, and %s is kept as %s", printable(str(path)), whose, printable(kept.name))
+    note(f"{path} is written anew, and {whose} is kept as {kept.name}")
 
 
 class Journal:

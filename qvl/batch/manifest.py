@@ -7,7 +7,6 @@ import contextlib
 import csv
 import io
 import itertools
-import logging
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -16,13 +15,12 @@ from typing import Any, TypeAlias
 
 from qvl.batch.answering import page_count
 from qvl.batch.items import Input
-from qvl.errors import QvlError, printable
+from qvl.errors import QvlError
 from qvl.files.plain import exists, user_path, with_slashes
 from qvl.files.text import json_rows, read_text
 from qvl.media import formats
 from qvl.media.pages import page_ranges
-
-log = logging.getLogger("qvl")
+from qvl.system.notices import note
 
 Cells: TypeAlias = list[tuple[str, Any]]  # one row, as (column name, value) pairs
 
@@ -86,7 +84,7 @@ def _listed_paths(text: str, path: str) -> Iterator[tuple[str, Cells]]:
             )
     first = min(found + with_media)
     if titles := [name for number, name in names.items() if number < first]:
-        log.warning("note: these lines of %s are taken for its title: %s", path, printable(", ".join(titles)[:300]))
+        note(f"these lines of {path} are taken for its title: {', '.join(titles)[:300]}")
     return ((f"{path}, line {number}", [("file", name)]) for number, name in names.items() if number >= first)
 
 
@@ -189,5 +187,5 @@ def read_manifest(path: str) -> list[tuple[str, Input]]:
     if may_count:
         _check_for_page_counts(path, [each for _, each in listed])
     if unused := {column.strip() or "one without a name" for column in columns if not _role(column)}:
-        log.warning("note: these columns of %s are not used: %s", path, ", ".join(sorted(unused)))
+        note(f"these columns of {path} are not used: {', '.join(sorted(unused))}")
     return listed

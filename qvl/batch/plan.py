@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from qvl.batch.answering import page_count
+from qvl.batch.earlier import migrate_backslashes
 from qvl.batch.items import Input, Item, head_of
 from qvl.batch.results import Entry, Results
 from qvl.errors import QvlError
@@ -32,25 +33,6 @@ def _whole_item(given: Input, per_page: bool) -> Item:
         return Item(given, given.fingerprint(by_page), by_page)
     except QvlError as error:
         return Item(given, "", by_page, fault=str(error))
-
-
-def _migrate_backslashes(inputs: Sequence[Input], results: Results) -> None:
-    """Migrate earlier results from Windows, which have backslashes in their paths and in ids made from paths."""
-    by_id = {each.id: each for each in inputs}
-    changes = {}
-    for old_id, entries in results.entries.items():
-        given = by_id.get(old_id) or by_id.get(old_id.replace("\\", "/"))
-        if not given or (given.id != old_id and given.id in results.entries):
-            continue
-        stale = [each for each in entries if each.source != given.files == tuple(map(_forward_slashed, each.source))]
-        for entry, row in zip(stale, results.rows(stale), strict=True):
-            changes[entry] = row | {"source": given.source, "id": given.id}
-    results.replace(changes)
-
-
-def _forward_slashed(path: str) -> str:
-    """Replace backslashes with slashes, unless this is not Windows and they are part of an existing file's name."""
-    return path if os.sep == "/" and exists(path) else path.replace("\\", "/")
 
 
 def _follow_moves(wholes: Sequence[Item], results: Results) -> None:
@@ -133,7 +115,7 @@ def plan(inputs: Sequence[Input], results: Results, per_page: bool, retry: bool,
 
     wholes = [_whole_item(each, per_page) for _, each in zip(file_progress("checking the files"), inputs, strict=True)]
     _check_ids(wholes, results)
-    _migrate_backslashes(inputs, results)
+    migrate_backslashes(inputs, results)
     _follow_moves(wholes, results)
     planned = BatchPlan([], [], [], [])
     for _, whole in zip(file_progress("counting pages"), wholes, strict=True):

@@ -19,6 +19,7 @@ from qvl.batch.results import Results, Row
 from qvl.engine.engine import Engine
 from qvl.errors import printable
 from qvl.files.plain import exists
+from qvl.system.notices import note
 from qvl.system.progress import counting
 
 log = logging.getLogger("qvl")
@@ -73,7 +74,7 @@ class Run:
         finally:
             results.flush()
         if planned.changed and exists(results.replaced_path):
-            log.warning("note: the earlier answers to inputs that have changed are kept in %s", results.replaced_path)
+            note(f"the earlier answers to inputs that have changed are kept in {results.replaced_path}")
 
     def forecast(self, planned: BatchPlan, needs_model: Callable[[Item], bool] = lambda item: True) -> str:
         """Return a dry run's report. It answers a few items from across the pile to time them, and stores nothing."""

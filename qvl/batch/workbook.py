@@ -3,7 +3,6 @@
 import datetime
 import functools
 import itertools
-import logging
 import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -12,8 +11,7 @@ from typing import Any
 from qvl.batch.inputs import WORKBOOK_AUTHOR
 from qvl.batch.tables import Cell, Table
 from qvl.errors import QvlError
-
-log = logging.getLogger("qvl")
+from qvl.system.notices import warn
 
 # Excel's limits.
 MAX_ROWS = 1 << 20
@@ -83,5 +81,5 @@ def _fitted(text: str) -> str:
     units = text.encode("utf-16-le", "replace")
     if len(units) <= 2 * MAX_CELL_CHARACTERS:
         return units.decode("utf-16-le")
-    log.warning("warning: a cell is cut off at Excel's limit of %d characters", MAX_CELL_CHARACTERS)
+    warn(f"a cell is cut off at Excel's limit of {MAX_CELL_CHARACTERS} characters")
     return units[: 2 * (MAX_CELL_CHARACTERS - len(_CUT_OFF))].decode("utf-16-le", "ignore") + _CUT_OFF

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from qvl.batch.job import Job
     from qvl.batch.results import Results
     from qvl.engine.engine import Engine
+    from qvl.inputs.wording import Wording
 
 DESCRIPTION = """Ask about many files, and write a line of JSON for each. The same command resumes.
 Without INPUTS it only exports.
@@ -50,16 +51,9 @@ def build_parser() -> Parser:
 
 def _prepare(flags: argparse.Namespace, inputs: Sequence["Input"], results: "Results") -> tuple["Engine", "Job"]:
     """Load the model and build the job. Anything that would fail for every item fails here, once."""
-    from qvl.batch import fields
+    from qvl.batch import earlier, fields
     from qvl.batch.answering import ask_once
-    from qvl.batch.job import (
-        Job,
-        describe_files,
-        describe_settings,
-        is_default_conversion,
-        options_for_resume,
-        settle_run,
-    )
+    from qvl.batch.job import describe_files, describe_settings, new_job
     from qvl.loading.loader import load_engine
     from qvl.options.settings import Settings
 
@@ -67,17 +61,25 @@ def _prepare(flags: argparse.Namespace, inputs: Sequence["Input"], results: "Res
     options = answer_options(flags)
     loading = model_arguments(flags)
 
-    def is_recorded(schema: dict[str, Any]) -> bool:
-        described = describe_settings(
-            loading, wording, Settings().updated(options | {"json_schema": schema}), flags.per
-        )
-        return described["schema"] == (results.run or {}).get("schema")
+    recorded: dict[str, Any] = {}
+
+    def digest(key: str, wording: "Wording", **changes: Any) -> str:
+        return describe_settings(loading, wording, Settings().updated(options | changes), flags.per)[key]
+
+    def is_stored(key: str, wording: "Wording", **changes: Any) -> bool:
+        return digest(key, wording, **changes) == (results.run or {}).get(key)
 
     if flags.fields is not None:
         if options["json_schema"] is not None:
             raise QvlError("both --fields and a JSON schema say what to read; leave one out")
-        options["json_schema"], schema = fields.schemas_for(flags.fields, is_recorded)
         wording = wording._replace(question=wording.question or fields.PROMPT)
+        stored, asked = earlier.schemas_of_fields(
+            flags.fields, lambda each: is_stored("schema", wording, json_schema=each)
+        )
+        recorded["schema"] = digest("schema", wording, json_schema=stored)
+        options |= {"json_schema": asked, "as_printed": True}
+    if results.run and is_stored("prompt", untrimmed := with_untrimmed_files(wording, flags)):
+        wording = untrimmed  # the first release kept the white space at the end of a prompt's file
     if not wording.question and (without_prompt := [each.id for each in inputs if not each.prompt]):
         raise QvlError(f"there is no prompt for {without_prompt[0]}; give one with -p or -f, or in a manifest's column")
     Settings().updated(options)  # validates them before the model is loaded
@@ -87,28 +89,15 @@ def _prepare(flags: argparse.Namespace, inputs: Sequence["Input"], results: "Res
         loading |= {name: size for name, size in caches.items() if loading[name] is None}
 
     engine = load_engine(LoadOptions(**loading))
-    files = describe_files(engine)
-    if results.run and results.run.get("model") != files["model"] and is_default_conversion(loading["model"], engine):
-        # The run may have begun before safetensors were quantized by default, and then it goes on as it began.
-        loading["unquantized"] = True
-        engine = load_engine(LoadOptions(**loading))
-        files = describe_files(engine)
+    recorded |= describe_files(engine)
+    if earlier.began_unquantized(engine, recorded["model"], results):
+        engine = load_engine(LoadOptions(**loading, unquantized=True))
+        recorded |= describe_files(engine)
     engine.check_medium("image", inputs[0].id)
     if flags.draw:
         engine.check_grounding()
-    options = options_for_resume(engine, options, results)
-    settings = engine.defaults.updated(options)
-    if results.run:  # it may have begun before prompt files were trimmed, and then it goes on as it began
-        untrimmed = with_untrimmed_files(wording, flags)
-        if describe_settings(loading, untrimmed, settings, flags.per)["prompt"] == results.run.get("prompt"):
-            wording = untrimmed
-    if flags.fields is not None:
-        options |= {"json_schema": schema, "as_printed": True}
-    # A trial request finds errors in the chat template and the schema.
-    engine.prepare_one(**wording._replace(question="?").arguments, **options)
-    described = files | describe_settings(loading, wording, settings, flags.per)
-    run = settle_run(described, settings, results, flags.retry_failed)
-    return engine, Job(loading, wording, options, run, ask_once)
+    options |= earlier.unadvised_options(engine, options, results)
+    return engine, new_job(engine, results, wording, options, ask_once, flags.retry_failed, flags.per, **recorded)
 
 
 def main(arguments: Sequence[str]) -> None:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from qvl.cli.model_flags import add_hub_flags, named_source
 from qvl.cli.parser import Parser
 from qvl.errors import printable
-from qvl.options.loading import PRECISIONS
+from qvl.options.loading import PRECISIONS, LoadOptions
 from qvl.system.progress import readable_size
 
 if TYPE_CHECKING:
@@ -125,7 +125,9 @@ def main(arguments: Sequence[str]) -> None:
     from qvl_kernels import Compute
 
     compute = Compute(exact=flags.precision == "exact")
-    budget = checked_budget(flags.image_min_tokens, flags.image_max_tokens)
+    budget = checked_budget(
+        LoadOptions("", image_min_tokens=flags.image_min_tokens, image_max_tokens=flags.image_max_tokens)
+    )
     cache_types = (checked_cache_type(each, compute.exact) for each in (flags.cache_type_k, flags.cache_type_v))
     workload = Workload(positive_or_none("--ctx-size", flags.ctx_size), flags.image_size, budget, compute, *cache_types)
     facts = inspect(*_open_files(flags), workload)

@@ -13,6 +13,7 @@ from qvl.files.names import HubOnly, parse_hub_name
 from qvl.files.text import read_text
 from qvl.options.fields import options_of
 from qvl.options.loading import PRECISIONS, LoadOptions
+from qvl.system.notices import note
 
 if TYPE_CHECKING:
     from qvl.engine.engine import Engine
@@ -117,11 +118,11 @@ def model_arguments(flags: argparse.Namespace) -> dict[str, Any]:
     if bool(flags.model) == bool(flags.hf_repo) or (flags.hf_file and not parse_hub_name(flags.model or flags.hf_repo)):
         raise QvlError("give either a model with -m, or a repository with -hf; `qvl` alone says which to take")
     if flags.ignored:
-        log.info("note: these flags have no effect here: %s", " ".join(dict.fromkeys(flags.ignored)))
+        note(f"these flags have no effect here: {' '.join(dict.fromkeys(flags.ignored))}", logging.INFO)
     declared = {name: getattr(flags, name) for name, option in options_of(LoadOptions).items() if option.flags}
     for name in ("cache_type_k", "cache_type_v"):
         if nearest := _NEAREST_CACHE_TYPES.get(declared[name]):
-            log.info("note: qvl has no KV cache in %s, so it uses %s", declared[name], nearest)
+            note(f"qvl has no KV cache in {declared[name]}, so it uses {nearest}", logging.INFO)
             declared[name] = nearest
     if flags.parallel == -1:  # llama-server's "auto"
         declared["parallel"] = None

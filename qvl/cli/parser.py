@@ -2,15 +2,13 @@
 
 import argparse
 import glob
-import logging
 import os
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from qvl.files.plain import exists, in_natural_order, user_path
-
-log = logging.getLogger("qvl")
+from qvl.system.notices import warn
 
 _TRUE = ("1", "on", "true", "enabled")
 
@@ -84,7 +82,7 @@ class Parser(argparse.ArgumentParser):
             if isinstance(action, argparse._StoreAction) and action.nargs is None:  # noqa: SLF001
                 flag, _, value = argument.partition("=")
                 if earlier.get(action, value) != value:
-                    log.warning("warning: %s takes one value and is given several, so only the last is used", flag)
+                    warn(f"{flag} takes one value and is given several, so only the last is used")
                 earlier[action] = value
 
     def _from_environment(self, variables: Mapping[str, str], arguments: Sequence[str]) -> list[str]:

@@ -19,6 +19,7 @@ from qvl.errors import QvlError
 from qvl.files.plain import user_path
 from qvl.files.text import text_pieces
 from qvl.options.loading import PRECISIONS
+from qvl.system.notices import note
 from qvl.system.progress import counting
 
 if TYPE_CHECKING:
@@ -130,7 +131,7 @@ def main(arguments: Sequence[str]) -> None:
             raise QvlError(f"{flags.jsonl} has no rows; write one JSON object to a line")
     else:
         if saved and (flags.file or flags.prompt or flags.ctx_size not in (None, saved.size)):
-            log.info("note: %s brings its own text, in chunks of %d", saved.path, saved.size)
+            note(f"{saved.path} brings its own text, in chunks of {saved.size}", logging.INFO)
         flags.ctx_size = saved.size if saved else CHUNK_TOKENS if flags.ctx_size is None else flags.ctx_size
         flags.no_mmproj = True
         if flags.ctx_size < 3 or not 0 <= flags.ppl_stride < flags.ctx_size:

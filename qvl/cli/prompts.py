@@ -1,7 +1,6 @@
 """The flags that make a prompt, for one answer or for a batch."""
 
 import argparse
-import logging
 import re
 from collections.abc import Callable
 from typing import Any
@@ -11,8 +10,7 @@ from qvl.errors import QvlError
 from qvl.files.text import read_text
 from qvl.files.walking import is_file
 from qvl.inputs.wording import Wording
-
-log = logging.getLogger("qvl")
+from qvl.system.notices import warn
 
 
 def add_prompt_flags(parser: Parser) -> Callable[..., object]:
@@ -70,7 +68,7 @@ def read_wording(flags: argparse.Namespace) -> Wording:
     if flags.prompt and flags.file:
         raise QvlError("both -p and -f give a prompt; leave one out")
     if len(flags.prompt) > 1:
-        log.warning("warning: -p was given %d times, and only the last is used", len(flags.prompt))
+        warn(f"-p was given {len(flags.prompt)} times, and only the last is used")
     question = None
     if flags.prompt:
         question = _flag_text(flags.prompt[-1], flags)

@@ -21,6 +21,7 @@ from qvl.cli.prompts import add_prompt_flags, read_wording
 from qvl.errors import QvlError
 from qvl.files.plain import exists, user_path
 from qvl.files.text import decode_text
+from qvl.system.notices import note
 
 if TYPE_CHECKING:
     from qvl.media.sources import Medium
@@ -74,7 +75,7 @@ def _question(given: str | None, flags: argparse.Namespace) -> str | None:
     """Return the prompt, from the flags (`given`) or from piped input. Return None to start a chat instead."""
     if given is not None:
         if not flags.log_disable and _stdin_has_input():
-            log.info("note: piped input is not read when -p or -f gives the prompt")
+            note("piped input is not read when -p or -f gives the prompt", logging.INFO)
         if flags.file is not None and not given and not flags.media:
             raise QvlError(f"{flags.file} is empty; write the prompt in it")
         return given

@@ -3,7 +3,6 @@
 import argparse
 import importlib.util
 import ipaddress
-import logging
 import os
 import re
 import sys
@@ -19,8 +18,7 @@ from qvl.files.plain import exists, user_path
 from qvl.files.text import read_text
 from qvl.options.settings import Settings
 from qvl.server.policy import Policy
-
-log = logging.getLogger("qvl")
+from qvl.system.notices import warn
 
 DESCRIPTION = """Serve a model to the clients of OpenAI, Anthropic, Ollama and llama-server, and to a browser at /.
 
@@ -91,7 +89,7 @@ def _api_keys(flags: argparse.Namespace) -> list[str]:
     if not all(re.fullmatch(r"[!-~]+", each) for each in keys):
         raise QvlError("an API key is empty, or has more than visible ASCII; give another, or none")
     if key and "," in key:
-        log.warning("warning: the API key is taken whole, with its commas; for several keys use --api-key-file")
+        warn("the API key is taken whole, with its commas; for several keys use --api-key-file")
     return keys
 
 
@@ -149,7 +147,7 @@ def main(arguments: Sequence[str]) -> None:
     with listen(flags.host, flags.port) as listener:
         address, port = listener.getsockname()[:2]
         if not ipaddress.ip_address(address).is_loopback and not policy.api_keys:
-            log.warning("warning: whoever can reach this machine can use this server; give it an --api-key")
+            warn("whoever can reach this machine can use this server; give it an --api-key")
         engine = load_model(flags)
         name = flags.alias or flags.hf_repo or (Path(flags.model).stem if exists(flags.model) else flags.model)
         app = create_app(engine, name, engine.defaults.updated(options), policy)

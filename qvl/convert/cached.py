@@ -1,6 +1,5 @@
 """The cache of converted Hugging Face repositories. Each is converted once and kept in the user's cache folder."""
 
-import hashlib
 import json
 import logging
 import re
@@ -15,6 +14,7 @@ from qvl.convert.mixes import mix_named
 from qvl.errors import QvlError
 from qvl.files.hub import Repository
 from qvl.files.plain import replacing
+from qvl.files.stamps import file_digest, size_and_time
 from qvl_kernels import cache_folder
 
 log = logging.getLogger("qvl")
@@ -22,15 +22,6 @@ log = logging.getLogger("qvl")
 # The manifest is written last, so it marks a conversion as complete. It lists the model first, in the form
 # {file name: {"stamp": [size, modification time], "sha256": ...}}.
 MANIFEST = "manifest.json"
-
-
-def _stamp(path: Path) -> list[int]:
-    return [path.stat().st_size, path.stat().st_mtime_ns]
-
-
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _intact_files(folder: Path) -> list[Path]:
@@ -41,11 +32,11 @@ def _intact_files(folder: Path) -> list[Path]:
     try:
         manifest: dict[str, Any] = json.loads((folder / MANIFEST).read_bytes())
         if all(
-            _stamp(folder / name) == entry["stamp"] or _digest(folder / name) == entry["sha256"]
+            size_and_time((folder / name).stat()) == entry["stamp"] or file_digest(folder / name) == entry["sha256"]
             for name, entry in manifest.items()
         ):
             return [folder / name for name in manifest]
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+    except (QvlError, OSError, ValueError, KeyError, TypeError, AttributeError):
         pass
     return []
 
@@ -98,6 +89,7 @@ def _convert_into(folder: Path, source: Path, name: str, outtype: str) -> list[P
     for leftover in folder.glob(".*.part"):  # temporary files from a run that was killed
         leftover.unlink()
     files = convert(source, name, folder, outtype)
+    entries = {path.name: {"stamp": size_and_time(path.stat()), "sha256": file_digest(path)} for path in files}
     with replacing(folder / MANIFEST) as manifest:
-        manifest.write_text(json.dumps({path.name: {"stamp": _stamp(path), "sha256": _digest(path)} for path in files}))
+        manifest.write_text(json.dumps(entries))
     return files

@@ -3,12 +3,14 @@
 Both evict the least recently used (LRU) entry, when they pass their own limit or when `MemoryManager` needs room.
 """
 
+import contextlib
 import logging
 import os
 import threading
 from collections.abc import Callable
 
 import numpy as np
+from cachetools import LRUCache
 
 from qvl.engine.sequence import SequenceState
 from qvl.inputs.prompt import Prompt
@@ -109,28 +111,21 @@ class VisionCache:
     """
 
     def __init__(self, max_bytes: int) -> None:
-        self._max_bytes = max_bytes
-        self._entries: dict[int, np.ndarray] = {}
+        self._entries: LRUCache[int, np.ndarray] = LRUCache(max_bytes, lambda each: each.nbytes)
 
     @property
     def bytes(self) -> int:
-        with _lock:
-            return sum(each.nbytes for each in self._entries.values())
+        return int(self._entries.currsize)
 
     def get(self, key: int) -> np.ndarray | None:
         with _lock:
-            if key in self._entries:
-                self._entries[key] = self._entries.pop(key)
             return self._entries.get(key)
 
     def insert(self, key: int, embeddings: np.ndarray) -> None:
-        if embeddings.nbytes <= self._max_bytes:
-            with _lock:
-                self._entries[key] = embeddings
-                while self.bytes > self._max_bytes:
-                    self.evict_lru()
+        with _lock, contextlib.suppress(ValueError):  # they are larger than the whole cache
+            self._entries[key] = embeddings
 
     def evict_lru(self, leaving: int = 0) -> bool:
         """Evict the least recently used view, unless only `leaving` are left. Return whether one was evicted."""
         with _lock:
-            return len(self._entries) > leaving and self._entries.pop(next(iter(self._entries))) is not None
+            return len(self._entries) > leaving and bool(self._entries.popitem())

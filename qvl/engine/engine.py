@@ -26,12 +26,12 @@ from qvl.inputs.messages import MediaInput, PromptSource, continued_message
 from qvl.inputs.tokens import Tokens, are_tokens
 from qvl.inputs.tools import ToolOptions
 from qvl.media.pages import Pages
-from qvl.models.vision.projector import TokenBudget
+from qvl.options.budget import TokenBudget
 from qvl.options.checks import checked_integer, checked_number
 from qvl.options.settings import Settings
 from qvl.outputs.constraints import Constraint, Grammars, answer_rule
 from qvl.outputs.events import LogitRows
-from qvl.outputs.generation import Generation
+from qvl.outputs.generation import PLAIN_ENDING, Ending, Generation
 from qvl.outputs.logprobs import log_probability
 from qvl.outputs.result import Result
 from qvl.outputs.tool_calls import ToolCallParser, ToolFormat, call_rules
@@ -104,6 +104,7 @@ class Engine:
         settings: Settings,
         tools: ToolOptions | None = None,
         n: int = 1,
+        ending: Ending = PLAIN_ENDING,
     ) -> list[GenerationRequest]:
         """Build the requests for `n` answers to one prompt. Answer number i has the seed `settings.seed + i`."""
         prompts = self._prompts
@@ -116,7 +117,7 @@ class Engine:
             formats = tools.formats(prompts.template, self._grammars)
             if formats:
                 rules = call_rules(formats, tools.required, tools.parallel, own_rule)
-                settings = replace(settings, stops_until=CALL_START)
+                ending = ending._replace(stops_until=CALL_START)
 
         prompt = prompts.build(source, media, options, room=1)
         if settings.json_schema is not None and (continued_message(source) or {}).get("content"):
@@ -136,13 +137,13 @@ class Engine:
         requests = []
         for number in range(n):
             own = replace(settings, seed=settings.seed + number) if settings.seed >= 0 else settings
-            thinking = prompts.thinking(source, options, prompt, own, bool(rules))
+            thinking = prompts.thinking(source, options, prompt, own, bool(rules), ending.stops_until)
             if constraint and is_json:
                 transcript = Transcript(settings, text_layer, has_pictures=bool(prompt.pictures))
                 own_constraint: Constraint | None = CopyingConstraint(constraint, transcript)
             else:
                 own_constraint = constraint and constraint.copy()
-            generation = Generation(self.tokenizer, own, own_constraint, thinking, room)
+            generation = Generation(self.tokenizer, own, own_constraint, thinking, room, ending)
             parser = ToolCallParser(formats, only_at_start=bool(own_rule)) if formats else None
             requests.append(GenerationRequest(prompt, generation, hints, text_layer * has_drafts, parser))
         return requests
@@ -163,20 +164,13 @@ class Engine:
     ) -> GenerationRequest:
         """Build the request for one answer from the arguments of `Model.generate`."""
         deadline = None if timeout is None else time.monotonic() + checked_number("timeout", timeout, 0)
-        options = PromptOptions(
-            raw, parse_special, pages=pages, budget=self._budget(image_min_tokens, image_max_tokens)
-        )
+        low = image_min_tokens and checked_integer("image_min_tokens", image_min_tokens, 1)
+        high = image_max_tokens and checked_integer("image_max_tokens", image_max_tokens, 1)
+        options = PromptOptions(raw, parse_special, pages=pages, budget=TokenBudget(low, high).over(self.info.budget))
         offered = tool_options(tools, tool_choice)
         [request] = self.prepare(prompt, as_list(images), options, self.defaults.updated(settings), offered)
         request.deadline = deadline or request.deadline
         return request
-
-    def _budget(self, minimum: int | None, maximum: int | None) -> TokenBudget:
-        minimum = minimum and checked_integer("image_min_tokens", minimum, 1)
-        maximum = maximum and checked_integer("image_max_tokens", maximum, 1)
-        if minimum and maximum and minimum > maximum:
-            raise QvlError(f"image_min_tokens ({minimum}) is above image_max_tokens ({maximum}); change one of them")
-        return self.info.budget.with_limits(minimum, maximum)
 
     def prepare_scoring(
         self,

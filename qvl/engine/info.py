@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from qvl.files.stamps import Stamp
 from qvl.inputs.messages import Turn
-from qvl.models.spec import Family
-from qvl.models.vision.projector import TokenBudget
+from qvl.models.vision.projector import Family
+from qvl.options.budget import TokenBudget
 from qvl.options.loading import LoadOptions
 
 

@@ -21,15 +21,15 @@ from qvl.media.sound import RATE, Sound
 from qvl.models.cache.recurrent import MIN_GAP
 from qvl.models.decoder import Decoder
 from qvl.models.layers.positions import text_positions
-from qvl.models.passes import Feed
+from qvl.models.passes import ALL_SIZES, USUAL_SIZES, Feed
 from qvl.models.vision.projector import Projector
 from qvl.outputs.result import Timings
 from qvl.system.machine import return_freed_memory
+from qvl.system.notices import note
 from qvl.system.progress import with_progress
 from qvl_kernels import Program, ceil_div
-from qvl_kernels.sampling import compiled_sampler
+from qvl_kernels.sampling import SAMPLER
 
-log = logging.getLogger("qvl")
 sizes_log = logging.getLogger("qvl.sizes")  # a batch silences this logger, because its rows hold the sizes
 
 LOGIT_ROWS = 256  # the most rows of logits in one forward pass: 150 MB with Qwen's vocabulary
@@ -81,24 +81,30 @@ class ModelRunner:
         self._model_name = model_name
         self._projector_name = projector_name
         self.view_width = (1 + decoder.deepstack) * decoder.width
-        self._compiled: list[Decoder | Projector | Drafter] = []
+        self._compiled: set[object] = set()  # the projector, and the sizes of passes
         self.done: Counter[str] = Counter()  # "views" encoded, and tokens "prefilled" and "decoded"
 
-    def compile(self, with_projector: bool) -> None:
-        """Compile the kernels now. They would otherwise compile on first use, inside the loop and its timings."""
-        compiled_sampler()
-        for part in (self.decoder, self.drafter, self.projector if with_projector else None):
-            if part and part not in self._compiled:
-                part.compile()
-                self._compiled.append(part)
-                return_freed_memory()
+    def compile(self, with_projector: bool, sizes: tuple[int, ...] = ALL_SIZES) -> None:
+        """Compile the kernels for passes of these sizes. Any others compile on first use, which holds up a step."""
+        SAMPLER.prepare()
+        before = len(self._compiled)
+        if sizes not in self._compiled:
+            self.decoder.compile(sizes)
+            if self.drafter:
+                self.drafter.compile(sizes)
+            self._compiled.add(sizes)
+        if with_projector and self.projector and self.projector not in self._compiled:
+            self.projector.compile()
+            self._compiled.add(self.projector)
+        if len(self._compiled) > before:
+            return_freed_memory()
 
     def compile_for(self, prompt: Prompt) -> None:
         if not self._compiled:  # a first prompt that cannot fit is refused without that wait
             needed = self.prefill_bytes(SequenceState(self.decoder.new_cache()), prompt)
             if needed > self.memory.obtainable or not self.memory.free(needed):
                 raise self.memory.refusal(needed, len(prompt))
-        self.compile(with_projector=bool(prompt.spans))
+        self.compile(bool(prompt.spans), USUAL_SIZES)
 
     def new_sequence(self, request: Request) -> SequenceState:
         """Return the sequence that a request starts from, with as much of its prompt as the prefix cache holds."""
@@ -316,10 +322,10 @@ class ModelRunner:
         """Run the vision tower and the projector on a view's decoded content, in steps."""
         assert self.projector is not None
         if not self.done["views"] and self.projector.would_gain_from_quantizing:
-            log.info(
-                "note: %s has float weights; a Q8_0 projector (see `qvl quantize`) or --precision fastest would encode "
-                "pictures in about 60%% of the time, with coarser rounding",
-                self._projector_name,
+            note(
+                f"{self._projector_name} has float weights; a Q8_0 projector (see `qvl quantize`) or --precision "
+                "fastest would encode pictures in about 60%% of the time, with coarser rounding",
+                logging.INFO,
             )
         self.decoder.release_scratch()
         program = Program(self.projector.compute_for(content))

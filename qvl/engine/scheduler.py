@@ -346,7 +346,8 @@ class Scheduler:
             logits = yield from self._runner.prefill(
                 sequence, request.prompt_so_far(), request.timings, request.progress
             )
-            if request.background:  # or a full batch would hold more in checkpoints than the prefix cache may
+            # A batch runs many requests at once. If each kept its checkpoints, they would exceed the cache's limit.
+            if request.background:
                 sequence.cache.release_checkpoints()
             request.extend([logits])
             return

@@ -15,7 +15,7 @@ from qvl.models.decoder import Decoder
 from qvl.models.families import FAMILIES, architecture_of, load_projector, projector_types
 from qvl.models.normalize import as_projector, normalized, own_projector
 from qvl.models.spec import FAMILY_KEY
-from qvl.models.vision.projector import TokenBudget
+from qvl.options.budget import TokenBudget
 from qvl.text.tokenizer import tokenizer_kind
 from qvl_kernels import Compute
 

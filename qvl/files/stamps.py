@@ -1,8 +1,26 @@
-"""Detects that a file has been written to since it was opened, from its size and time."""
+"""Detects that a file has changed: quickly from its size and time, or surely from a digest of its content."""
 
+import hashlib
 import os
 from pathlib import Path
 from typing import NamedTuple
+
+from qvl.errors import QvlError
+
+
+def file_digest(path: str | Path) -> str:
+    """Return the SHA-256 of a file's content, or raise `QvlError` if it cannot be read."""
+    try:
+        if Path(path).exists() and not Path(path).is_file():  # reading a pipe might never end
+            raise QvlError(f"{path} is a folder or a device; name a file")
+        with Path(path).open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except (OSError, ValueError) as error:
+        raise QvlError(f"cannot read {path}: {getattr(error, 'strerror', error)}; check the file") from None
+
+
+def size_and_time(status: os.stat_result) -> list[int]:
+    return [status.st_size, status.st_mtime_ns]
 
 
 class Stamp(NamedTuple):
@@ -30,7 +48,7 @@ class Stamp(NamedTuple):
         Deleting it, or moving another file to its path, does not.
         """
         now = self._status_now()
-        return bool(now and (now.st_size, now.st_mtime_ns) != (self.status.st_size, self.status.st_mtime_ns))
+        return bool(now and size_and_time(now) != size_and_time(self.status))
 
     @property
     def outdated(self) -> bool:

@@ -5,15 +5,13 @@ import io
 import itertools
 import json
 import locale
-import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from qvl.errors import QvlError, printable
+from qvl.errors import QvlError
 from qvl.files.plain import user_path
-
-log = logging.getLogger("qvl")
+from qvl.system.notices import note
 
 _PIECE_BYTES = 1 << 16
 _SAMPLE_BYTES = 16 << 20  # the encoding is detected from this much of a file's start
@@ -35,7 +33,7 @@ def _encoding_of(sample: bytes, name: str) -> str:
     if encoding is None or encoding == "ascii":  # None is also for text with control characters, such as colours
         return "utf-8"
     if not encoding.lower().startswith("utf"):
-        log.warning("note: %s is read as %s; if letters come out wrong, save it as UTF-8", printable(name), encoding)
+        note(f"{name} is read as {encoding}; if letters come out wrong, save it as UTF-8")
     return encoding
 
 

@@ -1,22 +1,17 @@
 """Directory walks that warn of an unreadable folder and go on. `Path.glob` would skip it silently, or raise."""
 
-import functools
-import logging
 import os
 from pathlib import Path
 
-from qvl.errors import printable
-
-log = logging.getLogger("qvl")
+from qvl.system.notices import logged_once
 
 # `Path`'s own methods raise PermissionError below an unreadable folder. These return False.
 is_file = os.path.isfile
 is_folder = os.path.isdir
 
 
-@functools.cache
-def _warn_once(folder: Path, reason: str) -> None:
-    log.warning("cannot read %s: %s; any models in it are left out", printable(str(folder)), reason)
+def _leave_out(folder: object, error: OSError) -> None:
+    logged_once(f"cannot read {folder}: {error.strerror}; any models in it are left out")
 
 
 def contents(folder: Path) -> list[Path] | None:
@@ -27,7 +22,7 @@ def contents(folder: Path) -> list[Path] | None:
     except (FileNotFoundError, NotADirectoryError):
         return []
     except OSError as error:
-        _warn_once(folder, error.strerror)
+        _leave_out(folder, error)
         return None
 
 

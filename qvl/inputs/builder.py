@@ -27,7 +27,8 @@ from qvl.media.pages import Pages
 from qvl.media.pictures import Picture
 from qvl.media.sound import Sound
 from qvl.media.sources import Medium
-from qvl.models.vision.projector import MediaLayout, MediaTokens, Projector, TokenBudget
+from qvl.models.vision.projector import MediaLayout, MediaTokens, Projector
+from qvl.options.budget import TokenBudget
 from qvl.options.settings import Settings
 from qvl.outputs.grounding import Canvas
 from qvl.outputs.thinking import (
@@ -319,6 +320,7 @@ class PromptBuilder:
         prompt: Prompt,
         settings: Settings,
         constrained: bool,
+        call_start: str,
     ) -> ReasoningParser | None:
         """Return a reasoning parser for one answer to this prompt, or None if it cannot start with reasoning."""
         if not self.thinking_tags or options.raw or are_tokens(source):
@@ -331,7 +333,7 @@ class PromptBuilder:
         if kind is TextReasoningParser and settings.constraints and not begun:  # it is constrained from the start
             return None
         budget = 0 if options.thinking is False else settings.thinking_budget
-        call = self.tokenizer.added.get(settings.stops_until)
+        call = self.tokenizer.added.get(call_start)
         return kind(self.thinking_tags, self.tokenizer, begun, budget, constrained, call)
 
     def hints(self, prediction: str) -> list[list[int]]:

@@ -11,7 +11,8 @@ from qvl.media.sizes import Size
 from qvl.media.sound import Sound
 from qvl.media.sources import Medium
 from qvl.media.video import Video
-from qvl.models.vision.projector import MediaLayout, Projector, TokenBudget
+from qvl.models.vision.projector import MediaLayout, Projector
+from qvl.options.budget import TokenBudget
 from qvl.system.notices import logged
 
 SCAN_CONTEXT_SHARE = 0.75  # scans get more than 144 DPI only if that leaves the rest of the context for the answer

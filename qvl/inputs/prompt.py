@@ -111,7 +111,7 @@ def lay_out(tokens: list[int], placed: Sequence[PlacedMedium], end_tokens: Conta
     position = 0
 
     def add(new_keys: list[int], new_positions: np.ndarray | None = None, kept: np.ndarray | None = None) -> None:
-        """Append tokens. If only the positions `kept` have one, the text goes on as if all had."""
+        """Append tokens. Of a pruned picture's positions only those `kept` are used, but the next follows them all."""
         nonlocal position
         new_positions = text_positions(position, len(new_keys)) if new_positions is None else new_positions
         position = int(new_positions.max(initial=position - 1)) + 1

@@ -5,7 +5,8 @@ import os
 import sys
 
 from qvl.errors import QvlError
-from qvl.models.vision.projector import TokenBudget
+from qvl.inputs.messages import checked_fps
+from qvl.options.budget import TokenBudget
 from qvl.options.checks import checked_integer, checked_number
 from qvl.options.loading import PRUNE_TOLERANCE, LoadOptions
 from qvl.options.settings import SETTINGS
@@ -36,12 +37,10 @@ def checked_threads(asked: int | None) -> int:
     return min(threads, maximum)
 
 
-def checked_budget(minimum: int | None, maximum: int | None) -> TokenBudget:
-    minimum = positive_or_none("image_min_tokens", minimum)
-    maximum = positive_or_none("image_max_tokens", maximum)
-    if minimum and maximum and minimum > maximum:
-        raise QvlError(f"image_min_tokens ({minimum}) is above image_max_tokens ({maximum}); change one of them")
-    return TokenBudget(minimum, maximum)
+def checked_budget(options: LoadOptions) -> TokenBudget:
+    names = "image_min_tokens", "image_max_tokens", "video_max_tokens"
+    low, high, video = (positive_or_none(name, getattr(options, name)) for name in names)
+    return TokenBudget(low, high, video, checked_fps("video_fps", options.video_fps)).over(TokenBudget())
 
 
 def checked_prune_tolerance(options: LoadOptions) -> int | None:

@@ -17,7 +17,7 @@ from qvl.errors import QvlError
 from qvl.files.gguf import GgufFile
 from qvl.files.plain import exists, user_path
 from qvl.inputs.builder import PromptBuilder
-from qvl.inputs.messages import checked_fps, read_turns
+from qvl.inputs.messages import read_turns
 from qvl.loading.checks import (
     check_paths,
     checked_budget,
@@ -42,6 +42,7 @@ from qvl.options.checks import checked_number
 from qvl.options.loading import CACHE_RAM, PARALLEL, PRECISIONS, VISION_CACHE_RAM, LoadOptions, PathName
 from qvl.outputs.thinking import START, ThinkingTags
 from qvl.system import machine
+from qvl.system.notices import note
 from qvl.system.progress import readable_size
 from qvl.text.sandbox import RENDERER
 from qvl.text.template import CHATML, THINKING_CHATML, ChatTemplate
@@ -61,10 +62,7 @@ def load_engine(options: LoadOptions) -> Engine:
     key_type = checked_cache_type(options.cache_type_k, compute.exact)
     value_type = checked_cache_type(options.cache_type_v, compute.exact)
     ctx_size = positive_or_none("ctx_size", options.ctx_size)
-    budget = checked_budget(options.image_min_tokens, options.image_max_tokens)._replace(
-        video=positive_or_none("video_max_tokens", options.video_max_tokens),
-        fps=checked_fps("video_fps", options.video_fps),
-    )
+    budget = checked_budget(options)
     prune_tolerance = checked_prune_tolerance(options)
     adapters = _open_adapters(options.lora)
     parallel = positive_or_none("parallel", options.parallel) or PARALLEL
@@ -210,7 +208,7 @@ def _template(file: GgufFile, source: Source, tokenizer: Tokenizer, given: str |
         if not (source.thinks or ollama_uses_chatml):
             log.warning("%s has no chat template, so ChatML is used; --chat-template-file gives another", file.path)
     elif given is None and not ollama_uses_chatml and source.go_template.strip() not in ("", "{{ .Prompt }}"):
-        log.info("note: Ollama's template for %s is in Go's language, so the file's own is used", source.name)
+        note(f"Ollama's template for {source.name} is in Go's language, so the file's own is used", logging.INFO)
     fallback = THINKING_CHATML if source.thinks else CHATML
     text = CHATML if given == "chatml" else given or file.text("tokenizer.chat_template", fallback)
     bos, eos = ("" if token is None else tokenizer.tokens[token] for token in (tokenizer.bos, tokenizer.eos))

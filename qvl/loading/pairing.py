@@ -15,8 +15,8 @@ from qvl.files.header import architecture_at
 from qvl.models.decoder import Decoder
 from qvl.models.families import FAMILIES, architecture_of, load_projector
 from qvl.models.normalize import as_projector, normalized, open_model, own_projector
-from qvl.models.spec import FAMILY_KEY, Family
-from qvl.models.vision.projector import Projector
+from qvl.models.spec import FAMILY_KEY
+from qvl.models.vision.projector import Family, Projector
 from qvl.text.tokenizer import ADDED_TYPES, tokenizer_kind
 from qvl_kernels import Compute
 

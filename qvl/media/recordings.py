@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from qvl.errors import QvlError
+from qvl.files.stamps import file_digest, size_and_time
 
 # Allow only self-contained formats. FFmpeg would also follow playlists and scripts to other files and hosts.
 _ONLY_SELF_CONTAINED = {
@@ -19,19 +20,13 @@ _ONLY_SELF_CONTAINED = {
 }
 
 
-def _stamp(path: Path) -> tuple[int, int]:
-    """Return a file's size and modification time, which show whether it has changed."""
-    status = path.stat()
-    return status.st_size, status.st_mtime_ns
-
-
 @dataclass(frozen=True)
 class Recording:
     """A video or sound file, as bytes or as a path. A path is not loaded, since the file may be larger than memory."""
 
     content: Path | bytes
     digest: bytes
-    stamp: tuple[int, int] | None = None  # the file's size and modification time when it was hashed
+    stamp: tuple[int, ...] = ()  # the file's size and modification time when it was hashed
 
     @staticmethod
     def of(content: Path | bytes, name: str) -> "Recording":
@@ -40,9 +35,8 @@ class Recording:
             raise QvlError(f"{name} is video or sound, which needs qvl's `video` extra; run `pip install av`")
         if isinstance(content, bytes):
             return Recording(content, hashlib.sha256(content).digest())
-        with content.open("rb") as file:
-            stamp = _stamp(content)
-            return Recording(Path(os.path.realpath(content)), hashlib.file_digest(file, "sha256").digest(), stamp)
+        stamp = tuple(size_and_time(content.stat()))
+        return Recording(Path(os.path.realpath(content)), bytes.fromhex(file_digest(content)), stamp)
 
     @contextlib.contextmanager
     def opened(self, name: str) -> Iterator[Any]:
@@ -52,7 +46,7 @@ class Recording:
         # Metadata in a legacy encoding must not make opening fail. PyAV 19 and later tolerate it, and lack the option.
         lenient: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
         try:
-            if isinstance(self.content, Path) and _stamp(self.content) != self.stamp:
+            if isinstance(self.content, Path) and tuple(size_and_time(self.content.stat())) != self.stamp:
                 raise QvlError(f"{name} has changed since it was opened; give it again")
             with (
                 io.BytesIO(self.content) if isinstance(self.content, bytes) else self.content.open("rb") as file,

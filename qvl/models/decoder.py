@@ -16,6 +16,20 @@ from qvl.models.weights import WeightLoader
 from qvl_kernels import Compute, Matrix, Program, add, copy, gather, look_up, matmul
 
 
+class _Taps:
+    """Copies the inputs of some layers side by side, as a draft head's features."""
+
+    def __init__(self, program: Program, layers: Sequence[int], tokens: int, width: int) -> None:
+        self._program = program
+        self.layers = layers
+        self.features = program.rows(tokens, len(layers) * width) if layers else None
+
+    def take(self, layer: int, rows: np.ndarray) -> None:
+        for number, tapped in enumerate(self.layers):
+            if tapped == layer and self.features is not None:
+                copy(self._program, rows, to=np.split(self.features, len(self.layers), axis=1)[number])
+
+
 class Decoder(CausalTransformer):
     """A decoder-only transformer loaded from a GGUF file. Its `Architecture` chooses the layers of each block."""
 
@@ -72,36 +86,30 @@ class Decoder(CausalTransformer):
     ) -> Outputs:
         """Record the blocks, the final norm and the LM head. Deepstack features are added after the first blocks."""
         x, *deepstack = np.split(inputs, inputs.shape[1] // self.width, axis=1)
-        features = program.rows(len(x), len(self.taps) * self.width) if with_features else None
-
-        def tap(layer: int, rows: np.ndarray) -> None:
-            """Copy `rows` into the features, if a draft head needs the input of this layer."""
-            for number, tapped_layer in enumerate(self.taps):
-                if tapped_layer == layer and features is not None:
-                    copy(program, rows, to=features[:, number * self.width : (number + 1) * self.width])
-
+        taps = _Taps(program, self.taps if with_features else (), len(x), self.width)
         program.show("embeddings", x)
-        for layer, block in enumerate(self.blocks):
-            tap(layer, x)
+        *earlier, last = self.blocks
+        for layer, block in enumerate(earlier):
+            taps.take(layer, x)
             block.mixer.add_to(program, x, context[layer])
-            if block is self.blocks[-1]:
-                if with_features and len(self.blocks) in self.taps and len(logit_rows) < len(x):
-                    # The draft head needs every row's final hidden state. These are computed on a copy, so that
-                    # having a head does not change how the logit rows are rounded.
-                    all_rows = gather(program, x, np.arange(len(x)))
-                    block.feed_forward.add_to(program, all_rows)
-                    tap(len(self.blocks), self.output_norm(program, all_rows))
-                # Every row is in the cache by now, so only those that need logits go on.
-                x = gather(program, x, logit_rows)
             block.feed_forward.add_to(program, x)
             if layer < len(deepstack):
                 add(program, deepstack[layer], to=x)
-        x = self.output_norm(program, x)
-        if len(x) == len(inputs):
-            tap(len(self.blocks), x)
-        logits = matmul(program, x, self.output)
+        taps.take(len(earlier), x)
+        last.mixer.add_to(program, x, context[-1])
+
+        def final_states(rows: np.ndarray) -> np.ndarray:
+            """Finish the last block for some rows. All are in the cache by now, so no other row needs them."""
+            chosen = gather(program, x, rows)
+            last.feed_forward.add_to(program, chosen)
+            return self.output_norm(program, chosen)
+
+        states = final_states(logit_rows)
+        if len(self.blocks) in taps.layers:  # apart from `states`, so that a head does not change their rounding
+            taps.take(len(self.blocks), states if len(states) == len(x) else final_states(np.arange(len(x))))
+        logits = matmul(program, states, self.output)
         program.show("logits", logits)
-        return Outputs(logits, features, x)
+        return Outputs(logits, taps.features, states)
 
     def embed(self, tokens: np.ndarray) -> np.ndarray:
         """Return the tokens' embeddings, [tokens, width]."""
@@ -123,8 +131,8 @@ class Decoder(CausalTransformer):
         widest = max(sublayer.scratch_width for block in self.blocks for sublayer in block)
         return 8 * tokens * ((6 + self.deepstack + 2 * len(self.taps)) * self.width + widest)
 
-    def compile(self) -> None:
-        """Compile the kernels for decode and for prefill."""
+    def compile(self, sizes: Sequence[int]) -> None:
+        """Compile the kernels for passes with these numbers of tokens."""
         for tokens in (1, 64):
             self.embed(np.zeros(tokens, np.int64))
-        self._compile((1 + self.deepstack) * self.width, bool(self.taps))
+        self._compile((1 + self.deepstack) * self.width, bool(self.taps), sizes)

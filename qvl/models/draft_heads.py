@@ -53,10 +53,10 @@ class SpeculativeHead(CausalTransformer):
         copy(program, self.feature_norm(program, features), to=rows[:, self.width :])
         return rows
 
-    def compile(self, feature_width: int) -> None:
+    def compile(self, feature_width: int, sizes: Sequence[int]) -> None:
         """Compile the head's kernels. `feature_width` is the total width of the target's features."""
         self.embed(np.zeros(1, np.int64))
-        self._compile(self.width + feature_width, with_features=True)
+        self._compile(self.width + feature_width, True, sizes)
 
 
 class Eagle3(SpeculativeHead):

@@ -18,6 +18,9 @@ from qvl.models.layers.rope import Rope
 from qvl_kernels import GEMV_TOKENS, AttentionBatch, Compute, Heads, Program, Rotation, Segments
 
 MAX_KEPT_TOKENS = 96  # the most tokens, in total, of the recorded passes that are kept for reuse
+# The tokens in passes that use the kernels of every answer, and in those that use all: also of batches and drafts.
+USUAL_SIZES = (1, 64)
+ALL_SIZES = (1, 2, 3, 4, 6, 8, GEMV_TOKENS, 64)
 
 
 class Feed(NamedTuple):
@@ -176,9 +179,9 @@ class CausalTransformer:
             if tokens > GEMV_TOKENS or kept > MAX_KEPT_TOKENS:
                 self._passes.pop(key, None)
 
-    def _compile(self, columns: int, with_features: bool) -> None:
-        """Compile the kernels for inputs with this many columns."""
-        for tokens in (1, GEMV_TOKENS, 64):  # decode, batched decode and prefill, which together use every kernel
+    def _compile(self, columns: int, with_features: bool, sizes: Sequence[int]) -> None:
+        """Compile the kernels for passes with these numbers of tokens, whose inputs have this many columns."""
+        for tokens in sizes:
             self._record([FeedShape(tokens, 1, 0, columns)], with_features).program.compile()
 
 

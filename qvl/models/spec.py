@@ -1,21 +1,19 @@
-"""The two records that describe a model: `Architecture` for its decoder, and `Family` for its projector.
+"""`Architecture`, which describes a model's decoder. `Family`, in `vision/projector.py`, describes its projector.
 
-There are two because they do not map one to one: InternVL fits three architectures, and `qwen2vl` serves three
-families. The records themselves are in `qvl/models/families/`, one file for each family.
+They do not map one to one: InternVL fits three architectures, and `qwen2vl` serves three families. The records
+themselves are in `qvl/models/families/`, one file for each family.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from qvl.files.gguf import GgufFile
 from qvl.models.layers.attention import load_attention
 from qvl.models.layers.block import FeedForwardLayer, Mixer, TransformerBlock
 from qvl.models.layers.config import DecoderConfig
 from qvl.models.layers.mlp import load_swiglu
 from qvl.models.layers.norm import Norm, load_norm
 from qvl.models.layers.rope import Axes
-from qvl.models.vision.projector import MediaTokens, Projector
 from qvl.models.weights import WeightLoader
 
 FAMILY_KEY = "qvl.vision_family"  # qvl's converter stores the family's name under this key in the model's file
@@ -43,32 +41,3 @@ class Architecture:
             self.mixer(weights, config, name, load_norm(weights, config, f"{name}.attn_norm")),
             self.feed_forward(weights, config, name, load_norm(weights, config, f"{name}.{self.second_norm}")),
         )
-
-
-@dataclass(frozen=True, eq=False)
-class Family:
-    """A family of vision-language models: a projector, and the decoders that it fits."""
-
-    name: str  # It is shown to users and stored under `FAMILY_KEY`. No code branches on it.
-    architectures: tuple[Architecture, ...]
-    # The decoder for each `model_type` of its checkpoints. None means that the config names the language model.
-    model_types: Mapping[str, Architecture | None]
-    projector: type[Projector]
-    projector_types: tuple[str, ...]  # the values of `clip.projector_type` in its mmproj files
-    media_tokens: Mapping[str, MediaTokens]  # for each kind of media that it takes: "image", "video" or "audio"
-    # The unit of the coordinates in its answers. None means that it was not trained to answer with boxes.
-    box_scale: Literal["pixels", "thousandths"] | None
-    matches: Callable[[GgufFile], bool] = lambda mmproj: True  # tells apart families that share a projector type
-    # Two hints of the family in a model's file that has no `FAMILY_KEY`: a regular expression for `general.name`,
-    # and the context length of the published models.
-    name_pattern: str | None = None
-    published_context: int | None = None
-
-    @property
-    def image_token(self) -> str:
-        """The token that a picture's embeddings replace."""
-        return self.media_tokens["image"].token
-
-    def fits(self, architecture: str) -> bool:
-        """Return whether its projectors work with decoders of this `general.architecture`."""
-        return any(each.name == architecture for each in self.architectures)

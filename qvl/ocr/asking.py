@@ -20,6 +20,8 @@ from qvl.media.pictures import Picture
 from qvl.ocr.blocks import Block
 from qvl.ocr.readers import READERS, Reader
 from qvl.ocr.sheet import fitted
+from qvl.options.budget import TokenBudget
+from qvl.outputs.generation import Ending
 from qvl.outputs.result import Result
 from qvl.system.notices import logged
 
@@ -88,7 +90,7 @@ class Asker:
         reader, job = self.reader, self.job
         budget = self.engine.info.budget
         if not self.has_own_budget:
-            budget = budget.with_limits(*(reader.tokens or (None, most_tokens)))
+            budget = TokenBudget(*(reader.tokens or (None, most_tokens))).over(budget)
             if reader.longest_side:
                 size = fitted(picture, reader.longest_side)
                 warnings = [*picture.warnings(), *logged(*legibility_warnings(picture, size))]
@@ -99,8 +101,8 @@ class Asker:
             settings |= {"stop": ["\n"]}
         options = PromptOptions(wording.raw, wording.parse_special, budgets=[budget])
         chosen = self.engine.defaults.updated({**job.options, "seed": self.item.seed(job.run["seed"]), **settings})
-        chosen = replace(chosen, box_pattern=reader.box_pattern)
-        [request] = self.engine.prepare(wording.arguments["prompt"], [picture], options, chosen)
+        ending = Ending(box_pattern=reader.box_pattern)
+        [request] = self.engine.prepare(wording.arguments["prompt"], [picture], options, chosen, ending=ending)
         return request
 
     def is_cut_off(self, result: Result) -> bool:

@@ -3,7 +3,6 @@
 import contextlib
 import io
 import json
-import logging
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
@@ -15,7 +14,7 @@ from PIL import Image
 from qvl.batch.answering import media_opener
 from qvl.batch.items import Input, Item, head_of
 from qvl.batch.results import Row
-from qvl.errors import QvlError, printable
+from qvl.errors import QvlError
 from qvl.media.boxes import Box
 from qvl.media.decoders import in_worker
 from qvl.media.formats import format_of
@@ -31,8 +30,7 @@ from qvl.ocr.searchable.missing import layer_for, needs_layer
 from qvl.ocr.searchable.scans import pdf_of_scans
 from qvl.ocr.sheet import Sheet, drawn, in_true_shape, length_of
 from qvl.ocr.text_layer.check import checked
-
-log = logging.getLogger("qvl")
+from qvl.system.notices import note
 
 FORMATS = ("md", "json", "pdf")
 JSON_FORMAT = 1
@@ -127,11 +125,9 @@ class DocumentWriter:
                 layers[page.number] = layer
                 unplaced += any(not each.box for each in needs_layer(page))
         if unplaced:
-            log.warning(
-                "note: the model gave no boxes for text on %d of the pages of %s, so it is placed by page: a search "
-                "finds the page, but not the spot",
-                unplaced,
-                printable(name),
+            note(
+                f"the model gave no boxes for text on {unplaced} of the pages of {name}, so it is placed by page: a"
+                " search finds the page, but not the spot"
             )
         self._picture(next(each for each in self._pages if each.size))  # this fails if the file has changed
         data = Path(name).read_bytes()

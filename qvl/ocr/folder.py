@@ -21,6 +21,7 @@ from qvl.errors import QvlError, printable
 from qvl.files.plain import exists, replacing, user_path
 from qvl.ocr.documents import FORMATS, DocumentWriter
 from qvl.ocr.pages import Document
+from qvl.system.notices import note
 
 log = logging.getLogger("qvl")
 
@@ -131,10 +132,7 @@ class OutputFolder:
             for path in paths:
                 self._make_folder((kept := folder / path.relative_to(base.parent)).parent)
                 path.rename(kept)
-            log.warning(
-                "note: the input of %s has changed, and the earlier files are in %s",
-                *map(printable, (name, str(folder))),
-            )
+            note(f"the input of {name} has changed, and the earlier files are in {folder}")
 
     def _make_folder(self, folder: Path) -> None:
         """Create a folder, marked so that no run takes its files as inputs."""

@@ -102,7 +102,7 @@ def with_running_text_marked(pages: Sequence[Page]) -> list[Page]:
     """Mark the headers and footers that the model did not: short text in a margin that most pages repeat.
 
     It may differ by a page number, which rises with the page. Left and right pages often have a header each, so a third
-    of the pages is enough. An amount always stays, and any other number, such as an invoice's, on its first page.
+    of the pages is enough. A text with an amount is always kept. One with another number is kept on its first page.
     """
     places = defaultdict(list)
     for at, page in enumerate(pages):

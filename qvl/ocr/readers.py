@@ -13,7 +13,7 @@ from qvl.media.sizes import Size
 from qvl.models.families.qwen3_vl import QWEN3_VL
 from qvl.models.families.qwen25_vl import QWEN25_VL
 from qvl.models.families.qwen35 import QWEN35
-from qvl.models.spec import Family
+from qvl.models.vision.projector import Family
 from qvl.ocr.blocks import Block
 from qvl.ocr.formats.doctags import opening_of_text, parse_doctags
 from qvl.ocr.formats.markdown import olmocr_rotation, parse_lightonocr, parse_markdown, parse_olmocr, parse_qwen

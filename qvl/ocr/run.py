@@ -13,11 +13,11 @@ from typing import Any
 from qvl.batch.exports import check_folder
 from qvl.batch.inputs import OUTPUT_MARK, list_inputs
 from qvl.batch.items import Input, head_of
-from qvl.batch.job import Job, describe_files, describe_settings, settle_run
+from qvl.batch.job import describe_files, new_job
 from qvl.batch.results import Results, locked_results
 from qvl.batch.run import Run
 from qvl.engine.engine import Engine
-from qvl.errors import QvlError, printable
+from qvl.errors import QvlError
 from qvl.inputs.wording import Wording
 from qvl.media.formats import format_of
 from qvl.ocr.documents import FORMATS
@@ -26,6 +26,7 @@ from qvl.ocr.pages import Document
 from qvl.ocr.readers import READERS, reader_for
 from qvl.ocr.reading import read_page
 from qvl.ocr.screening import Screening
+from qvl.system.notices import note, warn
 
 log = logging.getLogger("qvl")
 
@@ -47,7 +48,7 @@ def _documents_among(listed: Sequence[Input], pages: str | None) -> list[Input]:
     for given in listed:
         for file in given.files:
             if format_of(head_of(file)) == "recording":
-                log.warning("warning: %s is skipped, as video or sound", printable(file))
+                warn(f"{file} is skipped, as video or sound")
             else:
                 id = given.id if len(given.files) == 1 else f"{given.id}/{given.files.index(file) + 1}"
                 inputs.append(given._replace(id=id, files=(file,), pages=given.pages or pages))
@@ -91,21 +92,16 @@ class Ocr:
         reader = READERS[name]
         log.info("reading with the preset %s%s", name, "; --reader chooses another" * (not self.reader))
         if tokens := engine.info.budget.max_tokens:
-            log.warning("note: pages are read in at most %d tokens; a model invents what it cannot make out", tokens)
+            note(f"pages are read in at most {tokens} tokens; a model invents what it cannot make out")
         wording = self.wording
         if wording.question is None:
             wording = wording._replace(question=reader.prompt, system=wording.system or reader.system)
         options = {**reader.settings, **{key: value for key, value in self.options.items() if value is not None}}
-        settings = engine.defaults.updated(options)
-        engine.prepare_one(**wording._replace(question="?").arguments, **options)
-        loading = vars(engine.info.options)
-        described = describe_files(engine) | describe_settings(loading, wording, settings, "page")
-        described |= {"reader": name, "rotate": self.rotate} | (
-            {"text_layer": "off"} if self.text_layer == "off" else {}
-        )
-        record = settle_run(described, settings, results, self.retry_failed)
+        recorded: dict[str, Any] = describe_files(engine) | {"reader": name, "rotate": self.rotate}
+        recorded |= {"text_layer": "off"} if self.text_layer == "off" else {}
         task = functools.partial(read_page, reseed=secrets.randbits(32) if self.retry_failed else 0)
-        return Run(engine, Job(loading, wording, options, record, task), results, self.ray, strict=True)
+        job = new_job(engine, results, wording, options, task, self.retry_failed, "page", **recorded)
+        return Run(engine, job, results, self.ray, strict=True)
 
     def forecast(self, engine: Engine) -> str:
         """Return the report of a dry run."""

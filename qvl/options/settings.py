@@ -66,7 +66,7 @@ _structured = functools.partial(option, group="structured output")
 class Settings:
     """The checked settings of one answer.
 
-    The names and defaults of these fields are part of a batch's `run` record. A change stops old runs from resuming.
+    The names of these fields are part of a batch's `run` record: see `BASE_SETTINGS` in `qvl/batch/job.py`.
     An option with no `keys` may still reach the server in OpenAI's own form; see `qvl/server/dialects/openai/`.
     """
 
@@ -137,11 +137,6 @@ class Settings:
     )
     prediction: str = option("", str, "text that the answer will be much like")
     draft_tokens: int | None = option(None, int, "a fixed number of draft tokens in each step", minimum=0)
-    # The remaining fields are not options.
-    stops_until: str = ""  # once the answer has this text, such as the start of a tool call, `stop` no longer holds
-    stop_tokens: Sequence[int] = ()  # each ends the answer as a stop string does
-    box_pattern: str = ""  # for the loop guard: how the answer writes the box of a page's block
-    shows_end: bool = True  # whether `show_special` also shows the token that ends the answer
 
     def __post_init__(self) -> None:
         for name, declared in SETTINGS.items():

@@ -1,6 +1,8 @@
 """The generation of one answer: from each row of logits to a token, its text, and the decision whether to stop."""
 
 import logging
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,6 +23,18 @@ from qvl.text.tokenizer import Tokenizer
 log = logging.getLogger("qvl")
 
 
+class Ending(NamedTuple):
+    """What qvl's own callers add to the settings that end an answer."""
+
+    stop_tokens: Sequence[int] = ()  # each ends the answer as a stop string does
+    stops_until: str = ""  # once the answer has this text, such as the start of a tool call, `stop` no longer holds
+    box_pattern: str = ""  # for the loop guard: how the answer writes the box of a page's block
+    is_shown: bool = True  # whether `show_special` also shows the token that ends the answer
+
+
+PLAIN_ENDING = Ending()
+
+
 class Generation:
     """One answer in progress: its sampler, constraint, reasoning parser, stop conditions and the tokens so far.
 
@@ -34,18 +48,20 @@ class Generation:
         constraint: Constraint | None,
         thinking: ReasoningParser | None,
         room: int,
+        ending: Ending = PLAIN_ENDING,
     ) -> None:
         self.tokenizer = tokenizer
         self.settings = settings
         self._room = room
+        self._ending = ending
         self._constraint = constraint
         self._thinking = thinking
         self._limit = room if settings.max_tokens < 0 else min(room, settings.max_tokens)
         self._sampler = Sampler(settings, tokenizer)
-        self._text = TextStream(settings.stop, constraint.opening if constraint else "", settings.stops_until)
+        self._text = TextStream(settings.stop, constraint.opening if constraint else "", ending.stops_until)
         self._after_thinking = False  # while true, newlines only separate reasoning from answer, and are dropped
         guarded = not settings.ignore_eos if settings.loop_guard is None else settings.loop_guard
-        self._loop_guard = LoopGuard(tokenizer, settings.box_pattern) if guarded else None
+        self._loop_guard = LoopGuard(tokenizer, ending.box_pattern) if guarded else None
         self.reasoning_tokens = 0
         self._scored: list[tuple[bytes, TokenChances]] = []  # for each token of a JSON answer
         self.tokens: list[int] = []
@@ -87,7 +103,7 @@ class Generation:
         allowed = self._constraint.masked(logits) if self._constraint else logits
         token = self._sampler.choose(thinking.masked(logits, allowed) if thinking else allowed)
         is_last = token in self.tokenizer.end_tokens
-        if token in self.settings.stop_tokens and not is_last:
+        if token in self._ending.stop_tokens and not is_last:
             self.finish_reason = "length" if self.settings.constraints else "stop"
             return self._add(TokenDelta("", []))
         logprobs = []
@@ -136,7 +152,7 @@ class Generation:
     def _bytes_of(self, token: int) -> bytes:
         """Return a token's bytes in the text. An end token has none, unless `show_special` and no constraint."""
         show_special = self.settings.show_special
-        if token in self.tokenizer.end_tokens and (self._constraint or not (show_special and self.settings.shows_end)):
+        if token in self.tokenizer.end_tokens and (self._constraint or not (show_special and self._ending.is_shown)):
             return b""
         return self.tokenizer.piece(token, show_special)
 

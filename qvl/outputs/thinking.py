@@ -26,8 +26,9 @@ class ThinkingTags(NamedTuple):
     def of(tokenizer: Tokenizer, template: ChatTemplate, shown_by: str | None) -> "ThinkingTags | None":
         """Return a model's thinking tags, or None if the model does not think.
 
-        `shown_by` says what shows that it does. Qwen3's models have the tokens whether they think or not, so only the
-        "template" shows it. Qwen2.5-VL's fine-tunes mostly keep its template and vocabulary, so only an "answer" does.
+        `shown_by` is where to look. With "template", a model thinks if its chat template has the tag: Qwen3's models
+        all have the tokens. With "answer", any answer may start with it: fine-tunes of Qwen2.5-VL mostly keep the plain
+        template. With None, the model never thinks.
         """
         if shown_by is None or (shown_by == "template" and not template.mentions(START)):
             return None

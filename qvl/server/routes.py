@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from qvl.engine.retrieval import is_embedder
 from qvl.inputs.tokens import checked_tokens
+from qvl.retrieval import is_embedder
 from qvl.server.dialects.anthropic import requests as anthropic
 from qvl.server.dialects.anthropic.replies import MessagesReply
 from qvl.server.dialects.llama_server import requests as llama_server

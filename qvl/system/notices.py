@@ -1,4 +1,4 @@
-"""Warnings that the model was not given what the caller meant. They are logged, and join the answer."""
+"""Warnings and notes for the log. Those that say what the model was not given also join the answer."""
 
 import functools
 import logging
@@ -11,6 +11,16 @@ log = logging.getLogger("qvl")
 
 # Returns a medium's warnings. It is a function, because some are known only once a page or a frame has been decoded.
 Warnings: TypeAlias = Callable[[], Sequence[str]]
+
+
+def warn(message: str) -> None:
+    """Log that something may be wrong or missing. Control characters are escaped, since it may quote a file."""
+    log.warning("warning: %s", printable(message))
+
+
+def note(message: str, level: int = logging.WARNING) -> None:
+    """Log what qvl has chosen or done. At the default level, a program that sets up no logging shows it too."""
+    log.log(level, "note: %s", printable(message))
 
 
 def logged(*messages: str, to: logging.Logger = log) -> list[str]:

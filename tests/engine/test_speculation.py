@@ -32,6 +32,12 @@ def same(result, want):
     assert result.timings.decode_steps + result.accepted == want.timings.decode_steps and not want.drafted
 
 
+@pytest.fixture
+def cheap_drafts(monkeypatch):
+    """By the real clock, a tiny model's drafts may never pay, and the default length would then be none."""
+    monkeypatch.setattr(StepCosts, "of", lambda self, tokens: 1000 + 10 * tokens)
+
+
 @pytest.fixture(scope="module")
 def setups(qwen2, qwen25, generated, tmp_path_factory):
     """A target and its draft."""
@@ -54,7 +60,7 @@ def setups(qwen2, qwen25, generated, tmp_path_factory):
     "setup",
     ["text-only model", "recurrent model", "EAGLE-3 for Qwen2.5-VL", "EAGLE-3 for Qwen3-VL", "MTP", "MTP with experts"],
 )
-def test_a_drafting_model_changes_nothing(setups, monkeypatch, setup, precision):
+def test_a_drafting_model_changes_nothing(setups, monkeypatch, cheap_drafts, setup, precision):
     files, draft = setups[setup]()
     plain = qvl.load(files.model, files.mmproj, precision=precision, draft_tokens=0)
     model = qvl.load(files.model, files.mmproj, precision=precision, draft=draft)
@@ -64,7 +70,7 @@ def test_a_drafting_model_changes_nothing(setups, monkeypatch, setup, precision)
         with monkeypatch.context() as patch:
             make_mostly_right(patch, model, want.usage.prompt_tokens, want.tokens)
             same(result := model.generate(turns, **LETTERS, **sampling, draft_tokens=length), want)
-        assert length is None or 25 < result.accepted < result.drafted
+        assert 25 < result.accepted < result.drafted
         turns += [{"role": "assistant", "content": want.text}, {"role": "user", "content": "More."}]
 
 
@@ -97,18 +103,18 @@ def with_mistakes(text):
 
 @pytest.mark.parametrize("outtype", ["q4_k_m", "q8_0", "f16"])
 @pytest.mark.parametrize("kv_heads", [1, 2])
-def test_in_fast_mode_no_length_changes_a_bit(tmp_path, outtype, kv_heads):
+def test_in_fast_mode_no_length_changes_a_bit(tmp_path, cheap_drafts, outtype, kv_heads):
     """Lengths follow measured times, so a seeded call would not repeat otherwise. Threads split one KV head."""
     files = converted(write_qwen(tmp_path / "tiny", "qwen2_vl", num_key_value_heads=kv_heads), outtype)
     model, options = qvl.load(files.model, cache_ram=0), LETTERS | {"temperature": 1, "seed": 0, "max_tokens": 150}
     want = model.generate("Hi", **options, draft_tokens=0)
     for length in (1, 3, 5, 12, 40, None):
         same(result := model.generate("Hi", **options, prediction=with_mistakes(want.text), draft_tokens=length), want)
-        assert length is None or result.accepted > 40
+        assert result.accepted > 40
 
 
 @pytest.mark.parametrize("kind", ["qwen3_vl", "qwen3_5"])
-def test_a_batch_with_guesses_equals_solo_runs_without(generated, kind):
+def test_a_batch_with_guesses_equals_solo_runs_without(generated, cheap_drafts, kind):
     model = qvl.load(generated(kind).model, generated(kind).mmproj, precision="exact", parallel=4)
     asked = [{"prompt": f"Q{n}", "images": [PICTURE] * (n % 2), "seed": n, "max_tokens": 20 + 7 * n} for n in range(6)]
     options = LETTERS | {"temperature": 1, "stop": "zz"}
@@ -119,7 +125,7 @@ def test_a_batch_with_guesses_equals_solo_runs_without(generated, kind):
     ]
     for result, want in zip(results := model.generate_batch(hinted, **options), wants, strict=True):
         same(result, want)
-    assert sum(each.drafted for each in results) > 20
+    assert sum(each.drafted for each in results) > 20 and all(each.accepted for each in results[::3])
 
 
 def test_in_fast_mode_a_neighbours_guesses_change_no_bit(tmp_path):

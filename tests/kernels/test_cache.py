@@ -1,6 +1,7 @@
 """Compiled code on disk. Each run is a process of its own."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -20,10 +21,18 @@ print(rows.sum())
 """
 
 
-def run(cache, want="240.0", **environment):
+COUNTING = """
+import sys
+from qvl_kernels import cache
+write = cache.write
+cache.write = lambda path, data: (len(data) > 200 and print("compiled", path.name, file=sys.stderr), write(path, data))
+"""
+
+
+def run(cache, want="240.0", script=SCRIPT, **environment):
     """What it says on stderr."""
     done = subprocess.run(
-        [sys.executable, "-B", "-c", SCRIPT],
+        [sys.executable, "-B", "-c", script],
         capture_output=True,
         text=True,
         env=os.environ | {"QVL_CACHE": str(cache)} | environment,
@@ -34,10 +43,12 @@ def run(cache, want="240.0", **environment):
 
 @pytest.fixture(scope="module")
 def warm(tmp_path_factory):
-    """Filled by two first runs at once."""
+    """Filled by two first runs at once, which compile nothing twice."""
     cache = tmp_path_factory.mktemp("cache")
     with ThreadPoolExecutor(2) as pool:
-        assert max(said.count("compiling") for said in pool.map(run, [cache] * 2)) == 1
+        said = [*pool.map(lambda _: run(cache, script=COUNTING + SCRIPT), range(2))]
+    assert max(each.count("compiling") for each in said) == 1
+    assert sorted(re.findall(r"^compiled (\w+)", "".join(said), re.MULTILINE)) == ["norm", "pool", "pool"]
     return cache
 
 
@@ -49,7 +60,8 @@ def test_a_second_run_compiles_and_writes_nothing(warm):
 
 def test_damaged_entries_are_rebuilt(warm, tmp_path):
     cache = shutil.copytree(warm, tmp_path / "cache")
-    flipped, cut, emptied = (path for path in cache.rglob("*") if path.is_file())
+    flipped, cut, emptied = (path for path in cache.glob("kernels/*/*") if path.is_file())
+    next(cache.glob("kernels/*/source-*/*")).write_text("damaged")
     data = bytearray(flipped.read_bytes())
     data[len(data) // 3] ^= 1
     flipped.write_bytes(data)
@@ -59,10 +71,14 @@ def test_damaged_entries_are_rebuilt(warm, tmp_path):
     assert run(cache) == ""
 
 
-def test_a_change_in_any_source_file_is_noticed(warm, tmp_path):
+def test_a_change_in_any_source_file_is_noticed_unless_it_changes_no_code(warm, tmp_path):
     install = shutil.copytree(Path(qvl_kernels.__file__).parent, tmp_path / "install" / "qvl_kernels")
     before = set(install.rglob("*"))
     assert run(warm, PYTHONPATH=str(install.parent)) == ""  # where it is installed does not matter
+    for name in ("vector.py", "pool.py", "rowwise.py"):
+        (install / name).write_text("# A comment.\n" + (install / name).read_text())
+    (install / "linear/gemv.py").write_text((install / "linear/gemv.py").read_text().replace("= 4096", "= 2048"))
+    assert run(shutil.copytree(warm, tmp_path / "commented"), PYTHONPATH=str(install.parent)) == ""
     vector = install / "vector.py"  # not the file that defines the kernel
     vector.write_text(vector.read_text().replace("llvm.sqrt", "llvm.fabs"))
     assert "compiling" in run(shutil.copytree(warm, tmp_path / "cache"), "120.0", PYTHONPATH=str(install.parent))

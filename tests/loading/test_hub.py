@@ -12,6 +12,7 @@ from types import SimpleNamespace
 from urllib.parse import unquote
 
 import pytest
+from huggingface_hub import constants, hf_api
 
 from qvl.errors import QvlError
 from qvl.files.choice import choose_model, choose_projector
@@ -55,7 +56,7 @@ class Hub(BaseHTTPRequestHandler):
 
 
 @pytest.fixture
-def hub(tmp_path):
+def hub(tmp_path, command, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
     server.files, server.downloads, server.revision = {}, [], "a" * 40
     environment = {
@@ -64,8 +65,17 @@ def hub(tmp_path):
         "HF_HUB_CACHE": tmp_path / "hf" / "hub",
         "HF_HUB_OFFLINE": 0,
     }
-    server.run = lambda *arguments, **more: run_qvl(*arguments, **(environment | more))
-    threading.Thread(target=server.serve_forever, daemon=True).start()
+    # huggingface_hub has read its variables at import.
+    address = environment["HF_ENDPOINT"]
+    monkeypatch.setattr(constants, "ENDPOINT", address)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", address + "/{repo_id}/resolve/{revision}/{filename}")
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(environment["HF_HUB_CACHE"]))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(hf_api.api, "endpoint", address)
+    monkeypatch.setattr("qvl.convert.cached.cache_folder", lambda: tmp_path / "cache")
+    server.run = command
+    server.run_in_a_process = lambda *arguments: run_qvl(*arguments, **environment, QVL_CACHE=tmp_path / "cache")
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     yield server
     server.shutdown()
     server.server_close()
@@ -131,7 +141,7 @@ def test_pull_list_and_remove(hub, qwen2, tmp_path):
     model, projector = (each.stat().st_size for each in (qwen2.model, qwen2.mmproj))
 
     def run(*arguments):
-        outcome = hub.run(*arguments, QVL_CACHE=tmp_path / "cache")
+        outcome = hub.run(*arguments)
         assert outcome.status == 0, outcome.err
         return outcome.out
 
@@ -162,7 +172,7 @@ def test_pull_list_and_remove(hub, qwen2, tmp_path):
     hub.revision = "c" * 40  # a listed name runs what is listed, whatever the hub has by now
     hub.downloads.clear()
     for name, _ in listed():
-        assert "converting" not in hub.run("inspect", name, QVL_CACHE=tmp_path / "cache").err
+        assert "converting" not in hub.run("inspect", name).err
     assert hub.downloads == []
     run("rm", "owner/repo:auto")
     assert listed() == [("owner/repo:Q8_0", "qvl"), ("owner/repo", "Hugging Face")]
@@ -193,15 +203,15 @@ def test_a_safetensors_repository_is_converted_once(hub, command, qwen2, png, tm
     hub.files = {path.name: path for path in qwen2.folder.iterdir() if path.is_file()}
     quantized = converted(shutil.copytree(qwen2.folder, tmp_path / "copy", ignore=lambda *_: ["gguf"]), "q8_0")
     want, cache = command(*quantized.flags, "--image", png, *QUESTION).out, tmp_path / "cache"
-    shutil.copytree(cache_folder() / "kernels", cache / "kernels")
+    shutil.copytree(cache_folder() / "kernels", cache / "kernels", ignore=shutil.ignore_patterns("tmp*", "locks"))
 
-    def conversions(*flags):
-        status, out, err = hub.run("-hf", "owner/repo", "--image", png, *QUESTION, *flags, QVL_CACHE=cache)
+    def conversions(*flags, run=hub.run):
+        status, out, err = run("-hf", "owner/repo", "--image", png, *QUESTION, *flags)
         assert (status, out) == (0, want), err
         return err.count("converting")
 
     with ThreadPoolExecutor(2) as pool:
-        assert sum(pool.map(lambda _: conversions(), range(2))) == 1
+        assert sum(pool.map(lambda _: conversions(run=hub.run_in_a_process), range(2))) == 1
     assert conversions("--offline") == 0
     with next(cache.rglob("mmproj-*.gguf")).open("r+b") as file:
         file.seek(-5000, 2)
@@ -213,10 +223,9 @@ def test_a_safetensors_repository_is_converted_once(hub, command, qwen2, png, tm
 
 def test_what_needs_the_checkpoints_own_type_gets_it(hub, qwen2, png, tmp_path):
     hub.files = {path.name: path for path in qwen2.folder.iterdir() if path.is_file()}
-    shutil.copytree(cache_folder() / "kernels", tmp_path / "cache" / "kernels")
 
     def run(*arguments):
-        status, _, err = hub.run(*arguments, QVL_CACHE=tmp_path / "cache")
+        status, _, err = hub.run(*arguments)
         assert status == 0, err
         return err
 

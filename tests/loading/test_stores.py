@@ -11,7 +11,6 @@ from qvl.cli import welcome
 from qvl.loading.stores import ollama
 from qvl_kernels import cache_folder
 from tests.support.checkpoints import case
-from tests.support.command import run_qvl
 from tests.support.files import rewritten
 from tests.support.ollama import OllamaStore, write_blob
 from tests.support.serving import script
@@ -141,7 +140,7 @@ def test_the_one_projector_that_fits_beside_a_model(qwen2, qwen25, command, png,
     assert status == 1 and all(fact in err for fact in ("eyes.gguf", "again.gguf", "--mmproj"))
 
 
-def test_every_listed_name_runs_and_other_stores_are_not_changed(qwen2, qwen3, command, png, tmp_path):
+def test_every_listed_name_runs_and_other_stores_are_not_changed(qwen2, qwen3, command, png, tmp_path, monkeypatch):
     home = tmp_path / "home"
 
     def put(source, place):
@@ -157,14 +156,16 @@ def test_every_listed_name_runs_and_other_stores_are_not_changed(qwen2, qwen3, c
         put(qwen2.mmproj, f"{place}mmproj-f16.gguf")
     put(qwen3.mmproj, "llama/pub_another_mmproj-Q4_0.gguf")
     (home / "llama/manifest=pub=old=latest.json").write_text("{}")
-    places = {"LLAMA_CACHE": home / "llama", "HF_HUB_CACHE": home / "hf", "HF_HUB_OFFLINE": 1}
+    places = {"LLAMA_CACHE": home / "llama", "QVL_CACHE": cache_folder()}
     places |= dict.fromkeys(("HOME", "USERPROFILE"), home) | {"OLLAMA_MODELS": "", "LMSTUDIO_HOME": ""}
     before = contents(home)
 
-    def run(*arguments):
-        return run_qvl(*arguments, **places, QVL_CACHE=cache_folder())
+    for name, value in places.items():
+        monkeypatch.setenv(name, str(value))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(home / "hf"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
 
-    listed = {each["name"]: each for each in json.loads(run("models", "--json").out) if str(home) in each["path"]}
+    listed = {each["name"]: each for each in json.loads(command("models", "--json").out) if str(home) in each["path"]}
     pair = qwen2.model.stat().st_size + qwen2.mmproj.stat().st_size
     assert {name: (each["store"], each["bytes"], each["vision"]) for name, each in listed.items()} == {
         "qwen3-vl:8b": ("Ollama", blob.stat().st_size, True),
@@ -172,14 +173,14 @@ def test_every_listed_name_runs_and_other_stores_are_not_changed(qwen2, qwen3, c
         "pub/new/tiny-Q4_K_M.gguf": ("llama.cpp", pair, True),
         "pub_old_tiny-Q4_K_M.gguf": ("llama.cpp", pair, True),
     }
-    status, out, err = run("models")
+    status, out, err = command("models")
     assert status == 0 and all(name in out for name in listed) and "gemma3" not in out and "--all" in err
-    assert "its architecture is 'gemma3'" in run("models", "--all").out
+    assert "its architecture is 'gemma3'" in command("models", "--all").out
     question = ["--image", png, "-p", "Hi", "-n", 6, "--temp", 0]
     for name, each in listed.items():
         files = qwen3 if each["store"] == "Ollama" else qwen2
-        assert run("-m", name, *question).out == command(*files.flags, *question).out
-        refused = run("rm", name)
+        assert command("-m", name, *question).out == command(*files.flags, *question).out
+        refused = command("rm", name)
         assert refused.status == 1 and f"belongs to {each['store']}" in refused.err
     assert contents(home) == before
 

@@ -37,12 +37,12 @@ def test_a_fresh_install_answers_about_a_picture(tmp_path, source):
     assert "fastapi" not in installed
     if source == "wheel":
         assert {"qvl/server/page/chat.js", "qvl/ocr/orientation.npz"} < {*zipfile.ZipFile(requirement).namelist()}
-        run(programs / "python", "-m", "pip", "install", "pytest", folder=tmp_path)
+        run(programs / "python", "-m", "pip", "install", "pytest", "pytest-xdist", folder=tmp_path)
         run(
             programs / "python",
             "-m",
             "pytest",
-            "-q",
+            "-qn0",
             "-p",
             "no:cacheprovider",
             "tests/text/test_tokenizer.py",

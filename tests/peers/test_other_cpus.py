@@ -19,7 +19,7 @@ KERNEL_TESTS = [
         "tests/api/test_reference_answers.py::test_logits",
         "tests/convert/test_quantize.py::test_k_quants_as_the_gguf_package_reads_them",
     ),
-    *("-q", "-x"),
+    *("-q", "-x", "-n0"),
 ]
 
 

@@ -9,7 +9,7 @@ import sys
 from collections import Counter
 
 import numpy as np
-from llvmlite import binding, ir
+from llvmlite import binding
 
 from qvl_kernels import (
     FORMATS,
@@ -34,7 +34,8 @@ from qvl_kernels import (
     rotate,
     route,
 )
-from qvl_kernels.vector import I64
+from qvl_kernels.kernel import Variant
+from qvl_kernels.linear.groups import BATCH_SIZES
 
 
 def every_variant(type_names):
@@ -64,16 +65,17 @@ def every_variant(type_names):
         delta_rule(program, *rows, DeltaHeads(1, 2, 128), Segments([tokens]), 0)
     combine_experts(program, x, route(program, x, 1).shares, to=x)
     rotate(program, x, Rotation(x[:, :128], 128))
-    return {job.kernel for job in (*program._jobs, *coarse._jobs)}
+    # One GEMV with every size stands for those with one each.
+    variants = {job.kernel for job in (*program._jobs, *coarse._jobs)}
+    return [
+        Variant(each.body, each.settings | {"sizes": BATCH_SIZES}) if "sizes" in each.settings else each
+        for each in variants
+    ]
 
 
 def assembly(variant, machine):
-    module = ir.Module()
-    module.triple = machine.triple
-    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64] * 3), "kernel")
-    builder = ir.IRBuilder(function.append_basic_block())
-    variant.emit(builder, *function.args)
-    builder.ret_void()
+    module = variant.module()
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
     parsed = binding.parse_assembly(str(module))
     passes = binding.create_pass_builder(machine, binding.create_pipeline_tuning_options(speed_level=3))
     passes.getModulePassManager().run(parsed, passes)
@@ -90,4 +92,7 @@ if __name__ == "__main__":
     for each in every_variant(sys.argv[1:] or FORMATS):
         text = assembly(each, target)
         counts = Counter(re.findall(r"^\t(?:{vex}\t)?([a-z]\w*)", text, re.MULTILINE))
-        print(each.name, json.dumps({**counts, "calls": re.findall(r"\t(?:bl|callq)\t(\S+)", text)}))
+        print(
+            re.sub(r"-1-2-3-4.*", "", each.name),
+            json.dumps({**counts, "calls": re.findall(r"\t(?:bl|callq)\t(\S+)", text)}),
+        )

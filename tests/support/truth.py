@@ -55,9 +55,10 @@ class Transformers:
             inputs = dict(
                 transformers.Qwen2VLImageProcessorPil.from_pretrained(self.folder)(pictures, return_tensors="pt")
             )
-            pieces = text.split("<|image_pad|>")
+            pad = self.tokenizer.convert_ids_to_tokens(self.model.config.image_token_id)
+            pieces = text.split(pad)
             counts = [*(inputs["image_grid_thw"].prod(1) // 4).tolist(), 0]
-            text = "".join(piece + "<|image_pad|>" * count for piece, count in zip(pieces, counts, strict=True))
+            text = "".join(piece + pad * count for piece, count in zip(pieces, counts, strict=True))
         inputs |= self.tokenizer(text, return_tensors="pt")
         if not hasattr(self.model.config, "vision_config"):
             return inputs
@@ -80,7 +81,8 @@ class Transformers:
         return inputs | dict(self.tokenizer(text, return_tensors="pt"))
 
     def prompt(self, parts):
-        template = json.loads((self.folder / "chat_template.json").read_text())["chat_template"]
+        stated = self.folder / "chat_template.json"  # or else the tokenizer has it
+        template = json.loads(stated.read_text())["chat_template"] if stated.exists() else None
         return self.tokenizer.apply_chat_template(
             [{"role": "user", "content": parts}], chat_template=template, add_generation_prompt=True, tokenize=False
         )

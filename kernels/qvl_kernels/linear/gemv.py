@@ -4,7 +4,7 @@ Weights go straight from the file's blocks into registers, without an unpacked c
 """
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -38,6 +38,8 @@ from qvl_kernels.vector import (
     select,
 )
 
+Sizes: TypeAlias = tuple[int, ...]  # those of `BATCH_SIZES` that a variant has code for
+
 EPILOGUE_ROWS = 16  # weight rows whose sums go through the epilogue together: one cache line of output
 # Bytes of weights in a work item: few enough that the threads finish together, enough to hide the cost of claiming it.
 ITEM_BYTES = 48 << 10
@@ -52,7 +54,7 @@ FLOAT_STEP = 64  # float weights of a row in one loop iteration: a whole number 
 
 
 def _batches(
-    item: WorkItem, number: Value, group: Group, weights: MatrixArgs, item_rows: Value, epilogue: Epilogue
+    item: WorkItem, number: Value, group: Group, weights: MatrixArgs, item_rows: Value, epilogue: Epilogue, sizes: Sizes
 ) -> Iterator[tuple[Value, Value, int, Pointer]]:
     """Emit the loops over a work item's weight rows, `EPILOGUE_ROWS` at a time, and over its batches of tokens.
 
@@ -62,7 +64,7 @@ def _batches(
     batch_size = group.batch_size
     for first_row in loop(number * item_rows, minimum((number + 1) * item_rows, weights.height), EPILOGUE_ROWS):
         for first_token in loop(0, group.tokens, batch_size):
-            for tokens in cases(batch_size, BATCH_SIZES):
+            for tokens in cases(batch_size, sizes):
                 yield first_row, first_token, tokens, sums
             for token in loop(0, minimum(group.tokens - first_token, batch_size)):
                 epilogue.of(group).write(first_token + token, first_row, EPILOGUE_ROWS, sums + token * EPILOGUE_ROWS)
@@ -92,6 +94,7 @@ def gemv(
     epilogue: Epilogue,
     *,
     format: QuantFormat,
+    sizes: Sizes,
 ) -> None:
     """The GEMV kernel for quantized weights: their own codes times int8 inputs, with one weight row to a lane.
 
@@ -100,7 +103,9 @@ def gemv(
     group, item_in_group = groups.locate(item.number)
     form = ByteForm.with_stored_codes(format)
     weights = stack.of(group)
-    for first_row, first_token, tokens, sums in _batches(item, item_in_group, group, weights, item_rows, epilogue):
+    for first_row, first_token, tokens, sums in _batches(
+        item, item_in_group, group, weights, item_rows, epilogue, sizes
+    ):
         tile = packed + tile_words(form, weights.width, group.first_packed(BATCH_SIZES[-1]) + first_token)
         for row in loop(0, EPILOGUE_ROWS, LANES):
             rows = weights.strip(first_row + row)
@@ -134,6 +139,7 @@ def gemv_floats(
     epilogue: Epilogue,
     *,
     format: FloatFormat,
+    sizes: Sizes,
 ) -> None:
     """The GEMV kernel for float weights, which multiplies in f32 and needs no packing.
 
@@ -142,7 +148,9 @@ def gemv_floats(
     lane_sums = item.scratch(F32, BATCH_SIZES[-1] * EPILOGUE_ROWS * LANES)  # [token][row][lane]
     group, item_in_group = groups.locate(item.number)
     weights = stack.of(group)
-    for first_row, first_token, tokens, sums in _batches(item, item_in_group, group, weights, item_rows, epilogue):
+    for first_row, first_token, tokens, sums in _batches(
+        item, item_in_group, group, weights, item_rows, epilogue, sizes
+    ):
         inputs = [x.row(group.source(first_token + token)) for token in range(tokens)]
         for row in loop(0, EPILOGUE_ROWS, 2):
             pair = [weights.row(first_row + row + each) for each in range(2)]
@@ -186,7 +194,7 @@ def add_gemv(
     `ByteForm.with_stored_codes`.
     """
     quantized = isinstance(matrix.format, QuantFormat)
-    variant = (gemv if quantized else gemv_floats)(format=matrix.format)
+    variant = (gemv if quantized else gemv_floats)(format=matrix.format, sizes=groups.batch_sizes)
     item_rows = EPILOGUE_ROWS * ceil_div(ITEM_BYTES, EPILOGUE_ROWS * matrix.blocks.shape[-1])
     items, grouping = groups.with_items(ceil_div(matrix.height, item_rows))
     arguments = matrix.weights, inputs, grouping, item_rows, epilogue

@@ -12,7 +12,7 @@ from qvl_kernels.isa import ISA
 from qvl_kernels.program import ceil_div
 from qvl_kernels.vector import Index, Int, Ints, Pointer, Value, index, maximum, minimum, select
 
-# How many tokens may share one GEMV pass over the weights. Code is compiled for each size; other counts are rounded up.
+# How many tokens may share one GEMV pass over the weights. Each size is compiled when it is first used.
 BATCH_SIZES = (1, 2, 3, 4, 6, 8) if ISA.registers == 32 else (1, 2, 3, 4)
 
 
@@ -38,6 +38,12 @@ class Groups(NamedTuple):
     def mean_size(self) -> int:
         """The mean number of rows in a group, rounded up."""
         return ceil_div(len(self.sources), len(self.table))
+
+    @property
+    def batch_sizes(self) -> tuple[int, ...]:
+        """The values that `Group.batch_size` can have for these groups."""
+        wanted = (ceil_div(tokens, max(1, ceil_div(tokens, BATCH_SIZES[-1]))) for tokens in self.sizes)
+        return tuple(sorted({next(size for size in BATCH_SIZES if size >= each) for each in wanted}))
 
     def split_by_size(self, limit: int) -> tuple["Groups", "Groups"]:
         """Return the groups of at most `limit` rows, and the larger ones. Only their `sizes` differ."""

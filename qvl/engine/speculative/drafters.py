@@ -39,7 +39,7 @@ class Drafter:
     def new_draft_state(self) -> DraftState:
         return DraftState(self.model.new_cache())
 
-    def compile(self) -> None:
+    def compile(self, sizes: Sequence[int]) -> None:
         """Compile the drafter's kernels ahead of its first use."""
         raise NotImplementedError
 
@@ -64,8 +64,8 @@ class DraftModel(Drafter):
         self.model = decoder
         self._shared_vocabulary = min(decoder.vocabulary, target_vocabulary)
 
-    def compile(self) -> None:
-        self.model.compile()
+    def compile(self, sizes: Sequence[int]) -> None:
+        self.model.compile(sizes)
 
     def _text_slots(self, keys: Sequence[int], start: int) -> list[tuple[int, int]]:
         """Return (index, token) for the keys that are text tokens of both models. The first key has index `start`."""
@@ -111,8 +111,8 @@ class DraftHead(Drafter):
         self._target_width = target.width
         target.taps = head.taps
 
-    def compile(self) -> None:
-        self.model.compile(len(self.model.taps) * self._target_width)
+    def compile(self, sizes: Sequence[int]) -> None:
+        self.model.compile(len(self.model.taps) * self._target_width, sizes)
 
     def note(self, draft_state: DraftState, keys: list[int], feed: Feed, features: np.ndarray | None) -> None:
         assert features is not None

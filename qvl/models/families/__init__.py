@@ -11,8 +11,8 @@ from qvl.models.families.qwen25_omni import QWEN25_OMNI
 from qvl.models.families.qwen25_vl import QWEN25_VL
 from qvl.models.families.qwen35 import QWEN35
 from qvl.models.families.smolvlm import SMOLVLM
-from qvl.models.spec import EAGLE3, Architecture, Family
-from qvl.models.vision.projector import Projector
+from qvl.models.spec import EAGLE3, Architecture
+from qvl.models.vision.projector import Family, Projector
 from qvl.models.weights import WeightLoader
 from qvl_kernels import Compute
 

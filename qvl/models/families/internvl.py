@@ -15,10 +15,10 @@ from qvl.models.layers.attention import Attention
 from qvl.models.layers.block import TransformerBlock
 from qvl.models.layers.mlp import Mlp
 from qvl.models.layers.norm import Norm
-from qvl.models.spec import Family
-from qvl.models.vision.projector import MediaLayout, MediaTokens, Merger, TokenBudget
+from qvl.models.vision.projector import Family, MediaLayout, MediaTokens, Merger
 from qvl.models.vision.tiles import TiledProjector
 from qvl.models.weights import WeightLoader
+from qvl.options.budget import TokenBudget
 from qvl_kernels import Activation, Compute, Program, gather, matmul
 
 BICUBIC = Image.Resampling.BICUBIC

@@ -13,8 +13,7 @@ from qvl.media.sound import HOP, RATE, Sound, log_mel
 from qvl.media.video import Video
 from qvl.models.families.qwen2_vl import QWEN2VL_DECODER
 from qvl.models.families.qwen25_vl import Qwen25Projector
-from qvl.models.spec import Family
-from qvl.models.vision.projector import MediaLayout, MediaTokens, View
+from qvl.models.vision.projector import Family, MediaLayout, MediaTokens, View
 from qvl.models.vision.qwen_video import FrameSampling
 from qvl.models.vision.tower import Tower
 from qvl.models.weights import WeightLoader

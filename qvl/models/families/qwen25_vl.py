@@ -5,7 +5,7 @@ import numpy as np
 from qvl.files.gguf import GgufFile
 from qvl.media.video import Video
 from qvl.models.families.qwen2_vl import QWEN2_VL, QWEN2VL_DECODER, Qwen2Projector, has_gated_tower
-from qvl.models.spec import Family
+from qvl.models.vision.projector import Family
 from qvl.models.vision.qwen_video import FrameSampling
 from qvl.models.weights import WeightLoader
 from qvl_kernels import Activation

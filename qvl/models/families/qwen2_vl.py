@@ -17,18 +17,12 @@ from qvl.media.sizes import fit_to_grid
 from qvl.media.video import Video
 from qvl.models.layers.positions import base_frequencies, rotation_table, squares, windows
 from qvl.models.layers.rope import mrope_chunked
-from qvl.models.spec import Architecture, Family
-from qvl.models.vision.projector import (
-    MediaLayout,
-    MediaTokens,
-    Merger,
-    Projector,
-    TokenBudget,
-    View,
-    VisionTransformer,
-)
+from qvl.models.spec import Architecture
+from qvl.models.vision.projector import Family, MediaLayout, MediaTokens, Merger, Projector, View
 from qvl.models.vision.qwen_video import FrameSampling, from_the_start, sample
+from qvl.models.vision.tower import VisionTransformer
 from qvl.models.weights import WeightLoader
+from qvl.options.budget import TokenBudget
 from qvl_kernels import Activation, Compute, Matrix, Program, Rotation, gather, matmul
 
 MERGE = 2  # a token is a square of this many patches a side

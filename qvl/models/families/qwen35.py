@@ -14,7 +14,8 @@ from qvl.models.layers.config import DecoderConfig
 from qvl.models.layers.experts import ExpertsWithShared
 from qvl.models.layers.norm import Norm, load_norm
 from qvl.models.layers.rope import mrope_interleaved
-from qvl.models.spec import Architecture, Family
+from qvl.models.spec import Architecture
+from qvl.models.vision.projector import Family
 from qvl.models.weights import WeightLoader
 from qvl_kernels import (
     MAX_TAPS,

@@ -18,11 +18,12 @@ from qvl.models.layers.experts import Experts
 from qvl.models.layers.norm import Norm
 from qvl.models.layers.positions import resampled, squares
 from qvl.models.layers.rope import mrope_interleaved
-from qvl.models.spec import Architecture, Family
-from qvl.models.vision.projector import MediaLayout, Merger, TokenBudget
+from qvl.models.spec import Architecture
+from qvl.models.vision.projector import Family, MediaLayout, Merger
 from qvl.models.vision.pruning import KeptCells, PrunedPicture
 from qvl.models.vision.qwen_video import from_end_to_end, sample
 from qvl.models.weights import WeightLoader
+from qvl.options.budget import TokenBudget
 from qvl_kernels import Activation, Program, gather
 
 

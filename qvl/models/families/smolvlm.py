@@ -11,10 +11,10 @@ from PIL import Image
 from qvl.media.pictures import Picture
 from qvl.media.sizes import fit_to_tiles
 from qvl.models.families.text_only import LLAMA_DECODER
-from qvl.models.spec import Family
-from qvl.models.vision.projector import MediaLayout, MediaTokens, TokenBudget
+from qvl.models.vision.projector import Family, MediaLayout, MediaTokens
 from qvl.models.vision.tiles import TiledProjector
 from qvl.models.weights import WeightLoader
+from qvl.options.budget import TokenBudget
 from qvl_kernels import Activation, Compute, Program, ceil_div, gather, matmul
 
 SEPARATOR = "<fake_token_around_image>"  # comes before each tile, and after the last

@@ -1,60 +1,22 @@
-"""The vision transformer (ViT), the base class of projectors, and the records that lay media out in a prompt."""
+"""The base class of projectors, the `Family` that names one, and the records that lay media out in a prompt."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from PIL import Image
 
+from qvl.files.gguf import GgufFile
 from qvl.media.pictures import Picture
 from qvl.media.sizes import Size
 from qvl.media.sound import Sound
 from qvl.media.video import Video
-from qvl.models.layers.mlp import FEED_FORWARD_ROWS
-from qvl.models.vision.tower import Tower
+from qvl.models.spec import Architecture
+from qvl.models.vision.tower import VisionTransformer
 from qvl.models.weights import WeightLoader
+from qvl.options.budget import TokenBudget
 from qvl_kernels import Activation, Compute, Matrix, Program, matmul, requantized_form
-
-if TYPE_CHECKING:
-    from qvl.models.spec import Family
-
-
-class VisionTransformer(Tower):
-    """The vision tower: a `Tower` that also cuts pictures into normalized patches."""
-
-    def __init__(self, weights: WeightLoader, activation: Activation, compute: Compute) -> None:
-        super().__init__(weights, "vision", activation, compute)
-        file = weights.file
-        self.patch = file.integer("clip.vision.patch_size")  # pixels a side
-        self._mean, self._std = (file.array(f"clip.vision.image_{key}").astype(np.float32) for key in ("mean", "std"))
-        if not (
-            self._mean.shape == self._std.shape == (3,)
-            and (np.abs(self._mean) < 1e3).all()
-            and (np.abs(np.log(np.abs(self._std) + 1e-30)) < 10).all()
-        ):
-            raise file.damaged("its mean and deviation of pixels are not one sensible number for each colour")
-
-    def patches(self, program: Program, pixels: Image.Image, order: np.ndarray | slice = np.s_[:]) -> np.ndarray:
-        """Return a picture's normalized patches, float32 [patches, channel * y * x], as an input of the program.
-
-        `order` selects and orders them by their row-major indices.
-        """
-        rows, columns = pixels.height // self.patch, pixels.width // self.patch
-        cropped = np.asarray(pixels)[: rows * self.patch, : columns * self.patch]
-        grid = cropped.reshape(rows, self.patch, columns, self.patch, 3)
-        ordered = grid.transpose(0, 2, 4, 1, 3).reshape(rows * columns, -1)[order]
-        patches = program.input(len(ordered), 3 * self.patch**2, once=True)
-        np.subtract(ordered, np.repeat(255 * self._mean, self.patch**2), out=patches)
-        patches /= np.repeat(255 * self._std, self.patch**2)
-        return patches
-
-    def working_bytes(self, patches: int) -> int:
-        """Return a generous estimate of the scratch memory for encoding this many patches."""
-        return (
-            4 * patches * (10 * self.width + 4 * self.patch**2)
-            + 8 * FEED_FORWARD_ROWS * self.blocks[0].feed_forward.scratch_width
-        )
 
 
 class Merger(NamedTuple):
@@ -71,21 +33,6 @@ class Merger(NamedTuple):
 
     def __call__(self, program: Program, x: np.ndarray, add_to: np.ndarray | None = None) -> np.ndarray:
         return matmul(program, matmul(program, x, self.up, Activation.GELU), self.down, add_to=add_to)
-
-
-class TokenBudget(NamedTuple):
-    """A caller's limits on the tokens of pictures and videos. None leaves the choice to the projector."""
-
-    min_tokens: int | None = None  # this and `max_tokens` are for one picture, or one pair of frames
-    max_tokens: int | None = None
-    video: int | None = None  # the most tokens for a whole video
-    fps: float | None = None  # the frames to sample from each second of video
-
-    def with_limits(self, minimum: int | None, maximum: int | None) -> "TokenBudget":
-        """Return a copy with other limits for a picture. A limit that is kept gives way to a new one."""
-        minimum = minimum or (self.min_tokens and min(self.min_tokens, maximum or self.min_tokens))
-        maximum = maximum or (self.max_tokens and max(self.max_tokens, minimum or 0))
-        return self._replace(min_tokens=minimum, max_tokens=maximum)
 
 
 class MediaTokens(NamedTuple):
@@ -198,3 +145,32 @@ class Projector:
             program = Program(self.compute_for(content))
             self.encode(program, content)
             program.compile()
+
+
+@dataclass(frozen=True, eq=False)
+class Family:
+    """A family of vision-language models: a projector, and the decoders that it fits."""
+
+    name: str  # It is shown to users and stored under `FAMILY_KEY`. No code branches on it.
+    architectures: tuple[Architecture, ...]
+    # The decoder for each `model_type` of its checkpoints. None means that the config names the language model.
+    model_types: Mapping[str, Architecture | None]
+    projector: type[Projector]
+    projector_types: tuple[str, ...]  # the values of `clip.projector_type` in its mmproj files
+    media_tokens: Mapping[str, MediaTokens]  # for each kind of media that it takes: "image", "video" or "audio"
+    # The unit of the coordinates in its answers. None means that it was not trained to answer with boxes.
+    box_scale: Literal["pixels", "thousandths"] | None
+    matches: Callable[[GgufFile], bool] = lambda mmproj: True  # tells apart families that share a projector type
+    # Two hints of the family in a model's file that has no `FAMILY_KEY`: a regular expression for `general.name`,
+    # and the context length of the published models.
+    name_pattern: str | None = None
+    published_context: int | None = None
+
+    @property
+    def image_token(self) -> str:
+        """The token that a picture's embeddings replace."""
+        return self.media_tokens["image"].token
+
+    def fits(self, architecture: str) -> bool:
+        """Return whether its projectors work with decoders of this `general.architecture`."""
+        return any(each.name == architecture for each in self.architectures)

@@ -8,7 +8,7 @@ import numpy as np
 
 from qvl.media.sizes import Size, fit_to_grid
 from qvl.media.video import DEFAULT_FPS, Video
-from qvl.models.vision.projector import TokenBudget
+from qvl.options.budget import TokenBudget
 
 DEFAULT_VIDEO_TOKENS = 8192
 MIN_FRAMES = 4

@@ -9,8 +9,8 @@ from PIL import Image
 from qvl.errors import QvlError
 from qvl.media.sizes import Size
 from qvl.models.layers.positions import squares
-from qvl.models.spec import Family
-from qvl.models.vision.projector import Projector, View, VisionTransformer
+from qvl.models.vision.projector import Family, Projector, View
+from qvl.models.vision.tower import VisionTransformer
 from qvl.models.weights import WeightLoader
 from qvl_kernels import Activation, Compute, Matrix
 

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Sequence
 
 import numpy as np
+from PIL import Image
 
 from qvl.models.layers.attention import Attention
 from qvl.models.layers.block import ForwardContext, TransformerBlock
-from qvl.models.layers.mlp import Mlp
+from qvl.models.layers.mlp import FEED_FORWARD_ROWS, Mlp
 from qvl.models.layers.norm import Norm
 from qvl.models.weights import WeightLoader
 from qvl_kernels import Activation, Compute, Program, Rotation, Windows, aligned_bytes
@@ -56,3 +57,40 @@ class Tower:
             block.mixer.add_to(program, x, ForwardContext(rotation, sequences[lengths]))
             block.feed_forward.add_to(program, x)
             after_block(number)
+
+
+class VisionTransformer(Tower):
+    """The vision tower: a `Tower` that also cuts pictures into normalized patches."""
+
+    def __init__(self, weights: WeightLoader, activation: Activation, compute: Compute) -> None:
+        super().__init__(weights, "vision", activation, compute)
+        file = weights.file
+        self.patch = file.integer("clip.vision.patch_size")  # pixels a side
+        self._mean, self._std = (file.array(f"clip.vision.image_{key}").astype(np.float32) for key in ("mean", "std"))
+        if not (
+            self._mean.shape == self._std.shape == (3,)
+            and (np.abs(self._mean) < 1e3).all()
+            and (np.abs(np.log(np.abs(self._std) + 1e-30)) < 10).all()
+        ):
+            raise file.damaged("its mean and deviation of pixels are not one sensible number for each colour")
+
+    def patches(self, program: Program, pixels: Image.Image, order: np.ndarray | slice = np.s_[:]) -> np.ndarray:
+        """Return a picture's normalized patches, float32 [patches, channel * y * x], as an input of the program.
+
+        `order` selects and orders them by their row-major indices.
+        """
+        rows, columns = pixels.height // self.patch, pixels.width // self.patch
+        cropped = np.asarray(pixels)[: rows * self.patch, : columns * self.patch]
+        grid = cropped.reshape(rows, self.patch, columns, self.patch, 3)
+        ordered = grid.transpose(0, 2, 4, 1, 3).reshape(rows * columns, -1)[order]
+        patches = program.input(len(ordered), 3 * self.patch**2, once=True)
+        np.subtract(ordered, np.repeat(255 * self._mean, self.patch**2), out=patches)
+        patches /= np.repeat(255 * self._std, self.patch**2)
+        return patches
+
+    def working_bytes(self, patches: int) -> int:
+        """Return a generous estimate of the scratch memory for encoding this many patches."""
+        return (
+            4 * patches * (10 * self.width + 4 * self.patch**2)
+            + 8 * FEED_FORWARD_ROWS * self.blocks[0].feed_forward.scratch_width
+        )

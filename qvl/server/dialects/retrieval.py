@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from qvl.engine.request import ScoringRequest
-from qvl.engine.retrieval import Embedder, Reranker, is_embedder, is_reranker
 from qvl.inputs.messages import text_part
 from qvl.options.checks import checked_integer
+from qvl.retrieval import Embedder, Reranker, is_embedder, is_reranker
 from qvl.server.dialects.openai.ignored import ignored_names, warnings_for
 from qvl.server.dialects.openai.parser import RequestParser
 from qvl.server.dialects.reply import Json, Prepared, Reply

@@ -3,7 +3,7 @@
 import contextlib
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from qvl.engine.engine import Engine
@@ -12,9 +12,10 @@ from qvl.inputs.messages import text_part
 from qvl.inputs.tools import ToolDefinition, ToolOptions
 from qvl.media.data_urls import as_url
 from qvl.media.sources import Attachment, Opened
-from qvl.models.vision.projector import TokenBudget
 from qvl.models.vision.qwen_video import DEFAULT_VIDEO_TOKENS
+from qvl.options.budget import TokenBudget
 from qvl.options.settings import OWN_VARIABLES, SETTINGS, Settings
+from qvl.outputs.generation import Ending
 from qvl.server.dialects.llama_server.requests import logit_bias_of
 from qvl.server.dialects.openai.bodies import (
     MEDIA_KINDS,
@@ -70,7 +71,7 @@ class RequestParser:
     def chat(self, body: ChatBody, ignored: list[str], ticket: Ticket) -> Prepared:
         """Build the requests of a chat. `ignored` names the body's keys that have no effect."""
         messages, options, settings, tools = self._question(body, ticket)
-        requests = self.engine.prepare(messages, [], options, settings, tools, body.n)
+        requests = self.engine.prepare(messages, [], options, settings, tools, body.n, _ending(body))
         # The reply strips the space that opens an answer, but constrained decoding leaves that out by itself.
         constrained = tools.tools or settings.constraints
         opening = "" if constrained else self.engine.leading_space(messages, options)
@@ -113,9 +114,10 @@ class RequestParser:
         opened = [loader.open(Attachment(as_url(str(each)))) for each in media]
         self.check_count(sum(map(len, opened)))
         options = PromptOptions(raw=True, parse_special=body.parse_special)
-        requests = [
-            each for source in sources for each in self.engine.prepare(source, opened, options, settings, n=body.n)
-        ]
+        answers = (
+            self.engine.prepare(each, opened, options, settings, None, body.n, _ending(body)) for each in sources
+        )
+        requests = [each for own in answers for each in own]
         return Prepared(requests, body.model or self.name, body.stream, warnings_for(ignored), "", body.return_progress)
 
     def overruled(self, body: ChatBody) -> list[str]:
@@ -161,8 +163,7 @@ class RequestParser:
             options["json_schema"] = {"type": "object"} if schema is None else schema
         if "skip_special_tokens" in body.model_fields_set:
             options["show_special"] = not body.skip_special_tokens
-        # vLLM never shows the token that ends the answer.
-        return replace(self.defaults.updated(options), stop_tokens=body.stop_token_ids, shows_end=False)
+        return self.defaults.updated(options)
 
     def _tools(self, body: ChatBody) -> ToolOptions:
         """Return the tools that `tool_choice` lets the model call."""
@@ -238,8 +239,8 @@ class RequestParser:
         if not maximums and not any(minimums):
             return default
         maximum = min([default.max_tokens or max(vision.max_tokens, default.min_tokens or 0), *maximums])
-        minimum = next(filter(None, minimums), default.min_tokens)
-        return default._replace(min_tokens=minimum and min(minimum, maximum), max_tokens=maximum)
+        minimum = next(filter(None, minimums), None)
+        return TokenBudget(minimum and min(minimum, maximum), maximum).over(default)
 
 
 def _frame_rates(body: ChatBody, videos: int) -> list[float | None]:
@@ -252,6 +253,10 @@ def _frame_rates(body: ChatBody, videos: int) -> list[float | None]:
         message = f"mm_processor_kwargs.fps has {len(rates)} rates for {videos} videos; give one, or one for each"
         raise ApiError(message, param="mm_processor_kwargs.fps")
     return [*rates, None]
+
+
+def _ending(body: Body) -> Ending:
+    return Ending(body.stop_token_ids, is_shown=False)  # vLLM never shows the token that ends the answer
 
 
 def _thinking(body: ChatBody, template_takes_effort: bool) -> dict[str, Any]:

@@ -1,9 +1,11 @@
 """The finished responses that `previous_response_id` can go on from. They are kept in memory only."""
 
+import contextlib
 import json
 import threading
-from collections import OrderedDict
 from typing import NamedTuple
+
+from cachetools import Cache, LRUCache
 
 from qvl.server.dialects.reply import Json
 from qvl.server.errors import ApiError
@@ -23,16 +25,13 @@ class ResponseStore:
     """Keeps responses within a number and a size, and drops the least recently used."""
 
     def __init__(self, max_bytes: int) -> None:
-        self._max_bytes = max_bytes
-        self._stored: OrderedDict[str, Stored] = OrderedDict()
+        least = max_bytes / MAX_RESPONSES  # counting each as at least this limits their number too
+        self._stored: LRUCache[str, Stored] = LRUCache(max_bytes, lambda each: max(each.size, least))
         self._lock = threading.Lock()
 
     def put(self, response: Json, history: list[Json], history_size: int) -> None:
-        with self._lock:
+        with self._lock, contextlib.suppress(ValueError):  # it is larger than the whole store
             self._stored[response["id"]] = Stored(response, history, history_size + len(json.dumps(response)))
-            total = sum(each.size for each in self._stored.values())
-            while len(self._stored) > MAX_RESPONSES or total > self._max_bytes:
-                total -= self._stored.popitem(last=False)[1].size
 
     def get(self, id: object, remove: bool = False) -> Stored:
         with self._lock:
@@ -44,13 +43,13 @@ class ResponseStore:
                     "previous_response_not_found",
                     "previous_response_id",
                 )
-            self._stored.move_to_end(id)
             return self._stored.pop(id) if remove else self._stored[id]
 
     def item(self, id: object) -> Json:
         """Return an item of a stored response's output."""
         with self._lock:
-            items = (item for each in reversed(self._stored.values()) for item in each.response["output"])
+            stored = (Cache.__getitem__(self._stored, each) for each in self._stored)  # this counts as no use
+            items = (item for each in stored for item in each.response["output"])
             if found := next((item for item in items if item["id"] == id), None):
                 return found
         raise ApiError(f"no item {id!s:.100} is stored: only the latest are kept; send it whole", 404, param="input")

@@ -17,7 +17,7 @@ from qvl.engine.request import ScoringRequest
 from qvl.errors import QvlError
 from qvl.inputs.builder import PromptOptions
 from qvl.inputs.messages import text_part
-from qvl.models.vision.projector import TokenBudget
+from qvl.options.budget import TokenBudget
 from qvl.options.checks import checked_integer
 from qvl.system.notices import logged_once
 from qvl.text.markup import encode_markup, quote
@@ -49,12 +49,8 @@ def _is_text_only(engine: Engine) -> bool:
 
 def _chat_request(engine: Engine, system: str, parts: Parts) -> ScoringRequest:
     """Build the request for a system turn and a user turn. A limit that the user has set overrides the makers'."""
-    own = engine.info.budget
-    budget = own._replace(min_tokens=BUDGET.min_tokens, max_tokens=BUDGET.max_tokens)
-    budget = budget.with_limits(own.min_tokens, own.max_tokens)
-    budget = budget._replace(video=own.video or BUDGET.video, fps=own.fps or BUDGET.fps)
     messages: list[dict[str, Any]] = [{"role": "system", "content": system}, {"role": "user", "content": parts}]
-    return engine.prepare_scoring(messages, [], PromptOptions(budget=budget), last=1)
+    return engine.prepare_scoring(messages, [], PromptOptions(budget=engine.info.budget.over(BUDGET)), last=1)
 
 
 def _text_request(engine: Engine, before: str, parts: Parts, after: str) -> ScoringRequest:
