@@ -1,4 +1,5 @@
 import functools
+import gc
 
 import numpy as np
 import pytest
@@ -17,6 +18,10 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.parent.name in ("peers", "published"):
             item.add_marker(item.path.parent.name)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk through all that has been imported
 
 
 def pytest_xdist_auto_num_workers(config):

@@ -40,8 +40,8 @@ jobs:
           qvl -hf HuggingFaceTB/SmolVLM-256M-Instruct --image docs/images/invoice.png \
             -p "What is the invoice number?" --temp 0 | tee "$RUNNER_TEMP/answer.txt"
           grep -q 4817 "$RUNNER_TEMP/answer.txt"
-      - name: The quick tests
+      - name: The quick and the slow tests
         if: ${{ !cancelled() }}
         run: |
           pip install -e ".[test]"
-          pytest -q
+          pytest -q -m "not peers and not published"

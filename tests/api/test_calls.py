@@ -127,6 +127,7 @@ print(len(qvl.load(*sys.argv[1:3], threads=2).generate("Hi", max_tokens=3, ignor
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "darwin", reason="macOS does not list a process's mappings")
 def test_closing_releases_the_files_and_the_threads(qwen2, png):
     done = subprocess.run(

@@ -194,6 +194,7 @@ def _answer_in_child(source, results):
     results.put(model.generate("Hi", **GREEDY).tokens)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 @pytest.mark.parametrize("method", sorted({"fork", "spawn"} & set(multiprocessing.get_all_start_methods())))
 def test_a_child_process_answers_while_the_parent_is_busy(qwen2, model, method):

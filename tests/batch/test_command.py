@@ -84,6 +84,7 @@ def test_a_torn_row_is_redone_with_the_stored_seed(batch, kept, end):
     assert rows_in(RESULTS) == want
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="sends signals")
 def test_kills_change_no_row(command, flags, tmp_path):
     arguments = [write_pile(tmp_path / "pile", 50), *flags, "--seed", 1, "--parallel", 3]
@@ -95,6 +96,7 @@ def test_kills_change_no_row(command, flags, tmp_path):
     assert rows_in(tmp_path / "stopped") == want
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="limits a file's size")
 @pytest.mark.parametrize("replacing", [False, True])
 def test_a_full_disk_loses_nothing(batch, flags, replacing):
@@ -239,6 +241,7 @@ def test_results_that_have_moved_alone_take_a_changed_input(batch):
     assert "changed inputs: 1" in batch("-o", RESULTS.rename("out/r.jsonl"), inputs=[A]).err
 
 
+@pytest.mark.slow
 def test_retrying_many_rows_rewrites_the_file_few_times(batch, monkeypatch):
     Path("m.csv").write_text("id,file\n" + "".join(f"{number},{C}\n" for number in range(40)) + f"pdf,{B}\n")
     batch("--seed", 1, inputs=["m.csv"])
@@ -254,6 +257,7 @@ def test_retrying_many_rows_rewrites_the_file_few_times(batch, monkeypatch):
     assert len(got) == 44 and got == rows_in(RESULTS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("owner", "name", "failing"), [(pdf, "_draw", 3), (pdf, "_outline", 1), (pictures, "_decode_first", 1)]
 )

@@ -58,6 +58,7 @@ def test_a_list_of_paths_needs_no_header(read, content, name):
     assert read(content, name) == [Input(each, (each,)) for each in (FIRST, SECOND)]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux takes file names' encoding from the locale")
 def test_accents_in_the_c_locale(read, qwen2):
     read(CLEAN)

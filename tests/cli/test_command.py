@@ -31,6 +31,7 @@ def answer(files, prompt, images=(), **options):
     return qvl.load(files.model, files.mmproj).generate(prompt, images, **options).text + "\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("line", "prompt", "images", "notes"),
     [
@@ -169,6 +170,7 @@ def test_an_answer_does_not_import_the_converter_s_packages(qwen25):
     assert status == 0 and "numba" in imported and not imported & {"gguf", "safetensors", "sentencepiece"}
 
 
+@pytest.mark.slow
 def test_after_warmup_nothing_is_compiled(qwen25, png, tmp_path):
     files = converted(qwen25.folder, "q8_0")
     assert "compiling" in run_qvl("warmup", *files.flags, QVL_CACHE=tmp_path).err
@@ -179,6 +181,7 @@ def test_after_warmup_nothing_is_compiled(qwen25, png, tmp_path):
     assert compiled & set(FORMATS) == {"Q8_0", "F16", "F32"}  # the files' own types
 
 
+@pytest.mark.slow
 def test_bench_reports_each_stage(command, qwen25, png):
     status, out, _ = command("bench", *qwen25.flags, "--image", png, "-p", 30, "-n", 2, "-r", 1)
     stages = [line.partition(":")[0] for line in out.splitlines()[1:] if not line.startswith(" ")]
@@ -253,6 +256,7 @@ def test_ctrl_c_stops_an_answer_and_the_chat_goes_on(qwen2):
     assert chat.process.wait(60) == 0
 
 
+@pytest.mark.slow
 @posix_only
 def test_ctrl_c_in_the_middle_of_encoding(qwen2, png):
     """This picture would take many minutes."""

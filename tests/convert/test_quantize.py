@@ -52,6 +52,7 @@ def test_every_type_keeps_the_weights_and_the_keys(qwen2, command, tmp_path, nam
     assert keys[0] == keys[1]
 
 
+@pytest.mark.slow
 def test_rows_that_do_not_divide_fall_back_and_are_reported(qwen25, command, tmp_path, png):
     status, _, err = command("quantize", qwen25.mmproj, tmp_path / "p.gguf", "Q4_K_M")
     types = types_in(tmp_path / "p.gguf")

@@ -62,6 +62,7 @@ def sixteen_requests():
     ]
 
 
+@pytest.mark.slow
 def test_sixteen_at_once_each_equal_their_solo_run(load, alone, batches):
     requests = sixteen_requests()
     want = [alone(**each) for each in requests]
@@ -306,6 +307,7 @@ def small_machine(monkeypatch):
     return limit
 
 
+@pytest.mark.slow
 def test_when_memory_is_short_requests_take_turns_and_lose_nothing(model, alone, small_machine, caplog, batches):
     caplog.set_level("INFO", "qvl")
     requests = [{"prompt": f"Hi {seed}", "seed": seed, "temperature": 1, "max_tokens": 200} for seed in range(5)]
@@ -315,6 +317,7 @@ def test_when_memory_is_short_requests_take_turns_and_lose_nothing(model, alone,
     assert "set aside" in caplog.text and peak[0] <= 8 and max(batches) > 1
 
 
+@pytest.mark.slow
 def test_a_preempted_prompt_of_a_batch_decodes_its_picture_again(load, alone, small_machine, monkeypatch, caplog):
     caplog.set_level("INFO", "qvl")
     monkeypatch.setattr(

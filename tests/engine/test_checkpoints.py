@@ -80,6 +80,7 @@ def test_the_end_of_a_picture_has_a_checkpoint_wherever_chunks_end(load, ask, mo
     assert model._engine.runner.done["views"] == 1
 
 
+@pytest.mark.slow
 def test_states_are_few_and_count_against_the_cache(load, ask, monkeypatch):
     live, counts, size = weakref.WeakSet(), [], load()._engine.runner.decoder.new_cache().state_bytes
 
@@ -135,6 +136,7 @@ def test_a_step_that_fails_midway_is_an_error_and_never_a_wrong_answer(load, ask
     assert ask(model, "a")[1] == 0
 
 
+@pytest.mark.slow
 def test_a_batch_keeps_only_the_checkpoints_that_fit_in_the_prefix_cache(load, monkeypatch):
     live, counts, decode = weakref.WeakSet(), [], runner.ModelRunner.decode
 

@@ -55,6 +55,7 @@ def setups(qwen2, qwen25, generated, tmp_path_factory):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["exact", "fast"])
 @pytest.mark.parametrize(
     "setup",
@@ -101,6 +102,7 @@ def with_mistakes(text):
     return "".join("#" if at % 13 == 12 else each for at, each in enumerate(text))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("outtype", ["q4_k_m", "q8_0", "f16"])
 @pytest.mark.parametrize("kv_heads", [1, 2])
 def test_in_fast_mode_no_length_changes_a_bit(tmp_path, cheap_drafts, outtype, kv_heads):
@@ -155,6 +157,7 @@ def test_an_answer_outlives_its_drafting_model(generated, monkeypatch, caplog, m
     assert "goes on without the drafting model" in caplog.text
 
 
+@pytest.mark.slow
 def test_sampled_tokens_have_the_models_own_distribution(qwen2):
     """Against probabilities from `logits`, which guesses nothing. 45.6 is chi-squared's 1% point at 26 degrees."""
     model, tokens, runs = qvl.load(qwen2.model, precision="exact", draft_tokens=2), [5, 6, 7], 800
@@ -238,6 +241,7 @@ def test_one_slow_step_does_not_end_speculation():
     assert costs.of(4) < 1.7 * costs.of(1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("slope", "right", "speed"), [(0.02, True, 8), (0.25, True, 3), (2, True, 0.97), (0.25, False, 0.97)]
 )

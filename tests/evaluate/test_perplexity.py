@@ -82,6 +82,7 @@ def test_a_text_in_pieces_has_the_tokens_of_the_whole(model):
         assert tokens == model.tokenize("".join(pieces))
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_text(model, tmp_path):
     peaks = []
     for copies in (500, 4000):

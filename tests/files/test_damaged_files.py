@@ -84,6 +84,7 @@ def test_parts_of_different_splits(qwen2, qwen25, tmp_path):
         assert "split" in refusal(tmp_path / "m-00001-of-00003.gguf").replace(str(tmp_path), "")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("template", "fact"),
     [
@@ -127,6 +128,7 @@ def files(tmp_path_factory):
     return made
 
 
+@pytest.mark.slow
 @SEEDED
 @given(orders=st.binary(min_size=24, max_size=24))
 def test_any_damage_is_refused_by_name_or_runs(files, orders):

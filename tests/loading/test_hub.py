@@ -199,6 +199,7 @@ def test_a_projector_that_was_left_out_is_fetched_when_it_is_wanted(hub, qwen2, 
     assert hub.run("-m", "owner/repo:Q8_0", "--image", png, *QUESTION).status == 0
 
 
+@pytest.mark.slow
 def test_a_safetensors_repository_is_converted_once(hub, command, qwen2, png, tmp_path):
     hub.files = {path.name: path for path in qwen2.folder.iterdir() if path.is_file()}
     quantized = converted(shutil.copytree(qwen2.folder, tmp_path / "copy", ignore=lambda *_: ["gguf"]), "q8_0")

@@ -181,6 +181,7 @@ FAULTS = [("crashing", "crashed"), ("hanging", "more than 2 seconds")]
 FAULTS += [("swelling", "GiB of memory")] * (sys.platform == "linux")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("decoder", "fact"), FAULTS)
 def test_a_failing_decoder_costs_one_request(model, monkeypatch, decoder, fact):
     def ask(data):

@@ -211,6 +211,7 @@ def test_damaged_pictures_raise_only_our_error(kind):
             assert "scan" in str(error)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_photos_of_50_megapixels_take_the_memory_of_one(tmp_path):
     exif = Image.Exif()
@@ -227,6 +228,7 @@ print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
     assert kibibytes < 500 << 10  # as stored and upright, at 4 bytes a pixel, it takes 381 MiB
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_photo_of_200_megapixels_is_decoded_small(tmp_path):
     exif = Image.Exif()

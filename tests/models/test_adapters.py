@@ -41,6 +41,7 @@ def test_gguf_adapters(family, tmp_path):
     assert relative_error(logits(*files, lora={first: 0.5, second: -2}), both) < 2e-5
 
 
+@pytest.mark.slow
 def test_an_adapter_on_a_quantized_model_when_decoding(qwen2, tmp_path):
     adapter = as_gguf(write_peft(tmp_path / "a", Reference(qwen2.folder), TEXT)[0], tmp_path / "a.gguf")
     path, tokens = converted(qwen2.folder, "q4_k_m").model, [5, 80, 91]

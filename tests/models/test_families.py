@@ -25,6 +25,7 @@ def exact_logits(model, mmproj=None):
     return qvl.load(model, mmproj, precision="exact").logits("What is it?", [picture(200, 90)] if mmproj else [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_exact_answers_do_not_depend_on_pieces_caches_or_the_batch(generated, monkeypatch, kind):
     (text, pictures, _), files = case("two pictures"), generated(kind)
@@ -40,6 +41,7 @@ def test_exact_answers_do_not_depend_on_pieces_caches_or_the_batch(generated, mo
     assert [each.logprobs for each in model.generate_batch(requests, **options)] == want
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_the_tools_and_the_server_take_each_family(generated, command, tmp_path, kind):
     source, files = generated(kind), (tmp_path / "m.gguf", tmp_path / "mmproj.gguf")

@@ -130,6 +130,7 @@ def test_identical_tiles_are_encoded_once(generated):
     np.testing.assert_array_equal(got, model.logits("Hi", [page]))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not requantized_form(), reason="this CPU has no int8 that is faster than floats")
 def test_only_a_float_projector_in_fast_mode_gets_the_note_and_only_once(qwen3, tmp_path, caplog):
     quantized = converted(write_family(tmp_path / "tiny", "qwen3_vl"), "q8_0")

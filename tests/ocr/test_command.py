@@ -149,6 +149,7 @@ def test_a_manifests_ids_stay_inside_the_output(ocr, asked):
     assert [each for each in written() if each.endswith("md")] == ["__/__/up.md", "lease/1.md", "lease/2.md"]
 
 
+@pytest.mark.slow
 def test_limit_pages_and_dry_run(ocr, asked):
     Path("scans/a.pdf").write_bytes(pdf_of([paper(), *map(scan, "1234")]))
     done = ocr("--dry-run")
@@ -166,6 +167,7 @@ def test_a_page_that_is_cut_off_says_so_until_it_is_retried(ocr, asked):
     assert ocr("--retry-failed").status == 0 and "cut off" not in text_of("out/a.md")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("files", "name", "ending", "read_at", "temperature"),
     [

@@ -120,6 +120,7 @@ def test_a_reader_without_boxes_that_skips_much(ocr, monkeypatch):
     assert ocr("--reader", "markdown").status == 0 and Path("out/a.md").read_text("utf-8") == f"{TEXT}\n"
 
 
+@pytest.mark.slow
 def test_a_long_page_is_cut_along_its_gaps(ocr, monkeypatch):
     page = Image.new("RGB", (800, 9000), "white")
     for number in range(12):

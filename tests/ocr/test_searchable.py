@@ -44,6 +44,7 @@ def assert_searchable(path, turn, number=0):
         assert where.rotate(turn, expand=True).getpixel(found_at(path, word, number)), word
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("turn", [0, 90, 180, 270])
 def test_a_turned_scan_is_read_upright_and_searched_where_it_stands(ocr, asked, turn):
     """The file itself is also rotated and cropped, and its content leaves a transform behind."""

@@ -366,6 +366,7 @@ SCHEMAS = [
 FRAGMENTS = [*"0123456789\",. -()$€/}]\n\\'e", ' "', '",', '"}', ')",', "),", "null", " EUR", '"null"', "2025", '","']
 
 
+@pytest.mark.slow
 @settings(max_examples=300, deadline=None, derandomize=True, database=None)
 @given(st.sampled_from(SCHEMAS), st.lists(st.sampled_from(FRAGMENTS), min_size=20, max_size=80), st.integers(0, 99))
 def test_whatever_the_model_wants_the_answer_is_valid(schema, fragments, seed):

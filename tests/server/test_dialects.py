@@ -54,6 +54,7 @@ def text_of(message):
     return ""
 
 
+@pytest.mark.slow
 def test_mixed_dialects_equal_their_solo_answers_despite_disconnects(model, qwen2):
     solo = qvl.load(qwen2.model, qwen2.mmproj, precision="exact", cache_ram=0, vision_cache_ram=0)
     pictures = [picture(84 + 28 * seed, 56, seed) for seed in range(4)]
@@ -145,6 +146,7 @@ def spoiled(value):
                 yield changed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", sorted(full_bodies().keys() - {CHAT}))
 def test_no_spoiled_body_gets_a_5xx(model, route):
     body = full_bodies()[route]

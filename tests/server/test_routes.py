@@ -97,6 +97,7 @@ def test_n_answers_share_one_reading(chat, model, solo):
         assert [each.message.content for each in stream.current_completion_snapshot.choices] == [w.text for w in want]
 
 
+@pytest.mark.slow
 def test_sixteen_clients_each_get_their_solo_answer(server, solo):
     def ask(request):
         options = {name: value for name, value in request.items() if name not in ("prompt", "images")}
@@ -243,10 +244,12 @@ def test_unknown_keys_nulls_and_empty_lists_are_accepted(server, solo):
     assert (status, answer["choices"][0]["message"]["content"]) == (200, solo.generate("Hi", **LETTERS).text[:5])
 
 
+@pytest.mark.slow
 def test_mixed_requests_leave_the_server_well(server):
     assert len(soak(server, 60, reports=1)) == 7
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="it has no SIGTERM")
 def test_the_command_serves_and_on_sigterm_lets_answers_finish(qwen2, command):
     with serving(*qwen2.flags, "-n", 1000, "--temp", 0, "-np", 1) as (server, process):

@@ -260,6 +260,7 @@ def test_a_client_that_never_finishes_its_headers_is_dropped(model, monkeypatch,
             until(lambda: connection.sendall(b"x"))
 
 
+@pytest.mark.slow
 def test_a_slow_answer_is_not_dropped_for_its_headers(model, monkeypatch):
     monkeypatch.setattr(listening, "HEADER_SECONDS", 1)
     monkeypatch.setattr(ModelRunner, "compile", lambda *_, **__: time.sleep(1.2))
