@@ -60,7 +60,7 @@ class Transformers:
             counts = [*(inputs["image_grid_thw"].prod(1) // 4).tolist(), 0]
             text = "".join(piece + pad * count for piece, count in zip(pieces, counts, strict=True))
         inputs |= self.tokenizer(text, return_tensors="pt")
-        if not hasattr(self.model.config, "vision_config"):
+        if not hasattr(self.model.config, "vision_config") or "omni" in self.model.config.model_type:
             return inputs
         return inputs | {"mm_token_type_ids": (inputs["input_ids"] == self.model.config.image_token_id).int()}
 

@@ -32,7 +32,7 @@ class StepCosts:
 
     A machine's speed drifts, but the cost of one step size relative to another does not. A Kalman filter on the
     logarithms of the times separates the two: drift moves all sizes together, and an unexpected time for one size also
-    corrects the slope.
+    corrects the slope. A moving average for each size decodes up to 9% more slowly (`bench.speculation`, on a Zen 5).
     """
 
     def __init__(self) -> None:
