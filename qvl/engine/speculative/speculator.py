@@ -27,8 +27,8 @@ STEP_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24)  # tokens in a lone request's step: 
 PLAIN_STEP_INTERVAL = 32
 CONFIDENT_LOOKUP = 0.65  # if the lookup's first token has this chance, the drafting model is not run
 # A drafting model has a credit for each request: the time that it has saved, in units of one plain token's time.
-# It is paused when that falls below zero, until the credit that every step adds has reached RESUME_CREDIT. Without that,
-# a model whose drafts fail costs a tenth of the speed, and not a twentieth.
+# It is paused when that falls below zero, until the credit that every step adds has reached RESUME_CREDIT.
+# Without that, a model whose drafts fail costs a tenth of the speed, and not a twentieth.
 INITIAL_CREDIT = 1.5
 RESUME_CREDIT = 0.7
 MAX_CREDIT = 4.0
