@@ -28,6 +28,8 @@ from qvl.ocr.unread import Region, could_be_read_from, count_words, has_surplus,
 GOOD_FIT = 0.12  # a reading with a greater `misfit` is asked for in the other way too
 MIN_FIT = 0.5  # the greatest `misfit` for print that may be mere specks
 MAX_PARAGRAPH_LETTERS = 800  # a larger part is cut, rather than read as one paragraph with no structure
+# So is one with more letters than this whose lines stand apart: to join a heading and a list, a model invents words.
+MAX_APART = 120
 SAME = 70  # the percentage from which two texts are taken for readings of the same print
 COPY = 90  # the percentage from which one text is taken for a copy of another
 
@@ -64,12 +66,13 @@ def _read_parts(asker: Asker, crops: Sequence[Crop], answers: list[Row]) -> Task
                     **tokens,
                 }
             )
-        ways = {crop: not way for crop, way in ways.items() if _is_worth_another(readings[crop], crop.part, not way)}
+        ways = {crop: not way for crop, way in ways.items() if _is_worth_another(readings[crop], crop, not way)}
     return [readings[each] for each in crops]
 
 
-def _is_worth_another(blocks: Sequence[Block], part: Region, as_paragraph: bool) -> bool:
-    if as_paragraph and part.letters > MAX_PARAGRAPH_LETTERS:
+def _is_worth_another(blocks: Sequence[Block], crop: Crop, as_paragraph: bool) -> bool:
+    part = crop.part
+    if as_paragraph and part.letters > (MAX_PARAGRAPH_LETTERS if part.blocks or crop.is_paragraph else MAX_APART):
         return False
     has_formula = part.is_known or any(each.kind == "formula" for each in blocks)
     return not has_formula and part.words > 0 and misfit(blocks, part) > GOOD_FIT
