@@ -2,6 +2,8 @@
 
 import itertools
 import math
+import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -16,7 +18,9 @@ from qvl.ocr.asking import Asker, without_repeats
 from qvl.ocr.blocks import FURNITURE, Block
 from qvl.ocr.ink import Ink
 from qvl.ocr.orientation import likely_rotations
+from qvl.ocr.print_lines import PrintLine
 from qvl.ocr.sheet import Sheet
+from qvl.ocr.text_layer.tokens import key_of
 from qvl.ocr.unread import Region, count_printed, is_mostly_text, misfit
 from qvl.outputs.result import Result
 
@@ -27,6 +31,7 @@ SIDE = 2048  # pixels; the most on each side of a part's picture
 BORDER = 24  # pixels of paper around it
 MAX_STRETCH = 2.5
 MAX_ASPECT = 20  # of the picture, which some models limit
+COUNTING = 8  # so many blocks that differ only in their numbers are a loop, if the answer does not end
 MIN_CONFIDENCE = -1.5  # below this mean log-probability, the words are guesses
 
 
@@ -44,6 +49,7 @@ class Crop:
         self.part = part
         self.place = in_fractions(part.box, sheet.size)
         self._sheet = sheet
+        self._printed_lines = sorted((each for each in part.lines if each.is_print), key=lambda each: each.box[1])
         width, height = (max(1, round(zoom * (part.box[at + 2] - part.box[at]))) for at in (0, 1))
         pixels = page.resize((width, height), Image.Resampling.LANCZOS, scaled(self.place, page.size))
         self._paper = tuple(map(int, ImageStat.Stat(pixels).median))
@@ -71,10 +77,9 @@ class Crop:
         """Whether the part's lines stand one under another, with no gap and no two side by side."""
         if self.part.blocks:
             return self.part.has_one_paragraph
-        lines = sorted((each for each in self.part.lines if each.is_print), key=lambda each: each.box[1])
         gaps = [
             (-overlap(a.box, b.box, 0) / a.height, -overlap(a.box, b.box, 1) / a.height)
-            for a, b in itertools.pairwise(lines)
+            for a, b in itertools.pairwise(self._printed_lines)
         ]
         return all(across < 3 and down < 1.2 for across, down in gaps)
 
@@ -117,28 +122,46 @@ class Crop:
         kind = "text" if block.kind in FURNITURE else block.kind  # a model cannot tell a header from a few lines
         return replace(block, kind=kind, box=(left, top, right, bottom) if left < right and top < bottom else place)
 
+    def _at_line(self, block: Block, candidates: Sequence[PrintLine]) -> Block | None:
+        """Return a block at the one line that has about its number of letters, or None."""
+        fitting = [each for each in candidates if 0.75 < len(each.letters) / max(len(key_of(block.text)), 1) < 1.3]
+        return replace(block, box=in_fractions(fitting[0].box, self._sheet.size)) if len(fitting) == 1 else None
+
     def blocks(self, asker: Asker, result: Result, as_paragraph: bool) -> list[Block]:
         """Return an answer's blocks on the page. A model often goes on past the print, so they end at the best fit."""
         if -math.inf < asker.confidence(result) < MIN_CONFIDENCE:
             return []
         written = asker.blocks(result, self._frame if as_paragraph else None)
-        blocks = [*map(self._on_page, written[: None if result.finish_reason == "stop" else -1])]  # the last is a loop
+        if result.finish_reason != "stop":  # the last block is a loop, and so are those that only count upwards
+            forms = [re.sub(r"\d+", "0", each.text) for each in written]
+            counts = Counter(form for form, _ in {*zip(forms, (each.text for each in written), strict=True)})
+            written = [each for each, form in zip(written[:-1], forms, strict=False) if counts[form] < COUNTING]
+        blocks = [*map(self._on_page, written)]
+        has_caption = any(each.kind == "caption" for each in blocks)
         places = as_array(each.box for each in self.part.lines)
 
         def is_text(figure: Block) -> bool:
             box = scaled(figure.box or WHOLE, self._sheet.size)
             lines = [*itertools.compress(self.part.lines, inside(places, box))]
-            return is_mostly_text(box, lines) or 2 * count_printed(lines) > count_printed(self.part.lines)
+            has_most_print = 2 * count_printed(lines) > count_printed(self.part.lines)
+            return is_mostly_text(box, lines) or (has_most_print and not has_caption)
 
         def is_on_print(block: Block) -> bool:
             box = grown(scaled(block.box or WHOLE, self._sheet.size), 0.2 * self._sheet.letter_height)
             letters = inside(self._letters, box).sum()
             return bool(block.text) and letters > 0 and (block.kind == "formula" or len(block.text) < 8 * letters + 8)
 
+        # In a part, a model's boxes are often wrong. A caption's line, or a line for each block, is found in the ink.
+        lines = self._printed_lines
+        blocks = [
+            (each.kind == "caption" and not is_on_print(each) and self._at_line(each, lines)) or each for each in blocks
+        ]
         blocks = [each for each in blocks if (not is_text(each) if each.kind == "figure" else is_on_print(each))]
         if any(each.kind == "formula" for each in blocks):  # LaTeX has no count of words
             return blocks
         distinct = without_repeats(blocks)
         choices = [blocks, *(distinct[:count] for count in range(len(distinct), 0, -1))]
         # Counting is rough, so all that is not far too much is kept.
-        return min(choices, key=lambda each: max(misfit(each, self.part), 0.15))
+        best = min(choices, key=lambda each: max(misfit(each, self.part), 0.15))
+        placed = [*filter(None, (self._at_line(block, [line]) for block, line in zip(best, lines, strict=False)))]
+        return placed if len(placed) == len(best) == len(lines) > 1 else best

@@ -15,8 +15,11 @@ def _middle(box: Box, axis: int) -> float:
     return (box[axis] + box[axis + 2]) / 2
 
 
-def inserted(blocks: Sequence[Block], new: Sequence[Block]) -> list[Block]:
-    """Return the blocks with the `new` ones together, between those above and below them in their column."""
+def inserted(blocks: Sequence[Block], new: Sequence[Block], within: Box | None = None) -> list[Block]:
+    """Return the blocks with the `new` ones together, between those above and below them in their column.
+
+    `within` is the region that they were read from, which may be the rest of their column.
+    """
     if not (boxes := [each.box for each in new if each.box]):
         return [*blocks, *new]
     box = around(boxes)
@@ -33,7 +36,8 @@ def inserted(blocks: Sequence[Block], new: Sequence[Block]) -> list[Block]:
         if blocks[at].kind != "figure"
     )
     if beside:  # there are columns, and the left comes first
-        before = [at for at, each in others.items() if each[0] < box[0] and (each[1] < box[3] or end < len(blocks))]
+        bottom = max(box[3], (within or box)[3])
+        before = [at for at, each in others.items() if each[0] < box[0] and (each[1] < bottom or end < len(blocks))]
     else:
         before = [at for at, each in others.items() if each[1] < box[1]]
     place = max(before, default=start - 1) + 1

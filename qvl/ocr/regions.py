@@ -203,5 +203,6 @@ def read_regions(
             places = [at for at, each in enumerate(blocks) if each in region.blocks]
             blocks = [each for each in blocks if each not in region.blocks]
             new = with_furniture_marked(new, blocks)
-            blocks = [*blocks[: places[0]], *new, *blocks[places[0] :]] if places else inserted(blocks, new)
+            within = in_fractions(region.box, sheet.size)
+            blocks = [*blocks[: places[0]], *new, *blocks[places[0] :]] if places else inserted(blocks, new, within)
     return without_copies(blocks, regions)  # a block whose box was wrong may now have been read at its place

@@ -38,8 +38,10 @@ def test_an_upside_down_scan(tmp_path):
     in_order = [f"# {TITLE}", *PARAGRAPHS[:2]]
     assert re.search(".*".join(map(re.escape, in_order)), markdown, re.DOTALL) and HEADER not in markdown
     # On this JPEG the model's first reading skips the table or a column, by small changes in the pixels.
-    rest = [*(f"| {' | '.join(row)} |" for row in ROWS), "# Plans", f"- {STEPS[0]}"]
-    assert all(each in markdown for each in rest), markdown
+    rest = [*(f"| {' | '.join(row)} |" for row in ROWS), "# Plans", PARAGRAPHS[2], *(f"- {each}" for each in STEPS)]
+    assert re.search(".*".join(map(re.escape, rest)), markdown, re.DOTALL), markdown
+    printed = {*re.findall(r"[a-z]{4,}", poppler("pdftotext", original, "-").decode().lower())}
+    assert {*re.findall(r"[a-z]{4,}", re.sub(r"!\[.*", "", markdown).lower())} <= printed
     assert json.loads((out / "scan.json").read_text("utf-8"))["pages"][0]["rotation"] == 180
 
     assert poppler("pdftoppm", scan) == poppler("pdftoppm", out / "scan.pdf")
