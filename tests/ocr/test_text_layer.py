@@ -288,3 +288,12 @@ def test_a_stray_mark_keeps_no_misreading():
         page.bar(x, 142, x + 4, 147)
     read = [rows[0], ["Cadmium (Cr)", "100", "7440-43-9"], ["Mercury", "1000 ppm", "7439-97-6"], *rows[3:]]
     assert texts(corrected(page, otsl(box, read))) == ["\n".join(map("\t".join, rows))]
+
+
+def test_code_that_the_model_skipped_is_no_sign_of_a_wrong_font():
+    page = Typeset()
+    code = ["names(table)", "first=alpha", "second=beta", "third=gamma", "fourth=delta", "names(table) of the table"]
+    box = page.lines(40, 60, *code, font="Courier")
+    prose = page.lines(40, 20, first := "first second third fourth names table of the letters", font="Courier")
+    blocks = corrected(page, tag("text", prose, first) + tag("text", box, "names(table)"))
+    assert " ".join(each.text for each in blocks).split() == " ".join([first, *code]).split()

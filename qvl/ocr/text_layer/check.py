@@ -82,7 +82,10 @@ class _Check:
         # A garbled font shares no words with a block that has no box, and so it seems to have been skipped.
         has_lost_words = any(not each.box and not self.words[number] for number, each in written.items())
         were_read = [owner in written or (owner == NOBODY and has_lost_words) for owner in owners]
-        judged = verdicts(words, were_read, " ".join(each.text for each in written.values()))
+        letters = {number: sum(len(key_of(each.text)) for each in self.words[number]) for number in written}
+        skimmed = {number for number, each in written.items() if 2 * len(key_of(each.text)) < letters[number]}
+        text = " ".join(each.text for each in written.values())
+        judged = verdicts(words, were_read, [owner in skimmed for owner in owners], text)
         self.unsound = {word for word, verdict in zip(words, judged, strict=True) if verdict == "unsound"}
         self.untested = {word for word, verdict in zip(words, judged, strict=True) if verdict == "untested"}
         self.is_confirmed = "sound" in judged

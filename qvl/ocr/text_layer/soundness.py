@@ -26,8 +26,14 @@ MIN_CHARACTER_WORDS = 4  # a font misnames a character if the model wrote none o
 _TESTED_CHARACTER = re.compile(r"[0-9A-Za-z!#%*+<=>?|~]")  # the model knows these well
 
 
-def verdicts(words: Sequence[Word], were_read: Sequence[bool], text: str) -> list[Verdict]:
-    """Judge each word. `were_read` marks those where the model may have read, and `text` is all that it wrote."""
+def verdicts(
+    words: Sequence[Word], were_read: Sequence[bool], were_skimmed: Sequence[bool], text: str
+) -> list[Verdict]:
+    """Judge each word. `text` is all that the model wrote.
+
+    `were_read` marks the words where it may have read. `were_skimmed` marks those in blocks of which it wrote only a
+    small part, so that the lack of a word there says nothing about its characters.
+    """
     keys = [each.key for each in tokens_of(text)]
     letters, whole_keys = "".join(keys), {*keys, *map(key_of, re.findall(r"\w+", text))}
 
@@ -36,10 +42,10 @@ def verdicts(words: Sequence[Word], were_read: Sequence[bool], text: str) -> lis
 
     samples: dict[int, set[str]] = defaultdict(set)
     by_character: dict[tuple[int, str], set[str]] = defaultdict(set)
-    for word, was_read in zip(words, were_read, strict=True):
+    for word, was_read, was_skimmed in zip(words, were_read, were_skimmed, strict=True):
         if was_read and (key := key_of(word.text)):
             samples[word.font].add(key)
-            for character in _TESTED_CHARACTER.findall(word.text):
+            for character in () if was_skimmed else _TESTED_CHARACTER.findall(word.text):
                 by_character[word.font, character].add(key)
     are_sound = {}
     for font, own in samples.items():
