@@ -109,7 +109,7 @@ def _completed(
         return read_regions(asker, sheet, blocks, regions, limits, zoom, answers)
 
     check, regions = checks()
-    if len(fewer := without_copies(blocks, regions)) < len(blocks):
+    if (fewer := without_copies(blocks, regions)) != blocks:
         blocks = fewer
         check, regions = checks()
     if (not blocks or has_lost_its_place(blocks, regions)) and len(sheet.letters):

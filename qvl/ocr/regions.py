@@ -22,7 +22,7 @@ from qvl.ocr.formats.html import cells_of
 from qvl.ocr.order import inserted, with_furniture_marked
 from qvl.ocr.print_lines import lines_of
 from qvl.ocr.sheet import Sheet, drawn
-from qvl.ocr.text_layer.tokens import tokens_of
+from qvl.ocr.text_layer.tokens import key_of, tokens_of
 from qvl.ocr.unread import Region, could_be_read_from, count_words, has_surplus, misfit, region_of, repeats_itself
 
 GOOD_FIT = 0.12  # a reading with a greater `misfit` is asked for in the other way too
@@ -31,6 +31,7 @@ MAX_PARAGRAPH_LETTERS = 800  # a larger part is cut, rather than read as one par
 # So is one with more letters than this whose lines stand apart: to join a heading and a list, a model invents words.
 MAX_APART = 120
 SAME = 70  # the percentage from which two texts are taken for readings of the same print
+MIN_COPIED_LETTERS = 25  # a shorter line of code may well be quoted in a paragraph
 COPY = 90  # the percentage from which one text is taken for a copy of another
 
 
@@ -161,7 +162,10 @@ def _improved(region: Region, new: list[Block]) -> list[Block] | None:
 
 
 def without_copies(blocks: Sequence[Block], regions: Sequence[Region]) -> list[Block]:
-    """Return the blocks without those that have too little print in their box, and whose text is in others."""
+    """Return the blocks without those that have too little print in their box, and whose text is in others.
+
+    Of such a block of code, only the copied lines go: the model may run on from it into the paragraph below.
+    """
     suspects = [each for region in regions if has_surplus(region.blocks, region) for each in region.blocks if each.box]
     kept = [*blocks]
     for at in reversed(range(len(kept))):
@@ -169,6 +173,15 @@ def without_copies(blocks: Sequence[Block], regions: Sequence[Region]) -> list[B
             others = " ".join(each.text for each in [*kept[:at], *kept[at + 1 :]])
             if len(others) >= len(kept[at].text) and fuzz.partial_ratio(kept[at].text, others, score_cutoff=COPY):
                 del kept[at]
+            elif kept[at].kind == "code":
+                lines, elsewhere = (
+                    kept[at].text.split("\n"),
+                    key_of(" ".join(each.text for each in kept if each.kind in PROSE)),
+                )
+                own = [
+                    line for line in lines if len(key_of(line)) < MIN_COPIED_LETTERS or key_of(line) not in elsewhere
+                ]
+                kept[at] = with_text(kept[at], "\n".join(own).rstrip()) if own != lines else kept[at]
     return kept
 
 

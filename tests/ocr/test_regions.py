@@ -10,8 +10,11 @@ from PIL import Image, ImageDraw
 
 from qvl.media.boxes import inside
 from qvl.media.sources import open_picture
+from qvl.ocr.blocks import Block, with_text
 from qvl.ocr.cutting import parts_of
+from qvl.ocr.regions import without_copies
 from qvl.ocr.sheet import Sheet
+from qvl.ocr.unread import Region
 from tests.support.piles import rows_in
 from tests.support.scans import ANSWER, FONT, LINES, box_of, scan, script_pages
 from tests.support.typeset import SHIFTED, Typeset, misnamed
@@ -193,3 +196,10 @@ def test_the_models_confidence_decides_which_way_up_a_doubtful_page_is(ocr, monk
     monkeypatch.setattr(Generation, "extend", unsure_of_the_first)
     scan().rotate(180).save("scans/a.png")
     assert ocr("--format", "json").status == 0 and page_of()["rotation"] == 180
+
+
+def test_code_that_runs_on_into_the_next_paragraph_loses_only_the_copy():
+    prose = Block("text", text := "To have it read these functions, make sure of the path.", text, (0.1, 0.3, 0.9, 0.4))
+    code = with_text(Block("code", "", "", (0.1, 0.1, 0.9, 0.3)), f"function one ()\n  path\n{text}")
+    ink = Region((0, 0, 100, 20), [], [code], words=3, is_lacking=False)
+    assert [each.text for each in without_copies([code, prose], [ink])] == ["function one ()\n  path", text]
