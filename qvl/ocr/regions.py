@@ -31,7 +31,7 @@ MAX_PARAGRAPH_LETTERS = 800  # a larger part is cut, rather than read as one par
 # So is one with more letters than this whose lines stand apart: to join a heading and a list, a model invents words.
 MAX_APART = 120
 SAME = 70  # the percentage from which two texts are taken for readings of the same print
-MIN_COPIED_LETTERS = 25  # a shorter line of code may well be quoted in a paragraph
+MIN_COPIED_LETTERS = 25  # in a line of code that is taken for a paragraph's
 COPY = 90  # the percentage from which one text is taken for a copy of another
 
 
@@ -162,10 +162,7 @@ def _improved(region: Region, new: list[Block]) -> list[Block] | None:
 
 
 def without_copies(blocks: Sequence[Block], regions: Sequence[Region]) -> list[Block]:
-    """Return the blocks without those that have too little print in their box, and whose text is in others.
-
-    Of such a block of code, only the copied lines go: the model may run on from it into the paragraph below.
-    """
+    """Return the blocks without those that have too little print in their box, and whose text is in others."""
     suspects = [each for region in regions if has_surplus(region.blocks, region) for each in region.blocks if each.box]
     kept = [*blocks]
     for at in reversed(range(len(kept))):
@@ -173,16 +170,17 @@ def without_copies(blocks: Sequence[Block], regions: Sequence[Region]) -> list[B
             others = " ".join(each.text for each in [*kept[:at], *kept[at + 1 :]])
             if len(others) >= len(kept[at].text) and fuzz.partial_ratio(kept[at].text, others, score_cutoff=COPY):
                 del kept[at]
-            elif kept[at].kind == "code":
-                lines, elsewhere = (
-                    kept[at].text.split("\n"),
-                    key_of(" ".join(each.text for each in kept if each.kind in PROSE)),
-                )
-                own = [
-                    line for line in lines if len(key_of(line)) < MIN_COPIED_LETTERS or key_of(line) not in elsewhere
-                ]
-                kept[at] = with_text(kept[at], "\n".join(own).rstrip()) if own != lines else kept[at]
-    return kept
+    prose = key_of(" ".join(each.text for each in kept if each.kind in PROSE))
+    return [
+        _without_copied_lines(each, prose) if each.kind == "code" and each.source == "model" else each for each in kept
+    ]
+
+
+def _without_copied_lines(code: Block, prose: str) -> Block:
+    """Return code without the paragraph that the model has run on into. One line may be quoted on purpose."""
+    lines = code.text.split("\n")
+    own = [each for each in lines if len(key_of(each)) < MIN_COPIED_LETTERS or key_of(each) not in prose]
+    return with_text(code, "\n".join(own).rstrip()) if len(own) < len(lines) - 1 else code
 
 
 def read_regions(

@@ -199,7 +199,14 @@ def test_the_models_confidence_decides_which_way_up_a_doubtful_page_is(ocr, monk
 
 
 def test_code_that_runs_on_into_the_next_paragraph_loses_only_the_copy():
-    prose = Block("text", text := "To have it read these functions, make sure of the path.", text, (0.1, 0.3, 0.9, 0.4))
-    code = with_text(Block("code", "", "", (0.1, 0.1, 0.9, 0.3)), f"function one ()\n  path\n{text}")
+    prose = Block(
+        "text",
+        text := "To have it read all of these functions, make sure that the file is on the path.",
+        text,
+        (0.1, 0.3, 0.9, 0.4),
+    )
+    code = with_text(
+        Block("code", "", "", (0.1, 0.1, 0.9, 0.3)), f"function one ()\n  path\n{text.replace(', ', ',' + chr(10))}"
+    )
     ink = Region((0, 0, 100, 20), [], [code], words=3, is_lacking=False)
     assert [each.text for each in without_copies([code, prose], [ink])] == ["function one ()\n  path", text]
