@@ -18,13 +18,6 @@ def reduce(values: Value, combine: Combine = Value.__add__) -> Value:
     return values[0]
 
 
-def reduce_groups(values: Value, group: int, combine: Combine = Value.__add__) -> Value:
-    """Replace every lane by the reduction of its group of `group` adjacent lanes. `group` is a power of two."""
-    for step in range(group.bit_length() - 1):
-        values = combine(values, values[np.arange(values.lanes) ^ 1 << step])
-    return values
-
-
 def _exchange(first: Value, second: Value, distance: int) -> tuple[Value, Value]:
     """Do one butterfly step of a transpose.
 

@@ -15,6 +15,7 @@ from qvl.batch.items import Input, head_of
 from qvl.batch.results import START
 from qvl.errors import QvlError, printable
 from qvl.files.plain import exists, in_natural_order, user_path, with_slashes
+from qvl.files.walking import is_folder, walk
 from qvl.media import formats
 from qvl.system.notices import warn
 
@@ -46,18 +47,13 @@ def _is_output(path: str) -> bool:
 
 def _walk(folder: str) -> Iterator[str]:
     """Yield the files under a folder, except hidden ones. Symbolic links are followed, to each folder once."""
+    seen = {os.path.realpath(folder): Path(folder)}
 
-    def leave_out(error: OSError) -> None:
-        warn(f"{error.filename} is left out: {error.strerror}")
+    def skips(inner: Path) -> bool:
+        return inner.name.startswith(".") or seen.setdefault(os.path.realpath(inner), inner) != inner
 
-    seen = set()
-    for parent, folders, files in os.walk(folder, onerror=leave_out, followlinks=True):
-        if (real := os.path.realpath(parent)) in seen:
-            folders.clear()
-            continue
-        seen.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        yield from (str(Path(parent, name)) for name in files if not name.startswith("."))
+    paths = walk(Path(folder), lambda inner, error: warn(f"{inner} is left out: {error.strerror}"), skips)
+    return (str(path) for path in paths if not path.name.startswith(".") and not is_folder(path))
 
 
 def _media_among(paths: Iterator[str], where: str) -> list[str]:

@@ -22,7 +22,7 @@ from qvl.files.choice import gguf_files, is_projector
 from qvl.files.hub import cache_of, cached_repositories
 from qvl.files.names import HubName, parse_hub_name
 from qvl.files.plain import exists, user_path
-from qvl.files.walking import entries_at
+from qvl.files.walking import entries_at, walk
 from qvl.loading.stores.folders import snapshots
 from qvl.loading.stores.listing import find_in_ollama, find_listed, local_models
 from qvl.loading.stores.source import Source, Store, all_parts
@@ -67,16 +67,15 @@ class _Cache:
         self._sizes: dict[Path, int] = {}  # a link counts as 0 bytes
         self._targets: dict[Path, Path] = {}  # of the links
         self._unreadable: list[OSError] = []
-        for folder, subfolders, files in os.walk(self.root, onerror=self._unreadable.append):
-            for path in (Path(folder, name) for name in subfolders + files):
-                try:
-                    if path.is_symlink():
-                        self._targets[path] = _link_target(path)
-                        self._sizes[path] = 0
-                    elif path.is_file():
-                        self._sizes[path] = path.stat().st_size
-                except OSError as error:
-                    self._unreadable.append(error)
+        for path in walk(self.root, lambda _, error: self._unreadable.append(error)):
+            try:
+                if path.is_symlink():
+                    self._targets[path] = _link_target(path)
+                    self._sizes[path] = 0
+                elif path.is_file():
+                    self._sizes[path] = path.stat().st_size
+            except OSError as error:
+                self._unreadable.append(error)
 
     def __contains__(self, path: Path) -> bool:
         return _location(path) in self._sizes
