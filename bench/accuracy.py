@@ -14,6 +14,7 @@ import numpy as np
 
 from bench.divergence import divergences
 from qvl.engine.engine import Engine
+from qvl.engine.steps import finish
 from qvl.files.text import read_text
 from qvl.loading.loader import load_engine
 from qvl.models.layers.positions import text_positions
@@ -32,13 +33,11 @@ def qvl_logits(engine: Engine, chunks: np.ndarray, step: int) -> np.ndarray:
     caches = [decoder.new_cache() for _ in chunks]
     logits = np.empty((*chunks.shape, decoder.vocabulary), np.float32)
     for start in range(0, CHUNK_TOKENS, step):
-        rows = np.empty((len(chunks) * step, decoder.vocabulary), np.float32)
         feeds = [
             Feed(cache, decoder.embed(chunk[start : start + step]), text_positions(start, step), step)
             for cache, chunk in zip(caches, chunks, strict=True)
         ]
-        for _ in decoder.forward(feeds, rows):
-            pass
+        rows = finish(decoder.forward(feeds)).logits
         logits[:, start : start + step] = rows.reshape(len(chunks), step, -1)
     return logits
 

@@ -10,7 +10,7 @@ from qvl_kernels.cache import cache_folder
 from qvl_kernels.formats import FORMATS, Format
 from qvl_kernels.functions import Activation
 from qvl_kernels.isa import ISA
-from qvl_kernels.linear import GEMV_TOKENS, PackedInputs, matmul, requantized_form
+from qvl_kernels.linear import GEMV_TOKENS, PackedInputs, gated_matmul, matmul, matmuls, requantized_form
 from qvl_kernels.linear.matrix import Matrix, look_up
 from qvl_kernels.pool import aligned_bytes
 from qvl_kernels.program import Compute, Program, ceil_div
@@ -24,7 +24,17 @@ from qvl_kernels.recurrence import (
     delta_rule,
 )
 from qvl_kernels.routing import MAX_EXPERTS, combine_experts, route
-from qvl_kernels.rowwise import Rotation, add, apply_gates, copy, gather, normalize, rotate, without_gates
+from qvl_kernels.rowwise import (
+    Rotation,
+    add,
+    apply_gates,
+    copy,
+    flag_not_finite,
+    gather,
+    normalize,
+    rotate,
+    without_gates,
+)
 
 __all__ = [
     "BLOCK",
@@ -57,9 +67,12 @@ __all__ = [
     "convolve",
     "copy",
     "delta_rule",
+    "flag_not_finite",
+    "gated_matmul",
     "gather",
     "look_up",
     "matmul",
+    "matmuls",
     "normalize",
     "requantized_form",
     "rotate",

@@ -10,6 +10,7 @@ finds. Here each file has a checksum, and is replaced atomically.
 import contextlib
 import functools
 import hashlib
+import importlib.util
 import logging
 import os
 import tempfile
@@ -17,11 +18,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import llvmlite
-import numba
 import platformdirs
-from numba.core import config
 
-from qvl_kernels.isa import FEATURES, ISA
+from qvl_kernels.features import CPU, LISTED
+from qvl_kernels.isa import ISA
 
 log = logging.getLogger("qvl.kernels")
 
@@ -35,15 +35,17 @@ def digest_of(*parts: bytes) -> str:
     return hashlib.sha256(b"\0".join(parts)).hexdigest()[:16]
 
 
-_CPU = config.CPU_NAME or llvmlite.binding.get_host_cpu_name()
-_COMPILER = (numba.__version__, llvmlite.__version__, llvmlite.binding.get_process_triple(), int(config.OPT))
-_MACHINE = f"{ISA.name}-{digest_of(repr((_CPU, sorted(FEATURES), _COMPILER)).encode())}"
+def _compiler_digest() -> str:
+    """Return a digest of the versions of llvmlite and Numba, without importing Numba."""
+    numba = importlib.util.find_spec("numba")
+    assert numba and numba.origin
+    return digest_of(llvmlite.__version__.encode(), Path(numba.origin).with_name("_version.py").read_bytes())
+
+
+_TARGET = CPU, LISTED, llvmlite.binding.get_process_triple(), os.environ.get("NUMBA_OPT"), _compiler_digest()
+_MACHINE = f"{ISA.name}-{digest_of(repr(_TARGET).encode())}"
 # Read at import, while the files on disk still match the loaded code.
-SOURCES = {
-    path.relative_to(Path(__file__).parent).as_posix(): path.read_bytes()
-    for path in sorted(Path(__file__).parent.rglob("*.py"))
-}
-_INDEX = f"source-{digest_of(*SOURCES.values())}"
+_INDEX = f"source-{digest_of(*(path.read_bytes() for path in sorted(Path(__file__).parent.rglob('*.py'))))}"
 
 
 @functools.cache

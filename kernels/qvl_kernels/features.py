@@ -1,11 +1,11 @@
 """The features of this CPU, by LLVM's names."""
 
 import ctypes
+import os
 import platform
 import sys
 
 from llvmlite import binding
-from numba.core import config
 
 IS_ARM = platform.machine().lower() in ("aarch64", "arm64")
 AT_HWCAP, AT_HWCAP2 = 16, 26
@@ -35,14 +35,15 @@ def _arm_extensions() -> set[str]:
     return on_every_mac | {feature for feature, name in MACOS_NAMES.items() if has(name)}
 
 
-def cpu_features() -> frozenset[str]:
-    """Return the CPU features that kernels may use. NUMBA_CPU_NAME=generic and NUMBA_CPU_FEATURES narrow them."""
-    listed = config.CPU_FEATURES
-    features = _arm_extensions() if listed is None and IS_ARM else set()
-    if listed is None:
-        try:
-            listed = binding.get_host_cpu_features().flatten()
-        except RuntimeError:
-            listed = ""
-    features |= {feature[1:] for feature in listed.split(",") if feature.startswith("+")}
-    return frozenset(features if config.ENABLE_AVX else {name for name in features if not name.startswith("avx")})
+def _host_features() -> str:
+    try:
+        listed = binding.get_host_cpu_features().flatten()
+    except RuntimeError:
+        listed = ""
+    return ",".join(filter(None, [listed, *(f"+{name}" for name in sorted(_arm_extensions() if IS_ARM else ()))]))
+
+
+# Numba's variables narrow the features. They are read here, since importing Numba would double the time of a start.
+CPU = os.environ.get("NUMBA_CPU_NAME") or binding.get_host_cpu_name()
+LISTED = os.environ.get("NUMBA_CPU_FEATURES", "" if os.environ.get("NUMBA_CPU_NAME") == "generic" else _host_features())
+FEATURES = frozenset(feature[1:] for feature in LISTED.split(",") if feature.startswith("+"))

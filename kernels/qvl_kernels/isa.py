@@ -12,7 +12,7 @@ from typing import ClassVar
 import numpy as np
 from llvmlite import ir
 
-from qvl_kernels.features import cpu_features
+from qvl_kernels.features import FEATURES
 from qvl_kernels.vector import (
     F16,
     F32,
@@ -44,6 +44,7 @@ class Portable:
     # The GEMM register tile sizes, as (vectors of weight rows, tokens). `INSTRUCTION_SETS` explains the choice.
     float_tile: tuple[int, int] = (2, 4)  # for the f32, bf16 and int16 micro-kernels
     byte_tile: tuple[int, int] = (2, 4)  # for the int8 micro-kernel
+    gemv_tokens: int = 24  # the most tokens for which GEMV is faster than unpacking quantized weights into a panel
     largest_code: int = 127  # the largest unsigned weight that `dot_bytes` takes; wider codes must be made signed
     has_byte_dot: bool = False  # whether 8-bit weights multiply as fast as 4-bit ones
     has_bf16_dot: bool = False  # whether `dot_bf16` and `to_bf16_pairs` are available
@@ -342,7 +343,7 @@ INSTRUCTION_SETS = (
         largest_code=255,
         has_byte_dot=True,
     ),
-    Avx("avx2", _AVX2, lanes=8, registers=16, float_tile=(2, 6), byte_tile=(2, 4)),
+    Avx("avx2", _AVX2, lanes=8, registers=16, float_tile=(2, 6), byte_tile=(2, 4), gemv_tokens=4),
     replace(
         _NEON_FP16,
         name="neon-i8mm",
@@ -357,6 +358,5 @@ INSTRUCTION_SETS = (
 )
 
 
-FEATURES = cpu_features()
 ISA = next(isa for isa in INSTRUCTION_SETS if FEATURES.issuperset(isa.needs.split()))
 LANES = ISA.lanes

@@ -16,6 +16,8 @@ array of 64-bit words. Keyword-only parameters are compile-time settings: `scale
 compiled on first use.
 """
 
+import ctypes
+import functools
 import inspect
 import re
 import struct
@@ -26,7 +28,7 @@ import numpy as np
 from llvmlite import ir
 
 from qvl_kernels.isa import ISA
-from qvl_kernels.native import NativeFunction, code_generator, code_of_module
+from qvl_kernels.native import NativeFunction
 from qvl_kernels.vector import F32, I8, I32, I64, Pointer, Rows, Type, Value, align_stack, bits_of, emitting_into
 
 SCRATCH_BYTES = 2 << 20  # scratch memory for each thread
@@ -56,14 +58,13 @@ class Variant(NativeFunction):
     def __init__(self, body: Callable[..., None], settings: dict[str, Any]) -> None:
         self.body = body
         self.settings = settings
-        name = re.sub(r"[^\w.]+", "-", " ".join([body.__name__, *map(str, settings.values())])).strip("-")
-        super().__init__(name, lambda: code_of_module(self.module(), name))
+        super().__init__(re.sub(r"[^\w.]+", "-", " ".join([body.__name__, *map(str, settings.values())])).strip("-"))
         parameters = list(inspect.signature(body).parameters.values())[1:]
         self.parameters = [each.annotation for each in parameters if each.kind != each.KEYWORD_ONLY]
 
     def module(self) -> ir.Module:
         """Emit the kernel's LLVM instructions: load the arguments from the argument block, then run the Python body."""
-        module = code_generator().create_library(self.name).create_ir_module(self.name)
+        module = ir.Module(self.name)
         function = ir.Function(module, SIGNATURE, self.name)
         block, number, scratch = map(Value, function.args)
         with emitting_into(builder := ir.IRBuilder(function.append_basic_block())):
@@ -75,6 +76,11 @@ class Variant(NativeFunction):
             self.body(WorkItem(number, Pointer.at(scratch, I8)), *arguments, **self.settings)
         builder.ret_void()
         return module
+
+    @functools.cached_property
+    def call(self) -> Callable[[int, int, int], None]:
+        """The function for Python to call, with the arguments of `SIGNATURE`. It runs without the GIL."""
+        return ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)(self.address)
 
     def pack(self, arguments: tuple[Any, ...], arrays: list[np.ndarray]) -> list[int]:
         """Return the argument block for these arguments, and append each array that it points into to `arrays`."""

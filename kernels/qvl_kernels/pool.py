@@ -1,8 +1,8 @@
-"""The work-stealing thread pool that runs jobs. A job is one kernel, called for a range of work items.
+"""The work-stealing thread pool that runs jobs. A job is a range of work items, each of which calls some kernels.
 
-Workers are Python threads inside a native loop. When idle they spin briefly, then sleep. Each thread gets a contiguous
-range of a job's work items, so its reads stay sequential, and steals from the far end of the others' ranges when its
-own is done. The calling thread works too, so a job finishes even if no worker ever wakes.
+Workers are Python threads that stay inside a native loop. When idle they spin briefly, then sleep. Each thread gets a
+contiguous range of a job's work items, so its reads stay sequential, and steals from the far end of the others' ranges
+when its own is done. The calling thread works too, so a job finishes even if no worker ever wakes.
 """
 
 import atexit
@@ -11,180 +11,143 @@ import os
 import platform
 import sys
 import threading
-from queue import SimpleQueue
-from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import njit, types
-from numba.core import cgutils
-from numba.extending import intrinsic
 
-from qvl_kernels.kernel import SCRATCH_BYTES
-from qvl_kernels.native import NumbaFunction, prepare_all
-from qvl_kernels.vector import I32, I64, call, constant, emitting_into
+from qvl_kernels.features import IS_ARM
+from qvl_kernels.kernel import SCRATCH_BYTES, WorkItem, kernel
+from qvl_kernels.native import prepare_all
+from qvl_kernels.vector import (
+    I8,
+    I32,
+    I64,
+    Index,
+    Ints,
+    Pointer,
+    Value,
+    Variable,
+    as_long_as,
+    call,
+    call_at,
+    constant,
+    index,
+    loop,
+    minimum,
+    select,
+    when,
+)
 
-# A job is four int64 words: the addresses of its kernel and argument block, and its range of work items.
-FUNCTION, ARGUMENTS, FIRST_ITEM, END_ITEM = range(4)
+# A job's int64 words are the addresses at which its calls begin and end, its range of work items, and the address of a
+# factor for that range. A call has four: the addresses of a kernel and its argument block, and its range of the items.
+FIRST_CALL, END_CALL, FIRST_ITEM, END_ITEM, FACTOR, JOB_WORDS = range(6)
 # Indexes into the shared state, an int64 array. Words that different threads write lie 128 bytes apart, to avoid false
 # sharing.
 PADDING_WORDS = 16  # words in 128 bytes
-THREADS, SCRATCH, YIELD_FUNCTION, RUNNING, CLOSED = range(5)
-JOB_FUNCTION, JOB_ARGUMENTS, JOBS_STARTED = range(PADDING_WORDS, PADDING_WORDS + 3)
+THREADS, YIELD_FUNCTION, ACQUIRE_FUNCTION, RELEASE_FUNCTION, RUNNING, CLOSED = range(6)
+JOB, JOBS_STARTED = range(PADDING_WORDS, PADDING_WORDS + 2)
 UNFINISHED = 2 * PADDING_WORDS  # how many work items of the current job are not yet reported as done
-RANGES = (
-    3 * PADDING_WORDS
-)  # a word for each thread: its next work item in the low 32 bits, its range's end in the high 32
+PER_THREAD = 3 * PADDING_WORDS  # where the threads' own words begin
+# A thread's next work item is in the low 32 bits of its range, and the range's end in the high 32. It sleeps on a lock.
+RANGE, ASLEEP, LOCK = range(3)
 
+# A worker looks at this many ranges, its own first. If all looked at all, a job would cost the square of their number.
+NEAR_RANGES = 3
+LATE_POLLS = 250  # about 5 us; if a job is still unfinished then, a worker looks at every range after all
 SPINS = 2_000  # polls that only spin, about 40 us in all; each later poll yields the CPU
 IDLE_POLLS = 8_000  # polls before a worker sleeps: a few ms on an idle core, to span the Python between two tokens
 
-Words = Any  # a pointer to int64
-_WORDS = types.CPointer(types.int64)
+
+def _words_of(state: Pointer, thread: Value) -> Pointer:
+    return state + PER_THREAD + thread * PADDING_WORDS
 
 
-@intrinsic
-def _load(_: Any, words: Any, at: Any) -> Any:
-    """Load words[at] atomically, with acquire ordering."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.load_atomic(builder.gep(values[0], [values[1]]), "acquire", 8)
-
-    return types.int64(_WORDS, types.int64), emit
-
-
-@intrinsic
-def _store(_: Any, words: Any, at: Any, value: Any) -> Any:
-    """Store to words[at] atomically, with release ordering."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        builder.store_atomic(values[2], builder.gep(values[0], [values[1]]), "release", 8)
-
-    return types.void(_WORDS, types.int64, types.int64), emit
-
-
-@intrinsic
-def _subtract(_: Any, words: Any, at: Any, amount: Any) -> Any:
-    """Subtract from words[at] atomically."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        builder.atomic_rmw("sub", builder.gep(values[0], [values[1]]), values[2], "acq_rel")
-
-    return types.void(_WORDS, types.int64, types.int64), emit
-
-
-@intrinsic
-def _compare_and_swap(_: Any, words: Any, at: Any, old: Any, new: Any) -> Any:
-    """Set words[at] to `new` atomically if it equals `old`, and return whether it did."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        outcome = builder.cmpxchg(builder.gep(values[0], [values[1]]), values[2], values[3], "acq_rel", "acquire")
-        return builder.extract_value(outcome, 1)
-
-    return types.boolean(_WORDS, types.int64, types.int64, types.int64), emit
-
-
-@intrinsic
-def _call(_: Any, function: Any, arguments: Any) -> Any:
-    """Call the native function at this address with a tuple of int64 arguments."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        words = cgutils.unpack_tuple(builder, values[1])
-        builder.call(
-            builder.inttoptr(values[0], ir.FunctionType(ir.VoidType(), [I64] * len(words)).as_pointer()), words
-        )
-
-    return types.void(types.int64, arguments), emit
-
-
-@intrinsic
-def _pause(_: Any) -> Any:
-    """Emit the CPU's spin-wait hint."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        with emitting_into(builder):
-            if platform.machine().lower() in ("x86_64", "amd64"):
-                call("llvm.x86.sse2.pause", ir.VoidType())
-            elif platform.machine().lower() in ("aarch64", "arm64"):
-                call("llvm.aarch64.isb", ir.VoidType(), constant(I32, 15))
-
-    return types.void(), emit
-
-
-@njit(inline="always")
-def _wait(state: Words, polls: int) -> None:
+def _wait(state: Pointer, polls: Variable) -> None:
     """Wait between two polls: spin for the first `SPINS` polls, and yield the CPU after that."""
-    if polls < SPINS:
-        _pause()
-    else:
-        _call(state[YIELD_FUNCTION], ())
+    if IS_ARM:
+        call("llvm.aarch64.isb", ir.VoidType(), constant(I32, 15))
+    elif platform.machine().lower() in ("x86_64", "amd64"):
+        call("llvm.x86.sse2.pause", ir.VoidType())
+    with when(polls.value >= SPINS):
+        call_at(state[YIELD_FUNCTION])
+    polls.value += 1
 
 
-@njit(inline="always")
-def _run_items(state: Words, thread: int) -> None:
-    """Run the current job's work items until none is unclaimed: this thread's range first, then the others'."""
-    done = 0
-    for victim_offset in range(state[THREADS]):
-        at = RANGES + (thread + victim_offset) % state[THREADS] * PADDING_WORDS
-        while True:
-            bounds = _load(state, at)
-            first, end = bounds & 0xFFFFFFFF, bounds >> 32
-            if first >= end:
-                break
-            if victim_offset == 0:  # its own range: take from the front
-                item = first
-                new_bounds = bounds + 1
-            else:  # another thread's range: steal from the back
-                item = end - 1
-                new_bounds = bounds - (1 << 32)
-            # The job cannot change until this item is reported done.
-            if _compare_and_swap(state, at, bounds, new_bounds):
-                _call(state[JOB_FUNCTION], (state[JOB_ARGUMENTS], item, state[SCRATCH] + thread * SCRATCH_BYTES))
-                done += 1
-    if done:
-        _subtract(state, UNFINISHED, done)
+def _run_item(job: Pointer, number: Value, scratch: Value) -> None:
+    for address in loop(job[FIRST_CALL], job[END_CALL], 32):
+        function, arguments, first, end = (Pointer.at(address, I64)[word] for word in range(4))
+        with when((first <= number) & (number < end)):
+            call_at(function, arguments, number - first, scratch)
 
 
-def _work(state: Words, thread: int) -> None:
-    """Run a worker's loop, helping with each new job. Return after a long enough idle time, or if the pool closes."""
-    seen = -1
-    polls = 0
-    while (polls < IDLE_POLLS or _load(state, RUNNING)) and not _load(state, CLOSED):
-        started = _load(state, JOBS_STARTED)
-        if started != seen:
-            _run_items(state, thread)
-            seen = started
-            polls = 0
+def _run_items(state: Pointer, thread: Value, ranges: Index, scratch: Value) -> None:
+    """Run the current job's unclaimed work items in some `ranges`: this thread's own, and those that follow it."""
+    done = Variable(index(0))
+    for offset in loop(0, minimum(state[THREADS], ranges)):
+        words = _words_of(state, (thread + offset) % state[THREADS])
+        bounds = Variable(words.load_acquire(RANGE))
+        with as_long_as(lambda: bounds.value & 0xFFFFFFFF < bounds.value >> 32):  # noqa: B023
+            # It takes from the front of its own range, and from the back of another's.
+            number = select(offset.equals(0), bounds.value & 0xFFFFFFFF, (bounds.value >> 32) - 1)
+            rest = select(offset.equals(0), bounds.value + 1, bounds.value - (1 << 32))
+            with when(words.compare_and_swap(RANGE, bounds.value, rest)):
+                _run_item(Pointer.at(state[JOB], I64), number, scratch)  # the job cannot change until this is reported
+                done.value += 1
+            bounds.value = words.load_acquire(RANGE)
+    with when(done.value > 0):
+        state.add_atomically(UNFINISHED, -done.value)
+
+
+@kernel
+def pool_worker(thread: WorkItem, state: Ints) -> None:
+    """Help with each new job, and sleep after a long enough idle time. Return when the pool closes."""
+    own = _words_of(state, thread.number)
+    seen = Variable(index(0))
+    polls = Variable(index(IDLE_POLLS))
+    with as_long_as(lambda: state.load_acquire(CLOSED).equals(0)):
+        started = state.load_acquire(JOBS_STARTED)
+        is_new = started > seen.value
+        with when(is_new | polls.value.equals(LATE_POLLS)):
+            with when(is_new | (state.load_acquire(UNFINISHED) > 0)):
+                ranges = select(is_new, index(NEAR_RANGES), state[THREADS])
+                _run_items(state, thread.number, ranges, thread.scratch(I8, 0).address)
+            seen.value = started
+            polls.value = select(is_new, index(0), polls.value)
+        with when((polls.value >= IDLE_POLLS) & state.load_acquire(RUNNING).equals(0)):
+            own.store_release(ASLEEP, 1)
+            call_at(state[ACQUIRE_FUNCTION], own[LOCK], 1)
+            polls.value = index(0)
         _wait(state, polls)
-        polls += 1
 
 
-def _dispatch_jobs(state: Words, jobs: Words, count: int) -> None:
-    """Run `count` jobs in order on the calling thread: share each among the threads, help, and wait for it."""
+@kernel
+def pool_leader(count: WorkItem, state: Ints, jobs: Ints) -> None:
+    """Wake the workers, and run `count.number` jobs in order: share each among the threads, help, and wait for it."""
     threads = state[THREADS]
-    for job in range(0, 4 * count, 4):
-        first = jobs[job + FIRST_ITEM]
-        items = jobs[job + END_ITEM] - jobs[job + FIRST_ITEM]
-        if items == 1:
-            _call(jobs[job + FUNCTION], (jobs[job + ARGUMENTS], first, state[SCRATCH]))
-            continue
-        state[JOB_FUNCTION] = jobs[job + FUNCTION]
-        state[JOB_ARGUMENTS] = jobs[job + ARGUMENTS]
-        state[UNFINISHED] = items
-        for thread in range(threads):
-            start, end = first + items * thread // threads, first + items * (thread + 1) // threads
-            _store(state, RANGES + thread * PADDING_WORDS, end << 32 | start)
-        _store(state, JOBS_STARTED, state[JOBS_STARTED] + 1)
-        _run_items(state, 0)
-        polls = 0
-        while _load(state, UNFINISHED):
-            _wait(state, polls)
-            polls += 1
-
-
-_FILES = ("pool.py", "kernel.py", "vector.py")
-_LEAD = NumbaFunction("pool-lead", _dispatch_jobs, types.void(_WORDS, _WORDS, types.int64), _FILES)
-_WORK = NumbaFunction("pool-work", _work, types.void(_WORDS, types.int64), _FILES)
+    scratch = count.scratch(I8, 0).address
+    state.store_release(RUNNING, 1)
+    for thread in loop(1, threads):
+        words = _words_of(state, thread)
+        with when(words.compare_and_swap(ASLEEP, index(1), index(0))):
+            call_at(state[RELEASE_FUNCTION], words[LOCK])
+    for number in loop(0, count.number):
+        job = jobs + JOB_WORDS * number
+        factor = Pointer.at(job[FACTOR], I64)[0]
+        first, items = job[FIRST_ITEM] * factor, (job[END_ITEM] - job[FIRST_ITEM]) * factor
+        with when(items.equals(1)):
+            _run_item(job, first, scratch)
+        with when(items > 1):
+            state[JOB] = job.address
+            state[UNFINISHED] = items
+            for thread in loop(0, threads):
+                start, end = (first + (items * each + threads - 1) // threads for each in (thread, thread + 1))
+                _words_of(state, thread).store_release(RANGE, end << 32 | start)
+            state.store_release(JOBS_STARTED, state[JOBS_STARTED] + 1)
+            _run_items(state, index(0), threads, scratch)
+            polls = Variable(index(0))
+            with as_long_as(lambda: state.load_acquire(UNFINISHED) > 0):
+                _wait(state, polls)
+    state.store_release(RUNNING, 0)
 
 
 def _yield_address() -> int:
@@ -206,53 +169,54 @@ def aligned_bytes(size: int, zeroed: bool = False) -> np.ndarray:
     return raw[-raw.ctypes.data % 64 :][:size]
 
 
-def _sleep(wakeup: SimpleQueue[None]) -> None:
-    """Block until the worker is woken. This is a function of its own so that a stack trace shows a sleeping worker."""
-    wakeup.get()
+def _python_api(name: str) -> int:
+    """Return the address of a function of Python's own. Its locks are portable, and need no GIL."""
+    return ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value or 0
+
+
+def _held_lock() -> int:
+    lock: int = ctypes.CFUNCTYPE(ctypes.c_void_p)(_python_api("PyThread_allocate_lock"))()
+    ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(_python_api("PyThread_acquire_lock"))(lock, 1)
+    return lock
 
 
 class Pool:
     """A pool of `threads` threads, of which one is the caller of `run` and the rest are workers."""
 
     def __init__(self, threads: int) -> None:
-        prepare_all([_LEAD, _WORK])
+        prepare_all([pool_leader(), pool_worker()])
         self._scratch = aligned_bytes(threads * SCRATCH_BYTES)
-        self._state = aligned_bytes(8 * (RANGES + threads * PADDING_WORDS), zeroed=True).view(np.int64)
-        self._state[[THREADS, SCRATCH, YIELD_FUNCTION]] = threads, self._scratch.ctypes.data, _yield_address()
+        self._state = aligned_bytes(8 * (PER_THREAD + threads * PADDING_WORDS), zeroed=True).view(np.int64)
+        functions = _yield_address(), _python_api("PyThread_acquire_lock"), _python_api("PyThread_release_lock")
+        self._state[[THREADS, YIELD_FUNCTION, ACQUIRE_FUNCTION, RELEASE_FUNCTION]] = threads, *functions
+        self._state[PER_THREAD + LOCK :: PADDING_WORDS] = [_held_lock() for _ in range(threads)]
+        self._arguments = np.array([self._state.ctypes.data, 0], np.int64)  # the state, and the leader's jobs
+        self._block, self._first_scratch = self._arguments.ctypes.data, self._scratch.ctypes.data
+        self._lead = pool_leader().call
         self._lock = threading.Lock()
-        # Queues wake the workers. Setting a `threading.Event` runs Python code, which Ctrl-C can interrupt.
-        self._wakeups: list[SimpleQueue[None]] = [SimpleQueue() for _ in range(1, threads)]
         self._workers = [
-            threading.Thread(target=self._serve, args=(thread, wakeup), name=f"qvl-{thread}", daemon=True)
-            for thread, wakeup in enumerate(self._wakeups, 1)
+            threading.Thread(target=self._serve, args=[thread], name=f"qvl-{thread}", daemon=True)
+            for thread in range(1, threads)
         ]
         for worker in self._workers:
             worker.start()
 
-    def _serve(self, thread: int, wakeup: SimpleQueue[None]) -> None:
-        while not self._state[CLOSED]:
-            _sleep(wakeup)
-            _WORK.call(self._state.ctypes.data, thread)
+    def _serve(self, thread: int) -> None:
+        pool_worker().call(self._block, thread, self._first_scratch + thread * SCRATCH_BYTES)
 
-    def run(self, jobs: np.ndarray) -> None:
-        """Run the jobs of an int64 [jobs, 4] table in order, and return when all are done. Callers are serialized."""
+    def run(self, address: int, count: int) -> None:
+        """Run the `count` jobs at an address in order, and return when all are done. Callers are serialized."""
         with self._lock:
-            try:
-                self._state[RUNNING] = 1
-                for wakeup in self._wakeups:
-                    if wakeup.empty():
-                        wakeup.put(None)
-                _LEAD.call(self._state.ctypes.data, jobs.ctypes.data, len(jobs))
-            finally:
-                self._state[RUNNING] = 0
+            self._arguments[1] = address
+            self._lead(self._block, count, self._first_scratch)
 
     def close(self) -> None:
         """Stop and join the workers, which must leave the compiled code before the interpreter frees it."""
-        with self._lock:
-            self._state[CLOSED] = 1
-            for wakeup, worker in zip(self._wakeups, self._workers, strict=True):
-                wakeup.put(None)
-                worker.join()
+        self._state[CLOSED] = 1
+        for worker in self._workers:
+            while worker.is_alive():
+                self.run(0, 0)  # this wakes it, unless it is only about to sleep
+                worker.join(0.01)
 
 
 _pools: dict[int, Pool] = {}

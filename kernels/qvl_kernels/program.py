@@ -14,13 +14,15 @@ Operations take and return NumPy arrays, but record only their addresses: the va
 Running it again, with new values in its input arrays, costs no Python for each operation.
 """
 
+import sys
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import pairwise, starmap
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
 
@@ -28,9 +30,10 @@ import numpy as np
 
 from qvl_kernels.kernel import Variant
 from qvl_kernels.native import prepare_all
-from qvl_kernels.pool import aligned_bytes, shared_pool
+from qvl_kernels.pool import JOB_WORDS, aligned_bytes, shared_pool
 
 STEP_COST = 2e10  # operations per thread between two returns to Python: 20 ms to a second, depending on the CPU
+_ONCE = np.ones(1, np.int64)
 
 
 @dataclass(frozen=True)
@@ -39,19 +42,22 @@ class Compute:
 
     With `exact`, all arithmetic is f32 and results are batch-invariant: none depends on what else is in the batch.
     With `coarse`, GEMM rounds weights of any type to int8, and so does a tower's attention. The errors of that are in
-    docs/architecture.md.
+    docs/architecture.md. With `stepwise`, a matmul rounds each of any number of tokens as it would round one alone.
     """
 
     threads: int = 1
     exact: bool = False
     coarse: bool = False
+    stepwise: bool = False
 
 
 @dataclass
 class Profile:
     """The time and the operation counts that `profiling` collects."""
 
-    seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))  # by kernel variant name
+    seconds: defaultdict[str, float] = field(
+        default_factory=lambda: defaultdict(float)
+    )  # by the names of a job's kernels
     operations: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))  # by number type
 
 
@@ -85,12 +91,22 @@ def watching(observer: Observer) -> Iterator[None]:
         _observer.reset(token)
 
 
-class _Job(NamedTuple):
-    """A kernel variant with its arguments, and the range of work items for which to call it."""
+class Call(NamedTuple):
+    """A kernel variant with its arguments, which is called once for each of `items` work items."""
 
     kernel: Variant
-    first_word: int  # where its argument block starts in `Program._words`
+    items: int
+    arguments: tuple[Any, ...]
+    cost: float = 0  # an estimate of its arithmetic operations
+    arithmetic: str = "f32"  # their number type, for profiles
+
+
+class _Job(NamedTuple):
+    """What the pool runs between two barriers."""
+
+    calls: range  # in `Program._calls`
     items: range
+    times: np.ndarray
     cost: float
     arithmetic: str
 
@@ -124,7 +140,9 @@ class Program:
     def __init__(self, compute: Compute) -> None:
         self.compute = compute
         self._jobs: list[_Job] = []
-        self._words: list[int] = []  # the argument blocks of all jobs
+        # Each call's kernel, where its argument block starts in `_words`, and its range of the job's work items.
+        self._calls: list[tuple[Variant, int, int, int]] = []
+        self._words: list[int] = []
         self._kept: list[object] = []  # keeps alive all memory that the argument blocks point into
         self._free: list[np.ndarray] = []  # scratch blocks that no array uses any more
         # The arrays given to `show`, keyed by the number of jobs that run before them.
@@ -166,45 +184,76 @@ class Program:
             self.keep(rows)
         self._shown[len(self._jobs)].append((name, SimpleNamespace(__array_interface__=rows.__array_interface__)))
 
-    def add(self, kernel: Variant, items: int, *arguments: Any, cost: float = 0, arithmetic: str = "f32") -> None:
+    def add(
+        self,
+        kernel: Variant,
+        items: int,
+        *arguments: Any,
+        cost: float = 0,
+        arithmetic: str = "f32",
+        times: np.ndarray = _ONCE,
+    ) -> None:
         """Record a job that calls `kernel` for each of `items` work items, in any order and on any thread.
 
-        `cost` estimates the job's arithmetic operations, and `arithmetic` names their number type for profiles. A
-        costly job is split into several, so that `steps` can pause between them.
+        `times` holds one int64, which multiplies the number of items, and may change from run to run.
         """
+        self.add_fused([[Call(kernel, items, arguments, cost, arithmetic)]], times)
+
+    def add_fused(self, chains: Sequence[Sequence[Call]], times: np.ndarray = _ONCE) -> None:
+        """Record several calls as one job, which spares the threads the barriers between them.
+
+        The chains must not depend on each other. The calls of one chain have equally many work items, and each item may
+        depend on the same item of the calls before it. A costly job is split, so that `steps` can pause within it.
+        """
+        first_call = len(self._calls)
         arrays: list[np.ndarray] = []
-        start = len(self._words)
-        self._words += kernel.pack(arguments, arrays)
+        items = 0
+        for chain in chains:
+            end = sys.maxsize if chain is chains[-1] else items + chain[0].items
+            for call in chain:
+                assert call.items == chain[0].items and (times is _ONCE or len(chains) == 1)
+                self._calls.append((call.kernel, len(self._words), items, end))
+                self._words += call.kernel.pack(call.arguments, arrays)
+            items += chain[0].items
         self._kept += [array for array in arrays if not _is_lent(array)]
+        cost = sum(call.cost for chain in chains for call in chain)
+        calls = range(first_call, len(self._calls))
         parts = max(1, min(int(cost / self._step_cost), items // (8 * self.compute.threads)))
         for part in range(parts if items else 0):
             part_items = range(items * part // parts, items * (part + 1) // parts)
-            self._jobs.append(_Job(kernel, start, part_items, cost / parts, arithmetic))
+            self._jobs.append(_Job(calls, part_items, times, cost / parts, chains[0][0].arithmetic))
 
     @property
     def _step_cost(self) -> float:
         return STEP_COST * self.compute.threads
 
     @cached_property
-    def _table(self) -> np.ndarray:
-        """The jobs as the int64 [jobs, 4] table that `Pool.run` takes. Building it compiles the kernels."""
-        words = np.array(self._words, np.int64)
-        self._kept.append(words)
-        base = words.ctypes.data
-        prepare_all(job.kernel for job in self._jobs)
-        rows = [(job.kernel.address, base + 8 * job.first_word, job.items.start, job.items.stop) for job in self._jobs]
-        return np.array(rows, np.int64)
+    def _table(self) -> int:
+        """The address of the jobs, as the pool takes them. Building that table compiles the kernels."""
+
+        def stored(words: Sequence[Any]) -> int:
+            self._kept.append(array := np.array(words, np.int64))
+            return array.ctypes.data
+
+        prepare_all(call[0] for call in self._calls)
+        words = stored(self._words)
+        calls = stored([(kernel.address, words + 8 * start, *items) for kernel, start, *items in self._calls])
+        jobs = [
+            (calls + 32 * own.start, calls + 32 * own.stop, items.start, items.stop, times.ctypes.data)
+            for own, items, times, *_ in self._jobs
+        ]
+        return stored(jobs)
 
     @cached_property
-    def _steps(self) -> list[np.ndarray]:
-        """The job table, split into steps that each cost about `_step_cost`."""
+    def _steps(self) -> list[range]:
+        """The jobs' numbers, in steps that each cost about `_step_cost`."""
         spent = np.cumsum([job.cost for job in self._jobs]) // self._step_cost
-        return np.split(self._table, np.flatnonzero(np.diff(spent)) + 1)
+        return [*starmap(range, pairwise([0, *(np.flatnonzero(np.diff(spent)) + 1).tolist(), len(self._jobs)]))]
 
     def compile(self) -> None:
         """Compile or load every kernel, and start the thread pool. No job may be added afterwards."""
         shared_pool(self.compute.threads)
-        _ = self._steps
+        _ = self._table
 
     def steps(self) -> Iterator[float]:
         """Run the program in short steps, yielding the fraction that is done after each.
@@ -218,14 +267,17 @@ class Program:
             for name, rows in self._shown.get(jobs_done, ()) if observer else ():
                 observer(name, np.asarray(rows))  # type: ignore[misc]
 
-        steps = list(self._table[:, None]) if profile or observer else self._steps
+        table = self._table
+        steps = [range(job, job + 1) for job in range(len(self._jobs))] if profile or observer else self._steps
         show(0)
         for number, jobs in enumerate(steps):
             start = time.perf_counter()
-            shared_pool(self.compute.threads).run(jobs)  # looked up each time, as the process may have forked
+            # The pool is looked up each time, as the process may have forked.
+            shared_pool(self.compute.threads).run(table + 8 * JOB_WORDS * jobs.start, len(jobs))
             if profile:
+                seconds = time.perf_counter() - start
                 job = self._jobs[number]
-                profile.seconds[job.kernel.name] += time.perf_counter() - start
+                profile.seconds[" + ".join(dict.fromkeys(self._calls[call][0].name for call in job.calls))] += seconds
                 profile.operations[job.arithmetic] += job.cost
             show(number + 1)
             yield (number + 1) / len(steps)

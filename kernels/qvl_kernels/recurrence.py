@@ -7,7 +7,6 @@ to another address or in place. So saving a checkpoint of the state costs no ext
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -16,7 +15,7 @@ from qvl_kernels.functions import Activation, exp, softplus
 from qvl_kernels.isa import ISA, LANES
 from qvl_kernels.kernel import WorkItem, kernel
 from qvl_kernels.lanes import reduce
-from qvl_kernels.program import Program, ceil_div
+from qvl_kernels.program import Program, ceil_div, round_up
 from qvl_kernels.vector import (
     F32,
     I64,
@@ -29,6 +28,7 @@ from qvl_kernels.vector import (
     Variable,
     constant,
     fma,
+    index,
     loop,
     minimum,
     select,
@@ -39,7 +39,7 @@ from qvl_kernels.vector import (
 # The tokens that share one pass over a head's state in prefill. They need 2 x 4 accumulators for each vector of the
 # state, which must stay in registers. A longer chunk would save at most 8% of the multiplications.
 CHUNK = 4
-ITEM_CHANNELS = 512  # channels that one work item convolves
+ITEM_CHANNELS = 512  # the most channels that one work item convolves
 L2_NORM_EPSILON = 1e-6  # added under the square root when queries and keys are L2-normalized
 MIN_DECAY = 1e-20  # a smaller decay factor is flushed to zero, since subnormal numbers are slow on some CPUs
 MAX_HEAD_SIZE = 256
@@ -57,44 +57,51 @@ class Segments:
     """
 
     def __init__(self, lengths: Sequence[int], stepwise: bool = False) -> None:
-        """Describe sequences with `lengths` new tokens. `stepwise` takes one token at a time, as decode does."""
-        self.lengths = lengths
+        """Describe sequences with `lengths` new tokens.
+
+        A `stepwise` batch takes one token at a time, as decode does, and may have other sequences in each run.
+        """
+        self.tokens = sum(lengths)
         self.bytes_needed = 0  # the size that each state must have, for the layers recorded so far
         self.stepwise = stepwise or max(lengths) == 1
+        self._lengths = lengths
         # For each sequence: how many boundaries it has, and the address of their (batch row, state address) pairs.
-        self.table = np.zeros((len(lengths), 2), np.int64)
+        self.table = np.zeros((self.tokens if stepwise else len(lengths), 2), np.int64)
+        self.sequences = np.array([len(lengths)], np.int64)  # how many of the rows are in use
         self._kept: list[np.ndarray] = []
 
-    def place(self, stops: Sequence[SegmentBoundaries]) -> None:
+    def place(self, stops: Sequence[SegmentBoundaries], lengths: Sequence[int] = ()) -> None:
         """Set each sequence's segment boundaries and their states, which are kept alive until `release`."""
         self._kept = [state for boundaries in stops for _, state in boundaries]
         if not (self._kept or self.bytes_needed):
             return
-        for row, (first, boundaries) in enumerate(zip(accumulate(self.lengths[:-1], initial=0), stops, strict=True)):
+        first = 0
+        for row, (length, boundaries) in enumerate(zip(lengths or self._lengths, stops, strict=True)):
             counts = [count for count, _ in boundaries]
-            if counts != sorted({0, *counts, self.lengths[row]}) or counts[-1] != self.lengths[row]:
-                raise ValueError(f"stops at {counts} do not cover {self.lengths[row]} tokens")
+            if counts != sorted({0, *counts, length}) or counts[-1] != length or first + length > self.tokens:
+                raise ValueError(f"stops at {counts} do not cover {length} tokens")
             if any(state.nbytes < self.bytes_needed for _, state in boundaries):
                 raise ValueError("a state is too small for its layers")
             self._kept.append(np.array([(first + count, state.ctypes.data) for count, state in boundaries], np.int64))
             self.table[row] = len(boundaries), self._kept[-1].ctypes.data
+            first += length
+        self.sequences[0] = len(stops)
 
     def release(self) -> None:
         """Drop the references to the states."""
         self._kept = []
 
-    def args(self, program: Program, offset: int, size: int) -> tuple[np.ndarray, int, int]:
+    def args(self, program: Program, offset: int, size: int) -> tuple[np.ndarray, int]:
         """Return the `SegmentsArgs` values for a kernel that uses `size` bytes at `offset` in each state."""
         program.keep(self)
         self.bytes_needed = max(self.bytes_needed, offset + size)
-        return self.table, len(self.table), offset
+        return self.table, offset
 
 
 class SegmentsArgs(NamedTuple):
     """`Segments` as a kernel sees them, for one layer."""
 
     table: Ints
-    sequences: Int
     offset: Int  # where this layer's part starts within each state, in bytes
 
     def of(self, sequence: Value) -> Iterator[tuple[Value, Value, Pointer, Pointer]]:
@@ -106,16 +113,19 @@ class SegmentsArgs(NamedTuple):
 
 
 @kernel
-def causal_convolution(item: WorkItem, x: Rows, weights: Rows, segments: SegmentsArgs, *, taps: int) -> None:
-    """Convolve `ITEM_CHANNELS` channels of one sequence in place, and apply SiLU.
+def causal_convolution(
+    item: WorkItem, x: Rows, weights: Rows, segments: SegmentsArgs, channels: Int, *, taps: int
+) -> None:
+    """Convolve some `channels` of one sequence in place, and apply SiLU.
 
     The state is the last `taps` - 1 rows of inputs, oldest first.
     """
-    first_channel = item.number // segments.sequences * ITEM_CHANNELS
-    for first, end, before, after in segments.of(item.number % segments.sequences):
+    parts = (x.width + channels - 1) // channels
+    first_channel = item.number % parts * channels
+    for first, end, before, after in segments.of(item.number // parts):
         for token in loop(first, end):
             history = Pointer.at(select(token.equals(first), before.address, after.address), F32)
-            for channel in loop(first_channel, minimum(first_channel + ITEM_CHANNELS, x.width), LANES):
+            for channel in loop(first_channel, minimum(first_channel + channels, x.width), LANES):
                 (x.row(token + 2) + channel).prefetch()
                 window = [history.load(tap * x.width + channel, LANES) for tap in range(taps - 1)]
                 window.append(x.row(token).load(channel, LANES))
@@ -138,11 +148,13 @@ def convolve(program: Program, x: np.ndarray, weights: np.ndarray, segments: Seg
     `weights` is [taps, channels], and its last tap multiplies the current token. `offset` is where this layer's part
     starts within each state, in bytes.
     """
-    if x.shape != (sum(segments.lengths), weights.shape[1]) or x.shape[1] % LANES or not 0 < len(weights) <= MAX_TAPS:
+    if x.shape != (segments.tokens, weights.shape[1]) or x.shape[1] % LANES or not 0 < len(weights) <= MAX_TAPS:
         raise ValueError(f"cannot convolve {x.shape} with {weights.shape}")
-    items = len(segments.lengths) * ceil_div(x.shape[1], ITEM_CHANNELS)
-    segments_args = segments.args(program, offset, convolution_bytes(weights))
-    program.add(causal_convolution(taps=len(weights)), items, x, weights, segments_args)
+    parts = round_up(ceil_div(x.shape[1], ITEM_CHANNELS), program.compute.threads)
+    channels = round_up(ceil_div(x.shape[1], parts), 16)
+    arguments = x, weights, segments.args(program, offset, convolution_bytes(weights)), channels
+    items = ceil_div(x.shape[1], channels)
+    program.add(causal_convolution(taps=len(weights)), items, *arguments, times=segments.sequences)
 
 
 @dataclass(frozen=True)
@@ -267,22 +279,27 @@ class _Chunk:
         return outputs
 
 
+def _strip_columns(size: int) -> int:
+    return math.gcd(size, LANES * ISA.registers // 16)
+
+
 @kernel
 def gated_delta_rule(
-    item: WorkItem, qkv: Rows, gates: Gates, segments: SegmentsArgs, output: Rows, *, size: int, chunk: int
+    item: WorkItem, qkv: Rows, gates: Gates, segments: SegmentsArgs, output: Rows, parts: Int, *, size: int, chunk: int
 ) -> None:
-    """Run the gated delta rule, `chunk` tokens at a time. One work item does one head of one sequence.
+    """Run the gated delta rule, `chunk` tokens at a time. `parts` work items share one head of one sequence.
 
     A head's state is stored as consecutive strips of columns, each as wide as the registers allow.
     """
     heads = gates.alpha.width
-    columns = math.gcd(size, LANES * ISA.registers // 16)
-    head = item.number % heads
+    columns = _strip_columns(size)
+    head = item.number // parts % heads
+    first_column = item.number % parts * size // parts
     key_heads = (qkv.width // size - heads) // 2
     # The columns at which this head's query, key and value start in a row of `qkv`.
     q, k, v = (size * number for number in (head % key_heads, key_heads + head % key_heads, 2 * key_heads + head))
     scratch = item.scratch(F32, 2 * chunk * size)
-    for first, end, before, after in segments.of(item.number // heads):
+    for first, end, before, after in segments.of(item.number // parts // heads):
         for start in loop(first, end, chunk):
             tokens = [minimum(start + position, end - 1) for position in range(chunk)]
             rows = []
@@ -296,7 +313,7 @@ def gated_delta_rule(
                     (qkv.row(token + chunk) + part).prefetch(4 * size, locality=2)
             step = _Chunk(scratch, size, rows)
             state = Pointer.at(select(start.equals(first), before.address, after.address), F32)
-            for column in loop(0, size, columns):
+            for column in loop(first_column, first_column + index(size) // parts, columns):
                 strip = (head * size + column) * size
                 values = [qkv.row(t).load(v + column, columns) for t in tokens]
                 for position, result in enumerate(step.apply(state + strip, after + strip, values)):
@@ -319,13 +336,17 @@ def delta_rule(
     `offset` is where this layer's part starts within each state, in bytes. Exact mode takes one token at a time, so
     that its results do not depend on how a prompt is split for prefill.
     """
-    tokens = sum(segments.lengths)
+    tokens = segments.tokens
     count = heads.value_count
     shapes = qkv.shape, alpha.shape, beta.shape, rates.shape
     if heads.fault or shapes != ((tokens, heads.channels), (tokens, count), (tokens, count), (count,)):
         raise ValueError(f"{shapes} do not fit {tokens} tokens of {heads}")
     output = program.rows(tokens, count * heads.size)
     variant = gated_delta_rule(size=heads.size, chunk=1 if program.compute.exact or segments.stepwise else CHUNK)
-    arguments = qkv, (alpha, beta, rates), segments.args(program, offset, heads.state_bytes), output
-    program.add(variant, len(segments.lengths) * count, *arguments, cost=6.0 * tokens * count * heads.size**2)
+    # If the heads cannot keep the threads evenly busy, each is shared out by its strips.
+    threads = program.compute.threads
+    parts = math.gcd(heads.size // _strip_columns(heads.size), threads // math.gcd(count, threads))
+    arguments = qkv, (alpha, beta, rates), segments.args(program, offset, heads.state_bytes), output, parts
+    cost = 6.0 * tokens * count * heads.size**2
+    program.add(variant, count * parts, *arguments, cost=cost, times=segments.sequences)
     return output

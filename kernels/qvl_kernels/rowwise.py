@@ -33,6 +33,7 @@ from qvl_kernels.vector import (
 )
 
 ITEM_ROWS = 8  # rows in one work item
+CHECKED_COLUMNS = 1 << 14  # in one work item of `flag_not_finite`
 
 
 def rows_of(item: WorkItem, rows: Rows) -> Iterator[Value]:
@@ -42,7 +43,17 @@ def rows_of(item: WorkItem, rows: Rows) -> Iterator[Value]:
 
 @kernel
 def norm(
-    item: WorkItem, x: Rows, width: Int, weight: Floats, bias: Floats, epsilon: Float, output: Rows, *, centered: bool
+    item: WorkItem,
+    x: Rows,
+    width: Int,
+    weight: Floats,
+    bias: Floats,
+    epsilon: Float,
+    gates: Rows,
+    output: Rows,
+    *,
+    centered: bool,
+    gated: bool,
 ) -> None:
     """Normalize each group of `width` elements in a row: LayerNorm if `centered`, otherwise RMSNorm."""
     for number in rows_of(item, x):
@@ -65,22 +76,33 @@ def norm(
             scale = 1.0 / sqrt(mean_square + epsilon) + mean_square * 0.0  # an overflow must give NaN, not zeros
             for offset, mask in vectors(width, LANES):
                 result = (row.load(offset, LANES, mask) - mean) * scale * weight.load(offset, LANES, mask)
-                target.store(offset, result + bias.load(offset, LANES, mask) if centered else result, mask)
+                if centered:
+                    result += bias.load(offset, LANES, mask)
+                if gated:
+                    result *= Activation.SILU.apply(gates.row(number).load(start + offset, LANES, mask))
+                target.store(offset, result, mask)
 
 
 def normalize(
-    program: Program, x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None, epsilon: float
+    program: Program,
+    x: np.ndarray,
+    weight: np.ndarray,
+    bias: np.ndarray | None,
+    epsilon: float,
+    gates: np.ndarray | None = None,
 ) -> np.ndarray:
-    """Return the LayerNorm of `x` if there is a bias, otherwise its RMSNorm.
+    """Return the LayerNorm of `x` if there is a bias, otherwise its RMSNorm, times the SiLU of any `gates`.
 
     Each group of `len(weight)` elements in a row, such as a head, is normalized separately.
     """
     given = [weight] if bias is None else [weight, bias]
     if x.shape[1] % len(weight) or any((each.shape, each.dtype) != ((len(weight),), np.float32) for each in given):
         raise ValueError(f"a norm of rows {x.shape} needs float32 weights that divide their width")
+    if gates is not None and gates.shape != x.shape:
+        raise ValueError(f"{gates.shape} does not hold the gates of {x.shape}")
     output = program.rows(*x.shape)
-    arguments = (x, len(weight), weight, weight if bias is None else bias, epsilon, output)
-    program.add(norm(centered=bias is not None), ceil_div(len(x), ITEM_ROWS), *arguments)
+    arguments = (x, len(weight), weight, given[-1], epsilon, x if gates is None else gates, output)
+    program.add(norm(centered=bias is not None, gated=gates is not None), ceil_div(len(x), ITEM_ROWS), *arguments)
     return output
 
 
@@ -180,6 +202,24 @@ def apply_gates(program: Program, x: np.ndarray, size: int, gated: np.ndarray) -
     if x.shape[1] % size or gated.shape != (len(x), 2 * x.shape[1]):
         raise ValueError(f"{gated.shape} does not hold the gates of {x.shape}")
     program.add(gate_heads(), ceil_div(len(x), ITEM_ROWS), x, size, gated)
+
+
+@kernel
+def flag_rows(item: WorkItem, x: Rows, flags: Floats) -> None:
+    """Set one flag to 0 if `CHECKED_COLUMNS` columns of a row are finite, and to NaN if they are not."""
+    parts = (x.width + CHECKED_COLUMNS - 1) // CHECKED_COLUMNS
+    first = item.number % parts * CHECKED_COLUMNS
+    zeros = Variable(constant(F32, 0, 4 * LANES))
+    for offset, mask in vectors(minimum(x.width - first, CHECKED_COLUMNS), 4 * LANES):
+        zeros.value = fma(x.row(item.number // parts).load(first + offset, 4 * LANES, mask), 0.0, zeros.value)
+    flags[item.number] = reduce(zeros.value)
+
+
+def flag_not_finite(program: Program, x: np.ndarray) -> np.ndarray:
+    """Return a few flags for each row of `x`. They are all zero unless it has a NaN or an infinity."""
+    flags = np.zeros((len(x), ceil_div(x.shape[1], CHECKED_COLUMNS)), np.float32)
+    program.add(flag_rows(), flags.size, x, flags)
+    return flags
 
 
 @kernel

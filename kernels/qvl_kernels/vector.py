@@ -19,7 +19,7 @@ Nothing here depends on an instruction set: see `isa.py` for what does.
 """
 
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Annotated, Any, NamedTuple, TypeAlias
@@ -180,10 +180,10 @@ class Value:
         return Value(builder().bitcast(self.llvm, type_of(element, lanes)))
 
     def to(self, element: Type, signed: bool = True) -> "Value":
-        """Convert each lane's number to another element type. Narrowing an integer keeps its low bits."""
+        """Convert each lane's number to another element type. An integer keeps the low bits, and drops any fraction."""
         wider = bits_of(element) > bits_of(self.element)
         if not isinstance(self.element, ir.IntType):
-            name = "fpext" if wider else "fptrunc"
+            name = "fptosi" if isinstance(element, ir.IntType) else "fpext" if wider else "fptrunc"
         elif element == F32:
             name = "sitofp" if signed else "uitofp"
         else:
@@ -256,6 +256,12 @@ def call(name: str, result: Type, *arguments: "Value | Pointer") -> Value:
     return Value(builder().call(module.globals.get(name) or ir.Function(module, signature, name), operands))
 
 
+def call_at(address: Value, *words: Index) -> None:
+    """Emit a call to the native function at a run-time address, with i64 arguments."""
+    function = builder().inttoptr(address.llvm, ir.FunctionType(ir.VoidType(), [I64] * len(words)).as_pointer())
+    builder().call(function, [index(word).llvm for word in words])
+
+
 def _suffix(element: Type, lanes: int) -> str:
     """Return a type's suffix in the names of LLVM intrinsics, such as `v8f32`."""
     return (f"v{lanes}" if lanes else "") + element.intrinsic_name
@@ -319,6 +325,21 @@ class Pointer:
             name = f"llvm.masked.store.{_suffix(value.element, value.lanes)}.p0"
             call(name, ir.VoidType(), value, target, constant(I32, 1), mask)
 
+    def load_acquire(self, offset: Index) -> Value:
+        """Load an i64 atomically. All that a thread wrote before it released this value is then visible."""
+        return Value(builder().load_atomic((self + offset).llvm, "acquire", 8))
+
+    def store_release(self, offset: Index, value: Index) -> None:
+        builder().store_atomic(index(value).llvm, (self + offset).llvm, "release", 8)
+
+    def add_atomically(self, offset: Index, amount: Value) -> None:
+        builder().atomic_rmw("add", (self + offset).llvm, amount.llvm, "acq_rel")
+
+    def compare_and_swap(self, offset: Index, old: Value, new: Value) -> Value:
+        """Set an i64 to `new` atomically if it equals `old`, and return whether it did."""
+        outcome = builder().cmpxchg((self + offset).llvm, old.llvm, new.llvm, "acq_rel", "acquire")
+        return Value(builder().extract_value(outcome, 1))
+
     def prefetch(self, size: int = 1, locality: int = 3) -> None:
         """Prefetch the next `size` bytes into the L1 cache (`locality` 3) or L2 (2). Any address is allowed."""
         for offset in range(0, size, 64):
@@ -375,22 +396,26 @@ class Variable:
         builder().store(new.llvm, self._slot, align=1)
 
 
-def loop(start: Index, stop: Index, step: Index = 1) -> Iterator[Value]:
-    """Emit a run-time loop over a range: `for i in loop(start, stop, step)`.
-
-    Python runs the body once, to emit it, and LLVM is told not to unroll it.
-    """
+@contextmanager
+def as_long_as(condition: Callable[[], Value]) -> Iterator[None]:
+    """Emit a run-time `while`. Python runs the body once, to emit it, and LLVM is told not to unroll it."""
     emit = builder()
-    counter = Variable(index(start))
     test, body, after = (emit.append_basic_block(name) for name in ("test", "body", "after"))
     emit.branch(test)
     emit.position_at_end(test)
-    emit.cbranch((counter.value < stop).llvm, body, after)
+    emit.cbranch(condition().llvm, body, after)
     emit.position_at_end(body)
-    yield counter.value
-    counter.value += step
+    yield
     emit.branch(test).set_metadata("llvm.loop", _no_unrolling(emit.module))
     emit.position_at_end(after)
+
+
+def loop(start: Index, stop: Index, step: Index = 1) -> Iterator[Value]:
+    """Emit a run-time loop over a range: `for i in loop(start, stop, step)`."""
+    counter = Variable(index(start))
+    with as_long_as(lambda: counter.value < stop):
+        yield counter.value
+        counter.value += step
 
 
 def _no_unrolling(module: ir.Module) -> ir.MDValue:

@@ -22,6 +22,7 @@ from qvl.outputs.events import Event, Failed, Finished, LogitRows, TokenDelta
 from qvl.outputs.generation import Generation
 from qvl.outputs.grounding import marks_in
 from qvl.outputs.result import FunctionCall, Result, Timings, Usage
+from qvl.outputs.sampler import Sampling
 from qvl.outputs.tool_calls import ToolCall, ToolCallParser, from_json
 from qvl.system.notices import logged
 from qvl.text.markup import CALL_START
@@ -107,19 +108,17 @@ class GenerationRequest(Request):
         """Return what a prefill must cover: the prompt, and after a preemption also the tokens generated until then."""
         return self.prompt.followed_by(self.generation.tokens)
 
-    def extend(self, rows: Iterable[np.ndarray], draft_tokens: Sequence[int] = ()) -> int:
+    def extend(self, rows: Iterable[np.ndarray], draft_tokens: Sequence[int] = ()) -> Sampling[int]:
         """Sample a token from each row of logits until one differs from its draft token. Return the number accepted."""
         generation = self.generation
-        began = time.perf_counter()
         for accepted, logits in enumerate(rows):
-            delta = generation.extend(logits)
+            delta = yield from generation.extend(logits)
             self.first_token_time = self.first_token_time or time.monotonic()
             self.send(delta)
             if generation.finish_reason or [*draft_tokens[accepted : accepted + 1]] != generation.tokens[-1:]:
                 break
         self.drafted += len(draft_tokens)
         self.accepted += accepted
-        self.timings.decode += time.perf_counter() - began
         return accepted
 
     def events_for(self, message: Message) -> list[Event]:

@@ -3,8 +3,8 @@
 import hashlib
 import logging
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate, pairwise, starmap
 
 import numpy as np
 from PIL import Image
@@ -13,7 +13,7 @@ from qvl.engine.memory import IMAGE_DECODE_BYTES_PER_PIXEL, PREFILL_TOKENS, Memo
 from qvl.engine.request import GenerationRequest, Request, ScoringRequest
 from qvl.engine.sequence import SequenceState
 from qvl.engine.speculative.drafters import Drafter
-from qvl.engine.steps import Progress, Steps, in_background, timed
+from qvl.engine.steps import Progress, Steps, finish, in_background, timed
 from qvl.errors import QvlError
 from qvl.inputs.prompt import Prompt, Span
 from qvl.media.pictures import Picture
@@ -28,7 +28,7 @@ from qvl.system.machine import return_freed_memory
 from qvl.system.notices import note
 from qvl.system.progress import with_progress
 from qvl_kernels import Program, ceil_div
-from qvl_kernels.sampling import SAMPLER
+from qvl_kernels.sampling import Samplers
 
 sizes_log = logging.getLogger("qvl.sizes")  # a batch silences this logger, because its rows hold the sizes
 
@@ -78,6 +78,7 @@ class ModelRunner:
         self.projector = projector
         self.drafter = drafter
         self.memory = memory
+        self.samplers = Samplers(decoder.compute, decoder.vocabulary)
         self._model_name = model_name
         self._projector_name = projector_name
         self.view_width = (1 + decoder.deepstack) * decoder.width
@@ -86,7 +87,7 @@ class ModelRunner:
 
     def compile(self, with_projector: bool, sizes: tuple[int, ...] = ALL_SIZES) -> None:
         """Compile the kernels for passes of these sizes. Any others compile on first use, which holds up a step."""
-        SAMPLER.prepare()
+        self.samplers.program().compile()
         before = len(self._compiled)
         if sizes not in self._compiled:
             self.decoder.compile(sizes)
@@ -185,27 +186,26 @@ class ModelRunner:
         assert sequence.prompt_logits is not None
         return sequence.prompt_logits
 
-    def decode(self, sequences: Sequence[SequenceState], tokens: Sequence[Sequence[int]]) -> list[np.ndarray]:
+    def decode(self, sequences: Sequence[SequenceState], tokens: Sequence[Sequence[int]]) -> list[Iterable[np.ndarray]]:
         """Run one batched decode step. Each sequence gets its last token, followed by any draft tokens.
 
-        Return each sequence's logits, with a row for each token. The caller checks that they are `finite`.
+        Return each sequence's logits, with a row for each token, which last until the next pass. Reading a row that is
+        not finite raises `NotFinite`.
         """
-        embeddings = self.decoder.embed(np.concatenate(tokens))
-        ends = np.cumsum([*map(len, tokens)])
+        embeddings = self.decoder.embed([token for own in tokens for token in own])
+        parts = [*starmap(slice, pairwise(accumulate(map(len, tokens), initial=0)))]
         feeds = [
-            Feed(each.cache, rows, text_positions(each.position, len(rows)), len(rows), speculative=len(rows) > 1)
-            for each, rows in zip(sequences, np.split(embeddings, ends[:-1]), strict=True)
+            Feed(each.cache, embeddings[part], text_positions(each.position, len(own)), len(own), (), len(own) > 1)
+            for each, own, part in zip(sequences, tokens, parts, strict=True)
         ]
-        logits = np.empty((len(embeddings), self.decoder.vocabulary), np.float32)
-        features = self._features_for(sequences, len(embeddings))
-        for _ in self.decoder.forward(feeds, logits, features):
-            pass
-        for sequence, own, feed, end in zip(sequences, tokens, feeds, ends, strict=True):
+        logits, features, _, not_finite = finish(self.decoder.forward(feeds, self._needs_features(sequences)))
+        for sequence, own, feed, part in zip(sequences, tokens, feeds, parts, strict=True):
             sequence.token_keys += own
             sequence.position += len(own)
-            self._inform_drafter(sequence, feed, None if features is None else features[end - len(own) : end])
+            self._inform_drafter(sequence, feed, None if features is None else features[part])
         self.done["decoded"] += len(sequences)
-        return np.split(logits, ends[:-1])
+        is_finite = not not_finite.any()
+        return [logits[part] if is_finite else map(self.finite, logits[part]) for part in parts]
 
     def _inform_drafter(self, sequence: SequenceState, feed: Feed, features: np.ndarray | None) -> None:
         """Show the drafter what the decoder has just processed."""
@@ -220,10 +220,9 @@ class ModelRunner:
                 yield from self.drafter.catch_up(sequence.draft_state, sequence.token_keys)
                 sequence.draft_state.settle(sequence.token_keys)
 
-    def _features_for(self, sequences: Sequence[SequenceState], tokens: int) -> np.ndarray | None:
-        """Allocate room for the hidden states that a draft head reads, if any sequence uses one."""
-        needed = self.decoder.taps and any(each.draft_state for each in sequences)
-        return np.empty((tokens, len(self.decoder.taps) * self.decoder.width), np.float32) if needed else None
+    def _needs_features(self, sequences: Sequence[SequenceState]) -> bool:
+        """Return whether a draft head reads the hidden states of any of the sequences."""
+        return bool(self.decoder.taps) and any(each.draft_state for each in sequences)
 
     def finite(self, logits: np.ndarray) -> np.ndarray:
         """Return the logits, or raise `NotFinite`."""
@@ -276,19 +275,24 @@ class ModelRunner:
                     embeddings[low - start : high - start] = latest[span.key][low - span.start : high - span.start]
 
             rows = max(0, end - max(start, first))
-            logits = np.empty((rows, self.decoder.vocabulary), np.float32)
-            states = np.empty((rows, self.decoder.width), np.float32) if final_states else None
             feed = Feed(sequence.cache, embeddings, prompt.positions[:, start:end], rows, checkpoint_hints)
+            block: list[np.ndarray] = []
+            steps = self._prefill_chunk(sequence, feed, prompt.token_keys[start:end], final_states, block)
             description = f"reading tokens {start + 1}-{end} of {len(prompt)}"
-            features = self._features_for([sequence], end - start)
-            steps = with_progress(description, self.decoder.forward([feed], logits, features, states))
-            timings.prefill += yield from timed(progress.counting(steps, end - start))
-            sequence.token_keys += prompt.token_keys[start:end].tolist()
-            self._inform_drafter(sequence, feed, features)
+            timings.prefill += yield from timed(progress.counting(with_progress(description, steps), end - start))
             timings.prefill += yield from timed(self._catch_up(sequence))
             self.done["prefilled"] += end - start
             if rows:
-                yield self.finite(logits if states is None else states)
+                yield self.finite(block.pop())
+
+    def _prefill_chunk(
+        self, sequence: SequenceState, feed: Feed, keys: np.ndarray, final_states: bool, block: list[np.ndarray]
+    ) -> Iterator[float]:
+        """Run the forward pass of one chunk, in steps, and put its logits or `final_states` in `block`."""
+        outputs = yield from self.decoder.forward([feed], self._needs_features([sequence]))
+        block.append((outputs.final_states if final_states else outputs.logits).copy())
+        sequence.token_keys += keys.tolist()
+        self._inform_drafter(sequence, feed, outputs.features)
 
     def _view_embeddings(
         self, span: Span, timings: Timings, tiles: dict[bytes, np.ndarray], progress: Progress

@@ -18,7 +18,7 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NoReturn
@@ -33,6 +33,7 @@ from qvl.engine.steps import Steps
 from qvl.errors import QvlError, TimedOut
 from qvl.files.stamps import Stamp
 from qvl.outputs.events import Failed, LogitRows
+from qvl.outputs.sampler import Sampling
 from qvl_kernels.pool import close_pools
 
 log = logging.getLogger("qvl")
@@ -63,7 +64,7 @@ class _RequestState:
     request: Request
     is_short: bool = False  # see `SHORT_PROMPT_TOKENS`
     sequence: SequenceState | None = None  # None while the request waits
-    prefill: Steps[None] | None = None  # the steps that remain of its prefill
+    prefill: Steps[np.ndarray | None] | None = None  # the steps that remain of its prefill
     reserved: int = 0  # bytes that its prefill may take; the system counts them only once they are touched
 
     @property
@@ -238,13 +239,17 @@ class Scheduler:
 
     @contextlib.contextmanager
     def _guarding(self, state: _RequestState) -> Iterator[None]:
-        """Make any exception fail this request alone. Its sequence does not enter the prefix cache."""
+        """Make any exception fail this request alone."""
         try:
             yield
         except BaseException as error:
-            self._check_weights()  # if they have changed, that is the cause, and it is not this request's alone
-            self._remove(state)
-            state.request.send(Failed(error))
+            self._fail(state, error)
+
+    def _fail(self, state: _RequestState, error: BaseException) -> None:
+        """End a request with an error. Its sequence does not enter the prefix cache."""
+        self._check_weights()  # if they have changed, that is the cause, and it is not this request's alone
+        self._remove(state)
+        state.request.send(Failed(error))
 
     # Admission and memory.
 
@@ -338,8 +343,8 @@ class Scheduler:
 
     # Prefill.
 
-    def _run_prefill(self, request: Request, sequence: SequenceState) -> Steps[None]:
-        """Yield between the steps of a request's prefill. At its end, an answer has its first token."""
+    def _run_prefill(self, request: Request, sequence: SequenceState) -> Steps[np.ndarray | None]:
+        """Yield between the steps of a request's prefill. Return the logits for an answer's first token."""
         if isinstance(request, GenerationRequest):
             if not request.generation.tokens:
                 request.cached_tokens = len(sequence.token_keys)
@@ -349,8 +354,7 @@ class Scheduler:
             # A batch runs many requests at once. If each kept its checkpoints, they would exceed the cache's limit.
             if request.background:
                 sequence.cache.release_checkpoints()
-            request.extend([logits])
-            return
+            return logits
         assert isinstance(request, ScoringRequest)
         blocks = 0
         rows = 0
@@ -363,6 +367,7 @@ class Scheduler:
                     request.send(LogitRows(block))
             if rows < request.rows:
                 yield
+        return None
 
     def _prefill(self, state: _RequestState) -> None:
         """Run one step of a request's prefill."""
@@ -374,11 +379,13 @@ class Scheduler:
                     request.context.run(next, state.prefill)
                 else:
                     next(state.prefill)
-            except StopIteration:
+            except StopIteration as end:
                 state.prefill = None
                 state.reserved = 0
-                if isinstance(request, ScoringRequest) or state.generation_request.generation.finish_reason:
+                if isinstance(request, ScoringRequest):
                     self._finish(state)
+                else:
+                    self._sample({state: state.generation_request.extend([end.value])}, time.perf_counter())
 
     # Decoding.
 
@@ -404,15 +411,38 @@ class Scheduler:
                 for state in states:
                     self._decode([state])
             return
-        ended = time.perf_counter()
-        if recording := self._runner.decoder.recording_seconds:
-            self._speculator.costs.note_recording(recording)
-        self._speculator.costs.record(sum(map(len, tokens)), ended - forward_began - recording)
-        for state, draft, logits in zip(states, drafts, rows, strict=True):
-            state.generation_request.timings.decode += ended - began
-            state.generation_request.timings.decode_steps += 1
-            with self._guarding(state):
-                self._verify(state, draft, logits, len(states))
+        seconds = time.perf_counter() - forward_began - self._runner.decoder.recording_seconds
+        self._speculator.costs_of(len(states)).record(sum(map(len, tokens)), seconds)
+        steps = zip(states, drafts, rows, strict=True)
+        self._sample({state: self._verify(state, draft, logits, len(states)) for state, draft, logits in steps}, began)
+
+    def _sample(self, samplings: dict[_RequestState, Sampling[Any]], began: float) -> None:
+        """Run the requests' samplings side by side, then end the answers that are complete.
+
+        Each request's time of decoding gains all the seconds since the step `began`.
+        """
+        tokens: dict[_RequestState, Any] = dict.fromkeys(samplings)  # None starts a generator
+        while tokens:
+            draws = {}
+            for state, token in tokens.items():
+                try:
+                    draws[state] = samplings[state].send(token)
+                except StopIteration:
+                    pass
+                except BaseException as error:
+                    self._fail(state, error)
+            tokens = {}
+            try:
+                tokens = dict(zip(draws, self._runner.samplers.sample([*draws.values()]), strict=True))
+            except BaseException as error:
+                for state in draws:
+                    self._fail(state, error)
+        seconds = time.perf_counter() - began
+        for state in samplings:
+            state.generation_request.timings.decode += seconds
+            if state.sequence and state.generation_request.generation.finish_reason:
+                with self._guarding(state):
+                    self._finish(state)
 
     def _drafts(self, states: list[_RequestState], sequences: list[SequenceState]) -> list[Draft]:
         """Return each request's draft tokens. If memory is short there are none: nothing is evicted for a draft."""
@@ -424,17 +454,16 @@ class Scheduler:
                 draft.length = 0
         return drafts
 
-    def _verify(self, state: _RequestState, draft: Draft, rows: np.ndarray, batch: int) -> None:
+    def _verify(self, state: _RequestState, draft: Draft, rows: Iterable[np.ndarray], batch: int) -> Sampling[None]:
         """Sample from a request's rows of logits, and roll its KV cache back past any rejected draft tokens."""
         assert state.sequence
         generation = state.generation_request.generation
         known = len(generation.tokens)
-        accepted = state.generation_request.extend(map(self._runner.finite, rows), draft.tokens)
+        state.generation_request.timings.decode_steps += 1
+        accepted = yield from state.generation_request.extend(rows, draft.tokens)
         state.sequence.rollback(draft.length - accepted)
         self._runner.done["decoded"] += accepted
         self._speculator.learn(state.speculator, draft, generation.tokens[known:], batch)
-        if generation.finish_reason:
-            self._finish(state)
 
     # Ending requests.
 

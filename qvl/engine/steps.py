@@ -13,7 +13,7 @@ Value = TypeVar("Value")
 Steps: TypeAlias = Generator[None, None, Value]
 
 
-def finish(steps: Steps[Value]) -> Value:
+def finish(steps: Generator[object, None, Value]) -> Value:
     """Run all the steps, and return the generator's value."""
     while True:
         try:

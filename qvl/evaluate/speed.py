@@ -13,8 +13,6 @@ from qvl.engine.sequence import SequenceState
 from qvl.engine.steps import finish, timed
 from qvl.inputs.builder import PromptOptions
 from qvl.inputs.prompt import Prompt
-from qvl.models.layers.positions import text_positions
-from qvl.models.passes import Feed
 from qvl.outputs.result import Timings
 from qvl_kernels.program import Profile, profiling
 from qvl_kernels.roofline import Roofline
@@ -101,23 +99,19 @@ class Stages:
 
     def decode(self, steps: int) -> float:
         """Return the mean time of one decode step of one sequence, through the runner."""
-        return self._time_steps(steps, lambda: self._runner.decode(self.sequences[:1], [self._tokens(1).tolist()]))
+        return self.batch(steps, 1, 1)
 
     def batch(self, steps: int, sequences: int, new_tokens: int) -> float:
-        """Return the mean time of a forward pass that gives each sequence `new_tokens` and computes all logits."""
-        logits = np.empty((sequences * new_tokens, self._decoder.vocabulary), np.float32)
+        """Return the mean time of a decode step that gives each of some sequences `new_tokens`."""
 
-        def forward() -> None:
-            caches = [sequence.cache for sequence in self.sequences[:sequences]]
-            rows = np.split(self._decoder.embed(self._tokens(len(logits))), sequences)
-            feeds = [
-                Feed(cache, embeddings, text_positions(cache.length, new_tokens), new_tokens)
-                for cache, embeddings in zip(caches, rows, strict=True)
-            ]
-            for _ in self._decoder.forward(feeds, logits):
-                pass
+        def step() -> None:
+            self._runner.decode(
+                self.sequences[:sequences], self._tokens(sequences * new_tokens).reshape(sequences, -1).tolist()
+            )
+            for each in self.sequences[:sequences]:
+                each.rollback(new_tokens - 1)
 
-        return self._time_steps(steps, forward)
+        return self._time_steps(steps, step)
 
     def _time_steps(self, steps: int, step: Callable[[], object]) -> float:
         """Return the mean time of `step`, which runs on forks of the sequences."""

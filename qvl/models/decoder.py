@@ -10,10 +10,10 @@ from qvl.models.layers.block import ForwardContext
 from qvl.models.layers.config import DecoderConfig
 from qvl.models.layers.norm import load_norm
 from qvl.models.layers.rope import Rope
-from qvl.models.passes import CausalTransformer, Outputs
+from qvl.models.passes import CausalTransformer
 from qvl.models.spec import Architecture
 from qvl.models.weights import WeightLoader
-from qvl_kernels import Compute, Matrix, Program, add, copy, gather, look_up, matmul
+from qvl_kernels import Compute, Matrix, Program, add, copy, gather
 
 
 class _Taps:
@@ -55,7 +55,6 @@ class Decoder(CausalTransformer):
         self.vocabulary = weights.shape("token_embd.weight")[0]
         self.token_embd = weights.embeddings("token_embd", self.width, self.vocabulary)
         factors = adapters.factors("token_embd", self.vocabulary, self.width)
-        # LoRA's update to the embeddings: a table to look tokens up in, and a matrix to multiply those rows by.
         self.embedding_update = factors and (Matrix.from_floats(factors[0].T), Matrix.from_floats(factors[1]))
         blocks = [architecture.load_block(weights, config, f"blk.{layer}") for layer in range(config.layers)]
         self.deepstack = config.integer("n_deepstack_layers", 0, minimum=0, maximum=len(blocks) - 1)
@@ -83,8 +82,8 @@ class Decoder(CausalTransformer):
         context: Sequence[ForwardContext],
         logit_rows: np.ndarray,
         with_features: bool,
-    ) -> Outputs:
-        """Record the blocks, the final norm and the LM head. Deepstack features are added after the first blocks."""
+    ) -> tuple[np.ndarray, np.ndarray | None]:
+        """Record the blocks and the final norm. Deepstack features are added after the first blocks."""
         x, *deepstack = np.split(inputs, inputs.shape[1] // self.width, axis=1)
         taps = _Taps(program, self.taps if with_features else (), len(x), self.width)
         program.show("embeddings", x)
@@ -107,19 +106,7 @@ class Decoder(CausalTransformer):
         states = final_states(logit_rows)
         if len(self.blocks) in taps.layers:  # apart from `states`, so that a head does not change their rounding
             taps.take(len(self.blocks), states if len(states) == len(x) else final_states(np.arange(len(x))))
-        logits = matmul(program, states, self.output)
-        program.show("logits", logits)
-        return Outputs(logits, taps.features, states)
-
-    def embed(self, tokens: np.ndarray) -> np.ndarray:
-        """Return the tokens' embeddings, [tokens, width]."""
-        program = Program(self.compute)
-        embeddings = look_up(program, self.token_embd, tokens)
-        if self.embedding_update:
-            down, up = self.embedding_update
-            matmul(program, look_up(program, down, tokens), up, add_to=embeddings)
-        program.run()
-        return embeddings
+        return states, taps.features
 
     @property
     def bytes_per_token(self) -> int:
@@ -133,6 +120,4 @@ class Decoder(CausalTransformer):
 
     def compile(self, sizes: Sequence[int]) -> None:
         """Compile the kernels for passes with these numbers of tokens."""
-        for tokens in (1, 64):
-            self.embed(np.zeros(tokens, np.int64))
         self._compile((1 + self.deepstack) * self.width, bool(self.taps), sizes)

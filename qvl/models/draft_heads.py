@@ -16,9 +16,9 @@ from qvl.models.layers.config import DecoderConfig
 from qvl.models.layers.mlp import load_swiglu
 from qvl.models.layers.norm import Norm, load_norm
 from qvl.models.layers.rope import Rope
-from qvl.models.passes import CausalTransformer, Outputs
+from qvl.models.passes import CausalTransformer
 from qvl.models.weights import WeightLoader
-from qvl_kernels import Matrix, PackedInputs, Program, copy, gather, look_up, matmul
+from qvl_kernels import PackedInputs, Program, copy, gather, matmul
 
 TARGET_KEY = "qvl.target_architecture"  # qvl's converter stores this in an EAGLE-3 file
 
@@ -33,18 +33,10 @@ class SpeculativeHead(CausalTransformer):
 
     width: int
     taps: Sequence[int]  # see `Decoder.taps`
-    token_embd: Matrix
-    output: Matrix
     tokens: np.ndarray  # for each of its logits, the token's id in the target's vocabulary
     embedding_norm: Norm
     feature_norm: Norm
     uses_mrope = True  # whether it uses the target's M-RoPE positions, or else each token's index
-
-    def embed(self, tokens: np.ndarray) -> np.ndarray:
-        """Return the tokens' embeddings, [tokens, width]."""
-        embeddings = look_up(program := Program(self.compute), self.token_embd, tokens)
-        program.run()
-        return embeddings
 
     def _concatenate(self, program: Program, embeddings: np.ndarray, features: np.ndarray) -> np.ndarray:
         """Normalize the embeddings and the features, and concatenate them to [tokens, 2 * width]."""
@@ -55,7 +47,6 @@ class SpeculativeHead(CausalTransformer):
 
     def compile(self, feature_width: int, sizes: Sequence[int]) -> None:
         """Compile the head's kernels. `feature_width` is the total width of the target's features."""
-        self.embed(np.zeros(1, np.int64))
         self._compile(self.width + feature_width, True, sizes)
 
 
@@ -113,7 +104,7 @@ class Eagle3(SpeculativeHead):
         context: Sequence[ForwardContext],
         logit_rows: np.ndarray,
         with_features: bool,
-    ) -> Outputs:
+    ) -> tuple[np.ndarray, np.ndarray | None]:
         embeddings, x = np.split(inputs, [self.width], axis=1)
         if x.shape[1] == self.fc.width:  # these are the target's three features, not the head's own output
             x = matmul(program, x, self.fc)
@@ -123,7 +114,7 @@ class Eagle3(SpeculativeHead):
         self.attention.add_from(program, joined, x, context[0])
         x = gather(program, x, logit_rows)
         self.feed_forward.add_to(program, x)
-        return Outputs(matmul(program, self.output_norm(program, x), self.output), x)
+        return self.output_norm(program, x), x
 
 
 class MultiTokenPrediction(SpeculativeHead):
@@ -166,11 +157,11 @@ class MultiTokenPrediction(SpeculativeHead):
         context: Sequence[ForwardContext],
         logit_rows: np.ndarray,
         with_features: bool,
-    ) -> Outputs:
+    ) -> tuple[np.ndarray, np.ndarray | None]:
         [block] = self.blocks
         x = matmul(program, self._concatenate(program, *np.split(inputs, 2, axis=1)), self.eh_proj)
         block.mixer.add_to(program, x, context[0])
         x = gather(program, x, logit_rows)
         block.feed_forward.add_to(program, x)
         x = self.output_norm(program, x)
-        return Outputs(matmul(program, x, self.output), x)
+        return x, x

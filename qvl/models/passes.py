@@ -1,12 +1,14 @@
 """The forward pass over a ragged batch. Prefill, decode, continuous batching and draft verification all use it.
 
 A pass is recorded as a program once for each shape of batch, much as a CUDA graph is. Running it again only refills its
-inputs.
+inputs. A decode step's shape is only its number of tokens, of whichever sequences, padded to one of `STEP_SIZES`.
 """
 
-import math
+import bisect
+import functools
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -15,12 +17,32 @@ from qvl.models.cache.kv import KvCache
 from qvl.models.cache.recurrent import HybridCache
 from qvl.models.layers.block import ForwardContext, TransformerBlock
 from qvl.models.layers.rope import Rope
-from qvl_kernels import GEMV_TOKENS, AttentionBatch, Compute, Heads, Program, Rotation, Segments
+from qvl_kernels import (
+    GEMV_TOKENS,
+    AttentionBatch,
+    Compute,
+    Heads,
+    Matrix,
+    Program,
+    Rotation,
+    Segments,
+    flag_not_finite,
+    look_up,
+    matmul,
+)
 
-MAX_KEPT_TOKENS = 96  # the most tokens, in total, of the recorded passes that are kept for reuse
+# The tokens in a decode step, after padding: the sizes that fill the kernels' batches and tiles.
+STEP_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 18, 24, 36, 48, 60, 72)
+MAX_STEP_SEQUENCES = GEMV_TOKENS  # a larger batch takes the faster GEMM of prefill, which rounds differently
+MAX_KEPT_TOKENS = 96 + sum(STEP_SIZES)  # the most tokens, in total, of the recorded passes that are kept for reuse
 # The tokens in passes that use the kernels of every answer, and in those that use all: also of batches and drafts.
-USUAL_SIZES = (1, 64)
-ALL_SIZES = (1, 2, 3, 4, 6, 8, GEMV_TOKENS, 64)
+USUAL_SIZES = (1, 96)
+ALL_SIZES = (1, 2, 3, 4, 6, 8, 36, 96)
+
+
+def step_size(tokens: int) -> int:
+    """Return the one of `STEP_SIZES` to which a decode step of this many tokens is padded."""
+    return STEP_SIZES[bisect.bisect_left(STEP_SIZES, tokens)]
 
 
 class Feed(NamedTuple):
@@ -37,22 +59,24 @@ class Feed(NamedTuple):
     speculative: bool = False
 
 
-class FeedShape(NamedTuple):
-    """Everything about a feed that a recorded pass depends on. Batches of the same shapes reuse one pass."""
+class PassShape(NamedTuple):
+    """Everything about a batch that a recorded pass depends on. Batches of the same shape reuse one pass."""
 
-    tokens: int
-    logit_rows: int
-    past: int  # the tokens already cached, rounded down so that the shape seldom changes
-    columns: int  # of the feed's embeddings
-    speculative: bool = False
+    lengths: tuple[int, ...]  # each sequence's new tokens
+    logit_rows: tuple[int, ...]
+    pasts: tuple[int, ...]  # the tokens already cached, rounded down so that the shape seldom changes
+    columns: int  # of the feeds' embeddings
+    with_features: bool
+    is_step: bool = False  # whether it stands for all decode steps with up to this many tokens
 
 
 class Outputs(NamedTuple):
-    """The results of a forward pass: the logits, and the hidden states that a draft head takes as its features."""
+    """The results of a forward pass. They lie in its own memory, which the next pass overwrites."""
 
     logits: np.ndarray
-    features: np.ndarray | None
-    final_states: np.ndarray | None = None  # the LM head's input, for each row of logits
+    features: np.ndarray | None  # the hidden states that a draft head takes
+    final_states: np.ndarray  # the LM head's input, for each row of logits
+    not_finite: np.ndarray  # a few flags for each row of logits
 
 
 class _Pass(NamedTuple):
@@ -67,6 +91,11 @@ class _Pass(NamedTuple):
 class CausalTransformer:
     """The base of the decoder and the draft heads. It records and runs the passes that `_layers` defines."""
 
+    token_embd: Matrix
+    output: Matrix  # the LM head
+    # LoRA's update to the embeddings: a table to look tokens up in, and a matrix to multiply those rows by.
+    embedding_update: tuple[Matrix, Matrix] | None = None
+
     def __init__(
         self, compute: Compute, blocks: Sequence[TransformerBlock], heads: Heads, rope: Rope, rope_adjacent_pairs: bool
     ) -> None:
@@ -78,7 +107,10 @@ class CausalTransformer:
         # Each layer's byte offsets in a KV block and in a recurrent state. The last entry has the sizes of the two.
         needs = [(block.mixer.block_bytes, block.mixer.state_bytes) for block in blocks]
         self._offsets: list[list[int]] = np.cumsum([(0, 0), *needs], axis=0).tolist()
-        self._passes: dict[tuple[tuple[FeedShape, ...], bool], _Pass] = {}  # least recently used first
+        self._passes: dict[PassShape, _Pass] = {}  # least recently used first
+        self._lookups: dict[int, tuple[Program, np.ndarray, np.ndarray]] = {}  # see `embed`
+        # Each token of a mixture of experts has weights of its own to read, so there padding would not be cheap.
+        self._pads_steps = not any(matrix.count > 1 for block in blocks for matrix in block.feed_forward.matrices)
         self.recording_seconds = 0.0  # the part of the latest pass that went into recording it and loading its kernels
 
     def _layers(
@@ -88,78 +120,112 @@ class CausalTransformer:
         context: Sequence[ForwardContext],
         logit_rows: np.ndarray,
         with_features: bool,
-    ) -> Outputs:
-        """Record the model's layers into `program`.
+    ) -> tuple[np.ndarray, np.ndarray | None]:
+        """Record the model's layers into `program`, and return the LM head's input and the features.
 
         `context` has an entry for each block. `logit_rows` holds the indices of the rows that need logits. Features may
         be left out unless `with_features` is set.
         """
         raise NotImplementedError
 
-    def _record(self, shape: Sequence[FeedShape], with_features: bool) -> _Pass:
+    def embed(self, tokens: Sequence[int] | np.ndarray) -> np.ndarray:
+        """Return the tokens' embeddings, [tokens, width]. The programs for a decode step's few are kept."""
+        count = len(tokens)
+        if count and not 0 <= min(tokens) <= max(tokens) < self.token_embd.height:
+            raise ValueError("a token lies outside the vocabulary")
+        size = step_size(count) if count <= STEP_SIZES[-1] else count
+        kept = self._lookups.pop(size, None)  # so that no two threads share it
+        program, numbers, embeddings = kept or self._record_lookup(size)
+        numbers[:count] = tokens
+        program.run()
+        if size not in STEP_SIZES:
+            return embeddings
+        own = embeddings[:count].copy()
+        self._lookups[size] = program, numbers, embeddings
+        return own
+
+    def _record_lookup(self, size: int) -> tuple[Program, np.ndarray, np.ndarray]:
+        program = Program(replace(self.compute, stepwise=size in STEP_SIZES))
+        numbers = np.zeros(size, np.int64)
+        embeddings = look_up(program, self.token_embd, numbers)
+        if self.embedding_update:
+            down, up = self.embedding_update
+            matmul(program, look_up(program, down, numbers), up, add_to=embeddings)
+        return program, numbers, embeddings
+
+    @functools.cached_property
+    def _step_logits(self) -> np.ndarray:
+        """The memory for the logits, which all decode steps share. It is most of what a pass takes."""
+        return Program(self.compute).input(STEP_SIZES[-1], self.output.height)
+
+    def _shape_of(self, feeds: Sequence[Feed], with_features: bool) -> PassShape:
+        lengths = tuple(len(feed.embeddings) for feed in feeds)
+        logit_rows = tuple(feed.logit_rows for feed in feeds)
+        columns = feeds[0].embeddings.shape[1]
+        tokens = sum(lengths)
+        decodes = logit_rows == lengths and all(feed.speculative or feed.logit_rows == 1 for feed in feeds)
+        if decodes and len(feeds) <= MAX_STEP_SEQUENCES and tokens <= STEP_SIZES[-1]:
+            size = step_size(tokens) if self._pads_steps else tokens
+            return PassShape((size,), (size,), (0,), columns, with_features, is_step=True)
+        pasts = tuple(feed.cache.length // 1024 * 1024 for feed in feeds)
+        return PassShape(lengths, logit_rows, pasts, columns, with_features)
+
+    def _record(self, shape: PassShape) -> _Pass:
         """Record a forward pass for batches of this shape."""
-        program = Program(self.compute)
-        lengths = [each.tokens for each in shape]
-        embeddings = program.input(sum(lengths), shape[0].columns)
-        stepwise = all(each.speculative or each.tokens == 1 for each in shape)  # decode, not prefill
-        rope_table = program.input(sum(lengths), 2 * len(self.rope.axes))
-        rotation = Rotation(rope_table, self.heads.size, self._rope_adjacent_pairs)
-        batch_invariant = stepwise and self.compute.threads > self.heads.kv_count
-        # With 3 KV heads on 2 threads, one query range would leave a thread idle for half of the time.
-        min_ranges = self.compute.threads // math.gcd(self.compute.threads, self.heads.kv_count) if stepwise else 1
-        pasts = [each.past for each in shape]
-        sequences = AttentionBatch(
-            lengths, self.heads, causal=True, pasts=pasts, batch_invariant=batch_invariant, min_ranges=min_ranges
-        )
-        segments = Segments(lengths, stepwise)
+        program = Program(replace(self.compute, stepwise=shape.is_step))
+        tokens = sum(shape.lengths)
+        embeddings = program.input(tokens, shape.columns)
+        rotation = Rotation(program.input(tokens, 2 * len(self.rope.axes)), self.heads.size, self._rope_adjacent_pairs)
+        rotation.table[:] = 0  # for any rows of padding
+        sequences = AttentionBatch(shape.lengths, self.heads, causal=True, pasts=shape.pasts, stepwise=shape.is_step)
+        segments = Segments(shape.lengths, shape.is_step)
         context = [ForwardContext(rotation, sequences, segments, *offsets) for offsets in self._offsets[:-1]]
-        ends = np.cumsum(lengths)
-        logit_rows = np.concatenate(
-            [np.arange(end - feed.logit_rows, end) for end, feed in zip(ends, shape, strict=True)]
-        )
-        outputs = self._layers(program, embeddings, context, logit_rows, with_features)
+        ends = np.cumsum(shape.lengths)
+        rows = np.concatenate([np.arange(end - count, end) for end, count in zip(ends, shape.logit_rows, strict=True)])
+        states, features = self._layers(program, embeddings, context, rows, shape.with_features)
+        logits = matmul(program, states, self.output, write_to=self._step_logits[:tokens] if shape.is_step else None)
+        program.show("logits", logits)
+        outputs = Outputs(logits, features, states, flag_not_finite(program, logits))
         return _Pass(program, embeddings, context[0], outputs)
 
-    def forward(
-        self,
-        feeds: Sequence[Feed],
-        logits: np.ndarray,
-        features: np.ndarray | None = None,
-        final_states: np.ndarray | None = None,
-    ) -> Iterator[float]:
-        """Run one forward pass, which extends each feed's cache and fills `logits` and the other arrays that are given.
+    def forward(self, feeds: Sequence[Feed], with_features: bool = False) -> Generator[float, None, Outputs]:
+        """Run one forward pass, which extends each feed's cache.
 
         This generator yields the fraction done. If it is abandoned midway, the caches stay as they were, except for a
         recurrent state that was being updated in place.
         """
-        key = tuple(map(_shape_of, feeds)), features is not None
-        # The pass is taken out of the dict while it runs, so that no two threads share it.
+        shape = self._shape_of(feeds, with_features)
+        # The pass is taken out of the dict while it runs, so that no two requests share it.
         began = time.perf_counter()
-        kept = self._passes.pop(key, None)
-        recorded = kept or self._record(*key)
-        recorded.program.compile()
+        recorded = kept = self._passes.pop(shape, None)
+        if not recorded:
+            recorded = self._record(shape)
+            recorded.program.compile()
         self.recording_seconds = 0.0 if kept else time.perf_counter() - began
         rotation, sequences, segments = recorded.context[:3]
         assert rotation and segments
-        np.concatenate([feed.embeddings for feed in feeds], out=recorded.embeddings)
-        rotation.table[:] = self.rope.table(np.concatenate([feed.positions for feed in feeds], axis=1))
-        segments.place(
-            [feed.cache.prepare(len(feed.embeddings), feed.checkpoint_hints, feed.speculative) for feed in feeds]
-        )
-        sequences.place([feed.cache.length for feed in feeds], [feed.cache.addresses for feed in feeds])
+        lengths = [len(feed.embeddings) for feed in feeds]
+        tokens = sum(lengths)
+        np.concatenate([feed.embeddings for feed in feeds], out=recorded.embeddings[:tokens])
+        recorded.embeddings[tokens:] = 0
+        rotation.table[:tokens] = self.rope.table(np.concatenate([feed.positions for feed in feeds], axis=1))
+        stops = [feed.cache.prepare(len(feed.embeddings), feed.checkpoint_hints, feed.speculative) for feed in feeds]
+        segments.place(stops, lengths)
+        sequences.place([feed.cache.length for feed in feeds], [feed.cache.addresses for feed in feeds], lengths)
         for feed in feeds:
             feed.cache.begin()
         yield from recorded.program.steps()
-        logits[:] = recorded.outputs.logits
-        if features is not None:
-            features[:] = recorded.outputs.features
-        if final_states is not None:
-            final_states[:] = recorded.outputs.final_states
         for feed in feeds:
             feed.cache.advance(len(feed.embeddings))
         segments.release()
         self.release_scratch()
-        self._passes[key] = recorded
+        self._passes[shape] = recorded
+        if not shape.is_step:
+            return recorded.outputs
+        logits, features, states, not_finite = recorded.outputs
+        return Outputs(
+            logits[:tokens], None if features is None else features[:tokens], states[:tokens], not_finite[:tokens]
+        )
 
     def new_cache(self) -> KvCache:
         """Return an empty cache for one sequence."""
@@ -169,22 +235,21 @@ class CausalTransformer:
     def release_scratch(self) -> None:
         """Free the recorded passes and their scratch memory, except for the most recently used small ones.
 
-        Those are decode passes. Several are kept, since the shape changes with the requests and their draft tokens.
+        Those are decode steps, and the few tokens that a draft model catches up on.
         """
         kept = 0
         # The dict is changed in place. Replacing it with a copy could bring back a pass that another thread has taken.
-        for key in reversed(list(self._passes)):
-            tokens = sum(each.tokens for each in key[0])
-            kept += max(tokens, 4) if tokens <= GEMV_TOKENS else 0
-            if tokens > GEMV_TOKENS or kept > MAX_KEPT_TOKENS:
-                self._passes.pop(key, None)
+        for shape in reversed(list(self._passes)):
+            tokens = sum(shape.lengths)
+            is_small = shape.is_step or (tokens <= GEMV_TOKENS and sum(shape.logit_rows) <= 1)
+            kept += max(tokens, 4) * is_small
+            if not is_small or kept > MAX_KEPT_TOKENS:
+                self._passes.pop(shape, None)
 
     def _compile(self, columns: int, with_features: bool, sizes: Sequence[int]) -> None:
         """Compile the kernels for passes with these numbers of tokens, whose inputs have this many columns."""
         for tokens in sizes:
-            self._record([FeedShape(tokens, 1, 0, columns)], with_features).program.compile()
-
-
-def _shape_of(feed: Feed) -> FeedShape:
-    tokens, columns = feed.embeddings.shape
-    return FeedShape(tokens, feed.logit_rows, feed.cache.length // 1024 * 1024, columns, feed.speculative)
+            is_step = tokens in STEP_SIZES
+            shape = PassShape((tokens,), (tokens if is_step else 1,), (0,), columns, with_features, is_step)
+            self._record_lookup(tokens)[0].compile()
+            self._record(shape).program.compile()

@@ -13,7 +13,7 @@ from qvl.outputs.events import TokenDelta
 from qvl.outputs.logprobs import log_softmax
 from qvl.outputs.loops import LoopGuard
 from qvl.outputs.result import Alternative, FinishReason, TokenLogprob
-from qvl.outputs.sampler import Sampler
+from qvl.outputs.sampler import Sampler, Sampling
 from qvl.outputs.thinking import ReasoningParser
 from qvl.outputs.values.constraint import CopyingConstraint
 from qvl.outputs.values.settling import Transcript
@@ -95,13 +95,13 @@ class Generation:
             return self._constraint.count_possible(draft_tokens[:count])
         return count
 
-    def extend(self, logits: np.ndarray) -> TokenDelta:
+    def extend(self, logits: np.ndarray) -> Sampling[TokenDelta]:
         """Sample the next token from a row of logits and return its delta. Set `finish_reason` if it is the last."""
         if not self._limit:
             return self.cut_off()
         thinking = self._open_thinking
         allowed = self._constraint.masked(logits) if self._constraint else logits
-        token = self._sampler.choose(thinking.masked(logits, allowed) if thinking else allowed)
+        token = yield from self._sampler.choose(thinking.masked(logits, allowed) if thinking else allowed)
         is_last = token in self.tokenizer.end_tokens
         if token in self._ending.stop_tokens and not is_last:
             self.finish_reason = "length" if self.settings.constraints else "stop"

@@ -2,13 +2,19 @@
 
 import math
 from collections import Counter
+from collections.abc import Generator
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 
 from qvl.errors import QvlError
 from qvl.options.settings import Settings
 from qvl.text.tokenizer import Tokenizer
-from qvl_kernels.sampling import sample
+from qvl_kernels.sampling import Draw
+
+Value = TypeVar("Value")
+# Work that needs tokens sampled. It yields each draw and is sent its token, so that a batch's draws share one job.
+Sampling: TypeAlias = Generator[Draw, int, Value]
 
 
 class Sampler:
@@ -23,11 +29,12 @@ class Sampler:
             **settings.logit_bias,
             **dict.fromkeys(tokenizer.end_tokens if settings.ignore_eos else (), -math.inf),
         }
-        self._biases = np.array([(token, 1.0, bias) for token, bias in biases.items()]).reshape(-1, 3)
+        self._biases = [(token, 1.0, bias) for token, bias in biases.items()]
+        self._penalizes = (settings.repeat_penalty, settings.presence_penalty, settings.frequency_penalty) != (1, 0, 0)
         self._sampled: list[int] = []
 
     def _penalties(self) -> list[tuple[int, float, float]]:
-        """Return (token, divisor, shift) for each token sampled in the last `repeat_last_n`, as `sample` takes them."""
+        """Return (token, divisor, shift) for each token sampled in the last `repeat_last_n`, as a `Draw` takes them."""
         settings = self._settings
         start = 0 if settings.repeat_last_n < 0 else max(0, len(self._sampled) - settings.repeat_last_n)
         return [
@@ -35,20 +42,13 @@ class Sampler:
             for token, count in Counter(self._sampled[start:]).items()
         ]
 
-    def choose(self, logits: np.ndarray) -> int:
+    def choose(self, logits: np.ndarray) -> Sampling[int]:
         """Sample the next token from a row of logits, and remember it for the penalties."""
         settings = self._settings
-        adjustments = np.vstack([self._biases, np.reshape(self._penalties(), (-1, 3))])
-        token = sample(
-            logits,
-            adjustments,
-            settings.top_k,
-            settings.top_p,
-            settings.min_p,
-            settings.temperature,
-            self._random.random(),
-        )
-        if token is None:
+        adjustments = self._biases + self._penalties() if self._penalizes else self._biases
+        filters = settings.top_k, settings.top_p, settings.min_p, settings.temperature
+        token = yield Draw(logits, adjustments, *filters, self._random.random())
+        if token < 0:
             raise QvlError("logit_bias bans every token that could come next; leave at least one")
         self._sampled.append(token)
         return token

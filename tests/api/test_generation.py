@@ -167,8 +167,8 @@ def test_earlier_calls_never_change_an_exact_answer(qwen2, model):
 def test_an_interruption_anywhere_leaves_the_model_usable(qwen2, model, png, monkeypatch, calls):
     from qvl_kernels.pool import Pool
 
-    def interrupted(pool, jobs, original=Pool.run, remaining=[calls]):  # noqa: B006
-        original(pool, jobs)
+    def interrupted(pool, *jobs, original=Pool.run, remaining=[calls]):  # noqa: B006
+        original(pool, *jobs)
         remaining[0] -= 1
         if not remaining[0]:
             raise KeyboardInterrupt

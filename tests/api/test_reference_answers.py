@@ -8,6 +8,7 @@ import pytest
 
 import qvl
 from qvl.engine import runner
+from qvl.engine.steps import finish
 from qvl.inputs import prompt
 from qvl.models.families import qwen2_vl as qwen_vision
 from qvl.models.layers import attention, mlp
@@ -190,9 +191,7 @@ def test_a_ragged_batch_equals_its_sequences_alone(model):
             Feed(cache, rows, text_positions(cache.length, len(rows)), count)
             for cache, rows, count in zip(caches, embeddings, wanted, strict=True)
         ]
-        logits = np.empty((sum(wanted), decoder.vocabulary), np.float32)
-        list(decoder.forward(feeds, logits))
-        return logits
+        return finish(decoder.forward(feeds)).logits.copy()
 
     alone = [forward([decoder.new_cache()], [rows], [count]) for rows, count in zip(sequences, (1, 4, 2), strict=True)]
     caches = [decoder.new_cache() for _ in sequences]

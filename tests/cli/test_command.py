@@ -164,10 +164,11 @@ def test_help_imports_nothing_heavy(subcommand):
     assert not any(name in err for name in ("numpy", "numba", "PIL", "huggingface", "jinja2"))
 
 
-def test_an_answer_does_not_import_the_converter_s_packages(qwen25):
+def test_an_answer_imports_neither_numba_nor_the_converter_s_packages(qwen25, command):
+    command(*qwen25.flags, "-p", "Hi", "-n", 1)  # Numba is needed only to compile
     status, _, err = run_qvl(*qwen25.flags, "-p", "Hi", "-n", 1, PYTHONPROFILEIMPORTTIME=1)
     imported = {line.rpartition("|")[2].strip() for line in err.splitlines()}
-    assert status == 0 and "numba" in imported and not imported & {"gguf", "safetensors", "sentencepiece"}
+    assert status == 0 and "llvmlite" in imported and not imported & {"numba", "gguf", "safetensors", "sentencepiece"}
 
 
 @pytest.mark.slow

@@ -16,7 +16,7 @@ import qvl
 from qvl.engine import memory, scheduler
 from qvl.engine.request import MAX_UNREAD
 from qvl.engine.runner import ModelRunner
-from qvl.models.passes import FeedShape
+from qvl.models.passes import PassShape
 from qvl_kernels import program
 from tests.support.checkpoints import IDS, picture
 from tests.support.files import rewritten
@@ -161,7 +161,8 @@ def test_streams_go_on_while_a_picture_is_read_and_a_brief_question_overtakes_it
 
 def test_attention_over_a_long_past_is_cut_into_more_steps(model):
     short, long = (
-        model._engine.runner.decoder._record([FeedShape(1024, 1, past, 512)], False).program for past in (0, 100_000)
+        model._engine.runner.decoder._record(PassShape((1024,), (1,), (past,), 512, False)).program
+        for past in (0, 100_000)
     )
     assert len(long._steps) > 5 * len(short._steps)
 

@@ -249,7 +249,7 @@ def test_the_length_follows_acceptance_and_cost(model, monkeypatch, slope, right
     """The clock is a made-up one, with this cost for each guess."""
     options = LETTERS | {"temperature": 1, "seed": 0, "max_tokens": 300}
     text, record, sizes = model.generate("?", **options, draft_tokens=0).text, StepCosts.record, []
-    model._engine._scheduler._speculator.costs = StepCosts()
+    model._engine._scheduler._speculator._costs.clear()
     monkeypatch.setattr(StepCosts, "record", lambda self, n, _: sizes.append(n) or record(self, n, 1 + slope * (n - 1)))
     for _ in range(2):
         sizes.clear()
@@ -350,11 +350,11 @@ def test_drafts_for_other_models_are_refused(qwen2, qwen3, generated, tmp_path):
             qvl.load(target.model, draft=draft)
 
 
-@pytest.mark.parametrize(("recording", "drafts"), [(0.01, True), (20, False)])
-def test_a_batch_drafts_only_if_that_pays_for_recording_its_new_shapes(recording, drafts):
+@pytest.mark.parametrize(("seconds", "drafts"), [(1.2, True), (9, False)])
+def test_a_batch_drafts_only_if_that_pays(seconds, drafts):
     speculator = Speculator(None, None, exact=False)
-    speculator.costs.record(1, 1.0)
-    speculator.costs.note_recording(recording)
+    for tokens in (4, 6, 8, 12, 16) * 20:
+        speculator.costs_of(4).record(tokens, 1 + (seconds - 1) * (tokens - 4) / 12)
     batch = [Draft(chances=[0.9, 0.8, 0.7]) for _ in range(4)]
-    speculator._choose_lengths(batch, 4, alone=False)
+    speculator._choose_lengths(batch, 4, 4)
     assert any(each.length for each in batch) == drafts

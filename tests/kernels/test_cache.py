@@ -48,7 +48,7 @@ def warm(tmp_path_factory):
     with ThreadPoolExecutor(2) as pool:
         said = [*pool.map(lambda _: run(cache, script=COUNTING + SCRIPT), range(2))]
     assert max(each.count("compiling") for each in said) == 1
-    assert sorted(re.findall(r"^compiled (\w+)", "".join(said), re.MULTILINE)) == ["norm", "pool", "pool"]
+    assert sorted(re.findall(r"^compiled (\w+)", "".join(said), re.MULTILINE)) == ["norm", "pool_leader", "pool_worker"]
     return cache
 
 

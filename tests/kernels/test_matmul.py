@@ -8,7 +8,18 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from qvl_kernels import FORMATS, Activation, Compute, Matrix, Program, look_up, matmul
+from qvl_kernels import (
+    FORMATS,
+    Activation,
+    Compute,
+    Matrix,
+    PackedInputs,
+    Program,
+    gated_matmul,
+    look_up,
+    matmul,
+    matmuls,
+)
 from tests.support.numbers import dequantize, relative_error
 from tools.random_weights import FACTORS, random_blocks
 
@@ -256,11 +267,36 @@ def test_activations(activation):
 def test_joining_touches_only_the_given_rows(tokens):
     rng = np.random.default_rng(6)
     weights, x = rng.integers(-4, 5, (21, 300)), rng.integers(-4, 5, (tokens, 300)).astype(np.float32)
-    for option, want in (("add_to", 3 + x @ weights.T), ("multiply_into", 3 * x @ weights.T)):
+    for option, want in (("add_to", 3 + x @ weights.T), ("write_to", x @ weights.T)):
         frame = np.full((tokens + 8, 100), 3, np.float32)
         product(x, Matrix.from_floats(weights), **{option: frame[:tokens, :21]})
         np.testing.assert_array_equal(frame[:tokens, :21], want)
         assert (frame[tokens:] == 3).all() and (frame[:, 21:] == 3).all()
+
+
+@pytest.mark.parametrize("tokens", [3, 31])
+@pytest.mark.parametrize("types", [("Q4_K", "Q4_K"), ("Q4_K", "F16")], ids="-".join)
+def test_fused_products_equal_separate_ones(types, tokens):
+    x = np.random.default_rng(7).standard_normal((tokens, 256), np.float32)
+    gate, up = (
+        Matrix(name, random_blocks(name, 300, 256, np.random.default_rng(seed))) for seed, name in enumerate(types)
+    )
+    program = Program(Compute(3))
+    both = matmuls(program, PackedInputs(x), gate, up)
+    gated = gated_matmul(program, PackedInputs(x), gate, up, Activation.SILU)
+    program.run()
+    np.testing.assert_array_equal(both, [product(x, gate), product(x, up)])
+    np.testing.assert_array_equal(gated, product(x, gate, activation=Activation.SILU) * both[1])
+
+
+@pytest.mark.parametrize("type_name", in_tiers(FORMATS))
+def test_a_decode_step_rounds_each_token_as_it_would_alone(type_name):
+    width = widths(type_name)[-1]
+    x = np.random.default_rng(8).standard_normal((40, width), np.float32)
+    matrix = Matrix(type_name, random_blocks(type_name, 40, width, np.random.default_rng(0)))
+    together = matmul(program := Program(Compute(2, stepwise=True)), x, matrix)
+    program.run()
+    np.testing.assert_array_equal(together[[0, 39]], [product(x[row : row + 1], matrix)[0] for row in (0, 39)])
 
 
 def before_a_guard_page(array):

@@ -1,4 +1,5 @@
 import ctypes
+import itertools
 import sys
 import time
 from types import SimpleNamespace
@@ -8,7 +9,8 @@ import pytest
 
 from qvl_kernels import Compute, Program
 from qvl_kernels.kernel import WorkItem, kernel
-from qvl_kernels.pool import _yield_address, shared_pool
+from qvl_kernels.pool import ASLEEP, PADDING_WORDS, PER_THREAD, Pool, _yield_address
+from qvl_kernels.program import Call
 from qvl_kernels.vector import Ints
 
 
@@ -17,7 +19,12 @@ def count_after_neighbour(piece: WorkItem, counts: Ints, earlier: Ints) -> None:
     counts[piece.number] = counts[piece.number] + earlier[piece.number ^ 1] + 1
 
 
-@pytest.mark.parametrize("threads", [1, 2, 24])
+@kernel
+def add_one(piece: WorkItem, counts: Ints, earlier: Ints) -> None:
+    counts[piece.number] = counts[piece.number] + earlier[piece.number] + 1
+
+
+@pytest.mark.parametrize("threads", [1, 2, 64])
 @pytest.mark.parametrize("pieces", [2, 6, 1000])
 def test_each_piece_runs_once_and_jobs_run_in_order(threads, pieces):
     counts, program = np.zeros((3000, pieces), np.int64), Program(Compute(threads))
@@ -27,21 +34,33 @@ def test_each_piece_runs_once_and_jobs_run_in_order(threads, pieces):
     assert (counts == np.arange(len(counts))[:, None]).all()
 
 
-def test_idle_workers_go_to_sleep():
-    program, counts = Program(Compute(2)), np.zeros(2, np.int64)
-    program.add(count_after_neighbour(), 2, counts, counts.copy())
-    [worker] = shared_pool(2)._workers
+@pytest.mark.parametrize("threads", [1, 2, 64])
+def test_fused_calls_keep_the_order_of_their_chain(threads):
+    counts, program = np.zeros((500, 3, 100), np.int64), Program(Compute(threads))
+    for before, (first, second, apart) in itertools.pairwise(counts):
+        chain = [Call(add_one(), 100, (first, before[2])), Call(add_one(), 100, (second, first))]
+        program.add_fused([chain, [Call(add_one(), 70, (apart, before[1]), cost=1e12)]])
+    program.run()
+    want = np.zeros_like(counts)
+    for before, (first, second, apart) in itertools.pairwise(want):
+        first[:], second[:], apart[:70] = before[2] + 1, before[2] + 2, before[1][:70] + 1
+    np.testing.assert_array_equal(counts, want)
+
+
+def test_idle_workers_go_to_sleep_and_wake():
+    pool = Pool(2)
     deadline = time.monotonic() + 30
 
     def is_asleep():
         assert time.monotonic() < deadline
-        return sys._current_frames()[worker.ident].f_code.co_name == "_sleep"
+        return pool._state[PER_THREAD + PADDING_WORDS + ASLEEP]
 
-    while is_asleep():  # it starts asleep, so it must first be seen awake
-        program.run()
-        time.sleep(0)  # the worker needs the GIL to leave `_sleep`
-    while not is_asleep():
-        time.sleep(0.01)
+    for _ in range(3):  # only a worker that has woken says again that it sleeps
+        while not is_asleep():
+            time.sleep(0.01)
+        pool.run(0, 0)
+    pool.close()
+    assert not pool._workers[0].is_alive()
 
 
 def test_scratch_is_reused_only_once_it_is_dropped():

@@ -1,5 +1,6 @@
 """Numbers and dates are copied as they are printed, and converted. Babel's formatting is the reference."""
 
+import contextlib
 import datetime
 import json
 import re
@@ -22,6 +23,8 @@ from qvl.outputs.values.constraint import CopyingConstraint
 from qvl.outputs.values.conventions import Conventions
 from qvl.outputs.values.printed import date_readings, number_readings
 from qvl.outputs.values.settling import Transcript
+from qvl_kernels import Compute
+from qvl_kernels.sampling import Samplers
 from tests.support.checkpoints import IDS
 from tests.support.serving import openai_client, script, server_in_thread
 
@@ -309,6 +312,7 @@ class JoinedTokens:
 
 VOCABULARY = JoinedTokens()
 GRAMMARS = Grammars(VOCABULARY)
+SAMPLERS = Samplers(Compute(), len(VOCABULARY))
 
 
 def generated(schema, logits_after, **options):
@@ -318,7 +322,9 @@ def generated(schema, logits_after, **options):
     generation = Generation(VOCABULARY, chosen, constraint, None, 1000)
     while not generation.finish_reason:
         written = b"".join(map(VOCABULARY.piece, generation.tokens)).decode(errors="replace")
-        generation.extend(logits_after(written).astype(np.float32))
+        sampling = generation.extend(logits_after(written).astype(np.float32))
+        with contextlib.suppress(StopIteration):
+            sampling.send(*SAMPLERS.sample([next(sampling)]))
     if generation.finish_reason == "stop":
         assert generation.transcript.values().keys() <= generation.confidence().keys()
     return "".join(each.text for each in generation.deltas), generation.finish_reason

@@ -150,7 +150,7 @@ def test_2000_steps_of_decoding_do_not_drift(generated, precision, bound):
         [],
     )
     step = model._engine.runner.decode
-    model._engine.runner.decode = lambda *given: rows.extend(step(*given)) or rows[-1:]
+    model._engine.runner.decode = lambda *given: rows.extend(each.copy() for each in step(*given)) or rows[-1:]
     tokens = model.generate(text, pictures, regex="[a-z ]{3000}", max_tokens=2001, temperature=1, seed=0).tokens
     inputs = truth.inputs(parts, pictures)
     more = {"input_ids": tokens[:-1], "attention_mask": [1] * 2000, "mm_token_type_ids": [0] * 2000}

@@ -8,7 +8,8 @@ import sys
 
 import pytest
 
-from qvl_kernels.isa import FEATURES, INSTRUCTION_SETS, ISA
+from qvl_kernels.features import FEATURES
+from qvl_kernels.isa import INSTRUCTION_SETS, ISA
 from tests.kernels.test_matmul import TYPICAL
 from tests.support.files import ROOT
 

@@ -66,7 +66,7 @@ def every_variant(type_names):
     combine_experts(program, x, route(program, x, 1).shares, to=x)
     rotate(program, x, Rotation(x[:, :128], 128))
     # One GEMV with every size stands for those with one each.
-    variants = {job.kernel for job in (*program._jobs, *coarse._jobs)}
+    variants = {call[0] for call in (*program._calls, *coarse._calls)}
     return [
         Variant(each.body, each.settings | {"sizes": BATCH_SIZES}) if "sizes" in each.settings else each
         for each in variants

@@ -7,6 +7,7 @@
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -17,6 +18,8 @@ from qvl_kernels.operands import fast_operands
 from qvl_kernels.program import Compute, Program, ceil_div
 
 MAX_HEAD_SIZE = 512
+MAX_SPLITS = 16
+MERGED_FLOATS = 8192  # one work item merges all of a token's heads if their partial sums are no more than this
 
 
 @dataclass(frozen=True)
@@ -56,49 +59,42 @@ class AttentionBatch:
     """
 
     def __init__(
-        self,
-        lengths: Sequence[int],
-        heads: Heads,
-        causal: bool,
-        pasts: Sequence[int] = (),
-        batch_invariant: bool = False,
-        min_ranges: int = 1,
+        self, lengths: Sequence[int], heads: Heads, causal: bool, pasts: Sequence[int] = (), stepwise: bool = False
     ) -> None:
         """Describe a batch in which each sequence has `lengths[i]` new tokens.
 
         `pasts` estimates the cached lengths that `place` will get, so that work over many keys is cut into short steps.
-        With `batch_invariant`, each token splits its keys among the threads as it would alone, so its sums round
-        the same in any batch. `min_ranges` cuts a few tokens into that many query ranges, for the threads to share.
+        A `stepwise` batch is for decode: each token's sums round as they would alone, and `place` may be given other
+        lengths, with no more tokens in all.
         """
-        self.lengths = lengths
+        self._lengths = lengths
+        self.tokens = sum(lengths)
         self.causal = causal
+        self.stepwise = stepwise
         # Roughly how many (query, key) pairs each head scores.
         self.pairs = sum(length**2 for length in lengths) / (1 + causal) + sum(map(operator.mul, lengths, pasts))
-        range_tokens = 1 if batch_invariant else ITEM_ROWS // (heads.count // heads.kv_count)
-        range_tokens = min(range_tokens, ceil_div(max(sum(lengths), 1), min_ranges))
-        # The query ranges, as (sequence, start, tokens). One work item does one range for one KV head.
-        self._ranges = [
-            (sequence, start, min(range_tokens, length - start))
-            for sequence, length in enumerate(lengths)
-            for start in range(0, length, range_tokens)
-        ]
-        # The work items for each KV head that `attend` counts on when it decides how far to split the keys.
-        self.parallelism = 1 if batch_invariant else len(self._ranges)
-        self.table = np.zeros((len(self._ranges), 5), np.int64)  # each row is a `kernels.QueryRange`
+        self._range_tokens = ITEM_ROWS // (heads.count // heads.kv_count)
+        ranges = self.tokens if stepwise else sum(ceil_div(length, self._range_tokens) for length in lengths)
+        self.table = np.zeros((ranges, 5), np.int64)  # each row is a `kernels.QueryRange`
+        self.ranges = np.zeros(1, np.int64)  # how many of the rows are in use
         self._blocks: Sequence[np.ndarray] = ()
 
-    def place(self, pasts: Sequence[int], blocks: Sequence[np.ndarray]) -> None:
+    def place(self, pasts: Sequence[int], blocks: Sequence[np.ndarray], lengths: Sequence[int] = ()) -> None:
         """Set each sequence's number of cached tokens, and its block table: the int64 addresses of its KV blocks."""
-        if any(
-            len(table) * BLOCK < past + length for table, past, length in zip(blocks, pasts, self.lengths, strict=True)
-        ):
-            raise ValueError("a sequence has too few blocks for its tokens")
+        lengths = lengths if lengths and self.stepwise else self._lengths
+        rows = []
+        first = 0
+        for past, table, length in zip(pasts, blocks, lengths, strict=True):
+            if len(table) * BLOCK < past + length or first + length > self.tokens:
+                raise ValueError("a sequence has too few blocks for its tokens, or the batch too few rows")
+            for start in range(0, length, self._range_tokens):
+                end = min(start + self._range_tokens, length)
+                visible = past + (end if self.causal else length)
+                rows.append((first + start, end - start, past + start, visible, table.ctypes.data))
+            first += length
         self._blocks = blocks
-        first_token = 0
-        for row, (sequence, start, tokens) in enumerate(self._ranges):
-            visible = pasts[sequence] + (start + tokens if self.causal else self.lengths[sequence])
-            self.table[row] = first_token, tokens, pasts[sequence] + start, visible, blocks[sequence].ctypes.data
-            first_token += tokens
+        self.table[: len(rows)] = rows
+        self.ranges[0] = len(rows)
 
 
 class Windows(AttentionBatch):
@@ -144,12 +140,12 @@ def attend(
 
     `layer_offset` is where this layer's heads start within each block, in bytes.
     """
-    tokens = sum(sequences.lengths)
+    tokens = sequences.tokens
     kv_shape = (len(q), heads.kv_count * heads.size)
     if q.shape != (tokens, heads.count * heads.size) or not k.shape == v.shape == kv_shape:
         raise ValueError(f"{q.shape}, {k.shape} and {v.shape} do not fit {tokens} tokens of {heads}")
     program.keep(sequences)
-    batch = (sequences.table, len(sequences.table), layer_offset)
+    batch = (sequences.table, sequences.ranges, layer_offset)
     items = len(sequences.table) * heads.kv_count
     cost = 4.0 * q.shape[1] * sequences.pairs  # two multiply-adds for each pair and dimension
     layout = heads.layout
@@ -159,13 +155,26 @@ def attend(
         program.add(store_int8_kv(layout=layout), items, k, v, key_scales, batch)
         program.add(int8_attention(layout=layout), items, q, key_scales, batch, cost=cost, arithmetic="int8")
         return q
-    program.add(store_kv(layout=layout), items, k, v, batch)
-
-    # If there are too few work items for the threads, as in decode, split the keys as well (split-KV, flash decoding).
-    splits = 1 if program.compute.exact else ceil_div(program.compute.threads, sequences.parallelism * heads.kv_count)
+    # A stepwise batch has a new number of query ranges in each run.
+    counted: dict[str, Any] = {"times": sequences.ranges} if sequences.stepwise else {}
+    items = heads.kv_count if sequences.stepwise else items
+    program.add(store_kv(layout=layout), items, k, v, batch, **counted)
+    splits = 1 if program.compute.exact else _key_splits(items, program.compute.threads)
     partials = program.rows(tokens * heads.count * splits if splits > 1 else 1, 2 + heads.size)
     arguments = (q, batch, heads.count // heads.kv_count, sequences.causal, splits, partials)
-    program.add(attention(layout=layout), items * splits, *arguments, cost=cost, arithmetic=str(layout.keys.operands))
+    arithmetic = str(layout.keys.operands)
+    program.add(attention(layout=layout), items * splits, *arguments, cost=cost, arithmetic=arithmetic, **counted)
     if splits > 1:
-        program.add(merge_splits(head_size=heads.size), tokens, q, splits, partials)
+        item_heads = heads.count if heads.count * splits * heads.size <= MERGED_FLOATS else 1
+        merge = merge_splits(head_size=heads.size)
+        program.add(merge, tokens * heads.count // item_heads, q, splits, partials, item_heads)
     return q
+
+
+def _key_splits(items: int, threads: int) -> int:
+    """Return among how many work items to share the keys of each of `items` (split-KV, or flash decoding).
+
+    It is the fewest that keep the threads about as busy as any number could.
+    """
+    rounds = {splits: ceil_div(items * splits, threads) / splits for splits in range(1, MAX_SPLITS + 1)}
+    return next(splits for splits in rounds if items >= 4 * threads or rounds[splits] <= 1.15 * min(rounds.values()))

@@ -67,7 +67,7 @@ class BatchArgs(NamedTuple):
     """An `AttentionBatch` as a kernel sees it, for one layer."""
 
     table: Ints  # [length][the five fields of QueryRange]
-    length: Int
+    length: Ints  # points to one number
     layer_offset: Int  # where this layer's heads start within a block, in bytes
 
     def locate(self, number: Value) -> tuple[QueryRange, Value]:
@@ -75,10 +75,9 @@ class BatchArgs(NamedTuple):
 
         The work items of one head are consecutive, so that a thread finds the keys still in the CPU's cache.
         """
-        first_token, tokens, first_slot, visible, blocks = (
-            self.table[number % self.length * 5 + field] for field in range(5)
-        )
-        return QueryRange(first_token, tokens, first_slot, visible, Pointer.at(blocks, I64)), number // self.length
+        length = self.length[0]
+        first_token, tokens, first_slot, visible, blocks = (self.table[number % length * 5 + at] for at in range(5))
+        return QueryRange(first_token, tokens, first_slot, visible, Pointer.at(blocks, I64)), number // length
 
     def head_region(self, query_range: QueryRange, slot: Value, kv_head: Value, head_bytes: int) -> Pointer:
         """Return the address of a KV head's part of the block that holds position `slot`."""
@@ -133,11 +132,12 @@ class _OnlineSoftmax:
         self.value_passes = [part.tolist() for part in np.array_split(np.arange(0, layout.size, LANES), passes)]
         # The next KV block is prefetched evenly over all the steps that this one takes.
         steps = self.key_steps * BLOCK // (KEY_VECTORS * LANES) + passes * BLOCK // layout.values.operands.value
+        self.prefetch_bytes = ceil_div(layout.bytes, steps)
         self.prefetch_address = Variable(index(0))
         self.prefetch_stride = index(layout.bytes * TILE_ROWS // steps) // self.rows + 1
 
     def _prefetch(self) -> None:
-        Pointer.at(self.prefetch_address.value, I8).prefetch(locality=2)
+        Pointer.at(self.prefetch_address.value, I8).prefetch(self.prefetch_bytes, locality=2)
         self.prefetch_address.value += self.prefetch_stride
 
     def start(self, row: Value, query: Pointer) -> None:
@@ -241,15 +241,13 @@ def attention(
 ) -> None:
     """Compute attention for one query range and KV head, and overwrite the queries with the result.
 
-    `group_size` query heads share a KV head. If `splits` is more than 1, each work item takes only a part of the keys,
-    and writes to `partials` instead, for `merge_splits`.
+    `group_size` query heads share a KV head. If `splits` is more than 1, each work item takes every so-manyth block of
+    keys, and writes to `partials` instead, for `merge_splits`. So a token's sums do not depend on those after it.
     """
     query_range, kv_head = batch.locate(item.number // splits)
-    split_keys = (query_range.visible + splits * BLOCK - 1) // (splits * BLOCK) * BLOCK
-    begin = item.number % splits * split_keys
-    end = minimum(begin + split_keys, query_range.visible)
+    end = query_range.visible
     rows = query_range.tokens * group_size
-    seen_by_all = minimum(end, query_range.visible - causal * (query_range.tokens - 1))  # earlier keys need no mask
+    seen_by_all = end - causal * (query_range.tokens - 1)  # earlier keys need no mask
     softmax = _OnlineSoftmax(item, layout, rows)
 
     def head_of(row: Value) -> Pointer:
@@ -263,16 +261,16 @@ def attention(
 
     for row in loop(0, softmax.rows):
         softmax.start(row, head_of(minimum(row, rows - 1)))
-    for first in loop(begin, end, BLOCK):
+    for first in loop(item.number % splits * BLOCK, end, splits * BLOCK):
         keys = region_of(first)
         count = minimum(end - first, BLOCK)
-        softmax.prefetch_address.value = region_of(first + BLOCK).address
+        softmax.prefetch_address.value = region_of(first + splits * BLOCK).address
         for row in loop(0, softmax.rows, TILE_ROWS):
             softmax.score(row, keys, count)
             with when(first + BLOCK > seen_by_all):
                 for tile_row in loop(0, TILE_ROWS):
                     later_tokens = causal * maximum(query_range.tokens - 1 - (row + tile_row) // group_size, 0)
-                    softmax.mask(tile_row, minimum(query_range.visible - later_tokens - first, count))
+                    softmax.mask(tile_row, minimum(end - later_tokens - first, count))
             softmax.update_maxima(row)
             softmax.exponentiate(row)
             softmax.add_values(row, keys + layout.key_bytes, count)
@@ -295,14 +293,14 @@ def attention(
 
 
 @kernel
-def merge_splits(item: WorkItem, q: Rows, splits: Int, partials: Rows, *, head_size: int) -> None:
-    """Combine the partial results of split keys into `q`. One work item does one token.
+def merge_splits(item: WorkItem, q: Rows, splits: Int, partials: Rows, item_heads: Int, *, head_size: int) -> None:
+    """Combine the partial results of split keys into `q`. One work item does `item_heads` heads of one token.
 
     A row of `partials` holds a running maximum, a softmax denominator, and then the sums of weighted values.
     """
     heads = q.width // head_size
-    for head in loop(0, heads):
-        first = (item.number * heads + head) * splits
+    for head in loop(item.number * item_heads, (item.number + 1) * item_heads):
+        first = head * splits
         row_max = Variable(constant(F32, INITIAL_MAXIMUM))
         denominator = Variable(constant(F32, 0))
         sums = Variable(constant(F32, 0, head_size))
@@ -313,4 +311,4 @@ def merge_splits(item: WorkItem, q: Rows, splits: Int, partials: Rows, *, head_s
             rescale = exp2(partial[0] - row_max.value)
             denominator.value = fma(partial[1], rescale, denominator.value)
             sums.value = fma(partial.load(2, head_size), rescale, sums.value)
-        q.row(item.number).store(head * head_size, sums.value * (1.0 / denominator.value))
+        q.row(head // heads).store(head % heads * head_size, sums.value * (1.0 / denominator.value))

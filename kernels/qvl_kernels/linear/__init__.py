@@ -9,7 +9,7 @@ Where things are chosen:
   GEMV uses int8 for quantized weights and f32 for float weights.
 - The GEMM register tile: `float_tile` and `byte_tile` in `isa.INSTRUCTION_SETS`. A form takes one as its `tile`, and
   its `multiply` is the micro-kernel.
-- GEMM cache blocking: `PANEL_BYTES` and `ITEM_TILES` in `gemm.py`, applied by `_multiply_panel` and `add_gemm`.
+- GEMM cache blocking: `PANEL_BYTES` and `ITEM_TILES` in `gemm.py`, applied by `_multiply_panel` and `gemm_call`.
 
 `matrix.py` holds the weights, `groups.py` assigns tokens to the experts of an MoE layer, and `epilogue.py` applies
 scale, bias and activation. `smoothing.py` evens out the columns for coarse int8. `forms.py` defines
@@ -27,16 +27,16 @@ from qvl_kernels.isa import ISA
 from qvl_kernels.linear.byte_form import ByteForm
 from qvl_kernels.linear.epilogue import OutputMode
 from qvl_kernels.linear.forms import SPAN, FloatForm, MatmulForm, Packed, ScaledForm, pack
-from qvl_kernels.linear.gemm import add_gemm
-from qvl_kernels.linear.gemv import add_gemv
-from qvl_kernels.linear.groups import BATCH_SIZES, Groups
+from qvl_kernels.linear.gemm import gemm_call
+from qvl_kernels.linear.gemv import gemv_call
+from qvl_kernels.linear.groups import Groups
 from qvl_kernels.linear.matrix import Matrix
 from qvl_kernels.linear.short_form import HalfForm, ShortForm
 from qvl_kernels.linear.wrapped_form import WrappedForm
 from qvl_kernels.operands import Operands, fast_operands
-from qvl_kernels.program import Program
+from qvl_kernels.program import Call, Compute, Program
 
-GEMV_TOKENS = 24  # the most tokens that take the GEMV path; beyond this, unpacking a GEMM panel pays for itself
+GEMV_TOKENS = 24  # the most tokens that are always rounded as in GEMV; beyond this, a faster form pays for its panel
 
 
 class PackedInputs:
@@ -62,31 +62,58 @@ def matmul(
     activation: Activation = Activation.NONE,
     *,
     add_to: np.ndarray | None = None,
-    multiply_into: np.ndarray | None = None,
+    write_to: np.ndarray | None = None,
     exact: bool = False,
 ) -> np.ndarray:
     """Add `activation(x @ matrix.T + bias)` to the program, and return the rows that will hold the result.
 
-    Those are new rows, unless the result is added to `add_to` or multiplied, element by element, into `multiply_into`.
-    `exact` turns on exact mode for this matmul even if the program is not exact.
+    Those are new rows, unless the result is added to `add_to` or written to `write_to`. `exact` turns on exact mode for
+    this matmul even if the program is not exact.
     """
     shared = x if isinstance(x, PackedInputs) else PackedInputs(x)
+    mode, target = (OutputMode.REPLACE, write_to) if add_to is None else (OutputMode.ADD, add_to)
+    rows, calls = _product(program, shared, matrix, activation, mode, target, exact)
+    program.add_fused([[call] for call in calls])
+    return rows
+
+
+def matmuls(program: Program, x: PackedInputs, *matrices: Matrix) -> list[np.ndarray]:
+    """Add the products of the same inputs with several matrices as one job, and return the rows of each."""
+    products = [_product(program, x, matrix) for matrix in matrices]
+    program.add_fused([[call] for _, calls in products for call in calls])
+    return [rows for rows, _ in products]
+
+
+def gated_matmul(program: Program, x: PackedInputs, gate: Matrix, up: Matrix, activation: Activation) -> np.ndarray:
+    """Add `activation(x @ gate.T) * (x @ up.T)`, each with its bias, and return its rows."""
+    rows, gates = _product(program, x, gate, activation)
+    _, ups = _product(program, x, up, Activation.NONE, OutputMode.MULTIPLY, rows)
+    if gate.format is up.format:  # then both have the same work items
+        program.add_fused([*zip(gates, ups, strict=True)])
+    else:
+        for calls in (gates, ups):
+            program.add_fused([[call] for call in calls])
+    return rows
+
+
+def _product(
+    program: Program,
+    shared: PackedInputs,
+    matrix: Matrix,
+    activation: Activation = Activation.NONE,
+    mode: OutputMode = OutputMode.REPLACE,
+    rows: np.ndarray | None = None,
+    exact: bool = False,
+) -> tuple[np.ndarray, list[Call]]:
+    """Add what a matmul needs first, such as packing. Return its rows, and the independent calls that fill them."""
     groups = shared.groups
     tokens = len(shared.groups.sources)
     width = shared.x.shape[1]
-    if add_to is not None:
-        rows = add_to
-        mode = OutputMode.ADD
-    elif multiply_into is not None:
-        rows = multiply_into
-        mode = OutputMode.MULTIPLY
-    else:
-        rows = program.rows(tokens, matrix.height)
-        mode = OutputMode.REPLACE
+    rows = program.rows(tokens, matrix.height) if rows is None else rows
     if width != matrix.width or len(groups.table) > matrix.count or rows.shape != (tokens, matrix.height):
         raise ValueError(f"cannot multiply {shared.x.shape} by {(matrix.width, matrix.height)} into {rows.shape}")
     if not tokens:
-        return rows
+        return rows, []
 
     bias = matrix.bias
     bias_stride = 0
@@ -98,34 +125,35 @@ def matmul(
     scale_args = matrix.blocks if matrix.scale is None else matrix.scale, matrix.scale is not None
     epilogue = rows, *bias_args, *scale_args, activation, mode
     format = matrix.format
-    cost = 2.0 * max(tokens, 4 * len(groups.table)) * width * matrix.height
+    threads = program.compute.threads
     # The path is chosen for each group: an expert with many tokens takes GEMM, while the next may take GEMV.
-    paths = []
-    for form, max_tokens in _paths(format, exact or program.compute.exact, program.compute.coarse):
+    calls = []
+    for form, max_tokens in _paths(format, replace(program.compute, exact=True) if exact else program.compute):
         taken, groups = groups.split_by_size(max_tokens)
-        paths += [(form, taken)] * bool(taken.sizes)
-    for form, taken in paths:
-        share = cost / len(paths)
+        if not taken.sizes:
+            continue
         if form:
-            add_gemm(program, shared.packed(program, taken, form, form.tile[1]), taken, form, matrix, epilogue, share)
+            packed = shared.packed(program, taken, form, form.tile[1])
+            calls.append(gemm_call(packed, taken, form, matrix, epilogue, threads))
         elif isinstance(format, QuantFormat):
             packed = shared.packed(program, taken, ByteForm.with_stored_codes(format), 0)
-            add_gemv(program, packed.tiles, taken, matrix, epilogue, share)
+            calls.append(gemv_call(packed.tiles, taken, matrix, epilogue, threads))
         else:
-            add_gemv(program, shared.x, taken, matrix, epilogue, share)
-    return rows
+            calls.append(gemv_call(shared.x, taken, matrix, epilogue, threads))
+    cost = 2.0 * max(tokens, 4 * len(groups.table)) * width * matrix.height
+    return rows, [call._replace(cost=cost / len(calls)) for call in calls]
 
 
-def _paths(format: Format, exact: bool, coarse: bool) -> list[tuple[MatmulForm | None, int]]:
+def _paths(format: Format, compute: Compute) -> list[tuple[MatmulForm | None, int]]:
     """Return GEMM's number forms, or None for GEMV, each with the most tokens that it takes. The fewest come first."""
-    if exact:  # always GEMM, so that the order of summation does not depend on the number of tokens
+    if compute.exact:  # always GEMM, so that the order of summation does not depend on the number of tokens
         return [(FloatForm.of(Operands.F32), sys.maxsize)]
-    many = _form_for_many_tokens(format, coarse), sys.maxsize
-    if ISA.name == "avx2" and isinstance(format, QuantFormat):
-        # One GEMV pass serves only 4 tokens here, and a panel of the file's own codes costs no more than such a pass.
-        # It also rounds as GEMV does.
-        return [(None, BATCH_SIZES[-1]), (ByteForm.with_stored_codes(format), GEMV_TOKENS), many]
-    return [(None, GEMV_TOKENS), many]
+    few = sys.maxsize if compute.stepwise else GEMV_TOKENS
+    many = _form_for_many_tokens(format, compute.coarse), sys.maxsize
+    if not isinstance(format, QuantFormat):
+        return [(None, few), many]
+    # A panel of the file's own codes rounds as GEMV does, and is unpacked once for any number of tokens.
+    return [(None, ISA.gemv_tokens), (ByteForm.with_stored_codes(format), few), many]
 
 
 def _form_for_many_tokens(format: Format, coarse: bool) -> MatmulForm:

@@ -14,7 +14,7 @@ from qvl_kernels.linear.epilogue import Epilogue
 from qvl_kernels.linear.forms import SPAN, MatmulForm, Packed, ScaledForm, tile_words
 from qvl_kernels.linear.groups import Groups, GroupsArgs
 from qvl_kernels.linear.matrix import Matrix, MatrixArgs
-from qvl_kernels.program import Program, ceil_div
+from qvl_kernels.program import Call, ceil_div
 from qvl_kernels.vector import (
     F32,
     I8,
@@ -35,6 +35,7 @@ from qvl_kernels.vector import (
 # Anything from 32 to 128 KB is as fast on Zen 5.
 PANEL_BYTES = 64 << 10
 ITEM_TILES = 256  # blocking along the tokens: the most tiles in a work item, which share one unpacking of a panel
+UNPACKING_TILES = 6  # unpacking a panel takes about as long as multiplying this many tiles by it
 INPUT_PREFETCH = 512  # how many words ahead the packed inputs are prefetched
 
 
@@ -151,23 +152,20 @@ def gemm(
         _multiply_panel(item, format, form, stack.of(part), first_row, inputs, column_scales, epilogue.of(part))
 
 
-def add_gemm(
-    program: Program,
-    packed: Packed,
-    groups: Groups,
-    form: MatmulForm,
-    matrix: Matrix,
-    epilogue: tuple[Any, ...],
-    cost: float,
-) -> None:
-    """Add a GEMM of the packed inputs to the program. `epilogue` holds the values of an `Epilogue`."""
+def gemm_call(
+    packed: Packed, groups: Groups, form: MatmulForm, matrix: Matrix, epilogue: tuple[Any, ...], threads: int
+) -> Call:
+    """Return the call for a GEMM of the packed inputs. `epilogue` holds the values of an `Epilogue`."""
     tiles = ceil_div(groups.sizes[-1], form.tile[1])
     panels = ceil_div(matrix.height, form.tile[0] * LANES)
-    # The tokens are split if they exceed one work item, or if there are too few panels to occupy every thread.
-    token_splits = max(
-        ceil_div(tiles, ITEM_TILES), min(tiles, ceil_div(program.compute.threads, panels * len(groups.table)))
+    # The tokens are split if they exceed one work item, or if that spreads the panels more evenly over the threads.
+    # Each part unpacks its panel again.
+    least = ceil_div(tiles, ITEM_TILES)
+    token_splits = min(
+        range(least, min(tiles, least + threads) + 1),
+        key=lambda parts: ceil_div(parts * panels * len(groups.table), threads) * (tiles / parts + UNPACKING_TILES),
     )
     item_tiles = ceil_div(tiles, token_splits)
     items, grouping = groups.with_items(panels * ceil_div(tiles, item_tiles))
     arguments = matrix.weights, *packed, grouping, item_tiles * form.tile[1], epilogue
-    program.add(gemm(format=matrix.format, form=form), items, *arguments, cost=cost, arithmetic=form.arithmetic)
+    return Call(gemm(format=matrix.format, form=form), items, arguments, arithmetic=form.arithmetic)

@@ -17,7 +17,7 @@ from qvl_kernels.linear.epilogue import Epilogue
 from qvl_kernels.linear.forms import tile_words
 from qvl_kernels.linear.groups import BATCH_SIZES, Group, Groups, GroupsArgs
 from qvl_kernels.linear.matrix import Matrix, MatrixArgs, blocks_of
-from qvl_kernels.program import Program, ceil_div
+from qvl_kernels.program import Call, ceil_div
 from qvl_kernels.vector import (
     F32,
     I8,
@@ -41,8 +41,8 @@ from qvl_kernels.vector import (
 Sizes: TypeAlias = tuple[int, ...]  # those of `BATCH_SIZES` that a variant has code for
 
 EPILOGUE_ROWS = 16  # weight rows whose sums go through the epilogue together: one cache line of output
-# Bytes of weights in a work item: few enough that the threads finish together, enough to hide the cost of claiming it.
-ITEM_BYTES = 48 << 10
+ITEM_BYTES = 48 << 10  # of weights in a work item, which is enough to hide the cost of claiming it
+MIN_ITEMS = 8  # for each thread, so that the threads finish together; a small matrix has smaller items
 FLOAT_PREFETCH = 4096  # bytes ahead to prefetch float weights; hardware prefetchers stop at each page's end
 # Whether to also prefetch the strip after the next into L2. On Zen 5 this makes GEMV from 10% faster to twice as fast
 # when other programs keep memory busy. On Zen 3 it is up to 12% slower, and Arm has not been timed with it.
@@ -185,17 +185,17 @@ def _add_floats(
             total.value = fma(row_weights, values, total.value)
 
 
-def add_gemv(
-    program: Program, inputs: np.ndarray, groups: Groups, matrix: Matrix, epilogue: tuple[Any, ...], cost: float
-) -> None:
-    """Add a GEMV to the program. `epilogue` holds the values of an `Epilogue`.
+def gemv_call(inputs: np.ndarray, groups: Groups, matrix: Matrix, epilogue: tuple[Any, ...], threads: int) -> Call:
+    """Return the call for a GEMV. `epilogue` holds the values of an `Epilogue`.
 
     `inputs` are float rows for a float matrix. For a quantized one they are packed in batches, in the form
     `ByteForm.with_stored_codes`.
     """
     quantized = isinstance(matrix.format, QuantFormat)
     variant = (gemv if quantized else gemv_floats)(format=matrix.format, sizes=groups.batch_sizes)
-    item_rows = EPILOGUE_ROWS * ceil_div(ITEM_BYTES, EPILOGUE_ROWS * matrix.blocks.shape[-1])
+    row_bytes = matrix.blocks.shape[-1]
+    item_bytes = min(ITEM_BYTES, len(groups.table) * matrix.height * row_bytes // (MIN_ITEMS * threads))
+    item_rows = EPILOGUE_ROWS * max(1, round(item_bytes / (EPILOGUE_ROWS * row_bytes)))
     items, grouping = groups.with_items(ceil_div(matrix.height, item_rows))
     arguments = matrix.weights, inputs, grouping, item_rows, epilogue
-    program.add(variant, items, *arguments, cost=cost, arithmetic="int8" if quantized else "f32")
+    return Call(variant, items, arguments, arithmetic="int8" if quantized else "f32")

@@ -110,8 +110,11 @@ def dequantize(item: WorkItem, weights: MatrixArgs, numbers: Ints, output: Rows,
 
 
 def look_up(program: Program, matrix: Matrix, numbers: np.ndarray) -> np.ndarray:
-    """Dequantize the rows with these numbers into new float32 rows, as for an embedding lookup (ggml's get_rows)."""
-    numbers = np.array(numbers, np.int64)
+    """Dequantize the rows with these numbers into new float32 rows, as for an embedding lookup (ggml's get_rows).
+
+    An int64 array of `numbers` is read at run time, so it may be refilled with others that the matrix has.
+    """
+    numbers = np.ascontiguousarray(numbers, np.int64)
     if numbers.size and not 0 <= numbers.min() <= numbers.max() < matrix.height:
         raise ValueError(f"row numbers lie outside a matrix of {matrix.height}")
     if matrix.scale is not None:

@@ -1,12 +1,13 @@
 """Drafters that are models: a small draft model that is fed the text, or a head that is fed the target's features."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 
 import numpy as np
 
 from qvl.engine.memory import PREFILL_TOKENS
 from qvl.engine.speculative.estimates import DraftToken
 from qvl.engine.speculative.state import NO_TOKEN, DraftState, TargetToken
+from qvl.engine.steps import finish
 from qvl.models.decoder import Decoder
 from qvl.models.draft_heads import SpeculativeHead
 from qvl.models.layers.positions import text_positions
@@ -71,27 +72,27 @@ class DraftModel(Drafter):
         """Return (index, token) for the keys that are text tokens of both models. The first key has index `start`."""
         return [(at, key) for at, key in enumerate(keys, start) if 0 <= key < self._shared_vocabulary]
 
-    def _forward(self, draft_state: DraftState, slots: list[tuple[int, int]], logits: np.ndarray) -> Iterator[object]:
-        """Run the draft model on these slots, and fill `logits` for the last `len(logits)` of them."""
-        embeddings = self.model.embed(np.array([key for _, key in slots]))
+    def _forward(
+        self, draft_state: DraftState, slots: list[tuple[int, int]], rows: int
+    ) -> Generator[object, None, np.ndarray]:
+        """Run the draft model on these slots, and return the logits for the last `rows` of them."""
+        embeddings = self.model.embed([key for _, key in slots])
         positions = text_positions(draft_state.cache.length, len(slots))
-        yield from self.model.forward([Feed(draft_state.cache, embeddings, positions, len(logits))], logits)
+        outputs = yield from self.model.forward([Feed(draft_state.cache, embeddings, positions, rows)])
         draft_state.slots += slots
+        return outputs.logits
 
     def catch_up(self, draft_state: DraftState, keys: list[int]) -> Iterator[object]:
         room = max(0, self.model.context_length - draft_state.cache.length)
         pending = self._text_slots(keys[draft_state.end :], draft_state.end)[:room]
-        no_logits = np.empty((0, self.model.vocabulary), np.float32)
         for start in range(0, len(pending), PREFILL_TOKENS):
-            yield from self._forward(draft_state, pending[start : start + PREFILL_TOKENS], no_logits)
+            yield from self._forward(draft_state, pending[start : start + PREFILL_TOKENS], rows=0)
 
     def draft_tokens(self, draft_state: DraftState, keys: list[int], newest: int) -> Iterator[DraftToken]:
         start = max(draft_state.end, len(keys) - MAX_CATCH_UP)
-        logits = np.empty((1, self.model.vocabulary), np.float32)
         pending = self._text_slots([*keys[start:], newest], start)
         while pending and draft_state.cache.length < self.model.context_length:
-            for _ in self._forward(draft_state, pending, logits):
-                pass
+            logits = finish(self._forward(draft_state, pending, rows=1))
             if draft_state.end == len(keys) + 1:  # only draft tokens follow, so a rollback may return here
                 draft_state.cache.checkpoint()
             yield (draft_token := _likeliest(logits[0, : self._shared_vocabulary]))
@@ -136,20 +137,16 @@ class DraftHead(Drafter):
             return None
         slots = [(each.at + 1, keys[each.at + 1]) for each in rows]
         pictures = {each.at: each.picture for each in draft_state.seen}
-        embeddings = self.model.embed(np.array([max(key, 0) for _, key in slots]))
+        embeddings = self.model.embed([max(key, 0) for _, key in slots])
         for row, (at, _) in enumerate(slots):
             if (picture := pictures.get(at)) is not None:
                 embeddings[row] = picture
         inputs = np.hstack([embeddings, np.stack([each.features for each in rows])])
         return Feed(draft_state.cache, inputs, np.stack([each.position for each in rows], axis=1), logit_rows), slots
 
-    def _outputs(self, rows: int) -> tuple[np.ndarray, np.ndarray]:
-        """Allocate the logits and the features for a forward pass of the head."""
-        return np.empty((rows, len(self.model.tokens)), np.float32), np.empty((rows, self.model.width), np.float32)
-
     def catch_up(self, draft_state: DraftState, keys: list[int]) -> Iterator[object]:
         if pending := self._feed(draft_state, keys, logit_rows=0):
-            yield from self.model.forward(pending[:1], *self._outputs(0))
+            yield from self.model.forward(pending[:1], with_features=True)
             draft_state.slots += pending[1]
         # Only the last token is still needed. Copying its features frees the whole prefill chunk's arrays.
         draft_state.seen = [
@@ -164,14 +161,13 @@ class DraftHead(Drafter):
         ):
             return
         feed, slots = pending
-        logits, features = self._outputs(1)
         while True:
-            for _ in self.model.forward([feed], logits, features):
-                pass
+            logits, features, *_ = finish(self.model.forward([feed], with_features=True))
+            assert features is not None
             draft_state.slots += slots
             row, confidence = _likeliest(logits[0])
             yield DraftToken(token := int(self.model.tokens[row]), confidence)
             # To draft further, the head's own features stand in for the target's.
-            inputs = np.hstack([self.model.embed(np.array([token])), features])
+            inputs = np.hstack([self.model.embed([token]), features])
             feed = Feed(draft_state.cache, inputs, feed.positions[:, -1:] + 1)
             slots = [(draft_state.end, NO_TOKEN)]

@@ -9,20 +9,18 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from qvl.engine.request import MAX_UNREAD, GenerationRequest
 from qvl.engine.sequence import SequenceState
 from qvl.engine.speculative.drafters import Drafter
 from qvl.engine.speculative.estimates import Calibration, DraftToken, StepCosts
 from qvl.engine.speculative.lookup import PromptLookup
 from qvl.engine.speculative.text_layer import TextLayerLookup
-from qvl_kernels import GEMV_TOKENS
+from qvl.models.passes import MAX_STEP_SEQUENCES, STEP_SIZES
 
-MAX_DRAFT_TOKENS = GEMV_TOKENS - 1  # a larger step would take the GEMM path, which rounds differently
+MAX_STEP_TOKENS = STEP_SIZES[-1]  # a larger step would round differently
+MAX_DRAFT_TOKENS = 23  # for one request
 DEFAULT_MAX_DRAFT_TOKENS = 15
-DEFAULT_MAX_DRAFT_TOKENS_RECURRENT = 5  # lower, because each draft token needs a recurrent state of its own
-STEP_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24)  # tokens in a lone request's step: the sizes that fill the kernels' batches
+DEFAULT_MAX_DRAFT_TOKENS_RECURRENT = 5  # for the whole batch, because each needs a recurrent state of its own
 # Speculation is measured against plain decoding, so a plain step is timed after this many steps with drafts.
 PLAIN_STEP_INTERVAL = 32
 CONFIDENT_LOOKUP = 0.65  # if the lookup's first token has this chance, the drafting model is not run
@@ -106,7 +104,11 @@ class Speculator:
         self._steps_with_drafts = 0
         self._drafter = drafter
         self._max_draft_tokens = maximum
-        self.costs = StepCosts()
+        self._costs: dict[int, StepCosts] = {}
+
+    def costs_of(self, batch: int) -> StepCosts:
+        """Return the estimates for steps of this many sequences. Each reads its own cache, which drafts share."""
+        return self._costs.get(batch) or self._costs.setdefault(batch, StepCosts(batch))
 
     def drafts(self, speculators: Sequence[RequestSpeculator], sequences: Sequence[SequenceState]) -> list[Draft]:
         """Return a draft for each request of the next decode step, with its `length` chosen."""
@@ -117,20 +119,21 @@ class Speculator:
                 adaptive.append(draft)
             else:
                 draft.length = len(draft.draft_tokens)
-        self._choose_lengths(adaptive, len(drafts) + sum(each.length for each in drafts), alone=len(drafts) == 1)
+        self._choose_lengths(adaptive, len(drafts) + sum(each.length for each in drafts), len(drafts))
         self._steps_with_drafts = self._steps_with_drafts + 1 if any(each.length for each in drafts) else 0
         return drafts
 
     def _max_length(self, speculator: RequestSpeculator, sequence: SequenceState, batch: int) -> int:
-        """Return the most draft tokens that this request may have. In fast mode the step must fit the GEMV path."""
+        """Return the most draft tokens that this request may have. In fast mode the step must round as others do."""
         request = speculator.request
-        if speculator.fixed_length is not None:
-            wanted = speculator.fixed_length
-            if not self._exact:
-                wanted = min(wanted, GEMV_TOKENS // batch - 1)
-        elif self.costs.of(batch) and self._steps_with_drafts < PLAIN_STEP_INTERVAL:
-            default = DEFAULT_MAX_DRAFT_TOKENS_RECURRENT if sequence.cache.state_bytes else DEFAULT_MAX_DRAFT_TOKENS
-            wanted = min(self._max_draft_tokens or default, GEMV_TOKENS - batch)
+        if batch > MAX_STEP_SEQUENCES and not (self._exact and speculator.fixed_length):
+            wanted = 0
+        elif speculator.fixed_length is not None:
+            wanted = min(speculator.fixed_length, MAX_DRAFT_TOKENS if self._exact else MAX_STEP_TOKENS // batch - 1)
+        elif self.costs_of(batch).of(batch) and self._steps_with_drafts < PLAIN_STEP_INTERVAL:
+            is_recurrent = sequence.cache.state_bytes
+            default = DEFAULT_MAX_DRAFT_TOKENS_RECURRENT // batch if is_recurrent else DEFAULT_MAX_DRAFT_TOKENS
+            wanted = min(self._max_draft_tokens or default, 2 * MAX_STEP_TOKENS // batch)
         else:
             wanted = 0
         queue_room = MAX_UNREAD - 1 - request.messages.qsize()  # a stream may run only this far ahead of its reader
@@ -170,34 +173,32 @@ class Speculator:
     ) -> Draft:
         """Take tokens from the drafting model until one more is expected to lower the tokens per second."""
         draft = Draft()
+        costs = self.costs_of(batch)
         began = time.perf_counter()
         for count, draft_token in enumerate(draft_tokens, 1):
             draft.add(draft_token, speculator.model_calibration)
             if speculator.fixed_length is None:
                 spent = time.perf_counter() - began
-                step = self.costs.of(batch + count)
+                step = costs.of(batch + count)
                 rate = (batch + sum(draft.chances)) / (step + spent)  # expected tokens per second
-                next_seconds = spent / count + (self.costs.of(batch + count + 2) - step) / 2
+                next_seconds = spent / count + costs.of_one_more(batch + count)
                 if draft.chances[-1] * speculator.model_calibration.acceptance_rate < rate * next_seconds:
                     break
         return draft
 
-    def _choose_lengths(self, drafts: Sequence[Draft], base_tokens: int, alone: bool) -> None:
+    def _choose_lengths(self, drafts: Sequence[Draft], base_tokens: int, batch: int) -> None:
         """Set the drafts' lengths so as to maximize the step's expected tokens per second.
 
         The step has `base_tokens` tokens without these drafts. The likeliest draft tokens of all requests are taken
-        first. A request that is `alone` in the batch is held to `STEP_SIZES`, whose passes are each recorded once. In a
-        larger batch, drafts make a new shape in nearly every step, so they must also pay for its recording.
+        first, up to one of the sizes to which the step would be padded anyway.
         """
         ranked = sorted(((chance, draft) for draft in drafts for chance in draft.chances), key=lambda each: -each[0])
         if not ranked:
             return
-        expected = np.cumsum([base_tokens, *(chance for chance, _ in ranked[: max(0, GEMV_TOKENS - base_tokens)])])
-        counts = [count for count in range(len(expected)) if not alone or base_tokens + count in STEP_SIZES]
-        recording = 0 if alone else self.costs.recording
-        rates = {
-            count: expected[count] / (self.costs.of(base_tokens + count) + recording * bool(count)) for count in counts
-        }
+        room = max(0, MAX_STEP_TOKENS - base_tokens)
+        expected = [*itertools.accumulate((chance for chance, _ in ranked[:room]), initial=base_tokens)]
+        counts = {0, *(min(size - base_tokens, len(expected) - 1) for size in STEP_SIZES if size > base_tokens)}
+        rates = {count: expected[count] / self.costs_of(batch).of(base_tokens + count) for count in sorted(counts)}
         for _, draft in ranked[: max(rates, key=rates.__getitem__)]:
             draft.length += 1
 
@@ -207,8 +208,8 @@ class Speculator:
             if calibration:
                 calibration.record(draft_token.confidence, draft_token.token == token)
         gain = CREDIT_PER_STEP
-        if draft.seconds and (plain := self.costs.of(batch)):
-            extra_seconds = draft.seconds + self.costs.of(batch + draft.length) - plain
+        if draft.seconds and (plain := self.costs_of(batch).of(batch)):
+            extra_seconds = draft.seconds + self.costs_of(batch).of(batch + draft.length) - plain
             gain += max(0, len(sampled) - 1) - extra_seconds * batch / plain
         speculator.credit = min(speculator.credit + gain, MAX_CREDIT)
         speculator.paused = speculator.credit < (RESUME_CREDIT if speculator.paused else 0)

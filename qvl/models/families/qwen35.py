@@ -19,7 +19,6 @@ from qvl.models.vision.projector import Family
 from qvl.models.weights import WeightLoader
 from qvl_kernels import (
     MAX_TAPS,
-    Activation,
     DeltaHeads,
     Matrix,
     PackedInputs,
@@ -29,6 +28,7 @@ from qvl_kernels import (
     convolve,
     delta_rule,
     matmul,
+    matmuls,
     without_gates,
 )
 
@@ -83,12 +83,11 @@ class GatedDeltaNet(Mixer):
     def add_to(self, program: Program, x: np.ndarray, context: ForwardContext) -> None:
         assert context.segments
         normed = PackedInputs(self.norm(program, x))
-        qkv, alpha, beta = (matmul(program, normed, matrix) for matrix in (self.qkv, self.alpha, self.beta))
+        qkv, alpha, beta, gates = matmuls(program, normed, self.qkv, self.alpha, self.beta, self.gate)
         convolve(program, qkv, self.convolution, context.segments, context.state_offset + self.heads.state_bytes)
         mixed = delta_rule(program, qkv, alpha, beta, self.rates, self.heads, context.segments, context.state_offset)
-        del qkv  # so that what follows reuses its memory
-        mixed = matmul(program, normed, self.gate, Activation.SILU, multiply_into=self.head_norm(program, mixed))
-        matmul(program, mixed, self.output, add_to=x)
+        del qkv, normed  # so that what follows reuses its memory
+        matmul(program, self.head_norm(program, mixed, gates), self.output, add_to=x)
         program.show(f"{self.name} DeltaNet", x)
 
 

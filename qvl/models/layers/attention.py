@@ -10,15 +10,7 @@ from qvl.models.layers.block import ForwardContext, Mixer
 from qvl.models.layers.config import DecoderConfig
 from qvl.models.layers.norm import Norm, load_norm
 from qvl.models.weights import WeightLoader
-from qvl_kernels import (
-    Heads,
-    Matrix,
-    PackedInputs,
-    Program,
-    attend,
-    matmul,
-    rotate,
-)
+from qvl_kernels import Heads, Matrix, PackedInputs, Program, attend, matmul, matmuls, rotate
 
 
 @dataclass(frozen=True)
@@ -65,7 +57,7 @@ class Attention(Mixer):
 
     def add_from(self, program: Program, normed: PackedInputs, x: np.ndarray, context: ForwardContext) -> None:
         """Add the attention over the already normalized rows `normed` to the residual stream `x`."""
-        q, k, v = (matmul(program, normed, matrix) for matrix in (self.q, self.k, self.v))
+        q, k, v = matmuls(program, normed, self.q, self.k, self.v)
         matmul(program, self._attend(program, q, k, v, context), self.output, add_to=x)
         program.show(f"{self.name} attention", x)
 

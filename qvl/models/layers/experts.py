@@ -9,7 +9,17 @@ from qvl.models.layers.config import DecoderConfig
 from qvl.models.layers.mlp import Mlp
 from qvl.models.layers.norm import Norm
 from qvl.models.weights import WeightLoader
-from qvl_kernels import MAX_EXPERTS, Activation, Matrix, PackedInputs, Program, combine_experts, matmul, route
+from qvl_kernels import (
+    MAX_EXPERTS,
+    Activation,
+    Matrix,
+    PackedInputs,
+    Program,
+    combine_experts,
+    gated_matmul,
+    matmul,
+    route,
+)
 
 
 @dataclass(frozen=True)
@@ -56,7 +66,7 @@ class Experts(FeedForwardLayer):
         routes = route(program, scores, self.used)
         # There is a row for each pair of a token and one of its experts, sorted by expert.
         routed = PackedInputs(normed.x, routes.groups)
-        hidden = matmul(program, routed, self.up, multiply_into=matmul(program, routed, self.gate, Activation.SILU))
+        hidden = gated_matmul(program, routed, self.gate, self.up, Activation.SILU)
         del routed  # so that the outputs may reuse its memory
         program.show(f"{self.name} hidden", hidden)
         outputs = matmul(program, PackedInputs(hidden, routes.groups.in_order()), self.down)

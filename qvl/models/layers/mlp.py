@@ -9,14 +9,7 @@ from qvl.models.layers.block import FeedForwardLayer
 from qvl.models.layers.config import DecoderConfig
 from qvl.models.layers.norm import Norm
 from qvl.models.weights import WeightLoader
-from qvl_kernels import (
-    Activation,
-    Matrix,
-    PackedInputs,
-    Program,
-    ceil_div,
-    matmul,
-)
+from qvl_kernels import Activation, Matrix, PackedInputs, Program, ceil_div, gated_matmul, matmul
 
 FEED_FORWARD_ROWS = 1536  # the most rows computed at a time, which bounds the memory of the wide hidden layer
 
@@ -56,7 +49,7 @@ class Mlp(FeedForwardLayer):
         """Return the hidden activations, which are the input of the down projection."""
         if self.gate is None:
             return matmul(program, normed, self.up, self.activation)
-        return matmul(program, normed, self.up, multiply_into=matmul(program, normed, self.gate, self.activation))
+        return gated_matmul(program, normed, self.gate, self.up, self.activation)
 
     def add_to(self, program: Program, x: np.ndarray) -> None:
         for rows in np.array_split(x, max(1, ceil_div(len(x), FEED_FORWARD_ROWS))):

@@ -31,8 +31,8 @@ class Norm:
             raise weights.file.damaged(f"tensor {name}.weight is all zeros, as in a download that has not finished")
         return Norm(weight, weights.optional_floats(f"{name}.bias", width), epsilon)
 
-    def __call__(self, program: Program, x: np.ndarray) -> np.ndarray:
-        return normalize(program, x, self.weight, self.bias, self.epsilon)
+    def __call__(self, program: Program, x: np.ndarray, gates: np.ndarray | None = None) -> np.ndarray:
+        return normalize(program, x, self.weight, self.bias, self.epsilon, gates)
 
 
 def load_norm(weights: WeightLoader, config: DecoderConfig, name: str, width: int | None = None) -> Norm:

@@ -5,7 +5,7 @@ import numpy as np
 
 def text_positions(start: int, count: int) -> np.ndarray:
     """Return the M-RoPE positions of text tokens, [3, count]. Time, row and column are all the same."""
-    return np.broadcast_to(np.arange(start, start + count), (3, count))
+    return np.arange(start, start + count)[None].repeat(3, 0)
 
 
 def grid_positions(start: int, rows: int, columns: int, time: int = 0) -> np.ndarray:
