@@ -44,9 +44,10 @@ FIRST_CALL, END_CALL, FIRST_ITEM, END_ITEM, FACTOR, JOB_WORDS = range(6)
 # Indexes into the shared state, an int64 array. Words that different threads write lie 128 bytes apart, to avoid false
 # sharing.
 PADDING_WORDS = 16  # words in 128 bytes
-THREADS, YIELD_FUNCTION, ACQUIRE_FUNCTION, RELEASE_FUNCTION, RUNNING, CLOSED = range(6)
+THREADS, YIELD_FUNCTION, ACQUIRE_FUNCTION, RELEASE_FUNCTION, RUNNING, CLOSED, SLEEPERS = range(7)
 JOB, JOBS_STARTED = range(PADDING_WORDS, PADDING_WORDS + 2)
 UNFINISHED = 2 * PADDING_WORDS  # how many work items of the current job are not yet reported as done
+LEADER_ASLEEP = 1 << 62  # is added to that while the leader waits on its lock
 PER_THREAD = 3 * PADDING_WORDS  # where the threads' own words begin
 # A thread's next work item is in the low 32 bits of its range, and the range's end in the high 32. It sleeps on a lock.
 RANGE, ASLEEP, LOCK = range(3)
@@ -55,7 +56,10 @@ RANGE, ASLEEP, LOCK = range(3)
 NEAR_RANGES = 3
 LATE_POLLS = 250  # about 5 us; if a job is still unfinished then, a worker looks at every range after all
 SPINS = 2_000  # polls that only spin, about 40 us in all; each later poll yields the CPU
-IDLE_POLLS = 8_000  # polls before a worker sleeps: a few ms on an idle core, to span the Python between two tokens
+# Polls, about 0.3 ms, before a thread sleeps in the middle of a job. The thread that it waits for may have lost its core
+# to other work, and the system moves that thread only to a core that is idle.
+STALLED_POLLS = 2_800
+IDLE_POLLS = 8_000  # the same between runs: a few ms on an idle core, to span the Python between two tokens
 
 
 def _words_of(state: Pointer, thread: Value) -> Pointer:
@@ -95,7 +99,17 @@ def _run_items(state: Pointer, thread: Value, ranges: Index, scratch: Value) -> 
                 done.value += 1
             bounds.value = words.load_acquire(RANGE)
     with when(done.value > 0):
-        state.add_atomically(UNFINISHED, -done.value)
+        with when(state.add_atomically(UNFINISHED, -done.value).equals(done.value + LEADER_ASLEEP)):
+            call_at(state[RELEASE_FUNCTION], state[PER_THREAD + LOCK])
+
+
+def _wake_workers(state: Pointer) -> None:
+    with when(state.load_acquire(SLEEPERS) > 0):
+        for thread in loop(1, state[THREADS]):
+            words = _words_of(state, thread)
+            with when(words.compare_and_swap(ASLEEP, index(1), index(0))):
+                state.add_atomically(SLEEPERS, -1)
+                call_at(state[RELEASE_FUNCTION], words[LOCK])
 
 
 @kernel
@@ -113,7 +127,8 @@ def pool_worker(thread: WorkItem, state: Ints) -> None:
                 _run_items(state, thread.number, ranges, thread.scratch(I8, 0).address)
             seen.value = started
             polls.value = select(is_new, index(0), polls.value)
-        with when((polls.value >= IDLE_POLLS) & state.load_acquire(RUNNING).equals(0)):
+        with when(polls.value >= select(state.load_acquire(RUNNING) > 0, index(STALLED_POLLS), IDLE_POLLS)):
+            state.add_atomically(SLEEPERS, 1)
             own.store_release(ASLEEP, 1)
             call_at(state[ACQUIRE_FUNCTION], own[LOCK], 1)
             polls.value = index(0)
@@ -125,11 +140,7 @@ def pool_leader(count: WorkItem, state: Ints, jobs: Ints) -> None:
     """Wake the workers, and run `count.number` jobs in order: share each among the threads, help, and wait for it."""
     threads = state[THREADS]
     scratch = count.scratch(I8, 0).address
-    state.store_release(RUNNING, 1)
-    for thread in loop(1, threads):
-        words = _words_of(state, thread)
-        with when(words.compare_and_swap(ASLEEP, index(1), index(0))):
-            call_at(state[RELEASE_FUNCTION], words[LOCK])
+    _wake_workers(state)
     for number in loop(0, count.number):
         job = jobs + JOB_WORDS * number
         factor = Pointer.at(job[FACTOR], I64)[0]
@@ -143,10 +154,15 @@ def pool_leader(count: WorkItem, state: Ints, jobs: Ints) -> None:
                 start, end = (first + (items * each + threads - 1) // threads for each in (thread, thread + 1))
                 _words_of(state, thread).store_release(RANGE, end << 32 | start)
             state.store_release(JOBS_STARTED, state[JOBS_STARTED] + 1)
+            with when(state[RUNNING].equals(0)):
+                state.store_release(RUNNING, 1)
+            _wake_workers(state)
             _run_items(state, index(0), threads, scratch)
             polls = Variable(index(0))
-            with as_long_as(lambda: state.load_acquire(UNFINISHED) > 0):
+            with as_long_as(lambda: (state.load_acquire(UNFINISHED) > 0) & (polls.value < STALLED_POLLS)):  # noqa: B023
                 _wait(state, polls)
+            with when(polls.value.equals(STALLED_POLLS)), when(state.add_atomically(UNFINISHED, LEADER_ASLEEP) > 0):
+                call_at(state[ACQUIRE_FUNCTION], state[PER_THREAD + LOCK], 1)
     state.store_release(RUNNING, 0)
 
 

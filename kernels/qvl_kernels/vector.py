@@ -332,8 +332,9 @@ class Pointer:
     def store_release(self, offset: Index, value: Index) -> None:
         builder().store_atomic(index(value).llvm, (self + offset).llvm, "release", 8)
 
-    def add_atomically(self, offset: Index, amount: Value) -> None:
-        builder().atomic_rmw("add", (self + offset).llvm, amount.llvm, "acq_rel")
+    def add_atomically(self, offset: Index, amount: Index) -> Value:
+        """Add to an i64 atomically, and return what it was before."""
+        return Value(builder().atomic_rmw("add", (self + offset).llvm, index(amount).llvm, "acq_rel"))
 
     def compare_and_swap(self, offset: Index, old: Value, new: Value) -> Value:
         """Set an i64 to `new` atomically if it equals `old`, and return whether it did."""
