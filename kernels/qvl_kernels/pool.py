@@ -56,7 +56,7 @@ RANGE, ASLEEP, LOCK = range(3)
 NEAR_RANGES = 3
 LATE_POLLS = 250  # about 5 us; if a job is still unfinished then, a worker looks at every range after all
 SPINS = 2_000  # polls that only spin, about 40 us in all; each later poll yields the CPU
-# Polls, about 0.3 ms, before a thread sleeps in the middle of a job. The thread that it waits for may have lost its core
+# Polls, about 0.3 ms, before a thread sleeps in the middle of a job. The one that it waits for may have lost its core
 # to other work, and the system moves that thread only to a core that is idle.
 STALLED_POLLS = 2_800
 IDLE_POLLS = 8_000  # the same between runs: a few ms on an idle core, to span the Python between two tokens
@@ -98,9 +98,8 @@ def _run_items(state: Pointer, thread: Value, ranges: Index, scratch: Value) -> 
                 _run_item(Pointer.at(state[JOB], I64), number, scratch)  # the job cannot change until this is reported
                 done.value += 1
             bounds.value = words.load_acquire(RANGE)
-    with when(done.value > 0):
-        with when(state.add_atomically(UNFINISHED, -done.value).equals(done.value + LEADER_ASLEEP)):
-            call_at(state[RELEASE_FUNCTION], state[PER_THREAD + LOCK])
+    with when(done.value > 0), when(state.add_atomically(UNFINISHED, -done.value).equals(done.value + LEADER_ASLEEP)):
+        call_at(state[RELEASE_FUNCTION], state[PER_THREAD + LOCK])
 
 
 def _wake_workers(state: Pointer) -> None:

@@ -20,7 +20,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise, starmap
 from types import SimpleNamespace
@@ -49,6 +49,11 @@ class Compute:
     exact: bool = False
     coarse: bool = False
     stepwise: bool = False
+    more_threads: int = 0  # for efficiency cores, which help only where jobs are long enough to steal from
+
+    def for_many_tokens(self) -> "Compute":
+        """Return the settings for prefill and for towers."""
+        return replace(self, threads=self.threads + self.more_threads, more_threads=0)
 
 
 @dataclass

@@ -40,6 +40,7 @@ from qvl_kernels.vector import (
 # state, which must stay in registers. A longer chunk would save at most 8% of the multiplications.
 CHUNK = 4
 ITEM_CHANNELS = 512  # the most channels that one work item convolves
+CONVOLVED_TOKENS = 16  # for which a vector of channels keeps its weights and latest inputs in registers
 L2_NORM_EPSILON = 1e-6  # added under the square root when queries and keys are L2-normalized
 MIN_DECAY = 1e-20  # a smaller decay factor is flushed to zero, since subnormal numbers are slow on some CPUs
 MAX_HEAD_SIZE = 256
@@ -123,18 +124,22 @@ def causal_convolution(
     parts = (x.width + channels - 1) // channels
     first_channel = item.number % parts * channels
     for first, end, before, after in segments.of(item.number // parts):
-        for token in loop(first, end):
-            history = Pointer.at(select(token.equals(first), before.address, after.address), F32)
+        for start in loop(first, end, CONVOLVED_TOKENS):
+            history = Pointer.at(select(start.equals(first), before.address, after.address), F32)
             for channel in loop(first_channel, minimum(first_channel + channels, x.width), LANES):
-                (x.row(token + 2) + channel).prefetch()
-                window = [history.load(tap * x.width + channel, LANES) for tap in range(taps - 1)]
-                window.append(x.row(token).load(channel, LANES))
-                total = constant(F32, 0, LANES)
-                for tap, values in enumerate(window):
-                    total = fma(values, weights.row(tap).load(channel, LANES), total)
-                    if tap:
-                        after.store((tap - 1) * x.width + channel, values)
-                x.row(token).store(channel, Activation.SILU.apply(total))
+                factors = [weights.row(tap).load(channel, LANES) for tap in range(taps)]
+                window = [Variable(history.load(tap * x.width + channel, LANES)) for tap in range(taps - 1)]
+                for token in loop(start, minimum(start + CONVOLVED_TOKENS, end)):
+                    (x.row(token + CONVOLVED_TOKENS) + channel).prefetch(locality=2)
+                    inputs = [*(each.value for each in window), x.row(token).load(channel, LANES)]
+                    total = constant(F32, 0, LANES)
+                    for values, factor in zip(inputs, factors, strict=True):
+                        total = fma(values, factor, total)
+                    x.row(token).store(channel, Activation.SILU.apply(total))
+                    for earlier, later in zip(window, inputs[1:], strict=True):
+                        earlier.value = later
+                for tap, latest in enumerate(window):
+                    after.store(tap * x.width + channel, latest.value)
 
 
 def convolution_bytes(weights: np.ndarray) -> int:

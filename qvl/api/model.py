@@ -14,8 +14,9 @@ from qvl.api.documents import read_documents
 from qvl.api.keywords import CALL_KEYWORDS, Keywords
 from qvl.api.stream import AsyncStream, Stream
 from qvl.engine.chunks import CHUNK_TOKENS, Chunks
-from qvl.engine.engine import Engine, Task
+from qvl.engine.engine import Engine
 from qvl.engine.scheduler import CLOSED
+from qvl.engine.tasks import Task, as_completed
 from qvl.errors import QvlError
 from qvl.inputs.builder import PromptOptions
 from qvl.inputs.items import Item, parts_of
@@ -274,7 +275,7 @@ class Model:
             return result
 
         outcomes = {}
-        with contextlib.closing(self._engine.as_completed(enumerate(map(answer, arguments)))) as answered:
+        with contextlib.closing(as_completed(self._engine, enumerate(map(answer, arguments)))) as answered:
             for number, outcome in answered:
                 outcomes[number] = outcome
                 if isinstance(outcome, QvlError):

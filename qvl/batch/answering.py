@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import logging
+import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import asdict, replace
 from typing import Any
@@ -13,7 +14,8 @@ from qvl.batch.items import Input, Item, head_of
 from qvl.batch.job import Job
 from qvl.batch.page_check import PageText
 from qvl.batch.results import FORMAT, Row
-from qvl.engine.engine import Engine, Task
+from qvl.engine.engine import Engine
+from qvl.engine.tasks import Task, as_completed
 from qvl.errors import QvlError
 from qvl.inputs.builder import PromptOptions
 from qvl.media.formats import format_of
@@ -21,6 +23,7 @@ from qvl.media.pictures import DecodeOptions, Document
 from qvl.media.sources import Attachment, MediaSource, Medium, Opened, open_file, open_media
 from qvl.options.schemas import listed_values
 from qvl.outputs.result import Result
+from qvl.system.background import helper_count
 
 # Decode in a worker process, so that a decoder's crash fails only one item. Running items keep no pixels.
 ISOLATED = DecodeOptions(isolated=True, kept_pixels=0)
@@ -53,13 +56,15 @@ def _open(given: Input, fingerprint: str, by_page: bool) -> Document | list[Open
 
 
 def media_opener() -> Callable[[Item], list[MediaSource]]:
-    """Return a function that opens an item's media. The last input stays open, for its other pages."""
-    open_input = functools.lru_cache(1)(_open)
+    """Return a function that opens an item's media. The last inputs stay open, for their other pages."""
+    open_input = functools.lru_cache(helper_count())(_open)
+    opening = functools.lru_cache(2 * helper_count())(lambda _: threading.Lock())  # so that a long file is read once
 
     def media_of(item: Item) -> list[MediaSource]:
         if item.fault:
             raise QvlError(item.fault)
-        opened = open_input(item.input, item.fingerprint, item.by_page)
+        with opening(item.input):
+            opened = open_input(item.input, item.fingerprint, item.by_page)
         return [opened.page(item.page or 1)] if isinstance(opened, Document) else [*opened]
 
     return media_of
@@ -142,7 +147,7 @@ def answered_rows(engine: Engine, job: Job, items: Iterable[Item]) -> Generator[
         return (yield from job.task(engine, job, item, media_of(item)))
 
     tasks = ((item, task(item)) for item in items)
-    with _without_details_logged(), contextlib.closing(engine.as_completed(tasks)) as answered:
+    with _without_details_logged(), contextlib.closing(as_completed(engine, tasks, helper_count())) as answered:
         for item, outcome in answered:
             if isinstance(outcome, QvlError) and engine.fault:  # the engine has failed, not this item
                 raise engine.fault

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 from qvl.batch.items import Item, digest_of
 from qvl.batch.results import Results, Row
-from qvl.engine.engine import Engine, Task
+from qvl.engine.engine import Engine
+from qvl.engine.tasks import Task
 from qvl.errors import QvlError
 from qvl.files.stamps import file_digest
 from qvl.inputs.wording import Wording

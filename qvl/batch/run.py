@@ -76,10 +76,10 @@ class Run:
         if planned.changed and exists(results.replaced_path):
             note(f"the earlier answers to inputs that have changed are kept in {results.replaced_path}")
 
-    def forecast(self, planned: BatchPlan, needs_model: Callable[[Item], bool] = lambda item: True) -> str:
+    def forecast(self, planned: BatchPlan, for_the_model: Callable[[list[Item]], Iterable[Item]] = iter) -> str:
         """Return a dry run's report. It answers a few items from across the pile to time them, and stores nothing."""
         pending = [each for each in planned.pending if not each.fault]
-        work = [*filter(needs_model, pending)]
+        work = [*for_the_model(pending)]
         counts = {
             "inputs": len({each.input.id for each in [*planned.items, *planned.unreadable]}),
             "pages" if self.job.run["per"] == "page" else "documents": len(planned.items),

@@ -1,19 +1,16 @@
 """`Engine`: the one way into a loaded model, for the library, the command, the server, batches and evaluation."""
 
 import contextlib
-import functools
 import json
-import logging
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import replace
-from queue import SimpleQueue
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 import numpy as np
 
-from qvl.engine.handle import Handle, wait_for
+from qvl.engine.handle import Handle
 from qvl.engine.info import EngineStats, ModelInfo
 from qvl.engine.request import GenerationRequest, Request, ScoringRequest
 from qvl.engine.runner import ModelRunner
@@ -33,18 +30,10 @@ from qvl.outputs.constraints import Constraint, Grammars, answer_rule
 from qvl.outputs.events import LogitRows
 from qvl.outputs.generation import PLAIN_ENDING, Ending, Generation
 from qvl.outputs.logprobs import log_probability
-from qvl.outputs.result import Result
 from qvl.outputs.tool_calls import ToolCallParser, ToolFormat, call_rules
 from qvl.outputs.values.constraint import CopyingConstraint
 from qvl.outputs.values.settling import Transcript
 from qvl.text.markup import CALL_START, unquote
-
-log = logging.getLogger("qvl")
-
-Key = TypeVar("Key")
-Value = TypeVar("Value")
-# A piece of work that needs answers in turn. It yields one or more requests at a time, and is sent their results.
-Task: TypeAlias = Generator[Sequence[GenerationRequest], list[Result], Value]
 
 
 class Engine:
@@ -291,59 +280,12 @@ class Engine:
         with contextlib.closing(self.logit_rows(request)) as rows:
             return log_probability(rows, tokens)
 
-    def as_completed(
-        self, tasks: Iterable[tuple[Key, Task[Value]]]
-    ) -> Generator[tuple[Key, Value | QvlError], None, None]:
-        """Run many tasks with continuous batching, and yield each key with its task's value or error as it ends.
-
-        A task is begun shortly before its turn, while the others run, and its pictures are decoded then. So only a
-        few are open at a time, and the scheduler never waits for one.
-        """
-        running: dict[Request, tuple[Key, Task[Value], dict[Request, Handle]]] = {}  # with those yielded together
-        ended: SimpleQueue[Request] = SimpleQueue()
-
-        def advance(key: Key, task: Task[Value], handles: Iterable[Handle]) -> list[tuple[Key, Value | QvlError]]:
-            """Send a task the results of its last requests, and submit its next. Return its outcome if it has ended."""
-            together: dict[Request, Handle] = {}
-            try:
-                results = [each.result() for each in handles]
-                for request in task.send(results) if results else next(task):
-                    request.prompt = request.prompt.decoded()
-                    request.background = True
-                    together[request] = self.submit(request, functools.partial(ended.put, request))
-            except StopIteration as end:
-                return [(key, end.value)]
-            except Exception as error:  # a class's validator may raise anything
-                for submitted in together:
-                    submitted.cancelled = True
-                return [(key, _as_qvl_error(error))]
-            running.update(dict.fromkeys(together, (key, task, together)))
-            return []
-
-        def collect() -> list[tuple[Key, Value | QvlError]]:
-            request = wait_for(ended)
-            request.notify = None  # or the request would refer to itself, and keep its pictures until a GC pass
-            if request not in running:  # its task has failed
-                return []
-            key, task, together = running.pop(request)
-            return [] if running.keys() & together else advance(key, task, together.values())
-
-        try:
-            for key, task in tasks:
-                while len(running) > self.info.parallel or not ended.empty():
-                    yield from collect()
-                yield from advance(key, task, ())
-            while running:
-                yield from collect()
-        finally:
-            for unfinished in running:
-                unfinished.cancelled = True
-
     # Housekeeping.
 
     def warm_up(self, with_grammars: bool = True) -> None:
         """Compile the kernels and prepare constrained decoding, so that the first request waits for neither."""
         self.runner.compile(with_projector=True)
+        self.tokenizer.prepare()
         if with_grammars and self.tokenizer.end_tokens:
             self._grammars.prepare()
 
@@ -374,13 +316,3 @@ class Engine:
             prefix_cache_bytes=memory.prefixes.bytes,
             vision_cache_bytes=memory.views.bytes,
         )
-
-
-def _as_qvl_error(error: Exception) -> QvlError:
-    """Return a new error without the traceback, whose frames hold pictures and scratch memory."""
-    if isinstance(error, MemoryError):
-        return QvlError("out of memory; shorten the prompt, lower image_max_tokens, or close other programs")
-    if isinstance(error, QvlError):
-        return QvlError(str(error))
-    log.warning("a request failed", exc_info=error)
-    return QvlError(repr(error))

@@ -4,6 +4,7 @@ import hashlib
 import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from itertools import accumulate, pairwise, starmap
 
 import numpy as np
@@ -22,12 +23,12 @@ from qvl.models.cache.recurrent import MIN_GAP
 from qvl.models.decoder import Decoder
 from qvl.models.layers.positions import text_positions
 from qvl.models.passes import ALL_SIZES, USUAL_SIZES, Feed
-from qvl.models.vision.projector import Projector
+from qvl.models.vision.projector import Encoding, Projector
 from qvl.outputs.result import Timings
 from qvl.system.machine import return_freed_memory
 from qvl.system.notices import note
 from qvl.system.progress import with_progress
-from qvl_kernels import Program, ceil_div
+from qvl_kernels import ceil_div
 from qvl_kernels.sampling import Samplers
 
 sizes_log = logging.getLogger("qvl.sizes")  # a batch silences this logger, because its rows hold the sizes
@@ -37,6 +38,15 @@ LOGIT_ROWS = 256  # the most rows of logits in one forward pass: 150 MB with Qwe
 
 class NotFinite(QvlError):
     """The model or its projector produced NaN or infinity."""
+
+
+@dataclass
+class EarlierTiles:
+    """What a picture's earlier tiles leave for its next."""
+
+    # By a hash of their pixels, so that identical tiles, such as blank ones, are encoded once.
+    embeddings: dict[bytes, np.ndarray] = field(default_factory=dict)
+    encoding: Encoding | None = None
 
 
 def _even_bounds(start: int, end: int, maximum: int) -> list[int]:
@@ -263,7 +273,7 @@ class ModelRunner:
         wanted = _even_bounds(first, len(prompt), LOGIT_ROWS)
         bounds = _even_bounds(len(sequence.token_keys), wanted[1], PREFILL_TOKENS) + wanted[2:]
         latest: dict[int, np.ndarray] = {}  # the last view, by its key, since it may reach into the next chunk
-        tiles: dict[bytes, np.ndarray] = {}
+        tiles = EarlierTiles()
         for start, end in pairwise(bounds):
             embeddings = self.decoder.embed(prompt.token_keys[start:end].clip(0))
             for span in prompt.spans:
@@ -274,6 +284,7 @@ class ModelRunner:
                     embeddings = np.pad(embeddings, ((0, 0), (0, self.view_width - embeddings.shape[1])))
                     embeddings[low - start : high - start] = latest[span.key][low - span.start : high - span.start]
 
+            tiles.encoding = None  # its scratch memory must not add to the decoder's
             rows = max(0, end - max(start, first))
             feed = Feed(sequence.cache, embeddings, prompt.positions[:, start:end], rows, checkpoint_hints)
             block: list[np.ndarray] = []
@@ -295,7 +306,7 @@ class ModelRunner:
         self._inform_drafter(sequence, feed, outputs.features)
 
     def _view_embeddings(
-        self, span: Span, timings: Timings, tiles: dict[bytes, np.ndarray], progress: Progress
+        self, span: Span, timings: Timings, tiles: EarlierTiles, progress: Progress
     ) -> Steps[np.ndarray]:
         """Return a view's embeddings from the vision cache, or encode and cache them."""
         if (embeddings := self.memory.views.get(span.key)) is None:
@@ -305,24 +316,27 @@ class ModelRunner:
             self.memory.trim()
         return embeddings
 
-    def encode(self, span: Span, embeddings: np.ndarray, tiles: dict[bytes, np.ndarray]) -> Iterator[object]:
-        """Write one view's embeddings to `embeddings`, in steps.
-
-        `tiles` holds the embeddings of the picture's earlier tiles by a hash of their pixels, so that identical tiles,
-        such as blank ones, are encoded once.
-        """
+    def encode(self, span: Span, embeddings: np.ndarray, tiles: EarlierTiles) -> Iterator[object]:
+        """Write one view's embeddings to `embeddings`, in steps."""
         if span.number == 1:
-            tiles.clear()
+            tiles.embeddings.clear()
+            tiles.encoding = None
             _log_size(span)
         content = yield from in_background(span.view.content)
+        first = embeddings
         if isinstance(content, Image.Image) and len(span.layout.views) > 1:
-            first = tiles.setdefault(hashlib.sha256(content.tobytes()).digest(), embeddings)
-            if first is not embeddings:
-                embeddings[:] = first
-                return
-        yield from self._run_projector(span, content, embeddings)
+            first = tiles.embeddings.setdefault(hashlib.sha256(content.tobytes()).digest(), embeddings)
+        if first is embeddings:
+            yield from self._run_projector(span, content, embeddings, tiles)
+        else:
+            embeddings[:] = first
+        if span.number == len(span.layout.views):
+            tiles.encoding = None
+            return_freed_memory()
 
-    def _run_projector(self, span: Span, content: object, embeddings: np.ndarray) -> Iterator[object]:
+    def _run_projector(
+        self, span: Span, content: object, embeddings: np.ndarray, tiles: EarlierTiles
+    ) -> Iterator[object]:
         """Run the vision tower and the projector on a view's decoded content, in steps."""
         assert self.projector is not None
         if not self.done["views"] and self.projector.would_gain_from_quantizing:
@@ -332,9 +346,8 @@ class ModelRunner:
                 logging.INFO,
             )
         self.decoder.release_scratch()
-        program = Program(self.projector.compute_for(content))
-        output = self.projector.encode(program, content)
-        program.show("projector", output)
+        program, output, patches = encoding = self.projector.program_for(content, tiles.encoding)
+        tiles.encoding = None if patches is None else encoding
         yield None
         part = f", part {span.number} of {len(span.layout.views)}" if len(span.layout.views) > 1 else ""
         yield from with_progress(f"encoding {span.medium.name}{part}", program.steps())
@@ -344,6 +357,4 @@ class ModelRunner:
                 "so download or convert it again"
             )
         embeddings[:] = output
-        del program, output
-        return_freed_memory()
         self.done["views"] += 1

@@ -3,11 +3,12 @@
 Such a generator yields between steps of a fraction of a second, so that the scheduler can interleave or cancel it.
 """
 
-import threading
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from typing import TypeAlias, TypeVar
+
+from qvl.system.background import started
 
 Value = TypeVar("Value")
 Steps: TypeAlias = Generator[None, None, Value]
@@ -60,15 +61,7 @@ class Progress:
 
 def in_background(work: Callable[[], Value]) -> Steps[Value]:
     """Run one long call that releases the GIL on another thread, and yield until it returns."""
-    outcome: Future[Value] = Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(work())
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=run, name="qvl-aside", daemon=True).start()
+    outcome = started(work)
     while not wait([outcome], 0.1).done:
         yield
     return outcome.result()

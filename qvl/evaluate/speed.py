@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image
 
 from qvl.engine.engine import Engine
+from qvl.engine.runner import EarlierTiles
 from qvl.engine.sequence import SequenceState
 from qvl.engine.steps import finish, timed
 from qvl.inputs.builder import PromptOptions
@@ -85,7 +86,7 @@ class Stages:
         """Return the time to encode a picture into image embeddings."""
         spans = self._engine.prepare_scoring("", [picture], PromptOptions(raw=True)).prompt.spans
         outputs = [np.empty((span.end - span.start, self._runner.view_width), np.float32) for span in spans]
-        tiles: dict[bytes, np.ndarray] = {}
+        tiles = EarlierTiles()
         return sum(finish(timed(self._runner.encode(*pair, tiles))) for pair in zip(spans, outputs, strict=True))
 
     def prefill(self, tokens: int, sequences: int = 1) -> float:

@@ -58,7 +58,8 @@ def load_engine(options: LoadOptions) -> Engine:
     if options.precision not in PRECISIONS:
         raise QvlError(f"precision is {options.precision!r}; choose 'fast', 'fastest' or 'exact'")
     threads = checked_threads(options.threads)
-    compute = Compute(threads, exact=options.precision == "exact", coarse=options.precision == "fastest")
+    more = machine.efficiency_threads() if positive_or_none("threads", options.threads) is None else 0
+    compute = Compute(threads, options.precision == "exact", options.precision == "fastest", more_threads=more)
     key_type = checked_cache_type(options.cache_type_k, compute.exact)
     value_type = checked_cache_type(options.cache_type_v, compute.exact)
     ctx_size = positive_or_none("ctx_size", options.ctx_size)

@@ -9,13 +9,14 @@ from typing import Any, TypeVar
 from PIL import Image
 
 from qvl.errors import QvlError
+from qvl.system.background import helper_count
 from qvl.system.workers import Stopped, Workers
 
 Value = TypeVar("Value")
 MAX_PIXELS = 1 << 28  # in one picture; a phone's 200 megapixels are three quarters of it
 MAX_SECONDS = 60  # per call
 MAX_BYTES = 6 << 30  # per worker: room for the largest picture, its file, and the copies that pickling makes
-WORKERS = Workers(2, MAX_BYTES, "qvl.media.sources", "decodes files")
+WORKERS = Workers(1 + helper_count(), MAX_BYTES, "qvl.media.sources", "decodes files")
 
 
 def _decode(decode: Callable[..., Value], *arguments: Any) -> Value:

@@ -241,8 +241,7 @@ def _rendered(page: Any, size: Size) -> Image.Image:
     if forms := page.pdf.formenv:
         raw.FPDF_RemoveFormFieldHighlight(forms)
         raw.FPDF_FFLDraw(forms, *target)
-    pixels: Image.Image = bitmap.to_pil()
-    return pixels.convert("RGB")
+    return Image.frombytes("RGB", size, bitmap.buffer, "raw", "BGRX", bitmap.stride)
 
 
 def _draw(name: str, data: bytes, number: int, size: Size) -> Image.Image:

@@ -172,8 +172,9 @@ class CausalTransformer:
 
     def _record(self, shape: PassShape) -> _Pass:
         """Record a forward pass for batches of this shape."""
-        program = Program(replace(self.compute, stepwise=shape.is_step))
         tokens = sum(shape.lengths)
+        compute = self.compute if shape.is_step or tokens <= GEMV_TOKENS else self.compute.for_many_tokens()
+        program = Program(replace(compute, stepwise=shape.is_step))
         embeddings = program.input(tokens, shape.columns)
         rotation = Rotation(program.input(tokens, 2 * len(self.rope.axes)), self.heads.size, self._rope_adjacent_pairs)
         rotation.table[:] = 0  # for any rows of padding

@@ -4,7 +4,7 @@ import contextlib
 import io
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from urllib.parse import quote
@@ -15,7 +15,7 @@ from qvl.batch.answering import media_opener
 from qvl.batch.items import Input, Item, head_of
 from qvl.batch.results import Row
 from qvl.errors import QvlError
-from qvl.media.boxes import Box
+from qvl.media.boxes import WHOLE, Box
 from qvl.media.decoders import in_worker
 from qvl.media.formats import format_of
 from qvl.media.pictures import Picture, decoding
@@ -30,19 +30,29 @@ from qvl.ocr.searchable.missing import layer_for, needs_layer
 from qvl.ocr.searchable.scans import pdf_of_scans
 from qvl.ocr.sheet import Sheet, drawn, in_true_shape, length_of
 from qvl.ocr.text_layer.check import checked
+from qvl.system.background import in_parallel
 from qvl.system.notices import note
 
 FORMATS = ("md", "json", "pdf")
 JSON_FORMAT = 1
 FIGURE_SIDE = 2400  # pixels on the longer side of the page from which figures are cropped
+PNG_LEVEL = 3  # of zlib
 _STATUSES: dict[str, Status] = {"stop": "read", "loop": "looped", "length": "cut off"}
 
 
 def _cropped(pixels: Image.Image, box: Box) -> bytes:
     """Return a part of a page as a PNG file."""
     left, top, right, bottom = (int(fraction * side) for fraction, side in zip(box, pixels.size * 2, strict=True))
-    pixels.crop((left, top, max(right, left + 1), max(bottom, top + 1))).save(file := io.BytesIO(), "PNG")
+    pixels.crop((left, top, max(right, left + 1), max(bottom, top + 1))).save(
+        file := io.BytesIO(), "PNG", compress_level=PNG_LEVEL
+    )
     return file.getvalue()
+
+
+def _figures_of(page: Page) -> dict[str, tuple[int, Block]]:
+    """Return the located figures with their places among the blocks, by their files' names."""
+    figures = [(at, each) for at, each in enumerate(page.blocks) if each.kind == "figure" and each.box]
+    return {f"{page.number}-{count}.png": each for count, each in enumerate(figures, 1)}
 
 
 class DocumentWriter:
@@ -92,19 +102,24 @@ class DocumentWriter:
     def document(self, files: dict[str, Path]) -> Document:
         return Document(self._given.files[0], markdown_of(self._pages), [*map(in_page_coordinates, self._pages)], files)
 
-    def link_figures(self, folder: Path, save: Callable[[Path, bytes], None] | None) -> None:
-        """Give each located figure a link into `folder`, which lies beside the Markdown, and crop it for `save`."""
+    def link_figures(self, folder: str) -> None:
+        """Give each located figure a link into the folder of this name, which lies beside the Markdown."""
         for page in self._pages:
-            figures = [(at, each) for at, each in enumerate(page.blocks) if each.kind == "figure" and each.box]
-            picture = self._picture(page).turned(page.rotation) if figures and save else None
-            pixels = picture and drawn(picture, round(FIGURE_SIDE * length_of(picture)))
-            for count, (at, figure) in enumerate(figures, 1):
-                path = folder / f"{page.number}-{count}.png"
-                if pixels and save and figure.box:
-                    save(path, _cropped(pixels, figure.box))
+            for name, (at, figure) in _figures_of(page).items():
                 description = escaped(re.sub(r"[\[\]]", "", figure.text))
-                link = quote(f"{folder.name}/{path.name}", errors="surrogateescape")
+                link = quote(f"{folder}/{name}", errors="surrogateescape")
                 page.blocks[at] = replace(figure, markdown=f"![{description}]({link})")
+
+    def figures(self) -> dict[str, bytes]:
+        """Return the PNG file of each located figure, by its name."""
+
+        def cropped(page: Page) -> dict[str, bytes]:
+            picture = self._picture(page).turned(page.rotation)
+            pixels = drawn(picture, round(FIGURE_SIDE * length_of(picture)))
+            return {name: _cropped(pixels, each.box or WHOLE) for name, (_, each) in _figures_of(page).items()}
+
+        pages = in_parallel(cropped, filter(_figures_of, self._pages))
+        return {name: data for files in pages for name, data in files.items()}
 
     def as_markdown(self) -> bytes:
         return markdown_of(self._pages).encode("utf-8", "replace")
@@ -120,8 +135,10 @@ class DocumentWriter:
         name = self._given.files[0]
         layers = {}
         unplaced = 0
-        for page in filter(needs_layer, self._pages):
-            if layer := layer_for(page, Sheet(self._picture(page), page.rotation)):
+        pages = [*filter(needs_layer, self._pages)]
+        made = in_parallel(lambda page: layer_for(page, Sheet(self._picture(page), page.rotation)), pages)
+        for page, layer in zip(pages, made, strict=True):
+            if layer:
                 layers[page.number] = layer
                 unplaced += any(not each.box for each in needs_layer(page))
         if unplaced:

@@ -21,6 +21,7 @@ RIM = 0.02  # of a side; a long mark that comes this near to the edge may be tha
 MARGIN = 0.12  # of a side; edges and punched holes lie within it
 HOLE_PIXELS = 20, 60  # the least and the most across a punched hole
 LETTER_PIXELS = 5, 120  # the least and the most across a letter
+SURE_LETTERS = 20  # fewer marks may be parts of a stain, or of its edge
 
 
 class Ink:
@@ -103,6 +104,15 @@ class Ink:
             square = x - reach, y - reach, x + reach, y + reach
             patch[:] = np.asarray(contrast.resize((pixels, pixels), Image.Resampling.BILINEAR, square))
         return patches / patches.max((1, 2), keepdims=True, initial=1)
+
+
+def is_blank(page: Image.Image, longest_side: int) -> bool:
+    """Return whether a page is blank. Most show by their middle alone that they are not, in a 16th of the time."""
+    width, height = page.size
+    middle = page.crop((3 * width // 8, 3 * height // 8, 5 * width // 8, 5 * height // 8))
+    if min(middle.size) > LETTER_PIXELS[1] and len((ink := Ink(middle, longest_side // 4)).letters) >= SURE_LETTERS:
+        return ink.is_blank and Ink(page, longest_side).is_blank
+    return Ink(page, longest_side).is_blank
 
 
 def _contrast_of(channel: Image.Image) -> np.ndarray:

@@ -11,7 +11,8 @@ from qvl.batch.answering import answer_fields
 from qvl.batch.items import Item
 from qvl.batch.job import Job
 from qvl.batch.results import Row
-from qvl.engine.engine import Engine, Task
+from qvl.engine.engine import Engine
+from qvl.engine.tasks import Task
 from qvl.errors import printable
 from qvl.media.boxes import around, in_fractions, unturned_box
 from qvl.media.pictures import Picture

@@ -12,7 +12,7 @@ from rapidfuzz import fuzz
 from rapidfuzz.distance import Indel
 
 from qvl.batch.results import Row
-from qvl.engine.engine import Task
+from qvl.engine.tasks import Task
 from qvl.media.boxes import around, grown, in_fractions, inside, overlap, scaled
 from qvl.ocr.asking import Asker
 from qvl.ocr.blocks import PROSE, Block, table_block, with_text

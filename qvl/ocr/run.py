@@ -107,7 +107,7 @@ class Ocr:
         """Return the report of a dry run."""
         run = self._run(engine, Results(self.output / RESULTS, read_only=True))
         planned = run.plan(self.inputs, self.retry_failed, self.limit)
-        return run.forecast(planned, Screening(run, planned.pending).needs_model)
+        return run.forecast(planned, Screening(run, planned.pending).for_the_model)
 
     @contextlib.contextmanager
     def read(self, engine: Engine) -> Iterator[tuple[int, Iterator[Document]]]:
@@ -128,7 +128,9 @@ class Ocr:
                 left[row["id"]] -= 1
                 if not left[row["id"]] and results.is_flushed:
                     folder.write(by_id[row["id"]])
+            folder.finish()
             for given in self.inputs:
                 folder.write(given)
+            folder.finish()
             problems = run.summarize(planned) + len(folder.failed)
             yield problems, (folder.document(each) for each in self.inputs if each.id in results.entries)

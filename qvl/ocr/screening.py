@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from qvl.batch.answering import media_opener, row_of
 from qvl.batch.items import Item, digest_of
@@ -10,8 +10,9 @@ from qvl.batch.results import Row
 from qvl.batch.run import Rows, Run
 from qvl.errors import QvlError
 from qvl.media.sources import open_picture
-from qvl.ocr.ink import SIDE, Ink
+from qvl.ocr.ink import SIDE, is_blank
 from qvl.ocr.sheet import drawn, extent_of, length_of
+from qvl.system.background import in_parallel
 
 COMPARED_SIDE = 2400  # pixels; pages are compared at more detail than any preset reads
 
@@ -52,30 +53,33 @@ class Screening:
     def _copy(self, row: Row, item: Item) -> Row:
         return row_of(self._run.job, item, row | {"same_as": row.get("same_as", [row["id"], row["page"]])})
 
-    def needs_model(self, item: Item) -> bool:
-        """Return whether the model must read this page. If not, its row comes from `rows` in time."""
-        job = self._run.job
+    def _looked_at(self, item: Item) -> tuple[Item, str, Row | None]:
+        """Return a page's digest, and its row's fields if it is blank or cannot be read. This runs on any thread."""
         try:
             page = open_picture(self._media_of(item)[0])
             pixels = drawn(page, round(COMPARED_SIDE * length_of(page)))
             warnings = [*page.warnings()]
         except QvlError as error:
-            self._ready.append(row_of(job, item, {"error": str(error)}))
-            return False
+            return item, "", {"error": str(error)}
         digest = digest_of([hashlib.sha256(pixels.tobytes()).hexdigest(), extent_of(page), item.input.prompt])
-        if digest in self._twins:
-            self._twins[digest].append(item)
-        elif earlier := self._earlier_row(digest):
-            self._ready.append(self._copy(earlier, item))
-        elif Ink(pixels, round(SIDE * length_of(page))).is_blank:
-            fields = {"text": "", "finish_reason": "stop", "prompt_tokens": 0, "completion_tokens": 0, "blank": True}
-            fields |= extent_of(page) | ({"warnings": warnings} if warnings else {})
-            self._ready.append(row_of(job, item, fields))
-        else:
-            self._twins[digest] = []
-            self._digests[item.input.id, item.page] = digest
-            return True
-        return False
+        if not is_blank(pixels, round(SIDE * length_of(page))):
+            return item, digest, None
+        fields = {"text": "", "finish_reason": "stop", "prompt_tokens": 0, "completion_tokens": 0, "blank": True}
+        return item, digest, fields | extent_of(page) | ({"warnings": warnings} if warnings else {})
+
+    def for_the_model(self, items: Iterable[Item]) -> Iterator[Item]:
+        """Yield the pages that the model must read. The others' rows come from `rows` in time."""
+        for item, digest, fields in in_parallel(self._looked_at, items):
+            if digest in self._twins:
+                self._twins[digest].append(item)
+            elif earlier := self._earlier_row(digest):
+                self._ready.append(self._copy(earlier, item))
+            elif fields:
+                self._ready.append(row_of(self._run.job, item, fields))
+            else:
+                self._twins[digest] = []
+                self._digests[item.input.id, item.page] = digest
+                yield item
 
     def _drained(self) -> Iterator[Row]:
         while self._ready:
@@ -83,7 +87,7 @@ class Screening:
 
     def rows(self) -> Rows:
         """Yield a row for every pending page. The caller must store each before it asks for the next."""
-        answered = self._run.answered(filter(self.needs_model, self._pending))
+        answered = self._run.answered(self.for_the_model(self._pending))
         try:
             for row in answered:
                 key = row["id"], row["page"]

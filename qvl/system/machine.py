@@ -101,6 +101,16 @@ def default_threads() -> int:
     return max(1, int(min(cores, len(allowed), _cpu_quota())))
 
 
+def efficiency_threads() -> int:
+    """Return how many physical cores the process may use beyond those of `default_threads`."""
+    allowed = _allowed_cpus()
+    if SYSTEM == "linux":
+        cores = len({_read(CPUS / f"cpu{cpu}/topology/thread_siblings_list") for cpu in allowed})
+    else:  # with a narrower affinity, nothing says which cores it has
+        cores = psutil.cpu_count(logical=False) or 0 if len(allowed) == psutil.cpu_count() else 0
+    return max(0, int(min(cores, _cpu_quota())) - default_threads())
+
+
 def _system_memory() -> int:
     """Return the system's available bytes, counting mapped pages in use, which psutil does only on Linux."""
     memory = psutil.virtual_memory()

@@ -48,10 +48,11 @@ def receive(pipe: IO[bytes]) -> bytearray:
     """Read one length-prefixed message. The result is empty if the other end has closed the pipe."""
 
     def read(count: int) -> bytearray:
-        data = bytearray()
-        while len(data) < count and (more := pipe.read(min(count - len(data), 1 << 20))):
-            data += more
-        return data if len(data) == count else bytearray()
+        data = bytearray(count)
+        unread = memoryview(data)
+        while unread and (size := pipe.readinto(unread)):  # type: ignore[attr-defined]
+            unread = unread[size:]
+        return bytearray() if unread else data
 
     return read(int.from_bytes(read(8)))
 

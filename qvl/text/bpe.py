@@ -1,8 +1,10 @@
 """Byte-level BPE (byte pair encoding), built on the `tokenizers` library."""
 
 import json
+import unicodedata
 from typing import Any
 
+import numpy as np
 import tokenizers
 
 from qvl.files.gguf import GgufFile
@@ -41,6 +43,19 @@ BYTE_OF = {chr(byte): bytes([byte]) for byte in _VISIBLE} | {
 }
 
 
+_CHARACTER_OF = {byte[0]: character for character, byte in BYTE_OF.items()}
+# Texts of up to `SHORT_BYTES` are encoded without the whole vocabulary, until they add up to `PARTIAL_BYTES`. Each
+# counts `CALL_BYTES` more.
+SHORT_BYTES = 400
+PARTIAL_BYTES = 2000
+CALL_BYTES = 100
+
+
+def _is_surely_composed(text: str) -> bool:
+    """Return whether NFC leaves a text as it is, in the library's version of Unicode as in Python's."""
+    return unicodedata.is_normalized("NFC", text) and "Cn" not in map(unicodedata.category, text)
+
+
 def default_pre_tokenizer(architecture: str) -> str:
     """Return the pre-tokenizer to assume for a GGUF that names none."""
     if architecture.startswith("qwen35"):
@@ -66,29 +81,60 @@ class BytePairs:
         pre = pre_tokenizer(file)
         # Qwen's tokenizers normalize to NFC by default, as they do in transformers.
         uses_nfc = file.integer("tokenizer.ggml.normalizer.nfc", pre.startswith("qwen"), minimum=0)
+        self._normalizes = bool(uses_nfc)
+        self._pre = pre
+        self._unsupported = file.unsupported
+        self._merges = file.texts("tokenizer.ggml.merges") if "tokenizer.ggml.merges" in file.metadata else []
+        ids = dict(zip(tokens, range(len(tokens)), strict=True))
+        try:
+            merged = np.array([ids[merge.replace(" ", "")] for merge in self._merges], np.int64)
+        except KeyError as error:
+            raise file.unsupported(f"its vocabulary lacks {str(error)[:80]}, which one of its merges makes") from None
+        # Each token's id, and the id that each merge makes, until the whole encoder is built.
+        self._index: tuple[dict[str, int], np.ndarray] | None = ids, merged
+        self._allowance = PARTIAL_BYTES
+        self._whole: Any = None
+
+    def _encoder(self, ids: dict[str, int], merges: list[str]) -> Any:
         description: dict[str, Any] = {
             "version": "1.0",
             "added_tokens": [],
-            "normalizer": {"type": "NFC"} if uses_nfc else None,
-            "pre_tokenizer": {"type": "Sequence", "pretokenizers": PRE_TOKENIZERS[pre]},
-            "model": {
-                "type": "BPE",
-                "vocab": dict(zip(tokens, range(len(tokens)), strict=True)),
-                "merges": file.texts("tokenizer.ggml.merges") if "tokenizer.ggml.merges" in file.metadata else [],
-                "ignore_merges": pre == "llama-bpe",
-            },
+            "normalizer": {"type": "NFC"} if self._normalizes else None,
+            "pre_tokenizer": {"type": "Sequence", "pretokenizers": PRE_TOKENIZERS[self._pre]},
+            "model": {"type": "BPE", "vocab": ids, "merges": merges, "ignore_merges": self._pre == "llama-bpe"},
         }
         try:
             built = tokenizers.Tokenizer.from_str(json.dumps(description, ensure_ascii=False))
-            # From `tokenizers` 1.0 on, compiling is a separate step.
-            self._encoder = built.compile() if hasattr(built, "compile") else built
+            return built.compile() if hasattr(built, "compile") else built  # a step of its own from version 1.0 on
         except BaseException as error:  # the library raises nothing narrower, and its Rust panics are not Exceptions
             if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
                 raise
-            raise file.unsupported(f"the tokenizers library does not take its vocabulary ({error})") from None
+            raise self._unsupported(f"the tokenizers library does not take its vocabulary ({error})") from None
+
+    def prepare(self) -> None:
+        """Build the encoder of the whole vocabulary, which takes half a second for Qwen's."""
+        if index := self._index:
+            self._whole = self._encoder(index[0], self._merges)
+            self._index = None
+
+    def _encode_short(self, text: str, ids: dict[str, int], merged: np.ndarray) -> list[int]:
+        """Encode a text with only the tokens that occur in it, and the merges that make those. No other can apply."""
+        spelt = "".join(map(_CHARACTER_OF.__getitem__, text.encode()))
+        parts = {spelt[start:end] for end in range(len(spelt) + 1) for start in range(end)}
+        own = sorted(ids.keys() & parts.union(BYTE_OF))
+        own_ids = [ids[each] for each in own]
+        merges = [self._merges[each] for each in np.flatnonzero(np.isin(merged, own_ids, kind="table"))]
+        encoder = self._encoder(dict(zip(own, range(len(own)), strict=True)), merges)
+        return [own_ids[each] for each in encoder.encode(text, add_special_tokens=False).ids]
 
     def encode(self, text: str) -> list[int]:
-        return list(self._encoder.encode(text, add_special_tokens=False).ids)
+        """Return a text's tokens. A program that only asks a short question never waits for `prepare`."""
+        if index := self._index:
+            self._allowance -= CALL_BYTES + len(text.encode())
+            if self._allowance >= 0 and len(text.encode()) <= SHORT_BYTES and _is_surely_composed(text):
+                return self._encode_short(text, *index)
+            self.prepare()
+        return list(self._whole.encode(text, add_special_tokens=False).ids)
 
     def bytes_of(self, token: str) -> bytes:
         """Return the bytes that a vocabulary entry stands for."""

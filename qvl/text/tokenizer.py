@@ -67,6 +67,8 @@ class Tokenizer:
         kind = tokenizer_kind(file)
         self._model = BytePairs(file, self.tokens) if kind == "gpt2" else SentencePieces(file, self.tokens, self._types)
 
+        self._pieces: dict[int, bytes] = {}  # of the plain tokens so far
+
         def of_type(*types: TokenType) -> dict[str, int]:
             return {self.tokens[token]: token for token in np.flatnonzero(np.isin(self._types, types)).tolist()}
 
@@ -99,6 +101,11 @@ class Tokenizer:
 
     def __len__(self) -> int:
         return len(self.tokens)
+
+    def prepare(self) -> None:
+        """Do now what the first long text would wait for."""
+        if isinstance(self._model, BytePairs):
+            self._model.prepare()
 
     @staticmethod
     def check_unicode(text: str) -> None:
@@ -143,6 +150,8 @@ class Tokenizer:
 
     def piece(self, token: int, show_special: bool = False) -> bytes:
         """Return a token's bytes, which may be part of a character. Control tokens are empty unless `show_special`."""
+        if (known := self._pieces.get(token)) is not None:
+            return known
         match int(self._types[token]):  # NumPy compares its own integers with an enum very slowly
             case TokenType.UNUSED:
                 return b""
@@ -150,4 +159,4 @@ class Tokenizer:
                 return self.tokens[token].encode() if show_special else b""
             case TokenType.USER_DEFINED:
                 return self.tokens[token].encode()
-        return self._model.bytes_of(self.tokens[token])
+        return self._pieces.setdefault(token, self._model.bytes_of(self.tokens[token]))

@@ -126,7 +126,7 @@ def test_identical_tiles_are_encoded_once(generated):
 
     runner = model._engine.runner
     encode = runner.encode
-    runner.encode = lambda span, embeddings, tiles: encode(span, embeddings, {})
+    runner.encode = lambda span, embeddings, tiles: encode(span, embeddings, type(tiles)())
     np.testing.assert_array_equal(got, model.logits("Hi", [page]))
 
 

@@ -13,7 +13,6 @@ import qvl
 from qvl.loading.sources import from_hub
 from qvl.media.sizes import fit_to_tiles
 from qvl.models.weights import WeightLoader
-from qvl_kernels import Program
 from tests.support.checkpoints import converted
 from tests.support.command import run_qvl
 from tests.support.files import INVOICE, public_file, rewritten, swap_up_and_down
@@ -100,8 +99,7 @@ def test_q8_0_products_on_a_towers_real_activations(published, monkeypatch):
 
     monkeypatch.setattr(WeightLoader, "is_quantized", False)
     projector = qvl.load(f"HuggingFaceTB/{SMOLVLM}:q8_0")._engine.runner.projector
-    program = Program(projector.compute)
-    embeddings = projector.encode(program, picture)
+    program, embeddings, _ = projector.program_for(picture)
     program.run()
     print(f"relative error: {relative_error(embeddings, want):.2%}, yardstick {yardstick:.2%}")
     assert relative_error(embeddings, want) < 1.25 * yardstick

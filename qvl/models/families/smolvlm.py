@@ -15,7 +15,7 @@ from qvl.models.vision.projector import Family, MediaLayout, MediaTokens
 from qvl.models.vision.tiles import TiledProjector
 from qvl.models.weights import WeightLoader
 from qvl.options.budget import TokenBudget
-from qvl_kernels import Activation, Compute, Program, ceil_div, gather, matmul
+from qvl_kernels import Activation, Compute, Program, ceil_div, copy, gather, matmul
 
 SEPARATOR = "<fake_token_around_image>"  # comes before each tile, and after the last
 LANCZOS = Image.Resampling.LANCZOS
@@ -59,9 +59,9 @@ class Idefics3Projector(TiledProjector):
         views += self._tiles(whole, lambda: resized().resize(whole, LANCZOS))
         return MediaLayout(size, max(picture.size) > longest_side, markup, views)
 
-    def encode(self, program: Program, pixels: Image.Image) -> np.ndarray:
-        x = self.position_embd.copy()
-        matmul(program, self.tower.patches(program, pixels), self.patch_embd, add_to=x, exact=True)
+    def encode(self, program: Program, patches: np.ndarray) -> np.ndarray:
+        copy(program, self.position_embd, to=(x := program.rows(*self.position_embd.shape)))
+        matmul(program, patches, self.patch_embd, add_to=x, exact=True)
         self.tower(program, x, rotation=None, windows=[(len(x),)] * len(self.tower.blocks))
         return matmul(program, gather(program, self.post_ln(program, x), self.token_patches), self.fc)
 

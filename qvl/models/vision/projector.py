@@ -81,6 +81,14 @@ class MediaLayout:
         return sum(view.tokens for view in self.views)
 
 
+class Encoding(NamedTuple):
+    """The program that encodes a view, and the array that its embeddings will fill."""
+
+    program: Program
+    embeddings: np.ndarray
+    patches: np.ndarray | None = None  # its input, if that can be filled anew for another view
+
+
 class Projector:
     """The base class for mmproj files: a vision tower, and the layers that turn its output into image embeddings."""
 
@@ -135,6 +143,13 @@ class Projector:
         """
         raise NotImplementedError
 
+    def program_for(self, content: Any, earlier: Encoding | None = None) -> Encoding:
+        """Return the program that encodes a view. It may be that of an `earlier` view, with new inputs."""
+        program = Program(self.compute_for(content).for_many_tokens())
+        embeddings = self.encode(program, content)
+        program.show("projector", embeddings)
+        return Encoding(program, embeddings)
+
     def _typical_contents(self) -> list[Any]:
         """Return blank inputs for `encode` that together use every kernel."""
         return [Image.new("RGB", (side, side)) for side in self.warm_up_sides]
@@ -142,9 +157,7 @@ class Projector:
     def compile(self) -> None:
         """Compile the kernels, for views with few tokens and with many."""
         for content in self._typical_contents():
-            program = Program(self.compute_for(content))
-            self.encode(program, content)
-            program.compile()
+            self.program_for(content).program.compile()
 
 
 @dataclass(frozen=True, eq=False)

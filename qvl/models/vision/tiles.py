@@ -9,10 +9,10 @@ from PIL import Image
 from qvl.errors import QvlError
 from qvl.media.sizes import Size
 from qvl.models.layers.positions import squares
-from qvl.models.vision.projector import Family, Projector, View
+from qvl.models.vision.projector import Encoding, Family, Projector, View
 from qvl.models.vision.tower import VisionTransformer
 from qvl.models.weights import WeightLoader
-from qvl_kernels import Activation, Compute, Matrix
+from qvl_kernels import Activation, Compute, Matrix, Program
 
 
 class TiledProjector(Projector):
@@ -53,6 +53,19 @@ class TiledProjector(Projector):
     def token_patches(self) -> np.ndarray:
         """The indices of each token's patches, [tokens, patches per token]."""
         return squares(self.patches_per_side, self.patches_per_side, self.merge_size)
+
+    def encode(self, program: Program, patches: np.ndarray) -> np.ndarray:
+        """Record the encoding of a tile's patches, which it must not overwrite."""
+        raise NotImplementedError
+
+    def program_for(self, pixels: Image.Image, earlier: Encoding | None = None) -> Encoding:
+        """All tiles have one size, so a picture's first tile records the program for all."""
+        if not earlier:
+            patches = np.empty((self.patches_per_side**2, self.patch_embd.width), np.float32)
+            earlier = super().program_for(patches)._replace(patches=patches)
+        assert earlier.patches is not None
+        self.tower.normalize(self.tower.cut(pixels), earlier.patches)
+        return earlier
 
     def _tiles(self, size: Size, resized: Callable[[], Image.Image]) -> list[View]:
         """Return a view for each tile, in row-major order. `resized` lazily makes the picture of this `size`."""

@@ -9,9 +9,10 @@ import numpy as np
 from PIL import ExifTags, Image
 from pypdf import PdfWriter
 
-from qvl.media.pictures import Picture
+from qvl.media.pictures import Original, Picture
 from qvl.ocr.searchable.layers import Layer, add_layers
 from qvl.ocr.searchable.objects import added, as_pdf
+from qvl.system.background import in_parallel
 
 A4_POINTS = 842  # the longer side of a picture that states no resolution
 _TURNS = {1: 0, 3: 180, 6: 90, 8: 270}  # by EXIF orientation; the others mirror
@@ -35,12 +36,18 @@ def _encoded(picture: Picture, file: bytes, keeps_colour: bool) -> tuple[bytes, 
     return zlib.compress(array.tobytes()), entries, 1 if is_gray else 3, 0
 
 
-def _add_page(writer: PdfWriter, picture: Picture, file: bytes) -> None:
-    inches, profile = picture.original()
-    described = {b"GRAY": 1, b"RGB ": 3}.get((profile or b"")[16:20])  # the channels, from the profile's header
-    data, entries, channels, rotation = _encoded(picture, file, keeps_colour=described == 3)
+def _channels_of(profile: bytes | None) -> int | None:
+    """Return the channels that a colour profile describes, from its header."""
+    return {b"GRAY": 1, b"RGB ": 3}.get((profile or b"")[16:20])
+
+
+def _add_page(
+    writer: PdfWriter, picture: Picture, original: Original, encoded: tuple[bytes, dict[str, Any], int, int]
+) -> None:
+    inches, profile = original
+    data, entries, channels, rotation = encoded
     space: Any = "/DeviceGray" if channels == 1 else "/DeviceRGB"
-    if described == channels:
+    if _channels_of(profile) == channels:
         space = ["/ICCBased", added(writer, {"N": channels, "Alternate": space}, profile)]
     image = {"Type": "/XObject", "Subtype": "/Image", "BitsPerComponent": 8, "ColorSpace": space} | entries
     points = [72 * each for each in inches] if inches else [A4_POINTS * s / max(picture.size) for s in picture.size]
@@ -52,9 +59,14 @@ def _add_page(writer: PdfWriter, picture: Picture, file: bytes) -> None:
 
 def pdf_of_scans(pictures: Iterable[Picture], file: bytes, layers: Mapping[int, Layer]) -> bytes:
     """Return a new PDF with a page for each of a file's pictures, and these layers."""
+
+    def prepared(picture: Picture) -> tuple[Any, ...]:
+        original = picture.original()
+        return picture, original, _encoded(picture, file, keeps_colour=_channels_of(original.profile) == 3)
+
     writer = PdfWriter()
-    for picture in pictures:
-        _add_page(writer, picture, file)
+    for page in in_parallel(prepared, pictures):
+        _add_page(writer, *page)
     add_layers(writer, layers)
     writer.write(written := io.BytesIO())
     return written.getvalue()
