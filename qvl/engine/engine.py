@@ -12,6 +12,7 @@ import numpy as np
 
 from qvl.engine.handle import Handle
 from qvl.engine.info import EngineStats, ModelInfo
+from qvl.engine.packing import packed
 from qvl.engine.request import GenerationRequest, Request, ScoringRequest
 from qvl.engine.runner import ModelRunner
 from qvl.engine.scheduler import RELEASED, Scheduler
@@ -262,15 +263,15 @@ class Engine:
             [event] = handles[0]
             assert isinstance(event, LogitRows)
             handles.popleft()
-            return event.logits[0]
+            return event.logits
 
         try:
-            for request in requests:
+            for request in packed(requests):
                 handles.append(self.submit(request))
                 if len(handles) > self.info.parallel:
-                    yield oldest()
+                    yield from oldest()
             while handles:
-                yield oldest()
+                yield from oldest()
         finally:
             for handle in handles:
                 handle.cancel()

@@ -74,13 +74,15 @@ class ScoringRequest(Request):
     cached_prefix: Prompt | None = None
     keeps_rows: bool = False  # whether the caller holds all rows at once, which the memory check must then count
     final_states: bool = False  # whether the rows are the LM head's input, in place of the logits
+    # If given, `prompt` is several texts that are prefilled side by side, and end here. Each has one row, its last.
+    ends: Sequence[int] = ()
     blocks_sent: int = field(default=0, init=False)
     # Its steps run in the caller's context, so that `watching` and `profiling` see them.
     context: contextvars.Context = field(default_factory=contextvars.copy_context, init=False)
 
     @property
     def rows(self) -> int:
-        return len(self.prompt) - self.first_row
+        return len(self.ends) or len(self.prompt) - self.first_row
 
     @property
     def stalled(self) -> bool:

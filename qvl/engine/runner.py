@@ -14,7 +14,7 @@ from qvl.engine.memory import IMAGE_DECODE_BYTES_PER_PIXEL, PREFILL_TOKENS, Memo
 from qvl.engine.request import GenerationRequest, Request, ScoringRequest
 from qvl.engine.sequence import SequenceState
 from qvl.engine.speculative.drafters import Drafter
-from qvl.engine.steps import Progress, Steps, finish, in_background, timed
+from qvl.engine.steps import Progress, Steps, finish, in_background, silently, timed
 from qvl.errors import QvlError
 from qvl.inputs.prompt import Prompt, Span
 from qvl.media.pictures import Picture
@@ -133,8 +133,9 @@ class ModelRunner:
         """Return the memory that a request's prefill needs beyond what `sequence` already holds."""
         if isinstance(request, ScoringRequest):
             block = min(request.rows, LOGIT_ROWS)
+            own_caches = len(request.ends) * sequence.cache.bytes_to_hold(1)
             kept = request.rows if request.keeps_rows and not request.blocks_sent else block
-            return self.prefill_bytes(sequence, request.prompt, 2 * block + kept)
+            return self.prefill_bytes(sequence, request.prompt, 2 * block + kept) + own_caches
         assert isinstance(request, GenerationRequest)
         return self.prefill_bytes(sequence, request.prompt_so_far())
 
@@ -245,6 +246,9 @@ class ModelRunner:
 
     def score(self, sequence: SequenceState, request: ScoringRequest) -> Iterator[np.ndarray | None]:
         """Prefill a scoring request. Yield None between steps, and its logits in blocks of rows."""
+        if request.ends:
+            yield from self._score_packed(request)
+            return
         first_row = request.first_row
         if request.cached_prefix is not None:
             last = yield from self.prefill(sequence, request.cached_prefix, Timings())
@@ -252,6 +256,16 @@ class ModelRunner:
             first_row += 1
         if first_row < len(request.prompt):
             yield from self._prefill_chunks(sequence, request.prompt, first_row, Timings(), (), request.final_states)
+
+    def _score_packed(self, request: ScoringRequest) -> Iterator[np.ndarray | None]:
+        """Prefill the texts of a packed request in one pass, each with a cache of its own."""
+        embeddings = self.decoder.embed(request.prompt.token_keys)
+        parts = starmap(slice, pairwise([0, *request.ends]))
+        feeds = [Feed(self.decoder.new_cache(), embeddings[part], request.prompt.positions[:, part]) for part in parts]
+        outputs = yield from silently(self.decoder.forward(feeds))
+        del feeds
+        self.done["prefilled"] += len(embeddings)
+        yield self.finite((outputs.final_states if request.final_states else outputs.logits).copy())
 
     def _prefill_chunks(
         self,

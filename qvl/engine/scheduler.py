@@ -412,7 +412,8 @@ class Scheduler:
                     self._decode([state])
             return
         seconds = time.perf_counter() - forward_began - self._runner.decoder.recording_seconds
-        self._speculator.costs_of(len(states)).record(sum(map(len, tokens)), seconds)
+        if any(state.speculator.fixed_length is None for state in states):
+            self._speculator.costs_of(len(states)).record(sum(map(len, tokens)), seconds)
         steps = zip(states, drafts, rows, strict=True)
         self._sample({state: self._verify(state, draft, logits, len(states)) for state, draft, logits in steps}, began)
 

@@ -23,6 +23,16 @@ def finish(steps: Generator[object, None, Value]) -> Value:
             return end.value
 
 
+def silently(steps: Generator[object, None, Value]) -> Steps[Value]:
+    """Pass on the steps and the generator's value, without what the steps yield."""
+    while True:
+        try:
+            next(steps)
+        except StopIteration as end:
+            return end.value
+        yield
+
+
 def timed(steps: Iterable[object]) -> Steps[float]:
     """Run the steps one at a time, and return the seconds spent in them, without the time between them."""
     seconds = 0.0

@@ -148,7 +148,7 @@ class Exchange(Response):
             chunks = []
             for event in self._handles[index].poll():
                 if isinstance(event, LogitRows):
-                    reply.add_row(index, event.logits[0])
+                    reply.add_rows(index, event.logits)
                     self._submit(reply, 1)
                     continue
                 if isinstance(event, Failed):

@@ -70,8 +70,8 @@ class Reply:
     def is_complete(self) -> bool:
         return len(self.results) == len(self.requests)
 
-    def add_row(self, index: int, row: np.ndarray) -> None:
-        """Record the one row of scoring request number `index`."""
+    def add_rows(self, index: int, rows: np.ndarray) -> None:
+        """Record the rows of scoring request number `index`."""
         raise NotImplementedError
 
     def opening_chunks(self) -> list[Json]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from qvl.engine.packing import packed
 from qvl.engine.request import ScoringRequest
 from qvl.inputs.messages import text_part
 from qvl.options.checks import checked_integer
@@ -34,23 +35,23 @@ class RowsReply(Reply):
         ignored: list[str],
     ) -> None:
         super().__init__(Prepared((), warnings=warnings_for(ignored)))
-        self.scoring = requests
+        self.scoring = [*packed(requests)]
         self._value = value
         self._body = body
-        self._values: dict[int, Any] = {}
+        self._values: dict[int, list[Any]] = {}
 
     @property
     def is_complete(self) -> bool:
         return len(self._values) == len(self.scoring)
 
-    def add_row(self, index: int, row: np.ndarray) -> None:
-        self._values[index] = self._value(row)
+    def add_rows(self, index: int, rows: np.ndarray) -> None:
+        self._values[index] = [*map(self._value, rows)]
 
     def whole(self) -> Any:
         tokens = sum(len(each.prompt) for each in self.scoring)
         of_media = (text for each in self.scoring for text in each.prompt.all_warnings())
         warnings = [*dict.fromkeys([*self._prepared.warnings, *of_media])]
-        body = self._body([self._values[index] for index in sorted(self._values)], tokens)
+        body = self._body([each for index in sorted(self._values) for each in self._values[index]], tokens)
         return body | {"warnings": warnings} if warnings and isinstance(body, dict) else body
 
 
