@@ -40,7 +40,7 @@ from qvl.system import background, machine
 from qvl_kernels import pool, program
 
 BARRIER = 2e-6  # seconds; an assumption for one socket
-GIL_SHARE = 0.4  # of the helper threads' time in `qvl ocr`, by `py-spy record --gil`
+GIL_SHARE = 0.35  # of the helper threads' time in `qvl ocr`, by `py-spy record --gil`
 DECODED_TOKENS = 128
 A4 = (1696, 1184, 3)
 

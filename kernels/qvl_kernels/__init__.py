@@ -5,7 +5,7 @@ They know nothing about models, and are not a public interface. To learn how a k
 """
 
 from qvl_kernels.attention import AttentionBatch, Heads, Windows, attend
-from qvl_kernels.attention.blocks import BLOCK
+from qvl_kernels.attention.blocks import BLOCK, FAST_CACHE_TYPE
 from qvl_kernels.cache import cache_folder
 from qvl_kernels.formats import FORMATS, Format
 from qvl_kernels.functions import Activation
@@ -38,6 +38,7 @@ from qvl_kernels.rowwise import (
 
 __all__ = [
     "BLOCK",
+    "FAST_CACHE_TYPE",
     "FORMATS",
     "GEMV_TOKENS",
     "ISA",

@@ -18,7 +18,8 @@ INNER_STEPS = 8  # consecutive int8 steps: as many as 16-bit sums of 4-bit codes
 VALUES_IN_A_WORD = {
     "int8": 8 if ISA.has_byte_matrices else 4,  # products that one instruction adds to a lane
     **({"fp16": 2} if ISA.has_half_fma else {}),
-    **({"bf16": 2} if ISA.has_bf16_dot else {"int16": 2} if ISA.has_short_dot else {}),
+    **({"bf16": 2} if ISA.has_bf16_dot else {}),
+    **({"int16": 2} if ISA.has_short_dot else {}),
     "f32": 1,
 }
 

@@ -47,7 +47,7 @@ def load(
             is float32 throughout and slow.
         image_max_tokens: Larger pictures are shrunk to this many tokens. The default is 4,096, or the file's if fewer.
         image_min_tokens: Smaller pictures are enlarged to this many tokens.
-        cache_type_k: The type of the KV cache's keys: "f16" (the default), "q8_0" or "f32". Exact mode uses "f32".
+        cache_type_k: The type of the KV cache's keys: "f16", "q8_0" or "f32". The default has 16 bits, or 32 if exact.
         cache_type_v: The same, for its values.
         chat_template: Jinja source to use in place of the file's template, or "chatml".
         hf_file: The model's file in the repository, in place of a quant.

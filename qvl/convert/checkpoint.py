@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import ml_dtypes  # noqa: F401  (registers bfloat16 with NumPy, so that safetensors can load it)
 import numpy as np
 import safetensors
 
@@ -68,6 +67,8 @@ class Checkpoint:
 
     @contextmanager
     def _opened(self, path: Path) -> Iterator[Any]:
+        import ml_dtypes  # noqa: F401  (it gives NumPy bfloat16, and takes a third of a second)
+
         try:
             with safetensors.safe_open(path, framework="numpy") as file:
                 yield file

@@ -11,6 +11,7 @@ from qvl.options.checks import checked_integer, checked_number
 from qvl.options.loading import PRUNE_TOLERANCE, LoadOptions
 from qvl.options.settings import SETTINGS
 from qvl.system import machine
+from qvl_kernels import FAST_CACHE_TYPE
 
 log = logging.getLogger("qvl")
 
@@ -62,7 +63,7 @@ def checked_cache_type(asked: str | None, exact: bool) -> str:
         raise QvlError(f"the KV cache cannot be {asked!r}; choose from {', '.join(CACHE_TYPES)}")
     if exact and asked not in (None, "f32"):
         raise QvlError(f"exact precision keeps the KV cache in f32, not {asked}; leave out the cache type")
-    return asked or ("f32" if exact else "f16")
+    return asked or ("f32" if exact else FAST_CACHE_TYPE)
 
 
 def check_paths(options: LoadOptions) -> None:

@@ -49,7 +49,7 @@ class LoadOptions:
         "--precision",
     )
     cache_type_k: str | None = _model(
-        None, str, "for the KV cache's keys: f16 (default), q8_0 or f32", "-ctk --cache-type-k", metavar="TYPE"
+        None, str, "for the KV cache's keys: f16, q8_0 or f32 (default: 16 bits)", "-ctk --cache-type-k", metavar="TYPE"
     )
     cache_type_v: str | None = _model(None, str, "the same, for its values", "-ctv --cache-type-v", metavar="TYPE")
     parallel: int | None = _model(None, int, f"the most requests in a batch (default: {PARALLEL})", "-np --parallel")

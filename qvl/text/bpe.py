@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import tokenizers
 
+from qvl.errors import QvlError
 from qvl.files.gguf import GgufFile
 
 _QWEN2 = (
@@ -83,7 +84,7 @@ class BytePairs:
         uses_nfc = file.integer("tokenizer.ggml.normalizer.nfc", pre.startswith("qwen"), minimum=0)
         self._normalizes = bool(uses_nfc)
         self._pre = pre
-        self._unsupported = file.unsupported
+        self._path = file.path
         self._merges = file.texts("tokenizer.ggml.merges") if "tokenizer.ggml.merges" in file.metadata else []
         ids = dict(zip(tokens, range(len(tokens)), strict=True))
         try:
@@ -109,7 +110,9 @@ class BytePairs:
         except BaseException as error:  # the library raises nothing narrower, and its Rust panics are not Exceptions
             if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
                 raise
-            raise self._unsupported(f"the tokenizers library does not take its vocabulary ({error})") from None
+            raise QvlError(
+                f"{self._path} has a vocabulary that the tokenizers library refuses ({error}); use another conversion"
+            ) from None
 
     def prepare(self) -> None:
         """Build the encoder of the whole vocabulary, which takes half a second for Qwen's."""

@@ -18,7 +18,8 @@ def test_a_model_and_what_fits_it(qwen25, qwen2, command, tmp_path):
     assert facts["types"] == {"F32": {"tensors": 38, "bytes": sum(tensor.n_bytes for tensor in reader.tensors)}}
     assert facts["chat_template"] == reader.fields["tokenizer.chat_template"].contents()
     assert memory["weights"] == model.stat().st_size + fitting.stat().st_size
-    assert memory["kv_cache"] == 1024 * 3 * 2 * 2 * 128 * 2  # tokens, layers, keys and values, heads, their size, f16
+    head_bytes = 128 * 2 + 4 * (FAST_CACHE_TYPE == "int16")  # int16 has a scale
+    assert memory["kv_cache"] == 1024 * 3 * 2 * 2 * head_bytes  # tokens, layers, keys and values, heads
     [read] = qvl.load(model, fitting).generate("", [picture(250, 70)], max_tokens=0).pictures
     assert (tuple(memory["picture"]["read_at"]), memory["picture"]["tokens"]) == (read.read_at, read.tokens)
 

@@ -270,9 +270,10 @@ def test_diagnosis_of_ranges_and_worst_tokens(qwen2, model, command, measure, te
     assert (diagnosis["points"][0]["lowest"], diagnosis["points"][0]["highest"]) == (used.min(), used.max())
 
     faulty = planted(qwen2.model, tmp_path, "blk.1.attn_v.weight", lambda rows: rows * 1e5)
-    status, out, _ = command("perplexity", "-m", faulty, *text, "--diagnose")  # they overflow the f16 cache
+    status, out, _ = command("perplexity", "-m", faulty, *text, "-ctv", "f16", "--diagnose")  # they overflow f16
     assert status == 1
     assert "first passes f16's range at blk.1 keys and values" in out
     assert "first holds NaN or infinity at blk.1 attention" in out
+    faulty = planted(qwen2.model, tmp_path, "blk.1.attn_v.weight", lambda rows: rows * np.float32(3e38))
     out = command("perplexity", "-m", qwen2.model, "--base-model", faulty, *text, "--diagnose").out
     assert "The model was not run" in out and "stays finite" not in out

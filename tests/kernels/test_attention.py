@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from qvl_kernels import BLOCK, AttentionBatch, Compute, Heads, Program, Windows, aligned_bytes, attend
+from qvl_kernels import BLOCK, FAST_CACHE_TYPE, AttentionBatch, Compute, Heads, Program, Windows, aligned_bytes, attend
 from tests.support.numbers import relative_error
 
 
@@ -22,7 +22,7 @@ def random_qkv(tokens, heads, seed=0):
     ]
 
 
-def feed(sequences_qkv, schedule, heads, compute):
+def feed(sequences_qkv, schedule, heads, compute, stepwise=False):
     """Give each sequence its tokens in the portions that `schedule` lists, one row of it for each batch."""
     blocks = [[aligned_bytes(heads.block_bytes) for _ in range(-(-len(q) // BLOCK))] for q, _, _ in sequences_qkv]
     for block in sum(blocks, []):  # noqa: RUF017
@@ -34,7 +34,7 @@ def feed(sequences_qkv, schedule, heads, compute):
             [each[past : past + length] for each in qkv]
             for qkv, past, length in zip(sequences_qkv, pasts, lengths, strict=True)
         ]
-        program, sequences = Program(compute), AttentionBatch(lengths, heads, causal=True)
+        program, sequences = Program(compute), AttentionBatch(lengths, heads, causal=True, stepwise=stepwise)
         sequences.place(pasts, tables)
         output = attend(program, *map(np.concatenate, zip(*portions, strict=True)), heads, sequences)
         program.run()
@@ -51,6 +51,9 @@ def feed(sequences_qkv, schedule, heads, compute):
         (Heads(4, 4, 72), 2e-6),
         (Heads(8, 1, 128, "f16", "f16"), 1e-3),
         (Heads(9, 3, 64, "f16", "f16"), 1e-3),
+        (Heads(9, 3, 64, FAST_CACHE_TYPE, FAST_CACHE_TYPE), 1e-3),
+        (Heads(8, 2, 256, FAST_CACHE_TYPE, FAST_CACHE_TYPE), 1e-3),
+        (Heads(2, 1, 72, FAST_CACHE_TYPE, "f16"), 1e-3),
         (Heads(4, 2, 128, "q8_0", "q8_0"), 1.2e-2),
         (Heads(2, 1, 80, "q8_0", "f16"), 1.2e-2),
     ],
@@ -71,6 +74,33 @@ def test_exact_attention_does_not_depend_on_the_batch():
     whole = feed([qkv], [(300,)], heads, compute)
     np.testing.assert_array_equal(feed([qkv], [(1,)] * 300, heads, compute), whole)
     np.testing.assert_array_equal(feed([qkv], [(131,), (169,)], heads, compute), whole)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 64])
+def test_a_decode_step_rounds_each_token_as_it_would_alone(threads):
+    heads, compute = Heads(9, 3, 64, FAST_CACHE_TYPE, FAST_CACHE_TYPE), Compute(threads)
+    both = [random_qkv(140, heads, seed) for seed in range(2)]
+    [alone] = feed(both[:1], [(1,)] * 140, heads, compute, stepwise=True)
+    np.testing.assert_array_equal(feed(both, [(23, 5), (5, 23)] * 5, heads, compute, stepwise=True)[0], alone)
+
+
+@pytest.mark.parametrize("kind", ["biased keys", "biased both", "a sink", "all alike"])
+def test_the_default_cache_is_about_as_precise_as_f16(kind):
+    """The first layers of Qwen2.5 have keys with a few dimensions in the hundreds."""
+    q, k, v = qkv = random_qkv(600, Heads(2, 1, 128))
+    k[:, 5::50] += 300 * kind.startswith("biased")
+    q[:, 5::128] += 30 * (kind == "biased both")
+    if kind == "a sink":  # most of the weight goes to the first token, whose value is small
+        q[:, ::128], k[0, 0], v[0] = 10, 12, v[0] / 100
+    if kind == "all alike":  # every code and weight is at its largest
+        q[:], k[:], v[:] = 3, 3, -2
+    want = plain_attention(*qkv, Heads(2, 1, 128), causal=True)
+    default, f16 = (
+        relative_error(feed([qkv], [(600,)], Heads(2, 1, 128, each, each), Compute(2))[0], want)
+        for each in (FAST_CACHE_TYPE, "f16")
+    )
+    print(f"relative error: {default:.1e}, and in f16 {f16:.1e}")
+    assert default < max(2 * f16, 5e-4)
 
 
 def in_windows(q, k, v, lengths, size, compute):

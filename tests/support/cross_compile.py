@@ -12,6 +12,7 @@ import numpy as np
 from llvmlite import binding
 
 from qvl_kernels import (
+    FAST_CACHE_TYPE,
     FORMATS,
     ISA,
     AttentionBatch,
@@ -46,7 +47,7 @@ def every_variant(type_names):
         look_up(program, matrix, np.arange(1))
         for rows, exact in ((x[:1], False), (x, False), (x, True)):
             matmul(program, rows, matrix, exact=exact)
-    for kind in ("f32", "f16", "q8_0"):
+    for kind in {"f32", "f16", "q8_0", FAST_CACHE_TYPE}:
         heads = Heads(2, 2, 128, kind, kind)
         attend(program, x[:1], x[:1], x[:1], heads, AttentionBatch([1], heads, causal=True))
     heads = Heads(2, 2, 128, "f16", "f16")

@@ -1,18 +1,20 @@
 """The KV cache's layout: blocks of 64 tokens, arranged as the attention kernel's register tiles read them.
 
-For each KV head a block holds its keys as [dimension][token], then its values as [token][dimension]. In bf16, two
-neighbours along the first axis share a 32-bit word.
+For each KV head a block holds its keys as [dimension][token], then its values as [token][dimension]. In bf16 and int16,
+two neighbours along the first axis share a 32-bit word.
 """
 
 import math
 from dataclasses import dataclass
 
+import numpy as np
+
 from qvl_kernels.functions import round_to_int
 from qvl_kernels.isa import ISA, LANES
-from qvl_kernels.lanes import reduce
+from qvl_kernels.lanes import reduce, reduce_all
 from qvl_kernels.operands import Operands
 from qvl_kernels.program import ceil_div, round_up
-from qvl_kernels.vector import F32, I8, I16, I32, Index, Pointer, Value, bits_of, constant, join, maximum, select
+from qvl_kernels.vector import F32, I8, I16, I32, Index, Pointer, Value, bits_of, constant, join, maximum, select, sqrt
 
 BLOCK = 64  # tokens in one block of the KV cache
 
@@ -148,7 +150,55 @@ class Q8Storage(Storage):
         return super().values(region, size, step, dimension) * self._scales(region, size, dimension)[step]
 
 
-STORAGES = {each.name: each for each in (Storage(), F16Storage(), Bf16Storage(), Q8Storage())}
+def largest_of(values: Value) -> Value:
+    """Return the largest magnitude, or NaN if there is one. It is never so small that its inverse overflows."""
+    return maximum(reduce_all([abs(values).view(I32)], maximum)[0].view(F32), 1e-30)
+
+
+class Int16Storage(Storage):
+    """Keys or values in pairs of int16, which x86 multiplies twice as fast as f32. Each token's scale follows them.
+
+    No sum can overflow an i32: queries and keys have bounded L2 norms, and values and weights have 14 and 12 bits.
+    """
+
+    name = "int16"
+    operands = Operands.INT16
+    NORM = 46_000  # with what rounding adds, under the root of 2^31
+    LARGEST_VALUE = 8191
+    LARGEST_WEIGHT = 4095
+
+    def region_bytes(self, size: int) -> int:
+        return BLOCK * (2 * size + 4)
+
+    @staticmethod
+    def scales(region: Pointer, size: int) -> Pointer:
+        return (region + 2 * BLOCK * size).view(F32)
+
+    @staticmethod
+    def scale_of(head: Value) -> Value:
+        """Return the scale of a query or a key."""
+        shrunk = head * (1.0 / (largest := largest_of(head)))
+        return largest * maximum(sqrt(reduce_all([shrunk * shrunk])[0]) * (1 / Int16Storage.NORM), 1 / 32767)
+
+    def store_key(self, region: Pointer, slot: Value, head: Value) -> None:
+        self.scales(region, head.lanes)[slot] = scale = self.scale_of(head)
+        for number, part in enumerate(head.split(16)):
+            words = round_to_int(part, 1.0 / scale).to(I16).view(I32)
+            for lane in range(8):
+                region[4 * (slot + (8 * number + lane) * BLOCK)] = words[lane]
+
+    def store_value(self, region: Pointer, slot: Value, head: Value) -> None:
+        """Store a value in its halves of the words alone, since another thread may be storing its neighbour."""
+        self.scales(region, head.lanes)[slot] = scale = largest_of(head) * (1 / self.LARGEST_VALUE)
+        target = region.view(I16) + (slot // 2 * 2 * head.lanes + slot % 2)
+        for number, part in enumerate(head.split(16)):
+            codes = round_to_int(part, 1.0 / scale).to(I16)
+            target.store(32 * number, codes[np.arange(32) // 2], constant(I32, np.arange(32) % 2).equals(0))
+
+
+STORAGES = {each.name: each for each in (Storage(), F16Storage(), Bf16Storage(), Q8Storage(), Int16Storage())}
+# The fastest type for a KV cache that is about as precise as f16.
+FAST_CACHE_TYPE = "int16" if ISA.has_short_dot else "f16"
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qvl_kernels.attention.blocks import BLOCK, HeadLayout
+from qvl_kernels.attention.blocks import BLOCK, HeadLayout, Int16Storage, largest_of
 from qvl_kernels.functions import LOG2_E, exp2
 from qvl_kernels.isa import ISA, LANES
 from qvl_kernels.kernel import WorkItem, kernel
@@ -22,6 +22,7 @@ from qvl_kernels.program import ceil_div, round_up
 from qvl_kernels.vector import (
     F32,
     I8,
+    I32,
     I64,
     Index,
     Int,
@@ -119,19 +120,24 @@ class _OnlineSoftmax:
     def __init__(self, item: WorkItem, layout: HeadLayout, rows: Value) -> None:
         self.layout = layout
         self.rows = (rows + TILE_ROWS - 1) // TILE_ROWS * TILE_ROWS
-        self.query_words = round_up(layout.size // layout.keys.operands.value, LANES)
+        self.query_words = round_up(layout.size // layout.keys.operands.per_word, LANES)
         # The queries are scaled by log2(e) / sqrt(head size), so that exp2 can stand for exp.
         self.queries = item.scratch(F32, ITEM_ROWS * self.query_words)
         self.scores = item.scratch(F32, TILE_ROWS * BLOCK)  # overwritten by the softmax weights, as operand words
         self.sums = item.scratch(F32, ITEM_ROWS * layout.size)  # each row's sum of weighted values
         self.denominators = item.scratch(F32, ITEM_ROWS * LANES)  # a row's lanes add up to the sum of its weights
         self.maxima = item.scratch(F32, ITEM_ROWS)  # each row's running maximum score, to within `HEADROOM`
+        self.query_scales = item.scratch(F32, ITEM_ROWS)  # these two are for int16
+        self.weight_scales = item.scratch(F32, TILE_ROWS)
+        self.scales_keys, self.scales_values = (
+            each.operands is Operands.INT16 for each in (layout.keys, layout.values)
+        )
 
-        self.key_steps = ceil_div(layout.head_size, layout.keys.operands.value)
-        passes = ceil_div(layout.size // LANES, VALUE_VECTORS)
+        self.key_steps = ceil_div(layout.head_size, layout.keys.operands.per_word)
+        passes = ceil_div(layout.size // LANES, VALUE_VECTORS - self.scales_values)  # a product may need a register
         self.value_passes = [part.tolist() for part in np.array_split(np.arange(0, layout.size, LANES), passes)]
         # The next KV block is prefetched evenly over all the steps that this one takes.
-        steps = self.key_steps * BLOCK // (KEY_VECTORS * LANES) + passes * BLOCK // layout.values.operands.value
+        steps = self.key_steps * BLOCK // (KEY_VECTORS * LANES) + passes * BLOCK // layout.values.operands.per_word
         self.prefetch_bytes = ceil_div(layout.bytes, steps)
         self.prefetch_address = Variable(index(0))
         self.prefetch_stride = index(layout.bytes * TILE_ROWS // steps) // self.rows + 1
@@ -145,10 +151,14 @@ class _OnlineSoftmax:
         size = self.layout.size
         operands = self.layout.keys.operands
         target = self.queries + row * self.query_words
-        parts = (self.layout.load_head(query) * (LOG2_E / math.sqrt(self.layout.head_size))).split(LANES)
-        for part in range(0, len(parts), operands.value):
+        head = self.layout.load_head(query) * (LOG2_E / math.sqrt(self.layout.head_size))
+        if self.scales_keys:
+            self.query_scales[row] = scale = Int16Storage.scale_of(head)
+            head *= 1.0 / scale
+        parts = head.split(LANES)
+        for part in range(0, len(parts), operands.per_word):
             target.store(
-                part * LANES // operands.value, operands.words([*parts, parts[0]][part : part + operands.value])
+                part * LANES // operands.per_word, operands.words([*parts, parts[0]][part : part + operands.per_word])
             )
         self.sums.store(row * size, constant(F32, 0, size))
         self.denominators.store(row * LANES, constant(F32, 0, LANES))
@@ -167,7 +177,11 @@ class _OnlineSoftmax:
                 splats = ((queries + step)[tile_row * self.query_words].splat(LANES) for tile_row in range(TILE_ROWS))
                 storage.operands.accumulate(tile, splats, columns)
             for tile_row, totals in enumerate(tile):
-                self.scores.store(tile_row * BLOCK + slot, join([total.value for total in totals]))
+                scores = join([total.value for total in totals])
+                if self.scales_keys:
+                    key_scales = Int16Storage.scales(keys, size).load(slot, scores.lanes)
+                    scores = scores.view(I32).to(F32) * key_scales * self.query_scales[row + tile_row]
+                self.scores.store(tile_row * BLOCK + slot, scores)
 
     def mask(self, tile_row: Value, visible: Value) -> None:
         """Set all but the first `visible` scores of one row of the tile to minus infinity."""
@@ -194,37 +208,48 @@ class _OnlineSoftmax:
                         place = start + (row + tile_row) * lanes
                         place.store(0, join([part * rescale for part in place.load(0, lanes).split(LANES)]))
 
-    def exponentiate(self, row: Value) -> None:
+    def exponentiate(self, row: Value, values: Pointer) -> None:
         """Turn the tile's scores into unnormalized softmax weights, and add them to the denominators."""
         operands = self.layout.values.operands
-        for tile_row in loop(0, TILE_ROWS):
+        for tile_row in range(TILE_ROWS) if self.scales_values else loop(0, TILE_ROWS):
             scores = self.scores + tile_row * BLOCK
             denominators = self.denominators + (row + tile_row) * LANES
             row_max = self.maxima[row + tile_row]
             weights = [
-                exp2(part - row_max, rough=operands is Operands.BF16) for part in scores.load(0, BLOCK).split(LANES)
+                exp2(part - row_max, rough=operands is not Operands.F32) for part in scores.load(0, BLOCK).split(LANES)
             ]
             denominators.store(0, sum(weights, denominators.load(0, LANES)))
-            words = [operands.words(weights[at : at + operands.value]) for at in range(0, len(weights), operands.value)]
+            if self.scales_values:  # a masked slot's scale may be anything
+                scaled = join(weights) * Int16Storage.scales(values, self.layout.size).load(0, BLOCK)
+                scaled = select(join(weights).equals(0), scaled.like(0.0), scaled)
+                self.weight_scales[tile_row] = scale = largest_of(scaled) * (1 / Int16Storage.LARGEST_WEIGHT)
+                weights = (scaled * (1.0 / scale)).split(LANES)
+            words = [
+                operands.words(weights[at : at + operands.per_word]) for at in range(0, len(weights), operands.per_word)
+            ]
             scores.store(0, join(words))
 
     def add_values(self, row: Value, values: Pointer, count: Value) -> None:
         """Add the tile's weights times a block's first `count` values to `sums`."""
         storage = self.layout.values
         size = self.layout.size
-        values_per_word = storage.operands.value
+        values_per_word = storage.operands.per_word
         sums = self.sums + row * size
         for dimensions in self.value_passes:
-            tile = [
-                [Variable(sums.load(tile_row * size + at, LANES)) for at in dimensions] for tile_row in range(TILE_ROWS)
-            ]
+            places = [sums + tile_row * size + dimensions[0] for tile_row in range(TILE_ROWS)]
+            width = len(dimensions) * LANES
+            starts = (constant(F32, 0, width) if self.scales_values else place.load(0, width) for place in places)
+            tile = [[*map(Variable, start.split(LANES))] for start in starts]
             for step in _unrolled_by_two((count + values_per_word - 1) // values_per_word):
                 self._prefetch()
                 columns = [storage.values(values, size, step, at) for at in dimensions]
                 splats = ((self.scores + step)[tile_row * BLOCK].splat(LANES) for tile_row in range(TILE_ROWS))
                 storage.operands.accumulate(tile, splats, columns)
-            for tile_row, totals in enumerate(tile):
-                sums.store(tile_row * size + dimensions[0], join([total.value for total in totals]))
+            for tile_row, (place, totals) in enumerate(zip(places, tile, strict=True)):
+                result = join([total.value for total in totals])
+                if self.scales_values:
+                    result = fma(result.view(I32).to(F32), self.weight_scales[tile_row], place.load(0, width))
+                place.store(0, result)
 
 
 @kernel
@@ -272,7 +297,7 @@ def attention(
                     later_tokens = causal * maximum(query_range.tokens - 1 - (row + tile_row) // group_size, 0)
                     softmax.mask(tile_row, minimum(end - later_tokens - first, count))
             softmax.update_maxima(row)
-            softmax.exponentiate(row)
+            softmax.exponentiate(row, keys + layout.key_bytes)
             softmax.add_values(row, keys + layout.key_bytes, count)
 
     for row in loop(0, rows):

@@ -116,7 +116,7 @@ class FloatForm(MatmulForm):
 
     @staticmethod
     def of(operands: Operands) -> "FloatForm":
-        return FloatForm(16 * operands.value, 16, operands)
+        return FloatForm(16 * operands.per_word, 16, operands)
 
     def __str__(self) -> str:
         return str(self.operands)
@@ -193,7 +193,7 @@ def write_columns(
 
     For float weights, a partial last slice is padded with zeros.
     """
-    values_per_word = operands.value
+    values_per_word = operands.per_word
 
     def write(column: Value, steps: Iterable[Value]) -> None:
         for step, words in enumerate(steps):
