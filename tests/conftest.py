@@ -1,5 +1,6 @@
 import functools
 import gc
+import os
 
 import numpy as np
 import pytest
@@ -18,6 +19,12 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.parent.name in ("peers", "published"):
             item.add_marker(item.path.parent.name)
+
+
+def pytest_configure(config):
+    """Each of xdist's processes has one core. OpenMP's threads, in torch and llama.cpp, would spin on the others'."""
+    if hasattr(config, "workerinput"):
+        os.environ.update(OMP_NUM_THREADS="1", OMP_WAIT_POLICY="passive")
 
 
 def pytest_collection_finish():

@@ -110,9 +110,8 @@ class BytePairs:
         except BaseException as error:  # the library raises nothing narrower, and its Rust panics are not Exceptions
             if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
                 raise
-            raise QvlError(
-                f"{self._path} has a vocabulary that the tokenizers library refuses ({error}); use another conversion"
-            ) from None
+            fault = f"the tokenizers library does not take its vocabulary ({error})"
+            raise QvlError(f"{self._path}: {fault}; use another conversion or another model") from None
 
     def prepare(self) -> None:
         """Build the encoder of the whole vocabulary, which takes half a second for Qwen's."""

@@ -4,6 +4,7 @@ import shutil
 import gguf
 
 import qvl
+from qvl_kernels import FAST_CACHE_TYPE
 from tests.support.checkpoints import picture
 from tests.support.files import rewritten
 

@@ -24,10 +24,15 @@ def random_texts(count):
     return ["".join(rng.choice(alphabet, 20)) for _ in range(count)]
 
 
+@pytest.fixture(params=[0, 10**9], ids=["whole vocabulary", "part of it"])
+def either_way(request, monkeypatch):
+    monkeypatch.setattr("qvl.text.bpe.PARTIAL_BYTES", request.param)
+
+
 @pytest.mark.parametrize(
     ("vocabulary", "vectors"), [("qwen2-vocab", "ggml-vocab-qwen2"), ("ggml-vocab-llama-spm",) * 2]
 )
-def test_llama_cpp_vectors(vocabulary, vectors):
+def test_llama_cpp_vectors(either_way, vocabulary, vectors):
     tokenizer = Tokenizer(GgufFile(public_file(f"{vocabulary}.gguf")))
     texts = public_file(f"{vectors}.gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
     lines = public_file(f"{vectors}.gguf.out").read_text().splitlines()
@@ -38,13 +43,13 @@ def test_llama_cpp_vectors(vocabulary, vectors):
         assert b"".join(map(tokenizer.piece, tokens)).decode() in (text, " " + text)
 
 
-def test_bpe_equals_the_checkpoints_own(qwen2, model):
+def test_bpe_equals_the_checkpoints_own(either_way, qwen2, model):
     theirs = Reference(qwen2.folder).tokenizer
     for text in random_texts(200):
         assert model.tokenize(text) == list(theirs.encode(text).ids)
 
 
-def test_text_is_normalized_to_nfc(model):
+def test_text_is_normalized_to_nfc(either_way, model):
     assert model.tokenize("Cafe\u0301") == model.tokenize("Caf\xe9") == [IDS[each] for each in ("C", "a", "f", "Ã©")]
 
 
