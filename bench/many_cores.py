@@ -54,7 +54,7 @@ class Clock:
     shared: float = 0  # the same, as predicted
     in_pool: float = 0  # with the timing's own cost
     scheduler: float = 0  # its thread's time, with the kernels
-    steps: list[tuple[float, int]] = field(default_factory=list)  # each decode step's `shared`, and the bytes it moves
+    steps: list[tuple[float, int]] = field(default_timesy=list)  # each decode step's `shared`, and the bytes it moves
 
     def __post_init__(self) -> None:
         self._pool = pool.Pool(1)
@@ -69,8 +69,8 @@ class Clock:
         began = time.thread_time()
         for job in range(address, address + 8 * pool.JOB_WORDS * count, 8 * pool.JOB_WORDS):
             words = (ctypes.c_int64 * pool.JOB_WORDS).from_address(job)
-            factor = ctypes.c_int64.from_address(words[pool.FACTOR]).value
-            items = (words[pool.END_ITEM] - words[pool.FIRST_ITEM]) * factor
+            times = ctypes.c_int64.from_address(words[pool.TIMES]).value
+            items = (words[pool.END_ITEM] - words[pool.FIRST_ITEM]) * times
             seconds = max(0, self._timed(job, 1) - self._overhead)
             self.one_core += seconds
             self.shared += seconds * math.ceil(items / self.cores) / items + BARRIER * (min(items, self.cores) > 1)

@@ -38,9 +38,9 @@ from qvl_kernels.vector import (
     when,
 )
 
-# A job's int64 words are the addresses at which its calls begin and end, its range of work items, and the address of a
-# factor for that range. A call has four: the addresses of a kernel and its argument block, and its range of the items.
-FIRST_CALL, END_CALL, FIRST_ITEM, END_ITEM, FACTOR, JOB_WORDS = range(6)
+# A job's int64 words are the addresses at which its calls begin and end, its range of work items, and the address of
+# its `times` (see `Program.add`). A call has four: the addresses of a kernel and its argument block, and its items.
+FIRST_CALL, END_CALL, FIRST_ITEM, END_ITEM, TIMES, JOB_WORDS = range(6)
 # Indexes into the shared state, an int64 array. Words that different threads write lie 128 bytes apart, to avoid false
 # sharing.
 PADDING_WORDS = 16  # words in 128 bytes
@@ -142,8 +142,8 @@ def pool_leader(count: WorkItem, state: Ints, jobs: Ints) -> None:
     _wake_workers(state)
     for number in loop(0, count.number):
         job = jobs + JOB_WORDS * number
-        factor = Pointer.at(job[FACTOR], I64)[0]
-        first, items = job[FIRST_ITEM] * factor, (job[END_ITEM] - job[FIRST_ITEM]) * factor
+        times = Pointer.at(job[TIMES], I64)[0]
+        first, items = job[FIRST_ITEM] * times, (job[END_ITEM] - job[FIRST_ITEM]) * times
         with when(items.equals(1)):
             _run_item(job, first, scratch)
         with when(items > 1):

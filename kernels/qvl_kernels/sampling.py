@@ -182,7 +182,7 @@ class _Candidates:
 
 @kernel
 def sample(item: WorkItem, table: Ints, settings: Rows, vocabulary: Int, memory: Rows, tokens: Ints) -> None:
-    """Sample from every so-manyth row, in this work item's own row of `memory`. `Samplers.sample` fills the tables."""
+    """Work item i of n samples from rows i, i + n and so on, in its row of `memory`. `Samplers` fills the tables."""
     for row in loop(item.number, table[0], memory.height):
         logits, adjustments, adjustment_count, top_k = (table[1 + 4 * row + field] for field in range(4))
         top_p, log_min_p, sharpness, uniform = (settings.row(row)[field] for field in range(4))

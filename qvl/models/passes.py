@@ -34,7 +34,8 @@ from qvl_kernels import (
 # The tokens in a decode step, after padding: the sizes that fill the kernels' batches and tiles.
 STEP_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 18, 24, 36, 48, 60, 72)
 MAX_STEP_SEQUENCES = GEMV_TOKENS  # a larger batch takes the faster GEMM of prefill, which rounds differently
-MAX_KEPT_TOKENS = 96 + sum(STEP_SIZES)  # the most tokens, in total, of the recorded passes that are kept for reuse
+# The most tokens, in total, of the recorded passes that are kept: a step of each size, and a few short prefills.
+MAX_KEPT_TOKENS = sum(STEP_SIZES) + 4 * GEMV_TOKENS
 # The tokens in passes that use the kernels of every answer, and in those that use all: also of batches and drafts.
 USUAL_SIZES = (1, 96)
 ALL_SIZES = (1, 2, 3, 4, 6, 8, 36, 96)
@@ -71,7 +72,7 @@ class PassShape(NamedTuple):
 
 
 class Outputs(NamedTuple):
-    """The results of a forward pass. They lie in its own memory, which the next pass overwrites."""
+    """The results of a forward pass. The next pass may overwrite them, so a caller copies what it keeps."""
 
     logits: np.ndarray
     features: np.ndarray | None  # the hidden states that a draft head takes
@@ -215,7 +216,10 @@ class CausalTransformer:
         sequences.place([feed.cache.length for feed in feeds], [feed.cache.addresses for feed in feeds], lengths)
         for feed in feeds:
             feed.cache.begin()
-        yield from recorded.program.steps()
+        if shape.is_step:  # it must not pause, or another step could overwrite the logits that they share
+            recorded.program.run()
+        else:
+            yield from recorded.program.steps()
         for feed in feeds:
             feed.cache.advance(len(feed.embeddings))
         segments.release()

@@ -4,7 +4,7 @@ import contextlib
 import io
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from urllib.parse import quote
@@ -110,16 +110,16 @@ class DocumentWriter:
                 link = quote(f"{folder}/{name}", errors="surrogateescape")
                 page.blocks[at] = replace(figure, markdown=f"![{description}]({link})")
 
-    def figures(self) -> dict[str, bytes]:
-        """Return the PNG file of each located figure, by its name."""
+    def figures(self) -> Iterator[tuple[str, bytes]]:
+        """Yield the name and the PNG file of each located figure."""
 
         def cropped(page: Page) -> dict[str, bytes]:
             picture = self._picture(page).turned(page.rotation)
             pixels = drawn(picture, round(FIGURE_SIDE * length_of(picture)))
             return {name: _cropped(pixels, each.box or WHOLE) for name, (_, each) in _figures_of(page).items()}
 
-        pages = in_parallel(cropped, filter(_figures_of, self._pages))
-        return {name: data for files in pages for name, data in files.items()}
+        for files in in_parallel(cropped, filter(_figures_of, self._pages)):
+            yield from files.items()
 
     def as_markdown(self) -> bytes:
         return markdown_of(self._pages).encode("utf-8", "replace")

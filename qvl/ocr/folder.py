@@ -10,7 +10,6 @@ import itertools
 import logging
 import os
 import re
-from collections import deque
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -22,7 +21,6 @@ from qvl.errors import QvlError, printable
 from qvl.files.plain import exists, replacing, user_path
 from qvl.ocr.documents import FORMATS, DocumentWriter
 from qvl.ocr.pages import Document
-from qvl.system.background import helper_count, result_of, started
 from qvl.system.notices import note
 
 log = logging.getLogger("qvl")
@@ -79,7 +77,6 @@ class OutputFolder:
         self._results = results
         self._names: dict[str, str] = {}  # by id
         self._journal = Journal(root / JOURNAL)
-        self._writing: deque[tuple[Input, Iterator[None]]] = deque()
         self.failed: set[str] = set()  # the ids of inputs with a file that could not be written
         for record in [*self._journal.records.values()]:  # the first release recorded no fingerprint
             if "input" not in record and (fingerprint := self._fingerprint(record.get("id", ""))):
@@ -146,30 +143,15 @@ class OutputFolder:
         return [*self._results.rows(sorted(self._results.entries[given.id], key=lambda each: each.page or 0))]
 
     def write(self, given: Input) -> None:
-        """Begin to write an input's files that are missing or out of date. `finish` must follow the last call.
-
-        Helper threads render several documents at a time, and only this one touches the folder.
-        """
+        """Write an input's files that are missing or out of date. A failure is logged, and kept in `failed`."""
         if given.id in self._results.entries and given.id not in self.failed:
-            self._writing.append((given, self._write(given, self._names[given.id], self._rows(given))))
-            self._advance(*self._writing[-1])
-        self.finish(leaving=helper_count() - 1)
+            try:
+                self._write(given, self._names[given.id], self._rows(given))
+            except (QvlError, OSError) as error:
+                self.failed.add(given.id)
+                log.warning("failed to write all files for %s: %s", printable(given.id), printable(str(error)))
 
-    def finish(self, leaving: int = 0) -> None:
-        """Wait for all but the newest documents that are being rendered, and save them."""
-        while len(self._writing) > leaving:
-            self._advance(*self._writing.popleft())
-
-    def _advance(self, given: Input, steps: Iterator[None]) -> None:
-        """Run the next of `_write`'s two steps. A failure is logged, and kept in `failed`."""
-        try:
-            next(steps, None)
-        except (QvlError, OSError) as error:
-            self.failed.add(given.id)
-            log.warning("failed to write all files for %s: %s", printable(given.id), printable(str(error)))
-
-    def _write(self, given: Input, name: str, rows: Sequence[Row]) -> Iterator[None]:
-        """Start rendering the files that are due, yield, and then save them."""
+    def _write(self, given: Input, name: str, rows: Sequence[Row]) -> None:
         keys = ("input", "page", "text", "error", "rotation")
         digest = digest_of([[*map(row.get, keys), *([row["blocks"]] if "blocks" in row else [])] for row in rows])
         record = self._journal.records.get(folded(name), {})
@@ -182,22 +164,17 @@ class OutputFolder:
         if not due:
             return
         writer = DocumentWriter(given, rows)
-        folder = self._path(name, FIGURES)
-        writer.link_figures(folder.name)
-        figures = started(writer.figures) if due != ["pdf"] else None
-        methods = {"md": writer.as_markdown, "json": writer.as_json, "pdf": writer.as_pdf}
-        files = {format: started(methods[format]) for format in due}
-        yield
-        if figures:
-            pictures = result_of(figures)
+        if due != ["pdf"]:
             for path in self._own_figures(name) if record.get(FIGURES) != digest else ():
                 path.unlink()
-            for file, data in pictures.items():
+            writer.link_figures((folder := self._path(name, FIGURES)).name)
+            for file, data in writer.figures():
                 if not exists(folder / file):
                     self._save(name, given.id, folder / file, data)
             self._journal.record(name, given.id, figures=digest)
-        for format, rendered in files.items():
-            self._save(name, given.id, self._path(name, format), result_of(rendered))
+        methods = {"md": writer.as_markdown, "json": writer.as_json, "pdf": writer.as_pdf}
+        for format in due:
+            self._save(name, given.id, self._path(name, format), methods[format]())
             self._journal.record(name, given.id, **{format: digest})
 
     def document(self, given: Input) -> Document:

@@ -128,9 +128,7 @@ class Ocr:
                 left[row["id"]] -= 1
                 if not left[row["id"]] and results.is_flushed:
                     folder.write(by_id[row["id"]])
-            folder.finish()
             for given in self.inputs:
                 folder.write(given)
-            folder.finish()
             problems = run.summarize(planned) + len(folder.failed)
             yield problems, (folder.document(each) for each in self.inputs if each.id in results.entries)

@@ -119,9 +119,14 @@ class BytePairs:
             self._whole = self._encoder(index[0], self._merges)
             self._index = None
 
-    def _encode_short(self, text: str, ids: dict[str, int], merged: np.ndarray) -> list[int]:
-        """Encode a text with only the tokens that occur in it, and the merges that make those. No other can apply."""
+    def _encode_short(self, text: str, ids: dict[str, int], merged: np.ndarray) -> list[int] | None:
+        """Encode a text with only the tokens that occur in it, and the merges that make those.
+
+        No other can apply, unless the vocabulary lacks one of its bytes, whose neighbours then meet. That gives None.
+        """
         spelt = "".join(map(_CHARACTER_OF.__getitem__, text.encode()))
+        if not ids.keys() >= {*spelt}:
+            return None
         parts = {spelt[start:end] for end in range(len(spelt) + 1) for start in range(end)}
         own = sorted(ids.keys() & parts.union(BYTE_OF))
         own_ids = [ids[each] for each in own]
@@ -133,8 +138,9 @@ class BytePairs:
         """Return a text's tokens. A program that only asks a short question never waits for `prepare`."""
         if index := self._index:
             self._allowance -= CALL_BYTES + len(text.encode())
-            if self._allowance >= 0 and len(text.encode()) <= SHORT_BYTES and _is_surely_composed(text):
-                return self._encode_short(text, *index)
+            is_short = self._allowance >= 0 and len(text.encode()) <= SHORT_BYTES and _is_surely_composed(text)
+            if is_short and (tokens := self._encode_short(text, *index)):
+                return tokens
             self.prepare()
         return list(self._whole.encode(text, add_special_tokens=False).ids)
 

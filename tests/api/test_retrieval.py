@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import qvl
+from qvl.models.decoder import Decoder
 from tests.support.checkpoints import IDS, picture
 from tests.support.files import rewritten
 from tests.support.reference import Reference, sigmoid
@@ -36,6 +37,16 @@ def test_embeddings(model, qwen2):
     assert model.embed("a cat", instruction="Find it", dimensions=32) == unit(
         last_state(qwen2, "Find it.", "a cat")[:32]
     )
+
+
+@pytest.mark.parametrize("kind", ["qwen3_vl", "qwen3_5"])
+def test_packed_texts_get_the_vectors_that_they_have_alone(generated, png, monkeypatch, kind):
+    model = qvl.load(generated(kind).model, generated(kind).mmproj, precision="exact")
+    items = [*(f"Text {'x' * number}" for number in range(18)), png, "A", "b" * 1000, "c", "d"]
+    alone, sizes, forward = [*map(model.embed, items)], [], Decoder.forward
+    monkeypatch.setattr(Decoder, "forward", lambda *given: sizes.append(len(given[1])) or forward(*given))
+    np.testing.assert_array_equal(model.embed(items), alone)
+    assert max(sizes) > 10
 
 
 def test_the_end_token_that_a_file_asks_for(qwen2, tmp_path):

@@ -190,6 +190,15 @@ def test_bench_reports_each_stage(command, qwen25, png):
     assert (out.count("of peak"), out.count("of the read rate")) == (2, 1)
 
 
+def test_bench_sweeps_thread_counts(qwen2, command, png, monkeypatch):
+    monkeypatch.setattr("qvl.system.machine.max_threads", lambda: 3)
+    _, *rows = command(
+        "bench", *qwen2.flags, "--image", png, "-p", 9, "-n", 2, "-r", 1, "-t", 3, "--sweep"
+    ).out.splitlines()
+    assert [row.split()[0] for row in rows] == ["1", "2", "3"] and rows[0].count("(100%)") == 3
+    assert all(stage in row for row in rows for stage in ("encode", "prefill", "decode"))
+
+
 def test_a_closed_pipe_is_no_error(qwen2):
     arguments = [*COMMAND, *map(str, [*qwen2.flags, "-p", "Hi", "--ignore-eos", *BIASES])]
     with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:

@@ -159,6 +159,19 @@ def test_streams_go_on_while_a_picture_is_read_and_a_brief_question_overtakes_it
     page.cancelled = True
 
 
+def test_a_prefill_of_one_token_keeps_its_logits_while_others_decode(load):
+    """It runs as a decode step does, and those share the memory for their logits."""
+    model, plain, start = load(), load(cache_ram=0), [*range(100, 170)]
+    model.generate(start, max_tokens=1)
+    other = model._engine.submit(model._engine.prepare_one("Hi", max_tokens=-1, ignore_eos=True, draft_tokens=0))
+    for last in range(20):
+        got, want = (
+            each.generate([*start, last], max_tokens=1, temperature=0, logprobs=True) for each in (model, plain)
+        )
+        assert (got.usage.cached_tokens, got.logprobs) == (70, want.logprobs)
+    other.cancel()
+
+
 def test_attention_over_a_long_past_is_cut_into_more_steps(model):
     short, long = (
         model._engine.runner.decoder._record(PassShape((1024,), (1,), (past,), 512, False)).program

@@ -14,6 +14,7 @@ from qvl.engine.speculative.lookup import PromptLookup
 from qvl.engine.speculative.speculator import Draft, Speculator
 from qvl.engine.speculative.text_layer import TextLayerLookup
 from qvl.files.gguf import GgufFile
+from qvl.models.passes import STEP_SIZES, CausalTransformer
 from tests.media.test_documents import drawn
 from tests.support.checkpoints import IDS, converted, picture, write_qwen
 from tests.support.drafts import converted_head, make_mostly_right, write_eagle3
@@ -96,6 +97,22 @@ def test_a_file_that_holds_only_the_mtp_block(generated, tmp_path):
     part = rewritten(whole, tmp_path / "mtp-tiny.gguf", edit=only_the_block)
     own, apart = (qvl.load(whole, draft=each, draft_tokens=2).generate("Hi", **options) for each in (None, part))
     assert (apart.drafted, apart.accepted) == (own.drafted, own.accepted) and own.drafted > 300
+
+
+@pytest.mark.parametrize("outtype", [pytest.param("q4_k_m", marks=pytest.mark.slow), "f32"])
+def test_a_pile_with_drafts_changes_no_bit_and_records_few_passes(tmp_path, monkeypatch, cheap_drafts, outtype):
+    files = converted(write_qwen(tmp_path / "tiny", "qwen2_vl"), outtype)
+    model, shapes, record = qvl.load(files.model, cache_ram=0), [], CausalTransformer._record
+    prompts = [{"prompt": "?" * n, "seed": n, "max_tokens": 30 + 5 * n} for n in range(1, 9)]
+    options = LETTERS | {"temperature": 1}
+    wanted = model.generate_batch(prompts, **options, draft_tokens=0)
+    monkeypatch.setattr(CausalTransformer, "_record", lambda *given: shapes.append(given[1]) or record(*given))
+    hinted = [each | {"prediction": with_mistakes(want.text)} for each, want in zip(prompts, wanted, strict=True)]
+    for result, want in zip(model.generate_batch(hinted, **options), wanted, strict=True):
+        same(result, want)
+        assert result.accepted > 10
+    steps = [each.lengths[0] for each in shapes if each.is_step]
+    assert len(steps) == len(set(steps)) and set(steps) <= set(STEP_SIZES) and max(steps) > 24
 
 
 def with_mistakes(text):

@@ -50,6 +50,28 @@ def test_a_folder(ocr, asked):
     assert [each["status"] for each in pages] == ["read", "blank", "read"]
 
 
+@pytest.mark.slow
+def test_several_helpers_write_what_one_does(ocr, asked, monkeypatch):
+    monkeypatch.setenv("SOURCE_DATE_EPOCH", "0")  # a PDF's font has the time at which it was made
+    monkeypatch.setattr("qvl.ocr.documents.in_worker", lambda work, *given, **_: work(*given))
+
+    def files():
+        assert ocr("--format", "md,json,pdf").status == 3
+        found = {name: Path("out", name).read_bytes() for name in written() if name != "results.jsonl"}
+        shutil.rmtree("out")
+        return found
+
+    for number in range(5):
+        scan(str(number % 4)).save(f"scans/{number}.png")
+    Path("scans/b.pdf").write_bytes(pdf_of([scan("5"), paper(), scan("6"), scan("5")]))
+    Path("scans/broken.jpg").write_text("no picture")
+    monkeypatch.setattr("qvl.system.background.MAX_HELPERS", 1)
+    want = files()
+    monkeypatch.setattr("qvl.system.background.MAX_HELPERS", 4)
+    monkeypatch.setattr("qvl.system.machine.max_threads", lambda: 8)
+    assert files() == want and len(asked) == 2 * 6 and len(want) == 28
+
+
 def test_a_later_run_reads_and_writes_only_what_is_new(ocr, asked):
     scan().save("scans/a.png")
     assert ocr().status == 0

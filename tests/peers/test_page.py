@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import json
 import threading
 import time
 
@@ -14,6 +15,7 @@ from qvl.server.dialects.openai.parser import RequestParser
 from tests.outputs.test_boxes import ANSWER
 from tests.outputs.test_thinking import file, template  # noqa: F401
 from tests.support.checkpoints import IDS, picture
+from tests.support.files import ROOT
 from tests.support.media import chirp, frames_of, pdf_of, tiff_of, video_of, wav_of
 from tests.support.serving import free_port, script, server_in_thread, until
 from tools.browser import ChatPage, open_browser
@@ -33,6 +35,17 @@ COUNT_STORED = """
 const resultOf = (request) => new Promise((resolve) => (request.onsuccess = () => resolve(request.result)));
 return resultOf(indexedDB.open("qvl")).then((stores) =>
   Promise.all([...stores.objectStoreNames].map((n) => resultOf(stores.transaction(n).objectStore(n).count()))));
+"""
+RESTORE = """
+const [{ version, stores }] = arguments;
+return new Promise((resolve) => (indexedDB.deleteDatabase("qvl").onsuccess = () => {
+  const request = indexedDB.open("qvl", version);
+  request.onupgradeneeded = () => Object.entries(stores).forEach(([name, entries]) => {
+    const store = request.result.createObjectStore(name);
+    entries.forEach(([key, value]) => store.put(value, key));
+  });
+  request.onsuccess = () => resolve(request.result.close());
+}));
 """
 KEEP_SENT = """
 const plain = window.fetch.bind(window);
@@ -171,6 +184,25 @@ def test_chats_outlast_a_reload_and_can_be_reopened_and_deleted(visit, model, pn
     page.driver.switch_to.alert.accept()
     page.wait(lambda: not page.all(".turn, #chats li"))
     assert page.run(COUNT_STORED) == [0, 0, 0]
+
+
+def test_a_chat_that_the_release_stored_opens_whole_and_goes_on(visit, model, monkeypatch, asked):
+    """The sample is all of the IndexedDB that the page of c86d94b left in Chromium."""
+    script(monkeypatch, model, "A dog.")
+    page = visit(model)
+    url = page.driver.current_url.partition("#")[0]
+    page.driver.get(url + "health")  # no page has the database open there
+    page.run(RESTORE, json.loads((ROOT / "tests/released/c86d94b/chats.json").read_text("utf-8")))
+    page.driver.get(url)
+    page.wait_until_open()
+    page.last("#earlier").click()
+    page.wait(lambda: page.texts("#chats a") == ["x.png · What?"])
+    page.last("#chats a").click()
+    page.wait(lambda: page.texts(".question .text, .words em") == ["What?", "cat"] and draft(page) == "And th")
+    page.wait(lambda: [each.get_property("naturalWidth") for each in page.all(".tile img")] == [8, 4])
+    page.say("is?")
+    page.answered(2)
+    assert asked[-1] == [("user", "x.png", "What?"), ("assistant", "A *cat*."), ("user", "y.png", "And this?")]
 
 
 def test_two_tabs_of_one_chat_lose_no_turn(visit, model, monkeypatch):

@@ -179,6 +179,7 @@ def test_smollm2_tokens_equal_its_own_tokenizer(published):
         qvl.load(f"HuggingFaceTB/{SMOLLM}:f32"),
     )
     rng, alphabet = np.random.default_rng(0), [*"aeT' .,\n\t019éß中🦙\u0301", "the", "  ", "'s"]
+    assert ours.tokenize(".\x04.") == theirs.encode(".\x04.").ids  # the vocabulary lacks this byte
     for _ in range(500):
         text = "".join(rng.choice(alphabet, 30))
         assert ours.tokenize(text) == theirs.encode(text).ids

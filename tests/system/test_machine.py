@@ -61,8 +61,9 @@ def test_intel_s_efficiency_cores_on_linux(system, monkeypatch):
     system({f"cpus/cpu{cpu}/topology/thread_siblings_list": f"{cpu}\n" for cpu in range(8, 16)})
     system({"fast": "0-4,5,6-7\n"})
     assert (machine.default_threads(), machine.max_threads()) == (4, 16)
+    assert machine.efficiency_threads() == 8
     monkeypatch.setattr(machine, "_allowed_cpus", lambda: {8, 9, 10})
-    assert machine.default_threads() == 3
+    assert (machine.default_threads(), machine.efficiency_threads()) == (3, 0)
 
 
 @pytest.mark.parametrize(

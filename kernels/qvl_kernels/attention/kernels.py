@@ -266,8 +266,8 @@ def attention(
 ) -> None:
     """Compute attention for one query range and KV head, and overwrite the queries with the result.
 
-    `group_size` query heads share a KV head. If `splits` is more than 1, each work item takes every so-manyth block of
-    keys, and writes to `partials` instead, for `merge_splits`. So a token's sums do not depend on those after it.
+    `group_size` query heads share a KV head. With several `splits`, number i takes the blocks i, i + `splits` and so
+    on, and writes to `partials` instead, for `merge_splits`. So a token's sums do not depend on the tokens after it.
     """
     query_range, kv_head = batch.locate(item.number // splits)
     end = query_range.visible

@@ -117,7 +117,7 @@ class DraftHead(Drafter):
 
     def note(self, draft_state: DraftState, keys: list[int], feed: Feed, features: np.ndarray | None) -> None:
         assert features is not None
-        features = features.copy()  # a view would keep the whole batch's features alive
+        features = features.copy()  # the next pass overwrites them
         del draft_state.seen[:-MAX_HEAD_CATCH_UP]
         takes_pictures = self.model.width == self._target_width
         for row, at in enumerate(range(len(keys) - len(features), len(keys))):
