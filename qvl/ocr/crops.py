@@ -127,6 +127,12 @@ class Crop:
         fitting = [each for each in candidates if 0.75 < len(each.letters) / max(len(key_of(block.text)), 1) < 1.3]
         return replace(block, box=in_fractions(fitting[0].box, self._sheet.size)) if len(fitting) == 1 else None
 
+    def _one_to_a_line(self, blocks: list[Block]) -> list[Block]:
+        """Return the blocks at the printed lines, if each in turn fits one. Otherwise they keep their boxes."""
+        lines = self._printed_lines
+        placed = [*filter(None, (self._at_line(block, [line]) for block, line in zip(blocks, lines, strict=False)))]
+        return placed if len(placed) == len(blocks) == len(lines) > 1 else blocks
+
     def blocks(self, asker: Asker, result: Result, as_paragraph: bool) -> list[Block]:
         """Return an answer's blocks on the page. A model often goes on past the print, so they end at the best fit."""
         if -math.inf < asker.confidence(result) < MIN_CONFIDENCE:
@@ -153,6 +159,9 @@ class Crop:
 
         # In a part, a model's boxes are often wrong. A caption's line, or a line for each block, is found in the ink.
         lines = self._printed_lines
+        first = blocks[: len(lines)]
+        if len({key_of(each.text) for each in first if each.kind != "formula"}) == len(lines):
+            blocks[: len(lines)] = self._one_to_a_line(first)
         blocks = [
             (each.kind == "caption" and not is_on_print(each) and self._at_line(each, lines)) or each for each in blocks
         ]
@@ -162,6 +171,4 @@ class Crop:
         distinct = without_repeats(blocks)
         choices = [blocks, *(distinct[:count] for count in range(len(distinct), 0, -1))]
         # Counting is rough, so all that is not far too much is kept.
-        best = min(choices, key=lambda each: max(misfit(each, self.part), 0.15))
-        placed = [*filter(None, (self._at_line(block, [line]) for block, line in zip(best, lines, strict=False)))]
-        return placed if len(placed) == len(best) == len(lines) > 1 else best
+        return self._one_to_a_line(min(choices, key=lambda each: max(misfit(each, self.part), 0.15)))
