@@ -56,6 +56,9 @@ class Portable:
     def enable(self) -> None:
         """Allow this instruction set in the function that is being emitted, if Numba may not know of it."""
 
+    def pause(self) -> None:
+        """Emit the hint that a thread is spinning, if there is one."""
+
     def from_half(self, halves: Value) -> Value:
         """Convert i16 lanes that hold f16 bits to f32.
 
@@ -212,6 +215,9 @@ class NativeHalves(Portable):
 class X86(NativeHalves):
     """What all x86 instruction sets share: table lookup with `pshufb`."""
 
+    def pause(self) -> None:
+        call("llvm.x86.sse2.pause", ir.VoidType())
+
     def look_up_bytes(self, table: Sequence[int], nibbles: Value) -> Value:
         name = "avx512.pshuf.b.512" if self.lanes == 16 else "avx2.pshuf.b"
         tables = np.tile(table, self.lanes // 4)
@@ -271,6 +277,9 @@ class Neon(NativeHalves):
     def enable(self) -> None:
         features = ",".join(f"+{name}" for name in ("neon", *self.needs.split()))
         set.add(builder().function.attributes, f'"target-features"="{features}"')  # llvmlite's `add` takes no strings
+
+    def pause(self) -> None:
+        call("llvm.aarch64.isb", ir.VoidType(), constant(I32, 15))
 
     def splats(self, words: Pointer) -> Iterator[Value]:
         """Yield broadcast words, loading four at a time: `sdot` and `fmla` can select a lane themselves."""

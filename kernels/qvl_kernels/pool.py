@@ -8,19 +8,16 @@ when its own is done. The calling thread works too, so a job finishes even if no
 import atexit
 import ctypes
 import os
-import platform
 import sys
 import threading
 
 import numpy as np
-from llvmlite import ir
 
-from qvl_kernels.features import IS_ARM
+from qvl_kernels.isa import ISA
 from qvl_kernels.kernel import SCRATCH_BYTES, WorkItem, kernel
 from qvl_kernels.native import prepare_all
 from qvl_kernels.vector import (
     I8,
-    I32,
     I64,
     Index,
     Ints,
@@ -28,9 +25,7 @@ from qvl_kernels.vector import (
     Value,
     Variable,
     as_long_as,
-    call,
     call_at,
-    constant,
     index,
     loop,
     minimum,
@@ -68,10 +63,7 @@ def _words_of(state: Pointer, thread: Value) -> Pointer:
 
 def _wait(state: Pointer, polls: Variable) -> None:
     """Wait between two polls: spin for the first `SPINS` polls, and yield the CPU after that."""
-    if IS_ARM:
-        call("llvm.aarch64.isb", ir.VoidType(), constant(I32, 15))
-    elif platform.machine().lower() in ("x86_64", "amd64"):
-        call("llvm.x86.sse2.pause", ir.VoidType())
+    ISA.pause()
     with when(polls.value >= SPINS):
         call_at(state[YIELD_FUNCTION])
     polls.value += 1

@@ -18,6 +18,8 @@ from qvl.convert.mixes import Choice, Mix, Type, choose_types
 from qvl.errors import QvlError
 from qvl.files.header import StoredValue
 from qvl.system.progress import readable_size
+from qvl_kernels import Compute, Program
+from qvl_kernels.quantize_bytes import quantize_q8_0
 
 log = logging.getLogger("qvl")
 
@@ -98,6 +100,10 @@ def _encode(tensor: PlannedTensor, rows: np.ndarray, kind: Type, threads: int) -
         raise QvlError(f"tensor {tensor.name} holds NaN or infinity, so its file is damaged; download it again")
     if largest > _LARGEST_F16 and kind not in (Type.F32, Type.BF16):
         raise QvlError(f"tensor {tensor.name} has values too large for f16; choose bf16 as the type (--outtype bf16)")
+    if kind == Type.Q8_0:  # the default type, which the `gguf` package is slow to write
+        encoded = quantize_q8_0(program := Program(Compute(threads)), floats)
+        program.run()
+        return encoded
     return quantize_k(floats, kind.name, threads) if kind.name in K_QUANTS else gguf.quantize(floats, kind)
 
 

@@ -22,7 +22,7 @@ from qvl.media.sound import RATE, Sound
 from qvl.models.cache.recurrent import MIN_GAP
 from qvl.models.decoder import Decoder
 from qvl.models.layers.positions import text_positions
-from qvl.models.passes import ALL_SIZES, USUAL_SIZES, Feed
+from qvl.models.passes import ALL_SIZES, STEP_SIZES, USUAL_SIZES, Feed, Outputs
 from qvl.models.vision.projector import Encoding, Projector
 from qvl.outputs.result import Timings
 from qvl.system.machine import return_freed_memory
@@ -265,7 +265,14 @@ class ModelRunner:
         outputs = yield from silently(self.decoder.forward(feeds))
         del feeds
         self.done["prefilled"] += len(embeddings)
-        yield self.finite((outputs.final_states if request.final_states else outputs.logits).copy())
+        yield self._rows_of(outputs, request.final_states)
+
+    def _rows_of(self, outputs: Outputs, final_states: bool) -> np.ndarray:
+        """Return a prefill's logits or final states to keep, or raise `NotFinite`."""
+        rows = outputs.final_states if final_states else outputs.logits
+        if final_states or outputs.not_finite.any():
+            self.finite(rows)
+        return rows.copy() if len(rows) <= STEP_SIZES[-1] else rows  # a pass with more rows is never run again
 
     def _prefill_chunks(
         self,
@@ -308,14 +315,14 @@ class ModelRunner:
             timings.prefill += yield from timed(self._catch_up(sequence))
             self.done["prefilled"] += end - start
             if rows:
-                yield self.finite(block.pop())
+                yield block.pop()
 
     def _prefill_chunk(
         self, sequence: SequenceState, feed: Feed, keys: np.ndarray, final_states: bool, block: list[np.ndarray]
     ) -> Iterator[float]:
         """Run the forward pass of one chunk, in steps, and put its logits or `final_states` in `block`."""
         outputs = yield from self.decoder.forward([feed], self._needs_features([sequence]))
-        block.append((outputs.final_states if final_states else outputs.logits).copy())
+        block.append(self._rows_of(outputs, final_states))
         sequence.token_keys += keys.tolist()
         self._inform_drafter(sequence, feed, outputs.features)
 

@@ -12,6 +12,8 @@ import qvl.convert.writer
 from qvl.cli.quantize import TYPES
 from qvl.convert.k_quants import K_QUANTS, quantize_k
 from qvl.convert.mixes import MIXES
+from qvl_kernels import Compute, Program
+from qvl_kernels.quantize_bytes import quantize_q8_0
 from tests.support.checkpoints import converted
 from tests.support.files import rewritten
 from tests.support.numbers import dequantize, relative_error
@@ -103,3 +105,14 @@ def test_a_killed_run_leaves_no_part_behind(qwen2, command, tmp_path, monkeypatc
     monkeypatch.setattr(gguf.GGUFWriter, "add_architecture", lambda writer: writer.path.touch())
     assert command("quantize", qwen2.model, tmp_path / "q.gguf", "Q8_0").status == 143
     assert not [*tmp_path.iterdir()] and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+
+
+def test_q8_0_has_the_bytes_of_the_gguf_package():
+    rng = np.random.default_rng(0)
+    floats = rng.standard_normal((300, 256), np.float32) * np.geomspace(1e-44, 1e4, 300, dtype=np.float32)[:, None]
+    floats[0], floats[1] = 0, rng.integers(-254, 255, 256) / 2  # zeros, and halves to round
+    floats[1, ::32] = 127
+    ours = quantize_q8_0(program := Program(Compute(2)), floats)
+    program.run()
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(ours, gguf.quantize(floats, gguf.GGMLQuantizationType.Q8_0))

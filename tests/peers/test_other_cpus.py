@@ -18,6 +18,8 @@ KERNEL_TESTS = [
     *(f"tests/kernels/test_{name}.py" for name in ("matmul", "attention", "rowwise", "recurrence", "routing")),
     *(
         "tests/api/test_reference_answers.py::test_logits",
+        "tests/kernels/test_sampling.py",
+        "tests/convert/test_quantize.py::test_q8_0_has_the_bytes_of_the_gguf_package",
         "tests/convert/test_quantize.py::test_k_quants_as_the_gguf_package_reads_them",
     ),
     *("-q", "-x", "-n0"),

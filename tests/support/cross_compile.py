@@ -37,6 +37,10 @@ from qvl_kernels import (
 )
 from qvl_kernels.kernel import Variant
 from qvl_kernels.linear.groups import BATCH_SIZES
+from qvl_kernels.pool import pool_leader, pool_worker
+from qvl_kernels.quantize_bytes import write_q8_0
+from qvl_kernels.rowwise import flag_rows
+from qvl_kernels.sampling import sample
 
 
 def every_variant(type_names):
@@ -67,7 +71,13 @@ def every_variant(type_names):
     combine_experts(program, x, route(program, x, 1).shares, to=x)
     rotate(program, x, Rotation(x[:, :128], 128))
     # One GEMV with every size stands for those with one each.
-    variants = {call[0] for call in (*program._calls, *coarse._calls)}
+    variants = {call[0] for call in (*program._calls, *coarse._calls)} | {
+        pool_leader(),
+        pool_worker(),
+        sample(),
+        write_q8_0(),
+        flag_rows(),
+    }
     return [
         Variant(each.body, each.settings | {"sizes": BATCH_SIZES}) if "sizes" in each.settings else each
         for each in variants
