@@ -76,7 +76,7 @@ def test_a_region_shows_only_what_was_not_read_and_its_blocks_go_in_at_their_pla
 def test_lines_that_are_read_in_turn_are_kept_although_their_boxes_are_wrong(ocr, monkeypatch):
     """The second box lies between two lines, and a repeat of the last line lies on print."""
     texts = [*LINES, LINES[2]]
-    boxes = ["20 20 980 300", "20 0 980 10", "20 380 980 620", "20 700 980 980"]
+    boxes = ["20 20 980 300", "20 328 980 348", "20 380 980 620", "20 700 980 980"]
     asked = answering(monkeypatch, FIGURE, "".join(map(paragraph, texts, boxes)))
     scan().save("scans/a.png")
     assert ocr("--format", "json").status == 0 and len(asked) == 2 and words_of(page_of()) == TEXT.split()
