@@ -54,7 +54,7 @@ class Clock:
     shared: float = 0  # the same, as predicted
     in_pool: float = 0  # with the timing's own cost
     scheduler: float = 0  # its thread's time, with the kernels
-    steps: list[tuple[float, int]] = field(default_timesy=list)  # each decode step's `shared`, and the bytes it moves
+    steps: list[tuple[float, int]] = field(default_factory=list)  # each decode step's `shared`, and the bytes it moves
 
     def __post_init__(self) -> None:
         self._pool = pool.Pool(1)
