@@ -12,6 +12,7 @@ from qvl_kernels.functions import Activation
 from qvl_kernels.isa import ISA
 from qvl_kernels.linear import GEMV_TOKENS, PackedInputs, gated_matmul, matmul, matmuls, requantized_form
 from qvl_kernels.linear.matrix import Matrix, look_up
+from qvl_kernels.patches import cut_patches
 from qvl_kernels.pool import aligned_bytes
 from qvl_kernels.program import Compute, Program, ceil_div
 from qvl_kernels.recurrence import (
@@ -23,10 +24,11 @@ from qvl_kernels.recurrence import (
     convolve,
     delta_rule,
 )
-from qvl_kernels.routing import MAX_EXPERTS, combine_experts, route
+from qvl_kernels.routing import MAX_EXPERTS, route
 from qvl_kernels.rowwise import (
     Rotation,
     add,
+    add_weighted,
     apply_gates,
     copy,
     flag_not_finite,
@@ -58,15 +60,16 @@ __all__ = [
     "Segments",
     "Windows",
     "add",
+    "add_weighted",
     "aligned_bytes",
     "apply_gates",
     "attend",
     "cache_folder",
     "ceil_div",
-    "combine_experts",
     "convolution_bytes",
     "convolve",
     "copy",
+    "cut_patches",
     "delta_rule",
     "flag_not_finite",
     "gated_matmul",

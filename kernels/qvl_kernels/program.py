@@ -159,25 +159,19 @@ class Program:
         Python must not fill them: an earlier operation may use the same memory, and would overwrite them.
         """
         fitting = [position for position, block in enumerate(self._free) if len(block) >= size]
-        if not fitting:
-            return self._lend_new(size)
-        block = self._free.pop(min(fitting, key=lambda position: len(self._free[position])))
+        if fitting:
+            block = self._free.pop(min(fitting, key=lambda position: len(self._free[position])))
+        else:
+            self._kept.append(block := aligned_bytes(size))
         return np.asarray(_Loan(block, self._free))[:size]
 
     def rows(self, height: int, width: int) -> np.ndarray:
         """Allocate float32 scratch of shape [height, width], under the same rule as `bytes`."""
         return _spaced_rows(self.bytes, height, width)
 
-    def input(self, height: int, width: int, once: bool = False) -> np.ndarray:
-        """Allocate float32 [height, width] for Python to fill before each run.
-
-        Its memory is never reused as scratch, unless the program will run only `once`.
-        """
-        return _spaced_rows(self._lend_new if once else aligned_bytes, height, width)
-
-    def _lend_new(self, size: int) -> np.ndarray:
-        self._kept.append(block := aligned_bytes(size))
-        return np.asarray(_Loan(block, self._free))
+    def input(self, height: int, width: int) -> np.ndarray:
+        """Allocate float32 [height, width] for Python to fill before each run. It is never reused as scratch."""
+        return _spaced_rows(aligned_bytes, height, width)
 
     def keep(self, owner: object) -> None:
         """Keep `owner` alive as long as the program, for memory that kernels reach through a table of addresses."""

@@ -1,4 +1,4 @@
-"""Mixture-of-experts (MoE) routing: choosing each token's top-k experts, and summing their weighted outputs.
+"""Mixture-of-experts (MoE) routing: choosing each token's top-k experts, and grouping the tokens by expert.
 
 A "share" is a routing weight: the factor by which one expert's output counts for one token.
 """
@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 
 from qvl_kernels.functions import exp
-from qvl_kernels.isa import LANES
 from qvl_kernels.kernel import WorkItem, kernel
 from qvl_kernels.linear.groups import Groups
 from qvl_kernels.program import Program, ceil_div
@@ -22,12 +21,10 @@ from qvl_kernels.vector import (
     Rows,
     Variable,
     constant,
-    fma,
     index,
     loop,
     maximum,
     select,
-    vectors,
     when,
 )
 
@@ -36,7 +33,7 @@ _TAKEN = -(2**31)  # the rank of an expert that is already chosen, below that of
 
 
 class Routes(NamedTuple):
-    """The result of routing: the tokens grouped by expert, and what `combine_experts` needs to combine the outputs."""
+    """The result of routing: the tokens grouped by expert, and what `add_weighted` needs to combine the outputs."""
 
     groups: Groups  # one group for each expert that any token chose
     shares: np.ndarray  # float32 [tokens, choices]: the routing weights
@@ -113,29 +110,3 @@ def route(program: Program, scores: np.ndarray, used: int) -> Routes:
     program.add(choose_experts(), ceil_div(tokens, ITEM_ROWS), scores, chosen, shares)
     program.add(group_by_expert(), 1, chosen, shares, experts, table, len(table), sources, places)
     return Routes(Groups(table, sources, range(1, tokens + 1)), shares, places)
-
-
-@kernel
-def add_weighted(item: WorkItem, x: Rows, places: Ints, shares: Rows, totals: Rows) -> None:
-    """Add to each token's row of `totals` its experts' rows of `x`, each multiplied by its routing weight."""
-    for token in rows_of(item, totals):
-        for choice in loop(0, shares.width):
-            row = x.row(places[token * shares.width + choice])
-            total = totals.row(token)
-            share = shares.row(token)[choice]
-            for offset, mask in vectors(x.width, LANES):
-                (row + offset + 512).prefetch()
-                total.store(offset, fma(row.load(offset, LANES, mask), share, total.load(offset, LANES, mask)), mask)
-
-
-def combine_experts(
-    program: Program, x: np.ndarray, shares: np.ndarray, to: np.ndarray, places: np.ndarray | None = None
-) -> None:
-    """Add to each row of `to` a weighted sum of rows of `x`, one for each weight in that row of `shares`.
-
-    `places` gives the row of `x` for each weight. By default the rows are taken in order.
-    """
-    places = np.arange(len(x), dtype=np.int64) if places is None else places
-    if not len(x) == len(places) == shares.size or to.shape != (len(shares), x.shape[1]):
-        raise ValueError(f"cannot add {x.shape} in shares of {shares.shape} to {to.shape}")
-    program.add(add_weighted(), ceil_div(len(to), ITEM_ROWS), x, places, shares, to)

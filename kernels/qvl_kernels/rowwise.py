@@ -168,6 +168,32 @@ def add(program: Program, x: np.ndarray, to: np.ndarray) -> None:
 
 
 @kernel
+def add_weighted_rows(item: WorkItem, x: Rows, places: Ints, shares: Rows, totals: Rows) -> None:
+    """Add to each row of `totals` the rows of `x` that `places` lists for it, each multiplied by its share."""
+    for number in rows_of(item, totals):
+        for choice in loop(0, shares.width):
+            row = x.row(places[number * shares.width + choice])
+            total = totals.row(number)
+            share = shares.row(number)[choice]
+            for offset, mask in vectors(x.width, LANES):
+                (row + offset + 512).prefetch()
+                total.store(offset, fma(row.load(offset, LANES, mask), share, total.load(offset, LANES, mask)), mask)
+
+
+def add_weighted(
+    program: Program, x: np.ndarray, shares: np.ndarray, to: np.ndarray, places: np.ndarray | None = None
+) -> None:
+    """Add to each row of `to` a weighted sum of rows of `x`, one for each weight in that row of `shares`.
+
+    `places` is int64, and gives the row of `x` for each weight. By default the rows are taken in order.
+    """
+    places = np.arange(len(x), dtype=np.int64) if places is None else places
+    if len(places) != shares.size or to.shape != (len(shares), x.shape[1]):
+        raise ValueError(f"cannot add {x.shape} in shares of {shares.shape} to {to.shape}")
+    program.add(add_weighted_rows(), ceil_div(len(to), ITEM_ROWS), x, places, shares, to)
+
+
+@kernel
 def copy_heads(item: WorkItem, x: Rows, size: Int, output: Rows) -> None:
     """Copy the heads out of rows in which heads and gates of `size` elements alternate."""
     for number in rows_of(item, x):

@@ -367,8 +367,8 @@ class ModelRunner:
                 logging.INFO,
             )
         self.decoder.release_scratch()
-        program, output, patches = encoding = self.projector.program_for(content, tiles.encoding)
-        tiles.encoding = None if patches is None else encoding
+        program, output, pixels = encoding = self.projector.program_for(content, tiles.encoding)
+        tiles.encoding = None if pixels is None else encoding
         yield None
         part = f", part {span.number} of {len(span.layout.views)}" if len(span.layout.views) > 1 else ""
         yield from with_progress(f"encoding {span.medium.name}{part}", program.steps())

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from qvl_kernels import Compute, Matrix, PackedInputs, Program, combine_experts, matmul, route
+from qvl_kernels import Compute, Matrix, PackedInputs, Program, add_weighted, matmul, route
 from tests.support.numbers import dequantize, relative_error
 from tools.random_weights import random_blocks
 
@@ -11,9 +11,7 @@ EXPERTS, USED, HEIGHT, WIDTH = 11, 3, 37, 512
 def mixed(stack, x, scores, exact=False):
     program, totals = Program(Compute(2, exact)), np.ones((len(x), stack.height), np.float32)
     routes = route(program, scores, USED)
-    combine_experts(
-        program, matmul(program, PackedInputs(x, routes.groups), stack), routes.shares, totals, routes.places
-    )
+    add_weighted(program, matmul(program, PackedInputs(x, routes.groups), stack), routes.shares, totals, routes.places)
     program.run()
     return totals - 1
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from qvl_kernels import Compute, Program, Rotation, add, gather, normalize, rotate
+from qvl_kernels import Compute, Program, Rotation, add, cut_patches, gather, normalize, rotate
 
 
 @pytest.mark.parametrize("width", [5, 1280, 3420])
@@ -28,6 +28,20 @@ def test_norms_of_heads_and_adding():
     want = (heads / np.sqrt((heads**2).mean(2, keepdims=True) + 1e-6) * weight).reshape(19, -1)
     want[:, :35] += x[:, 1:36]
     np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("side", [4, 14])
+def test_patches(side):
+    pixels = np.random.default_rng(0).integers(0, 256, (3 * side + 1, 5 * side + 3, 3), np.uint8)
+    order, mean, std = np.array([14, 0, 7, 4, 10, 5, 6, 1, 2, 13]), np.array([100, 120, 140]), np.array([50, 60, 70])
+    program = Program(Compute(2))
+    got = cut_patches(program, pixels, side, order, mean, std)
+    program.run()
+    for row, (top, left) in zip(got, np.transpose(np.divmod(order, 5)) * side, strict=True):
+        want = (pixels[top : top + side, left : left + side] - mean) / std
+        np.testing.assert_allclose(row, want.transpose(2, 0, 1).ravel(), rtol=1e-6)
+    with pytest.raises(ValueError, match="outside"):
+        cut_patches(program, pixels, side, np.array([15]), mean, std)
 
 
 def test_a_norm_that_overflows_is_not_silent():

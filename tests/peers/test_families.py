@@ -109,6 +109,14 @@ def _nothing(*_, **__):
     pass
 
 
+def _transposed(bilinear_corners):
+    def broken(side, *grid):
+        corners, weights = bilinear_corners(side, *grid)
+        return corners % side * side + corners // side, weights
+
+    return broken
+
+
 FAULTS = {
     "no deepstack": ("qwen3_vl", decoder, "add", lambda _: _nothing),
     "sections in runs": (
@@ -117,7 +125,7 @@ FAULTS = {
         "architecture_of",
         lambda f: lambda file: dataclasses.replace(f(file), rope_axes=mrope_chunked),
     ),
-    "positions transposed": ("qwen3_vl", qwen3_vision, "resampled", lambda f: lambda x, *n: f(x.swapaxes(0, 1), *n)),
+    "positions transposed": ("qwen3_vl", qwen3_vision, "bilinear_corners", _transposed),
     "an expert too few": ("qwen3_vl_moe", experts, "route", lambda f: lambda *given: f(*given[:2], given[2] - 1)),
     "no shared expert": ("qwen3_5_moe", experts.ExpertsWithShared, "_add", lambda _: experts.Experts._add),
     "no attention gate": ("qwen3_5", qwen35, "apply_gates", lambda _: _nothing),

@@ -24,9 +24,9 @@ from qvl_kernels import (
     Rotation,
     Segments,
     Windows,
+    add_weighted,
     aligned_bytes,
     attend,
-    combine_experts,
     convolve,
     delta_rule,
     look_up,
@@ -68,7 +68,7 @@ def every_variant(type_names):
     for tokens in (1, 64):
         rows = np.zeros((tokens, 512), np.float32), gates[:tokens], gates[:tokens], gates[0]
         delta_rule(program, *rows, DeltaHeads(1, 2, 128), Segments([tokens]), 0)
-    combine_experts(program, x, route(program, x, 1).shares, to=x)
+    add_weighted(program, x, route(program, x, 1).shares, to=x)
     rotate(program, x, Rotation(x[:, :128], 128))
     # One GEMV with every size stands for those with one each.
     variants = {call[0] for call in (*program._calls, *coarse._calls)} | {

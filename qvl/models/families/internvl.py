@@ -19,7 +19,7 @@ from qvl.models.vision.projector import Family, MediaLayout, MediaTokens, Merger
 from qvl.models.vision.tiles import TiledProjector
 from qvl.models.weights import WeightLoader
 from qvl.options.budget import TokenBudget
-from qvl_kernels import Activation, Compute, Program, copy, gather, matmul
+from qvl_kernels import Activation, Compute, Program, copy, gather
 
 BICUBIC = Image.Resampling.BICUBIC
 MERGER_EPSILON = 1e-5  # for the merger's LayerNorm
@@ -90,9 +90,9 @@ class InternVlProjector(TiledProjector):
         shrunk = picture.size[0] * picture.size[1] > maximum * self.tile_pixels**2
         return MediaLayout(size, shrunk, f"<img>{self.family.image_token * len(views)}</img>", views)
 
-    def encode(self, program: Program, patches: np.ndarray) -> np.ndarray:
+    def encode(self, program: Program, pixels: np.ndarray) -> np.ndarray:
         copy(program, self.initial_rows, to=(x := program.rows(*self.initial_rows.shape)))
-        matmul(program, patches, self.patch_embd, add_to=x[1:], exact=True)
+        self._embed(program, pixels, add_to=x[1:])
         self.tower(program, x, rotation=None, windows=[(len(x),)] * len(self.tower.blocks))
         x = gather(
             program, self.post_ln(program, x) if self.post_ln else x, 1 + self.token_patches

@@ -54,11 +54,13 @@ class Qwen2Projector(Projector):
         def kernel(name: str) -> np.ndarray:
             return weights.floats(name, tower.width, 3, tower.patch, tower.patch).reshape(tower.width, -1)
 
-        # The patch convolution spans two frames, a and b: K0 a + K1 b = (K0 + K1) b + K0 (a - b).
-        # In a still picture a equals b, so only videos need the second term, `_motion_embd`.
+        # The patch convolution spans two frames, and has a kernel for each. A still picture takes their sum.
         bias = weights.optional_floats("v.patch_embd.bias", tower.width)
-        self.patch_embd = Matrix.from_floats(kernel("v.patch_embd.weight") + kernel("v.patch_embd.weight.1"), bias)
-        self._motion_embd = functools.cache(lambda: Matrix.from_floats(kernel("v.patch_embd.weight")))
+        first, second = "v.patch_embd.weight", "v.patch_embd.weight.1"
+        self.patch_embd = Matrix.from_floats(kernel(first) + kernel(second), bias)
+        self._frame_embds = functools.cache(
+            lambda: (Matrix.from_floats(kernel(first), bias), Matrix.from_floats(kernel(second)))
+        )
         self.post_ln = tower.norm(weights, "v.post_ln")
         self.output_width = weights.shape("mm.2.weight")[0]
         self.merger = Merger.load(weights, "mm.0", "mm.2", self.patches_per_token * tower.width, self.output_width)
@@ -124,14 +126,17 @@ class Qwen2Projector(Projector):
         width, height = (frames[0] if isinstance(frames, tuple) else frames).size
         return height // self.tower.patch, width // self.tower.patch
 
-    def _embed(
-        self, program: Program, frames: Frames, order: np.ndarray, add_to: np.ndarray | None = None
-    ) -> np.ndarray:
+    def _embed(self, program: Program, frames: Frames, order: np.ndarray) -> np.ndarray:
         """Record the patch embedding of a picture or a pair of frames, with the patches in this `order`."""
-        pictures = frames if isinstance(frames, tuple) else [frames]
-        *first, last = (self.tower.patches(program, picture, order) for picture in pictures)
-        x = matmul(program, last, self.patch_embd, add_to=add_to, exact=True)
-        return matmul(program, first[0] - last, self._motion_embd(), add_to=x, exact=True) if first else x
+
+        def embed(picture: Image.Image, matrix: Matrix, add_to: np.ndarray | None = None) -> np.ndarray:
+            patches = self.tower.patches(program, np.asarray(picture), order)
+            return matmul(program, patches, matrix, add_to=add_to, exact=True)
+
+        if not isinstance(frames, tuple):
+            return embed(frames, self.patch_embd)
+        first, second = self._frame_embds()
+        return embed(frames[1], second, add_to=embed(frames[0], first))
 
     def encode(self, program: Program, frames: Frames) -> np.ndarray:
         # Patches go through the tower window by window, and within a window token by token.

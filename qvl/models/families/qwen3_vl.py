@@ -16,7 +16,7 @@ from qvl.models.families.qwen2_vl import MERGE, QWEN2_VL, Frames, Qwen2Projector
 from qvl.models.layers.attention import load_attention_with_qk_norms
 from qvl.models.layers.experts import Experts
 from qvl.models.layers.norm import Norm
-from qvl.models.layers.positions import resampled, squares
+from qvl.models.layers.positions import bilinear_corners, squares
 from qvl.models.layers.rope import mrope_interleaved
 from qvl.models.spec import Architecture
 from qvl.models.vision.projector import Family, MediaLayout, Merger
@@ -24,7 +24,7 @@ from qvl.models.vision.pruning import KeptCells, PrunedPicture
 from qvl.models.vision.qwen_video import from_end_to_end, sample
 from qvl.models.weights import WeightLoader
 from qvl.options.budget import TokenBudget
-from qvl_kernels import Activation, Program, gather
+from qvl_kernels import Activation, Program, add_weighted, gather
 
 
 class Qwen3Projector(Qwen2Projector):
@@ -41,7 +41,7 @@ class Qwen3Projector(Qwen2Projector):
         file = weights.file
         width = self.tower.width
         side = math.isqrt(weights.shape("v.position_embd.weight")[0])
-        self.position_embd = weights.floats("v.position_embd.weight", side**2, width).reshape(side, side, width)
+        self.position_embd = weights.floats("v.position_embd.weight", side**2, width)
         merged_width = self.patches_per_token * width
         epsilon = self.tower.epsilon
         key = "clip.vision.is_deepstack_layers"
@@ -86,7 +86,9 @@ class Qwen3Projector(Qwen2Projector):
                 norm, merger = self.taps[block]
                 merger(program, norm(program, gather(program, x, token_patches)), add_to=features.pop(0))
 
-        x = self._embed(program, frames, patch_order, add_to=resampled(self.position_embd, rows, columns)[patch_order])
+        x = self._embed(program, frames, patch_order)
+        corners, shares = bilinear_corners(math.isqrt(len(self.position_embd)), rows, columns)
+        add_weighted(program, self.position_embd, shares[patch_order], to=x, places=corners[patch_order].ravel())
         rotation = self._rotation(*np.divmod(patch_order, columns))
         self.tower(program, x, rotation, windows=[(len(x),)] * len(self.tower.blocks), after_block=tap)
         self.merger(program, gather(program, self.post_ln(program, x), token_patches), add_to=embeddings)

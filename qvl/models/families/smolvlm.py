@@ -59,9 +59,9 @@ class Idefics3Projector(TiledProjector):
         views += self._tiles(whole, lambda: resized().resize(whole, LANCZOS))
         return MediaLayout(size, max(picture.size) > longest_side, markup, views)
 
-    def encode(self, program: Program, patches: np.ndarray) -> np.ndarray:
+    def encode(self, program: Program, pixels: np.ndarray) -> np.ndarray:
         copy(program, self.position_embd, to=(x := program.rows(*self.position_embd.shape)))
-        matmul(program, patches, self.patch_embd, add_to=x, exact=True)
+        self._embed(program, pixels, add_to=x)
         self.tower(program, x, rotation=None, windows=[(len(x),)] * len(self.tower.blocks))
         return matmul(program, gather(program, self.post_ln(program, x), self.token_patches), self.fc)
 

@@ -15,7 +15,7 @@ from qvl_kernels import (
     Matrix,
     PackedInputs,
     Program,
-    combine_experts,
+    add_weighted,
     gated_matmul,
     matmul,
     route,
@@ -70,7 +70,7 @@ class Experts(FeedForwardLayer):
         del routed  # so that the outputs may reuse its memory
         program.show(f"{self.name} hidden", hidden)
         outputs = matmul(program, PackedInputs(hidden, routes.groups.in_order()), self.down)
-        combine_experts(program, outputs, routes.shares, to=x, places=routes.places)
+        add_weighted(program, outputs, routes.shares, to=x, places=routes.places)
 
 
 @dataclass(frozen=True)
@@ -100,4 +100,4 @@ class ExpertsWithShared(Experts):
     def _add(self, program: Program, normed: PackedInputs, x: np.ndarray) -> None:
         super()._add(program, normed, x)
         output = matmul(program, self.shared.hidden(program, normed), self.shared.down)
-        combine_experts(program, output, matmul(program, normed, self.shared_gate, Activation.SIGMOID), to=x)
+        add_weighted(program, output, matmul(program, normed, self.shared_gate, Activation.SIGMOID), to=x)

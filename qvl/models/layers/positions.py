@@ -50,17 +50,18 @@ def windows(rows: int, columns: int, side: int) -> tuple[np.ndarray, np.ndarray]
     return np.argsort(window, kind="stable"), np.bincount(window)
 
 
-def resampled(table: np.ndarray, rows: int, columns: int) -> np.ndarray:
-    """Interpolate position embeddings from [side, side, width] to [rows * columns, width].
+def bilinear_corners(side: int, rows: int, columns: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return how to interpolate a square table to a grid, as PyTorch does with `align_corners=True`.
 
-    The interpolation is bilinear with aligned corners, as with PyTorch's `align_corners=True`.
+    For each cell of the grid, these are the row-major indices of four entries and their weights, both [cells, 4].
     """
-    for count in (columns, rows):  # each iteration interpolates the second axis, and makes it the first
-        coordinates = np.linspace(0, table.shape[1] - 1, count)
-        below = np.floor(coordinates).astype(int)
-        above = np.ceil(coordinates).astype(int)
-        fraction = (coordinates - below).astype(np.float32)[:, None, None]
-        lines = table.swapaxes(0, 1)
-        table = lines[below] * (1 - fraction)
-        table += lines[above] * fraction
-    return table.reshape(rows * columns, -1)
+
+    def neighbours(count: int) -> tuple[np.ndarray, np.ndarray]:
+        coordinates = np.linspace(0, side - 1, count)
+        fraction = coordinates % 1
+        return np.c_[np.floor(coordinates), np.ceil(coordinates)].astype(np.int64), np.c_[1 - fraction, fraction]
+
+    (y, y_weights), (x, x_weights) = neighbours(rows), neighbours(columns)
+    corners = y[:, None, :, None] * side + x[:, None]  # [rows, columns, 2, 2]
+    weights = y_weights[:, None, :, None] * x_weights[:, None]
+    return corners.reshape(-1, 4), weights.reshape(-1, 4).astype(np.float32)

@@ -86,7 +86,7 @@ class Encoding(NamedTuple):
 
     program: Program
     embeddings: np.ndarray
-    patches: np.ndarray | None = None  # its input, if that can be filled anew for another view
+    pixels: np.ndarray | None = None  # its input, if that can be filled anew for another view
 
 
 class Projector:

@@ -12,7 +12,7 @@ from qvl.models.layers.positions import squares
 from qvl.models.vision.projector import Encoding, Family, Projector, View
 from qvl.models.vision.tower import VisionTransformer
 from qvl.models.weights import WeightLoader
-from qvl_kernels import Activation, Compute, Matrix, Program
+from qvl_kernels import Activation, Compute, Matrix, Program, matmul
 
 
 class TiledProjector(Projector):
@@ -54,18 +54,22 @@ class TiledProjector(Projector):
         """The indices of each token's patches, [tokens, patches per token]."""
         return squares(self.patches_per_side, self.patches_per_side, self.merge_size)
 
-    def encode(self, program: Program, patches: np.ndarray) -> np.ndarray:
-        """Record the encoding of a tile's patches, which it must not overwrite."""
+    def encode(self, program: Program, pixels: np.ndarray) -> np.ndarray:
+        """Record the encoding of a tile, uint8 [y, x, 3]."""
         raise NotImplementedError
 
-    def program_for(self, pixels: Image.Image, earlier: Encoding | None = None) -> Encoding:
+    def _embed(self, program: Program, pixels: np.ndarray, add_to: np.ndarray) -> None:
+        """Record the patch embedding of a tile, with the patches in row-major order."""
+        patches = self.tower.patches(program, pixels, np.arange(self.patches_per_side**2))
+        matmul(program, patches, self.patch_embd, add_to=add_to, exact=True)
+
+    def program_for(self, tile: Image.Image, earlier: Encoding | None = None) -> Encoding:
         """All tiles have one size, so a picture's first tile records the program for all."""
-        if not earlier:
-            patches = np.empty((self.patches_per_side**2, self.patch_embd.width), np.float32)
-            earlier = super().program_for(patches)._replace(patches=patches)
-        assert earlier.patches is not None
-        self.tower.normalize(self.tower.cut(pixels), earlier.patches)
-        return earlier
+        if earlier and earlier.pixels is not None:
+            earlier.pixels[:] = tile
+            return earlier
+        pixels = np.array(tile)
+        return super().program_for(pixels)._replace(pixels=pixels)
 
     def _tiles(self, size: Size, resized: Callable[[], Image.Image]) -> list[View]:
         """Return a view for each tile, in row-major order. `resized` lazily makes the picture of this `size`."""

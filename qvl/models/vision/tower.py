@@ -3,14 +3,13 @@
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from PIL import Image
 
 from qvl.models.layers.attention import Attention
 from qvl.models.layers.block import ForwardContext, TransformerBlock
 from qvl.models.layers.mlp import FEED_FORWARD_ROWS, Mlp
 from qvl.models.layers.norm import Norm
 from qvl.models.weights import WeightLoader
-from qvl_kernels import Activation, Compute, Program, Rotation, Windows, aligned_bytes
+from qvl_kernels import Activation, Compute, Program, Rotation, Windows, aligned_bytes, cut_patches
 
 
 class Tower:
@@ -74,26 +73,9 @@ class VisionTransformer(Tower):
         ):
             raise file.damaged("its mean and deviation of pixels are not one sensible number for each colour")
 
-    def patches(self, program: Program, pixels: Image.Image, order: np.ndarray | slice = np.s_[:]) -> np.ndarray:
-        """Return a picture's normalized patches, float32 [patches, channel * y * x], as an input of the program.
-
-        `order` selects and orders them by their row-major indices.
-        """
-        ordered = self.cut(pixels)[order]
-        self.normalize(ordered, patches := program.input(len(ordered), ordered.shape[1], once=True))
-        return patches
-
-    def cut(self, pixels: Image.Image) -> np.ndarray:
-        """Return a picture's patches in row-major order, uint8 [patches, channel * y * x]."""
-        rows, columns = pixels.height // self.patch, pixels.width // self.patch
-        # With each channel apart, and a patch's line as one element, NumPy copies 5 times as fast.
-        planes = np.stack([np.asarray(each)[: rows * self.patch, : columns * self.patch] for each in pixels.split()])
-        lines = planes.view(f"V{self.patch}").reshape(3, rows, self.patch, columns)
-        return np.ascontiguousarray(lines.transpose(1, 3, 0, 2)).view(np.uint8).reshape(rows * columns, -1)
-
-    def normalize(self, patches: np.ndarray, into: np.ndarray) -> None:
-        np.subtract(patches, np.repeat(255 * self._mean, self.patch**2), out=into)
-        into /= np.repeat(255 * self._std, self.patch**2)
+    def patches(self, program: Program, pixels: np.ndarray, order: np.ndarray) -> np.ndarray:
+        """Record the cutting of uint8 [y, x, 3] into the patches that `order` lists by their row-major indices."""
+        return cut_patches(program, pixels, self.patch, order, 255 * self._mean, 255 * self._std)
 
     def working_bytes(self, patches: int) -> int:
         """Return a generous estimate of the scratch memory for encoding this many patches."""
