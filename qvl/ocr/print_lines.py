@@ -1,6 +1,7 @@
 """The lines of print on a page, found in its ink, and the number of words in each. Lengths are the ink's pixels."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from scipy.sparse import coo_array
@@ -15,14 +16,15 @@ MIN_LETTERS = 3
 SPACE = 0.34, 0.6  # the gap that parts two words lies between these, in heights of a letter
 
 
-class PrintLine(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class PrintLine:
     """Letters that stand side by side."""
 
     box: Box
     letters: np.ndarray  # their boxes
     height: float  # of its median letter
 
-    @property
+    @cached_property
     def is_print(self) -> bool:
         """Whether the letters stand on a baseline, as specks and the grain of a photograph do not."""
         if len(self.letters) < MIN_LETTERS or self.box[2] - self.box[0] < 1.5 * self.height:

@@ -6,10 +6,9 @@ row is allowed many more repeats than prose is.
 
 import re
 from collections import Counter
+from collections.abc import Iterator
 
-import numpy as np
-
-from qvl.text.tokenizer import Tokenizer
+from qvl.text.tokenizer import Tokenizer, as_characters
 
 MAX_PERIOD = 1024  # tokens in the longest repeated text that is detected
 # Prose is a loop once it reaches both of these counts.
@@ -20,6 +19,8 @@ ROW_REPEATS = 200
 ROW_TOKENS = 1024
 MAX_ROW_TOKENS = 8192
 MAX_BOX_REPEATS = 12  # a reader that gives one box to so many blocks of a page loops, whatever their text
+_LONGEST = max(PROSE_REPEATS * MAX_PERIOD, MAX_ROW_TOKENS + 1)
+_LEAST_REPEATED = PROSE_TOKENS - PROSE_TOKENS // PROSE_REPEATS  # a loop's tokens after its first period
 _ROW_MARKS = re.compile(r"[|;\t<{\[&\d]")
 
 
@@ -42,10 +43,7 @@ class LoopGuard:
         self._box_pattern = box_pattern.encode()
         self._boxes: Counter[bytes] = Counter()
         self._line = bytearray()
-        self._periods = np.arange(1, MAX_PERIOD + 1)
-        self._min_spans = np.maximum(PROSE_TOKENS, PROSE_REPEATS * self._periods)
-        self._recent = np.full(MAX_PERIOD, -1)  # the latest tokens, newest first
-        self._spans = self._periods.copy()  # for each period, how many of the latest tokens repeat with it
+        self._latest = ""  # tokens, as many as the longest loop takes
 
     def _repeats_a_box(self, token: int) -> bool:
         self._line += (piece := self._tokenizer.piece(token, show_special=True))
@@ -55,15 +53,25 @@ class LoopGuard:
         self._boxes.update(boxes := re.findall(self._box_pattern, b"\n".join(lines)))
         return any(self._boxes[each] >= MAX_BOX_REPEATS for each in boxes)
 
+    def _repeats(self, period: int, tokens: int) -> bool:
+        """Return whether so many of the latest tokens repeat with this period."""
+        return len(self._latest) >= tokens and self._latest.endswith(self._latest[-tokens:-period])
+
+    def _periods(self) -> Iterator[int]:
+        """Yield the distances at which the last `_LEAST_REPEATED` tokens have occurred before, shortest first."""
+        tail = self._latest[-_LEAST_REPEATED:]
+        period = 0
+        while (start := self._latest.rfind(tail, -len(tail) - MAX_PERIOD, -period - 1)) >= 0:
+            yield (period := len(self._latest) - len(tail) - start)
+
     def trips_at(self, token: int) -> bool:
         """Record the next token, and return whether the answer has now repeated itself enough to be stopped."""
         if self._box_pattern and self._repeats_a_box(token):
             return True
-        self._spans = np.where(self._recent == token, self._spans + 1, self._periods)
-        self._recent = np.append(token, self._recent[:-1])
-        if not (periods := self._periods[self._spans >= self._min_spans]).size:
-            return False
-        period = int(periods[0])
-        if not _may_be_a_row(self._tokenizer.decode(self._recent[:period][::-1].tolist())):
-            return True
-        return bool(self._spans[period - 1] > np.clip(ROW_REPEATS * period, ROW_TOKENS, MAX_ROW_TOKENS))
+        self._latest = self._latest[-_LONGEST:] + as_characters([token])
+        for period in self._periods():
+            if self._repeats(period, max(PROSE_TOKENS, PROSE_REPEATS * period)):
+                most = min(max(ROW_REPEATS * period, ROW_TOKENS), MAX_ROW_TOKENS)
+                unit = self._tokenizer.decode(map(ord, self._latest[-period:]))
+                return not _may_be_a_row(unit) or self._repeats(period, most + 1)
+        return False

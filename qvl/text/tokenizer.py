@@ -1,6 +1,7 @@
 """The tokenizer, built from a GGUF's metadata. It matches added tokens itself, and gives the rest to BPE or SPM."""
 
 import re
+import sys
 from collections.abc import Iterable, Iterator
 from enum import IntEnum
 
@@ -35,6 +36,12 @@ TAGS = frozenset(f"<{end}{name}>" for name in ("think", "tool_call", "tool_respo
 # The end of a word, which no token spans, so text can be cut there. U+3002 and U+FF0C are the CJK full stop and comma.
 _WORD_END = re.compile(r"[^\W_](?=[ \n\u3002\uff0c])")
 MAX_ADDED_CHARACTERS = 1 << 18  # limits the added tokens' total length, since they are compiled into regexes
+NO_TOKEN = chr(sys.maxunicode)  # a vocabulary's ids lie below it
+
+
+def as_characters(tokens: Iterable[int]) -> str:
+    """Return one character for each token, so that `str.find` can search them. A negative one is `NO_TOKEN`."""
+    return "".join([chr(each) if each >= 0 else NO_TOKEN for each in tokens])
 
 
 def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
@@ -64,6 +71,8 @@ class Tokenizer:
             raise file.damaged("its token types are unknown ones")
         if len(self._types) != len(self.tokens):
             raise file.damaged("its vocabulary and its token types differ in length")
+        if len(self.tokens) > ord(NO_TOKEN):
+            raise file.unsupported(f"its vocabulary has more than {ord(NO_TOKEN):,} tokens")
         kind = tokenizer_kind(file)
         self._model = BytePairs(file, self.tokens) if kind == "gpt2" else SentencePieces(file, self.tokens, self._types)
 
