@@ -120,8 +120,11 @@ def _in_doubt(region: Region) -> Iterator[Region]:
     missing = region.words - count_words(region.blocks)
     has_box = any(each.box for each in region.blocks)
     doubt, lack = (DOUBT, LACK) if has_box else ((LACK[0], BOXLESS_SHARE),) * 2
-    is_short = _count_letters(region.blocks) < (1 - lack[1]) * region.letters
+    letters = _count_letters(region.blocks)
+    is_short = letters < (1 - lack[1]) * region.letters
     is_lacking = region.is_lacking and is_short and missing >= max(lack[0], lack[1] * region.words)
+    if letters >= (1 - doubt[1]) * region.letters:  # an underscore lies below its line, and so looks like a space
+        missing -= sum(len(re.findall(r"[^\W_]_+(?=[^\W_])", each.text)) for each in region.blocks)
     is_doubted = has_box and missing >= max(doubt[0], doubt[1] * region.words)
     if is_lacking or is_doubted or region.is_unreliable or (has_box and has_surplus(region.blocks, region)):
         yield region._replace(is_lacking=is_lacking)

@@ -88,6 +88,18 @@ def test_a_box_that_is_too_small_doubles_nothing(ocr, monkeypatch):
     assert ocr("--format", "json").status == 0 and len(asked) == 1 and words_of(page_of()) == TEXT.split()
 
 
+@pytest.mark.parametrize(("count", "readings"), [(3, 1), (2, 2)])
+def test_underscores_are_not_taken_for_missing_words(ocr, monkeypatch, count, readings):
+    lines = ["READ_ERROR and DATA_ERROR", "STREAM_END and RUN_OK", "FLUSH_OK and MEM_ERROR"]
+    page = Image.new("RGB", scan().size, "white")
+    for number, line in enumerate(lines):
+        ImageDraw.Draw(page).text((50, 100 + 35 * number), line, "black", FONT)
+    page.save("scans/a.png")
+    asked = answering(monkeypatch, paragraph(" ".join(lines[:count]), "70 190 930 410"), paragraph(" ".join(lines)))
+    assert ocr("--format", "json", "--rotate", "0").status == 0
+    assert words_of(page_of()) == " ".join(lines).split() and min(len(asked), 2) == readings
+
+
 def test_a_passage_that_the_model_wrote_twice_stands_once(ocr, monkeypatch):
     answering(monkeypatch, ANSWER + paragraph(TEXT, "70 450 930 550"))
     scan().save("scans/a.png")
