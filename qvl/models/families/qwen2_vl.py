@@ -23,7 +23,7 @@ from qvl.models.vision.qwen_video import FrameSampling, from_the_start, sample
 from qvl.models.vision.tower import VisionTransformer
 from qvl.models.weights import WeightLoader
 from qvl.options.budget import TokenBudget
-from qvl_kernels import Activation, Compute, Matrix, Program, Rotation, gather, matmul
+from qvl_kernels import Activation, Compute, Matrix, Program, Rotation, add_weighted, gather, matmul
 
 MERGE = 2  # a token is a square of this many patches a side
 ROPE_BASE = 10000.0  # of the vision tower
@@ -54,13 +54,11 @@ class Qwen2Projector(Projector):
         def kernel(name: str) -> np.ndarray:
             return weights.floats(name, tower.width, 3, tower.patch, tower.patch).reshape(tower.width, -1)
 
-        # The patch convolution spans two frames, and has a kernel for each. A still picture takes their sum.
+        # The patch convolution spans two frames, a and b: K0 a + K1 b = (K0 + K1) b + K0 (a - b).
+        # In a still picture a equals b, so only videos need the second term, `_motion_embd`.
         bias = weights.optional_floats("v.patch_embd.bias", tower.width)
-        first, second = "v.patch_embd.weight", "v.patch_embd.weight.1"
-        self.patch_embd = Matrix.from_floats(kernel(first) + kernel(second), bias)
-        self._frame_embds = functools.cache(
-            lambda: (Matrix.from_floats(kernel(first), bias), Matrix.from_floats(kernel(second)))
-        )
+        self.patch_embd = Matrix.from_floats(kernel("v.patch_embd.weight") + kernel("v.patch_embd.weight.1"), bias)
+        self._motion_embd = functools.cache(lambda: Matrix.from_floats(kernel("v.patch_embd.weight")))
         self.post_ln = tower.norm(weights, "v.post_ln")
         self.output_width = weights.shape("mm.2.weight")[0]
         self.merger = Merger.load(weights, "mm.0", "mm.2", self.patches_per_token * tower.width, self.output_width)
@@ -128,15 +126,13 @@ class Qwen2Projector(Projector):
 
     def _embed(self, program: Program, frames: Frames, order: np.ndarray) -> np.ndarray:
         """Record the patch embedding of a picture or a pair of frames, with the patches in this `order`."""
-
-        def embed(picture: Image.Image, matrix: Matrix, add_to: np.ndarray | None = None) -> np.ndarray:
-            patches = self.tower.patches(program, np.asarray(picture), order)
-            return matmul(program, patches, matrix, add_to=add_to, exact=True)
-
-        if not isinstance(frames, tuple):
-            return embed(frames, self.patch_embd)
-        first, second = self._frame_embds()
-        return embed(frames[1], second, add_to=embed(frames[0], first))
+        pictures = frames if isinstance(frames, tuple) else [frames]
+        *first, last = (self.tower.patches(program, np.asarray(picture), order) for picture in pictures)
+        x = matmul(program, last, self.patch_embd, exact=True)
+        if first:
+            add_weighted(program, last, np.full((len(last), 1), -1, np.float32), to=first[0])
+            matmul(program, first[0], self._motion_embd(), add_to=x, exact=True)
+        return x
 
     def encode(self, program: Program, frames: Frames) -> np.ndarray:
         # Patches go through the tower window by window, and within a window token by token.
