@@ -191,7 +191,7 @@ def test_a_chat_that_the_release_stored_opens_whole_and_goes_on(visit, model, mo
     script(monkeypatch, model, "A dog.")
     page = visit(model)
     url = page.driver.current_url.partition("#")[0]
-    page.driver.get(url + "health")  # no page has the database open there
+    page.driver.get(url + "chat.css")  # it opens no database; JSON would not do, as Firefox gives it another origin
     page.run(RESTORE, json.loads((ROOT / "tests/released/c86d94b/chats.json").read_text("utf-8")))
     page.driver.get(url)
     page.wait_until_open()
