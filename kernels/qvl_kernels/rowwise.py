@@ -190,6 +190,9 @@ def add_weighted(
     places = np.arange(len(x), dtype=np.int64) if places is None else places
     if len(places) != shares.size or to.shape != (len(shares), x.shape[1]):
         raise ValueError(f"cannot add {x.shape} in shares of {shares.shape} to {to.shape}")
+    # With one row for each weight, an earlier job may fill `places`. Otherwise they must be known by now.
+    if len(x) != len(places) and not ((places >= 0) & (places < len(x))).all():
+        raise ValueError(f"a place lies outside the {len(x)} rows")
     program.add(add_weighted_rows(), ceil_div(len(to), ITEM_ROWS), x, places, shares, to)
 
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from qvl_kernels import Compute, Program, Rotation, add, cut_patches, gather, normalize, rotate
+from qvl_kernels import Compute, Program, Rotation, add, add_weighted, cut_patches, gather, normalize, rotate
 
 
 @pytest.mark.parametrize("width", [5, 1280, 3420])
@@ -42,6 +42,13 @@ def test_patches(side):
         np.testing.assert_allclose(row, want.transpose(2, 0, 1).ravel(), rtol=1e-6)
     with pytest.raises(ValueError, match="outside"):
         cut_patches(program, pixels, side, np.array([15]), mean, std)
+
+
+@pytest.mark.parametrize("place", [-1, 3])
+def test_a_weighted_sum_reads_no_row_outside_its_table(place):
+    table, shares, totals = (np.ones(shape, np.float32) for shape in [(3, 8), (1, 2), (1, 8)])
+    with pytest.raises(ValueError, match="outside"):
+        add_weighted(Program(Compute()), table, shares, totals, np.array([0, place]))
 
 
 def test_a_norm_that_overflows_is_not_silent():
