@@ -2,7 +2,7 @@
 
 import html
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -86,6 +86,10 @@ def text_block(kind: Kind, text: str, box: Box | None = None, prefix: str = "") 
         return Block(kind, latex, f"$${inert_latex(latex)}$$" if latex else "", box)
     markdown = _LINE_MARKS.sub(r"\\", escaped(" ".join(text.split())))
     return Block(kind, text, prefix + markdown if markdown else "", box)
+
+
+def text_of(blocks: Iterable[Block]) -> str:
+    return " ".join(each.text for each in blocks)
 
 
 def with_text(block: Block, text: str) -> Block:

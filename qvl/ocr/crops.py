@@ -15,7 +15,7 @@ from qvl.engine.request import GenerationRequest
 from qvl.media.boxes import WHOLE, Box, as_array, grown, in_fractions, inside, overlap, scaled, unturned_box
 from qvl.media.pictures import picture_of
 from qvl.ocr.asking import Asker, without_repeats
-from qvl.ocr.blocks import FURNITURE, Block
+from qvl.ocr.blocks import FURNITURE, Block, text_of
 from qvl.ocr.ink import Ink
 from qvl.ocr.orientation import likely_rotations
 from qvl.ocr.print_lines import PrintLine
@@ -104,8 +104,9 @@ class Crop:
         views = math.prod(tiles) + (math.prod(tiles) > 1)  # with that of the whole
         limit = min(250 + round(3 * self.part.length), asker.job.options["max_tokens"])  # far past the print
         begun = self._frame if as_paragraph else None
+        shown = picture_of(picture, f"a part of {self._sheet.picture.name}")
         return asker.request(
-            picture_of(picture, f"a part of {self._sheet.picture.name}"),
+            replace(shown, text=lambda: text_of(self.part.blocks)),  # a draft, which the model does not see
             views * tile_tokens or None,
             begun,
             max_tokens=limit,

@@ -15,7 +15,7 @@ from qvl.batch.results import Row
 from qvl.engine.tasks import Task
 from qvl.media.boxes import around, grown, in_fractions, inside, overlap, scaled
 from qvl.ocr.asking import Asker
-from qvl.ocr.blocks import PROSE, Block, table_block, with_text
+from qvl.ocr.blocks import PROSE, Block, table_block, text_of, with_text
 from qvl.ocr.crops import Crop, zoom_for
 from qvl.ocr.cutting import parts_of
 from qvl.ocr.formats.html import cells_of
@@ -75,6 +75,9 @@ def _is_worth_another(blocks: Sequence[Block], crop: Crop, as_paragraph: bool) -
     part = crop.part
     if as_paragraph and part.letters > (MAX_PARAGRAPH_LETTERS if part.blocks or crop.is_paragraph else MAX_APART):
         return False
+    is_borne_out = part.blocks and key_of(text_of(blocks)) == key_of(text_of(part.blocks))
+    if is_borne_out and not (part.is_lacking or part.is_unreliable):
+        return False  # two readings agree in every letter, which settles a mere doubt
     has_formula = part.is_known or any(each.kind == "formula" for each in blocks)
     return not has_formula and part.words > 0 and misfit(blocks, part) > GOOD_FIT
 
@@ -136,7 +139,7 @@ def _improved(region: Region, new: list[Block]) -> list[Block] | None:
         new = [each for each in new if each.kind != "figure"]
     if old[0].kind == "table" and not region.is_lacking and all(each.kind != "table" for each in new):
         return None
-    before, text = (" ".join(each.text for each in blocks) for blocks in (old, new))
+    before, text = text_of(old), text_of(new)
     # A reading that bears out a part of the first is no reason to drop the rest, unless that repeats itself.
     if (
         len(text) < len(before)
@@ -167,10 +170,10 @@ def without_copies(blocks: Sequence[Block], regions: Sequence[Region]) -> list[B
     kept = [*blocks]
     for at in reversed(range(len(kept))):
         if kept[at] in suspects:
-            others = " ".join(each.text for each in [*kept[:at], *kept[at + 1 :]])
+            others = text_of([*kept[:at], *kept[at + 1 :]])
             if len(others) >= len(kept[at].text) and fuzz.partial_ratio(kept[at].text, others, score_cutoff=COPY):
                 del kept[at]
-    prose = key_of(" ".join(each.text for each in kept if each.kind in PROSE))
+    prose = key_of(text_of(each for each in kept if each.kind in PROSE))
     return [
         _without_copied_lines(each, prose) if each.kind == "code" and each.source == "model" else each for each in kept
     ]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qvl.media.boxes import WHOLE, Box, around, as_array, centres, grown, heights, inside, overlap, scaled
-from qvl.ocr.blocks import FURNITURE, PROSE, Block
+from qvl.ocr.blocks import FURNITURE, PROSE, Block, text_of
 from qvl.ocr.print_lines import PrintLine, lines_of
 from qvl.ocr.sheet import Sheet
 from qvl.ocr.text_layer.check import Checked
@@ -97,7 +97,7 @@ def repeats_itself(text: str) -> bool:
 def could_be_read_from(blocks: Sequence[Block], region: Region) -> bool:
     """Return whether a reading has none of the signs of invention: too much text, words too short, or repeats."""
     words, letters = count_words(blocks), _count_letters(blocks)
-    spelt = re.findall(r"[^\W\d]{3,}", " ".join(each.text for each in blocks if each.kind != "table"))
+    spelt = re.findall(r"[^\W\d]{3,}", text_of(each for each in blocks if each.kind != "table"))
     repeats = len(spelt) >= 6 and len({*spelt}) < min(0.4 * len(spelt), 12)
     return not (
         has_surplus(blocks, region)
@@ -125,6 +125,8 @@ def _in_doubt(region: Region) -> Iterator[Region]:
     is_lacking = region.is_lacking and is_short and missing >= max(lack[0], lack[1] * region.words)
     if letters >= (1 - doubt[1]) * region.letters:  # an underscore lies below its line, and so looks like a space
         missing -= sum(len(re.findall(r"[^\W_]_+(?=[^\W_])", each.text)) for each in region.blocks)
+    if letters >= region.letters and all(each.kind == "code" for each in region.blocks):
+        missing = 0  # a typewriter's letters stand apart and can be counted, while its narrow marks look like spaces
     is_doubted = has_box and missing >= max(doubt[0], doubt[1] * region.words)
     if is_lacking or is_doubted or region.is_unreliable or (has_box and has_surplus(region.blocks, region)):
         yield region._replace(is_lacking=is_lacking)

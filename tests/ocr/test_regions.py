@@ -10,6 +10,7 @@ from PIL import Image, ImageDraw
 
 from qvl.media.boxes import inside
 from qvl.media.sources import open_picture
+from qvl.ocr.asking import Asker
 from qvl.ocr.blocks import Block, with_text
 from qvl.ocr.cutting import parts_of
 from qvl.ocr.regions import without_copies
@@ -98,6 +99,28 @@ def test_underscores_are_not_taken_for_missing_words(ocr, monkeypatch, count, re
     asked = answering(monkeypatch, paragraph(" ".join(lines[:count]), "70 190 930 410"), paragraph(" ".join(lines)))
     assert ocr("--format", "json", "--rotate", "0").status == 0
     assert words_of(page_of()) == " ".join(lines).split() and min(len(asked), 2) == readings
+
+
+def test_two_readings_that_agree_settle_a_doubt_and_the_first_is_a_draft(ocr, monkeypatch):
+    monkeypatch.setattr(Asker, "can_begin", True)
+    short = " ".join(each for each in TEXT.split() if each not in ("and", "the", "was", "in"))
+    asked = answering(monkeypatch, paragraph(short, "70 190 930 410") + FIGURE, paragraph(short))
+    scan().save("scans/a.png")
+    assert ocr("--format", "json").status == 0 and words_of(page_of()) == short.split()
+    assert [each.text_layer for each in asked] == ["", short]
+
+
+@pytest.mark.parametrize(("count", "readings"), [(3, 1), (2, 2)])
+def test_narrow_marks_in_code_are_not_taken_for_missing_words(ocr, monkeypatch, count, readings):
+    lines = ["55:text:diff:patch:cs", "50:text:plain:txt:cs", "40:image:png:apng:cs"]
+    page = Image.new("RGB", scan().size, "white")
+    for number, line in enumerate(lines):
+        for column, letter in enumerate(line):
+            ImageDraw.Draw(page).text((60 + 19 * column, 120 + 35 * number), letter, "black", FONT, "ms")
+    page.save("scans/a.png")
+    asked = answering(monkeypatch, '<pre data-bbox="70 190 930 410">' + "\n".join(lines[:count]) + "</pre>")
+    ocr("--format", "json", "--rotate", "0")
+    assert min(len(asked), 2) == readings
 
 
 def test_a_passage_that_the_model_wrote_twice_stands_once(ocr, monkeypatch):
