@@ -22,7 +22,7 @@ from qvl.media.sound import RATE, Sound
 from qvl.models.cache.recurrent import MIN_GAP
 from qvl.models.decoder import Decoder
 from qvl.models.layers.positions import text_positions
-from qvl.models.passes import ALL_SIZES, STEP_SIZES, USUAL_SIZES, Feed, Outputs
+from qvl.models.passes import ALL_SIZES, USUAL_SIZES, Feed, Outputs
 from qvl.models.vision.projector import Encoding, Projector
 from qvl.outputs.result import Timings
 from qvl.system.machine import return_freed_memory
@@ -272,7 +272,7 @@ class ModelRunner:
         rows = outputs.final_states if final_states else outputs.logits
         if final_states or outputs.not_finite.any():
             self.finite(rows)
-        return rows.copy() if len(rows) <= STEP_SIZES[-1] else rows  # a pass with more rows is never run again
+        return rows.copy() if outputs.are_shared else rows
 
     def _prefill_chunks(
         self,
@@ -363,7 +363,7 @@ class ModelRunner:
         if not self.done["views"] and self.projector.would_gain_from_quantizing:
             note(
                 f"{self._projector_name} has float weights; a Q8_0 projector (see `qvl quantize`) or --precision "
-                "fastest would encode pictures in about 60%% of the time, with coarser rounding",
+                "fastest would encode pictures in about 60% of the time, with coarser rounding",
                 logging.INFO,
             )
         self.decoder.release_scratch()

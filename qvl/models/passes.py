@@ -72,12 +72,17 @@ class PassShape(NamedTuple):
 
 
 class Outputs(NamedTuple):
-    """The results of a forward pass. The next pass may overwrite them, so a caller copies what it keeps."""
+    """The results of a forward pass. If they `are_shared`, a caller copies what it keeps."""
 
     logits: np.ndarray
     features: np.ndarray | None  # the hidden states that a draft head takes
     final_states: np.ndarray  # the LM head's input, for each row of logits
     not_finite: np.ndarray  # a few flags for each row of logits
+
+    @property
+    def are_shared(self) -> bool:
+        """Whether a later pass may overwrite them. One with more rows than a step is never run again."""
+        return len(self.logits) <= STEP_SIZES[-1]
 
 
 class _Pass(NamedTuple):
@@ -224,7 +229,8 @@ class CausalTransformer:
             feed.cache.advance(len(feed.embeddings))
         segments.release()
         self.release_scratch()
-        self._passes[shape] = recorded
+        if recorded.outputs.are_shared:
+            self._passes[shape] = recorded
         if not shape.is_step:
             return recorded.outputs
         logits, features, states, not_finite = recorded.outputs

@@ -33,6 +33,16 @@ def test_no_block_is_computed_before_it_is_asked_for_and_others_go_on_meanwhile(
     np.testing.assert_array_equal([first, *rows], model.logits(TOKENS))
 
 
+@pytest.mark.parametrize("count", [20, 100])
+def test_rows_that_are_being_read_outlast_another_pass_of_their_shape(qwen2, count):
+    model = qvl.load(qwen2.model, False)
+    want = model.logits(TOKENS[:count])
+    rows = model._engine.logit_rows(model._engine.prepare_scoring(TOKENS[:count], [], PromptOptions()))
+    first = next(rows)
+    model.logits(TOKENS[:count][::-1])
+    np.testing.assert_array_equal([first, *rows], want)
+
+
 def test_a_preempted_request_sends_each_row_once(model, monkeypatch, caplog):
     caplog.set_level("INFO", "qvl")
     want, rows, scheduler = model.logits(TOKENS), rows_of(model), model._engine._scheduler
