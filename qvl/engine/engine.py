@@ -266,7 +266,7 @@ class Engine:
             return event.logits
 
         try:
-            for request in packed(requests):
+            for request in packed(requests, self.info.sequence_bytes):
                 handles.append(self.submit(request))
                 if len(handles) > self.info.parallel:
                     yield from oldest()

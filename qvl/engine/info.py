@@ -60,6 +60,7 @@ class ModelInfo:
     files: ModelFiles
     context_size: int
     parallel: int  # the most requests that run at once
+    sequence_bytes: int  # that the cache of the shortest sequence takes
     budget: TokenBudget  # for media whose request gives none
     vision: VisionInfo | None  # None if no projector is loaded
     preamble: Sequence[Turn]  # the messages from Ollama's store that open every conversation

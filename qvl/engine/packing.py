@@ -1,6 +1,7 @@
 """Packs short scoring requests together, so that a list to embed or rerank shares its forward passes.
 
-What is packed depends on the list alone, and not on timing or other callers. So the same list gives the same rows.
+What is packed depends on the list and the model alone, and not on timing or other callers. So the same list
+gives the same rows.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,7 +14,8 @@ from qvl.engine.memory import PREFILL_TOKENS
 from qvl.engine.request import ScoringRequest
 from qvl.inputs.prompt import Prompt
 
-MAX_PACKED = 16  # each has a block of the KV cache, and in a hybrid model a recurrent state
+MAX_PACKED = 16
+MAX_PACK_BYTES = 1 << 29  # each text has a block of the KV cache, and in a hybrid model a recurrent state
 
 
 def _joined(requests: Sequence[ScoringRequest]) -> ScoringRequest:
@@ -26,14 +28,13 @@ def _joined(requests: Sequence[ScoringRequest]) -> ScoringRequest:
     return replace(requests[0], prompt=whole, ends=[*accumulate(map(len, prompts))])
 
 
-def packed(requests: Iterable[ScoringRequest]) -> Iterator[ScoringRequest]:
+def packed(requests: Iterable[ScoringRequest], sequence_bytes: int) -> Iterator[ScoringRequest]:
     """Yield requests with the same rows in the same order. All that are given ask for one row, of the same kind."""
+    most = min(MAX_PACKED, MAX_PACK_BYTES // sequence_bytes)
     pack: list[ScoringRequest] = []
     for request in requests:
         tokens = sum(len(each.prompt) for each in (*pack, request))
-        if pack and (
-            len(pack) == MAX_PACKED or tokens > PREFILL_TOKENS or pack[0].prompt.spans or request.prompt.spans
-        ):
+        if pack and (len(pack) >= most or tokens > PREFILL_TOKENS or pack[0].prompt.spans or request.prompt.spans):
             yield _joined(pack)
             pack = []
         pack.append(request)

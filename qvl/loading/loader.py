@@ -149,6 +149,7 @@ def load_engine(options: LoadOptions) -> Engine:
         files=ModelFiles(file.paths, mmproj.paths if mmproj else [], adapter_paths, stamps, other_paths),
         context_size=context_size,
         parallel=parallel,
+        sequence_bytes=decoder.new_cache().bytes_to_hold(1),
         budget=budget,
         vision=_vision_info(projector) if projector else None,
         preamble=prompts.preamble,

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import qvl
+from qvl.engine import packing
 from qvl.models.decoder import Decoder
 from tests.support.checkpoints import IDS, picture
 from tests.support.files import rewritten
@@ -47,6 +48,10 @@ def test_packed_texts_get_the_vectors_that_they_have_alone(generated, png, monke
     monkeypatch.setattr(Decoder, "forward", lambda *given: sizes.append(len(given[1])) or forward(*given))
     np.testing.assert_array_equal(model.embed(items), alone)
     assert max(sizes) > 10
+    sizes.clear()
+    monkeypatch.setattr(packing, "MAX_PACK_BYTES", 3 * model._engine.info.sequence_bytes)
+    np.testing.assert_array_equal(model.embed(items), alone)
+    assert max(sizes) == 3
 
 
 def test_the_end_token_that_a_file_asks_for(qwen2, tmp_path):

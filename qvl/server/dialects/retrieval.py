@@ -25,7 +25,7 @@ _KNOWN_KEYS = "model", "instruction", "truncate", "options"
 
 
 class RowsReply(Reply):
-    """The response to prefill-only requests of one row each. `body` builds it from their values and their tokens."""
+    """The response to packed prefill-only requests. `body` builds it from their rows' values and their tokens."""
 
     def __init__(
         self,
@@ -35,7 +35,7 @@ class RowsReply(Reply):
         ignored: list[str],
     ) -> None:
         super().__init__(Prepared((), warnings=warnings_for(ignored)))
-        self.scoring = [*packed(requests)]
+        self.scoring = [*requests]
         self._value = value
         self._body = body
         self._values: dict[int, list[Any]] = {}
@@ -114,7 +114,7 @@ class Retrieval:
             self._parser.check_count(media)
             requests.append(model.request(parts))
             ignored += unused
-        return RowsReply(requests, model.value, body, ignored)
+        return RowsReply([*packed(requests, self._engine.info.sequence_bytes)], model.value, body, ignored)
 
     def _embedded(self, given: Json, ticket: Ticket, body: Callable[[list[np.ndarray], int], Any]) -> Reply:
         if not self._embeds:
