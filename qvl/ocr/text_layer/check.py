@@ -12,7 +12,7 @@ from rapidfuzz import fuzz
 from qvl.media.boxes import Box, around, as_array, centres, grown, heights, in_fractions, inside, scaled, widths
 from qvl.media.pdf_words import Word
 from qvl.media.word_lines import lines_in
-from qvl.ocr.blocks import PROSE, Block, table_block, with_text
+from qvl.ocr.blocks import PROSE, Block, table_block, text_of, with_text
 from qvl.ocr.formats.html import cells_of
 from qvl.ocr.order import inserted, with_furniture_marked
 from qvl.ocr.sheet import Sheet
@@ -84,7 +84,7 @@ class _Check:
         were_read = [owner in written or (owner == NOBODY and has_lost_words) for owner in owners]
         letters = {number: sum(len(key_of(each.text)) for each in self.words[number]) for number in written}
         skimmed = {number for number, each in written.items() if 2 * len(key_of(each.text)) < letters[number]}
-        text = " ".join(each.text for each in written.values())
+        text = text_of(written.values())
         judged = verdicts(words, were_read, [owner in skimmed for owner in owners], text)
         self.unsound = {word for word, verdict in zip(words, judged, strict=True) if verdict == "unsound"}
         self.untested = {word for word, verdict in zip(words, judged, strict=True) if verdict == "untested"}

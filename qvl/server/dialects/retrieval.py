@@ -35,7 +35,7 @@ class RowsReply(Reply):
         ignored: list[str],
     ) -> None:
         super().__init__(Prepared((), warnings=warnings_for(ignored)))
-        self.scoring = [*requests]
+        self.scoring = requests
         self._value = value
         self._body = body
         self._values: dict[int, list[Any]] = {}
