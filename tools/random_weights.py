@@ -15,7 +15,8 @@ import gguf
 import numpy as np
 
 from qvl.convert.mixes import MIXES, Type, choose_types
-from qvl.convert.writer import GgufPlan, PlannedTensor, write_gguf
+from qvl.convert.plan import GgufPlan, PlannedTensor
+from qvl.convert.writer import write_gguf
 from qvl.files.gguf import GgufFile
 from qvl.files.plain import replacing
 from qvl.text.bpe import BYTE_OF
@@ -93,9 +94,9 @@ def write_random(
                 rows = random_blocks(kind.name, min(height, DISTINCT_ROWS), inputs, rng, inputs**-0.5)
                 yield np.resize(rows, (height, rows.shape[1]))
 
-    plan = GgufPlan(architecture, metadata, [PlannedTensor(name, shape, None) for name, (shape, _) in tensors.items()])
+    planned = [PlannedTensor(name, shape, None).in_type(kind) for name, (shape, kind) in tensors.items()]
     with replacing(path) as temporary:
-        for _ in write_gguf(temporary, plan, [kind for _, kind in tensors.values()], encoded()):
+        for _ in write_gguf(temporary, GgufPlan(architecture, metadata, planned), encoded()):
             pass
 
 

@@ -50,6 +50,7 @@ class Compute:
     coarse: bool = False
     stepwise: bool = False
     more_threads: int = 0  # for efficiency cores, which help only where jobs are long enough to steal from
+    shows_inputs: bool = False  # whether each matmul shows its inputs to an observer: see `linear.INPUTS`
 
     def for_many_tokens(self) -> "Compute":
         """Return the settings for prefill and for towers."""
@@ -79,13 +80,13 @@ def profiling() -> Iterator[Profile]:
         _profile.reset(token)
 
 
-Observer: TypeAlias = Callable[[str, np.ndarray], None]
+Observer: TypeAlias = Callable[..., None]
 _observer: ContextVar[Observer | None] = ContextVar("observer", default=None)
 
 
 @contextmanager
 def watching(observer: Observer) -> Iterator[None]:
-    """Call `observer(name, array)` for each array that a program run inside this context marked with `show`.
+    """Call `observer` with the arguments of each `show`, when a program that runs inside this context gets there.
 
     The program pauses for the call. The observer must copy what it keeps, because the memory is reused.
     """
@@ -150,8 +151,8 @@ class Program:
         self._words: list[int] = []
         self._kept: list[object] = []  # keeps alive all memory that the argument blocks point into
         self._free: list[np.ndarray] = []  # scratch blocks that no array uses any more
-        # The arrays given to `show`, keyed by the number of jobs that run before them.
-        self._shown: defaultdict[int, list[tuple[str, SimpleNamespace]]] = defaultdict(list)
+        # The arguments of `show`, keyed by the number of jobs that run before them.
+        self._shown: defaultdict[int, list[tuple[str, SimpleNamespace, tuple[Any, ...]]]] = defaultdict(list)
 
     def bytes(self, size: int) -> np.ndarray:
         """Allocate scratch bytes for operations to write.
@@ -177,11 +178,12 @@ class Program:
         """Keep `owner` alive as long as the program, for memory that kernels reach through a table of addresses."""
         self._kept.append(owner)
 
-    def show(self, name: str, rows: np.ndarray) -> None:
+    def show(self, name: str, rows: np.ndarray, *details: Any) -> None:
         """Name what `rows` holds at this point of the program, so that an observer set by `watching` receives it."""
         if not _is_lent(rows):
             self.keep(rows)
-        self._shown[len(self._jobs)].append((name, SimpleNamespace(__array_interface__=rows.__array_interface__)))
+        unowned = SimpleNamespace(__array_interface__=rows.__array_interface__)
+        self._shown[len(self._jobs)].append((name, unowned, details))
 
     def add(
         self,
@@ -263,8 +265,8 @@ class Program:
         observer = _observer.get()
 
         def show(jobs_done: int) -> None:
-            for name, rows in self._shown.get(jobs_done, ()) if observer else ():
-                observer(name, np.asarray(rows))  # type: ignore[misc]
+            for name, rows, details in self._shown.get(jobs_done, ()) if observer else ():
+                observer(name, np.asarray(rows), *details)  # type: ignore[misc]
 
         table = self._table
         steps = [range(job, job + 1) for job in range(len(self._jobs))] if profile or observer else self._steps

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from qvl.batch.items import Item, digest_of
 from qvl.batch.results import Results, Row
+from qvl.convert.cached import model_digest
 from qvl.engine.engine import Engine
 from qvl.engine.tasks import Task
 from qvl.errors import QvlError
@@ -69,8 +70,8 @@ def describe_files(engine: Engine) -> dict[str, str | None]:
     adapters = [(file_digest(path), scale) for path, scale in files.adapters]
     preamble = [(turn.role, turn.parts) for turn in engine.info.preamble]  # opening messages from Ollama's store
     digests = {
-        "model": digest_of([*map(file_digest, files.model), *adapters, *preamble]),
-        "projector": digest_of([*map(file_digest, files.projector)]) if files.projector else None,
+        "model": digest_of([*map(model_digest, files.model), *adapters, *preamble]),
+        "projector": digest_of([*map(model_digest, files.projector)]) if files.projector else None,
     }
     if changed := [each.path for each in files.stamps if each.outdated]:
         raise QvlError(f"{changed[0]} was replaced while the run started; give the same command again")

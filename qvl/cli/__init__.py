@@ -26,6 +26,7 @@ SUBCOMMANDS = {
     "rm": "remove a downloaded or converted model",
     "convert": "turn a safetensors model into GGUF files",
     "quantize": "make a model or an mmproj smaller",
+    "imatrix": "measure an importance matrix for quantizing, on text or pictures",
     "inspect": "say what a file is, what fits it, and the memory it needs",
     "perplexity": "measure what a quantization costs, on text or pictures",
     "bench": "time each stage on your own files, against this machine's limits",
@@ -55,7 +56,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for stream, errors in ((sys.stdout, "replace"), (sys.stderr, "backslashreplace")):
         if isinstance(stream, io.TextIOWrapper):  # text in any script must survive a pipe, on Windows too
             stream.reconfigure(encoding=stream.encoding if stream.isatty() else "utf-8", errors=errors)
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # nothing here calls BLAS, so it need start no threads
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # no large product goes through BLAS, so it needs no threads
     # Pillow warns at half of the pixel limit that qvl documents.
     warnings.filterwarnings("ignore", "Image size .* exceeds limit")
     log = logging.getLogger("qvl")

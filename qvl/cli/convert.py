@@ -6,7 +6,7 @@ from pathlib import Path
 
 from qvl.cli.model_flags import add_hub_flags
 from qvl.cli.parser import Parser
-from qvl.cli.quantize import TYPES
+from qvl.cli.quantize_flags import TYPES
 from qvl.errors import QvlError
 from qvl.files.names import parse_hub_name
 from qvl.files.plain import exists, user_path

@@ -34,6 +34,7 @@ DESCRIPTION = """Measure how well a model predicts a text, or answers about pict
   qvl perplexity -m Q4_K_M.gguf -f wiki.test.raw
   qvl perplexity -m Q4_K_M.gguf -f wiki.test.raw --base-model BF16.gguf
   qvl perplexity -m BF16.gguf --mmproj Q8_0.gguf --base-mmproj F16.gguf --jsonl questions.jsonl
+  qvl perplexity -m Q4_K_M.gguf --base-model BF16.gguf -f pages/
 
 For a text, -c is the size of a chunk (default: 512)."""
 
@@ -42,10 +43,10 @@ def build_parser() -> Parser:
     parser = Parser("qvl perplexity", DESCRIPTION, "qvl perplexity -m FILE (-f FILE | --jsonl FILE) [flags]")
     add_model_flags(parser)
     add = parser.add_argument_group("what to score").add_argument
-    add("-f", "--file", "-bf", "--binary-file", metavar="FILE", help="a text")
-    add("-p", "--prompt", metavar="TEXT", help="the text itself")
+    add("-f", "--file", "-bf", "--binary-file", metavar="FILE", help="a text, or a folder of pictures and PDFs")
+    add("-p", "--prompt", metavar="TEXT", help="the text itself, or what to ask about the pictures")
     add("--jsonl", metavar="FILE", help='rows of {"image": PATH, "prompt": TEXT, "answer": TEXT}; answers are scored')
-    add("--chunks", type=int, default=-1, metavar="N", help="most chunks, or rows (default: all)")
+    add("--chunks", type=int, default=-1, metavar="N", help="most chunks, rows or pages (default: all)")
     add("--ppl-stride", type=int, default=0, metavar="N", help="start chunks N tokens apart, and score their last N")
     add = parser.add_argument_group("comparing").add_argument
     add("--base-model", metavar="FILE", help="compare with this model, or OWNER/REPO[:QUANT]; no file is written")
@@ -69,21 +70,23 @@ def _compares_directly(flags: argparse.Namespace) -> bool:
 
 def _check_flags(flags: argparse.Namespace) -> None:
     """Refuse flags that are empty, out of range or in conflict."""
-    sources = [each for each in (flags.file, flags.prompt, flags.jsonl) if each is not None]
+    texts = [flags.file] if flags.pictures else [flags.file, flags.prompt]
+    sources = [each for each in (*texts, flags.jsonl) if each is not None]
+    has_answers = flags.jsonl or flags.pictures
     if "" in (flags.file, flags.jsonl, flags.base_model, flags.base_mmproj, flags.kl_divergence_base):
         raise QvlError("a file's name is empty; check the flags, and any shell variable in them")
     if flags.kl_divergence and not flags.kl_divergence_base:
         raise QvlError("--kl-divergence compares with the file in --kl-divergence-base; --base-model needs neither")
     if flags.kl_divergence_base and _compares_directly(flags):
         raise QvlError("--kl-divergence-base holds the logits of one model; to write it, give the base as -m, alone")
-    if flags.jsonl and flags.ppl_stride:
+    if has_answers and flags.ppl_stride:
         raise QvlError("--ppl-stride cuts a text, and rows are scored whole; leave it out")
     if len(sources) > 1 or not (sources or flags.kl_divergence):
         raise QvlError("give one thing to score: a text with -f or -p, or rows with --jsonl")
-    if flags.kl_divergence_base and (flags.jsonl or flags.ppl_stride):
-        raise QvlError("a file of logits holds plain chunks of text; with --jsonl or --ppl-stride, use --base-model")
-    if flags.base_mmproj and not flags.jsonl:
-        raise QvlError("a text never reaches the projector; to compare projectors, give pictures with --jsonl")
+    if flags.kl_divergence_base and (has_answers or flags.ppl_stride):
+        raise QvlError("a file of logits holds plain chunks; with pictures, --jsonl or --ppl-stride, use --base-model")
+    if flags.base_mmproj and not has_answers:
+        raise QvlError("a text never reaches the projector; to compare projectors, give pictures with -f or --jsonl")
     if flags.diagnose and flags.prune_patches and _compares_directly(flags):
         raise QvlError("--diagnose compares the models token by token, and --prune-patches drops some; leave one out")
     if flags.chunks < -1 or flags.chunks == 0:
@@ -113,15 +116,17 @@ def _without_last_newline(parts: Iterable[str]) -> Iterator[str]:
 
 def main(arguments: Sequence[str]) -> None:
     flags = build_parser().read(arguments)
-    _check_flags(flags)
 
     from qvl.engine.chunks import CHUNK_TOKENS, Chunks
     from qvl.engine.engine import Engine
     from qvl.evaluate.base_file import BaseFile, writing_base
     from qvl.evaluate.passages import questions, text_chunks, text_passages
     from qvl.evaluate.perplexity import Evaluation
+    from qvl.evaluate.pictures import Asker, holds_pictures, pages_in
     from qvl.inputs.builder import PromptOptions
 
+    flags.pictures = bool(flags.file) and holds_pictures(flags.file)
+    _check_flags(flags)
     # Check the inputs first, so that a mistake is found before a model is downloaded.
     max_chunks = max(flags.chunks, 0)  # 0 means all
     saved = BaseFile(user_path(flags.kl_divergence_base)) if flags.kl_divergence else None
@@ -129,6 +134,8 @@ def main(arguments: Sequence[str]) -> None:
         rows = [*itertools.islice(questions(flags.jsonl), max_chunks or None)]
         if not rows:
             raise QvlError(f"{flags.jsonl} has no rows; write one JSON object to a line")
+    elif flags.pictures:
+        pages = pages_in(flags.file, max_chunks or None)
     else:
         if saved and (flags.file or flags.prompt or flags.ctx_size not in (None, saved.size)):
             note(f"{saved.path} brings its own text, in chunks of {saved.size}", logging.INFO)
@@ -143,12 +150,20 @@ def main(arguments: Sequence[str]) -> None:
 
     engine = load_model(flags, unquantized=True)  # a checkpoint is the yardstick for its quantizations
     evaluation = Evaluation(engine, _load_base_model(flags) if _compares_directly(flags) else saved, flags.diagnose)
+    base = evaluation.base if isinstance(evaluation.base, Engine) else engine
+    probe = "?", (), PromptOptions()
+    if (flags.jsonl or flags.pictures) and base.render(*probe) != engine.render(*probe):
+        log.warning("the chat templates differ, which adds to the divergence; --chat-template-file sets both")
+    if flags.pictures:
+        asker = Asker(base, flags.prompt)
+        for page in pages:  # find a bad picture now, not after hours of scoring
+            asker.request(page)
+        answered = (passage for _, passage in asker.passages(dict(enumerate(pages))) if passage)
+        _score_and_report(flags, evaluation, answered, len(pages), "page")
+        return
     if flags.jsonl:
-        for row in rows:  # find a bad picture now, not after hours of scoring
+        for row in rows:
             row.passage(engine)
-        probe = "?", (), PromptOptions()
-        if isinstance(evaluation.base, Engine) and evaluation.base.render(*probe) != engine.render(*probe):
-            log.warning("the chat templates differ, which adds to the divergence; --chat-template-file sets both")
         _score_and_report(flags, evaluation, (row.passage(engine) for row in rows), len(rows), "row")
         return
     tokenizer = engine.tokenizer
@@ -169,7 +184,7 @@ def main(arguments: Sequence[str]) -> None:
 def _score_and_report(
     flags: argparse.Namespace, evaluation: "Evaluation", passages: Iterable["Passage"], count: int, unit: str
 ) -> None:
-    """Score the passages, printing running figures, and then print the summary. `unit` is "chunk" or "row"."""
+    """Score the passages, printing running figures, and then print the summary. `unit` is "chunk", "row" or "page"."""
     from qvl.cli import perplexity_report as report
     from qvl.engine.runner import NotFinite
 
@@ -190,6 +205,8 @@ def _score_and_report(
             raise
         failure = error
 
+    if not (failure or evaluation.tally.count):
+        raise QvlError("the model wrote nothing about any picture; ask another question with -p")
     summary: dict[str, Any] = {"failure": str(failure)} if failure else {f"{unit}s": count} | evaluation.tally.summary()
     if evaluation.diagnosis:
         summary["diagnosis"] = evaluation.diagnosis.summary()

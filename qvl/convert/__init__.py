@@ -3,10 +3,9 @@
 Each file is first described by a `GgufPlan`: its metadata, and tensors that are read only when they are written.
 """
 
-import contextlib
-import logging
 from pathlib import Path
 
+from qvl.convert.card import CARD_FILE, card_keys
 from qvl.convert.checkpoint import Checkpoint, read_json, refuse_quantized, refuse_rotated, weight_files
 from qvl.convert.eagle3 import eagle3_plan, is_eagle3
 from qvl.convert.families import DECODER_CONVERSIONS, identify
@@ -14,18 +13,14 @@ from qvl.convert.language import POOLING_FILE, language_plan
 from qvl.convert.merged import Merged
 from qvl.convert.mixes import mix_named, tower_mix
 from qvl.convert.names import split_towers
-from qvl.convert.writer import write_plan
+from qvl.convert.writer import write_files
 from qvl.errors import QvlError
 from qvl.files.gguf import GgufFile
 from qvl.files.hub import Repository
-from qvl.files.plain import check_disk, replacing
 from qvl.models.spec import FAMILY_KEY
 from qvl.system.machine import default_threads
-from qvl.system.progress import run_with_progress
 
-log = logging.getLogger("qvl")
-
-# Raise the version when the same checkpoint would give different files. Cached conversions are then made again.
+# Raise the version when the same checkpoint would give a different model. Cached conversions are then made again.
 VERSION = 2
 
 
@@ -53,7 +48,9 @@ def download_checkpoint(repository: Repository) -> Path:
         identify(config, repository.name)
     endings = ".json", ".jinja", "merges.txt", "tokenizer.model"
     config_files = [
-        file for file in repository.files if file == POOLING_FILE or ("/" not in file and file.endswith(endings))
+        file
+        for file in repository.files
+        if file in (POOLING_FILE, CARD_FILE) or ("/" not in file and file.endswith(endings))
     ]
     for file in config_files + weights:
         repository.fetch(file)
@@ -99,24 +96,17 @@ def convert(
     except KeyError as error:
         raise checkpoint.error(f"its config or its tensors lack {error}; download it again") from None
     mix = mix_named(checkpoint.tensors[typical].dtype if outtype == "auto" else outtype)
-    mixes = [mix, tower_mix(mix)][: len(plans)]
 
-    paths = [outdir / f"{stem}-{each.name}.gguf" for stem, each in zip(plans, mixes, strict=True)]
+    card = card_keys(checkpoint)
+    files = {}
+    for (stem, plan), own, role in zip(plans.items(), (mix, tower_mix(mix)), ("model", "mmproj"), strict=False):
+        plan.metadata = {"general.type": role, "general.name": title, **card, **plan.metadata}
+        files[outdir / f"{stem}-{own.name}.gguf"] = plan.in_mix(own)
     try:
         outdir.mkdir(parents=True, exist_ok=True)
-        needed = sum(plan.bytes_in(each) for plan, each in zip(plans.values(), mixes, strict=True))
-        check_disk(paths[0], needed, "free some space, or choose another folder")
-        with contextlib.ExitStack() as pending:  # neither file is replaced until both are written
-            for path, plan, mix, role in zip(paths, plans.values(), mixes, ("model", "mmproj"), strict=False):
-                log.info("writing %s", path.name)
-                plan.report(mix)
-                plan.metadata = {"general.type": role, "general.name": title, **plan.metadata}
-                run_with_progress(
-                    path.name,
-                    write_plan(pending.enter_context(replacing(path)), plan, mix, threads or default_threads()),
-                )
+        write_files(files, threads or default_threads())
     except OSError as error:
         raise QvlError(
             f"cannot write to {outdir}: {error.strerror or error}; free some space, or choose another folder"
         ) from None
-    return paths
+    return [*files]

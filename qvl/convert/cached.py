@@ -1,8 +1,10 @@
 """The cache of converted Hugging Face repositories. Each is converted once and kept in the user's cache folder."""
 
+import hashlib
 import json
 import logging
 import re
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,8 +12,12 @@ from typing import Any, NamedTuple
 import filelock
 
 from qvl.convert import VERSION, convert, download_checkpoint
+from qvl.convert.card import CARD_PREFIXES
 from qvl.convert.mixes import mix_named
+from qvl.convert.quantize import Output
+from qvl.convert.writer import write_header
 from qvl.errors import QvlError
+from qvl.files.gguf import GgufFile
 from qvl.files.hub import Repository
 from qvl.files.plain import replacing
 from qvl.files.stamps import file_digest, size_and_time
@@ -44,6 +50,22 @@ def _intact_files(folder: Path) -> list[Path]:
 def conversions_of(repository: str) -> Path:
     """Return the folder of a repository's conversions, which has a subfolder for each revision and type."""
     return cache_folder() / "converted" / repository.replace("/", "--")
+
+
+def model_digest(path: Path) -> str:
+    """Return the SHA-256 of a model's file. That of a cached conversion is as if it had no keys from its model card.
+
+    A card changes no answer, and a batch must resume whether or not the conversion that it began with had one.
+    """
+    if not path.is_relative_to(conversions_of("")):
+        return file_digest(path)
+    file = GgufFile(path)
+    plan = Output.copy_of(file, path).plan
+    plan.metadata = {key: value for key, value in plan.metadata.items() if not key.startswith(CARD_PREFIXES)}
+    with tempfile.TemporaryDirectory() as folder, path.open("rb") as data:
+        write_header(header := Path(folder, "header"), plan)
+        data.seek(file.data_start)
+        return hashlib.file_digest(data, lambda: hashlib.sha256(header.read_bytes())).hexdigest()
 
 
 class Conversion(NamedTuple):

@@ -11,7 +11,7 @@ from qvl.convert.checkpoint import Checkpoint
 from qvl.convert.language import DECODER_NAMES, permute_qk_for_rope, rope_keys
 from qvl.convert.mixes import Type
 from qvl.convert.names import in_block_order, in_blocks, renamed
-from qvl.convert.writer import GgufPlan, PlannedTensor
+from qvl.convert.plan import GgufPlan, PlannedTensor
 from qvl.files.gguf import GgufFile
 from qvl.models.draft_heads import TARGET_KEY, default_taps
 from qvl.models.layers.config import DecoderConfig

@@ -8,7 +8,7 @@ import numpy as np
 
 from qvl.convert.checkpoint import Checkpoint
 from qvl.convert.names import in_blocks
-from qvl.convert.writer import PlannedTensor
+from qvl.convert.plan import PlannedTensor
 
 _PARTS = ("gate", "up", "down")
 EXPERT_NAMES = in_blocks(

@@ -10,8 +10,8 @@ import numpy as np
 
 from qvl.convert.checkpoint import Checkpoint
 from qvl.convert.names import in_block_order, in_blocks, rename_mtp_layers, renamed
+from qvl.convert.plan import GgufPlan, PlannedTensor
 from qvl.convert.vocabulary import vocabulary_metadata
-from qvl.convert.writer import GgufPlan, PlannedTensor
 from qvl.models.layers.positions import base_frequencies
 
 DECODER_NAMES = {"embed_tokens": "token_embd", "norm": "output_norm", "lm_head": "output"} | in_blocks(

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable, Mapping
 
 from qvl.convert.checkpoint import Checkpoint
-from qvl.convert.writer import PlannedTensor
+from qvl.convert.plan import PlannedTensor
 
 _VISION = re.compile(
     r"(?:model\.|thinker\.)?"

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from qvl.convert.writer import GgufPlan, PlannedTensor
+from qvl.convert.plan import GgufPlan, PlannedTensor
 
 FEED_FORWARD_NAMES = {
     "mlp.fc1": "ffn_up",

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from qvl.convert.checkpoint import Checkpoint
 from qvl.convert.language import DecoderConversion
-from qvl.convert.writer import GgufPlan
+from qvl.convert.plan import GgufPlan
 from qvl.models.spec import Architecture
 from qvl.models.vision.projector import Family
 

@@ -28,8 +28,11 @@ class Chunks:
     def __len__(self) -> int:
         return max(0, (len(self.tokens) - self.size) // (self.stride or self.size) + 1)
 
+    def __getitem__(self, number: int) -> np.ndarray:
+        return self.tokens[number * (self.stride or self.size) :][: self.size]
+
     def __iter__(self) -> Iterator[np.ndarray]:
-        return (self.tokens[number * (self.stride or self.size) :][: self.size] for number in range(len(self)))
+        return map(self.__getitem__, range(len(self)))
 
     def request(self, chunk: np.ndarray, tokenizer: Tokenizer) -> ScoringRequest:
         """Return the request for the logits that each of `chunk[-scored:]` would be sampled from."""

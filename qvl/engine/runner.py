@@ -47,6 +47,7 @@ class EarlierTiles:
     # By a hash of their pixels, so that identical tiles, such as blank ones, are encoded once.
     embeddings: dict[bytes, np.ndarray] = field(default_factory=dict)
     encoding: Encoding | None = None
+    latest: dict[int, np.ndarray] = field(default_factory=dict)  # the last view by its key, for the next chunk
 
 
 def _even_bounds(start: int, end: int, maximum: int) -> list[int]:
@@ -293,18 +294,9 @@ class ModelRunner:
         progress.start(len(prompt) - len(sequence.token_keys) + sum(to_encode.values()))
         wanted = _even_bounds(first, len(prompt), LOGIT_ROWS)
         bounds = _even_bounds(len(sequence.token_keys), wanted[1], PREFILL_TOKENS) + wanted[2:]
-        latest: dict[int, np.ndarray] = {}  # the last view, by its key, since it may reach into the next chunk
         tiles = EarlierTiles()
         for start, end in pairwise(bounds):
-            embeddings = self.decoder.embed(prompt.token_keys[start:end].clip(0))
-            for span in prompt.spans:
-                low, high = max(start, span.start), min(end, span.end)
-                if low < high:
-                    if span.key not in latest:
-                        latest = {span.key: (yield from self._view_embeddings(span, timings, tiles, progress))}
-                    embeddings = np.pad(embeddings, ((0, 0), (0, self.view_width - embeddings.shape[1])))
-                    embeddings[low - start : high - start] = latest[span.key][low - span.start : high - span.start]
-
+            embeddings = yield from self.embeddings(prompt, start, end, timings, tiles, progress)
             tiles.encoding = None  # its scratch memory must not add to the decoder's
             rows = max(0, end - max(start, first))
             feed = Feed(sequence.cache, embeddings, prompt.positions[:, start:end], rows, checkpoint_hints)
@@ -316,6 +308,20 @@ class ModelRunner:
             self.done["prefilled"] += end - start
             if rows:
                 yield block.pop()
+
+    def embeddings(
+        self, prompt: Prompt, start: int, end: int, timings: Timings, tiles: EarlierTiles, progress: Progress
+    ) -> Steps[np.ndarray]:
+        """Return the decoder's input for a chunk of a prompt, encoding the views that lie in it."""
+        embeddings = self.decoder.embed(prompt.token_keys[start:end].clip(0))
+        for span in prompt.spans:
+            low, high = max(start, span.start), min(end, span.end)
+            if low < high:
+                if span.key not in tiles.latest:
+                    tiles.latest = {span.key: (yield from self._view_embeddings(span, timings, tiles, progress))}
+                embeddings = np.pad(embeddings, ((0, 0), (0, self.view_width - embeddings.shape[1])))
+                embeddings[low - start : high - start] = tiles.latest[span.key][low - span.start : high - span.start]
+        return embeddings
 
     def _prefill_chunk(
         self, sequence: SequenceState, feed: Feed, keys: np.ndarray, final_states: bool, block: list[np.ndarray]

@@ -10,37 +10,55 @@ import numpy as np
 
 from qvl.engine.chunks import Chunks
 from qvl.engine.engine import Engine
+from qvl.engine.request import ScoringRequest
 from qvl.errors import QvlError
 from qvl.files.plain import exists, user_path
 from qvl.files.text import json_rows
 from qvl.inputs.builder import PromptOptions
-from qvl.media.sources import open_media
+from qvl.inputs.messages import PromptSource
+from qvl.inputs.tokens import Tokens
+from qvl.media.sources import Medium, open_media
+from qvl.text.markup import encode_markup, quote
 from qvl.text.tokenizer import Tokenizer
 
 _PICTURE_KEYS = ("image", "images", "picture", "pictures")
 
 
 class Passage(NamedTuple):
-    """A run of tokens to score, with a function that gets their logits from any engine."""
+    """A run of tokens to score, with a function that asks any engine for their logits."""
 
     name: str
     before: Sequence[int]  # the context just before it, which a diagnosis quotes
     tokens: Sequence[int]  # the tokens that are scored
-    rows: Callable[[Engine], Iterator[np.ndarray]]  # yields the logits that predict each of those tokens
+    request: Callable[[Engine], ScoringRequest]
+
+    def rows(self, engine: Engine) -> Iterator[np.ndarray]:
+        """Yield the logits that predict each of the tokens."""
+        return engine.logit_rows(self.request(engine))
 
 
 def text_chunks(
-    parts: Iterable[str], name: str, tokenizer: Tokenizer, size: int, stride: int, max_chunks: int
+    parts: Iterable[str],
+    name: str,
+    tokenizer: Tokenizer,
+    size: int,
+    stride: int,
+    max_chunks: int,
+    parse_special: bool = False,
 ) -> Chunks:
     """Tokenize a streamed text, and cut it into at most `max_chunks` chunks of `size` tokens (0 means no limit).
 
     The tokens are kept in a memory-mapped temporary file, so that the text may have any size.
     """
+
+    def with_special(text: str, continues: bool) -> list[int]:
+        return encode_markup(quote(text, tokenizer, True), tokenizer, continues)
+
     max_tokens = size + (max_chunks - 1) * (stride or size) if max_chunks else np.inf
     count = 0
     with tempfile.TemporaryFile() as spool:
         count += spool.write(np.array(tokenizer.bos_tokens, np.int32).tobytes()) // 4
-        for tokens in tokenizer.encode_pieces(parts):
+        for tokens in tokenizer.encode_pieces(parts, with_special if parse_special else None):
             count += spool.write(np.array(tokens, np.int32).tobytes()) // 4
             if count >= max_tokens:
                 break
@@ -50,15 +68,33 @@ def text_chunks(
         return Chunks(np.memmap(spool, np.int32, "r", shape=int(min(count, max_tokens))), size, stride)
 
 
-def text_passages(chunks: Chunks) -> Iterator[Passage]:
-    """Yield a passage for each chunk."""
+def text_passages(chunks: Chunks, numbers: Iterable[int] | None = None) -> Iterator[Passage]:
+    """Yield a passage for each chunk, or for those with these indices."""
 
-    def rows(chunk: np.ndarray, engine: Engine) -> Iterator[np.ndarray]:
-        return engine.logit_rows(chunks.request(chunk, engine.tokenizer))
+    def request(chunk: np.ndarray, engine: Engine) -> ScoringRequest:
+        return chunks.request(chunk, engine.tokenizer)
 
-    for number, chunk in enumerate(chunks, 1):
-        before, scored = (each.tolist() for each in np.split(chunk, [-chunks.scored]))
-        yield Passage(f"chunk {number}", before, scored, functools.partial(rows, chunk))
+    for number in range(len(chunks)) if numbers is None else numbers:
+        before, scored = (each.tolist() for each in np.split(chunks[number], [-chunks.scored]))
+        yield Passage(f"chunk {number + 1}", before, scored, functools.partial(request, chunks[number]))
+
+
+def answer_passage(
+    place: str,
+    engine: Engine,
+    prompt: PromptSource,
+    media: Sequence[Medium],
+    options: PromptOptions,
+    answer: str | Tokens,
+) -> Passage:
+    """Return the passage that scores an answer. Any model that scores it must have `engine`'s vocabulary."""
+    [(tokens, _)] = engine.prepare_continuations(prompt, media, options, [answer])
+
+    def request(engine: Engine) -> ScoringRequest:
+        [(_, scoring)] = engine.prepare_continuations(prompt, media, options, [tokens])
+        return scoring
+
+    return Passage(place, [], tokens, request)
 
 
 class Question(NamedTuple):
@@ -88,18 +124,12 @@ class Question(NamedTuple):
         return Question(place, pictures, row["prompt"], row["answer"])
 
     def passage(self, engine: Engine) -> Passage:
-        """Return the passage that scores the answer. Any model that scores it must have `engine`'s vocabulary."""
+        """Open the pictures, and return the passage that scores the answer."""
         try:
             pictures = [medium for each in self.pictures for medium in open_media(each)]
-            [(tokens, _)] = engine.prepare_continuations(self.prompt, pictures, PromptOptions(), [self.answer])
+            return answer_passage(self.place, engine, self.prompt, pictures, PromptOptions(), self.answer)
         except QvlError as error:
             raise QvlError(f"{self.place}: {error}") from None
-
-        def rows(engine: Engine) -> Iterator[np.ndarray]:
-            [(_, request)] = engine.prepare_continuations(self.prompt, pictures, PromptOptions(), [tokens])
-            return engine.logit_rows(request)
-
-        return Passage(self.place, [], tokens, rows)
 
 
 def questions(path: str) -> Iterator[Question]:

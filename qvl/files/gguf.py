@@ -255,6 +255,20 @@ class GgufFile:
         return {name: entry for part in self._parts for name, entry in part.header.tensors.items()}
 
     @property
+    def data_start(self) -> int:
+        """Where the first file's tensors begin."""
+        return self._parts[0].header.data_start
+
+    @property
+    def names_by_part(self) -> list[list[str]]:
+        """The names of each shard's tensors."""
+        return [[*part.header.tensors] for part in self._parts]
+
+    def holder_of(self, data: np.ndarray) -> str | None:
+        """Return the name of the tensor in whose bytes `data` lies, as a normalized view's tensors do."""
+        return next((name for name, tensor in self.tensors.items() if np.may_share_memory(tensor.data, data)), None)
+
+    @property
     def tensor_names(self) -> list[str]:
         return list(self.tensors)
 

@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from enum import IntEnum
 
 import numpy as np
@@ -140,17 +140,23 @@ class Tokenizer:
                 tokens += [self.added[segment]] if position % 2 else self._model.encode(prefix + segment)
         return tokens
 
-    def encode_pieces(self, pieces: Iterable[str]) -> Iterator[list[int]]:
-        """Tokenize a text that arrives in chunks, yielding the same tokens as if it had come whole."""
+    def encode_pieces(
+        self, pieces: Iterable[str], encode: Callable[[str, bool], list[int]] | None = None
+    ) -> Iterator[list[int]]:
+        """Tokenize a text that arrives in chunks, yielding the same tokens as if it had come whole.
+
+        `encode` stands in for the method of that name.
+        """
+        encode = encode or self.encode
         pending = ""
         continues = False
         for piece in pieces:
             if cut := max((match.end() for match in _WORD_END.finditer(piece)), default=0):
-                yield self.encode(pending + piece[:cut], continues)
+                yield encode(pending + piece[:cut], continues)
                 pending = ""
                 continues = True
             pending += piece[cut:]
-        yield self.encode(pending, continues)
+        yield encode(pending, continues)
 
     def decode(self, tokens: Iterable[int]) -> str:
         """Return the text of the tokens, as the inverse of `encode`. Control tokens are spelt out."""

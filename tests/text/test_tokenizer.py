@@ -8,8 +8,9 @@ import sentencepiece
 
 import qvl
 from qvl.convert.checkpoint import Checkpoint
+from qvl.convert.plan import GgufPlan
 from qvl.convert.vocabulary import vocabulary_metadata
-from qvl.convert.writer import GgufPlan, write_gguf
+from qvl.convert.writer import write_header
 from qvl.files.gguf import GgufFile
 from qvl.text.stream import TextStream
 from qvl.text.tokenizer import Tokenizer
@@ -77,14 +78,8 @@ def test_spm_equals_the_checkpoints_own(tmp_path):
     )
     (folder / "tokenizer.json").unlink()
     (folder / "tokenizer.model").write_bytes(trained.getvalue())
-    list(
-        write_gguf(
-            tmp_path / "spm.gguf",
-            GgufPlan("llama", vocabulary_metadata(Checkpoint(folder, "spm"), 512, "llama")),
-            [],
-            iter(()),
-        )
-    )
+    metadata = vocabulary_metadata(Checkpoint(folder, "spm"), 512, "llama")
+    write_header(tmp_path / "spm.gguf", GgufPlan("llama", metadata))
     ours, theirs = (
         Tokenizer(GgufFile(tmp_path / "spm.gguf")),
         sentencepiece.SentencePieceProcessor(model_proto=trained.getvalue()),

@@ -9,7 +9,7 @@ A "code" is a weight's quantized value as an unsigned integer, and a "word" is 3
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from qvl_kernels.isa import ISA, LANES
 from qvl_kernels.lanes import transpose
@@ -102,6 +102,8 @@ class QuantFormat(Format):
     sub_block_values: int = 32  # values in a sub-block
     has_minimums: bool = False  # whether each sub-block has a minimum as well as a scale
     levels: tuple[int, ...] = ()  # the integer that each nibble stands for, in the non-linear types
+    # The multiples of a block's factor that a sub-block's scale may be, in the blocks of 256 that qvl writes.
+    scale_codes: ClassVar[range] = range(0)
 
     def unpack(self, block: QuantBlock) -> Iterator[SubBlock]:
         """Yield the block's sub-blocks, in the order that `sub_block_order` gives."""

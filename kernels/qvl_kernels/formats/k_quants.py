@@ -29,6 +29,8 @@ class BitPairs(QuantFormat):
 class Q2_K(BitPairs):
     """An 84-byte block: a scale nibble and a minimum nibble per 16 values, 64 bytes of bit pairs, f16 d, f16 dmin."""
 
+    scale_codes = range(16)
+
     def unpack(self, block: QuantBlock) -> Iterator[SubBlock]:
         heads = block.words(0, 4)
         [factors] = block.words(80, 1)
@@ -46,6 +48,8 @@ class Q3_K(BitPairs):
     Bit i of byte j is the high bit of value 32i + j. Each 16 values have a scale, which is a 6-bit number minus 32.
     Eight bytes hold the scales' low nibbles, and four hold their high bit pairs.
     """
+
+    scale_codes = range(-32, 32)
 
     def unpack(self, block: QuantBlock) -> Iterator[SubBlock]:
         high = block.words(0, 8)
@@ -65,6 +69,8 @@ class Q4_K(QuantFormat):
     four bytes and the high nibbles of the last four. Each 32 bytes of nibbles hold 64 values, the first 32 in the low
     nibbles.
     """
+
+    scale_codes = range(64)
 
     def unpack(self, block: QuantBlock) -> Iterator[SubBlock]:
         factors, *heads, tails = block.words(0, 4)
@@ -98,6 +104,8 @@ class Q6_K(BitPairs):
     Each 64 bytes of nibbles hold 128 values, the first 64 in the low nibbles.
     """
 
+    scale_codes = range(-128, 128)
+
     def unpack(self, block: QuantBlock) -> Iterator[SubBlock]:
         packed = block.words(0, 32)
         scales = block.words(192, 4)
@@ -109,6 +117,8 @@ class Q6_K(BitPairs):
 
 class IQ4_XS(QuantFormat):
     """A 136-byte block: f16 d, the scales' high bit pairs, their low nibbles, then IQ4_NL's nibbles per 32 values."""
+
+    scale_codes = range(-32, 32)
 
     def unpack(self, block: QuantBlock) -> Iterator[SubBlock]:
         (head, low_scales) = block.words(0, 2)

@@ -37,6 +37,8 @@ from qvl_kernels.operands import Operands, fast_operands
 from qvl_kernels.program import Call, Compute, Program
 
 GEMV_TOKENS = 24  # the most tokens that are always rounded as in GEMV; beyond this, a faster form pays for its panel
+# With `Compute.shows_inputs`, inputs are shown under this name, with their `Groups` and the matrices that take them.
+INPUTS = "matmul inputs"
 
 
 class PackedInputs:
@@ -47,6 +49,13 @@ class PackedInputs:
         self.x = x
         self.groups = groups or Groups.one(len(x))
         self._packed: dict[tuple[range, MatmulForm, int], Packed] = {}
+        self._matrices: list[Matrix] = []
+
+    def show(self, program: Program, matrix: Matrix) -> None:
+        """Show the inputs once. The list of their matrices is complete by the time that the program runs."""
+        if not self._matrices:
+            program.show(INPUTS, self.x, self.groups, self._matrices)
+        self._matrices.append(matrix)
 
     def packed(self, program: Program, groups: Groups, form: MatmulForm, tile_tokens: int) -> Packed:
         """Return the inputs packed in `form`, packing them on first use. `groups` is a part of `self.groups`."""
@@ -114,6 +123,8 @@ def _product(
         raise ValueError(f"cannot multiply {shared.x.shape} by {(matrix.width, matrix.height)} into {rows.shape}")
     if not tokens:
         return rows, []
+    if program.compute.shows_inputs:
+        shared.show(program, matrix)
 
     bias = matrix.bias
     bias_stride = 0

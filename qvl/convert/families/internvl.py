@@ -4,9 +4,9 @@ import math
 
 from qvl.convert.checkpoint import Checkpoint
 from qvl.convert.names import in_blocks, renamed
+from qvl.convert.plan import GgufPlan
 from qvl.convert.projectors import FEED_FORWARD_NAMES, projector_plan, split_qkv
 from qvl.convert.spec import FamilyConverter
-from qvl.convert.writer import GgufPlan
 from qvl.models.families.internvl import INTERNVL
 
 _ORIGINAL_NAMES = {

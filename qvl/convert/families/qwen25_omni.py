@@ -5,8 +5,8 @@ import numpy as np
 from qvl.convert.checkpoint import Checkpoint
 from qvl.convert.families.qwen25_vl import plan_windowed_tower
 from qvl.convert.names import in_blocks, renamed
+from qvl.convert.plan import GgufPlan, PlannedTensor
 from qvl.convert.spec import FamilyConverter
-from qvl.convert.writer import GgufPlan, PlannedTensor
 from qvl.models.families.qwen25_omni import POSITIONS_PER_SECOND, QWEN25_OMNI, WINDOW_FRAMES
 
 _AUDIO_PREFIX = "audio_tower."

@@ -2,9 +2,9 @@
 
 from qvl.convert.checkpoint import Checkpoint
 from qvl.convert.families.qwen2_vl import qwen_tower_tensors, qwen_vision_keys
+from qvl.convert.plan import GgufPlan
 from qvl.convert.projectors import projector_plan
 from qvl.convert.spec import FamilyConverter
-from qvl.convert.writer import GgufPlan
 from qvl.models.families.qwen25_vl import DEFAULT_POSITIONS_PER_SECOND, QWEN25_VL, TIME_KEY
 
 

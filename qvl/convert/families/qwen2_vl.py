@@ -7,9 +7,9 @@ import numpy as np
 from qvl.convert.checkpoint import Checkpoint
 from qvl.convert.language import DecoderConversion
 from qvl.convert.names import in_blocks, renamed
+from qvl.convert.plan import GgufPlan, PlannedTensor
 from qvl.convert.projectors import FEED_FORWARD_NAMES, projector_plan, split_qkv
 from qvl.convert.spec import FamilyConverter
-from qvl.convert.writer import GgufPlan, PlannedTensor
 from qvl.models.families.qwen2_vl import CLIP_MEAN, CLIP_STD, QWEN2_VL, QWEN2VL_DECODER
 
 QWEN_NAMES = {

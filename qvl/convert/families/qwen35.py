@@ -10,8 +10,8 @@ from qvl.convert.experts import EXPERT_NAMES, stack_experts
 from qvl.convert.families.qwen3_vl import plan_qwen3_tower
 from qvl.convert.language import DECODER_NAMES, DecoderConversion
 from qvl.convert.names import in_blocks
+from qvl.convert.plan import PlannedTensor
 from qvl.convert.spec import FamilyConverter
-from qvl.convert.writer import PlannedTensor
 from qvl.models.families.qwen35 import QWEN35, QWEN35_DECODER, QWEN35_MOE_DECODER
 
 _NAMES = DECODER_NAMES | in_blocks(

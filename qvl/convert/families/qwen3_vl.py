@@ -9,9 +9,9 @@ from qvl.convert.experts import EXPERT_NAMES, stack_experts
 from qvl.convert.families.qwen2_vl import QWEN_NAMES, qwen_vision_keys, split_frames
 from qvl.convert.language import DECODER_NAMES, DecoderConversion
 from qvl.convert.names import in_blocks, renamed
+from qvl.convert.plan import GgufPlan, PlannedTensor
 from qvl.convert.projectors import projector_plan
 from qvl.convert.spec import FamilyConverter
-from qvl.convert.writer import GgufPlan, PlannedTensor
 from qvl.models.families.qwen3_vl import QWEN3_VL, QWEN3VL_DECODER, QWEN3VL_MOE_DECODER
 
 QWEN3_NAMES = QWEN_NAMES | {

@@ -2,9 +2,9 @@
 
 from qvl.convert.checkpoint import Checkpoint
 from qvl.convert.names import in_blocks, renamed
+from qvl.convert.plan import GgufPlan
 from qvl.convert.projectors import FEED_FORWARD_NAMES, projector_plan
 from qvl.convert.spec import FamilyConverter
-from qvl.convert.writer import GgufPlan
 from qvl.models.families.smolvlm import SMOLVLM
 
 IDEFICS3_NAMES = {

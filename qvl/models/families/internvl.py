@@ -15,7 +15,7 @@ from qvl.models.layers.attention import Attention
 from qvl.models.layers.block import TransformerBlock
 from qvl.models.layers.mlp import Mlp
 from qvl.models.layers.norm import Norm
-from qvl.models.vision.projector import Family, MediaLayout, MediaTokens, Merger
+from qvl.models.vision.projector import Family, MediaLayout, MediaTokens, Merger, Patches
 from qvl.models.vision.tiles import TiledProjector
 from qvl.models.weights import WeightLoader
 from qvl.options.budget import TokenBudget
@@ -90,14 +90,14 @@ class InternVlProjector(TiledProjector):
         shrunk = picture.size[0] * picture.size[1] > maximum * self.tile_pixels**2
         return MediaLayout(size, shrunk, f"<img>{self.family.image_token * len(views)}</img>", views)
 
-    def encode(self, program: Program, pixels: np.ndarray) -> np.ndarray:
+    def embed(self, program: Program, pixels: np.ndarray) -> Patches:
         copy(program, self.initial_rows, to=(x := program.rows(*self.initial_rows.shape)))
-        self._embed(program, pixels, add_to=x[1:])
-        self.tower(program, x, rotation=None, windows=[(len(x),)] * len(self.tower.blocks))
-        x = gather(
-            program, self.post_ln(program, x) if self.post_ln else x, 1 + self.token_patches
-        )  # skips the class token
-        return self.merger(program, self.merger_norm(program, x))
+        self._add_patches(program, pixels, add_to=x[1:])
+        return Patches(x, 1 + self.token_patches)  # no token takes the class token's row
+
+    def merge(self, program: Program, patches: Patches, embeddings: np.ndarray) -> None:
+        x = gather(program, self.post_ln(program, patches.x) if self.post_ln else patches.x, patches.of_tokens)
+        self.merger(program, self.merger_norm(program, x), embeddings)
 
 
 INTERNVL = Family(

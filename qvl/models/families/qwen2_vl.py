@@ -18,7 +18,7 @@ from qvl.media.video import Video
 from qvl.models.layers.positions import base_frequencies, rotation_table, squares, windows
 from qvl.models.layers.rope import mrope_chunked
 from qvl.models.spec import Architecture
-from qvl.models.vision.projector import Family, MediaLayout, MediaTokens, Merger, Projector, View
+from qvl.models.vision.projector import Family, MediaLayout, MediaTokens, Merger, Patches, Projector, View
 from qvl.models.vision.qwen_video import FrameSampling, from_the_start, sample
 from qvl.models.vision.tower import VisionTransformer
 from qvl.models.weights import WeightLoader
@@ -124,7 +124,7 @@ class Qwen2Projector(Projector):
         width, height = (frames[0] if isinstance(frames, tuple) else frames).size
         return height // self.tower.patch, width // self.tower.patch
 
-    def _embed(self, program: Program, frames: Frames, order: np.ndarray) -> np.ndarray:
+    def _embed_in_order(self, program: Program, frames: Frames, order: np.ndarray) -> np.ndarray:
         """Record the patch embedding of a picture or a pair of frames, with the patches in this `order`."""
         pictures = frames if isinstance(frames, tuple) else [frames]
         *first, last = (self.tower.patches(program, np.asarray(picture), order) for picture in pictures)
@@ -134,7 +134,7 @@ class Qwen2Projector(Projector):
             matmul(program, first[0], self._motion_embd(), add_to=x, exact=True)
         return x
 
-    def encode(self, program: Program, frames: Frames) -> np.ndarray:
+    def embed(self, program: Program, frames: Frames) -> Patches:
         # Patches go through the tower window by window, and within a window token by token.
         rows, columns = self._grid(frames)
         token_order, window_tokens = windows(rows // MERGE, columns // MERGE, self.window)
@@ -143,11 +143,12 @@ class Qwen2Projector(Projector):
         whole = (rows * columns,)
         block_windows = [whole if block in self.full_blocks else windowed for block in range(len(self.tower.blocks))]
 
-        x = self._embed(program, frames, patch_order)
-        self.tower(program, x, self._rotation(*np.divmod(patch_order, columns)), block_windows)
-        # Each token's four rows of `x`, with the tokens back in row-major order.
-        token_patches = np.arange(len(x)).reshape(-1, self.patches_per_token)[np.argsort(token_order)]
-        return self.merger(program, gather(program, self.post_ln(program, x), token_patches))
+        x = self._embed_in_order(program, frames, patch_order)
+        of_tokens = np.arange(len(x)).reshape(-1, self.patches_per_token)[np.argsort(token_order)]
+        return Patches(x, of_tokens, self._rotation(*np.divmod(patch_order, columns)), block_windows)
+
+    def merge(self, program: Program, patches: Patches, embeddings: np.ndarray) -> None:
+        self.merger(program, gather(program, self.post_ln(program, patches.x), patches.of_tokens), embeddings)
 
     def _rotation(self, row: np.ndarray, column: np.ndarray) -> Rotation:
         """Return the 2-D RoPE for patches at these rows and columns.

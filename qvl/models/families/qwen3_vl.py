@@ -19,7 +19,7 @@ from qvl.models.layers.norm import Norm
 from qvl.models.layers.positions import bilinear_corners, squares
 from qvl.models.layers.rope import mrope_interleaved
 from qvl.models.spec import Architecture
-from qvl.models.vision.projector import Family, MediaLayout, Merger
+from qvl.models.vision.projector import Family, MediaLayout, Merger, Patches
 from qvl.models.vision.pruning import KeptCells, PrunedPicture
 from qvl.models.vision.qwen_video import from_end_to_end, sample
 from qvl.models.weights import WeightLoader
@@ -72,27 +72,21 @@ class Qwen3Projector(Qwen2Projector):
         views = self._pairs(video, sampling, [None] * len(seconds))
         return MediaLayout(sampling.size, sampling.reduced, markup, views, tuple(sampling.frames))
 
-    def encode(self, program: Program, content: Frames | PrunedPicture) -> np.ndarray:
+    def embed(self, program: Program, content: Frames | PrunedPicture) -> Patches:
         frames, kept = (content.pixels, content.kept) if isinstance(content, PrunedPicture) else (content, slice(None))
         rows, columns = self._grid(frames)
         patch_order = squares(rows, columns, MERGE)[kept].ravel()  # each token's four patches are consecutive
-        token_patches = np.arange(len(patch_order)).reshape(-1, self.patches_per_token)
-        output = np.zeros((len(token_patches), (1 + self.deepstack) * self.output_width), np.float32)
-        embeddings, *features = np.split(output, 1 + self.deepstack, axis=1)
-
-        def tap(block: int) -> None:
-            """Compute the next deepstack feature from this block's output, if the block gives one."""
-            if block in self.taps:
-                norm, merger = self.taps[block]
-                merger(program, norm(program, gather(program, x, token_patches)), add_to=features.pop(0))
-
-        x = self._embed(program, frames, patch_order)
+        x = self._embed_in_order(program, frames, patch_order)
         corners, shares = bilinear_corners(math.isqrt(len(self.position_embd)), rows, columns)
         add_weighted(program, self.position_embd, shares[patch_order], to=x, places=corners[patch_order].ravel())
-        rotation = self._rotation(*np.divmod(patch_order, columns))
-        self.tower(program, x, rotation, windows=[(len(x),)] * len(self.tower.blocks), after_block=tap)
-        self.merger(program, gather(program, self.post_ln(program, x), token_patches), add_to=embeddings)
-        return output
+        of_tokens = np.arange(len(x)).reshape(-1, self.patches_per_token)
+        return Patches(x, of_tokens, self._rotation(*np.divmod(patch_order, columns)))
+
+    def tap(self, program: Program, block: int, patches: Patches, output: np.ndarray) -> None:
+        if block in self.taps:
+            norm, merger = self.taps[block]
+            feature = np.split(output, 1 + self.deepstack, axis=1)[1 + [*self.taps].index(block)]
+            merger(program, norm(program, gather(program, patches.x, patches.of_tokens)), feature)
 
 
 def has_deepstack(mmproj: GgufFile) -> bool:

@@ -11,7 +11,7 @@ from PIL import Image
 from qvl.media.pictures import Picture
 from qvl.media.sizes import fit_to_tiles
 from qvl.models.families.text_only import LLAMA_DECODER
-from qvl.models.vision.projector import Family, MediaLayout, MediaTokens
+from qvl.models.vision.projector import Family, MediaLayout, MediaTokens, Patches
 from qvl.models.vision.tiles import TiledProjector
 from qvl.models.weights import WeightLoader
 from qvl.options.budget import TokenBudget
@@ -59,11 +59,15 @@ class Idefics3Projector(TiledProjector):
         views += self._tiles(whole, lambda: resized().resize(whole, LANCZOS))
         return MediaLayout(size, max(picture.size) > longest_side, markup, views)
 
-    def encode(self, program: Program, pixels: np.ndarray) -> np.ndarray:
+    def embed(self, program: Program, pixels: np.ndarray) -> Patches:
         copy(program, self.position_embd, to=(x := program.rows(*self.position_embd.shape)))
-        self._embed(program, pixels, add_to=x)
-        self.tower(program, x, rotation=None, windows=[(len(x),)] * len(self.tower.blocks))
-        return matmul(program, gather(program, self.post_ln(program, x), self.token_patches), self.fc)
+        self._add_patches(program, pixels, add_to=x)
+        return Patches(x, self.token_patches)
+
+    def merge(self, program: Program, patches: Patches, embeddings: np.ndarray) -> None:
+        matmul(
+            program, gather(program, self.post_ln(program, patches.x), patches.of_tokens), self.fc, write_to=embeddings
+        )
 
 
 SMOLVLM = Family(

@@ -1,6 +1,7 @@
 """The base class of projectors, the `Family` that names one, and the records that lay media out in a prompt."""
 
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
@@ -16,7 +17,7 @@ from qvl.models.spec import Architecture
 from qvl.models.vision.tower import VisionTransformer
 from qvl.models.weights import WeightLoader
 from qvl.options.budget import TokenBudget
-from qvl_kernels import Activation, Compute, Matrix, Program, matmul, requantized_form
+from qvl_kernels import Activation, Compute, Matrix, Program, Rotation, matmul, requantized_form
 
 
 class Merger(NamedTuple):
@@ -31,8 +32,8 @@ class Merger(NamedTuple):
         hidden = weights.shape(f"{down}.weight")[1]
         return Merger(weights.matrix(up, inputs, hidden), weights.matrix(down, hidden, outputs))
 
-    def __call__(self, program: Program, x: np.ndarray, add_to: np.ndarray | None = None) -> np.ndarray:
-        return matmul(program, matmul(program, x, self.up, Activation.GELU), self.down, add_to=add_to)
+    def __call__(self, program: Program, x: np.ndarray, write_to: np.ndarray) -> None:
+        matmul(program, matmul(program, x, self.up, Activation.GELU), self.down, write_to=write_to)
 
 
 class MediaTokens(NamedTuple):
@@ -79,6 +80,15 @@ class MediaLayout:
     def tokens(self) -> int:
         """The number of embeddings in all of its views."""
         return sum(view.tokens for view in self.views)
+
+
+class Patches(NamedTuple):
+    """A view's patches on their way through the tower."""
+
+    x: np.ndarray  # the residual stream, with a row for each patch
+    of_tokens: np.ndarray  # each token's rows of `x`, [tokens, patches per token], with the tokens in row-major order
+    rotation: Rotation | None = None
+    windows: Sequence[tuple[int, ...]] = ()  # see `Tower`; by default every block attends to the whole view
 
 
 class Encoding(NamedTuple):
@@ -136,12 +146,33 @@ class Projector:
         """Return a picture's width and height in the units of the model's boxes and points."""
         return layout.size if self.family.box_scale == "pixels" else (1000, 1000)
 
+    def embed(self, program: Program, content: Any, /) -> Patches:
+        """Record the embedding of one view's patches, which are the tower's input."""
+        raise NotImplementedError
+
+    def tap(self, program: Program, block: int, patches: Patches, output: np.ndarray) -> None:
+        """Record the deepstack feature that this block gives, if any, into its columns of `output`."""
+
+    def merge(self, program: Program, patches: Patches, embeddings: np.ndarray) -> None:
+        """Record the layers after the tower, which fill `embeddings`."""
+        raise NotImplementedError
+
+    def run_blocks(self, program: Program, patches: Patches, output: np.ndarray, blocks: Sequence[int]) -> None:
+        """Record some of the tower's blocks, with their deepstack features."""
+        windows = patches.windows or [(len(patches.x),)] * len(self.tower.blocks)
+        tap = functools.partial(self.tap, program, patches=patches, output=output)
+        self.tower(program, patches.x, patches.rotation, windows, tap, blocks)
+
     def encode(self, program: Program, content: Any, /) -> np.ndarray:
         """Record the encoding of one view, and return the array that its embeddings will fill.
 
         That is [tokens, output width] in row-major order, with any deepstack features in further columns.
         """
-        raise NotImplementedError
+        patches = self.embed(program, content)
+        output = np.empty((len(patches.of_tokens), (1 + self.deepstack) * self.output_width), np.float32)
+        self.run_blocks(program, patches, output, range(len(self.tower.blocks)))
+        self.merge(program, patches, output[:, : self.output_width])
+        return output
 
     def program_for(self, content: Any, earlier: Encoding | None = None) -> Encoding:
         """Return the program that encodes a view. It may be that of an `earlier` view, with new inputs."""

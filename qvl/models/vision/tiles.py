@@ -54,13 +54,9 @@ class TiledProjector(Projector):
         """The indices of each token's patches, [tokens, patches per token]."""
         return squares(self.patches_per_side, self.patches_per_side, self.merge_size)
 
-    def encode(self, program: Program, pixels: np.ndarray) -> np.ndarray:
-        """Record the encoding of a tile, uint8 [y, x, 3]."""
-        raise NotImplementedError
-
-    def _embed(self, program: Program, pixels: np.ndarray, add_to: np.ndarray) -> None:
-        """Record the patch embedding of a tile, with the patches in row-major order."""
-        patches = self.tower.patches(program, pixels, np.arange(self.patches_per_side**2))
+    def _add_patches(self, program: Program, pixels: np.ndarray, add_to: np.ndarray) -> None:
+        """Record the patch embedding of a tile, uint8 [y, x, 3], with the patches in row-major order."""
+        patches = self.tower.patches(program, np.asarray(pixels), np.arange(self.patches_per_side**2))
         matmul(program, patches, self.patch_embd, add_to=add_to, exact=True)
 
     def program_for(self, tile: Image.Image, earlier: Encoding | None = None) -> Encoding:

@@ -44,17 +44,18 @@ class Tower:
         rotation: Rotation | None,
         windows: Sequence[tuple[int, ...]],
         after_block: Callable[[int], None] = lambda number: None,
+        blocks: Sequence[int] | None = None,
     ) -> None:
-        """Record all the blocks, which update `x` in place. `after_block` is called with each block's index.
+        """Record these `blocks`, or all, which update `x` in place. `after_block` is called with each one's index.
 
         `windows` gives, for each block, the lengths of the consecutive groups of rows that attend to each other.
         """
         memory = aligned_bytes(max(Windows.bytes_needed(lengths, self.heads) for lengths in set(windows)))
         sequences = {lengths: Windows(lengths, self.heads, memory) for lengths in set(windows)}
         program.show("patches", x)
-        for number, (block, lengths) in enumerate(zip(self.blocks, windows, strict=True)):
-            block.mixer.add_to(program, x, ForwardContext(rotation, sequences[lengths]))
-            block.feed_forward.add_to(program, x)
+        for number in range(len(self.blocks)) if blocks is None else blocks:
+            self.blocks[number].mixer.add_to(program, x, ForwardContext(rotation, sequences[windows[number]]))
+            self.blocks[number].feed_forward.add_to(program, x)
             after_block(number)
 
 
