@@ -4,7 +4,6 @@ If E is the error of the weights and H the inputs' covariance, the error of the 
 H = R.T R and R lower triangular, that is a sum over columns, in which each term involves only the columns before it.
 """
 
-import os
 from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
@@ -16,10 +15,11 @@ from qvl_kernels.linear.gram import add_gram
 from qvl_kernels.quantize_feedback import PANEL, feedback_panel, feedback_size
 
 # The covariance is damped, or the feedback would rely on what only the calibration's own tokens have in common. Each
-# variance grows by a share of itself, which is larger where there are few tokens for the width, and of the median.
-_DAMPING = float(os.environ.get("D1", 0.02))
-_DAMPING_FOR_WIDTH = float(os.environ.get("D2", 0.3))
-_DAMPING_OF_MEDIAN = float(os.environ.get("D3", 0.03))
+# variance grows by a share of itself and of the median, and by more where there are few tokens for the width. These are
+# far above GPTQ's usual 0.01, since they were chosen on text of another kind than the calibration's.
+_DAMPING = 0.05
+_DAMPING_OF_MEDIAN = 0.3
+_DAMPING_FOR_WIDTH = 3.0
 _FACTOR_BLOCK = 2 * PANEL
 
 
@@ -41,7 +41,7 @@ def _reordered(products: np.ndarray, order: np.ndarray, factors: np.ndarray, thr
 
     `products` is a lower triangle too, and its upper one is overwritten.
     """
-    result = np.zeros_like(products)
+    result = np.zeros(products.shape, np.float32)
 
     def mirror(start: int) -> None:
         band = slice(start, start + PANEL)
@@ -82,10 +82,8 @@ def guide_for(products: np.ndarray, count: float, factors: np.ndarray | None, th
     variances = products.diagonal() / np.square(factors, dtype=float)
     if not variances.any():  # an expert that no token has reached
         return Guide(np.ones(width, np.float32))
-    for_width = _DAMPING_FOR_WIDTH * width / count
     typical = np.median(variances[variances > 0])
-    # After a few tokens, the variances themselves are unsure, so they lean towards the typical one.
-    damped = variances * (1 + _DAMPING + for_width) + typical * (_DAMPING_OF_MEDIAN + for_width * 16 / (16 + count))
+    damped = variances * (1 + _DAMPING) + typical * (_DAMPING_OF_MEDIAN + _DAMPING_FOR_WIDTH * width / count)
     order = _order(damped)
     deviations = np.sqrt(damped[order])
 

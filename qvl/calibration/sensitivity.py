@@ -5,8 +5,8 @@ rest of the network on samples that the guides have not seen. Small errors add, 
 square, so one probe predicts the cost of every type from that type's own loss.
 """
 
+import functools
 import math
-import os
 from collections.abc import Iterator, Mapping, Sequence
 
 import ml_dtypes
@@ -21,12 +21,12 @@ from qvl.convert.plan import PlannedTensor
 from qvl.files.tensor import Tensor
 from qvl_kernels import Compute, Matrix, Program, look_up
 
-# The types to choose from. Q4_1, Q5_1 and Q4_0 are left out, since another of no more bits is nearly always better.
+# The types to choose from, smallest first. For each of the others, one of these has no more bits and errs less.
 CANDIDATES = (Type.Q2_K, Type.Q3_K, Type.IQ4_XS, Type.Q4_K, Type.Q5_K, Type.Q6_K, Type.Q8_0)
 NARROW_CANDIDATES = (Type.IQ4_NL, Type.Q4_1, Type.Q5_0, Type.Q5_1, Type.Q8_0)  # for rows that are no multiple of 256
 EMBEDDINGS = "token_embd.weight"
 _PROBED_TYPE = Type.Q4_0  # it fits every width
-_ENLARGED = float(os.environ.get("AMP", 2.0))
+_ENLARGED = 2.0
 _SAMPLED_ROWS = 64  # of a tensor, for the ratios between the types' losses
 
 
@@ -103,16 +103,14 @@ class Prober:
             names = [name for each in shared for name in each if name != EMBEDDINGS]
             if stage == 0 and isinstance(self._network, DecoderNetwork):  # a tied LM head is probed with them
                 names = [EMBEDDINGS]
-            groups: dict[str, list[str]] = {}
+            # One probe for each sublayer chooses better types than one for each block, at a third of the cost of one
+            # for each tensor.
+            sublayers: dict[tuple[bool, bool], list[str]] = {}
             for name in filter(self._tensors.__contains__, names):
-                mode = os.environ.get("GROUP", "sublayer")
-                key = name if mode == "tensor" else "" if mode == "block" else str(("ffn" in name, "deepstack" in name))
-                groups.setdefault(key, []).append(name)
+                sublayers.setdefault(("ffn" in name or "mlp" in name, "deepstack" in name), []).append(name)
             costs: dict[str, np.ndarray] = {}
-            for group in groups.values():
-                costs |= store.kept(
-                    f"costs {os.environ.get('TAG', '')}{group[0]}", lambda: self._probe(stage, group, before, after)
-                )  # noqa: B023
+            for own in sublayers.values():
+                costs |= store.kept(f"costs {own[0]}", functools.partial(self._probe, stage, own, before, after))
             yield costs
             before = after
 
