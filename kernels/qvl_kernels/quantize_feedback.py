@@ -46,6 +46,8 @@ from qvl_kernels.vector import (
 PANEL = 128  # columns that one job rounds. The feedback from earlier panels is a GEMM.
 # The rows in a work item, one in each lane. Each column waits for the one before, so several vectors hide that latency.
 STRIP = 32
+# A column with this many times the median importance is worth a longer search, for a scale that fits it closely.
+_DOMINANT = 3000
 _TINY = 1e-30
 
 
@@ -67,19 +69,21 @@ def _extremes(format: QuantFormat) -> tuple[int, int]:
     return max(-format.zero, -127), format.largest_code - format.zero  # llama.cpp's kernels cannot negate -128
 
 
-def _candidates(format: QuantFormat) -> np.ndarray:
+def _candidates(format: QuantFormat, are_many: bool) -> np.ndarray:
     """Return the candidates for a sub-block, [candidates, 2].
 
     Each gives the fractional codes that stand for its lowest and its highest value. In a type without minimums, they
-    stand for zero and for the value of largest magnitude.
+    stand for zero and for the value of largest magnitude. If they `are_many`, they also reach twice as far.
     """
     low, high = _extremes(format)
+    reach = 1 + are_many
     if format.has_minimums:
-        shifts = np.linspace(-0.5, 0.75, 6)
+        shifts = reach * np.linspace(-0.5, 0.75, 6 + 8 * are_many)
         return np.array([(-below, high + above) for below, above in product(shifts, shifts)], np.float32)
     step = (high - low) / 15 if format.levels else 1
-    inwards = 0.6 * step + 0.05 * high
-    ends = np.r_[np.linspace(low + inwards, low - 1.2 * step, 16), np.linspace(high - inwards, high + step, 12)]
+    inwards = reach * (0.6 * step + 0.05 * high)
+    negative = np.linspace(low + inwards, low - 1.2 * reach * step, 16 * reach**2)
+    ends = np.r_[negative, np.linspace(high - inwards, high + reach * step, 12 * reach**2)]
     return np.stack([0 * ends, ends], axis=1).astype(np.float32)
 
 
@@ -301,10 +305,12 @@ def quantize_weighted(
         program.add(find_factors(format=format), height, weights, factors)
     codes = np.empty(weights.shape, np.uint8)
     scales, minimums, losses = np.empty((3, height, width // format.sub_block_values), np.float32)
-    inputs = weights, order, np.broadcast_to(importances, weights.shape), factors, _candidates(format)
+    importances = np.broadcast_to(importances, weights.shape)
+    candidates = _candidates(format, bool(importances[0].max() > _DOMINANT * np.median(importances[0])))
+    inputs = weights, order, importances, factors, candidates
     strips = ceil_div(height, STRIP)
     variant = round_panel(format=format, feeds_back=feedback is not None)
-    cost = 3000.0 * height * PANEL
+    cost = 100.0 * len(candidates) * height * PANEL
     if feedback is None:  # `losses` stands in for the arrays that only feedback uses
         panels = ceil_div(width, PANEL)
         outputs = codes, scales, minimums, losses, losses

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from qvl.calibration import held_out
 from qvl.calibration.budgets import is_in_tower
-from qvl.calibration.run import PROBED_PATCHES, PROBED_TOKENS, PROBED_VIEWS, Calibration, held_out
+from qvl.calibration.run import Calibration
 from qvl.calibration.samples import TOWER_PATCHES
 from qvl.convert.plan import PlannedTensor
 from qvl_kernels import Compute, Matrix, Program, matmul
@@ -86,10 +87,11 @@ def seconds(calibration: Calibration) -> float:
         patches = picture_tokens * runner.projector.patches_per_token
         weights = sum(each.height * each.width for b in runner.projector.tower.blocks for s in b for each in s.matrices)
         operations += patches * 3 * weights  # attention adds about half
-    probed = sum(min(data.sizes[n].tokens, data.sizes[n].picture_tokens * 1.4 + PROBED_TOKENS) for n in held_out(data))
+    sizes = [data.sizes[number] for number in held_out.chosen(data.sizes, range(len(data.sizes)))]
+    probed = sum(size.tokens - size.to_write // 2 if size.picture_tokens else held_out.TOKENS for size in sizes)
     for counts, is_tower, is_run, rows, probed_rows in (
         (decoder, False, calibration.has_decoder, tokens, probed),
-        (tower, True, calibration.has_tower, min(patches, TOWER_PATCHES), PROBED_VIEWS * PROBED_PATCHES**2),
+        (tower, True, calibration.has_tower, min(patches, TOWER_PATCHES), held_out.VIEWS * held_out.PATCHES**2),
     ):
         rounding = counts.factoring + _SEARCH * counts.weights
         operations += is_run * (rows * (counts.forward + counts.products) + rounding)

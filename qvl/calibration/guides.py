@@ -17,7 +17,7 @@ from qvl_kernels.quantize_feedback import PANEL, feedback_panel, feedback_size
 # The covariance is damped, or the feedback would rely on what only the calibration's own tokens have in common. Each
 # variance grows by a share of itself and of the median, and by more where there are few tokens for the width. These are
 # far above GPTQ's usual 0.01, since they were chosen on text of another kind than the calibration's.
-_DAMPING = 0.05
+_DAMPING = 0.02
 _DAMPING_OF_MEDIAN = 0.3
 _DAMPING_FOR_WIDTH = 3.0
 _FACTOR_BLOCK = 2 * PANEL

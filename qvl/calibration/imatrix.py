@@ -22,11 +22,11 @@ def _measured(network: Network, states: list[State], with_output: bool) -> Imatr
     return imatrix
 
 
-def measure(data: Data, with_output: bool, threads: int) -> Imatrix:
+def measure(data: Data, with_output: bool) -> Imatrix:
     """Run the data through its engine's model. `with_output` includes the LM head, unless that is the embeddings."""
-    files = data.engine.info.files
-    decoder = DecoderNetwork(GgufFile(files.model[0]), threads)
-    tower = TowerNetwork(GgufFile(files.projector[0]), threads) if data.has_pictures else None
+    files, compute = data.engine.info.files, data.engine.runner.decoder.compute
+    decoder = DecoderNetwork(GgufFile(files.model[0]), compute)
+    tower = TowerNetwork(GgufFile(files.projector[0]), compute) if data.has_pictures else None
     imatrix = Imatrix(datasets=data.names, chunk_size=max(size.tokens for size in data.sizes))
     count = len(data.sources)
     drawn = counting(data.samples(range(count)), count, "chunk", bar=True, together=_SAMPLES_TOGETHER + 1)

@@ -28,21 +28,21 @@ class Moments:
         self.counts = np.zeros(count)  # the rows in each of those
 
     def add(self, x: np.ndarray, groups: Groups, threads: int) -> None:
-        """Add some rows, each for the expert that `groups` gives it to."""
+        """Add some rows, each for the expert that `groups` gives it to.
+
+        They are not normalized: the few with huge activations are attention sinks, whose errors reach all others.
+        """
         program = Program(Compute(threads))
-        # Every token counts alike in the products. Otherwise a few with huge activations would be all that matters.
-        if len(self.products):
-            unit = x / np.sqrt(np.einsum("ij,ij->i", x, x) + np.float32(1e-30))[:, None]
         is_stack = len(self.squares.counts) > 1
         for expert, first, count in groups.table[groups.table[:, 2] > 0].tolist():
-            rows = groups.sources[first : first + count] if is_stack else slice(None)
-            self.squares.sums[expert] += np.einsum("ij,ij->j", own := x[rows], own)
+            rows = x[groups.sources[first : first + count]] if is_stack else x
+            self.squares.sums[expert] += np.einsum("ij,ij->j", rows, rows)
             self.squares.counts[expert] += count
             if len(self.products) and not self.is_shared:
-                add_gram(program, unit[rows], self.products[expert])
+                add_gram(program, rows, self.products[expert])
                 self.counts[expert] += count
         if len(self.products) and self.is_shared:
-            add_gram(program, unit, self.products[0])
+            add_gram(program, x, self.products[0])
             self.counts[0] += len(x)
         program.run()
 

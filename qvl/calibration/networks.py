@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -11,13 +12,14 @@ from qvl.calibration.samples import Sample
 from qvl.engine.steps import finish
 from qvl.files.gguf import GgufFile
 from qvl.files.tensor import Tensor
+from qvl.loading.checks import checked_cache_type
 from qvl.models.cache.kv import KvCache
 from qvl.models.decoder import Decoder
 from qvl.models.families import architecture_of, load_projector
 from qvl.models.layers.block import ForwardContext
 from qvl.models.normalize import as_projector, normalized
 from qvl.models.passes import CausalTransformer, Feed
-from qvl_kernels import FAST_CACHE_TYPE, Compute, PackedInputs, Program, gather, matmul
+from qvl_kernels import Compute, PackedInputs, Program, gather, matmul
 from qvl_kernels.divergence import divergences
 
 BATCH_TOKENS = 2048  # the most in one pass of several sequences
@@ -47,9 +49,9 @@ class Network:
     name: str
     stages: int
 
-    def __init__(self, source: GgufFile, threads: int) -> None:
+    def __init__(self, source: GgufFile, compute: Compute) -> None:
         self.source = source
-        self.compute = Compute(threads, shows_inputs=True)
+        self.compute = replace(compute, shows_inputs=True)
         self._load(source)
 
     def _load(self, file: GgufFile) -> None:
@@ -113,12 +115,13 @@ class DecoderNetwork(Network):
 
     def _load(self, file: GgufFile) -> None:
         file = normalized(file)
-        self._decoder = Decoder(file, architecture_of(file), self.compute, FAST_CACHE_TYPE, FAST_CACHE_TYPE)
+        cache_type = checked_cache_type(None, self.compute.exact)
+        self._decoder = Decoder(file, architecture_of(file), self.compute, cache_type, cache_type)
         self.stages = len(self._decoder.blocks) + 2
 
     def start(self, sample: Sample) -> State:
         x, extra = np.hsplit(sample.embeddings, [self._decoder.width])
-        return State(x, extra, sample._replace(embeddings=np.empty(0), views=()))
+        return State(x.copy(), extra.copy(), sample._replace(embeddings=np.empty(0), views=()))
 
     def advance(self, stage: int, states: Sequence[State]) -> list[State]:
         if stage == 0:
@@ -134,7 +137,7 @@ class DecoderNetwork(Network):
             np.split(rows, np.cumsum([len(each.x) for each in states[:-1]], dtype=int)), states, strict=True
         ):
             feature, extra = np.hsplit(state.extra, [x.shape[1]])
-            advanced.append(State(x + feature if feature.size else x.copy(), extra, state.fixed))
+            advanced.append(State(x + feature if feature.size else x.copy(), extra.copy(), state.fixed))
         return advanced
 
     def _looked_up(self, state: State) -> State:

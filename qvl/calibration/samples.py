@@ -100,11 +100,13 @@ class Data:
         return source.passage(self.engine) if isinstance(source, Question) else source
 
     def _size_of(self, source: Source) -> Size:
-        if isinstance(source, Page):
-            prompt, to_write = self._asker.request(source).prompt, self._answer_tokens
-        else:
-            prompt, to_write = self._passage(source).request(self.engine).prompt, 0
-        return Size(len(prompt) + to_write, sum(span.view.tokens for span in prompt.spans), to_write)
+        is_page = isinstance(source, Page)
+        request = (
+            self._asker.request(source) if isinstance(source, Page) else self._passage(source).request(self.engine)
+        )
+        to_write = self._answer_tokens * is_page
+        picture_tokens = sum(span.view.tokens for span in request.prompt.spans)
+        return Size(len(request.prompt) + (to_write or 1), picture_tokens, to_write)  # a request lacks the last token
 
     def digest(self) -> str:
         """Return a digest of all that the samples depend on, except for the model."""

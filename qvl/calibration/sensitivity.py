@@ -46,9 +46,9 @@ class Prober:
     """Probes one network."""
 
     def __init__(self, statistics: Statistics, tensors: Mapping[str, PlannedTensor], states: list[State]) -> None:
-        """Prepare to probe `tensors`, starting from these states before the first stage."""
+        """Prepare to probe the matrices among `tensors`, starting from these states before the first stage."""
         self._statistics = statistics
-        self._network = network = statistics.network
+        self.network = network = statistics.network
         self._threads = network.compute.threads
         self._tensors = tensors
         self._first_states = states
@@ -72,7 +72,9 @@ class Prober:
         losses = np.zeros(1 + len(candidates_for(tensor)))
         for floats, guide in self._statistics.slices(tensor, max(1, math.prod(tensor.shape[:-1]) // _SAMPLED_ROWS)):
             for number, kind in enumerate((_PROBED_TYPE, *candidates_for(tensor))):
-                losses[number] += np.sum(guided(floats, kind.name, self._threads, guide._replace(feedback=None)).losses)
+                quantized = guided(floats, kind.name, self._threads, guide._replace(feedback=None))
+                assert quantized.losses is not None
+                losses[number] += quantized.losses.sum(dtype=float)
         return losses[1:] / (_ENLARGED**2 * losses[0] + 1e-30)
 
     def _probe(self, stage: int, names: Sequence[str], before: list[State], after: list[State]) -> Arrays:
@@ -80,7 +82,7 @@ class Prober:
 
         They are probed together, and share the result by how far each alone moves the output of their stage.
         """
-        network = self._network
+        network = self.network
         perturbed = {name: self._perturbed(self._tensors[name]) for name in names}
         together = network.with_tensors(perturbed)
         divergence = together.divergence(_run(together, before, range(stage, network.stages)), self._base)
@@ -99,14 +101,14 @@ class Prober:
         """Yield the predicted divergences of each stage's tensors, in each of their candidate types."""
         before = self._first_states
         for stage, shared in enumerate(self._statistics.stages):
-            after = _run(self._network, before, range(stage, stage + 1))
+            after = _run(self.network, before, range(stage, stage + 1))
             names = [name for each in shared for name in each if name != EMBEDDINGS]
-            if stage == 0 and isinstance(self._network, DecoderNetwork):  # a tied LM head is probed with them
+            if stage == 0 and isinstance(self.network, DecoderNetwork):  # a tied LM head is probed with them
                 names = [EMBEDDINGS]
             # One probe for each sublayer chooses better types than one for each block, at a third of the cost of one
             # for each tensor.
             sublayers: dict[tuple[bool, bool], list[str]] = {}
-            for name in filter(self._tensors.__contains__, names):
+            for name in filter(self._statistics.matrices.__contains__, names):
                 sublayers.setdefault(("ffn" in name or "mlp" in name, "deepstack" in name), []).append(name)
             costs: dict[str, np.ndarray] = {}
             for own in sublayers.values():
@@ -126,6 +128,7 @@ class Prober:
             originals.append(both[rows])
             both[rows] += 0.1 * (both[np.random.default_rng(0).permutation(rows)] - both[rows])
             changed.append(both[rows])
-            moved.append(State(*np.hsplit(both, [state.x.shape[1]]), state.fixed))
-        divergence = self._network.divergence(_run(self._network, moved, range(self._network.stages)), self._base)
+            x, extra = np.hsplit(both, [state.x.shape[1]])
+            moved.append(State(x, extra, state.fixed))
+        divergence = self.network.divergence(_run(self.network, moved, range(self.network.stages)), self._base)
         return divergence / (relative_distance(changed, originals) + 1e-30)

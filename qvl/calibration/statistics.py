@@ -1,4 +1,4 @@
-"""The pass over the calibration data, which stores a guide for each matrix; and the rounding that follows the guides."""
+"""The pass over the calibration data, which stores a guide for the rounding of each matrix."""
 
 import json
 from collections.abc import Callable, Iterator, Mapping
@@ -11,7 +11,7 @@ from qvl.calibration.networks import Network, State
 from qvl.calibration.store import Store
 from qvl.convert.encoding import Guide
 from qvl.convert.folding import folds_of
-from qvl.convert.mixes import Type, fits
+from qvl.convert.mixes import MIXES, choose_types, is_quantized
 from qvl.convert.plan import PlannedTensor
 
 _SLICE_VALUES = 1 << 24  # the most that are rounded at a time
@@ -23,7 +23,9 @@ class Statistics:
     def __init__(self, network: Network, tensors: Mapping[str, PlannedTensor], store: Store) -> None:
         self.network = network
         self._store = store
-        self._planned = tensors
+        # All that any mix quantizes, so that the stored results serve any later run.
+        choices = choose_types({name: tensor.shape for name, tensor in tensors.items()}, MIXES["Q8_0"])
+        self.matrices = {name for name, choice in zip(tensors, choices, strict=True) if is_quantized(choice.stored)}
         self._progress = f"{network.name} progress"
         # For each finished stage, the names of the tensors that share each of its inputs.
         self.stages: list[list[list[str]]] = []
@@ -40,11 +42,10 @@ class Statistics:
             saved = store[self._progress]
             states = [State(saved[f"x {n}"], saved[f"extra {n}"], state.fixed) for n, state in enumerate(states)]
             del saved
-        names = {name for name, tensor in self._planned.items() if fits(Type.Q8_0, tensor.shape[-1])}
         folds = folds_of(network.source)
         threads = network.compute.threads
         while len(self.stages) < network.stages:
-            moments = observe(network, len(self.stages), states, names, with_products=True)
+            moments = observe(network, len(self.stages), states, self.matrices, with_products=True)
             self.stages.append([[*each] for each in moments])
             while moments:
                 (first, *_), each = moments.popitem()
@@ -65,16 +66,13 @@ class Statistics:
     def _first_of(self, name: str) -> str | None:
         return next((names[0] for stage in self.stages for names in stage if name in names), None)
 
-    def has_guide(self, name: str) -> bool:
-        return self._first_of(name) is not None
-
     def factors(self) -> dict[str, np.ndarray]:
         """Return what each folded tensor's columns are multiplied by."""
         firsts = (names[0] for stage in self.stages for names in stage)
         return {name: factors for first in firsts for name, factors in self._store[f"factors {first}"].items()}
 
     def _guides(self, tensor: PlannedTensor) -> list[Guide]:
-        """Return one guide for the whole tensor, or one for each expert. In an embedding table all columns are alike."""
+        """Return one guide for the tensor, or one for each expert. In an embedding table all columns are alike."""
         if not (first := self._first_of(tensor.name)):
             return [Guide(np.ones(tensor.shape[-1], np.float32))]
         arrays = self._store[f"guides {first}"]

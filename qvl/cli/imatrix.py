@@ -71,6 +71,6 @@ def main(arguments: Sequence[str]) -> None:
         imatrix.add(read_imatrix(user_path(name)))
     if flags.file:
         engine = load_model(argparse.Namespace(**vars(flags) | {"ctx_size": None, "cache_ram": 0}), unquantized=True)
-        imatrix.add(measure(Data(engine, **data), flags.process_output, engine.runner.decoder.compute.threads))
+        imatrix.add(measure(Data(engine, **data), flags.process_output))
     write_files({target: imatrix.plan()}, 1)
     print(target)

@@ -1,11 +1,9 @@
 """`qvl quantize`: rewrite a model or a projector in smaller tensor types, with or without calibration."""
 
 import argparse
-import logging
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -20,8 +18,6 @@ if TYPE_CHECKING:
     from qvl.calibration.run import Calibration
     from qvl.convert.mixes import Mix
     from qvl.convert.quantize import Output
-
-log = logging.getLogger("qvl")
 
 
 def _copies(flags: argparse.Namespace, type_name: str) -> list["Output"]:
@@ -83,52 +79,47 @@ def _with_imatrix(flags: argparse.Namespace, outputs: Sequence["Output"]) -> lis
 
 def _calibration(flags: argparse.Namespace, outputs: list["Output"], mixes: list["Mix"], threads: int) -> "Calibration":
     """Load the model and check the data, and share out the bytes."""
-    from qvl.calibration.budgets import budget_of_mix, parse_size, within_size
+    from qvl.calibration.budgets import parse_size, share_out
     from qvl.calibration.run import Calibration
     from qvl.calibration.samples import Data
     from qvl.loading.loader import load_engine
     from qvl.loading.sources import HubOptions, find_model
     from qvl.options.loading import LoadOptions
 
-    size = flags.size and parse_size(flags.size)
+    size = parse_size(flags.size) if flags.size else None
     # Without --mmproj, pictures go through the projector that the model comes with, which is not written.
-    projector = (
-        outputs[1].source.path if flags.mmproj else find_model(flags.source, HubOptions(unquantized=True)).projector
+    found = None if flags.mmproj else find_model(flags.source, HubOptions(unquantized=True))
+    files = outputs[0].source.path, found.projector if found else outputs[1].source.path
+    options = LoadOptions(*files, threads=threads, image_max_tokens=flags.image_max_tokens, cache_ram=0, parallel=8)
+    data = Data(
+        load_engine(options), **data_arguments(flags, flags.calibration, None), needs_answers=mixes[0].bits < 16
     )
-    limits = {"image_max_tokens": flags.image_max_tokens, "cache_ram": 0, "parallel": 8}
-    engine = load_engine(LoadOptions(outputs[0].source.path, projector, threads=threads, **limits))
-    data = Data(engine, **data_arguments(flags, flags.calibration, None), needs_answers=mixes[0].bits < 16)
     if flags.mmproj and not data.has_pictures:
         note("a text never reaches the projector, so that is rounded plainly; add a --calibration with pictures")
-    flexible = (1 if flags.mmproj_type else len(outputs)) if size else 0  # how many of the outputs share --size
-    budgets = [
-        budget_of_mix(*each, data.has_pictures) for each in zip(outputs[flexible:], mixes[flexible:], strict=True)
-    ]
-    if size:
-        outputs[:flexible], shared = within_size(
-            outputs[:flexible], outputs[flexible:], size, mixes[0], data.has_pictures
-        )
-        budgets.append(shared)
+    outputs, budgets = share_out(outputs, mixes, size, 1 if flags.mmproj_type else len(outputs), data.has_pictures)
     return Calibration(outputs, [] if flags.fixed_types else budgets, data, threads)
 
 
-def _print_plan(outputs: Sequence["Output"], calibration: "Calibration | None", folder: Path) -> None:
-    from qvl.calibration import forecast
-
+def _print_plan(outputs: Sequence["Output"]) -> None:
     for output in outputs:
         print(f"{output.target}: {output.plan.summary()}")
-    if calibration:
-        sizes = calibration.data.sizes
-        if calibration.budgets:
-            spent = sum(calibration.tensors[name].size for name in calibration.open_names)
-            total = sum(each.plan.size for each in outputs) - spent + sum(each.size for each in calibration.budgets)
-            print(
-                f"Calibration chooses other types for {len(calibration.open_names)} tensors, within {readable_size(total)}."
-            )
-        print(f"It runs {len(sizes)} samples, of up to {sum(size.tokens for size in sizes):,} tokens in all.")
-        minutes = timedelta(minutes=max(1, round(forecast.seconds(calibration) / 60)))
-        space = readable_size(forecast.disk_bytes(calibration))
-        print(f"Expect about {minutes} on {calibration.threads} threads, and {space} in {folder}.")
+
+
+def _print_forecast(calibration: "Calibration", folder: Path) -> None:
+    from qvl.calibration import forecast
+
+    _print_plan(calibration.outputs)
+    if names := calibration.open_names:
+        fixed = sum(
+            each.size for output in calibration.outputs for each in output.plan.tensors if each.name not in names
+        )
+        total = readable_size(fixed + sum(each.size for each in calibration.budgets))
+        print(f"Calibration then chooses the types of {len(names)} tensors anew, within {total} in all.")
+    sizes = calibration.data.sizes
+    print(f"It runs {len(sizes)} samples, of up to {sum(size.tokens for size in sizes):,} tokens in all.")
+    minutes = max(1, round(forecast.seconds(calibration) / 60))
+    space = readable_size(forecast.disk_bytes(calibration))
+    print(f"Expect about {minutes:,} min on {calibration.threads} threads, and {space} of work in {folder}.")
 
 
 def _calibrate_and_write(calibration: "Calibration", folder: Path, keeps_work: bool) -> None:
@@ -173,11 +164,13 @@ def main(arguments: Sequence[str]) -> None:
     try:
         check_targets(outputs, [user_path(name) for name in (*flags.calibration, flags.imatrix) if name])
         calibration = _calibration(flags, outputs, mixes, threads) if flags.calibration else None
-        if flags.dry_run:
-            _print_plan(outputs, calibration, folder)
+        if calibration and flags.dry_run:
+            _print_forecast(calibration, folder)
         elif calibration:
-            check_room({output.target: output.plan for output in outputs})
+            check_room({output.target: output.plan for output in calibration.outputs})
             _calibrate_and_write(calibration, folder, keeps_work=bool(flags.work_dir))
+        elif flags.dry_run:
+            _print_plan(outputs)
         else:
             _write(outputs, threads)
     except BrokenPipeError:

@@ -152,7 +152,7 @@ def metadata_overrides(texts: list[str]) -> dict[str, Any]:
         key, _, typed = text.partition("=")
         kind, colon, value = typed.partition(":")
         try:
-            metadata[key] = readers[kind if key and colon else ""](value)  # type: ignore[operator]
+            metadata[key] = readers[kind if key and colon else ""](value)
         except (KeyError, ValueError, OverflowError):
             raise QvlError(f"--override-kv is {text!r}; write KEY=int:1, float:0.5, bool:true or str:TEXT") from None
         if key.startswith(("general.architecture", "general.alignment", "split.")):

@@ -110,7 +110,7 @@ def read_imatrix(path: Path) -> Imatrix:
         imatrix = Imatrix()
     if not imatrix.entries:
         raise QvlError(
-            f"{path} is no importance matrix, or is cut off; make one with `qvl imatrix`, or give a text to --calibration"
+            f"{path} is no importance matrix, or is cut off; make one with `qvl imatrix`, or use --calibration"
         )
     for name, entry in imatrix.entries.items():
         if not all(each.size and (np.isfinite(each) & (each >= 0)).all() for each in entry):

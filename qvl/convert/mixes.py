@@ -16,6 +16,10 @@ def bits_of(kind: Type) -> float:
     return 8 * size / values
 
 
+def is_quantized(kind: Type) -> bool:
+    return bits_of(kind) < 16
+
+
 def fits(kind: Type, width: int) -> bool:
     """Return whether a row of this width is a whole number of the type's blocks."""
     return width % gguf.GGML_QUANT_SIZES[kind][0] == 0

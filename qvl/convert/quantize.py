@@ -13,7 +13,7 @@ from gguf import GGUFValueType
 
 from qvl.convert.folding import folds_of
 from qvl.convert.imatrix import Imatrix
-from qvl.convert.mixes import Mix, Type, bits_of
+from qvl.convert.mixes import Mix, Type, is_quantized
 from qvl.convert.plan import GgufPlan, PlannedTensor
 from qvl.errors import QvlError
 from qvl.files.gguf import GgufFile, part_name
@@ -24,7 +24,7 @@ from qvl.models.families import architecture_of, load_projector
 from qvl.models.normalize import normalized
 from qvl.models.spec import EAGLE3
 from qvl.system.notices import note
-from qvl_kernels import FORMATS, Compute
+from qvl_kernels import Compute
 
 Value = TypeVar("Value")
 _NOT_COPIED = ("general.architecture", "general.alignment", "split.")
@@ -94,7 +94,7 @@ class Output:
 
     def check_unquantized(self) -> None:
         for name, tensor in self.source.tensors.items():
-            if FORMATS[tensor.type_name].block_values > 1:
+            if is_quantized(Type[tensor.type_name]):
                 raise self.source.error(
                     f"it is already quantized ({name} is {tensor.type_name}), and a second rounding adds to the first; "
                     "start from the F16 or BF16 file, or give --allow-requantize"
@@ -115,7 +115,7 @@ class Output:
             if imatrix.entries[name].sums.size != math.prod(experts) * width:
                 raise QvlError(f"{path} does not fit {name} of {self.source.path}; give this model's importance matrix")
             means[name] = imatrix.entries[name].means().reshape(-1, width)
-        quantized = [name for name, tensor in tensors.items() if bits_of(tensor.choice.stored) < 16]
+        quantized = [name for name, tensor in tensors.items() if is_quantized(tensor.choice.stored)]
         if not (guided := [name for name in quantized if name in means]):
             if quantized:
                 note(f"{path} has no entry for any tensor of {self.source.path}, which is rounded without it")
@@ -128,8 +128,8 @@ class Output:
                 for name, factors in fold.factors(self.source, means[first][0]).items():
                     tensors[name] = tensors[name]._replace(factors=factors)
         for name in guided:
-            factors = tensors[name].factors
-            importances = means[name] if factors is None else means[name] / np.square(factors)
+            folded = tensors[name].factors
+            importances = means[name] if folded is None else means[name] / np.square(folded)
             importances = importances / importances.max(axis=1, keepdims=True)
             tensors[name] = tensors[name]._replace(importances=importances.astype(np.float32))
         return replace(self, plan=self.plan.updated(tensors.values())).with_keys(imatrix.credit(path))

@@ -47,7 +47,8 @@ def _encoded(plan: GgufPlan, threads: int) -> Iterator[np.ndarray]:
 
 def check_room(files: Mapping[Path, GgufPlan]) -> None:
     """Raise an error if the disk has no room for the files, which lie in one folder."""
-    check_disk([*files][0], sum(plan.size for plan in files.values()), "free some space, or choose another folder")
+    needed = sum(plan.size for plan in files.values())
+    check_disk(min(files), needed, "free some space, or choose another folder")
 
 
 def write_files(files: Mapping[Path, GgufPlan], threads: int) -> None:

@@ -11,6 +11,7 @@ import safetensors.numpy
 import qvl
 from qvl.files.gguf import GgufFile
 from tests.support.checkpoints import IDS, MERGES, ORDINARY, TEMPLATE, VOCABULARY, converted, write_json, write_qwen
+from tests.support.files import keys_of
 
 
 @pytest.fixture
@@ -198,3 +199,26 @@ def test_an_added_token_without_an_embedding_is_left_out_unless_the_template_wri
     write_json(folder, {"chat_template.json": {"chat_template": TEMPLATE + "<end_of_utterance>"}})
     with pytest.raises(qvl.QvlError, match="<end_of_utterance>"):
         converted(folder)
+
+
+@pytest.mark.parametrize(
+    ("front", "want"),
+    [
+        (
+            "license: other\nlicense_name: qwen\nlicense_link: https://example.org/L\nbase_model:\n- Qwen/Base\n- /a/b",
+            {"license": "other", "license.name": "qwen", "license.link": "https://example.org/L", "base_model.count": 1}
+            | {"base_model.0.name": "Base", "base_model.0.organization": "Qwen"}
+            | {"base_model.0.repo_url": "https://huggingface.co/Qwen/Base"},
+        ),
+        ("license: [mit, cc0-1.0]", {"license": "mit,cc0-1.0"}),
+        ("license: [", {}),
+    ],
+)
+def test_the_licence_and_the_base_model_come_from_the_card(qwen2, command, tmp_path, front, want):
+    folder = shutil.copytree(qwen2.folder, tmp_path / "tiny", ignore=lambda *_: ["gguf"])
+    (folder / "README.md").write_bytes(f"---\n{front}\n---\n# Tiny".replace("\n", "\r\n").encode())
+    status, out, err = command("convert", folder, "--outdir", tmp_path)
+    assert status == 0 and ("cannot be read" in err) == (not want)
+    for path in out.split():
+        keys = {key.removeprefix("general."): value for key, value in keys_of(gguf.GGUFReader(path)).items()}
+        assert {key: value for key, value in keys.items() if key.startswith(("license", "base_model"))} == want

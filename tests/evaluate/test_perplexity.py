@@ -277,3 +277,28 @@ def test_diagnosis_of_ranges_and_worst_tokens(qwen2, model, command, measure, te
     faulty = planted(qwen2.model, tmp_path, "blk.1.attn_v.weight", lambda rows: rows * np.float32(3e38))
     out = command("perplexity", "-m", qwen2.model, "--base-model", faulty, *text, "--diagnose").out
     assert "The model was not run" in out and "stays finite" not in out
+
+
+def test_a_folder_is_scored_on_the_base_model_s_own_answers(qwen2, model, measure, command, tmp_path, monkeypatch):
+    monkeypatch.setattr("qvl.evaluate.pictures.Asker.__init__.__defaults__", (12,))
+    pictures = [picture(112, 84, seed) for seed in range(3)]
+    (tmp_path / "pages").mkdir()
+    pictures[0].save(tmp_path / "pages" / "a.png")
+    pictures[1].save(tmp_path / "pages" / "b.tiff", save_all=True, append_images=pictures[2:])
+    other = converted(qwen2.folder, "q4_0")
+    flags = *other.flags, "--base-model", qwen2.model, "--base-mmproj", qwen2.mmproj, "-f", tmp_path / "pages", *EXACT
+    got = measure(*flags, "-p", "What is it?")
+
+    reference = Reference(qwen2.folder)
+    prompt = reference.prompt_tokens([{"type": "image"}, {"type": "text", "text": "What is it?"}])
+    logprobs = []
+    for each in pictures:
+        answer = model.generate("What is it?", [each], temperature=0, max_tokens=12).tokens
+        rows = log_softmax(reference.logits(prompt + answer[:-1], [each])[-len(answer) :])
+        logprobs += [*rows[np.arange(len(answer)), answer]]
+    assert (got["pages"], got["tokens"]) == (3, len(logprobs)) and got["kl_divergence"] > 0
+    assert got["base_perplexity"] == pytest.approx(np.exp(-np.mean(logprobs)), 1e-3)
+    assert measure(*flags, "--chunks", 2)["pages"] == 2
+    (tmp_path / "pages" / "c.png").write_bytes(b"\x89PNG cut off")
+    status, out, err = command("perplexity", *flags)
+    assert (status, out) == (1, "") and "c.png" in err

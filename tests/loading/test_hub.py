@@ -14,8 +14,11 @@ from urllib.parse import unquote
 import pytest
 from huggingface_hub import constants, hf_api
 
+from qvl.batch.items import digest_of
 from qvl.errors import QvlError
 from qvl.files.choice import choose_model, choose_projector
+from qvl.files.gguf import GgufFile
+from qvl.files.stamps import file_digest
 from qvl.system.progress import readable_size
 from qvl_kernels import cache_folder
 from tests.support.checkpoints import converted
@@ -220,6 +223,23 @@ def test_a_safetensors_repository_is_converted_once(hub, command, qwen2, png, tm
     assert conversions("--offline") == 1
     hub.revision = "b" * 40
     assert conversions() == 1
+
+
+def test_a_batch_resumes_whether_or_not_its_conversion_has_the_licence(hub, qwen2, png, tmp_path):
+    """The release wrote no keys from the model's card, and recorded the digest of the whole file."""
+    hub.files = {path.name: path for path in qwen2.folder.iterdir() if path.is_file()}
+    batch = ["batch", png, "-o", tmp_path / "r.jsonl", "-hf", "owner/repo", *QUESTION]
+    assert hub.run(*batch).status == 0
+    run = json.loads((results := (tmp_path / "r.jsonl").read_text("utf-8")).splitlines()[0])["run"]
+    model, mmproj = (next((tmp_path / "cache").rglob(f"{start}*.gguf")) for start in ("repo", "mmproj"))
+    assert [run["model"], run["projector"]] == [digest_of([file_digest(path)]) for path in (model, mmproj)]
+
+    (tmp_path / "README.md").write_text("---\nlicense: apache-2.0\nbase_model: Owner/Base\n---\n")
+    hub.files["README.md"] = tmp_path / "README.md"
+    shutil.rmtree(tmp_path / "cache" / "converted")
+    status, _, err = hub.run(*batch)
+    assert status == 0 and "converting" in err and (tmp_path / "r.jsonl").read_text("utf-8") == results
+    assert GgufFile(model).text("general.license") == GgufFile(mmproj).text("general.license") == "apache-2.0"
 
 
 def test_what_needs_the_checkpoints_own_type_gets_it(hub, qwen2, png, tmp_path):

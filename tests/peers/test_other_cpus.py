@@ -19,6 +19,7 @@ KERNEL_TESTS = [
     *(
         "tests/api/test_reference_answers.py::test_logits",
         "tests/kernels/test_sampling.py",
+        "tests/kernels/test_feedback.py",
         "tests/convert/test_quantize.py::test_q8_0_has_the_bytes_of_the_gguf_package",
         "tests/convert/test_quantize.py::test_k_quants_as_the_gguf_package_reads_them",
     ),

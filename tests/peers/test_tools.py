@@ -2,6 +2,8 @@
 
 import json
 import re
+import textwrap
+from pathlib import Path
 from pydoc_data.topics import topics
 
 import gguf
@@ -13,7 +15,7 @@ from qvl.convert.mixes import MIXES
 from qvl.loading.sources import from_hub
 from qvl_kernels import FORMATS
 from tests.support.checkpoints import converted, picture, write_qwen
-from tests.support.numbers import log_softmax, relative_error
+from tests.support.numbers import dequantize, log_softmax, relative_error
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -35,7 +37,7 @@ def deep(tmp_path_factory):
     return converted(write_qwen(tmp_path_factory.mktemp("deep"), "qwen2_vl", num_hidden_layers=17, **shape))
 
 
-@pytest.mark.parametrize("name", [name for name in MIXES if name.startswith("Q")])
+@pytest.mark.parametrize("name", [name for name in MIXES if "Q" in name])
 def test_the_types_and_errors_of_llama_quantize(deep, llama_tool, command, tmp_path, name):
     llama_tool("llama-quantize", deep.model, tmp_path / "theirs.gguf", name)
     assert command("quantize", deep.model, tmp_path / "ours.gguf", name).status == 0
@@ -52,12 +54,81 @@ def test_the_types_and_errors_of_llama_quantize(deep, llama_tool, command, tmp_p
         assert errors[0] <= 1.005 * errors[1], key
 
 
-def test_llama_cpp_runs_our_quantized_pair(qwen25, command, tmp_path):
+def types_in(path):
+    return {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(path).tensors}
+
+
+@pytest.mark.parametrize("name", ["Q2_K", "Q2_K_S", "Q3_K_M", "IQ4_XS", "Q4_0"])
+def test_the_types_of_llama_quantize_with_an_imatrix_and_few_value_heads(llama_tool, command, text, tmp_path, name):
+    shape = {"hidden_size": 512, "num_key_value_heads": 1, "intermediate_size": 256, "num_hidden_layers": 9}
+    model = converted(write_qwen(tmp_path / "model", "qwen2_vl", **shape)).model
+    assert command("imatrix", "-m", model, *text, "-o", tmp_path / "i.gguf").status == 0
+    flags = (
+        "--imatrix",
+        tmp_path / "i.gguf",
+        "--tensor-type",
+        r"blk\.3\.ffn_up=q5_1",
+        "--output-tensor-type",
+        "q8_0",
+        model,
+    )
+    llama_tool("llama-quantize", *flags, tmp_path / "theirs.gguf", name)
+    assert command("quantize", *flags, tmp_path / "ours.gguf", name).status == 0
+    assert types_in(tmp_path / "ours.gguf") == types_in(tmp_path / "theirs.gguf")
+
+
+@pytest.mark.parametrize("kind", ["qwen3", "qwen3_5_moe"])
+def test_importance_matrices_go_both_ways(generated, llama_tool, command, text, tmp_path, kind):
+    model = generated(kind).model
+    paths = [tmp_path / name for name in ("ours.gguf", "theirs.gguf", "theirs.dat")]
+    whole = *text[:-2], "--process-output"  # of a part of the text, qvl would take other chunks
+    assert command("imatrix", "-m", model, *whole, "-o", paths[0]).status == 0
+    llama_tool("llama-imatrix", "-m", model, *whole, "-o", paths[1])
+    llama_tool("llama-imatrix", "-m", model, "--in-file", paths[1], "--output-format", "dat", "-o", paths[2])
+    ours, theirs = ({each.name: each.data for each in gguf.GGUFReader(path).tensors} for path in paths[:2])
+    for name in [name for name in theirs if name.endswith((".in_sum2", ".counts")) and "_shexp" not in name]:
+        if not name.startswith("output."):  # qvl measures the head on the scored tokens alone
+            assert relative_error(ours[name].ravel(), theirs[name].ravel()) < 0.02, name
+
+    files = []
+    for path in paths[1:]:
+        assert command("quantize", "--imatrix", path, model, tmp_path / "q.gguf", "Q3_K_M").status == 0
+        files.append(
+            {
+                each.name: dequantize(each.tensor_type.name, each.data)
+                for each in gguf.GGUFReader(tmp_path / "q.gguf").tensors
+            }
+        )
+    assert max(relative_error(files[0][name], files[1][name]) for name in files[0]) < 0.02
+    llama_tool("llama-quantize", "--imatrix", paths[0], model, tmp_path / "q.gguf", "Q2_K_S")  # it needs every entry
+
+
+def test_calibration_beats_llama_quantize_on_real_weights(llama_tool, command, tmp_path):
+    name = "Q4_K_M"
+    model = from_hub(f"{SMOLLM}:auto")[0]
+    (tmp_path / "calibration").write_text("\n".join(sorted(topics.values()))[:20000], "utf-8")
+    (tmp_path / "test").write_text(Path(textwrap.__file__).read_text("utf-8")[:5000], "utf-8")
+    calibration = tmp_path / "calibration", "--chunks", 6
+    assert command("imatrix", "-m", model, "-f", *calibration, "-o", tmp_path / "i.gguf").status == 0
+    llama_tool("llama-quantize", "--imatrix", tmp_path / "i.gguf", model, tmp_path / "theirs.gguf", name)
+    assert command("quantize", model, tmp_path / "ours.gguf", name, "--calibration", *calibration).status == 0
+    ours, theirs = (
+        json.loads(command("perplexity", "-m", path, "--base-model", model, "-f", tmp_path / "test", "--json").out)
+        | {"size": path.stat().st_size}
+        for path in (tmp_path / "ours.gguf", tmp_path / "theirs.gguf")
+    )
+    assert ours["size"] <= theirs["size"] and ours["kl_divergence"] < 0.85 * theirs["kl_divergence"]
+
+
+@pytest.mark.parametrize("how", ["Q4_K_M", "calibrated"])
+def test_llama_cpp_runs_our_quantized_pair(qwen25, command, png, tmp_path, how):
     from tools.llama_peer import LlamaCpp
 
-    files, pictures = [tmp_path / "m.gguf", tmp_path / "p.gguf"], [picture(224, 112)]
-    for source, target in zip((qwen25.model, qwen25.mmproj), files, strict=True):
-        assert command("quantize", source, target, "Q4_K_M").status == 0
+    files, pictures = [tmp_path / "m.gguf", tmp_path / "mmproj-m.gguf"], [picture(224, 112)]
+    flags = ["Q4_K_M", "--mmproj-type", "Q4_K_M"]
+    if how == "calibrated":
+        flags = ["--size", "8M", "--calibration", png, "-p", "Hi"]
+    assert command("quantize", qwen25.model, files[0], "--mmproj", qwen25.mmproj, *flags).status == 0
     model = qvl.load(*files, precision="exact")
     prompt = model.render("Hi", pictures).replace("<|vision_start|><|image_pad|><|vision_end|>", "<__media__>")
     with LlamaCpp(*files) as peer:

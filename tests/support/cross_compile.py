@@ -35,10 +35,13 @@ from qvl_kernels import (
     rotate,
     route,
 )
+from qvl_kernels.divergence import divergences
 from qvl_kernels.kernel import Variant
+from qvl_kernels.linear.gram import add_gram
 from qvl_kernels.linear.groups import BATCH_SIZES
 from qvl_kernels.pool import pool_leader, pool_worker
 from qvl_kernels.quantize_bytes import write_q8_0
+from qvl_kernels.quantize_feedback import feedback_size, quantize_weighted
 from qvl_kernels.rowwise import flag_rows
 from qvl_kernels.sampling import sample
 
@@ -70,6 +73,9 @@ def every_variant(type_names):
         delta_rule(program, *rows, DeltaHeads(1, 2, 128), Segments([tokens]), 0)
     add_weighted(program, x, route(program, x, 1).shares, to=x)
     rotate(program, x, Rotation(x[:, :128], 128))
+    add_gram(program, x, np.zeros((256, 256), np.float32))
+    divergences(program, x, x)
+    quantize_weighted(program, x, FORMATS["IQ4_XS"], x[0], None, np.zeros(feedback_size(256), np.uint16))
     # One GEMV with every size stands for those with one each.
     variants = {call[0] for call in (*program._calls, *coarse._calls)} | {
         pool_leader(),
