@@ -9,6 +9,7 @@ a second run measures only what is new.
 """
 
 import argparse
+import functools
 import json
 import subprocess
 import sys
@@ -16,7 +17,15 @@ import time
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from qvl.evaluate.passages import Passage
+from qvl.evaluate.pictures import Asker, pages_in
+from qvl.evaluate.tally import Tally
 from qvl.files.plain import replacing
+from qvl.loading.loader import load_engine
+from qvl.options.loading import LoadOptions
+from qvl.outputs.logprobs import log_softmax
 
 PLAIN, IMATRIX, ON_TEXT, ON_PAGES = "llama.cpp", "llama.cpp with an imatrix", "qvl on text", "qvl on pages"
 ROW = (
@@ -51,16 +60,26 @@ def quantize(flags: argparse.Namespace, way: str, name: str) -> list[Path]:
     return [model, mmproj] if flags.mmproj else [model]
 
 
+@functools.cache
+def base_answers(model: Path, mmproj: Path, pages: Path, count: int) -> list[tuple[Passage, list[np.ndarray]]]:
+    """Return the base's answers with their log-probabilities, as `qvl perplexity` has them, but once for all files."""
+    engine = load_engine(LoadOptions(model, mmproj))
+    answered = Asker(engine, None).passages(dict(enumerate(pages_in(str(pages), count))))
+    return [(passage, [*map(log_softmax, passage.rows(engine))]) for _, passage in answered if passage]
+
+
 def score(flags: argparse.Namespace, files: list[Path]) -> dict[str, Any]:
-    test = "-f", flags.test, "--chunks", flags.chunks, "--json"
     if flags.mmproj:
-        base = "--mmproj", files[1], "--base-model", flags.model, "--base-mmproj", flags.mmproj
-        return json.loads(run("qvl", "perplexity", "-m", files[0], *base, *test))
-    if not (logits := flags.folder / "base.kl").exists():
-        run("qvl", "perplexity", "-m", flags.model, *test, "--kl-divergence-base", logits)
-    return json.loads(
-        run("qvl", "perplexity", "-m", files[0], "--kl-divergence-base", logits, "--kl-divergence", "--json")
-    )
+        engine, tally = load_engine(LoadOptions(*files)), Tally()
+        for passage, base in base_answers(flags.model, flags.mmproj, flags.test, flags.chunks):
+            for token, row, base_row in zip(passage.tokens, passage.rows(engine), base, strict=True):
+                tally.add(token, log_softmax(row), base_row)
+        engine.close()
+        return tally.summary()
+    logits = "--kl-divergence-base", flags.folder / "base.kl"
+    if not logits[1].exists():
+        run("qvl", "perplexity", "-m", flags.model, "-f", flags.test, "--chunks", flags.chunks, *logits)
+    return json.loads(run("qvl", "perplexity", "-m", files[0], *logits, "--kl-divergence", "--json"))
 
 
 def plot(results: list[dict[str, Any]], title: str, path: Path) -> None:
