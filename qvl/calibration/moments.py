@@ -1,6 +1,8 @@
 """Collects the second moments of the inputs that a network's matrices see."""
 
+import functools
 from collections.abc import Collection
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,10 @@ from qvl_kernels.linear import INPUTS
 from qvl_kernels.linear.gram import add_gram
 from qvl_kernels.linear.groups import Groups
 from qvl_kernels.program import watching
+
+# A sequence's first token is an attention sink: most heads give it much of their weight, so its errors reach every
+# token. In the Gram matrices it counts as this share of its sequence.
+_SINK_SHARE = 0.5
 
 
 class Moments:
@@ -27,23 +33,24 @@ class Moments:
         self.products = np.zeros((count, width, width), np.float32)  # only their lower triangles
         self.counts = np.zeros(count)  # the rows in each of those
 
-    def add(self, x: np.ndarray, groups: Groups, threads: int) -> None:
+    def add(self, x: np.ndarray, groups: Groups, threads: int, again: float | None = None) -> None:
         """Add some rows, each for the expert that `groups` gives it to.
 
-        They are not normalized: the few with huge activations are attention sinks, whose errors reach all others.
+        Rows that are added `again` have been counted already, and enter only the Gram matrices, that many times.
         """
         program = Program(Compute(threads))
         is_stack = len(self.squares.counts) > 1
         for expert, first, count in groups.table[groups.table[:, 2] > 0].tolist():
             rows = x[groups.sources[first : first + count]] if is_stack else x
-            self.squares.sums[expert] += np.einsum("ij,ij->j", rows, rows)
-            self.squares.counts[expert] += count
+            if not again:
+                self.squares.sums[expert] += np.einsum("ij,ij->j", rows, rows)
+                self.squares.counts[expert] += count
             if len(self.products) and not self.is_shared:
-                add_gram(program, rows, self.products[expert])
-                self.counts[expert] += count
+                add_gram(program, rows, self.products[expert], again)
+                self.counts[expert] += 0 if again else count
         if len(self.products) and self.is_shared:
-            add_gram(program, x, self.products[0])
-            self.counts[0] += len(x)
+            add_gram(program, x, self.products[0], again)
+            self.counts[0] += 0 if again else len(x)
         program.run()
 
 
@@ -62,18 +69,22 @@ def observe(
             holders[address] = network.source.holder_of(matrix.blocks)
         return holders[address]
 
-    def observer(point: str, x: np.ndarray, *details: Any) -> None:
+    def observer(again: float | None, point: str, x: np.ndarray, *details: Any) -> None:
         if point == INPUTS:
             groups, matrices = details
             tensors = tuple(dict.fromkeys(filter(None, map(holder_of, matrices))))
             if any(name in names for name in tensors):
                 if tensors not in moments:
                     moments[tensors] = Moments(x, groups, matrices[0].count, with_products)
-                moments[tensors].add(x, groups, network.compute.threads)
+                moments[tensors].add(x, groups, network.compute.threads, again)
 
-    with watching(observer), np.errstate(all="ignore"):
-        for batch in batches(states):
-            states[batch] = network.advance(stage, states[batch])
+    with np.errstate(all="ignore"):
+        if with_products and (sinks := network.sinks(stage, states)):
+            with watching(functools.partial(observer, _SINK_SHARE * fmean(len(state.x) for state in states))):
+                network.advance(stage, sinks)
+        with watching(functools.partial(observer, None)):
+            for batch in batches(states):
+                states[batch] = network.advance(stage, states[batch])
     for tensors, each in moments.items():
         if not np.isfinite(each.squares.sums).all():
             raise QvlError(

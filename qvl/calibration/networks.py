@@ -67,6 +67,10 @@ class Network:
         """Run one stage on some samples."""
         raise NotImplementedError
 
+    def sinks(self, stage: int, states: Sequence[State]) -> list[State]:
+        """Return the states of the tokens that all others attend to in this stage, each alone."""
+        return []
+
     def outputs(self, states: Sequence[State]) -> list[np.ndarray]:
         """Return the network's results, given the states after its last stage."""
         raise NotImplementedError
@@ -139,6 +143,12 @@ class DecoderNetwork(Network):
             feature, extra = np.hsplit(state.extra, [x.shape[1]])
             advanced.append(State(x + feature if feature.size else x.copy(), extra.copy(), state.fixed))
         return advanced
+
+    def sinks(self, stage: int, states: Sequence[State]) -> list[State]:
+        firsts = [
+            State(x[:1], extra[:1], fixed._replace(positions=fixed.positions[:, :1])) for x, extra, fixed in states
+        ]
+        return firsts if 0 < stage < self.stages - 1 else []
 
     def _looked_up(self, state: State) -> State:
         x = state.x.copy()
