@@ -7,7 +7,6 @@ rows that replace others are written in groups.
 
 import contextlib
 import functools
-import glob
 import json
 import os
 import re
@@ -20,7 +19,15 @@ import filelock
 
 from qvl.batch.items import Input
 from qvl.errors import QvlError
-from qvl.files.plain import exists, held_open_error, is_held_open, replacing, with_real_folder, with_slashes
+from qvl.files.plain import (
+    exists,
+    held_open_error,
+    is_held_open,
+    remove_leftovers,
+    replacing,
+    with_real_folder,
+    with_slashes,
+)
 
 Row: TypeAlias = dict[str, Any]
 
@@ -292,9 +299,7 @@ def locked_results(path: Path) -> Iterator[Results]:
     except filelock.Timeout:
         raise QvlError(f"another run is writing {path}; wait for its end, or give -o another name") from None
     try:
-        for leftover in real.parent.glob(f".{glob.escape(real.name)}.*.part"):  # left by a run that was killed
-            if leftover.name.removeprefix(f".{real.name}.").removesuffix(".part").isdecimal():
-                leftover.unlink()
+        remove_leftovers(real)
         yield Results(path)
     finally:
         lock.release()

@@ -2,20 +2,21 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from qvl.calibration.sensitivity import candidates_for
-from qvl.convert.mixes import MIXES, TYPES, Mix, Type, bits_of, bytes_of, tower_mix
+from qvl.convert.mixes import TYPES, Mix, Type, bits_of, bytes_of, tower_mix
 from qvl.convert.plan import PlannedTensor
 from qvl.convert.quantize import Output
 from qvl.errors import QvlError
+from qvl.files.header import StoredValue
 from qvl.models.layers.config import DecoderConfig
 from qvl.models.normalize import normalized
 from qvl.system.progress import readable_size
 
 # A probe sees few tokens, and may miss what other inputs need. So no tensor gets many fewer bits than its mix has.
 _MOST_BITS_BELOW = 1.25
-_ADDED_BYTES = 2048  # in a file's header, for the keys that quantizing adds
 _LADDER = ("Q6_K", "Q5_K_M", "Q5_K_S", "Q4_K_M", "Q4_K_S", "IQ4_XS", "Q3_K_L", "Q3_K_M", "Q3_K_S", "Q2_K", "Q2_K_S")
 
 
@@ -38,11 +39,29 @@ def reached(output: Output, has_pictures: bool) -> list[PlannedTensor]:
     return [each for each in tensors if has_pictures or not is_in_tower(each.name)]
 
 
+def _added_bytes(output: Output) -> int:
+    """Return a bound on what the new keys, the padding and the shards' own headers add to a file."""
+    new = [f"{key}{value}" for key, value in output.plan.metadata.items() if not isinstance(value, StoredValue)]
+    return (
+        sum(256 + len(each.encode()) + 4 * each.count(",") for each in new)
+        + 32 * len(output.plan.tensors)
+        + 256 * len(output.files())
+    )
+
+
 def _file_size(output: Output) -> int:
-    """Return a bound on the size of an output's file, with its header and its padding."""
-    source = output.source
-    header = source.size - sum(tensor.data.size for tensor in source.tensors.values())
-    return header + _ADDED_BYTES + output.plan.size + 32 * len(output.plan.tensors)
+    """Return a bound on the size of an output's files."""
+    header = output.source.size - sum(tensor.data.size for tensor in output.source.tensors.values())
+    return header + _added_bytes(output) + output.plan.size
+
+
+def _in_mix(output: Output, mix: Mix, has_pictures: bool) -> Output:
+    """Return an output in a mix, except that a tower which calibration does not reach keeps 8 bits."""
+    if not output.source.is_projector:
+        return output.in_mix(mix)
+    lowered, kept = output.in_mix(mix), output.in_mix(tower_mix(mix))
+    plan = replace(kept.plan.updated(reached(lowered, has_pictures)), metadata=lowered.plan.metadata)
+    return replace(output, plan=plan) if has_pictures else kept
 
 
 def _budget(
@@ -60,14 +79,11 @@ def _within_size(
 ) -> tuple[list[Output], Budget]:
     """Return the `flexible` outputs in the largest mix with which all files fit in `size`, and their shared budget.
 
-    That mix names the files' type, and is kept by the tensors that calibration does not reach. `wishes` has the user's
-    overrides.
+    That mix names the files' type, and a draft head keeps it. `wishes` has the user's overrides.
     """
     for name in _LADDER:
-        mix = wishes._replace(name=name, file_type=MIXES[name].file_type, default=MIXES[name].default)
-        outputs = [
-            each.in_mix(tower_mix(mix) if each.source.is_projector and not has_pictures else mix) for each in flexible
-        ]
+        mix = wishes.changed_to(name)
+        outputs = [_in_mix(each, mix, has_pictures) for each in flexible]
         if (spare := size - sum(map(_file_size, [*outputs, *fixed]))) >= 0:
             break
     budget = _budget(outputs, mix, has_pictures, spare)
@@ -91,7 +107,7 @@ def share_out(
     for output, mix in zip(outputs[flexible:], mixes[flexible:], strict=True):
         # IQ4_XS errs least for its size, but prefills more slowly than the mixes that lack it.
         slower = None if mix.name.startswith("IQ") else Type.IQ4_XS
-        budgets.append(_budget([output], mix, has_pictures, -_ADDED_BYTES - 32 * len(output.plan.tensors), slower))
+        budgets.append(_budget([output], mix, has_pictures, -_added_bytes(output), slower))
     if not size:
         return [*outputs], budgets
     settled, shared = _within_size(outputs[:flexible], outputs[flexible:], size, mixes[0], has_pictures)

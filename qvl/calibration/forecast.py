@@ -16,7 +16,6 @@ from qvl_kernels import Compute, Matrix, Program, matmul
 # What the steps that are no GEMM cost, in the operations that a GEMM does in the same time. Measured on a Zen 3.
 _SEARCH = 9000  # for each weight that is rounded
 _DECODING = 4  # for each operation of a decode step in a small batch
-_OVERHEAD = 1.25  # for attention, norms and all that runs between the kernels
 
 
 class _Counts(NamedTuple):
@@ -98,4 +97,4 @@ def seconds(calibration: Calibration) -> float:
         if any(is_in_tower(name) == is_tower for name in calibration.open_names):
             # Two probes in each block run half the network on average, and each of its tensors runs it alone.
             operations += probed_rows * counts.forward * (counts.blocks + 9) + rounding
-    return _OVERHEAD * operations / _operations_per_second(calibration.threads)
+    return operations / _operations_per_second(calibration.threads)

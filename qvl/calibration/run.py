@@ -58,7 +58,8 @@ class Calibration:
 
     def key(self) -> str:
         """Return a digest of what the stored steps depend on. The types are not among that, so all share them."""
-        files = [(stamp.path.name, size_and_time(stamp.status)) for stamp in self.data.engine.info.files.stamps]
+        stamps = self.data.engine.info.files.stamps if self.data.has_pictures else self.outputs[0].source.stamps
+        files = [(stamp.path.name, size_and_time(stamp.status)) for stamp in stamps]
         # Pruning gives the same names to other tensors.
         starts = [(name, each.data[:64].tobytes().hex()) for name, each in self.outputs[0].source.tensors.items()]
         return digest_of([VERSION, files, starts, self.data.digest()])
@@ -81,8 +82,7 @@ class Calibration:
             states = [decoder.start(held_out.shortened(self._sample(number))) for number in probed]
             self._choose_types(self._costs(of_decoder, of_tower, states))
         self._round(of_decoder, of_tower)
-        credit = {"qvl.calibration.datasets": self.data.names, "qvl.calibration.samples": len(self._numbers)}
-        return [replace(each, plan=each.plan.updated(self.tensors.values())).with_keys(credit) for each in self.outputs]
+        return [replace(each, plan=each.plan.updated(self.tensors.values())) for each in self.outputs]
 
     def _draw_samples(self) -> None:
         numbers = range(len(self.data.sources))

@@ -17,13 +17,14 @@ from qvl.errors import QvlError
 from qvl.evaluate.passages import Passage, Question, questions, text_chunks, text_passages
 from qvl.evaluate.pictures import ANSWER_TOKENS, Asker, Page, holds_pictures, pages_in, shuffled
 from qvl.files.stamps import file_digest
-from qvl.files.text import text_pieces
+from qvl.files.text import json_rows, text_pieces
 from qvl.inputs.prompt import Prompt
 from qvl.outputs.result import Timings
 
 Source: TypeAlias = Passage | Question | Page
 CHUNKS = 36  # of each text or file of rows, by default
 PAGES = 16  # of each folder, by default
+_ROW_SUFFIXES = (".jsonl", ".ndjson", ".json")
 TOWER_PATCHES = 40_000  # about as many as a tower's statistics need, out of all the pictures' patches
 
 
@@ -54,6 +55,24 @@ class Size(NamedTuple):
     to_write: int  # the tokens of that answer
 
 
+def _is_corpus(name: str) -> bool:
+    """Return whether a file of rows holds plain texts, as data sets often do, and not questions."""
+    for _, row in json_rows(name):
+        return "text" in row and "answer" not in row
+    raise QvlError(f"{name} has no rows; write one JSON object to a line")
+
+
+def _text_of(name: str) -> Iterator[str]:
+    """Yield a text file's contents in parts, or those of a corpus's rows."""
+    if not name.lower().endswith(_ROW_SUFFIXES):
+        yield from text_pieces(name)
+        return
+    for place, row in json_rows(name):
+        if not isinstance(row.get("text"), str):
+            raise QvlError(f'{place} has no "text", though the first row has; give every row one')
+        yield row["text"] + "\n\n"
+
+
 class Data:
     """The sources that a calibration draws its samples from. All are checked when this is built."""
 
@@ -81,12 +100,10 @@ class Data:
         for name in names:
             if holds_pictures(name):
                 self.sources += pages_in(name, PAGES if count is None else count or None)
-            elif name.lower().endswith((".jsonl", ".ndjson")):
-                if not (rows := [*questions(name)]):
-                    raise QvlError(f"{name} has no rows; write one JSON object to a line")
-                self.sources += shuffled(rows, chunks)
+            elif name.lower().endswith(_ROW_SUFFIXES) and not _is_corpus(name):
+                self.sources += shuffled([*questions(name)], chunks)
             else:
-                text = text_chunks(text_pieces(name), name, engine.tokenizer, chunk_size, 0, 0, parse_special)
+                text = text_chunks(_text_of(name), name, engine.tokenizer, chunk_size, 0, 0, parse_special)
                 self.sources += text_passages(text, shuffled(range(len(text)), chunks))
         self.sources = shuffled(self.sources)
         self.sizes = [*map(self._size_of, self.sources)]
@@ -100,13 +117,12 @@ class Data:
         return source.passage(self.engine) if isinstance(source, Question) else source
 
     def _size_of(self, source: Source) -> Size:
-        is_page = isinstance(source, Page)
-        request = (
-            self._asker.request(source) if isinstance(source, Page) else self._passage(source).request(self.engine)
-        )
-        to_write = self._answer_tokens * is_page
-        picture_tokens = sum(span.view.tokens for span in request.prompt.spans)
-        return Size(len(request.prompt) + (to_write or 1), picture_tokens, to_write)  # a request lacks the last token
+        if isinstance(source, Page):
+            prompt, to_write = self._asker.request(source).prompt, self._answer_tokens
+        else:
+            prompt, to_write = self._passage(source).request(self.engine).prompt, 0
+        picture_tokens = sum(span.view.tokens for span in prompt.spans)
+        return Size(len(prompt) + (to_write or 1), picture_tokens, to_write)  # a request lacks the last token
 
     def digest(self) -> str:
         """Return a digest of all that the samples depend on, except for the model."""

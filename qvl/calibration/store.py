@@ -70,9 +70,12 @@ def opened_store(folder: Path, key: str) -> Iterator[Store]:
 
 
 def remove_stores(folder: Path) -> None:
-    """Delete the stores in a folder, and the folder too if it holds nothing else."""
+    """Delete the stores in a folder that no run is using, and the folder too if it holds nothing else."""
     for each in folder.iterdir():
         if _RUN_NAME.fullmatch(each.name):
-            shutil.rmtree(each, ignore_errors=True)
+            with contextlib.suppress(filelock.Timeout):
+                with filelock.FileLock(each / "lock", timeout=0):
+                    pass  # Windows cannot delete a lock that is held
+                shutil.rmtree(each, ignore_errors=True)
     with contextlib.suppress(OSError):
         folder.rmdir()

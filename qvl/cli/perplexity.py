@@ -34,7 +34,7 @@ DESCRIPTION = """Measure how well a model predicts a text, or answers about pict
   qvl perplexity -m Q4_K_M.gguf -f wiki.test.raw
   qvl perplexity -m Q4_K_M.gguf -f wiki.test.raw --base-model BF16.gguf
   qvl perplexity -m BF16.gguf --mmproj Q8_0.gguf --base-mmproj F16.gguf --jsonl questions.jsonl
-  qvl perplexity -m Q4_K_M.gguf --base-model BF16.gguf -f pages/
+  qvl perplexity -m Q4_K_M.gguf --mmproj Q8_0.gguf --base-model BF16.gguf --base-mmproj F16.gguf -f pages/
 
 For a text, -c is the size of a chunk (default: 512)."""
 
@@ -154,6 +154,8 @@ def main(arguments: Sequence[str]) -> None:
     probe = "?", (), PromptOptions()
     if (flags.jsonl or flags.pictures) and base.render(*probe) != engine.render(*probe):
         log.warning("the chat templates differ, which adds to the divergence; --chat-template-file sets both")
+    if flags.base_model and base.info.files.projector and base.info.files.projector == engine.info.files.projector:
+        note("both models use the same projector, so its own error is not measured; --base-mmproj names the base's")
     if flags.pictures:
         asker = Asker(base, flags.prompt)
         for page in pages:  # find a bad picture now, not after hours of scoring

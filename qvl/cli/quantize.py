@@ -1,7 +1,6 @@
 """`qvl quantize`: rewrite a model or a projector in smaller tensor types, with or without calibration."""
 
 import argparse
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,8 +9,8 @@ from typing import TYPE_CHECKING
 from qvl.cli.calibration_flags import data_arguments
 from qvl.cli.quantize_flags import build_parser, metadata_overrides, pruned_layers, read_flags, with_overrides
 from qvl.errors import QvlError
-from qvl.files.plain import check_disk, exists, user_path
-from qvl.system.notices import note, warn
+from qvl.files.plain import check_disk, exists, remove_leftovers, user_path
+from qvl.system.notices import note
 from qvl.system.progress import readable_size
 
 if TYPE_CHECKING:
@@ -34,9 +33,7 @@ def _copies(flags: argparse.Namespace, type_name: str) -> list["Output"]:
         source = pruned(source, layers)
     outputs = [Output.copy_of(source, target).with_keys(metadata_overrides(flags.override_kv))]
     if source.is_projector and (flags.calibration or flags.mmproj):
-        raise source.error(
-            "this is a projector; give its model as IN, with the type BF16 to keep it, and this as --mmproj"
-        )
+        raise source.error("this is a projector; give its model as IN, and this as --mmproj with --mmproj-type")
     if flags.mmproj:
         found = find_model(flags.mmproj, HubOptions(unquantized=True))
         projector = GgufFile(found.projector or found.model)
@@ -52,12 +49,10 @@ def _mixes(flags: argparse.Namespace, mix: "Mix", outputs: Sequence["Output"]) -
     """Return the mix of each output, with the user's overrides."""
     from qvl.convert.mixes import mix_named, tower_mix
 
-    plain = [mix, mix_named(flags.mmproj_type) if flags.mmproj_type else tower_mix(mix)]
-    mixes = [with_overrides(each, flags, output.source) for each, output in zip(plain, outputs, strict=False)]
-    for pattern, _ in mixes[0].overrides:
-        if "^" not in pattern and not any(re.search(pattern, name) for each in outputs for name in each.source.tensors):
-            warn(f"no tensor's name has {pattern}, so that --tensor-type changes nothing")
-    return mixes
+    mix = with_overrides(mix, flags, [each.source for each in outputs])
+    return [mix, mix.changed_to(mix_named(flags.mmproj_type).name) if flags.mmproj_type else tower_mix(mix)][
+        : len(outputs)
+    ]
 
 
 def _with_imatrix(flags: argparse.Namespace, outputs: Sequence["Output"]) -> list["Output"]:
@@ -79,9 +74,10 @@ def _with_imatrix(flags: argparse.Namespace, outputs: Sequence["Output"]) -> lis
 
 def _calibration(flags: argparse.Namespace, outputs: list["Output"], mixes: list["Mix"], threads: int) -> "Calibration":
     """Load the model and check the data, and share out the bytes."""
-    from qvl.calibration.budgets import parse_size, share_out
+    from qvl.calibration.budgets import parse_size, reached, share_out
     from qvl.calibration.run import Calibration
     from qvl.calibration.samples import Data
+    from qvl.convert.mixes import is_quantized
     from qvl.loading.loader import load_engine
     from qvl.loading.sources import HubOptions, find_model
     from qvl.options.loading import LoadOptions
@@ -91,9 +87,9 @@ def _calibration(flags: argparse.Namespace, outputs: list["Output"], mixes: list
     found = None if flags.mmproj else find_model(flags.source, HubOptions(unquantized=True))
     files = outputs[0].source.path, found.projector if found else outputs[1].source.path
     options = LoadOptions(*files, threads=threads, image_max_tokens=flags.image_max_tokens, cache_ram=0, parallel=8)
-    data = Data(
-        load_engine(options), **data_arguments(flags, flags.calibration, None), needs_answers=mixes[0].bits < 16
-    )
+    needs_answers = any(is_quantized(each.choice.stored) for each in reached(outputs[0], has_pictures=False))
+    data = Data(load_engine(options), **data_arguments(flags, flags.calibration, None), needs_answers=needs_answers)
+    outputs = [each.with_keys({"qvl.calibration.datasets": data.names}) for each in outputs]
     if flags.mmproj and not data.has_pictures:
         note("a text never reaches the projector, so that is rounded plainly; add a --calibration with pictures")
     outputs, budgets = share_out(outputs, mixes, size, 1 if flags.mmproj_type else len(outputs), data.has_pictures)
@@ -127,6 +123,8 @@ def _calibrate_and_write(calibration: "Calibration", folder: Path, keeps_work: b
     from qvl.calibration.store import opened_store, remove_stores
 
     with opened_store(folder, calibration.key()) as store:
+        for path in (path for output in calibration.outputs for path in output.files()):
+            remove_leftovers(path)
         needed = forecast.disk_bytes(calibration) - sum(each.stat().st_size for each in store.folder.iterdir())
         check_disk(store.folder, needed, "free some space, or give --work-dir on another disk")
         _write(calibration.run(store), calibration.threads)

@@ -2,12 +2,14 @@
 
 import argparse
 import re
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from qvl.cli.calibration_flags import DATA_HELP, add_data_flags
 from qvl.cli.parser import Parser
 from qvl.errors import QvlError
 from qvl.files.text import read_text
+from qvl.system.notices import warn
 
 if TYPE_CHECKING:
     from qvl.convert.mixes import Mix, Type
@@ -79,7 +81,7 @@ def _is_type(word: str) -> bool:
     return bool(re.fullmatch(r"\d+|COPY|B?F\d\d|[IT]?Q\d(_[A-Z0-9]{1,3}){0,2}|MXFP4\w*", word.upper()))
 
 
-def read_flags(parser: Parser, arguments: Any) -> argparse.Namespace:
+def read_flags(parser: Parser, arguments: Sequence[str]) -> argparse.Namespace:
     """Parse and check the flags. The words among them become `source`, `target` and `type`, which may be None."""
     flags = parser.read(arguments)
     words = [*flags.words]
@@ -105,31 +107,36 @@ def read_flags(parser: Parser, arguments: Any) -> argparse.Namespace:
     return flags
 
 
-def _tensor_type(text: str) -> tuple[str, "Type"]:
+def _tensor_type(text: str, sources: Sequence["GgufFile"]) -> tuple[str, "Type"]:
+    """Return a --tensor-type's pattern and type. One that is meant for a model leaves its towers alone."""
     from qvl.convert.mixes import type_named
 
-    pattern, _, name = text.rpartition("=")
-    try:
-        re.compile(pattern.lower())
-    except re.error as error:
-        raise QvlError(f"{pattern} is no regular expression ({error}); correct that --tensor-type") from None
-    if not pattern:
+    given, _, name = text.lower().rpartition("=")
+    if not given:
         raise QvlError(f"--tensor-type is {text!r}; write a part of a name and a type, such as attn_v=q8_0")
-    return pattern.lower(), type_named(name)
+    is_for_towers = sources[0].is_projector or re.match(r"\^?(v|a|mm)\\?\.", given)
+    pattern = f"^{given}" if is_for_towers and not sources[0].is_projector else given
+    pattern = pattern if is_for_towers else rf"^(?!(?:v|a|mm)\.).*(?:{given})"
+    try:
+        if not any(re.search(pattern, tensor) for source in sources for tensor in source.tensors):
+            warn(f"no tensor's name has {given}, so that --tensor-type changes nothing")
+    except re.error as error:
+        raise QvlError(f"{given} is no regular expression ({error.msg}); correct that --tensor-type") from None
+    return pattern, type_named(name)
 
 
-def with_overrides(mix: "Mix", flags: argparse.Namespace, source: "GgufFile") -> "Mix":
+def with_overrides(mix: "Mix", flags: argparse.Namespace, sources: Sequence["GgufFile"]) -> "Mix":
     """Return the mix with what the flags ask for single tensors, in llama-quantize's order of precedence."""
     from qvl.convert.mixes import Type, type_named
 
     overrides = []
-    if flags.leave_output_tensor and "output.weight" in source:
-        overrides.append((r"^output\.weight", Type[source.tensor("output.weight").type_name]))
+    if flags.leave_output_tensor and "output.weight" in sources[0]:
+        overrides.append((r"^output\.weight", Type[sources[0].tensor("output.weight").type_name]))
     named = {r"^token_embd\.weight": flags.token_embedding_type, r"^output\.weight": flags.output_tensor_type}
     overrides += [(pattern, type_named(name)) for pattern, name in named.items() if name]
     listed = [word for path in flags.tensor_type_file for word in read_text(path).split()]
-    overrides += map(_tensor_type, [*flags.tensor_type, *listed])
-    tied = type_named(flags.output_tensor_type) if flags.output_tensor_type and not source.is_projector else None
+    overrides += [_tensor_type(each, sources) for each in (*flags.tensor_type, *listed)]
+    tied = type_named(flags.output_tensor_type) if flags.output_tensor_type else None
     return mix._replace(overrides=tuple(overrides), tied_output=tied, pure=flags.pure, has_imatrix=bool(flags.imatrix))
 
 

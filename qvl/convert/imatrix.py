@@ -13,6 +13,8 @@ from qvl.convert.plan import GgufPlan, PlannedTensor
 from qvl.errors import QvlError
 from qvl.files.gguf import GgufFile
 
+_DAT_TOKENS = 512  # a `.dat` file counts chunks and does not state their size, so this is llama-imatrix's default
+
 
 class Squares(NamedTuple):
     """One matrix's entry. A stack of experts has a row for each."""
@@ -39,9 +41,10 @@ class Imatrix:
         """Merge another measurement of the same model into this one."""
         for name, new in other.entries.items():
             old = self.entries.get(name, Squares(0 * new.sums, 0 * new.counts))
-            if old.sums.shape != new.sums.shape:
+            if old.sums.size != new.sums.size:
                 raise QvlError(f"the importance matrices differ in the shape of {name}; merge only those of one model")
-            self.entries[name] = Squares(old.sums + new.sums, old.counts + new.counts)
+            counts = old.counts + new.counts  # a `.dat` file has one count for all experts
+            self.entries[name] = Squares((old.sums.ravel() + new.sums.ravel()).reshape(len(counts), -1), counts)
         self.datasets += other.datasets
         self.chunks += other.chunks
         self.chunk_size = other.chunk_size or self.chunk_size
@@ -92,7 +95,7 @@ def _read_dat(path: Path) -> Imatrix:
         for _ in range(number()):
             name, calls = counted(1).decode(), number()
             sums = np.frombuffer(counted(4), "<f4").astype(float)
-            imatrix.entries[name] = Squares(sums[None], np.array([max(calls, 1)], float))
+            imatrix.entries[name] = Squares(_DAT_TOKENS * sums[None], np.array([_DAT_TOKENS * max(calls, 1)], float))
         if file.tell() < size:
             imatrix.chunks = number()
             imatrix.datasets = [counted(1).decode(errors="replace")]

@@ -46,6 +46,10 @@ class Mix(NamedTuple):
         """The bits per weight of the default type."""
         return bits_of(self.default)
 
+    def changed_to(self, name: str) -> "Mix":
+        """Return the mix of that name, with what the user has added to this one."""
+        return self._replace(name=name, file_type=MIXES[name].file_type, default=MIXES[name].default)
+
 
 _NAMES = """F32 F16 BF16 Q8_0 Q6_K Q5_K_M Q5_K_S Q5_1 Q5_0 Q4_K_M Q4_K_S Q4_1 Q4_0 IQ4_NL IQ4_XS Q3_K_L Q3_K_M Q3_K_S
     Q2_K Q2_K_S"""
@@ -85,7 +89,7 @@ def tower_mix(mix: Mix) -> Mix:
 
     A tower is small and sensitive, so it keeps at least 8 bits.
     """
-    return max(mix, MIXES["Q8_0"], key=lambda each: each.bits)
+    return mix if mix.bits > 8 else mix.changed_to("Q8_0")
 
 
 class Choice(NamedTuple):

@@ -4,11 +4,11 @@ import itertools
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from qvl.batch.answering import page_count
 from qvl.batch.inputs import list_inputs
-from qvl.batch.items import head_of
 from qvl.engine.engine import Engine
 from qvl.engine.request import GenerationRequest
 from qvl.engine.tasks import Task, as_completed
@@ -17,7 +17,7 @@ from qvl.evaluate.passages import Passage, answer_passage
 from qvl.files.plain import exists, user_path
 from qvl.inputs.builder import PromptOptions
 from qvl.inputs.wording import Wording
-from qvl.media.formats import format_of
+from qvl.media.formats import RECORDING_SUFFIXES, SUFFIXES
 from qvl.media.pictures import Picture
 from qvl.media.sources import open_media
 from qvl.ocr.extra import check_installed
@@ -40,9 +40,12 @@ class Page(NamedTuple):
 
 
 def holds_pictures(name: str) -> bool:
-    """Return whether a user's path is a folder, a picture or a document, as opposed to a text."""
+    """Return whether a user's path is a folder, a picture or a document, as opposed to a text.
+
+    A file's name decides, since a text may begin with anything.
+    """
     path = user_path(name)
-    return exists(path) and (path.is_dir() or bool(format_of(head_of(path))))
+    return exists(path) and (path.is_dir() or path.suffix.lower() in SUFFIXES)
 
 
 def shuffled(items: Sequence[Item], count: int | None = None) -> list[Item]:
@@ -52,7 +55,16 @@ def shuffled(items: Sequence[Item], count: int | None = None) -> list[Item]:
 
 def pages_in(name: str, count: int | None) -> list[Page]:
     """Return the pages in a folder or a file: all, or `count` that come from as many files as possible."""
-    files = shuffled([file for each in list_inputs([name], []) for file in each.files], count)
+    try:
+        media = [file for each in list_inputs([name], []) for file in each.files]
+    except QvlError:  # it has none
+        media = []
+    stills = [file for file in media if Path(file).suffix.lower() not in RECORDING_SUFFIXES]
+    if not stills:
+        raise QvlError(f"{name} has no pictures or PDFs; give a folder of those, or one file of text")
+    if len(stills) < len(media):
+        warn(f"{len(media) - len(stills)} videos and sounds in {name} are left out")
+    files = shuffled(stills, count)
     by_file = [
         [Page(file, n) for n in shuffled(range(1, 1 + (page_count(file) or 0)))] or [Page(file, None)] for file in files
     ]

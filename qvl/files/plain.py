@@ -1,5 +1,6 @@
 """Helpers for ordinary files: paths that users type, and atomic writes."""
 
+import glob
 import os
 import re
 import shutil
@@ -79,6 +80,14 @@ def rename(source: Path, path: Path) -> None:
                 raise
         time.sleep(pause)
     raise held_open_error(path if exists(path) else source)
+
+
+def remove_leftovers(path: Path) -> None:
+    """Delete the temporary files that `replacing` left for a path when its process was killed. Hold a lock for this."""
+    real = Path(os.path.realpath(path))
+    for leftover in real.parent.glob(f".{glob.escape(real.name)}.*.part"):
+        if leftover.name.removeprefix(f".{real.name}.").removesuffix(".part").isdecimal():
+            leftover.unlink(missing_ok=True)
 
 
 @contextmanager

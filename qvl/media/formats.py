@@ -19,12 +19,12 @@ _SIGNATURES: dict[Format, bytes] = {
     "pdf": rb"[^\0]*?%PDF-",  # PDF readers allow some text before the header
 }
 # The usual file name suffixes of the media that qvl opens.
-SUFFIXES = frozenset(
-    f".{each}"
-    for each in """png jpg jpeg jfif jpe jp2 webp avif gif bmp pbm pgm ppm tif tiff heic heif pdf
-    mp4 m4v mov mkv webm avi mpg mpeg mts m2ts wmv flv 3gp ogv wav mp3 m4a aac flac ogg oga opus aif aiff wma amr
-    """.split()  # noqa: SIM905
+_STILL = "png jpg jpeg jfif jpe jp2 webp avif gif bmp pbm pgm ppm tif tiff heic heif pdf"
+_RECORDED = (
+    "mp4 m4v mov mkv webm avi mpg mpeg mts m2ts wmv flv 3gp ogv wav mp3 m4a aac flac ogg oga opus aif aiff wma amr"
 )
+RECORDING_SUFFIXES = frozenset(f".{each}" for each in _RECORDED.split())
+SUFFIXES = RECORDING_SUFFIXES | {f".{each}" for each in _STILL.split()}
 
 
 def format_of(data: bytes) -> Format | None:

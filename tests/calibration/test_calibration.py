@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from pydoc_data.topics import topics
 
 import gguf
@@ -190,11 +191,60 @@ def test_a_run_that_is_killed_again_and_again_gives_the_same_files(qwen2, comman
             raise KeyboardInterrupt
 
     assert run("whole.gguf").status == 0
+    (tmp_path / ".killed.gguf.123.part").touch()  # as a kill during the last write leaves it
     monkeypatch.setattr(Store, "__setitem__", killing)
     kills = [*itertools.takewhile(lambda each: each.status == 130, (run("killed.gguf") for _ in range(30)))]
     assert 5 < len(kills) < 30 and "going on" in kills[1].err and not (tmp_path / "killed.gguf.calibration").exists()
+    assert not [*tmp_path.glob(".*")]
     for prefix in ("", "mmproj-"):
         assert (tmp_path / f"{prefix}killed.gguf").read_bytes() == (tmp_path / f"{prefix}whole.gguf").read_bytes()
+
+
+@pytest.mark.slow
+def test_what_calibration_does_not_reach_keeps_its_bits(omni, quantize, pages, text):
+    flags = (
+        "--size",
+        "11M",
+        "--mmproj",
+        omni.mmproj,
+        "--chunks",
+        1,
+        "-p",
+        "Hi",
+        "--tensor-type",
+        r"v\.blk\.0\.attn_q=f16",
+    )
+    flags += "--override-kv", f"general.description=str:{'x' * 200_000}"
+    for data in (pages, text):
+        files = quantize(omni.model, *flags, "--calibration", data)
+        types = types_in(files[1])
+        assert (types["a.blk.0.attn_q.weight"], types["v.blk.0.attn_q.weight"]) == ("Q8_0", "F16")
+        assert sum(path.stat().st_size for path in files) <= 11e6
+
+
+def test_data_as_users_save_it(qwen2, command, text, pages, tmp_path):
+    def plan(data, *flags):
+        outcome = command(
+            "quantize", qwen2.model, "x.gguf", *(flags or ["Q4_0"]), "--calibration", data, "-c", 128, "--dry-run"
+        )
+        return "".join(re.findall(r"It runs.*|error.*", outcome.out + outcome.err))
+
+    words, want = text.read_text("utf-8"), plan(text)
+    assert "16 samples" in want
+    for name, content in {
+        "a.txt": f"%PDF- {words}",
+        "b": f"caffeine {words}",
+        "c.JSONL": json.dumps({"text": words}),
+    }.items():
+        (tmp_path / name).write_text(content, "utf-16")
+        assert plan(tmp_path / name) == want
+    (tmp_path / "rows.json").write_text(json.dumps({"image": "pages/0.png", "prompt": "Hi", "answer": "A thing."}))
+    assert "1 samples" in plan(tmp_path / "rows.json")
+    want = plan(pages)
+    (pages / "clip.mp4").touch()
+    assert plan(pages) == plan(pages, "BF16", "--tensor-type", "ffn=q4_k") == want and "3 samples" in want
+    (tmp_path / "texts").mkdir()
+    assert "or one file of text" in plan(tmp_path / "texts")
 
 
 def test_stored_work_serves_only_the_same_model_and_data(qwen2, command, text, tmp_path):

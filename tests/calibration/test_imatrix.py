@@ -54,6 +54,9 @@ def test_both_forms_guide_the_rounding(qwen2, command, imatrix, tmp_path):
     assert errors[importances > 1].mean() < 0.1 * errors.mean()
     assert keys_of(gguf.GGUFReader(tmp_path / "q.gguf"))["quantize.imatrix.dataset"] == "a.txt"
 
+    assert command("imatrix", "--in-file", tmp_path / "i.dat", "-o", tmp_path / "j.gguf").status == 0
+    assert arrays_in(tmp_path / "j.gguf")[f"{name}.counts"] == 2 * 512  # tokens, so that it merges with others
+
     def changed(*flags):
         assert command("quantize", *flags, qwen2.model, tmp_path / "q.gguf", "Q4_K_S").status == 0
         return arrays_in(tmp_path / "q.gguf")

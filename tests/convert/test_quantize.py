@@ -120,6 +120,14 @@ def test_the_types_that_flags_ask_for(qwen2, command, tmp_path, flags, want):
     assert {name: types[f"{name}.weight"] for name in want} == want
 
 
+def test_a_tensor_type_for_the_model_leaves_its_tower_alone(qwen2, command, tmp_path):
+    flags = "--mmproj", qwen2.mmproj, "--tensor-type", "attn_v=q4_0", "--tensor-type", r"v\.blk\.1\.attn_k=f16"
+    assert command("quantize", qwen2.model, tmp_path / "q.gguf", "Q8_0", *flags).status == 0
+    types = types_in(tmp_path / "q.gguf") | types_in(tmp_path / "mmproj-q.gguf")
+    names = "blk.1.attn_v", "v.blk.1.attn_v", "blk.1.attn_k", "v.blk.1.attn_k"
+    assert [types[f"{name}.weight"] for name in names] == ["Q4_0", "Q8_0", "Q8_0", "F16"]
+
+
 def test_the_other_forms_of_llama_quantize(qwen2, command, tmp_path):
     source = shutil.copy(qwen2.model, tmp_path / "in.gguf")
     (tmp_path / "types").write_bytes("ffn_up=q8_0\r\n\r\n ffn_gate=Q5_0".encode("utf-8-sig"))
