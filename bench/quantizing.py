@@ -87,17 +87,16 @@ def plot(results: list[dict[str, Any]], title: str, path: Path) -> None:
 
     figure = Figure(figsize=(7, 4.2), dpi=110, layout="constrained")
     axes = figure.subplots(subplot_kw={"yscale": "log", "title": title})
-    for way in (PLAIN, IMATRIX, ON_TEXT, ON_PAGES):
-        if own := sorted((each for each in results if each["way"] == way), key=lambda each: each["size"]):
-            columns = ([each[key] for each in own] for key in ("size", "kl_divergence", "kl_divergence_error"))
-            axes.errorbar(*columns, marker="o", capsize=3, label=way)
-    for each in results:
-        if each["way"] == PLAIN or each["name"][0].isdigit():
-            axes.annotate(
-                each["name"], (each["size"], each["kl_divergence"]), (6, 4), textcoords="offset points", size=8
-            )
+    lines: dict[str, list[dict[str, Any]]] = {}
+    for each in sorted(results, key=lambda each: each["size"]):
+        lines.setdefault(each["way"] + ", with --size" * each["name"][0].isdigit(), []).append(each)
+        if each["way"] == PLAIN:
+            axes.annotate(each["name"], (each["size"], each["kl_divergence"]), (6, 4), textcoords="offset points")
+    for label, own in sorted(lines.items()):
+        columns = ([each[key] for each in own] for key in ("size", "kl_divergence", "kl_divergence_error"))
+        axes.errorbar(*columns, marker="o", capsize=3, label=label)
     axes.set(xlabel="size (MiB)", ylabel="mean KL divergence")
-    axes.margins(x=0.1)
+    axes.margins(0.15)
     axes.grid(alpha=0.3, which="both")
     axes.legend()
     figure.savefig(path)

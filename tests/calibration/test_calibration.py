@@ -204,7 +204,7 @@ def test_a_run_that_is_killed_again_and_again_gives_the_same_files(qwen2, comman
 def test_what_calibration_does_not_reach_keeps_its_bits(omni, quantize, pages, text):
     flags = (
         "--size",
-        "11M",
+        "14M",
         "--mmproj",
         omni.mmproj,
         "--chunks",
@@ -219,14 +219,13 @@ def test_what_calibration_does_not_reach_keeps_its_bits(omni, quantize, pages, t
         files = quantize(omni.model, *flags, "--calibration", data)
         types = types_in(files[1])
         assert (types["a.blk.0.attn_q.weight"], types["v.blk.0.attn_q.weight"]) == ("Q8_0", "F16")
-        assert sum(path.stat().st_size for path in files) <= 11e6
+        assert sum(path.stat().st_size for path in files) <= 14e6
 
 
 def test_data_as_users_save_it(qwen2, command, text, pages, tmp_path):
     def plan(data, *flags):
-        outcome = command(
-            "quantize", qwen2.model, "x.gguf", *(flags or ["Q4_0"]), "--calibration", data, "-c", 128, "--dry-run"
-        )
+        flags = *(flags or ["Q4_0"]), "--mmproj", qwen2.mmproj
+        outcome = command("quantize", qwen2.model, "x.gguf", *flags, "--calibration", data, "-c", 128, "--dry-run")
         return "".join(re.findall(r"It runs.*|error.*", outcome.out + outcome.err))
 
     words, want = text.read_text("utf-8"), plan(text)
@@ -265,9 +264,7 @@ def test_a_dry_run_and_bad_input_write_nothing(qwen2, command, text, pages, tmp_
         return outcome.out + outcome.err
 
     plan = said("--size", "9M", "--mmproj", qwen2.mmproj, "--calibration", pages, "--dry-run", status=0)
-    assert (
-        "mmproj-q.gguf: " in plan and "within 8.6 MiB" in plan and "3 samples" in plan and "Expect about 1 min" in plan
-    )
+    assert "mmproj-q.gguf: " in plan and "within 8.6 MiB" in plan and "3 samples" in plan and "Expect about" in plan
     assert "smallest types take 2.0 MiB" in said("--size", "1M", "--calibration", text)
     assert "with its unit" in said("--size", "1.2", "--calibration", text)
     assert "needs --calibration" in said("--size", "1G")

@@ -37,7 +37,7 @@ def deep(tmp_path_factory):
     return converted(write_qwen(tmp_path_factory.mktemp("deep"), "qwen2_vl", num_hidden_layers=17, **shape))
 
 
-@pytest.mark.parametrize("name", [name for name in MIXES if "Q" in name])
+@pytest.mark.parametrize("name", [name for name in MIXES if "Q" in name and name != "Q2_K_S"])  # it needs an imatrix
 def test_the_types_and_errors_of_llama_quantize(deep, llama_tool, command, tmp_path, name):
     llama_tool("llama-quantize", deep.model, tmp_path / "theirs.gguf", name)
     assert command("quantize", deep.model, tmp_path / "ours.gguf", name).status == 0
@@ -100,7 +100,10 @@ def test_importance_matrices_go_both_ways(generated, llama_tool, command, text, 
             }
         )
     assert max(relative_error(files[0][name], files[1][name]) for name in files[0]) < 0.02
-    llama_tool("llama-quantize", "--imatrix", paths[0], model, tmp_path / "q.gguf", "Q2_K_S")  # it needs every entry
+    # Q2_K_S needs an entry for every tensor, and neither tool measures Qwen3.5's MTP block.
+    llama_tool(
+        "llama-quantize", "--imatrix", paths[0], model, tmp_path / "q.gguf", "Q2_K_S" if kind == "qwen3" else "Q2_K"
+    )
 
 
 def test_calibration_beats_llama_quantize_on_real_weights(llama_tool, command, tmp_path):
