@@ -408,7 +408,7 @@ def test_a_file_of_format_1_resumes(batch, monkeypatch):
     """The digests and the seed here are part of the format: a release that computes others must migrate."""
     from qvl.batch import job
 
-    monkeypatch.setattr(job, "file_digest", lambda path: "0" * 64)
+    monkeypatch.setattr(job, "model_digest", lambda path: "0" * 64)
     Path("scans/a.txt").write_text("content")
     Path("m.csv").write_text("id,file,prompt\none,scans/a.txt,Why?\n")
     RESULTS.write_text(FORMAT_1.replace("RUN", json.dumps(RUN_1)))
