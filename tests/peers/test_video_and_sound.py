@@ -105,7 +105,7 @@ FAULTS = {
     "frames swapped": (
         "qwen2",
         qwen_vision.Qwen2Projector,
-        "_embed",
+        "_embed_in_order",
         lambda f: lambda a, b, pair, *c: f(a, b, pair[::-1], *c),
     ),
     "no time": ("qwen2", prompt, "grid_positions", lambda f: lambda *given: f(*given[:3])),
