@@ -19,6 +19,11 @@ def round_to_int(values: Value, factor: Value | None = None, offset: int = 0) ->
     return shifted.view(I32) - 0x4B400000  # the bits of _ROUNDER as an f32
 
 
+def ratio(numerator: Value | float, denominator: Value) -> Value:
+    """Return numerator / denominator, or zero where the denominator is nearly zero."""
+    return select(abs(denominator) > 1e-30, numerator / denominator, 0.0)
+
+
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     """Evaluate a polynomial by Horner's rule. The coefficients start with that of the highest power."""
     result = x.like(coefficients[0])

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qvl_kernels.formats import QuantFormat
-from qvl_kernels.functions import round_to_int
+from qvl_kernels.functions import ratio, round_to_int
 from qvl_kernels.isa import ISA, LANES
 from qvl_kernels.kernel import WorkItem, kernel
 from qvl_kernels.lanes import reduce
@@ -48,7 +48,6 @@ PANEL = 128  # columns that one job rounds. The feedback from earlier panels is 
 STRIP = 32
 # A column with this many times the median importance is worth a longer search, for a scale that fits it closely.
 _DOMINANT = 3000
-_TINY = 1e-30
 
 
 class Quantized(NamedTuple):
@@ -91,10 +90,6 @@ def _in_f16(values: Value) -> Value:
     """Round to the nearest finite f16."""
     values = minimum(maximum(values, -65504.0), 65504.0)
     return join([ISA.from_half(ISA.to_half(part)) for part in values.split(LANES)])
-
-
-def _inverse(values: Value) -> Value:
-    return select(abs(values) > _TINY, 1.0 / values, 0.0)
 
 
 def _rounded(values: Value, lowest: float, highest: float) -> Value:
@@ -148,14 +143,14 @@ class _SubBlock:
         if not codes:
             return _in_f16(scale), _in_f16(least)
         d, dmin = self.factors.load(0, 2 * STRIP).split(STRIP)
-        return _rounded(scale * _inverse(d), codes[0], codes[-1]), _rounded(-least * _inverse(dmin), 0, codes[-1])
+        return _rounded(scale * ratio(1.0, d), codes[0], codes[-1]), _rounded(-least * ratio(1.0, dmin), 0, codes[-1])
 
     def loss(self, scale: Value, least: Value, keeps_codes: bool = False) -> Value:
         """Round the columns with this `stored` scale and minimum, note their errors, and return the loss."""
         if self.format.scale_codes:
             d, dmin = self.factors.load(0, 2 * STRIP).split(STRIP)
             scale, least = scale * d, -least * dmin
-        inverse = _inverse(scale)
+        inverse = ratio(1.0, scale)
         loss = Variable(constant(F32, 0, STRIP))
         for column in loop(0, self.size):
             at = column * STRIP

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qvl_kernels.formats import QuantBlock, QuantFormat
-from qvl_kernels.functions import round_to_int
+from qvl_kernels.functions import ratio, round_to_int
 from qvl_kernels.isa import LANES
 from qvl_kernels.kernel import WorkItem, kernel
 from qvl_kernels.program import Program, ceil_div
@@ -39,11 +39,6 @@ _STRETCHES = {15: range(-10, 11), 31: range(-5, 11), 63: range(-9, 10)}
 
 def _zeros() -> Variable:
     return Variable(constant(F32, 0, LANES))
-
-
-def _ratio(numerator: Value | float, denominator: Value) -> Value:
-    """Return numerator / denominator, or zero where the denominator is nearly zero."""
-    return select(abs(denominator) > 1e-30, numerator / denominator, 0.0)
 
 
 class _Sums(NamedTuple):
@@ -119,12 +114,12 @@ class _SubBlockSearch:
 
         The minimum is at most zero, since blocks store none above that.
         """
-        through_zero = _ratio(sums.products, sums.squared_codes)
+        through_zero = ratio(sums.products, sums.squared_codes)
         if not self.format.has_minimums:
             return through_zero, through_zero.like(0.0)
         determinant = self.weight_sum * sums.squared_codes - sums.codes * sums.codes
-        scale = _ratio(self.weight_sum * sums.products - self.weighted_value_sum * sums.codes, determinant)
-        least = _ratio(sums.squared_codes * self.weighted_value_sum - sums.codes * sums.products, determinant)
+        scale = ratio(self.weight_sum * sums.products - self.weighted_value_sum * sums.codes, determinant)
+        least = ratio(sums.squared_codes * self.weighted_value_sum - sums.codes * sums.products, determinant)
         return select(least < 0.0, scale, through_zero), minimum(least, 0.0)
 
     def fit(self) -> tuple[Value, Value]:
@@ -138,9 +133,9 @@ class _SubBlockSearch:
             code_range = -self.format.zero
             least = _zeros()
         scale = Variable((top - least.value) / code_range)
-        lowest_error = Variable(self.error(self.sums(_ratio(1.0, scale.value), least.value), scale.value, least.value))
+        lowest_error = Variable(self.error(self.sums(ratio(1.0, scale.value), least.value), scale.value, least.value))
         for stretch in self.stretches():
-            sums = self.sums(_ratio(stretch + code_range, top - least.value), least.value)
+            sums = self.sums(ratio(stretch + code_range, top - least.value), least.value)
             line = self.best_line(sums)
             error = self.error(sums, *line)
             better = error < lowest_error.value

@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image
 
 from qvl.calibration.samples import Sample
+from qvl.engine.runner import LOGIT_ROWS
 from qvl.engine.steps import finish
 from qvl.files.gguf import GgufFile
 from qvl.files.tensor import Tensor
@@ -23,7 +24,6 @@ from qvl_kernels import Compute, PackedInputs, Program, gather, matmul
 from qvl_kernels.divergence import divergences
 
 BATCH_TOKENS = 2048  # the most in one pass of several sequences
-_LOGIT_ROWS = 256  # at a time
 
 
 class State(NamedTuple):
@@ -167,9 +167,9 @@ class DecoderNetwork(Network):
     def _logits(self, states: Sequence[State]) -> Iterator[tuple[Program, np.ndarray]]:
         """Yield programs, each with the rows of logits that it will fill."""
         x = np.concatenate([state.x for state in states])
-        for start in range(0, len(x), _LOGIT_ROWS):
+        for start in range(0, len(x), LOGIT_ROWS):
             program = Program(self.compute)
-            yield program, matmul(program, x[start : start + _LOGIT_ROWS], self._decoder.output)
+            yield program, matmul(program, x[start : start + LOGIT_ROWS], self._decoder.output)
 
     def outputs(self, states: Sequence[State]) -> list[np.ndarray]:
         outputs = []
@@ -179,7 +179,7 @@ class DecoderNetwork(Network):
         return outputs
 
     def divergence(self, states: Sequence[State], base: Sequence[np.ndarray]) -> float:
-        """Return the mean KL divergence of the scored tokens."""
+        """Return the mean of the scored tokens' `divergences`, which are close to KL."""
         results = []
         for (program, logits), theirs in zip(self._logits(states), base, strict=True):
             results.append(divergences(program, theirs, logits))
