@@ -1,6 +1,8 @@
 import functools
 import gc
 import os
+import random
+import secrets
 
 import numpy as np
 import pytest
@@ -49,6 +51,7 @@ def repeatable_sampling(monkeypatch):
     monkeypatch.setattr(
         np.random, "default_rng", lambda seed=None: default_rng(seeds.spawn(1)[0] if seed is None else seed)
     )
+    monkeypatch.setattr(secrets, "randbits", random.Random(0).getrandbits)  # a batch draws its seed from this
 
 
 @pytest.fixture(scope="session")
