@@ -213,7 +213,7 @@ class LlamaJobs(Jobs):
     def _prompts(self, builder: Callable[[Any], Any]) -> list[list[int]]:
         with qvl.load(SMOLLM) as model:
             request = builder(model._engine).request  # noqa: SLF001
-            return [request([{"type": "text", "text": each}]).prompt.token_keys.tolist() for each in TEXTS]
+            return [request([each]).prompt.token_keys.tolist() for each in TEXTS]
 
     def embed(self) -> Job:
         from qvl.retrieval import Embedder
@@ -223,7 +223,7 @@ class LlamaJobs(Jobs):
     def rerank(self) -> Job:
         from qvl.retrieval import Reranker
 
-        return self._last_rows(self._prompts(lambda engine: Reranker(engine, [{"type": "text", "text": QUERY}])))
+        return self._last_rows(self._prompts(lambda engine: Reranker(engine, [QUERY])))
 
     def perplexity(self) -> Job:
         """Only the logits are timed, without loading or scoring."""

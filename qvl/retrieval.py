@@ -1,28 +1,31 @@
 """Embeddings and reranking, with the prompts and the pooling of Qwen3-VL-Embedding and Qwen3-VL-Reranker.
 
-Both are prefill-only. An item is a list of content parts, as in a message. Their text-only forerunners, Qwen3-Embedding
+Both are prefill-only. An item is a list of parts, as in a turn. Their text-only forerunners, Qwen3-Embedding
 and Qwen3-Reranker, were trained on other prompts, and get those.
 """
 
+import contextlib
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from qvl.engine.engine import Engine
+from qvl.engine.packing import packed
 from qvl.engine.request import ScoringRequest
+from qvl.engine.tasks import Task, as_completed
 from qvl.errors import QvlError
-from qvl.inputs.builder import PromptOptions
-from qvl.inputs.messages import text_part
+from qvl.inputs.conversation import Conversation, Part, Turn
+from qvl.inputs.messages import read_turns
 from qvl.options.budget import TokenBudget
 from qvl.options.checks import checked_integer
 from qvl.system.notices import logged_once
 from qvl.text.markup import encode_markup, quote
 
-Parts: TypeAlias = Sequence[dict[str, Any]]
+Parts: TypeAlias = Sequence[Part]
 
 LAST_TOKEN_POOLING = 3  # llama.cpp's number for it
 OTHER_POOLINGS = {1: "the mean of all tokens", 2: "the first token"}
@@ -39,8 +42,16 @@ RERANKING_SYSTEM = (
 
 def _in_trained_order(item: Parts) -> Parts:
     """Return an item's videos, pictures and texts, in that order. The models know an empty item as NULL."""
-    parts = [each for each in item if each["type"] != "text" or each["text"]]
-    return sorted(parts, key=lambda each: (each["type"] != "video", each["type"] == "text")) or [text_part("NULL")]
+    return sorted(filter(None, item), key=lambda each: 2 if isinstance(each, str) else each.kind != "video") or ["NULL"]
+
+
+def budget_of(engine: Engine) -> TokenBudget:
+    """Return the makers' limits, unless the user has set others."""
+    return engine.info.budget.over(BUDGET)
+
+
+def _opened(engine: Engine, item: Parts) -> Parts:
+    return read_turns([Turn("user", _in_trained_order(item))], budget=budget_of(engine))[0].parts
 
 
 def _is_text_only(engine: Engine) -> bool:
@@ -48,18 +59,15 @@ def _is_text_only(engine: Engine) -> bool:
 
 
 def _chat_request(engine: Engine, system: str, parts: Parts) -> ScoringRequest:
-    """Build the request for a system turn and a user turn. A limit that the user has set overrides the makers'."""
-    messages: list[dict[str, Any]] = [{"role": "system", "content": system}, {"role": "user", "content": parts}]
-    return engine.prepare_scoring(messages, [], PromptOptions(budget=engine.info.budget.over(BUDGET)), last=1)
+    return engine.prepare_scoring(Conversation([Turn("system", [system]), Turn("user", parts)]), last=1)
 
 
 def _text_request(engine: Engine, before: str, parts: Parts, after: str) -> ScoringRequest:
     """Build the request for a text-only model. Only `before` and `after` may have control tokens."""
-    if any(each["type"] != "text" for each in parts):
+    if (text := Turn("user", parts).plain_text) is None:
         raise QvlError(f"{engine.info.name} reads only text; for pictures use Qwen3-VL-Embedding or Qwen3-VL-Reranker")
-    tokenizer = engine.tokenizer
-    text = quote("".join(each["text"] for each in parts), tokenizer)
-    return engine.prepare_scoring(encode_markup(before + text + after, tokenizer), [], PromptOptions(), last=1)
+    tokens = encode_markup(before + quote(text, engine.tokenizer) + after, engine.tokenizer)
+    return engine.prepare_scoring(Conversation(raw=True, tokens=tokens), last=1)
 
 
 def _is_named(engine: Engine, word: str) -> bool:
@@ -97,9 +105,9 @@ class Embedder:
             logged_once(f"{engine.info.name} is not an embedding model, so a search with its vectors will be poor")
 
     def request(self, item: Parts) -> ScoringRequest:
-        parts = _in_trained_order(item)
+        parts = _opened(self._engine, item)
         if _is_text_only(self._engine):
-            opening = [text_part(f"Instruct: {self._instruction}\nQuery:")] if self._instruction else []
+            opening = [f"Instruct: {self._instruction}\nQuery:"] if self._instruction else []
             request = _text_request(self._engine, "", [*opening, *parts], "")
         else:
             system = self._instruction or EMBEDDING_INSTRUCTION
@@ -120,7 +128,7 @@ class Reranker:
 
     def __init__(self, engine: Engine, query: Parts, instruction: str | None = None) -> None:
         self._engine = engine
-        self._query = _in_trained_order(query)
+        self._query = _opened(engine, query)
         self._instruction = _checked_instruction(instruction)
         self._classifier = engine.runner.decoder.classifier
         self._labels = [token for word in ("yes", "no") for token in engine.tokenizer.encode(word)]
@@ -128,10 +136,20 @@ class Reranker:
             raise QvlError(f'{engine.info.name} has no tokens for "yes" and "no", so it cannot rerank; use a reranker')
         if not is_reranker(engine):
             logged_once(f"{engine.info.name} is not a reranker, so its scores may be poor")
+        # What two documents' prompts share, less a last token, which another document's first letters might join.
+        one, other = (self._whole_request([text]).prompt for text in ("a", "1"))
+        length = min(len(one), len(other))
+        self._prefix = one.prefix(int(np.argmax(one.token_keys[:length] != other.token_keys[:length])) - 1)
 
     def request(self, item: Parts) -> ScoringRequest:
+        """All that comes before the document goes through the prefix cache, so the query is prefilled once."""
+        request = self._whole_request(item)
+        is_shared = np.array_equal(request.prompt.token_keys[: len(self._prefix)], self._prefix.token_keys)
+        return replace(request, cached_prefix=self._prefix if is_shared else None)
+
+    def _whole_request(self, item: Parts) -> ScoringRequest:
         def joined(opening: str, middle: str) -> Parts:
-            return [text_part(opening), *self._query, text_part(middle), *_in_trained_order(item)]
+            return [opening, *self._query, middle, *_opened(self._engine, item)]
 
         if _is_text_only(self._engine):
             parts = joined(
@@ -148,3 +166,36 @@ class Reranker:
     def value(self, row: np.ndarray) -> float:
         yes, no = row[self._labels] if self._classifier is None else self._classifier @ row
         return float(np.exp(-np.logaddexp(0, float(no - yes))))  # the sigmoid of yes - no, without overflow
+
+
+class Retrieved(NamedTuple):
+    """The outcome of embedding or reranking a list."""
+
+    values: list[Any]  # a vector or a score for each item
+    tokens: int  # in all their prompts
+    warnings: list[str]
+
+
+def retrieve(
+    engine: Engine, model: Embedder | Reranker, items: Iterable[Parts], check: Callable[[], object] = bool
+) -> Retrieved:
+    """Embed or rerank items. Each request is built shortly before its turn, so memory does not grow with their number.
+
+    `check` is called often, and may raise an exception to cancel the work.
+    """
+
+    def scoring(request: ScoringRequest) -> Task[Retrieved]:
+        [rows] = yield [request]
+        tokens = len(request.prompt) + (len(rows) - 1) * request.prefix_length
+        return Retrieved([*map(model.value, rows)], tokens, request.prompt.all_warnings())
+
+    done = {}
+    tasks = enumerate(map(scoring, packed(map(model.request, items), engine.info.sequence_bytes)))
+    with contextlib.closing(as_completed(engine, tasks, check=check)) as outcomes:
+        for number, outcome in outcomes:
+            if isinstance(outcome, QvlError):
+                raise outcome
+            done[number] = outcome
+    packs = [done[number] for number in sorted(done)]
+    warnings = [*dict.fromkeys(text for pack in packs for text in pack.warnings)]
+    return Retrieved([each for pack in packs for each in pack.values], sum(pack.tokens for pack in packs), warnings)

@@ -2,12 +2,12 @@
 
 import ctypes
 import os
-import platform
 import sys
 
 from llvmlite import binding
 
-IS_ARM = platform.machine().lower() in ("aarch64", "arm64")
+# This is the process's architecture. An x64 Python on Windows on Arm is emulated, and `platform` names the machine's.
+IS_ARM = binding.get_process_triple().startswith(("aarch64", "arm64"))
 AT_HWCAP, AT_HWCAP2 = 16, 26
 # Linux's entry of the auxiliary vector, and the bit in it, for each feature.
 LINUX_BITS = {"fullfp16": (AT_HWCAP, 10), "dotprod": (AT_HWCAP, 20), "i8mm": (AT_HWCAP2, 13), "bf16": (AT_HWCAP2, 14)}

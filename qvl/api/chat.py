@@ -48,8 +48,7 @@ class Chat:
         if not question and not (self.messages and self.messages[-1]["role"] == "tool"):
             raise QvlError("the message is empty; give some text or a picture")
         engine = self._engine()
-        # Even an empty list of tools lets earlier calls be written for a chat template that does not know them.
-        chosen: dict[str, Any] = {"tools": [], **self._keywords, **keywords}
+        chosen: dict[str, Any] = {**self._keywords, **keywords}
         request = engine.prepare_one([*self.messages, *question], **chosen)
 
         def remember(result: Result) -> Result:

@@ -18,7 +18,6 @@ from qvl.engine.engine import Engine
 from qvl.engine.scheduler import CLOSED
 from qvl.engine.tasks import Task, as_completed
 from qvl.errors import QvlError
-from qvl.inputs.builder import PromptOptions
 from qvl.inputs.items import Item, parts_of
 from qvl.inputs.lists import Media, as_list, checked_list, is_several
 from qvl.inputs.messages import PromptSource
@@ -29,18 +28,13 @@ from qvl.options.loading import PathName
 from qvl.options.schemas import Parsed, Schema
 from qvl.options.settings import Options, Settings
 from qvl.outputs.result import Result
-from qvl.retrieval import Embedder, Reranker
+from qvl.retrieval import Embedder, Reranker, retrieve
 from qvl.system.machine import return_freed_memory
 
 if TYPE_CHECKING:
     from qvl.ocr.pages import Document
 
 log = logging.getLogger("qvl")
-
-
-def _prompt_options(raw: bool, parse_special: bool, pages: Pages, **options: Any) -> PromptOptions:
-    """Return the prompt options of a call that generates nothing, from the settings that shape a prompt."""
-    return PromptOptions(raw, parse_special, pages=pages).updated_from(Settings().updated(options))
 
 
 class Model:
@@ -107,6 +101,9 @@ class Model:
             logit_bias: A mapping from token ids to biases. `-math.inf` bans a token.
             seed: The seed for sampling. By default each call has a new one.
             stop: A string or a list of them. The answer ends before the first that appears.
+            min_tokens: The answer cannot end before it has this many tokens.
+            allowed_token_ids: The only tokens that the answer may have. List an end token, or it runs to `max_tokens`.
+            bad_words: Words that the answer must not have.
             ignore_eos: Never sample a token that ends the answer.
             show_special: Put control tokens in the text.
             logprobs: Give each token's log-probability in `Result.logprobs`.
@@ -117,6 +114,7 @@ class Model:
             locale: How to read what the document leaves ambiguous, such as 03/04/2025: "en_US", "de_DE" and so on.
             regex: A regular expression that the whole answer must match.
             choices: A list of strings, one of which must be the answer.
+            grammar: A grammar in GBNF, or in llguidance's Lark, that the whole answer must follow.
             thinking: Whether a thinking model reasons first. By default the chat template decides.
             thinking_budget: The most tokens of reasoning. By default there is no limit.
             chat_template_kwargs: Variables for the chat template.
@@ -328,8 +326,8 @@ class Model:
         """Return vectors of length 1 for texts and pictures. The dot product of two says how alike they are.
 
         Args:
-            items: An item, or a list of them. A string is text. A `Path`, bytes, a PIL image or an array is a picture.
-                A mapping joins any of "text", "image" and "video", and may choose a document's "pages".
+            items: An item, or a list of them. A string is text. A `Path`, bytes, a `data:` URL, a PIL image or an array
+                is a picture. A mapping joins any of "text", "image" and "video", and may choose a document's "pages".
             instruction: What the vectors are for, such as "Find the page that answers the question".
             dimensions: Keep only this many of each vector's values.
 
@@ -339,7 +337,7 @@ class Model:
         embedder = Embedder(self._engine, instruction, dimensions)
         is_list = is_several(items)
         parts = [*map(parts_of, as_list(items) if is_list else [cast(Item, items)])]
-        vectors = [*map(embedder.value, self._engine.last_rows(map(embedder.request, parts)))]
+        vectors = retrieve(self._engine, embedder, parts).values
         stacked = np.array(vectors, np.float32).reshape(len(parts), embedder.dimensions)
         return stacked if is_list else stacked[0]
 
@@ -353,8 +351,7 @@ class Model:
         """
         documents = checked_list("documents", documents, "texts or pictures")
         reranker = Reranker(self._engine, parts_of(query), instruction)
-        parts = [*map(parts_of, documents)]
-        return [*map(reranker.value, self._engine.last_rows(map(reranker.request, parts)))]
+        return retrieve(self._engine, reranker, [*map(parts_of, documents)]).values
 
     def logits(
         self,
@@ -382,8 +379,9 @@ class Model:
             A float32 array of the shape [prompt tokens, vocabulary]. Row i scores the token that follows token i.
         """
         last = None if last is None else checked_integer("last", last, 1)
-        options = _prompt_options(raw, parse_special, pages, chat_template_kwargs=chat_template_kwargs)
-        return self._engine.logits(self._engine.prepare_scoring(prompt, as_list(images), options, last))
+        settings = Settings().updated({"chat_template_kwargs": chat_template_kwargs})
+        conversation = self._engine.conversation(prompt, images, raw, parse_special, pages)
+        return self._engine.logits(self._engine.prepare_scoring(conversation, settings, last))
 
     def score(
         self,
@@ -411,8 +409,9 @@ class Model:
             The natural logarithm of each continuation's probability.
         """
         continuations = checked_list("continuations", continuations, "strings")
-        options = _prompt_options(raw, parse_special, pages, chat_template_kwargs=chat_template_kwargs)
-        prepared = self._engine.prepare_continuations(prompt, as_list(images), options, continuations)
+        settings = Settings().updated({"chat_template_kwargs": chat_template_kwargs})
+        conversation = self._engine.conversation(prompt, images, raw, parse_special, pages)
+        prepared = self._engine.prepare_continuations(conversation, settings, continuations)
         return [self._engine.log_probability(request, tokens) for tokens, request in prepared]
 
     def perplexity(self, text: str, *, chunk_size: int | None = None, chunks: int | None = None) -> float:
@@ -463,15 +462,9 @@ class Model:
             thinking: Whether a thinking model is asked to reason first.
             chat_template_kwargs: Variables for the chat template.
         """
-        options = _prompt_options(
-            raw,
-            parse_special,
-            pages,
-            json_schema=json_schema,
-            thinking=thinking,
-            chat_template_kwargs=chat_template_kwargs,
-        )
-        return self._engine.render(prompt, as_list(images), options)
+        options = {"json_schema": json_schema, "thinking": thinking, "chat_template_kwargs": chat_template_kwargs}
+        conversation = self._engine.conversation(prompt, images, raw, parse_special, pages)
+        return self._engine.render(conversation, Settings().updated(options))
 
     def tokenize(self, text: str) -> list[int]:
         """Return the token ids of plain text.

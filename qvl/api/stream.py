@@ -2,15 +2,15 @@
 
 import asyncio
 import contextlib
-from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Generic, Self
 
+from qvl.engine.asynchronous import AsyncAnswers
 from qvl.engine.engine import Engine
 from qvl.engine.handle import Cancelled, Handle
 from qvl.engine.request import GenerationRequest
 from qvl.options.schemas import Parsed
-from qvl.outputs.events import Event, Failed, Finished, TokenDelta
+from qvl.outputs.events import Event, Finished, TokenDelta
 from qvl.outputs.result import Result
 
 
@@ -72,52 +72,23 @@ class AsyncStream(Generic[Parsed]):
     """
 
     def __init__(self, engine: Engine, prepare: Callable[[], GenerationRequest], streams: bool = True) -> None:
-        self._engine = engine
         self._prepare: Callable[[], GenerationRequest] | None = prepare
-        self._streams = streams
-        self._closed = False
-        self._request: GenerationRequest | None = None
-        self._handle: Handle | None = None
-        self._unread = asyncio.Semaphore(0)  # counts the request's messages
-        self._events: deque[Event] = deque()
+        self._answers = AsyncAnswers(engine, streams)
         self.result: Result[Parsed] | None = None
 
     def __aiter__(self) -> Self:
         return self
 
-    async def _start(self, prepare: Callable[[], GenerationRequest]) -> None:
-        """Submit the request. Opening pictures and compiling kernels take long, so they are left to a thread."""
-        loop = asyncio.get_running_loop()
-        release = self._unread.release  # the request must not hold the stream, which could then never be dropped
-
-        def notify() -> None:
-            with contextlib.suppress(RuntimeError):  # the event loop has ended
-                loop.call_soon_threadsafe(release)
-
-        self._request = await asyncio.to_thread(prepare)
-        if not self._closed:
-            self._handle = await asyncio.to_thread(self._engine.submit, self._request, notify, self._streams)
-        if self._closed:  # another task has closed the stream meanwhile
-            await self.aclose()
-
     async def __anext__(self) -> str:
         try:
             if prepare := self._prepare:
                 self._prepare = None
-                await self._start(prepare)
-            while self._handle:
-                if not self._events:
-                    await self._unread.acquire()
-                    self._events += self._handle.poll() if self._handle else ()
-                    continue
-                event = self._events.popleft()
-                if isinstance(event, Failed):
-                    raise event.error
+                await self._answers.submit([await asyncio.to_thread(prepare)])  # opening pictures takes long
+            async for _, event in self._answers:
                 if isinstance(event, TokenDelta) and event.text:
                     return event.text
                 if isinstance(event, Finished):
                     self.result = event.result
-                    self._handle = self._request = None
         except BaseException:
             await self.aclose()
             raise
@@ -125,13 +96,5 @@ class AsyncStream(Generic[Parsed]):
 
     async def aclose(self) -> None:
         """Stop the answer early, and free its memory. Dropping the stream does the same."""
-        self._closed = True
-        self.__del__()
-        if self._handle:
-            self._handle.cancel()
-        self._prepare = self._handle = self._request = None
-        self._unread.release()  # another task may be waiting
-
-    def __del__(self) -> None:
-        if self._request:  # the garbage collector may run this on any thread, so it takes no lock
-            self._request.cancelled = True
+        self._prepare = None
+        self._answers.cancel()

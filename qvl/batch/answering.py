@@ -17,11 +17,12 @@ from qvl.batch.results import FORMAT, Row
 from qvl.engine.engine import Engine
 from qvl.engine.tasks import Task, as_completed
 from qvl.errors import QvlError
-from qvl.inputs.builder import PromptOptions
+from qvl.inputs.conversation import Conversation
 from qvl.media.formats import format_of
 from qvl.media.pictures import DecodeOptions, Document
 from qvl.media.sources import Attachment, MediaSource, Medium, Opened, open_file, open_media
 from qvl.options.schemas import listed_values
+from qvl.options.settings import CONSTRAINTS
 from qvl.outputs.result import Result
 from qvl.system.background import helper_count
 
@@ -80,8 +81,8 @@ def page_count(path: str) -> int | None:
 
 def answer_fields(engine: Engine, job: Job, result: Result) -> Row:
     """Return a row's fields for an answer."""
-    opening = engine.leading_space("", PromptOptions(raw=job.wording.raw))  # the chat template's, not the answer's
-    constrained = any(job.options.get(name) is not None for name in ("json_schema", "regex", "choices"))
+    opening = engine.leading_space(Conversation(raw=job.wording.raw))  # the chat template's, not the answer's
+    constrained = any(job.options.get(name) is not None for name in CONSTRAINTS)
     fields: dict[str, Any] = {
         "text": result.text if constrained or job.wording.prefill else result.text.removeprefix(opening)
     }

@@ -16,14 +16,15 @@ from qvl.engine.engine import Engine
 from qvl.engine.tasks import Task
 from qvl.errors import QvlError
 from qvl.files.stamps import file_digest
+from qvl.inputs.conversation import joined
 from qvl.inputs.wording import Wording
 from qvl.loading.checks import checked_prune_tolerance
 from qvl.media.sources import MediaSource
 from qvl.options.loading import LoadOptions
 from qvl.options.schemas import plain_schema
-from qvl.options.settings import Settings
+from qvl.options.settings import CONSTRAINTS, Settings
 
-_CONSTRAINTS = ("json_schema", "show_schema", "as_printed", "regex", "choices")
+_CONSTRAINTS = (*CONSTRAINTS, "show_schema", "as_printed")
 # The seed has a key of its own, speculative decoding changes no answer, and a later run can apply a locale.
 _UNRECORDED = ("seed", "prediction", "draft_tokens", "locale")
 # A record leaves out the settings that have these values, or None. They are part of the format, and not qvl's defaults,
@@ -31,7 +32,7 @@ _UNRECORDED = ("seed", "prediction", "draft_tokens", "locale")
 BASE_SETTINGS: dict[str, Any] = {
     **{"max_tokens": -1, "thinking_budget": -1, "temperature": 0.2, "top_k": 40, "top_p": 0.95, "min_p": 0.05},
     **{"repeat_penalty": 1, "repeat_last_n": 64, "presence_penalty": 0, "frequency_penalty": 0, "top_logprobs": 0},
-    **{"logit_bias": {}, "stop": [], "chat_template_kwargs": {}, "show_schema": True},
+    **{"min_tokens": 0, "bad_words": [], "logit_bias": {}, "stop": [], "chat_template_kwargs": {}, "show_schema": True},
     **dict.fromkeys(("ignore_eos", "show_special", "logprobs", "as_printed"), False),
 }
 # What error messages call the keys of the run record.
@@ -68,7 +69,7 @@ def describe_files(engine: Engine) -> dict[str, str | None]:
     """Return the run record's digests of the model and projector. They depend on file content, not on paths."""
     files = engine.info.files
     adapters = [(file_digest(path), scale) for path, scale in files.adapters]
-    preamble = [(turn.role, turn.parts) for turn in engine.info.preamble]  # opening messages from Ollama's store
+    preamble = [(turn.role, joined(turn.parts)) for turn in engine.info.preamble]  # from Ollama's store
     digests = {
         "model": digest_of([*map(model_digest, files.model), *adapters, *preamble]),
         "projector": digest_of([*map(model_digest, files.projector)]) if files.projector else None,

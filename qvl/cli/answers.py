@@ -60,18 +60,19 @@ def add_answer_flags(parser: Parser, title: str = "answer", max_tokens_help: str
     add("--prediction-file", metavar="FILE", help="the expected answer, to draft tokens from; it affects only speed")
     add = parser.add_argument_group("structured output").add_argument
     add_option_flags(add, Settings, "structured output", choices={"action": "append"})
+    add("--grammar-file", metavar="FILE", help="the rules for --grammar, from a file")
     add("-jf", "--json-schema-file", metavar="FILE", help="a schema for --json-schema, from a file")
 
 
 def answer_options(flags: argparse.Namespace) -> dict[str, Any]:
     """Return the generation settings that the flags give, as keywords of `Model.generate`."""
     options = {name: value for name, value in vars(flags).items() if name in SETTINGS}
-    if getattr(flags, "json_schema_file", None) is not None:
-        if flags.json_schema is not None:
-            raise QvlError("both --json-schema and --json-schema-file give a schema; leave one out")
-        options["json_schema"] = read_text(flags.json_schema_file)
-    if getattr(flags, "prediction_file", None) is not None:
-        options["prediction"] = read_text(flags.prediction_file)
+    for name in ("json_schema", "grammar", "prediction"):
+        if (path := getattr(flags, f"{name}_file", None)) is not None:
+            if options.get(name) is not None:
+                flag = "--" + name.replace("_", "-")
+                raise QvlError(f"both {flag} and {flag}-file are given; leave one out")
+            options[name] = read_text(path)
     options.pop("draft_tokens", None)  # it is passed as a load option instead
     return options | {
         "logit_bias": dict(flags.logit_bias),

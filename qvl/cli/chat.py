@@ -3,16 +3,17 @@
 import contextlib
 import logging
 import sys
-from typing import Any
 
 from qvl.cli.answers import print_answer
 from qvl.engine.engine import Engine
 from qvl.errors import QvlError
 from qvl.files.plain import exists
-from qvl.inputs.builder import PromptOptions
-from qvl.inputs.messages import user_message
+from qvl.inputs.conversation import Conversation, Turn
+from qvl.inputs.messages import read_turns
+from qvl.inputs.wording import Wording
 from qvl.media.pages import Pages
 from qvl.media.sources import Attachment, Opened, open_media
+from qvl.options.settings import Settings
 
 log = logging.getLogger("qvl")
 
@@ -28,22 +29,25 @@ _MEDIA_COMMANDS = {"/image": None, "/pdf": None, "/video": "video", "/audio": "a
 class Chat:
     """A conversation in the terminal.
 
-    It starts with the `opening` messages, and `/clear` returns to them. `files` are attached to the first question.
+    It starts with any system prompt of `wording`, and `/clear` returns to that. `files` go with the first question.
     """
 
-    def __init__(
-        self, engine: Engine, opening: list[dict[str, Any]], files: list[Opened], pages: Pages, options: dict[str, Any]
-    ) -> None:
+    def __init__(self, engine: Engine, wording: Wording, files: list[Opened], pages: Pages, settings: Settings) -> None:
         self._engine = engine
-        self._opening = opening
+        self._opening = [Turn("system", [wording.system])] if wording.system else []
+        self._parse_special = wording.parse_special
         self._pages = pages
-        self._options = options
-        self._messages = list(opening)
+        self._settings = settings
+        self._turns = list(self._opening)
         self._attachments = files
+
+    def _check_media(self, files: list[Opened]) -> None:
+        """Refuse media now if the model or its chat template cannot take them."""
+        self._engine.render(self._engine.conversation("", files))
 
     def run(self) -> None:
         """Read and handle lines until the user quits or the input ends."""
-        self._engine.render("", self._attachments, PromptOptions())  # refuses pictures now if there is no projector
+        self._check_media(self._attachments)
         print(HELP, file=sys.stderr)
         while (line := _read_line()) not in (None, "/quit", "/exit"):
             try:
@@ -56,7 +60,7 @@ class Chat:
         if command in _MEDIA_COMMANDS:
             self._add_file(command, argument.strip())
         elif line == "/clear":
-            self._messages = list(self._opening)
+            self._turns = list(self._opening)
             self._attachments = []
             log.info("the conversation is cleared")
         elif command.startswith("/") and command[1:].isalpha() and not argument:
@@ -74,29 +78,27 @@ class Chat:
         kind = _MEDIA_COMMANDS[command]
         self._engine.check_medium(kind or "image", name)
         file = open_media(Attachment(name, kind), pages=self._pages)
-        self._engine.render("", [file], PromptOptions())
+        self._check_media([file])
         self._attachments.append(file)
         log.info("%s goes with your next message", name)
 
     def _ask(self, text: str) -> None:
         """Send a message with its attachments, print the answer, and add both to the conversation."""
-        question = user_message(text, self._attachments)
+        turns = [*self._turns, *read_turns(text, self._attachments)]
         printed: list[str] = []
         result = None
         try:
-            request = self._engine.prepare_one([*self._messages, question], **self._options)
+            [request] = self._engine.prepare(Conversation(turns, parse_special=self._parse_special), self._settings)
             result = print_answer(self._engine.submit(request, stream=True), printed)
         except KeyboardInterrupt:
             log.info("stopped")
             if not printed:  # the turn is dropped, and its attachments stay for the next message
                 return
         answer = "".join(printed)
-        if self._options["show_special"]:  # control tokens were only for display; the template adds its own
+        if self._settings.show_special:  # control tokens were only for display; the template adds its own
             answer = self._engine.tokenizer.control_pattern.sub("", answer)
-        reply = {"role": "assistant", "content": answer}
-        if result and result.reasoning:  # some chat templates keep the reasoning of earlier turns
-            reply["reasoning_content"] = result.reasoning
-        self._messages += [question, reply]
+        reasoning = result.reasoning if result else ""  # some chat templates keep that of earlier turns
+        self._turns = [*turns, Turn("assistant", [answer], reasoning or None)]
         self._attachments = []
 
 

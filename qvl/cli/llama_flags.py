@@ -61,7 +61,6 @@ UNSUPPORTED: Refusals = [
     ("--samplers --sampler-seq --sampling-seq", (), "qvl's samplers have a fixed order"),
     ("--rope-scaling --rope-scale --rope-freq-base --rope-freq-scale --yarn-orig-ctx", (), _ROPE),
     ("--yarn-ext-factor --yarn-attn-factor --yarn-beta-slow --yarn-beta-fast", (-1,), _ROPE),
-    ("--grammar --grammar-file", (), "use a JSON schema or a regular expression"),
     ("--override-kv", (), "edit the file's metadata with gguf-set-metadata"),
     ("--control-vector --control-vector-scaled --control-vector-layer-range", (), "qvl has no control vectors"),
     ("-mu --model-url -mmu --mmproj-url -dr --docker-repo", (), "use -hf, or download the file and give its path"),

@@ -123,7 +123,6 @@ def main(arguments: Sequence[str]) -> None:
     from qvl.evaluate.passages import questions, text_chunks, text_passages
     from qvl.evaluate.perplexity import Evaluation
     from qvl.evaluate.pictures import Asker, holds_pictures, pages_in
-    from qvl.inputs.builder import PromptOptions
 
     flags.pictures = bool(flags.file) and holds_pictures(flags.file)
     _check_flags(flags)
@@ -151,8 +150,8 @@ def main(arguments: Sequence[str]) -> None:
     engine = load_model(flags, unquantized=True)  # a checkpoint is the yardstick for its quantizations
     evaluation = Evaluation(engine, _load_base_model(flags) if _compares_directly(flags) else saved, flags.diagnose)
     base = evaluation.base if isinstance(evaluation.base, Engine) else engine
-    probe = "?", (), PromptOptions()
-    if (flags.jsonl or flags.pictures) and base.render(*probe) != engine.render(*probe):
+    probe = engine.conversation("?")
+    if (flags.jsonl or flags.pictures) and base.render(probe) != engine.render(probe):
         log.warning("the chat templates differ, which adds to the divergence; --chat-template-file sets both")
     if flags.base_model and base.info.files.projector and base.info.files.projector == engine.info.files.projector:
         note("both models use the same projector, so its own error is not measured; --base-mmproj names the base's")

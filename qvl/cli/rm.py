@@ -29,3 +29,5 @@ def main(arguments: Sequence[str]) -> None:
         if not flags.dry_run:
             removal.execute()
         print(f"{verb} {printable(removal.description)}, which {effect} {readable_size(removal.size)}")
+        for path in removal.kept:
+            print(f"  {printable(str(path))} stays, since it seems to be your own")

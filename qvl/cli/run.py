@@ -134,7 +134,6 @@ def main(arguments: Sequence[str]) -> None:
     wording = read_wording(flags)
     wording = wording._replace(question=_question(wording.question, flags))
 
-    from qvl.inputs.builder import PromptOptions
     from qvl.media.pages import page_ranges
     from qvl.media.sources import Attachment, open_media
     from qvl.options.settings import Settings
@@ -153,18 +152,16 @@ def main(arguments: Sequence[str]) -> None:
     if wording.question is None:
         from qvl.cli.chat import Chat
 
-        Chat(
-            engine, wording.system_messages, files, flags.pages, options | {"parse_special": flags.parse_special}
-        ).run()
+        Chat(engine, wording, files, flags.pages, engine.defaults.updated(options)).run()
         return
 
+    conversation = engine.conversation(images=files, **wording.arguments)
     if flags.print_prompt or flags.verbose_prompt:
-        prompt_options = PromptOptions(wording.raw, wording.parse_special).updated_from(settings)
-        rendered = engine.render(wording.arguments["prompt"], files, prompt_options)
+        rendered = engine.render(conversation, settings)
         print(rendered, file=sys.stdout if flags.print_prompt else sys.stderr)
     if flags.print_prompt:
         return
-    request = engine.prepare_one(images=files, **wording.arguments, **options)
+    [request] = engine.prepare(conversation, engine.defaults.updated(options))
     constrained = bool(settings.constraints)
     continues = flags.raw or bool(flags.prefill) or constrained
     with contextlib.redirect_stdout(sys.stderr if flags.boxes else sys.stdout):

@@ -17,7 +17,7 @@ from qvl.errors import QvlError
 from qvl.files.plain import exists, user_path
 from qvl.files.text import read_text
 from qvl.options.settings import Settings
-from qvl.server.policy import Policy
+from qvl.server.policy import DEFAULT_MAX_TOKENS, Policy
 from qvl.system.notices import warn
 
 DESCRIPTION = """Serve a model to the clients of OpenAI, Anthropic, Ollama and llama-server, and to a browser at /.
@@ -39,8 +39,13 @@ def build_parser() -> Parser:
     add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     add("--port", type=int, default=8080, help="0 is any free one (default: %(default)s)")
     add("-a", "--alias", metavar="NAME", help="the model's name in /v1/models (default: its file's)")
-    add("--api-key", metavar="KEY", help="that clients must send (default: QVL_API_KEY)")
-    add("--api-key-file", metavar="FILE", help="more keys, one on each line")
+    add(
+        "--api-key",
+        action="append",
+        metavar="KEY",
+        help="that clients must send; repeat it for several (default: QVL_API_KEY)",
+    )
+    add("--api-key-file", action="append", default=[], metavar="FILE", help="more keys, one on each line")
     add("--webui", "--ui", action=argparse.BooleanOptionalAction, default=True, help="serve the chat page at /")
     add("--embeddings", "--embedding", action="store_true", help="give embeddings, whatever the model's name")
     add("--rerank", "--reranking", action="store_true", help="rerank, whatever the model's name")
@@ -57,7 +62,7 @@ def build_parser() -> Parser:
         add(flag, type=int, default=default, metavar=unit, help=f"{meaning} (default: {default})")
     add_model_flags(parser)
     add_answer_flags(
-        parser, "defaults for requests", f"most tokens that any may ask for (default: {Policy.max_tokens})"
+        parser, "defaults for requests", f"most tokens in an answer (default: as asked, or else {DEFAULT_MAX_TOKENS})"
     )
     add_llama_flags(parser, SERVER_TUNING, SERVER_UNSUPPORTED)
     return parser
@@ -79,17 +84,17 @@ def _checked_values(flag: str, values: list[str], pattern: str, example: str) ->
 
 def _api_keys(flags: argparse.Namespace) -> list[str]:
     """Return the keys that the flags give. A key with commas is one key, so that no short part of it opens the door."""
-    key = os.environ.get("QVL_API_KEY") if flags.api_key is None else flags.api_key
-    keys = [] if key is None else [key]
-    if flags.api_key_file is not None:
-        lines = [line.strip() for line in read_text(flags.api_key_file).splitlines()]
+    given = flags.api_key or ([os.environ["QVL_API_KEY"]] if "QVL_API_KEY" in os.environ else [])
+    keys = [*given]
+    for path in flags.api_key_file:
+        lines = [line.strip() for line in read_text(path).splitlines()]
         if not (listed := [line for line in lines if line and not line.startswith("#")]):
-            raise QvlError(f"{flags.api_key_file} has no API key; write one on each line")
+            raise QvlError(f"{path} has no API key; write one on each line")
         keys += listed
     if not all(re.fullmatch(r"[!-~]+", each) for each in keys):
         raise QvlError("an API key is empty, or has more than visible ASCII; give another, or none")
-    if key and "," in key:
-        warn("the API key is taken whole, with its commas; for several keys use --api-key-file")
+    if any("," in key for key in given):
+        warn("the API key is taken whole, with its commas; for several keys repeat --api-key")
     return keys
 
 
@@ -102,7 +107,6 @@ def _policy(flags: argparse.Namespace) -> Policy:
         raise QvlError(f"--media-path {flags.media_path!r} is not a folder; check the path")
     minimum = {"max_images": 0, "max_queue": 0}
     host_and_port = r"([\w.-]+|\[[\da-fA-F:]+\])(:\d+)?"
-    max_tokens = Policy.max_tokens if flags.max_tokens is None else flags.max_tokens
     return Policy(
         api_keys=_api_keys(flags),
         serves_page=flags.webui,
@@ -120,7 +124,7 @@ def _policy(flags: argparse.Namespace) -> Policy:
         embeds=flags.embeddings,
         reranks=flags.rerank,
         ignore_tools=flags.ignore_tools,
-        max_tokens=sys.maxsize if max_tokens < 0 else max_tokens,
+        max_tokens=sys.maxsize if (flags.max_tokens or 0) < 0 else flags.max_tokens,
         **{
             name: checked_integer("--" + name.replace("_", "-"), vars(flags)[name], minimum.get(name, 1))
             for name in _LIMITS

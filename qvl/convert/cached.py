@@ -1,5 +1,6 @@
 """The cache of converted Hugging Face repositories. Each is converted once and kept in the user's cache folder."""
 
+import contextlib
 import hashlib
 import json
 import logging
@@ -45,6 +46,14 @@ def _intact_files(folder: Path) -> list[Path]:
     except (QvlError, OSError, ValueError, KeyError, TypeError, AttributeError):
         pass
     return []
+
+
+def is_of_conversion(path: Path) -> bool:
+    """Return whether qvl wrote this file in a conversion's folder. Users put files of their own beside a model."""
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        if path.name in json.loads(path.with_name(MANIFEST).read_bytes()):
+            return True
+    return path.name in (MANIFEST, "lock") or path.match(".*.part")
 
 
 def conversions_of(repository: str) -> Path:

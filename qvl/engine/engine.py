@@ -3,26 +3,24 @@
 import contextlib
 import json
 import time
-from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from qvl.engine.handle import Handle
 from qvl.engine.info import EngineStats, ModelInfo
-from qvl.engine.packing import packed
 from qvl.engine.request import GenerationRequest, Request, ScoringRequest
 from qvl.engine.runner import ModelRunner
 from qvl.engine.scheduler import RELEASED, Scheduler
 from qvl.errors import QvlError
-from qvl.inputs.builder import PromptBuilder, PromptOptions, TooLong
+from qvl.inputs.builder import PromptBuilder, TooLong
+from qvl.inputs.conversation import Conversation
 from qvl.inputs.functions import Tool, tool_options
 from qvl.inputs.lists import Media, as_list
-from qvl.inputs.messages import MediaInput, PromptSource, continued_message
+from qvl.inputs.messages import PromptSource, read_turns
 from qvl.inputs.tokens import Tokens, are_tokens
-from qvl.inputs.tools import ToolOptions
 from qvl.media.pages import Pages
 from qvl.options.budget import TokenBudget
 from qvl.options.checks import checked_integer, checked_number
@@ -31,17 +29,20 @@ from qvl.outputs.constraints import Constraint, Grammars, answer_rule
 from qvl.outputs.events import LogitRows
 from qvl.outputs.generation import PLAIN_ENDING, Ending, Generation
 from qvl.outputs.logprobs import log_probability
-from qvl.outputs.tool_calls import ToolCallParser, ToolFormat, call_rules
+from qvl.outputs.tool_calls import ToolCallParser, call_rules
 from qvl.outputs.values.constraint import CopyingConstraint
 from qvl.outputs.values.settling import Transcript
 from qvl.text.markup import CALL_START, unquote
+
+PLAIN = Settings()  # these add nothing to a prompt
 
 
 class Engine:
     """A loaded model with its scheduler. Any thread may call it.
 
-    A request takes two calls. `prepare` or `prepare_scoring` builds it on the caller's thread, and that is where bad
-    input fails, before any picture is encoded. `submit` then hands it to the scheduler, and returns a `Handle`.
+    A request starts from a `Conversation`, and takes two calls. `prepare` or `prepare_scoring` builds it on the
+    caller's thread, and that is where bad input fails, before any picture is encoded. `submit` then hands it to the
+    scheduler, and returns a `Handle`.
     """
 
     def __init__(
@@ -57,67 +58,66 @@ class Engine:
 
     # Building requests.
 
-    def _with_tools(
-        self, options: PromptOptions, source: PromptSource | Tokens, tools: ToolOptions | None
-    ) -> PromptOptions:
-        if not tools:
-            return options
-        if tools.tools and (options.raw or are_tokens(source)):
-            raise QvlError("tools need the chat template; give the prompt as text or messages, without raw")
-        return replace(
-            options, tools=tools.definitions, writes_tools=tools.need_writing(source, self._prompts.template)
-        )
-
-    def render(
+    def conversation(
         self,
-        source: PromptSource,
-        media: Sequence[MediaInput],
-        options: PromptOptions,
-        tools: ToolOptions | None = None,
-    ) -> str:
-        """Return the prompt's text after the chat template, with one placeholder for each medium."""
-        markup = self._prompts.render(source, media, self._with_tools(options, source, tools)).markup
-        return unquote(markup, self.tokenizer)
+        prompt: PromptSource | Tokens = "",
+        images: Media = None,
+        raw: bool = False,
+        parse_special: bool = False,
+        pages: Pages = None,
+        budget: TokenBudget | None = None,
+    ) -> Conversation:
+        """Read a prompt in any of the library's forms, and open its media."""
+        media = as_list(images)
+        if are_tokens(prompt):
+            if media:
+                raise QvlError("token ids cannot go with pictures; give the prompt as text, with raw=True if need be")
+            return Conversation(raw=True, parse_special=parse_special, tokens=cast(Sequence[int], prompt))
+        if raw and not isinstance(prompt, str):
+            raise QvlError("a raw prompt has no template to join messages with; give one string")
+        markers = self._prompts.markers if parse_special else ()
+        turns = read_turns(cast(PromptSource, prompt), media, markers, pages, budget)
+        return Conversation(turns, raw=raw, parse_special=parse_special)
 
-    def count_tokens(self, source: PromptSource, options: PromptOptions, tools: ToolOptions | None = None) -> int:
+    def render(self, conversation: Conversation, settings: Settings = PLAIN) -> str:
+        """Return the prompt's text after the chat template, with one placeholder for each medium."""
+        if conversation.tokens is not None:
+            raise QvlError("token ids have no template to render; give a string or messages, or call detokenize")
+        return unquote(self._prompts.render(conversation, settings).markup, self.tokenizer)
+
+    def count_tokens(self, conversation: Conversation, settings: Settings) -> int:
         """Return the length of a prompt, even if it is too long for the context."""
         try:
-            return len(self._prompts.build(source, [], self._with_tools(options, source, tools), room=0))
+            return len(self._prompts.build(conversation, settings, room=0))
         except TooLong as error:
             return error.tokens
 
     def prepare(
-        self,
-        source: PromptSource | Tokens,
-        media: Sequence[MediaInput],
-        options: PromptOptions,
-        settings: Settings,
-        tools: ToolOptions | None = None,
-        n: int = 1,
-        ending: Ending = PLAIN_ENDING,
+        self, conversation: Conversation, settings: Settings, n: int = 1, ending: Ending = PLAIN_ENDING
     ) -> list[GenerationRequest]:
         """Build the requests for `n` answers to one prompt. Answer number i has the seed `settings.seed + i`."""
         prompts = self._prompts
+        tools = conversation.tools
         if self.runner.decoder.classifier is not None:
             raise QvlError(f"{self.info.name} is a reranker, and cannot write answers; use `rerank`, or another model")
-        options = self._with_tools(options.updated_from(settings), source, tools)
+        if tools.tools and conversation.raw:
+            raise QvlError("tools need the chat template; give the prompt as text or messages, without raw")
         rules = own_rule = answer_rule(settings)
-        formats: list[ToolFormat] = []
-        if tools:
-            formats = tools.formats(prompts.template, self._grammars)
-            if formats:
-                rules = call_rules(formats, tools.required, tools.parallel, own_rule)
-                ending = ending._replace(stops_until=CALL_START)
+        if formats := tools.formats(prompts.template, self._grammars):
+            rules = call_rules(formats, tools.required, tools.parallel, own_rule)
+            ending = ending._replace(stops_until=CALL_START)
+        if rules and settings.min_tokens:
+            raise QvlError("min_tokens would keep a structured answer or a tool call from ending; leave it out")
 
-        prompt = prompts.build(source, media, options, room=1)
-        if settings.json_schema is not None and (continued_message(source) or {}).get("content"):
+        prompt = prompts.build(conversation, settings, room=1)
+        if settings.json_schema is not None and conversation.has_begun_answer:
             raise QvlError(
                 "a JSON schema cannot be combined with an answer that is already begun; remove the schema, or the "
                 "final assistant message"
             )
         constraint = None
         if rules:
-            constraint = self._grammars.compile(rules, prompts.leading_space(source, options), settings.json_schema)
+            constraint = self._grammars.compile(rules, prompts.leading_space(conversation), settings.json_schema)
         is_json = bool(formats) or settings.json_schema is not None
         has_drafts = settings.draft_tokens != 0
         text_layer = prompts.text_layer(prompt) if has_drafts or is_json else ""
@@ -127,7 +127,7 @@ class Engine:
         requests = []
         for number in range(n):
             own = replace(settings, seed=settings.seed + number) if settings.seed >= 0 else settings
-            thinking = prompts.thinking(source, options, prompt, own, bool(rules), ending.stops_until)
+            thinking = prompts.thinking(conversation, prompt, own, bool(rules), ending.stops_until)
             if constraint and is_json:
                 transcript = Transcript(settings, text_layer, has_pictures=bool(prompt.pictures))
                 own_constraint: Constraint | None = CopyingConstraint(constraint, transcript)
@@ -156,44 +156,38 @@ class Engine:
         deadline = None if timeout is None else time.monotonic() + checked_number("timeout", timeout, 0)
         low = image_min_tokens and checked_integer("image_min_tokens", image_min_tokens, 1)
         high = image_max_tokens and checked_integer("image_max_tokens", image_max_tokens, 1)
-        options = PromptOptions(raw, parse_special, pages=pages, budget=TokenBudget(low, high).over(self.info.budget))
         offered = tool_options(tools, tool_choice)
-        [request] = self.prepare(prompt, as_list(images), options, self.defaults.updated(settings), offered)
+        chosen = self.defaults.updated(settings)
+        budget = TokenBudget(low, high).over(self.info.budget)
+        conversation = self.conversation(prompt, images, raw, parse_special, pages, budget)
+        [request] = self.prepare(replace(conversation, tools=offered), chosen)
         request.deadline = deadline or request.deadline
         return request
 
     def prepare_scoring(
-        self,
-        source: PromptSource | Tokens,
-        media: Sequence[MediaInput],
-        options: PromptOptions,
-        last: int | None = None,
+        self, conversation: Conversation, settings: Settings = PLAIN, last: int | None = None
     ) -> ScoringRequest:
         """Build a request for the logits after each token of a prompt, or after only its `last` tokens."""
-        prompt = self._prompts.build(source, media, options, room=0)
+        prompt = self._prompts.build(conversation, settings, room=0)
         return ScoringRequest(prompt, first_row=max(0, len(prompt) - last) if last else 0, keeps_rows=True)
 
     def prepare_continuations(
-        self,
-        source: PromptSource | Tokens,
-        media: Sequence[MediaInput],
-        options: PromptOptions,
-        continuations: Sequence[str | Tokens],
+        self, conversation: Conversation, settings: Settings, continuations: Sequence[str | Tokens]
     ) -> Iterator[tuple[list[int], ScoringRequest]]:
         """Return each continuation's tokens, and a request for the logits that they would be sampled from.
 
         The requests share the prompt through the prefix cache, so it is prefilled once. Each holds a copy of the
         prompt's tokens, so they are built one at a time, after all the input has been checked.
         """
-        prompt, token_lists = self._prompts.build_with_continuations(source, media, options, continuations)
+        prompt, token_lists = self._prompts.build_with_continuations(conversation, settings, continuations)
         return (
             (tokens, ScoringRequest(prompt.followed_by(tokens[:-1]), len(prompt) - 1, cached_prefix=prompt))
             for tokens in token_lists
         )
 
-    def leading_space(self, source: PromptSource | Tokens, options: PromptOptions) -> str:
+    def leading_space(self, conversation: Conversation) -> str:
         """Return the space that the model will write before its answer, where the chat template leaves that to it."""
-        return self._prompts.leading_space(source, options)
+        return self._prompts.leading_space(conversation)
 
     # Checks that callers make before long work.
 
@@ -254,27 +248,6 @@ class Engine:
                     logits = np.empty((request.rows, len(row)), np.float32)
                 logits[number] = row
         return logits
-
-    def last_rows(self, requests: Iterable[ScoringRequest]) -> Generator[np.ndarray, None, None]:
-        """Run scoring requests of one row each, and yield those in order. Each is built while earlier ones run."""
-        handles: deque[Handle] = deque()
-
-        def oldest() -> np.ndarray:
-            [event] = handles[0]
-            assert isinstance(event, LogitRows)
-            handles.popleft()
-            return event.logits
-
-        try:
-            for request in packed(requests, self.info.sequence_bytes):
-                handles.append(self.submit(request))
-                if len(handles) > self.info.parallel:
-                    yield from oldest()
-            while handles:
-                yield from oldest()
-        finally:
-            for handle in handles:
-                handle.cancel()
 
     def log_probability(self, request: ScoringRequest, tokens: Iterable[int]) -> float:
         """Run a scoring request, and return the log-probability of `tokens`, which has one token for each row."""

@@ -1,22 +1,28 @@
 """The caller's end of a submitted request: read its events, or cancel it."""
 
 import contextlib
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from queue import Empty, SimpleQueue
 from typing import TypeVar
+
+import numpy as np
 
 from qvl.engine.request import Request
 from qvl.engine.scheduler import Scheduler
 from qvl.errors import QvlError
-from qvl.outputs.events import Event, Failed, Finished
+from qvl.outputs.events import Event, Failed, Finished, LogitRows
 from qvl.outputs.result import Result
 
 Item = TypeVar("Item")
 
 
-def wait_for(queue: SimpleQueue[Item]) -> Item:
-    """Take the next item from a queue. It waits in short spells, since Windows cannot interrupt an endless wait."""
+def wait_for(queue: SimpleQueue[Item], check: Callable[[], object] = bool) -> Item:
+    """Take the next item from a queue. It waits in short spells, since Windows cannot interrupt an endless wait.
+
+    `check` is called before each spell, and may raise an exception to end the wait.
+    """
     while True:
+        check()
         with contextlib.suppress(Empty):
             return queue.get(timeout=0.25)
 
@@ -30,11 +36,11 @@ class Handle:
 
     def __init__(self, scheduler: Scheduler, request: Request) -> None:
         self._scheduler = scheduler
-        self._request = request
+        self.request = request
 
     def __iter__(self) -> Generator[Event, None, None]:
         """Wait for each event. A failure is raised, not yielded. Dropping the iterator cancels the request."""
-        request = self._request
+        request = self.request
         try:
             while True:
                 message = wait_for(request.messages)
@@ -52,12 +58,12 @@ class Handle:
     def poll(self) -> list[Event]:
         """Return the events of the oldest unread message, or none, without waiting. Call it once for each `notify`."""
         try:
-            message = self._request.messages.get_nowait()
+            message = self.request.messages.get_nowait()
         except Empty:
             return []
-        self._request.messages_read += 1
+        self.request.messages_read += 1
         self._scheduler.wake()
-        return self._request.events_for(message)
+        return self.request.events_for(message)
 
     def result(self) -> Result:
         """Wait until the answer has ended, and return it."""
@@ -65,8 +71,12 @@ class Handle:
         assert isinstance(last, Finished)
         return last.result
 
+    def rows(self) -> np.ndarray:
+        """Wait until a scoring request has ended, and return all its rows."""
+        return np.concatenate([event.logits for event in self if isinstance(event, LogitRows)])
+
     def cancel(self) -> None:
         """Stop the request at the scheduler's next step, and free its memory. It is harmless after the end."""
-        self._request.cancelled = True
-        self._request.messages.put(Failed(Cancelled("the request was cancelled")))  # another thread may be waiting
+        self.request.cancelled = True
+        self.request.messages.put(Failed(Cancelled("the request was cancelled")))  # another thread may be waiting
         self._scheduler.wake()

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from qvl.files.stamps import Stamp
-from qvl.inputs.messages import Turn
+from qvl.inputs.conversation import Turn
 from qvl.models.vision.projector import Family
 from qvl.options.budget import TokenBudget
 from qvl.options.loading import LoadOptions
@@ -65,7 +65,6 @@ class ModelInfo:
     vision: VisionInfo | None  # None if no projector is loaded
     preamble: Sequence[Turn]  # the messages from Ollama's store that open every conversation
     advised_settings: Sequence[str]  # the names of the default settings that follow the advice of the model's makers
-    takes_reasoning_effort: bool  # whether the chat template reads `reasoning_effort`
 
 
 class EngineStats(NamedTuple):

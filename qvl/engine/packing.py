@@ -1,7 +1,6 @@
 """Packs short scoring requests together, so that a list to embed or rerank shares its forward passes.
 
-What is packed depends on the list and the model alone, and not on timing or other callers. So the same list
-gives the same rows.
+What is packed depends on the list and the model alone, and not on timing or other callers.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,7 +11,6 @@ import numpy as np
 
 from qvl.engine.memory import PREFILL_TOKENS
 from qvl.engine.request import ScoringRequest
-from qvl.inputs.prompt import Prompt
 
 MAX_PACKED = 16
 MAX_PACK_BYTES = 1 << 29  # each text has a block of the KV cache, and in a hybrid model a recurrent state
@@ -21,11 +19,23 @@ MAX_PACK_BYTES = 1 << 29  # each text has a block of the KV cache, and in a hybr
 def _joined(requests: Sequence[ScoringRequest]) -> ScoringRequest:
     if len(requests) == 1:
         return requests[0]
-    prompts = [each.prompt for each in requests]
-    keys = np.concatenate([each.token_keys for each in prompts])
-    positions = np.hstack([each.positions for each in prompts])
-    whole = Prompt(keys, positions, [], [], warnings=[text for each in prompts for text in each.warnings])
-    return replace(requests[0], prompt=whole, ends=[*accumulate(map(len, prompts))])
+    first, *others = requests
+    start = first.prefix_length
+    keys = [first.prompt.token_keys, *(each.prompt.token_keys[start:] for each in others)]
+    positions = np.hstack([first.prompt.positions, *(each.prompt.positions[:, start:] for each in others)])
+    warnings = [text for each in requests for text in each.prompt.warnings]
+    whole = replace(first.prompt, token_keys=np.concatenate(keys), positions=positions, warnings=warnings)
+    return replace(first, prompt=whole, ends=[*accumulate(map(len, keys))])
+
+
+def _fit_together(requests: Sequence[ScoringRequest]) -> bool:
+    """Return whether the requests have the same prefix, and after it only texts that fit in one forward pass."""
+    start = requests[0].prefix_length
+    return (
+        all(each.cached_prefix is requests[0].cached_prefix for each in requests)
+        and not any(span.end > start for each in requests for span in each.prompt.spans)
+        and sum(len(each.prompt) - start for each in requests) <= PREFILL_TOKENS
+    )
 
 
 def packed(requests: Iterable[ScoringRequest], sequence_bytes: int) -> Iterator[ScoringRequest]:
@@ -33,8 +43,7 @@ def packed(requests: Iterable[ScoringRequest], sequence_bytes: int) -> Iterator[
     most = min(MAX_PACKED, MAX_PACK_BYTES // sequence_bytes)
     pack: list[ScoringRequest] = []
     for request in requests:
-        tokens = sum(len(each.prompt) for each in (*pack, request))
-        if pack and (len(pack) >= most or tokens > PREFILL_TOKENS or pack[0].prompt.spans or request.prompt.spans):
+        if pack and (len(pack) >= most or not _fit_together([*pack, request])):
             yield _joined(pack)
             pack = []
         pack.append(request)

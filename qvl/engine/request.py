@@ -23,7 +23,7 @@ from qvl.outputs.generation import Generation
 from qvl.outputs.grounding import marks_in
 from qvl.outputs.result import FunctionCall, Result, Timings, Usage
 from qvl.outputs.sampler import Sampling
-from qvl.outputs.tool_calls import ToolCall, ToolCallParser, from_json
+from qvl.outputs.tool_calls import ToolCallParser, from_json
 from qvl.system.notices import logged
 from qvl.text.markup import CALL_START
 
@@ -69,16 +69,21 @@ class ScoringRequest(Request):
     """A prefill-only request for the logits after each token of `prompt`, from token number `first_row` on."""
 
     first_row: int
-    # If set, this start of `prompt` goes through the prefix cache, and `first_row` is its last token. Otherwise the
-    # cache is neither read nor written, so that the logits cannot depend on earlier requests.
+    # If set, this start of `prompt` goes through the prefix cache, and `first_row` is its last token or a later one.
+    # Otherwise the cache is neither read nor written, so that the logits cannot depend on earlier requests.
     cached_prefix: Prompt | None = None
     keeps_rows: bool = False  # whether the caller holds all rows at once, which the memory check must then count
     final_states: bool = False  # whether the rows are the LM head's input, in place of the logits
-    # If given, `prompt` is several texts that are prefilled side by side, and end here. Each has one row, its last.
+    # If given, `prompt` is any `cached_prefix` and then several texts that end here. Each follows the prefix alone, and
+    # has one row, its last. They are prefilled side by side.
     ends: Sequence[int] = ()
     blocks_sent: int = field(default=0, init=False)
     # Its steps run in the caller's context, so that `watching` and `profiling` see them.
     context: contextvars.Context = field(default_factory=contextvars.copy_context, init=False)
+
+    @property
+    def prefix_length(self) -> int:
+        return len(self.cached_prefix or ())
 
     @property
     def rows(self) -> int:
@@ -104,7 +109,7 @@ class GenerationRequest(Request):
     first_token_time: float = 0.0  # by `time.monotonic`
     timings: Timings = field(default_factory=Timings)
     progress: Progress = field(default_factory=Progress, init=False)
-    _spoken: list[str] = field(default_factory=list, init=False)  # the streamed text, without its tool calls
+    _spoken: list[str] = field(default_factory=list, init=False)  # the text so far, without its tool calls
 
     def prompt_so_far(self) -> Prompt:
         """Return what a prefill must cover: the prompt, and after a preemption also the tokens generated until then."""
@@ -128,23 +133,27 @@ class GenerationRequest(Request):
 
         A request that does not stream gets all of its text and reasoning in one token delta.
         """
-        parser = self.tool_parser
-        if isinstance(message, TokenDelta) and parser:
-            self._spoken.append(parser.add(message.text))
-            return [message._replace(text=self._spoken[-1])]
+        if isinstance(message, TokenDelta):
+            return self._split(message)
         if message is not None:
             return [message]
         result = self._result()
-        text = "" if self.streams else result.text
-        calls: list[ToolCall] = []
-        rest = ""  # text that was held back, or a last call that was cut off
-        if parser:
-            text = parser.add(text)
-            rest, calls = parser.finish()
-            made = [FunctionCall(each.name, from_json(each.arguments)) for each in calls]
-            result = replace(result, text="".join(self._spoken) + text + rest, tool_calls=made)
-        whole = TokenDelta("", []) if self.streams else TokenDelta(text, result.logprobs or [], result.reasoning)
-        return [*([whole] if any(whole) else []), *calls, *([TokenDelta(rest, [])] if rest else []), Finished(result)]
+        whole = TokenDelta(result.text, result.logprobs or [], result.reasoning)
+        events = [] if self.streams else self._split(whole)
+        if parser := self.tool_parser:
+            rest = parser.finish()
+            events += [TokenDelta(rest, [])] if rest else []
+            made = [FunctionCall(each.name, from_json(each.arguments)) for each in parser.calls]
+            result = replace(result, text="".join(self._spoken) + rest, tool_calls=made)
+        return [*events, Finished(result)]
+
+    def _split(self, delta: TokenDelta) -> list[Event]:
+        """Return a delta without what it has of tool calls, and then the events of those."""
+        if not self.tool_parser:
+            return [delta]
+        text, calls = self.tool_parser.add(delta.text)
+        self._spoken.append(text)
+        return [delta._replace(text=text), *calls]
 
     def _result(self) -> Result:
         """Build the result. Parsing may run the validators of the caller's class, so the scheduler must not do this."""

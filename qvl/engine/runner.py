@@ -134,7 +134,7 @@ class ModelRunner:
         """Return the memory that a request's prefill needs beyond what `sequence` already holds."""
         if isinstance(request, ScoringRequest):
             block = min(request.rows, LOGIT_ROWS)
-            own_caches = len(request.ends) * sequence.cache.bytes_to_hold(1)
+            own_caches = len(request.ends) * self.decoder.new_cache().bytes_to_hold(1)
             kept = request.rows if request.keeps_rows and not request.blocks_sent else block
             return self.prefill_bytes(sequence, request.prompt, 2 * block + kept) + own_caches
         assert isinstance(request, GenerationRequest)
@@ -247,22 +247,24 @@ class ModelRunner:
 
     def score(self, sequence: SequenceState, request: ScoringRequest) -> Iterator[np.ndarray | None]:
         """Prefill a scoring request. Yield None between steps, and its logits in blocks of rows."""
-        if request.ends:
-            yield from self._score_packed(request)
-            return
         first_row = request.first_row
         if request.cached_prefix is not None:
             last = yield from self.prefill(sequence, request.cached_prefix, Timings())
-            yield last[None]
-            first_row += 1
-        if first_row < len(request.prompt):
+            if first_row < request.prefix_length:
+                yield last[None]
+                first_row += 1
+        if request.ends:
+            yield from self._score_packed(sequence, request)
+        elif first_row < len(request.prompt):
             yield from self._prefill_chunks(sequence, request.prompt, first_row, Timings(), (), request.final_states)
 
-    def _score_packed(self, request: ScoringRequest) -> Iterator[np.ndarray | None]:
-        """Prefill the texts of a packed request in one pass, each with a cache of its own."""
-        embeddings = self.decoder.embed(request.prompt.token_keys)
-        parts = starmap(slice, pairwise([0, *request.ends]))
-        feeds = [Feed(self.decoder.new_cache(), embeddings[part], request.prompt.positions[:, part]) for part in parts]
+    def _score_packed(self, prefix: SequenceState, request: ScoringRequest) -> Iterator[np.ndarray | None]:
+        """Prefill the texts of a packed request in one pass, each with its own fork of the prefix's cache."""
+        start = request.prefix_length
+        embeddings = self.decoder.embed(request.prompt.token_keys[start:])
+        positions = request.prompt.positions[:, start:]
+        parts = starmap(slice, pairwise([0, *(end - start for end in request.ends)]))
+        feeds = [Feed(prefix.cache.fork(start), embeddings[part], positions[:, part]) for part in parts]
         outputs = yield from silently(self.decoder.forward(feeds))
         del feeds
         self.done["prefilled"] += len(embeddings)

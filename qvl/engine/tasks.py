@@ -1,10 +1,11 @@
-"""Runs many tasks through one engine with continuous batching, as a batch and `generate_batch` do."""
+"""Keeps many tasks in flight in one engine, as a batch, `generate_batch`, `embed` and `rerank` do."""
 
+import copy
 import functools
 import logging
 import threading
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from queue import SimpleQueue
@@ -12,17 +13,22 @@ from typing import Any, Generic, TypeAlias, TypeVar
 
 from qvl.engine.engine import Engine
 from qvl.engine.handle import Handle, wait_for
-from qvl.engine.request import GenerationRequest
+from qvl.engine.memory import NoMemory
+from qvl.engine.request import Request, ScoringRequest
 from qvl.errors import QvlError
-from qvl.outputs.result import Result
 from qvl.system.background import started
 
 log = logging.getLogger("qvl")
 
 Key = TypeVar("Key")
 Value = TypeVar("Value")
-# A piece of work that needs answers in turn. It yields one or more requests at a time, and is sent their results.
-Task: TypeAlias = Generator[Sequence[GenerationRequest], list[Result], Value]
+# A piece of work that needs answers in turn. It yields one or more requests at a time, and is sent their results: a
+# `Result` for an answer, and an array for a scoring request, whose rows must be few enough to come in one block.
+Task: TypeAlias = Generator[Sequence[Request], list[Any], Value]
+
+
+class Unexpected(QvlError):
+    """A task failed with an exception that qvl did not foresee."""
 
 
 @dataclass(eq=False)
@@ -32,17 +38,15 @@ class _Turn(Generic[Key, Value]):
     key: Key
     task: Task[Value]
     work: Future[Any] = field(default_factory=Future)
-    requests: Sequence[GenerationRequest] = ()
+    requests: Sequence[Request] = ()
     handles: list[Handle] = field(default_factory=list)
     unanswered: int = 0
 
 
-def _advanced(
-    task: Task[Value], handles: Sequence[Handle]
-) -> tuple[Sequence[GenerationRequest], Value | QvlError | None]:
+def _advanced(task: Task[Value], handles: Sequence[Handle]) -> tuple[Sequence[Request], Value | QvlError | None]:
     """Send a task the results of its last requests. Return its next, with their pictures decoded, or its outcome."""
     try:
-        results = [each.result() for each in handles]
+        results = [each.rows() if isinstance(each.request, ScoringRequest) else each.result() for each in handles]
         requests = task.send(results) if results else next(task)
         for request in requests:
             request.prompt = request.prompt.decoded()
@@ -57,8 +61,9 @@ def _advanced(
 class _Tasks(Generic[Key, Value]):
     """The tasks that have begun and not ended. Only the caller's thread touches this."""
 
-    def __init__(self, engine: Engine, helpers: int) -> None:
+    def __init__(self, engine: Engine, helpers: int, check: Callable[[], object]) -> None:
         self._engine = engine
+        self._check = check
         self._slots = threading.Semaphore(helpers)
         self.working: deque[_Turn[Key, Value]] = deque()  # their requests are submitted in this order
         self._asking: set[_Turn[Key, Value]] = set()
@@ -74,7 +79,7 @@ class _Tasks(Generic[Key, Value]):
 
     def collect(self) -> Iterator[tuple[Key, Value | QvlError]]:
         """Wait for one event and act on it. Yield the tasks that have ended."""
-        if (turn := wait_for(self.events)) in self._asking:
+        if (turn := wait_for(self.events, self._check)) in self._asking:
             assert turn
             turn.unanswered -= 1
             if not turn.unanswered:
@@ -112,14 +117,15 @@ class _Tasks(Generic[Key, Value]):
 
 
 def as_completed(
-    engine: Engine, tasks: Iterable[tuple[Key, Task[Value]]], helpers: int = 1
+    engine: Engine, tasks: Iterable[tuple[Key, Task[Value]]], helpers: int = 1, check: Callable[[], object] = bool
 ) -> Generator[tuple[Key, Value | QvlError], None, None]:
     """Run tasks, and yield each key with its task's value or error as it ends. `helpers` do their own work at a time.
 
     A task is begun shortly before its turn, while the others run, and its pictures are decoded then. So only a few are
-    open at a time, and the scheduler never waits for one.
+    open at a time, and the scheduler never waits for one. `check` is called often, and may raise an exception to
+    cancel all.
     """
-    running: _Tasks[Key, Value] = _Tasks(engine, helpers)
+    running: _Tasks[Key, Value] = _Tasks(engine, helpers, check)
     try:
         for key, task in tasks:
             running.begin(key, task)
@@ -134,8 +140,8 @@ def as_completed(
 def _as_qvl_error(error: Exception) -> QvlError:
     """Return a new error without the traceback, whose frames hold pictures and scratch memory."""
     if isinstance(error, MemoryError):
-        return QvlError("out of memory; shorten the prompt, lower image_max_tokens, or close other programs")
+        return NoMemory("out of memory; shorten the prompt, lower image_max_tokens, or close other programs")
     if isinstance(error, QvlError):
-        return QvlError(str(error))
+        return copy.copy(error)
     log.warning("a request failed", exc_info=error)
-    return QvlError(repr(error))
+    return Unexpected(repr(error))

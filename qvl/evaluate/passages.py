@@ -14,10 +14,10 @@ from qvl.engine.request import ScoringRequest
 from qvl.errors import QvlError
 from qvl.files.plain import exists, user_path
 from qvl.files.text import json_rows
-from qvl.inputs.builder import PromptOptions
-from qvl.inputs.messages import PromptSource
+from qvl.inputs.conversation import Conversation
 from qvl.inputs.tokens import Tokens
-from qvl.media.sources import Medium, open_media
+from qvl.media.sources import open_media
+from qvl.options.settings import Settings
 from qvl.text.markup import encode_markup, quote
 from qvl.text.tokenizer import Tokenizer
 
@@ -80,18 +80,13 @@ def text_passages(chunks: Chunks, numbers: Iterable[int] | None = None) -> Itera
 
 
 def answer_passage(
-    place: str,
-    engine: Engine,
-    prompt: PromptSource,
-    media: Sequence[Medium],
-    options: PromptOptions,
-    answer: str | Tokens,
+    place: str, engine: Engine, conversation: Conversation, settings: Settings, answer: str | Tokens
 ) -> Passage:
     """Return the passage that scores an answer. Any model that scores it must have `engine`'s vocabulary."""
-    [(tokens, _)] = engine.prepare_continuations(prompt, media, options, [answer])
+    [(tokens, _)] = engine.prepare_continuations(conversation, settings, [answer])
 
     def request(engine: Engine) -> ScoringRequest:
-        [(_, scoring)] = engine.prepare_continuations(prompt, media, options, [tokens])
+        [(_, scoring)] = engine.prepare_continuations(conversation, settings, [tokens])
         return scoring
 
     return Passage(place, [], tokens, request)
@@ -127,7 +122,9 @@ class Question(NamedTuple):
         """Open the pictures, and return the passage that scores the answer."""
         try:
             pictures = [medium for each in self.pictures for medium in open_media(each)]
-            return answer_passage(self.place, engine, self.prompt, pictures, PromptOptions(), self.answer)
+            return answer_passage(
+                self.place, engine, engine.conversation(self.prompt, pictures), Settings(), self.answer
+            )
         except QvlError as error:
             raise QvlError(f"{self.place}: {error}") from None
 

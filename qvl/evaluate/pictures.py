@@ -15,7 +15,7 @@ from qvl.engine.tasks import Task, as_completed
 from qvl.errors import QvlError
 from qvl.evaluate.passages import Passage, answer_passage
 from qvl.files.plain import exists, user_path
-from qvl.inputs.builder import PromptOptions
+from qvl.inputs.conversation import Conversation
 from qvl.inputs.wording import Wording
 from qvl.media.formats import RECORDING_SUFFIXES, SUFFIXES
 from qvl.media.pictures import Picture
@@ -94,11 +94,11 @@ class Asker:
             self._longest_side = None
         else:
             budget = TokenBudget(*tokens).over(budget)
-        self._prompt = wording.arguments["prompt"]
+        self._wording = wording
+        self._budget = budget
         self._settings = engine.defaults.updated(settings)
-        self._options = PromptOptions(budgets=[budget]).updated_from(self._settings)
 
-    def _open(self, page: Page) -> Picture:
+    def _conversation(self, page: Page) -> Conversation:
         self._engine.check_medium("image", page.path)
         [picture] = open_media(page.path, pages=page.number and str(page.number))
         if not isinstance(picture, Picture):
@@ -106,19 +106,19 @@ class Asker:
         if self._longest_side:
             from qvl.ocr.sheet import fitted
 
-            return replace(picture, size=fitted(picture, self._longest_side), scan_size=lambda: None)
-        return picture
+            picture = replace(picture, size=fitted(picture, self._longest_side), scan_size=lambda: None)
+        return self._engine.conversation(images=[picture], budget=self._budget, **self._wording.arguments)
 
     def request(self, page: Page) -> GenerationRequest:
         """Open a page and return the request for its answer. A bad file fails here, before any long work."""
-        return self._engine.prepare(self._prompt, [self._open(page)], self._options, self._settings)[0]
+        return self._engine.prepare(self._conversation(page), self._settings)[0]
 
     def _answering(self, page: Page) -> Task[Passage | None]:
         [result] = yield [self.request(page)]
         if not result.tokens:
             warn(f"the model writes nothing about {page}, which is left out")
             return None
-        return answer_passage(str(page), self._engine, self._prompt, [self._open(page)], self._options, result.tokens)
+        return answer_passage(str(page), self._engine, self._conversation(page), self._settings, result.tokens)
 
     def passages(self, pages: Mapping[Item, Page]) -> Iterator[tuple[Item, Passage | None]]:
         """Have the model answer, in batches. Yield each page's key as it ends, with the passage of any answer."""

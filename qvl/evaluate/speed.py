@@ -12,7 +12,6 @@ from qvl.engine.engine import Engine
 from qvl.engine.runner import EarlierTiles
 from qvl.engine.sequence import SequenceState
 from qvl.engine.steps import finish, timed
-from qvl.inputs.builder import PromptOptions
 from qvl.inputs.prompt import Prompt
 from qvl.outputs.result import Timings
 from qvl_kernels.program import Profile, profiling
@@ -84,7 +83,7 @@ class Stages:
 
     def encode(self, picture: Image.Image) -> float:
         """Return the time to encode a picture into image embeddings."""
-        spans = self._engine.prepare_scoring("", [picture], PromptOptions(raw=True)).prompt.spans
+        spans = self._engine.prepare_scoring(self._engine.conversation("", [picture], raw=True)).prompt.spans
         outputs = [np.empty((span.end - span.start, self._runner.view_width), np.float32) for span in spans]
         tiles = EarlierTiles()
         return sum(finish(timed(self._runner.encode(*pair, tiles))) for pair in zip(spans, outputs, strict=True))

@@ -8,7 +8,9 @@ from qvl.errors import QvlError
 from qvl.files.gguf import is_later_part
 
 _DEFAULT_QUANTS = ("Q4_K_M", "Q8_0")
-_DRAFT = re.compile("(mtp|eagle3)-")  # llama.cpp's prefixes for draft models
+# llama.cpp's prefixes for the files of draft models. Some are the names of their architectures too.
+_USABLE_DRAFTS = ("mtp-", "eagle3-")
+_DRAFTS = (*_USABLE_DRAFTS, "dflash-", "dspark-")
 _PROJECTOR_HINT = re.compile("mmproj|projector|vision", re.IGNORECASE)
 
 
@@ -30,10 +32,13 @@ def gguf_files(repository: RepositoryListing) -> list[str]:
     return [name for name in names if not is_later_part(name)]
 
 
+def _is_projector(name: str, architecture: str | None) -> bool:
+    return architecture == "clip" if architecture else "mmproj" in name.lower()
+
+
 def is_projector(repository: RepositoryListing, name: str) -> bool:
     """Check whether a file is a projector, by its header, or by its name if the header cannot be read."""
-    architecture = repository.architecture(name)
-    return architecture == "clip" if architecture else "mmproj" in name.lower()
+    return _is_projector(name, repository.architecture(name))
 
 
 def _has_quant(name: str, quant: str) -> bool:
@@ -44,14 +49,22 @@ def _has_quant(name: str, quant: str) -> bool:
 def choose_model(repository: RepositoryListing, quant: str | None, as_draft: bool = False) -> str:
     """Return the model file with the given quant. With none given, prefer Q4_K_M, then Q8_0, then the first.
 
-    Draft models are chosen only with `as_draft`, which prefers them.
+    `as_draft` prefers the draft models that qvl can use. Without it, no draft is chosen in place of a model.
     """
-    drafts = [name for name in gguf_files(repository) if _DRAFT.match(PurePosixPath(name).name)]
-    names = drafts if as_draft and drafts else [name for name in gguf_files(repository) if name not in drafts]
+    files = {name: PurePosixPath(name).name.lower() for name in gguf_files(repository)}
+    drafts = [name for name, own in files.items() if as_draft and own.startswith(_USABLE_DRAFTS)]
+    names = drafts or [name for name, own in files.items() if not own.startswith(_DRAFTS)]
     wanted = [name for each in ([quant] if quant else _DEFAULT_QUANTS) for name in names if _has_quant(name, each)]
+    hidden_drafts = []  # whose names do not start as a draft's
     for name in wanted if quant else wanted + names:
-        if not is_projector(repository, name):
+        architecture = repository.architecture(name)
+        if _is_projector(name, architecture):
+            continue
+        if as_draft or not any(each in PurePosixPath(name).name or each == f"{architecture}-" for each in _DRAFTS):
             return name
+        hidden_drafts.append(name)
+    if hidden_drafts:
+        return hidden_drafts[0]
     place = f"the cached copy of {repository.name}" if repository.offline else repository.name
     raise QvlError(f"{place} has no {quant or 'language'} model; choose among its files: {', '.join(names)}")
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub as hub
 from huggingface_hub import constants, errors, utils
@@ -61,7 +62,9 @@ class Repository:
         if not self.offline:
             try:
                 with self._translating_errors(name):
-                    info = hub.HfApi(token=token).model_info(name, timeout=20)
+                    response = utils.http_backoff("GET", f"{constants.ENDPOINT}/api/models/{name}", **self._options())
+                    utils.hf_raise_for_status(response)
+                    info = hub.ModelInfo(**response.json())
                 self.revision = str(info.sha)
                 self.files = sorted(each.rfilename for each in info.siblings or ())
                 return
@@ -81,6 +84,16 @@ class Repository:
     def _snapshot(self) -> Path:
         return self._cache / "snapshots" / self.revision
 
+    def _options(self, **headers: str) -> dict[str, Any]:
+        """Return the options of a request. At status 429 the client waits as long as the hub asks, and tries again."""
+        return {
+            "headers": utils.build_hf_headers(token=self._token) | headers,
+            "follow_redirects": True,
+            "timeout": 20,
+            "retry_on_status_codes": 429,
+            "retry_on_exceptions": (),  # without a connection, the cached copy is used at once
+        }
+
     @contextmanager
     def _translating_errors(self, what: str) -> Iterator[None]:
         """Turn any error of the hub's client into a QvlError that says what to do."""
@@ -93,6 +106,10 @@ class Repository:
                 f"{self.name} was not found on the hub; check the name, or set HF_TOKEN if it is private"
             ) from None
         except Exception as error:  # the hub's HTTP client, and with it the error types, differs between versions
+            responses = (getattr(each, "response", None) for each in (error, error.__cause__))
+            if any(getattr(each, "status_code", None) == 429 for each in responses):
+                message = f"cannot fetch {what}: the hub has had too many requests; try again later, or set HF_TOKEN"
+                raise QvlError(message) from None
             cause = next(filter(None, str(error).splitlines()), type(error).__name__)
             raise QvlError(
                 f"cannot fetch {what}: {cause} (check the name, the connection and the free disk)"
@@ -118,10 +135,8 @@ class Repository:
         if path := self.cached(file):
             with path.open("rb") as cached:
                 return cached.read(count)
-        headers = utils.build_hf_headers(token=self._token) | {"Range": f"bytes=0-{count - 1}"}
-        request = hub.get_session().stream(
-            "GET", hub.hf_hub_url(self.name, file), headers=headers, follow_redirects=True, timeout=20
-        )
+        options = self._options(Range=f"bytes=0-{count - 1}")
+        request = utils.http_stream_backoff("GET", hub.hf_hub_url(self.name, file), **options)
         with self._translating_errors(f"{file} from {self.name}"), request as response:
             utils.hf_raise_for_status(response)
             return next(response.iter_bytes(count), b"")

@@ -2,12 +2,12 @@
 
 import re
 from typing import NamedTuple
-from urllib.parse import unquote
+from urllib.parse import parse_qs, unquote
 
 _HOST = r"(?:https?://)?(?:www\.)?(?:hf|huggingface)\.co/"
 _REPOSITORY = r"(?P<repository>\w[\w.-]*/[\w.-]+)"
 _QUANT = r"(?::(?P<quant>[\w.-]*))?"
-_PAGE = r"(?:/tree/main|/(?:blob|resolve)/main/(?P<file>[^?#]+))?/?(?:[?#].*)?"
+_PAGE = r"(?:/tree/main|/(?:blob|resolve)/main/(?P<file>[^?#]+))?/?(?:\?(?P<query>[^#]*))?(?:#.*)?"
 
 
 class HubOnly(str):
@@ -28,7 +28,8 @@ def parse_hub_name(name: str) -> HubName | None:
     Anything else gives None. That includes folder/file.gguf, which is taken for a path.
     """
     if found := re.fullmatch(_HOST + _REPOSITORY + _QUANT + _PAGE, name, re.IGNORECASE):
-        file = found["file"] and unquote(found["file"])
+        [shown, *_] = parse_qs(found["query"] or "").get("show_file_info", [""])  # the panel of one file
+        file = unquote(found["file"] or "") or shown or None
     elif (found := re.fullmatch(_REPOSITORY + _QUANT, name)) and not name.endswith(".gguf"):
         file = None
     else:

@@ -47,20 +47,13 @@ def _of_schema(tool: Any) -> ToolDefinition:
     return ToolDefinition({key: value for key, value in function.items() if value}, bool(fields.get("strict")))
 
 
-def tool_options(tools: Sequence[Tool] | None, choice: str | None) -> ToolOptions | None:
+def tool_options(tools: Sequence[Tool] | None, choice: str | None) -> ToolOptions:
     """Return the tools that may be called. `choice` is "auto", "none", "required" or a tool's name."""
-    if tools is None and choice in (None, "auto", "none"):
-        return None
-    if not isinstance(tools, list | tuple):
+    if not isinstance(tools, list | tuple | None):
         raise QvlError(f"tools is {tools!r:.60}; give a list of functions or schemas")
-    definitions = [_of_function(each) if callable(each) else _of_schema(each) for each in tools]
-    by_name = {each.function["name"]: each for each in definitions}
-    if len(by_name) < len(definitions):
-        raise QvlError("two tools have the same name; rename one")
-    if choice in (None, "auto", "none"):
-        return ToolOptions([] if choice == "none" else definitions)
-    if choice == "required" and definitions:
-        return ToolOptions(definitions, required=True)
-    if not isinstance(choice, str) or choice not in by_name:
+    if not isinstance(choice, str | None):
         raise QvlError(f"tool_choice is {choice!r:.60}; give 'auto', 'none', 'required' or a tool's name")
-    return ToolOptions([by_name[choice]], required=True, parallel=False)
+    offered = [_of_function(each) if callable(each) else _of_schema(each) for each in tools or ()]
+    if choice in (None, "auto", "none", "required"):
+        return ToolOptions.chosen(offered, () if choice == "none" else None, choice == "required", parallel=True)
+    return ToolOptions.chosen(offered, [str(choice)], required=True, parallel=False)

@@ -78,6 +78,12 @@ class Prompt:
         of_media = (text for medium in self.media() for text in medium.warnings())
         return [*dict.fromkeys([*self.warnings, *of_media])]
 
+    def prefix(self, length: int) -> "Prompt":
+        """Return its first `length` tokens, which must not end inside a medium."""
+        spans = [span for span in self.spans if span.end <= length]
+        boundaries = [each for each in self.boundaries if each <= length]
+        return Prompt(self.token_keys[:length], self.positions[:, :length], spans, [], boundaries)
+
     def followed_by(self, tokens: Sequence[int]) -> "Prompt":
         """Return a copy with these text tokens appended."""
         positions = np.hstack([self.positions, text_positions(int(self.positions.max()) + 1, len(tokens))])

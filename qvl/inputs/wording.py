@@ -13,13 +13,9 @@ class Wording(NamedTuple):
     parse_special: bool = False  # let control-token text become control tokens
 
     @property
-    def system_messages(self) -> list[dict[str, Any]]:
-        """The messages before the question: the system message, if there is one."""
-        return [{"role": "system", "content": self.system}] if self.system else []
-
-    @property
     def arguments(self) -> dict[str, Any]:
-        """The keyword arguments that give this prompt to `Model.generate` and similar methods."""
+        """The keyword arguments that give this prompt to `Engine.conversation` and `Engine.prepare_one`."""
+        system = [{"role": "system", "content": self.system}] if self.system else []
         begun = [{"role": "assistant", "content": self.prefill}] if self.prefill else []
-        messages = [*self.system_messages, {"role": "user", "content": self.question}, *begun]
+        messages = [*system, {"role": "user", "content": self.question}, *begun]
         return {"prompt": self.question if self.raw else messages, "raw": self.raw, "parse_special": self.parse_special}

@@ -118,7 +118,7 @@ def load_engine(options: LoadOptions) -> Engine:
         grid_positions=bool(decoder.architecture.rope_axes),
         context_size=context_size,
         thinking_tags=thinking_tags,
-        preamble=read_turns(source.messages, []) if source.messages else (),
+        preamble=read_turns(source.messages) if source.messages else (),
         projectors_beside=[each.path for each in beside],
         projector_doubt=name_mismatch(file, beside[0]) if beside else "",
         prune_tolerance=prune_tolerance,
@@ -154,7 +154,6 @@ def load_engine(options: LoadOptions) -> Engine:
         vision=_vision_info(projector) if projector else None,
         preamble=prompts.preamble,
         advised_settings=defaults.advised,
-        takes_reasoning_effort=template.mentions("reasoning_effort"),
     )
     return Engine(info, defaults.settings.updated({"draft_tokens": draft_tokens}), prompts, runner, scheduler)
 

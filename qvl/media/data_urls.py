@@ -1,6 +1,6 @@
 """Decodes `data:` URLs, in the spellings that clients really send."""
 
-import base64
+import binascii
 import re
 from urllib.parse import unquote, unquote_to_bytes
 
@@ -8,15 +8,21 @@ from qvl.errors import QvlError
 from qvl.media.formats import format_of
 
 _FRAMES = re.compile(r"data:video/(jpe?g|png);base64,", re.IGNORECASE)  # vLLM's form of a video: pictures, with commas
-_URL_SAFE = str.maketrans("-_", "+/")
 
 
-def _from_base64(text: str, name: str) -> bytes:
+def _from_base64(source: str, name: str, start: int = 0) -> bytes:
     """Decode base64 in either alphabet, with or without padding, line breaks and percent-encoding."""
+    text = unquote(source[start:]).replace("-", "+").replace("_", "/")  # plain base64 is copied only by the slice
+    text += "=="
     try:
-        return base64.b64decode(unquote(text).translate(_URL_SAFE) + "==")
+        return binascii.a2b_base64(text)
     except ValueError as error:
         raise QvlError(f"{name} is not a valid base64 data URL ({error}); encode it again") from None
+
+
+def is_data_url(text: str) -> bool:
+    """Return whether a string that could be any text is a `data:` URL in base64."""
+    return bool(re.match(r"(?i)data:[\w/.+;=-]{0,200};base64,", text))
 
 
 def is_bare_base64(source: object) -> bool:
@@ -36,5 +42,5 @@ def content_of(url: str, name: str) -> bytes | list[bytes]:
     if frames := _FRAMES.match(url):
         return [_from_base64(each, name) for each in url[frames.end() :].split(",") if each.strip()]
     if mark := re.search(";base64,", url, re.IGNORECASE):
-        return _from_base64(url[mark.end() :], name)
+        return _from_base64(url, name, mark.end())
     return unquote_to_bytes(url.partition(",")[2].encode(errors="replace"))

@@ -22,6 +22,7 @@ from qvl.media.pictures import DecodeOptions, Document, Picture, decode_picture,
 from qvl.media.recordings import Recording, has_video
 from qvl.media.sound import Sound, open_sound, sound_of
 from qvl.media.video import Video, open_video, video_of
+from qvl.options.budget import TokenBudget
 from qvl.system.notices import logged
 
 MAX_FILE_BYTES = 1 << 30  # the limit for files that are loaded into memory
@@ -41,6 +42,7 @@ class Attachment(NamedTuple):
     kind: str | None = None  # "video" or "audio"; None detects it from the content
     pages: Pages = None
     fps: float | None = None  # the frames per second at which to sample a video
+    budget: TokenBudget | None = None  # None is the model's
 
 
 MediaSource: TypeAlias = (

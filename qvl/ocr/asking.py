@@ -13,7 +13,6 @@ from qvl.batch.job import Job
 from qvl.engine.engine import Engine
 from qvl.engine.request import GenerationRequest
 from qvl.errors import QvlError
-from qvl.inputs.builder import PromptOptions
 from qvl.inputs.layouts import legibility_warnings
 from qvl.media.boxes import Box
 from qvl.media.pictures import Picture
@@ -99,10 +98,10 @@ class Asker:
         if paragraph:
             wording = wording._replace(prefill=self._opening(paragraph), parse_special=True)
             settings |= {"stop": ["\n"]}
-        options = PromptOptions(wording.raw, wording.parse_special, budgets=[budget])
+        conversation = self.engine.conversation(images=[picture], budget=budget, **wording.arguments)
         chosen = self.engine.defaults.updated({**job.options, "seed": self.item.seed(job.run["seed"]), **settings})
         ending = Ending(box_pattern=reader.box_pattern)
-        [request] = self.engine.prepare(wording.arguments["prompt"], [picture], options, chosen, ending=ending)
+        [request] = self.engine.prepare(conversation, chosen, ending=ending)
         return request
 
     def is_cut_off(self, result: Result) -> bool:

@@ -26,6 +26,7 @@ from qvl.ocr.pages import Document
 from qvl.ocr.readers import READERS, reader_for
 from qvl.ocr.reading import read_page
 from qvl.ocr.screening import Screening
+from qvl.options.settings import CONSTRAINTS
 from qvl.system.notices import note, warn
 
 log = logging.getLogger("qvl")
@@ -80,7 +81,7 @@ class Ocr:
             raise QvlError(f"rotate is {self.rotate!r}; give 'auto', or 0, 90, 180 or 270 degrees clockwise")
         if self.text_layer not in ("auto", "off"):
             raise QvlError(f"text_layer is {self.text_layer!r}; give 'auto', or 'off' for the model's own words")
-        if any(self.options.get(name) is not None for name in ("json_schema", "regex", "choices")):
+        if any(self.options.get(name) is not None for name in CONSTRAINTS):
             raise QvlError("whole pages follow no schema, pattern or choices; for fields, use `qvl batch --fields`")
         check_folder(self.output)
         self.inputs = _documents_among(list_inputs(self.arguments, [self.output]), self.pages)

@@ -17,6 +17,7 @@ from qvl.options.schemas import Parsed, Schema, instruction, plain_schema
 log = logging.getLogger("qvl")
 
 OWN_VARIABLES = {"messages", "tools", "add_generation_prompt"}
+CONSTRAINTS = ("json_schema", "regex", "choices", "grammar")  # the settings for constrained decoding
 
 
 class Options(TypedDict, Generic[Parsed], total=False):
@@ -34,6 +35,9 @@ class Options(TypedDict, Generic[Parsed], total=False):
     logit_bias: Mapping[int, float] | None
     seed: int | None
     stop: str | Sequence[str] | None
+    min_tokens: int | None
+    allowed_token_ids: Sequence[int] | None
+    bad_words: Sequence[str] | None
     ignore_eos: bool | None
     show_special: bool | None
     logprobs: bool | None
@@ -44,6 +48,7 @@ class Options(TypedDict, Generic[Parsed], total=False):
     locale: str | None
     regex: str | None
     choices: Sequence[str] | None
+    grammar: str | None
     thinking: bool | None
     thinking_budget: int | None
     chat_template_kwargs: Mapping[str, Any] | None
@@ -57,6 +62,13 @@ def _number_in(key: Any) -> Any:
     return int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key
 
 
+def _checked_texts(name: str, given: Any) -> list[str]:
+    texts = [given] if isinstance(given, str) else given
+    if not isinstance(texts, Sequence) or not all(isinstance(each, str) and each for each in texts):
+        raise QvlError(f"{name} is {given!r}; give a string or a list of strings, none of them empty")
+    return list(texts)
+
+
 _sampling = functools.partial(option, group="sampling")
 _answer = functools.partial(option, group="answer")
 _structured = functools.partial(option, group="structured output")
@@ -67,7 +79,7 @@ class Settings:
     """The checked settings of one answer.
 
     The names of these fields are part of a batch's `run` record: see `BASE_SETTINGS` in `qvl/batch/job.py`.
-    An option with no `keys` may still reach the server in OpenAI's own form; see `qvl/server/dialects/openai/`.
+    An option with no `keys` may still reach the server in a dialect's own form; see `qvl/server/dialects/options.py`.
     """
 
     max_tokens: int = _sampling(
@@ -95,6 +107,11 @@ class Settings:
     )
     seed: int = _sampling(-1, int, "default: a new one each time", "-s --seed", minimum=-1)
     stop: Sequence[str] = _answer((), None, "end the answer before this", "-r --stop --reverse-prompt", metavar="TEXT")
+    min_tokens: int = option(0, int, "the fewest tokens in an answer", minimum=0, keys="min_tokens")
+    allowed_token_ids: Sequence[int] | None = option(
+        None, None, "the only tokens in an answer", keys="allowed_token_ids"
+    )
+    bad_words: Sequence[str] = option((), None, "words that an answer must not have", keys="bad_words")
     ignore_eos: bool = _answer(
         False, bool, "never sample a token that ends the answer", "--ignore-eos", keys="ignore_eos"
     )
@@ -107,7 +124,7 @@ class Settings:
         "answer in JSON that follows it; {} is any JSON",
         "-j --json-schema",
         metavar="SCHEMA",
-        keys="json_schema guided_json",
+        keys="json_schema guided_json structured_outputs.json",
     )
     show_schema: bool = _structured(
         True, bool, "keep the schema out of the prompt", "--no-show-schema", keys="show_schema"
@@ -119,10 +136,28 @@ class Settings:
         None, str, "settles 03/04/2025 and 1.250, like en_GB or de_DE", "--locale", metavar="NAME", keys="locale"
     )
     regex: str | None = _structured(
-        None, str, "the whole answer matches it", "--regex", metavar="PATTERN", keys="regex guided_regex"
+        None,
+        str,
+        "the whole answer matches it",
+        "--regex",
+        metavar="PATTERN",
+        keys="regex guided_regex structured_outputs.regex",
     )
     choices: Sequence[str] | None = _structured(
-        None, None, "repeat it: the answer is one of these", "--choice", metavar="TEXT", keys="choices guided_choice"
+        None,
+        None,
+        "repeat it: the answer is one of these",
+        "--choice",
+        metavar="TEXT",
+        keys="choices guided_choice structured_outputs.choice",
+    )
+    grammar: str | None = _structured(
+        None,
+        str,
+        "the whole answer follows it",
+        "--grammar",
+        metavar="GBNF",
+        keys="grammar guided_grammar structured_outputs.grammar",
     )
     thinking: bool | None = _sampling(None, None, "whether a thinking model reasons first", "-rea --reasoning")
     thinking_budget: int = _sampling(
@@ -141,11 +176,12 @@ class Settings:
     def __post_init__(self) -> None:
         for name, declared in SETTINGS.items():
             setattr(self, name, declared.checked(name, getattr(self, name)))
-        if isinstance(self.stop, str):
-            self.stop = [self.stop]
-        if not isinstance(self.stop, Sequence) or not all(isinstance(stop, str) and stop for stop in self.stop):
-            raise QvlError(f"stop is {self.stop!r}; give a string or a list of strings, none of them empty")
-        self.stop = list(self.stop)
+        self.stop = _checked_texts("stop", self.stop)
+        self.bad_words = _checked_texts("bad_words", self.bad_words)
+        if (allowed := self.allowed_token_ids) is not None:
+            if not isinstance(allowed, list | tuple) or not allowed:
+                raise QvlError(f"allowed_token_ids is {allowed!r:.60}; give a list of at least one token id")
+            self.allowed_token_ids = [checked_integer("a token in allowed_token_ids", each, 0) for each in allowed]
         if not isinstance(self.logit_bias, Mapping):
             raise QvlError(f"logit_bias is {self.logit_bias!r}; give a mapping from token ids to numbers")
         self.logit_bias = {
@@ -169,7 +205,7 @@ class Settings:
     @property
     def constraints(self) -> list[str]:
         """The names of the settings for constrained decoding that are given."""
-        return [name for name in ("json_schema", "regex", "choices") if getattr(self, name) is not None]
+        return [name for name in CONSTRAINTS if getattr(self, name) is not None]
 
     def _check_constraints(self) -> None:
         if len(given := self.constraints) > 1:
@@ -180,6 +216,8 @@ class Settings:
             plain_schema(self.json_schema)
         if self.regex is not None and not isinstance(self.regex, str):
             raise QvlError(f"regex is {self.regex!r}; give the pattern as a string")
+        if not isinstance(self.grammar, str | None):
+            raise QvlError(f"grammar is {self.grammar!r}; give the rules as a string")
         choices = self.choices
         if choices is not None and not (
             isinstance(choices, list | tuple) and choices and all(isinstance(each, str) and each for each in choices)

@@ -1,4 +1,4 @@
-"""Constrained decoding to a JSON schema, a regex or a list of choices. llguidance says which tokens may come next."""
+"""Constrained decoding to a JSON schema, a regex, choices or a grammar. llguidance says which tokens may come next."""
 
 import json
 import re
@@ -27,10 +27,28 @@ def json_rule(schema: Mapping[str, Any]) -> str:
     return "%json " + json.dumps({**schema, "x-guidance": {"whitespace_pattern": WHITESPACE}}, ensure_ascii=False)
 
 
+def _as_lark(grammar: str) -> str:
+    """Return a grammar in GBNF or in Lark as Lark."""
+    from llguidance import LLMatcher
+    from llguidance.gbnf_to_lark import gbnf_to_lark, is_lark_syntax
+
+    if is_lark_syntax(grammar):
+        return grammar
+    try:
+        lark = gbnf_to_lark(grammar)
+    except Exception as error:  # it raises plain ones too
+        raise QvlError(f"the grammar does not compile ({error!s:.200}); give GBNF with a rule named root") from None
+    # Lark's lexer is greedy, so [a-z]+ "s" could never end. Without recursion, all the rules can be one lexeme.
+    as_one_lexeme = re.sub(r"(?m)^start:", "start: QVL_ROOT\nQVL_ROOT:", lark)
+    return lark if LLMatcher.validate_grammar(as_one_lexeme) else as_one_lexeme
+
+
 def answer_rule(settings: Settings) -> str | None:
-    """Return the right side of the Lark rule for the settings' schema, regex or choices, or None if they have none."""
+    """Return the right side of the Lark rule for the settings' constraint, or None if they have none."""
     if settings.json_schema is not None:
         return json_rule(plain_schema(settings.json_schema))
+    if settings.grammar is not None:
+        return f"%lark {{\n{_as_lark(settings.grammar)}\n}}"
     if settings.regex is not None:
         from llguidance import regex_to_lark
 
@@ -175,7 +193,7 @@ class Grammars:
         if matcher.is_error():
             fault = _error_text(matcher.get_error())
             name = "" if schema is None else faulty_property(plain_schema(schema), fault, _schema_fault)
-            culprit = f"the schema's property {name[:200]}" if name else "the schema or pattern"
+            culprit = f"the schema's property {name[:200]}" if name else "the schema, pattern or grammar"
             raise QvlError(f"{culprit} does not compile ({fault}); see docs/library.md")
         # A grammar that matches nothing fails only at its first token, so compute that token's mask on a copy.
         trial = matcher.deep_copy()

@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from qvl.outputs.result import Result, TokenLogprob
-from qvl.outputs.tool_calls import ToolCall
+from qvl.outputs.tool_calls import CallDelta, ToolCall
 
 
 class TokenDelta(NamedTuple):
@@ -35,4 +35,4 @@ class Failed(NamedTuple):
     error: BaseException
 
 
-Event: TypeAlias = TokenDelta | ToolCall | LogitRows | Finished | Failed
+Event: TypeAlias = TokenDelta | CallDelta | ToolCall | LogitRows | Finished | Failed

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qvl.options.settings import Settings
+from qvl.outputs.bans import Bans
 from qvl.outputs.confidence import TokenChances, field_confidences, minus_chances
 from qvl.outputs.constraints import Constraint
 from qvl.outputs.events import TokenDelta
@@ -30,6 +31,7 @@ class Ending(NamedTuple):
     stops_until: str = ""  # once the answer has this text, such as the start of a tool call, `stop` no longer holds
     box_pattern: str = ""  # for the loop guard: how the answer writes the box of a page's block
     is_shown: bool = True  # whether `show_special` also shows the token that ends the answer
+    keeps_stop: bool = False  # whether the text includes the stop string at which it ends
 
 
 PLAIN_ENDING = Ending()
@@ -58,7 +60,9 @@ class Generation:
         self._thinking = thinking
         self._limit = room if settings.max_tokens < 0 else min(room, settings.max_tokens)
         self._sampler = Sampler(settings, tokenizer)
-        self._text = TextStream(settings.stop, constraint.opening if constraint else "", ending.stops_until)
+        self._bans = Bans(settings, tokenizer) if settings.allowed_token_ids or settings.bad_words else None
+        opening = constraint.opening if constraint else ""
+        self._text = TextStream(settings.stop, opening, ending.stops_until, ending.keeps_stop)
         self._after_thinking = False  # while true, newlines only separate reasoning from answer, and are dropped
         guarded = not settings.ignore_eos if settings.loop_guard is None else settings.loop_guard
         self._loop_guard = LoopGuard(tokenizer, ending.box_pattern) if guarded else None
@@ -95,13 +99,28 @@ class Generation:
             return self._constraint.count_possible(draft_tokens[:count])
         return count
 
+    @property
+    def _is_too_short(self) -> bool:
+        return len(self.tokens) < self.settings.min_tokens
+
+    def _masked(self, logits: np.ndarray) -> np.ndarray:
+        """Return the logits with minus infinity for each token that may not come next."""
+        allowed = self._constraint.masked(logits) if self._constraint else logits
+        if self._bans:
+            allowed = self._bans.masked(allowed, self.tokens)
+        if thinking := self._open_thinking:
+            allowed = thinking.masked(logits, allowed)
+        if self._is_too_short:
+            allowed = allowed.copy()
+            allowed[[*self.tokenizer.end_tokens, *self._ending.stop_tokens]] = -np.inf
+        return allowed
+
     def extend(self, logits: np.ndarray) -> Sampling[TokenDelta]:
         """Sample the next token from a row of logits and return its delta. Set `finish_reason` if it is the last."""
         if not self._limit:
             return self.cut_off()
         thinking = self._open_thinking
-        allowed = self._constraint.masked(logits) if self._constraint else logits
-        token = yield from self._sampler.choose(thinking.masked(logits, allowed) if thinking else allowed)
+        token = yield from self._sampler.choose(self._masked(logits))
         is_last = token in self.tokenizer.end_tokens
         if token in self._ending.stop_tokens and not is_last:
             self.finish_reason = "length" if self.settings.constraints else "stop"
@@ -121,7 +140,7 @@ class Generation:
                 data = self._constraint.take(token, data)
                 is_last = is_last or self._constraint.is_complete
                 data += self._constraint.release() if is_last or len(self.tokens) == self._limit else b""
-            text = self._text.add(self._answer_bytes(data))
+            text = self._text.add(self._answer_bytes(data), may_stop=not self._is_too_short)
         elif thinking and thinking.begun:
             self._after_thinking = not self._constraint
             self.reasoning_tokens = len(self.tokens)
@@ -132,7 +151,7 @@ class Generation:
             self.finish_reason = "length"
         elif is_last or self._text.stopped:
             self.finish_reason = "stop"
-        elif self._loop_guard and self._loop_guard.trips_at(token):
+        elif self._loop_guard and self._loop_guard.trips_at(token) and not self._is_too_short:
             self.finish_reason = "loop"
             log.warning(
                 "an answer repeated itself, and was stopped after %d tokens; see --no-loop-guard", len(self.tokens)

@@ -49,6 +49,8 @@ class Sampler:
         filters = settings.top_k, settings.top_p, settings.min_p, settings.temperature
         token = yield Draw(logits, adjustments, *filters, self._random.random())
         if token < 0:
-            raise QvlError("logit_bias bans every token that could come next; leave at least one")
+            raise QvlError(
+                "logit_bias, allowed_token_ids or bad_words bans every token that could come next; allow one"
+            )
         self._sampled.append(token)
         return token

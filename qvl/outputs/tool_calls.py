@@ -6,7 +6,7 @@ The formats inside the tags are in `qvl.outputs.tool_formats`.
 import json
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -22,6 +22,13 @@ class ToolCall(NamedTuple):
 
     name: str
     arguments: str  # a JSON object, as text
+
+
+class CallDelta(NamedTuple):
+    """What a token added to a call that is being streamed. The first has the tool's name, and the others ""."""
+
+    name: str
+    arguments: str
 
 
 @dataclass(frozen=True)
@@ -42,8 +49,11 @@ class ToolFormat:
         """Return the Lark rules for what follows the head: the rule `label`, and others whose names start with it."""
         raise NotImplementedError
 
-    def read(self, text: str) -> tuple[str, str] | None:
-        """Parse the text after the head into the arguments as JSON and the rest. Return None if it was cut off."""
+    def read(self, text: str) -> tuple[str, str | None]:
+        """Parse the text after the head into the arguments as JSON, and the rest, which is None until they have ended.
+
+        Until then only the start of the JSON is returned, as far as no further text can change it.
+        """
         raise NotImplementedError
 
 
@@ -86,37 +96,47 @@ def call_rules(tool_formats: Sequence[ToolFormat], required: bool, several: bool
 
 
 class ToolCallParser:
-    """Splits an answer that follows `call_rules` into its text, which is streamed, and its calls, parsed at the end.
+    """Splits an answer that follows `call_rules` into its text and its calls, as it is written.
 
     `only_at_start` is for an answer that is either calls or JSON, whose strings may hold any text, even a call's tag.
     """
 
     def __init__(self, tool_formats: Sequence[ToolFormat], only_at_start: bool) -> None:
-        self._text_before_calls = TextStream([CALL_START])
-        self._answer = ""
-        self._emitted = 0  # how many characters of the answer `add` has returned
         self._tool_formats = tool_formats
         self._only_at_start = only_at_start
+        self._text_before_calls = TextStream([CALL_START])
+        self._held = ""  # what follows the text that has been returned, and the calls that have ended
+        self._returned: int | None = None  # characters of the open call's arguments; None before its name
+        self._is_all_text = False
+        self.calls: list[ToolCall] = []
 
-    def add(self, text: str) -> str:
-        """Take more of the answer, and return the text that is now known to be no part of a call."""
-        self._answer += text
-        if self._only_at_start and not CALL_START.startswith(self._answer[: len(CALL_START)]):
-            content = self._answer[self._emitted :]
-        else:
-            content = self._text_before_calls.add(text.encode())
-        self._emitted += len(content)
-        return content
+    def add(self, text: str) -> tuple[str, list[CallDelta | ToolCall]]:
+        """Take more of the answer. Return the text that is now known to be no call, and what the calls have gained."""
+        self._held += text
+        if self._only_at_start and not self.calls and not CALL_START.startswith(self._held[: len(CALL_START)]):
+            self._is_all_text = True
+        content = self._held if self._is_all_text else self._text_before_calls.add(text.encode())
+        self._held = self._held[len(content) :]
+        return content, [*self._read_calls()]
 
-    def finish(self) -> tuple[str, list[ToolCall]]:
-        """Return the remaining text and the parsed calls. A call that was cut off is returned as text."""
-        rest = self._answer[self._emitted :]
-        calls = []
-        while opening := _OPENING.match(rest):
-            tool_format = next((each for each in self._tool_formats if rest.startswith(each.head, opening.end())), None)
-            read = tool_format and tool_format.read(rest[opening.end() + len(tool_format.head) :])
-            if not (tool_format and read and (closing := _CLOSING.match(read[1]))):
-                break
-            calls.append(ToolCall(tool_format.name, read[0]))
-            rest = read[1][closing.end() :]
-        return "" if calls and rest.isspace() else rest, calls
+    def _read_calls(self) -> Iterator[CallDelta | ToolCall]:
+        while opening := _OPENING.match(self._held):
+            start = opening.end()
+            if not (
+                form := next((each for each in self._tool_formats if self._held.startswith(each.head, start)), None)
+            ):
+                return
+            arguments, rest = form.read(self._held[start + len(form.head) :])
+            if any(delta := CallDelta(form.name * (self._returned is None), arguments[self._returned :])):
+                yield delta
+            self._returned = len(arguments)
+            if rest is None or not (closing := _CLOSING.match(rest)):
+                return
+            self._held = rest[closing.end() :]
+            self._returned = None
+            self.calls.append(ToolCall(form.name, arguments))
+            yield self.calls[-1]
+
+    def finish(self) -> str:
+        """Return the text that was held back, which includes a call that was cut off."""
+        return "" if self.calls and self._held.isspace() else self._held

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from qvl.errors import QvlError
-from qvl.outputs.constraints import json_rule
+from qvl.outputs.any_order import MAX_TRACKED, WHOLE_OBJECT_KEYWORDS, JsonRules, any_order, as_dict, referred
 from qvl.outputs.tool_calls import ToolFormat, as_json, from_json
 
 _TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
@@ -16,13 +16,12 @@ _ALL_TYPES = frozenset({*_TYPES.values(), "null"})
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # templates write these in earlier calls
 # Schema keywords that restrict which strings are allowed.
 _STRING_RESTRICTIONS = {"pattern", "format", "minLength", "maxLength", "enum", "const", "not"}
-# Schema keywords that constrain the arguments as a whole, which a grammar of separate parameters cannot enforce.
-_WHOLE_OBJECT_KEYWORDS = {"$ref", "anyOf", "oneOf", "allOf", "not", "if", "enum", "const", "patternProperties"}
-_WHOLE_OBJECT_KEYWORDS |= {"minProperties", "maxProperties", "dependentRequired", "dependentSchemas", "propertyNames"}
 _MAX_BRANCHES = 256  # the most that are followed for one parameter, because references may be circular
 _NAME = r"[^>\n]+"
 _END = "</parameter>\n"
-_PARAMETER = re.compile(rf"<parameter=({_NAME})>\n?(.*?)\n?{_END}", re.DOTALL)
+_PARAMETER = re.compile(rf"<parameter=({_NAME})>\n?")
+# Matches the end of an unfinished value, from where its closing tag may have begun.
+_START_OF_END = re.compile(rf"\n?({'|'.join(_END[:length] for length in range(len(_END)))})\Z")
 
 
 class JsonToolFormat(ToolFormat):
@@ -33,15 +32,15 @@ class JsonToolFormat(ToolFormat):
         return f'{{"name": {as_json(self.name)}, "arguments": '
 
     def rules(self, label: str) -> list[str]:
-        schema = self.schema if self.enforced else {"type": "object"}
-        return [f'{label}: {label}_arguments "}}"', f"{label}_arguments: {json_rule(schema)}"]
+        values = JsonRules(self.schema, label)
+        return [f'{label}: {values.rule_for(self.schema if self.enforced else {"type": "object"})} "}}"', *values.rules]
 
-    def read(self, text: str) -> tuple[str, str] | None:
+    def read(self, text: str) -> tuple[str, str | None]:
         try:
             _, end = json.JSONDecoder().raw_decode(text, len(text) - len(text.lstrip()))
         except (ValueError, RecursionError):
-            return None
-        return (text[:end], text[end + 1 :]) if text[end:].startswith("}") else None
+            return text, None
+        return text[:end], text[end + 1 :] if text.startswith("}", end) else None
 
 
 class TaggedToolFormat(ToolFormat):
@@ -64,11 +63,13 @@ class TaggedToolFormat(ToolFormat):
         return self._parameters.get(name, self.schema.get("additionalProperties", {}))
 
     def rules(self, label: str) -> list[str]:
-        """Return the Lark rules for a call. Required parameters come in the schema's order, the others anywhere."""
+        """Return the Lark rules for a call, whose parameters may come in any order."""
         if not self.enforced:
             return TaggedToolFormat(self.name, {}).rules(label)
         required_names = self.schema.get("required", [])
-        if unsupported := sorted(_WHOLE_OBJECT_KEYWORDS & self.schema.keys()):
+        if len(required_names) > MAX_TRACKED:
+            raise QvlError(f"it has more than {MAX_TRACKED} required parameters; group them in objects")
+        if unsupported := sorted(WHOLE_OBJECT_KEYWORDS & self.schema.keys()):
             raise QvlError(
                 f"this model writes each parameter by itself, which cannot follow {unsupported[0]}; leave it out"
             )
@@ -78,43 +79,41 @@ class TaggedToolFormat(ToolFormat):
         rules = [f"{label.upper()}_OTHER: /{_NAME}/" + (f" & ~({' | '.join(spellings.values())})" * bool(spellings))]
         if self.schema.get("additionalProperties", not spellings) is not False:
             spellings[""] = f"{label.upper()}_OTHER"
+        values = JsonRules(self.schema, label)
         parameters = {}
         for number, (name, spelling) in enumerate(spellings.items()):
             if self._schema_of(name) is not False:
-                rules += self._value_rules(f"{label}_{number}", self._schema_of(name))
+                rules.append(self._value_rule(f"{label}_{number}", self._schema_of(name), values))
                 parameters[name] = f'"<parameter=" {spelling} ">" {label}_{number}'
+        other = parameters.pop("", "")
         required = [rule for name, rule in parameters.items() if name in required_names]
         optional = [rule for name, rule in parameters.items() if name not in required_names]
-        between = f" {label}_optional* " if optional else " "
-        rules += [f"{label}_optional: {' | '.join(optional)}"] if optional else []
-        return [f"{label}:" + between.join(["", *required, '"</function>"']), *rules]
+        rules += any_order(f"{label}_parameters", required, optional, other, "")
+        return [f'{label}: {label}_parameters "</function>"', *rules, *values.rules]
 
-    def _value_rules(self, label: str, schema: Any) -> list[str]:
-        """Return the rules for one value, from the newline before it to the one after its closing tag."""
+    def _value_rule(self, label: str, schema: Any, values: JsonRules) -> str:
+        """Return the rule for one value, from the newline before it to the one after its closing tag."""
         end = as_json(f"\n{_END}")
         if words := self._literals(schema):
-            return [f'{label}: "\\n" ({" | ".join(map(as_json, words))}) {end}']
+            return f'{label}: "\\n" ({" | ".join(map(as_json, words))}) {end}'
         if self._is_bare(schema):
-            return [f"{label}[lazy]: /(?s:.*)/ {as_json(_END)}"]
-        return [f'{label}: "\\n" {label}_json {end}', f"{label}_json: {json_rule(self._standalone(schema))}"]
+            return f"{label}[lazy]: /(?s:.*)/ {as_json(_END)}"
+        return f'{label}: "\\n" {values.rule_for(schema)} {end}'
 
     def _branches(self, schema: Any) -> list[dict[str, Any]]:
         """Return the alternatives that a schema allows, with references followed. The schema may be malformed."""
-        pending = [_as_dict(schema)]
+        pending = [as_dict(schema)]
         branches = []
         for _ in range(_MAX_BRANCHES):
             if not pending:
                 break
             branch = pending.pop(0)
             if "$ref" in branch:
-                steps = str(branch.pop("$ref")).split("/")[1:]
-                pending.append(
-                    functools.reduce(lambda at, step: _as_dict(at.get(step)), steps, dict(self.schema)) | branch
-                )
+                pending.append(referred(self.schema, branch.pop("$ref")) | branch)
             elif parts := _as_list(branch.pop("allOf", None)):
-                pending.append(functools.reduce(operator.or_, map(_as_dict, parts), branch))
+                pending.append(functools.reduce(operator.or_, map(as_dict, parts), branch))
             elif alternatives := _as_list(branch.pop("anyOf", None) or branch.pop("oneOf", None)):
-                pending += [branch | _as_dict(each) for each in alternatives]
+                pending += [branch | as_dict(each) for each in alternatives]
             else:
                 branches.append(branch)
         return branches + [{}] * bool(pending)
@@ -149,13 +148,6 @@ class TaggedToolFormat(ToolFormat):
         narrowed = any(_STRING_RESTRICTIONS & each.keys() for each in self._branches(schema))
         return "string" in types and not (self.strict and (narrowed or types - {"string", "null"}))
 
-    def _standalone(self, schema: Any) -> Any:
-        """Return a parameter's schema as a root schema, whose references still lead into the tool's schema."""
-        if '"$ref"' not in as_json(schema):
-            return schema if isinstance(schema, Mapping) else {}
-        moved = json.loads(as_json([schema, self.schema]).replace('"$ref": "#', '"$ref": "#/$defs/tool'))
-        return moved[0] | {"$defs": {"tool": moved[1]}}
-
     def _value(self, schema: Any, text: str) -> str:
         """Convert the text of a parameter's value to JSON."""
         if text in (words := self._literals(schema)):
@@ -168,20 +160,36 @@ class TaggedToolFormat(ToolFormat):
             return as_json(text)
         return literal if _type_of(value) in self._types(schema) - {"string"} else as_json(text)
 
-    def read(self, text: str) -> tuple[str, str] | None:
-        values = {}
+    def _start_of_value(self, schema: Any, text: str) -> str:
+        """Return what `_value` will start with, given the start of a value's text."""
+        words = self._literals(schema)
+        if self.enforced and not self._is_bare(schema) and not words:
+            return text
+        types = self._types(schema)
+        start = text.strip()
+        may_be_no_string = (
+            len(start) <= max(map(len, [*words, *_PYTHON_WORDS]))
+            or {"[": "array", "{": "object"}.get(start[0]) in types
+            or ("integer" in types and re.fullmatch(r"[-+.\deE]+", start))
+        )
+        return "" if may_be_no_string else as_json(text)[:-1]
+
+    def read(self, text: str) -> tuple[str, str | None]:
+        members = []
         at = 0
         while found := _PARAMETER.match(text, at):
-            values[found[1]] = self._value(self._schema_of(found[1]), found[2])
-            at = found.end()
+            key, schema = as_json(found[1]), self._schema_of(found[1])
+            if (end := text.find(_END, found.end())) < 0:
+                tag = _START_OF_END.search(text, max(found.end(), len(text) - len(_END)))
+                assert tag
+                members.append(f"{key}: {self._start_of_value(schema, text[found.end() : tag.start()])}")
+                break
+            members.append(f"{key}: " + self._value(schema, text[found.end() : end].removesuffix("\n")))
+            at = end + len(_END)
+        arguments = "{" + ", ".join(members)
         if not text.startswith("</function>", at):
-            return None
-        arguments = ", ".join(f"{as_json(name)}: {value}" for name, value in values.items())
-        return f"{{{arguments}}}", text[at:].removeprefix("</function>")
-
-
-def _as_dict(value: Any) -> dict[str, Any]:
-    return dict(value) if isinstance(value, Mapping) else {}
+            return arguments, None
+        return arguments + "}", text[at:].removeprefix("</function>")
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -15,22 +15,27 @@ from qvl.engine.engine import Engine
 from qvl.options.settings import Settings
 from qvl.server.dialects.llama_server.replies import props
 from qvl.server.dialects.ollama import cards as ollama
-from qvl.server.dialects.openai.parser import RequestParser
 from qvl.server.errors import ApiError, json_response
 from qvl.server.exchange import Exchange
 from qvl.server.guard import Guard
 from qvl.server.page.routes import FILES as PAGE_FILES
 from qvl.server.page.routes import PageRoutes, static_file
 from qvl.server.policy import Policy
+from qvl.server.preparing import Preparer
 from qvl.server.routes import Routes
 from qvl.server.service import Service
+
+# A model with one of these tokens writes pages in tags that are control tokens. Without them its answers are empty.
+_PAGE_TAGS = {"<doctag>", "<doclang>"}
 
 
 def create_app(engine: Engine, name: str, defaults: Settings, policy: Policy) -> FastAPI:
     """Build the application that serves `engine` under the model name `name`, and start the engine's warm-up."""
     service = Service(engine, policy)
-    parser = RequestParser(engine, name, defaults, policy)
-    routes = Routes(parser)
+    if _PAGE_TAGS & engine.tokenizer.added.keys():
+        defaults = defaults.updated({"show_special": True})
+    preparer = Preparer(engine, name, defaults, policy)
+    routes = Routes(preparer)
     started = int(time.time())
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     app.add_middleware(Guard, policy=policy, open_paths=frozenset({"/health", "/v1/health", *PAGE_FILES}))
@@ -45,7 +50,7 @@ def create_app(engine: Engine, name: str, defaults: Settings, policy: Policy) ->
         "/props": props(engine.info, name, defaults, engine.tokenizer),
     }
     if policy.serves_page:
-        page = PageRoutes(parser)
+        page = PageRoutes(preparer)
         posted |= page.by_path()
         fixed["/page/about"] = page.about
 

@@ -9,8 +9,9 @@ from fastapi import Response
 from qvl.engine.memory import NoMemory
 from qvl.engine.runner import NotFinite
 from qvl.engine.scheduler import LoopDied
+from qvl.engine.tasks import Unexpected
 from qvl.errors import QvlError
-from qvl.inputs.builder import TooLong
+from qvl.inputs.builder import TOO_LONG, TooLong
 from qvl.inputs.tools import BadTool
 from qvl.server.dialects.errors import error_body
 from qvl.system.workers import WorkerKilled
@@ -22,6 +23,7 @@ _ENGINE_ERRORS = {
     TooLong: (400, "context_length_exceeded"),
     NoMemory: (413, "out_of_memory"),
     NotFinite: (500, "not_finite"),
+    Unexpected: (500, None),
     LoopDied: (503, "loop_died"),
     WorkerKilled: (503, "worker_killed"),
 }
@@ -51,8 +53,9 @@ class ApiError(QvlError):
         return ApiError(f"the request failed with {type(error).__name__}; see the server's log, and report it", 500)
 
     def body(self, path: str) -> dict[str, Any]:
-        """Return the error in the dialect of the route at `path`."""
-        return error_body(path, str(self), self.status, self.code, self.param)
+        """Return the error in the dialect of the route at `path`. Agents compact a prompt that is "too long"."""
+        is_too_long = self.code == "too_many_pictures" or (self.status, self.code) == _ENGINE_ERRORS[NoMemory]
+        return error_body(path, f"{TOO_LONG}: " * is_too_long + str(self), self.status, self.code, self.param)
 
     def response(self, path: str) -> Response:
         headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "5"}}.get(self.status)

@@ -2,29 +2,28 @@
 
 import asyncio
 import contextlib
-import functools
 import logging
 import time
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import anyio
 from fastapi import Response
 from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
 
-from qvl.engine.handle import Handle
-from qvl.outputs.events import Failed, Finished, LogitRows
-from qvl.server.dialects.openai.bodies import json_object
-from qvl.server.dialects.reply import Json, Reply
+from qvl.engine.asynchronous import AsyncAnswers
+from qvl.outputs.events import Finished
+from qvl.server.dialects.fields import Body, Json, parsed_json
+from qvl.server.dialects.reply import Reply
 from qvl.server.errors import ApiError, json_response
-from qvl.server.policy import BODY_SECONDS, IDLE_SECONDS
+from qvl.server.policy import BODY_SECONDS, CHARACTERS_PER_TOKEN, IDLE_SECONDS, MIN_TEXT_LIMIT
 from qvl.server.queue import Queue, Ticket
 from qvl.server.service import Service
 
 log = logging.getLogger("qvl")
 
-KEEP_ALIVE_SECONDS = 10  # a stream with no event for this long gets a sign of life
+KEEP_ALIVE_SECONDS = 5  # a stream that has sent nothing for this long gets a sign of life
 PROGRESS_SECONDS = 0.5  # between reports of how much of a prompt has been read, for a client that asks
 # A stream's headers wait this long for the first token, so that an early failure can still get its own HTTP status.
 FIRST_TOKEN_SECONDS = 1
@@ -32,7 +31,7 @@ CLIENT_CLOSED_REQUEST = 499  # nginx's status for a client that went away; only 
 _STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 
 # Turns a body into a `Reply`, which holds the engine's requests. It runs on a worker thread.
-Prepare: TypeAlias = Callable[[Json, Ticket], Reply]
+Prepare: TypeAlias = Callable[[Body, Ticket], Reply]
 
 
 class _ClientGone(Exception):
@@ -51,8 +50,6 @@ class Exchange(Response):
         self._service = service
         self._prepare = prepare
         self._queue = queue
-        self._arrived: asyncio.Queue[int] = asyncio.Queue()  # the index of a request, for each event that it has sent
-        self._handles: list[Handle] = []
         self._status = CLIENT_CLOSED_REQUEST
         self._streamed: Reply | None = None  # once its headers are sent
         self._began = time.monotonic()
@@ -108,85 +105,64 @@ class Exchange(Response):
             pass
         work.cancel()
 
+    def _reply_to(self, data: bytearray, ticket: Ticket) -> Reply:
+        context = self._service.engine.info.context_size
+        body = Body(parsed_json(data), max(MIN_TEXT_LIMIT, CHARACTERS_PER_TOKEN * context))
+        try:
+            return self._prepare(body, ticket)
+        finally:
+            body.release()
+
     async def _answer(self, data: bytearray, ticket: Ticket) -> None:
         """Parse the body, run its requests, and send the result or the error. Cancel what still runs at the end."""
         try:
             await self._service.until_ready()
-            reply = await self._service.on_thread(lambda: self._prepare(json_object(data), ticket))
-            # A long list to embed goes in a few at a time, so that other clients' requests get their turns.
-            self._submit(reply, len(reply.requests) or ticket.answers)
-            if reply.streams:
-                await self._stream(reply)
-            else:
-                await self._send_whole(reply)
+            reply = await self._service.on_thread(lambda: self._reply_to(data, ticket))
+            answers = AsyncAnswers(self._service.engine, reply.streams)
+            try:
+                await answers.submit(reply.requests)
+                await (self._stream if reply.streams else self._send_whole)(reply, answers)
+            finally:
+                answers.cancel()
         except _ClientGone:
             raise
         except RecursionError:
             await self._send_error(ApiError("the body is nested too deeply; flatten it"))
         except Exception as error:
             await self._send_error(ApiError.of(error))
-        finally:
-            for handle in self._handles:
-                handle.cancel()
 
-    def _submit(self, reply: Reply, count: int) -> None:
-        """Submit the reply's next `count` requests. The engine's thread reports their events through `_arrived`."""
-        loop = asyncio.get_running_loop()
-
-        def notify(index: int) -> None:
-            with contextlib.suppress(RuntimeError):  # the server has stopped
-                loop.call_soon_threadsafe(self._arrived.put_nowait, index)
-
-        first = len(self._handles)
-        for index, request in enumerate((reply.requests or reply.scoring)[first : first + count], first):
-            self._handles.append(self._service.engine.submit(request, functools.partial(notify, index), reply.streams))
-
-    async def _next_chunks(self, reply: Reply, timeout: float | None) -> list[Any] | None:
-        """Wait for a request's next events, add them to the reply, and return their chunks, or None on a timeout."""
+    async def _next_chunks(self, reply: Reply, answers: AsyncAnswers, timeout: float | None) -> list[Json]:
+        """Add events to the reply until one has chunks, and return those. After `timeout` there are none."""
         with anyio.move_on_after(timeout):
-            index = await self._arrived.get()
-            chunks = []
-            for event in self._handles[index].poll():
-                if isinstance(event, LogitRows):
-                    reply.add_rows(index, event.logits)
-                    self._submit(reply, 1)
-                    continue
-                if isinstance(event, Failed):
-                    raise ApiError.of(event.error)
+            async for index, event in answers:
                 if isinstance(event, Finished):
                     self._service.metrics.record(event.result, reply.requests[index].first_token_time - self._began)
-                chunks += reply.add(index, event)
-            return chunks
-        return None
+                if chunks := reply.add(index, event):
+                    return chunks
+        return []
 
-    async def _send_whole(self, reply: Reply) -> None:
+    async def _send_whole(self, reply: Reply, answers: AsyncAnswers) -> None:
         while not reply.is_complete:
-            await self._next_chunks(reply, None)
+            await self._next_chunks(reply, answers, None)
         response = await self._service.on_thread(lambda: json_response(reply.whole()))
         self._record_success(reply)
         await response(self._scope, self._receive, self._send)
 
-    async def _stream(self, reply: Reply) -> None:
-        """Send the answers as chunks, with a sign of life whenever the engine is long silent."""
-        chunks = await self._next_chunks(reply, FIRST_TOKEN_SECONDS)
+    async def _stream(self, reply: Reply, answers: AsyncAnswers) -> None:
+        """Send the answers as chunks, with a sign of life whenever there has long been none."""
+        chunks = await self._next_chunks(reply, answers, FIRST_TOKEN_SECONDS)
         headers = [(b"content-type", reply.content_type.encode()), *_STREAM_HEADERS]
         await self._send({"type": "http.response.start", "status": 200, "headers": headers})
         self._streamed = reply
-        await self._send_chunks(reply, reply.opening_chunks())
+        chunks = [*reply.opening_chunks(), *(chunks or reply.signs_of_life())]
         while True:
-            if chunks is None:
-                await self._send_text("".join(map(reply.encoded, reply.progress_chunks())) or reply.keep_alive())
-            else:
-                await self._send_chunks(reply, chunks)
+            await self._send_text("".join(map(reply.encoded, chunks)))
             if reply.is_complete:
                 break
-            chunks = await self._next_chunks(reply, PROGRESS_SECONDS if reply.reports_progress else KEEP_ALIVE_SECONDS)
+            timeout = PROGRESS_SECONDS if reply.reports_progress else KEEP_ALIVE_SECONDS
+            chunks = await self._next_chunks(reply, answers, timeout) or reply.signs_of_life()
         self._record_success(reply)
         await self._send_text(reply.ending, last=True)
-
-    async def _send_chunks(self, reply: Reply, chunks: list[Json]) -> None:
-        if chunks:
-            await self._send_text("".join(map(reply.encoded, chunks)))
 
     async def _send_text(self, text: str, last: bool = False) -> None:
         """Send a part of the stream. A client that reads nothing for `IDLE_SECONDS` counts as disconnected."""
@@ -213,6 +189,6 @@ class Exchange(Response):
         path = self._scope["path"]
         if reply := self._streamed:
             with contextlib.suppress(_ClientGone):
-                await self._send_text(reply.encoded(reply.error_chunk(error.body(path))), last=True)
+                await self._send_text("".join(map(reply.encoded, reply.error_chunks(error.body(path)))), last=True)
         else:
             await error.response(path)(self._scope, self._receive, self._send)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+DEFAULT_MAX_TOKENS = 4096  # in an answer, if neither its request nor the policy sets a limit
 MAX_CHOICES = 16  # answers to one request: `n` times the number of prompts
 MAX_TOP_LOGPROBS = 20
 MAX_TOOLS = 128
@@ -47,7 +48,7 @@ class Policy:
     max_pixels: int = 256_000_000  # in one picture; a phone's largest have 200 million
     max_images: int = 1024  # pictures, pages, videos and sounds in one request
     max_queue: int = 64  # answers that may wait, beyond those that run in parallel
-    max_tokens: int = 4096  # in one answer, whatever the request asks for
+    max_tokens: int | None = None  # in one answer, whatever the request asks for
 
     @property
     def body_bytes(self) -> int:

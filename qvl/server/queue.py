@@ -54,3 +54,7 @@ class Ticket:
     def take(self, answers: int = 0, size: int = 0) -> None:
         """Reserve `answers` more answers and `size` more bytes, or raise `ApiError`."""
         self._queue.take(self, answers, size)
+
+    def check(self) -> None:
+        """Raise `ApiError` if the request is over, as when its client has disconnected."""
+        self.take()

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import cached_property
+from itertools import takewhile
 from typing import Any
 
 from qvl.errors import QvlError
@@ -20,6 +21,10 @@ _SENTINEL = "\ufdd1mark\ufdd1"  # put in a message to find where its text appear
 
 # {"role": ..., "content": [{"type": "text", "text": ...} or {"type": "image", "video" or "audio"}, ...]}
 Message = dict[str, Any]
+
+
+def text_part(text: str) -> dict[str, Any]:
+    return {"type": "text", "text": text}
 
 
 class ChatTemplate:
@@ -72,7 +77,7 @@ class ChatTemplate:
     @cached_property
     def _takes_parts(self) -> bool:
         """Whether content may be a list of parts. A text model's template fails on one, or prints the list itself."""
-        rendered = self._probe([{"type": "text", "text": _SENTINEL}])
+        rendered = self._probe([text_part(_SENTINEL)])
         return _SENTINEL in rendered
 
     @cached_property
@@ -87,12 +92,12 @@ class ChatTemplate:
         Qwen3-VL's template drops it silently, and Qwen3.5's raises an error.
         """
         turns = zip(("user", "assistant", "system", "user"), ("?", "!", _SENTINEL, "?"), strict=True)
-        messages = [{"role": role, "content": [{"type": "text", "text": text}]} for role, text in turns]
+        messages = [{"role": role, "content": [text_part(text)]} for role, text in turns]
         return _SENTINEL in self._try_render([self._adapt(each, {}) for each in messages]).get("text", "")
 
     @property
     def _probe_message(self) -> Message:
-        return self._adapt({"role": "user", "content": [{"type": "text", "text": "?"}]}, {})
+        return self._adapt({"role": "user", "content": [text_part("?")]}, {})
 
     @cached_property
     def _tool_probe(self) -> str:
@@ -115,8 +120,8 @@ class ChatTemplate:
         `unplaced` has the markers for the kinds of media that the template does not render. Those parts become text.
         """
         parts = [
-            {"type": "text", "text": unplaced[part["type"]]} if part["type"] in unplaced else part
-            for part in message["content"] or [{"type": "text", "text": ""}]  # templates may look at the first part
+            text_part(unplaced[part["type"]]) if part["type"] in unplaced else part
+            for part in message["content"] or [text_part("")]  # templates may look at the first part
         ]
         if all(part["type"] == "text" for part in parts) and (self._takes_strings or not self._takes_parts):
             return message | {"content": "".join(part["text"] for part in parts)}
@@ -145,18 +150,17 @@ class ChatTemplate:
             for kind, marker in markers.items()
             if not (self._takes_parts and marker in self._probe([{"type": kind}]))
         }
-        while [each["role"] for each in messages[:2]] == ["system"] * 2 and not self._shows_late_system_messages:
-            # Merge two leading system messages, such as a system and a developer message.
-            first, second, *rest = messages
-            gap = {"type": "text", "text": "\n\n"}
-            messages = [first | {"content": [*first["content"], gap, *second["content"]]}, *rest]
+        leading = [*takewhile(lambda message: message["role"] == "system", messages)]
+        if len(leading) > 1 and not self._shows_late_system_messages:  # such as a system and a developer message
+            content = [part for each in leading for part in (text_part("\n\n"), *each["content"])][1:]
+            messages = [leading[0] | {"content": content}, *messages[len(leading) :]]
         if any(message["role"] == "system" for message in messages[1:]) and not self._shows_late_system_messages:
             logged_once("the chat template has no place for a system message after the first, so it is the user's")
             later = [each | {"role": "user"} if each["role"] == "system" else each for each in messages[1:]]
             messages = [messages[0], *later]
         *earlier, last = messages
         # The sentinel shows where an open message ends, and that the template does not drop the last message's text.
-        marked = last | {"content": [*last["content"], {"type": "text", "text": _SENTINEL}]}
+        marked = last | {"content": [*last["content"], text_part(_SENTINEL)]}
         adapted = [self._adapt(message, unplaced) for message in (*earlier, marked)]
         before, found, _ = self._render(adapted, add_generation_prompt=False, **variables).rpartition(_SENTINEL)
         if not found:

@@ -7,11 +7,13 @@ import pytest
 
 import qvl
 from qvl.engine import packing
+from qvl.inputs.items import parts_of
 from qvl.models.decoder import Decoder
+from qvl.retrieval import Reranker, retrieve
 from tests.support.checkpoints import IDS, picture
 from tests.support.files import rewritten
 from tests.support.reference import Reference, sigmoid
-from tests.support.serving import openai_client, server_in_thread
+from tests.support.serving import openai_client, server_in_thread, until
 
 PICTURE = picture(140, 84)
 SEEN = "<|vision_start|><|image_pad|><|vision_end|>"
@@ -124,9 +126,56 @@ def test_no_part_of_a_request_is_dropped_in_silence(model, png):
     with server_in_thread(model, embeds=True) as server:
         for body in ({"input": [{"content": "x", "image": image}]}, {"input": "x", "images": [image]}):
             assert server.ask("/api/embed", body)[0] == 400
-        warnings = server.ask("/v1/embeddings", {"input": [{"content": [small]}], "instruct": "?"})[1]["warnings"]
-        assert "instruct" in warnings[0] and "size" in warnings[1]
+        answer = server.ask("/v1/embeddings", {"input": [{"content": [small]}], "instruct": "?"})[1]
+        whole = server.ask("/v1/embeddings", {"input": {"image": image}})[1]
+        assert "instruct" in answer["warnings"][0] and answer["usage"]["total_tokens"] < whole["usage"]["total_tokens"]
+        assert server.ask("/v1/embeddings", {"input": "x", "normalize": False})[1]["error"]["param"] == "normalize"
         assert server.ask("/embedding", {"content": "x"})[1] == [{"index": 0, "embedding": [model.embed("x").tolist()]}]
-    for item in (None, [None], f"data:image/png;base64,{image}"):
+    for item in (None, [None], {"image": [None]}):
         with pytest.raises(qvl.QvlError):
             model.embed(item)
+
+
+def test_a_data_url_and_vllms_messages_are_the_picture(reranker, png):
+    model, _ = reranker
+    url = "data:image/png;base64," + base64.b64encode(png.read_bytes()).decode()
+    parts = [{"type": "text", "text": "a cat"}, {"type": "image_url", "image_url": {"url": url}}]
+    messages = [{"role": "system", "content": "Find it"}, {"role": "user", "content": parts}, {"role": "assistant"}]
+    with server_in_thread(model, embeds=True) as server:
+
+        def vector(**body):
+            return server.ask("/v1/embeddings", body)[1]["data"][0]["embedding"]
+
+        assert vector(input=url) == model.embed(url).tolist() == model.embed(png).tolist()
+        assert vector(input="data: 3 rows") == model.embed("data: 3 rows").tolist()
+        assert vector(messages=messages) == model.embed({"text": "a cat", "image": png}, instruction="Find it").tolist()
+        assert server.ask("/v1/embeddings", {"messages": [messages[1]] * 2})[1]["error"]["param"] == "messages"
+        [result] = server.ask("/v1/rerank", {"query": url, "documents": [url]})[1]["results"]
+    assert [result["relevance_score"]] == model.rerank(png, [png])
+
+
+@pytest.mark.parametrize("kind", ["qwen3_vl", "qwen3_5"])
+@pytest.mark.parametrize("cache_ram", [2048, 0])
+def test_a_query_is_prefilled_once(generated, png, monkeypatch, kind, cache_ram):
+    model = qvl.load(generated(kind).model, generated(kind).mmproj, precision="exact", cache_ram=cache_ram)
+    engine, query = model._engine, {"text": "Which cat? " * 30, "image": png}
+    monkeypatch.setattr(
+        engine.runner.decoder, "classifier", np.random.default_rng(0).normal(0, 0.1, (2, engine.runner.decoder.width))
+    )
+    documents = [*(f"No. {number}" for number in range(40)), png, "", "(a)", " b"]
+    reranker = Reranker(engine, parts_of(query))
+    unshared = [reranker._whole_request(parts_of(each)) for each in documents]
+    want = [reranker.value(engine.logits(each)[0]) for each in unshared]
+    before = engine.stats().prefilled_tokens
+    done = retrieve(engine, reranker, map(parts_of, documents))
+    assert done.values == want and done.tokens == sum(len(each.prompt) for each in unshared)
+    times = len(documents) - (done.tokens - engine.stats().prefilled_tokens + before) / len(reranker._prefix)
+    assert len(reranker._prefix) > 300 and times == (1 if cache_ram else 5)
+
+
+def test_a_client_that_leaves_ends_its_list(model):
+    with server_in_thread(model, embeds=True) as server:
+        with server.open("/v1/embeddings", {"input": ["word " * 1000] * 2000}):
+            until(lambda: model._engine.stats().prefilled_tokens)
+        until(lambda: not any(model._engine._scheduler.counts()))
+    assert model._engine.stats().prefilled_tokens < 1000 * 1000

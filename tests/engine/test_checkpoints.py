@@ -8,11 +8,11 @@ import pytest
 
 import qvl
 from qvl.engine import runner
-from qvl.inputs.builder import PromptOptions
 from qvl.models.cache import recurrent as states
 from qvl.options.settings import Settings
 from qvl_kernels import Program
 from tests.support.checkpoints import TEMPLATE, picture
+from tests.support.prompts import built
 from tests.support.serving import until
 
 OPTIONS = {"max_tokens": 40, "seed": 0, "logprobs": True, "regex": "[b-d]{40}"}
@@ -69,11 +69,7 @@ def test_another_ending_of_a_long_text_rereads_at_most_a_chunk(load, ask, monkey
 
 def test_the_end_of_a_picture_has_a_checkpoint_wherever_chunks_end(load, ask, monkeypatch):
     model = load(vision_cache_ram=0)
-    end = (
-        model._engine._prompts.build([{"role": "user", "content": about_the_picture("")}], [], PromptOptions(), 0)
-        .spans[0]
-        .end
-    )
+    end = built(model, [{"role": "user", "content": about_the_picture("")}], []).spans[0].end
     monkeypatch.setattr(runner, "PREFILL_TOKENS", end - 5)
     for question in (LONG, "Which?"):
         ask(model, about_the_picture(question))
@@ -118,7 +114,7 @@ def test_a_prompt_that_is_given_up_midway_leaves_only_true_states(load, ask, mon
 
     with monkeypatch.context() as patch:
         patch.setattr(Program, "steps", cancelling)
-        model._engine._scheduler.submit(*model._engine.prepare(LONG * 12, [], PromptOptions(), Settings()))
+        model._engine._scheduler.submit(*model._engine.prepare(model._engine.conversation(LONG * 12), Settings()))
         until(lambda: len(calls) == 6 and model._engine._scheduler.counts() == (0, 0))
     assert 50 < len(model.logits(LONG * 12)) - ask(model, LONG * 12)[1] <= 100
 

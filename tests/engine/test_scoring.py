@@ -7,7 +7,6 @@ import pytest
 
 import qvl
 from qvl.engine import memory, runner
-from qvl.inputs.builder import PromptOptions
 from qvl_kernels.program import watching
 from tests.support.serving import until
 
@@ -21,7 +20,7 @@ def model(qwen2, monkeypatch):
 
 
 def rows_of(model):
-    return model._engine.logit_rows(model._engine.prepare_scoring(TOKENS, [], PromptOptions()))
+    return model._engine.logit_rows(model._engine.prepare_scoring(model._engine.conversation(TOKENS)))
 
 
 def test_no_block_is_computed_before_it_is_asked_for_and_others_go_on_meanwhile(model):
@@ -37,7 +36,7 @@ def test_no_block_is_computed_before_it_is_asked_for_and_others_go_on_meanwhile(
 def test_rows_that_are_being_read_outlast_another_pass_of_their_shape(qwen2, count):
     model = qvl.load(qwen2.model, False)
     want = model.logits(TOKENS[:count])
-    rows = model._engine.logit_rows(model._engine.prepare_scoring(TOKENS[:count], [], PromptOptions()))
+    rows = model._engine.logit_rows(model._engine.prepare_scoring(model._engine.conversation(TOKENS[:count])))
     first = next(rows)
     model.logits(TOKENS[:count][::-1])
     np.testing.assert_array_equal([first, *rows], want)

@@ -61,12 +61,16 @@ def test_text_as_editors_save_it(encoding, newline):
 @pytest.mark.parametrize(
     ("text", "encoding"),
     [
-        *((f"file\n{name}.png\n", "cp1252") for name in ("café", "naïve", "año", "Größe", "åäö", "O\u2019Brien €5")),
+        *((f"file\n{name}.png\n", "cp1252") for name in ("café", "año", "Größe", "O\u2019Brien €5")),
+        ("Vad är fakturans totalbelopp, och när förfaller den?", "cp1252"),
+        ("Какова общая сумма счёта? Ответь кратко.", "cp1251"),
+        ("Jaka jest łączna kwota faktury? Proszę podać walutę.", "cp1250"),
+        ("Ποιο είναι το συνολικό ποσό του τιμολογίου;", "cp1253"),
         ("请问总金额是多少", "gbk"),
         ("この画像を説明してください。", "cp932"),
         ("a,b\n" * 400_000 + "café", "cp1252"),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_a_code_page_is_detected_and_named(text, encoding, caplog):
     assert decode_text(text.encode(encoding), "file") == text and "file is read as" in caplog.text
@@ -74,7 +78,17 @@ def test_a_code_page_is_detected_and_named(text, encoding, caplog):
 
 @pytest.mark.parametrize(
     "text",
-    ["", "id,file\n1,a.png\n", "é", "\x1b[31m错误\x1b[0m", "%PDF-1.4 means?", "a +ZeVnLIqe- b", "# coding: gbk\né"],
+    [
+        "",
+        "id,file\n1,a.png\n",
+        "é",
+        "\x1b[31m错误\x1b[0m",
+        "\x1b[31mred",
+        "~{abcd~}",
+        "%PDF-1.4 means?",
+        "a +ZeVnLIqe- b",
+        "# coding: gbk\né",
+    ],
 )
 def test_utf_8_is_never_taken_for_something_else(text, caplog):
     assert decode_text(text.encode(), "file") == text and not caplog.text

@@ -7,17 +7,17 @@ import pytest
 from PIL import Image, ImageOps
 
 import qvl
-from qvl.inputs.builder import PromptOptions
 from qvl.media.sizes import fit_to_grid
 from tests.support.checkpoints import IDS, picture
 from tests.support.files import rewritten
+from tests.support.prompts import built
 
 SYSTEM = "<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n"
 PICTURE = "<|vision_start|><|image_pad|><|vision_end|>"
 
 
 def keys_of(model, prompt, images=(), raw=False, parse_special=False):
-    return model._engine._prompts.build(prompt, images, PromptOptions(raw, parse_special), 0).token_keys.tolist()
+    return built(model, prompt, images, raw, parse_special).token_keys.tolist()
 
 
 def user(content):
@@ -200,10 +200,4 @@ def test_token_limits_and_the_report_of_shrinking(qwen2, tmp_path, caplog):
     assert read((280, 140), image_min_tokens=72) == ((336, 168), 72, False)
     assert read((280, 140), limited) == ((112, 56), 8, True)
     assert read((280, 140), limited, image_max_tokens=50) == ((280, 140), 50, False)
-    assert (
-        qvl.load(qwen2.model, qwen2.mmproj)
-        ._engine._prompts.build("", [Image.new("RGB", (4000, 4000))], PromptOptions(), 0)
-        .pictures[0]
-        .tokens
-        == 4096
-    )
+    assert built(qvl.load(qwen2.model, qwen2.mmproj), "", [Image.new("RGB", (4000, 4000))]).pictures[0].tokens == 4096

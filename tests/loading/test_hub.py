@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 import threading
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -13,6 +14,7 @@ from urllib.parse import unquote
 
 import pytest
 from huggingface_hub import constants, hf_api
+from huggingface_hub.utils import _http
 
 from qvl.batch.items import digest_of
 from qvl.errors import QvlError
@@ -32,7 +34,11 @@ class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, headers, status = self.server, {"X-Repo-Commit": self.server.revision}, 200
         file = re.fullmatch(r"/owner/repo/resolve/\w+/(.*)", unquote(self.path))
-        if self.path.partition("?")[0] == "/api/models/owner/repo":
+        asked = self.command, self.path, self.headers.get("Range")
+        hub.asked[asked] += 1
+        if hub.asked[asked] <= hub.refusals:
+            body, status, headers = b"", 429, {"Retry-After": "7"}
+        elif self.path.partition("?")[0] == "/api/models/owner/repo":
             body = json.dumps(
                 {"id": "owner/repo", "sha": hub.revision, "siblings": [{"rfilename": name} for name in hub.files]}
             ).encode()
@@ -62,6 +68,7 @@ class Hub(BaseHTTPRequestHandler):
 def hub(tmp_path, command, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
     server.files, server.downloads, server.revision = {}, [], "a" * 40
+    server.asked, server.refusals = Counter(), 0  # each request gets status 429 this many times
     environment = {
         "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
         "HF_HOME": tmp_path / "hf",
@@ -103,6 +110,25 @@ def test_a_gguf_repository_online_and_offline(hub, command, qwen2, qwen25, png, 
     hub.shutdown()
     hub.server_close()
     assert hub.run(*flags).out == want
+
+
+def test_status_429_is_waited_out(hub, qwen2, monkeypatch):
+    waits = []
+    monkeypatch.setattr(_http, "time", SimpleNamespace(sleep=waits.append))
+    hub.files, hub.refusals = {"t-Q8_0.gguf": qwen2.model, "vision.gguf": qwen2.mmproj}, 100
+    assert "too many requests" in hub.run("pull", "owner/repo").err
+    hub.asked.clear()
+    hub.refusals = 1
+    assert hub.run("pull", "owner/repo").status == 0 and hub.downloads == ["vision.gguf", "t-Q8_0.gguf"]
+    assert min(waits) >= 7
+
+
+def test_a_draft_is_not_taken_for_the_model():
+    kinds = {"DFlash-m-Q4_0.gguf": None, "dspark-m-Q4_0.gguf": None, "m-d-Q4_0.gguf": "dflash", "m-Q4_0.gguf": "qwen35"}
+    repository = SimpleNamespace(name="o/r", files=[*kinds], offline=False, architecture=kinds.get)
+    assert choose_model(repository, "Q4_0") == choose_model(repository, None) == "m-Q4_0.gguf"
+    repository.files.append("mtp-m-Q4_0.gguf")
+    assert choose_model(repository, "Q4_0", as_draft=True) == "mtp-m-Q4_0.gguf"
 
 
 def test_a_repository_by_its_other_names(hub, command, qwen2, png):

@@ -202,3 +202,31 @@ def test_other_spellings_find_a_cached_model(qwen2, name):
     snapshot = cache("o/r", {"t-Q8_0.gguf": qwen2.model, "mmproj-f16.gguf": qwen2.mmproj})
     source = find_model(name, HubOptions())
     assert (source.model, source.projector) == (snapshot / "t-Q8_0.gguf", snapshot / "mmproj-f16.gguf")
+
+
+def test_the_address_of_a_files_panel_is_that_file(home, command):
+    cache("o/r", TWO_MODELS)
+    for page in ("o/r?", "o/r/tree/main?library=x&"):
+        assert planned(f"https://huggingface.co/{page}show_file_info=t-Q8_0.gguf#top") == [2000]
+    for file in ("", "config.json"):
+        assert command("rm", f"https://huggingface.co/o/r?show_file_info={file}").status == 1
+    assert blob_bytes(home) == 3400
+
+
+@pytest.mark.parametrize("name", ["o/r:Q4_0", "o/r"])
+def test_the_users_own_files_stay(home, command, name):
+    snapshot = cache("o/r", {"t-Q4_0.gguf": Q4, "mmproj-f16.gguf": PROJECTOR})
+    conversion = home / "qvl/converted/o--r/a-v1-q8_0"
+    converted = write(conversion / "m.gguf", Q8), write(conversion / "manifest.json", b'{"m.gguf": {}}')
+    places = snapshot / "mmproj-mine.gguf", snapshot.parents[1] / "notes.txt", conversion / "mine-Q4_K_M.gguf"
+    own = [write(path, b"mine") for path in places]
+    status, out, _ = command("rm", name)
+    assert status == 0 and blob_bytes(home) == 0 and all(path.exists() for path in own)
+    if name == "o/r":
+        assert all(f"{path} stays" in out for path in own) and not any(path.exists() for path in converted)
+
+
+def test_without_links_only_a_models_files_go(home, command):
+    snapshot = cache("o/r", {})
+    model, notes = write(snapshot / "t-Q4_0.gguf", Q4), write(snapshot / "answers.jsonl", b"mine")
+    assert command("rm", "o/r").status == 0 and notes.exists() and not model.exists()

@@ -12,13 +12,13 @@ from reportlab.lib.utils import ImageReader
 from reportlab.pdfbase import cidfonts, pdfdoc, pdfmetrics
 
 import qvl
-from qvl.inputs.builder import PromptOptions
 from qvl.media.pictures import DecodeOptions
 from qvl.media.sources import open_media, open_picture
 from qvl.system import workers
 from tests.media.test_documents import PAGES, drawn, ink
 from tests.support.checkpoints import picture
 from tests.support.media import pdf_of, tiff_of
+from tests.support.prompts import built
 
 SCAN = picture(448, 280)
 
@@ -31,7 +31,7 @@ def edited(data, edit):
 
 
 def prompt_for(model, *media):
-    return model._engine._prompts.build("", media, PromptOptions(), 0)
+    return built(model, "", media)
 
 
 def scanned(dpi, draw=lambda canvas, *size: canvas.drawImage(ImageReader(SCAN), 0, 0, *size)):

@@ -14,6 +14,7 @@ import qvl
 from qvl.media.sources import Attachment, open_media
 from tests.support.checkpoints import picture
 from tests.support.media import chirp, frames_of, video_of, wav_of, with_display_matrix
+from tests.support.prompts import built
 from tests.support.serving import server_in_thread
 
 FRAMES = frames_of(12, (84, 56))
@@ -151,10 +152,9 @@ def test_two_equal_frames_are_a_still_picture(model):
     ],
 )
 def test_a_video_keeps_within_its_budget(qwen2, size, tokens, frames, read_at):
-    from qvl.inputs.builder import PromptOptions
 
     model = qvl.load(qwen2.model, qwen2.mmproj, video_max_tokens=tokens)
-    [read] = model._engine._prompts.build("", [video_of([Image.new("RGB", size)] * 30, 3)], PromptOptions(), 0).pictures
+    [read] = built(model, "", [video_of([Image.new("RGB", size)] * 30, 3)]).pictures
     assert (read.frames, read.read_at) == (frames, read_at) and read.tokens <= (tokens or 8192)
 
 

@@ -16,7 +16,8 @@ from qvl.cli.run import build_parser
 from qvl.options.fields import options_of
 from qvl.options.loading import LoadOptions
 from qvl.options.settings import SETTINGS, Options, Settings
-from qvl.server.dialects.openai.bodies import ChatBody
+from qvl.server.dialects.fields import Body
+from qvl.server.dialects.options import read_options
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -58,7 +59,7 @@ def test_the_manual_has_the_declared_defaults():
 
 def test_the_request_keys_are_in_the_manual():
     listed = {name for names, _ in table_rows("server.md", "Requests") for name in names}
-    assert {name for name in SETTINGS if name in ChatBody.model_fields} <= listed
+    assert {name for name, option in SETTINGS.items() if option.request_keys} <= listed
 
 
 @pytest.mark.parametrize("name", [name for name, option in SETTINGS.items() if option.kind in (int, float)])
@@ -69,7 +70,7 @@ def test_every_spelling_of_a_number_reaches_its_setting(name):
         options = answer_options(build_parser().read(["-m", "m.gguf", flag, str(value)]))
         assert getattr(Settings().updated(options), name) == value
     for key in option.request_keys:
-        assert getattr(ChatBody.model_validate({"messages": [{"role": "user"}], key: value}), name) == value
+        assert read_options(Body({key: value}, 100), None)[name] == value
     with pytest.raises(qvl.QvlError, match=name):
         Settings().updated({name: "7"})
 

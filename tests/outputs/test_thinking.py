@@ -192,10 +192,10 @@ def test_such_a_fine_tune_under_a_budget_a_stop_string_or_a_constraint(fine_tune
 
 
 @pytest.mark.parametrize("tag", ["<think>", "</think>", "<tool_call>"])
-def test_a_tag_is_a_token_only_in_the_assistants_text(file, tag):
+def test_a_tag_is_a_token_only_in_the_assistants_text_and_the_system_prompt(file, tag):
     model = qvl.load(file, chat_template="chatml")
     [token] = model.tokenize(tag)
     for role in ("system", "user", "tool", "assistant"):
         keys = model._engine.prepare_one([{"role": role, "content": f"a {tag} b"}, user("?")]).prompt.token_keys
-        assert (token in keys) == (role == "assistant") and f"a {tag} b" in model.detokenize(keys)
+        assert (token in keys) == (role in ("assistant", "system")) and f"a {tag} b" in model.detokenize(keys)
     assert model.generate(tag, raw=True, parse_special=True, max_tokens=0).usage.prompt_tokens == 1

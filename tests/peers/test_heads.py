@@ -9,13 +9,13 @@ import qvl
 from qvl.engine.sequence import SequenceState
 from qvl.engine.speculative import drafters
 from qvl.engine.steps import finish
-from qvl.inputs.builder import PromptOptions
 from qvl.outputs.result import Timings
 from tests.peers.test_families import EXACT, check_gap
 from tests.peers.test_qwen import FAST, truth_of
 from tests.support.checkpoints import case
 from tests.support.drafts import converted_head, write_eagle3
 from tests.support.numbers import relative_error
+from tests.support.prompts import built
 
 NEWEST, DEPTH = 77, 3
 
@@ -28,7 +28,7 @@ def ours(monkeypatch, files, draft, name, precision="exact"):
         [],
         drafters._likeliest,
     )
-    runner, prompt = model._engine.runner, model._engine._prompts.build(text, pictures, PromptOptions(), 1)
+    runner, prompt = model._engine.runner, built(model, text, pictures)
     conversation = SequenceState(runner.decoder.new_cache(), draft_state=runner.drafter.new_draft_state())
     with monkeypatch.context() as patch:
         patch.setattr("qvl.engine.runner.PREFILL_TOKENS", 40)  # so that pairs span the chunks

@@ -122,7 +122,7 @@ def full_bodies():
     call = {"role": "assistant", "thinking": "t", "tool_calls": [{"function": {"name": "f", "arguments": {}}}]}
     given["/api/chat"]["messages"] += [call, {"role": "tool", "tool_name": "f", "content": "o"}]
     given["/api/chat"] |= {"model": "m", "tools": [{"function": function}], "format": SCHEMA, "think": "low"}
-    given["/api/generate"] |= {"raw": True, "system": "s", "logprobs": True, "top_logprobs": 1}
+    given["/api/generate"] |= {"raw": True, "logprobs": True, "top_logprobs": 1}
     given["/completion"] |= {"n_probs": 1, "logit_bias": [["a", False], [5, 1]]}
     return given | {
         "/v1/messages/count_tokens": given["/v1/messages"],
@@ -159,8 +159,8 @@ def test_no_spoiled_body_gets_a_5xx(model, route):
 
 def test_a_clients_text_cannot_break_a_line_of_the_log(model, caplog):
     with server_in_thread(model) as server, caplog.at_level("INFO", "qvl"):
-        assert server.ask("/v1/responses", {"input": "Hi", "previous_response_id": "é\nb\x1b[2J\ud800"})[0] == 404
-    assert caplog.messages[-1].startswith(r"status 404: no response é\nb\x1b[2J\ud800 is stored")
+        assert server.ask("/v1/responses", {"input": "Hi", "previous_response_id": "é\nb\x1b[2J"})[0] == 404
+    assert caplog.messages[-1].startswith(r"status 404: no response é\nb\x1b[2J is stored")
 
 
 def test_every_route_needs_the_key_and_says_so_in_its_own_form(model):

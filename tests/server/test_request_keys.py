@@ -1,4 +1,4 @@
-"""The keys of vLLM, llama-server, Ollama and OpenAI: each is honoured, or named in a warning."""
+"""The keys of vLLM, llama-server, Ollama and OpenAI: each is obeyed, refused, or named in a warning."""
 
 import base64
 import io
@@ -8,8 +8,9 @@ from urllib.parse import quote
 import pytest
 
 import qvl
+from qvl.server import preparing
 from tests.server.test_routes import LETTERS, TOOLS
-from tests.support.checkpoints import IDS, picture
+from tests.support.checkpoints import IDS, TEMPLATE, picture
 from tests.support.media import frames_of, pdf_of, video_of
 from tests.support.serving import openai_client, server_in_thread
 from tools.client import CHAT, data_url, user
@@ -165,25 +166,11 @@ def test_usage_is_null_until_the_last_chunk(server):
 @pytest.mark.parametrize(
     ("keys", "name"),
     [
-        ({"mirostat": 2}, "mirostat"),
-        ({"min_tokens": 5}, "min_tokens"),
-        ({"bad_words": ["a"]}, "bad_words"),
-        ({"web_search_options": {}}, "web_search_options"),
         ({"temprature": 1}, "temprature"),
-        ({"n_predict": "many"}, "n_predict"),
-        ({"stop_token_ids": 5}, "stop_token_ids"),
-        ({"n_cmpl": 0}, "n_cmpl"),
-        ({"structured_outputs": {"choice": [1, 2]}}, "structured_outputs.choice"),
-        ({"n_predict": 40}, "n_predict"),
-        ({"repeat_penalty": 1, "repetition_penalty": 2}, "repetition_penalty"),
-        ({"structured_outputs": {"grammar": "root ::= x"}}, "structured_outputs.grammar"),
-        ({"mm_processor_kwargs": {"num_frames": 4}}, "mm_processor_kwargs.num_frames"),
+        ({"verbosity": "low"}, "verbosity"),
         ({"response_format": {"type": "text", "schema": {"type": "string"}}}, "response_format.schema"),
-        ({"add_generation_prompt": False}, "add_generation_prompt"),
-        ({"chat_template_kwargs": {"tools": [1]}}, "chat_template_kwargs.tools"),
         ({"chat_template_kwargs": {"unheard_of": 1}}, "unheard_of"),
-        ({"messages": [user("Hi") | {"videos": ["a"]}]}, "messages.videos"),
-        ({"messages": [user({"type": "text", "text": "Hi", "image_url": data_url(PHOTO)})]}, "content.image_url"),
+        ({"messages": [user("Hi") | {"mood": "calm"}]}, "messages.mood"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -192,6 +179,80 @@ def test_a_key_without_effect_is_named(server, ask, keys, name):
     [warning] = answer["warnings"]
     assert name in warning and answer["choices"][0]["message"]["content"] == ask()[0]
     assert [*server.chunks(HI | keys)][-1]["warnings"] == [warning]
+
+
+@pytest.mark.parametrize(
+    ("keys", "name"),
+    [
+        ({"mirostat": 2}, "mirostat"),
+        ({"samplers": ["temperature", "top_k"]}, "samplers"),
+        ({"web_search_options": {}}, "web_search_options"),
+        ({"chat_template": "{{ 1 }}"}, "chat_template"),
+        ({"documents": [{"text": "a"}]}, "documents"),
+        ({"system": "Be brief."}, "system"),
+        ({"truncate_prompt_tokens": 5}, "truncate_prompt_tokens"),
+        ({"n_predict": "many"}, "n_predict"),
+        ({"stop_token_ids": 5}, "stop_token_ids"),
+        ({"n_cmpl": 0}, "n_cmpl"),
+        ({"allowed_token_ids": [10**30]}, "allowed_token_ids"),
+        ({"min_tokens": 2, "regex": "a"}, "min_tokens"),
+        ({"structured_outputs": {"choice": [1, 2]}}, "choices"),
+        ({"structured_outputs": {"structural_tag": "{}"}}, "structured_outputs.structural_tag"),
+        ({"repeat_penalty": 1, "repetition_penalty": 2}, "repetition_penalty"),
+        ({"mm_processor_kwargs": {"num_frames": 4}}, "mm_processor_kwargs.num_frames"),
+        ({"add_generation_prompt": False}, "add_generation_prompt"),
+        ({"chat_template_kwargs": {"tools": [1]}}, "chat_template_kwargs.tools"),
+        ({"messages": [user("Hi") | {"videos": ["a"]}]}, "messages.0.videos"),
+        ({"messages": [user({"type": "text", "text": "Hi", "image_url": data_url(PHOTO)})]}, "content.0.image_url"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_key_that_would_change_the_answer_is_refused(server, keys, name):
+    status, answer = server.ask(CHAT, HI | keys)
+    assert status == 400 and name in answer["error"]["message"]
+
+
+@pytest.mark.parametrize("keys", [{"template": "{{ .Prompt }}"}, {"options": {"mirostat": 1}}, {"tools": TOOLS}])
+def test_ollamas_keys_are_refused_too(server, keys):
+    status, answer = server.ask("/api/generate", {"prompt": "Hi"} | keys)
+    assert status == 400 and "cannot follow" in answer["error"]
+
+
+def test_keys_that_restrict_the_answer(ask):
+    text = ask()[0]
+    assert set(ask(allowed_token_ids=[IDS["x"], IDS["y"]])[0]) <= {"x", "y"}
+    without = ask(bad_words=[text[1:4]])[0]
+    assert text[1:4] not in without and without.startswith(text[:3])
+    ending = {"logit_bias": LETTERS["logit_bias"] | {IDS["<|im_end|>"]: 100}}
+    assert (ask(**ending)[0], ask(**ending, min_tokens=5)[0]) == ("", text[:5])
+    assert ask(stop=text[0], min_tokens=12)[0] == text[:11] + text[11] * (text[11] != text[0])
+    assert ask(stop=text[3:5], include_stop_str_in_output=True)[0] == text[: text.index(text[3:5]) + 2]
+    assert ask(n_predict=40)[0] == text  # the lowest limit holds
+
+
+@pytest.mark.parametrize(
+    ("grammar", "pattern"),
+    [
+        ('root ::= "yes" | "no"', "yes|no"),
+        ('root ::= word "b."\nword ::= [a-c]{0,3}  # its last letter is in the class too', r"[a-c]{0,3}b\."),
+        ('root ::= "(" root ")" | "b" | "c"', r"(\(*)[bc]\)*"),
+        ('start: "x" /[0-9]{2}/', r"x\d\d"),
+    ],
+)
+def test_a_grammar(ask, grammar, pattern):
+    text = ask(grammar=grammar)[0]
+    assert re.fullmatch(pattern, text) and ask(structured_outputs={"grammar": grammar})[0] == text
+
+
+def test_documents_reach_a_template_that_reads_them(qwen2):
+    with server_in_thread(qvl.load(qwen2.model, chat_template="{{ documents }}" + TEMPLATE)) as server:
+        assert "Rain" in server.ask("/apply-template", HI | {"documents": [{"text": "Rain"}]})[1]["prompt"]
+
+
+def test_a_request_may_ask_for_more_than_the_default_limit(server, monkeypatch):
+    monkeypatch.setattr(preparing, "DEFAULT_MAX_TOKENS", 3)
+    limits = [server.ask(CHAT, HI | {"max_tokens": each})[1]["usage"]["completion_tokens"] for each in (None, -1, 9)]
+    assert limits == [3, 3, 9]
 
 
 def test_a_key_is_logged_once_and_warnings_are_few(server, caplog):

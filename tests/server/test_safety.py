@@ -83,7 +83,7 @@ def limited(qwen2):
         (HI | {"response_format": {"type": "json_schema"}}, 400, "schema"),
         (HI | {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": 1}}}}, 400, "compile"),
         (HI | {"tool_choice": {"type": "function", "function": {}}}, 400, "tool_choice.function.name"),
-        (HI | {"grammar": "root ::= x"}, 400, "regex"),
+        (HI | {"grammar": "root ::= x"}, 400, "compile"),
         (HI | {"guided_regex": "("}, 400, "compile"),
         (HI | {"tool_choice": "required"}, 400, "tool_choice"),
         (HI | {"tools": [{"function": {"name": "f"}}] * 2}, 400, "same name"),
@@ -225,13 +225,13 @@ def test_light_routes_answer_while_kernels_compile_and_the_others_wait(model, mo
         assert waiting.getresponse().status == 200 and server.ask("/health") == (200, {"status": "ok"})
 
 
-def test_a_failure_in_a_stream_is_an_event_and_a_long_wait_has_comments(model, monkeypatch):
+def test_a_failure_in_a_stream_is_an_event_and_a_long_wait_has_empty_chunks(model, monkeypatch):
     failing = threading.Event()
     monkeypatch.setattr(exchange, "KEEP_ALIVE_SECONDS", 0.01)
     monkeypatch.setattr(ModelRunner, "decode", lambda *_: failing.wait(120) / 0)
     with server_in_thread(model) as server, server.open(CHAT, ENDLESS | {"stream": True}) as connection:
         response = connection.getresponse()
-        assert next(line for line in response if line.startswith(b":"))
+        assert next(line for line in response if b'"delta": {}' in line)
         failing.set()
         assert "ZeroDivisionError" in json.loads(response.read().rpartition(b"data: ")[2])["error"]["message"]
         with openai_client(server) as client, pytest.raises(openai.APIError, match="ZeroDivisionError"):

@@ -75,12 +75,12 @@ def test_namespaces_other_tools_and_references(server, monkeypatch):
 
 
 @pytest.mark.parametrize(("route", "key"), [("/v1/responses", "input"), ("/v1/messages", "messages")])
-def test_the_chat_form_s_keys_work_or_are_reported(server, route, key):
+def test_the_chat_form_s_keys_work_unless_they_contradict_its_own(server, route, key):
     body = {key: [ASKED], "response_format": {"type": "json_object", "schema": {"const": "chat"}}}
     assert '\\"chat\\"' in json.dumps(answer := server.ask(route, body)[1]) and "warnings" not in answer
     own = {"format": {"type": "json_schema", "schema": {"const": "own"}}}
     answer = server.ask(route, body | {"text" if key == "input" else "output_config": own})[1]
-    assert '\\"own\\"' in json.dumps(answer) and "response_format" in answer["warnings"][0]
+    assert "response_format: it contradicts" in answer["error"]["message"]
 
 
 def test_a_raw_prompt_names_its_pictures_by_number(server):

@@ -9,13 +9,13 @@ import contextlib
 import os
 import re
 import shutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from huggingface_hub import constants
 
-from qvl.convert.cached import conversions_of
+from qvl.convert.cached import conversions_of, is_of_conversion
 from qvl.convert.mixes import mix_named
 from qvl.errors import QvlError
 from qvl.files.choice import gguf_files, is_projector
@@ -27,6 +27,9 @@ from qvl.loading.stores.folders import snapshots
 from qvl.loading.stores.listing import find_in_ollama, find_listed, local_models
 from qvl.loading.stores.source import Source, Store, all_parts
 
+_HUB_FOLDERS = ("blobs", "refs", "trees", ".no_exist")  # in a repository's folder, beside "snapshots"
+_MODEL_FILES = (".gguf", ".safetensors", ".json", ".jinja", ".model", "merges.txt", "README.md")  # that qvl downloads
+
 
 class Removal(NamedTuple):
     """One step of `qvl rm`, which is reported on one line."""
@@ -34,6 +37,7 @@ class Removal(NamedTuple):
     description: str
     size: int  # the bytes that it frees, once the steps before it are done
     paths: list[Path]  # the files, links and folders to delete, in order
+    kept: Sequence[Path] = ()  # the user's own files among them
 
     def execute(self) -> None:
         for path in self.paths:
@@ -80,6 +84,10 @@ class _Cache:
     def __contains__(self, path: Path) -> bool:
         return _location(path) in self._sizes
 
+    def files_in(self, folder: Path) -> list[Path]:
+        folder = _location(folder)
+        return [path for path in self._sizes if path.is_relative_to(folder)]
+
     def _is_shared_blob(self, path: Path) -> bool:
         return path.is_relative_to(self.root / "blobs")
 
@@ -108,6 +116,23 @@ class _Cache:
         return [Removal(description, size, doomed)] if doomed else []
 
 
+def _is_from_hub(repository: Path) -> Callable[[Path], bool]:
+    """Return the test of whether a file in a repository's folder is the hub's, and not the user's own.
+
+    In a snapshot the hub's files are links. Where links cannot be made, as on Windows, only their names tell.
+    """
+    repository = _location(repository)
+    has_links = any(path.is_symlink() for path in walk(repository / "snapshots", lambda *_: None))
+
+    def is_from_hub(path: Path) -> bool:
+        path = _location(path)
+        if path.is_symlink() or any(path.is_relative_to(repository / each) for each in _HUB_FOLDERS):
+            return True
+        return not has_links and path.is_relative_to(repository / "snapshots") and path.name.endswith(_MODEL_FILES)
+
+    return is_from_hub
+
+
 class _Planner:
     """Plans one removal after another, each as if those before it were done."""
 
@@ -116,19 +141,23 @@ class _Planner:
         self._converted = _Cache(conversions_of(""))
         self._removed_folders: set[Path] = set()
 
-    def _folder(self, cache: _Cache, description: str, folder: Path) -> list[Removal]:
+    def _folder(self, cache: _Cache, description: str, folder: Path, is_ours: Callable[[Path], bool]) -> list[Removal]:
+        """Plan to remove a folder, or only the store's own files in it if the user has put others there."""
         if not self._removed_folders.isdisjoint([folder, *folder.parents]):
             return []
         self._removed_folders.add(folder)
-        return cache.remove(description, [folder], folder)
+        files = cache.files_in(folder)
+        kept = {path for path in files if not is_ours(path)}
+        removals = cache.remove(description, [path for path in files if path not in kept] if kept else [folder], folder)
+        return [(removals or [Removal(description, 0, [])])[0]._replace(kept=sorted(kept))] if kept else removals
 
     def repository(self, name: str) -> list[Removal]:
         """Plan to remove all that the two caches hold of a repository."""
         removals = []
         for spelling, folder in _hub_folders(name).items():
-            removals += self._folder(self._hub, f"{spelling} from the Hugging Face cache", folder)
+            removals += self._folder(self._hub, f"{spelling} from the Hugging Face cache", folder, _is_from_hub(folder))
         for folder in _conversion_folders(name):
-            removals += self._folder(self._converted, f"{name}, converted, from qvl's cache", folder)
+            removals += self._folder(self._converted, f"{name}, converted, from qvl's cache", folder, is_of_conversion)
         return removals
 
     def model(self, source: Source) -> list[Removal]:
@@ -137,10 +166,13 @@ class _Planner:
         if not _location(source.model).is_relative_to(cache.root):
             raise QvlError(f"{source.name} is in a linked folder outside the cache; remove {_location(source.model)}")
         if source.store == Store.QVL:
-            return self._folder(cache, f"{source.name}, converted, from qvl's cache", source.model.parent)
+            return self._folder(
+                cache, f"{source.name}, converted, from qvl's cache", source.model.parent, is_of_conversion
+            )
         [repository] = (path for path in source.model.parents if path.parent == Path(constants.HF_HUB_CACHE))
         files = source.files if source.is_safetensors else self._gguf_files(source, repository)
-        files = [path for path in files if path in cache]
+        is_from_hub = _is_from_hub(repository)
+        files = [path for path in files if path in cache and (is_from_hub(path) or path in all_parts(source.model))]
         names = ", ".join(sorted({path.name for path in files}))
         return cache.remove(f"{source.name} ({names}) from the Hugging Face cache", files, repository)
 
@@ -202,7 +234,7 @@ def _resolve(name: str, sources: Sequence[Source]) -> Source | str:
     elif not (source := find_in_ollama(name)):
         if not (parsed := parse_hub_name(name)):
             source = find_listed(name, sources)
-        elif parsed.file or ":" in re.sub(r"(?i)^https?://", "", name):
+        elif parsed.file or "show_file_info" in name or ":" in re.sub(r"(?i)^https?://", "", name):
             source = _find_by_hub_name(parsed, sources)
         elif exists(cache_of(parsed.repository)) or _conversion_folders(parsed.repository):
             return parsed.repository

@@ -5,16 +5,13 @@ import secrets
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
+from typing import Any, ClassVar, Literal, NamedTuple
 
-import numpy as np
-
-from qvl.engine.request import GenerationRequest, ScoringRequest
-from qvl.outputs.events import Finished, TokenDelta
+from qvl.engine.request import GenerationRequest
+from qvl.outputs.events import Event, Finished, TokenDelta
 from qvl.outputs.result import Alternative, Result, TokenLogprob
-from qvl.outputs.tool_calls import ToolCall
-
-Json: TypeAlias = dict[str, Any]
+from qvl.outputs.tool_calls import CallDelta, ToolCall
+from qvl.server.dialects.fields import Json
 
 CHUNK_CHARACTERS = 2000  # longer text is split over several chunks, since some clients fail on a long line
 
@@ -48,6 +45,8 @@ class Prepared(NamedTuple):
     # when the answer comes back as history.
     opening: str = ""
     with_progress: bool = False  # whether a stream reports how much of the prompt has been read
+    with_usage: bool = False  # whether a stream of OpenAI's ends with the counts of tokens
+    n: int = 1  # the answers to each prompt
 
 
 class Reply:
@@ -55,24 +54,21 @@ class Reply:
 
     content_type: ClassVar[str] = "text/event-stream; charset=utf-8"
     ending: ClassVar[str] = ""  # what follows a stream's last chunk
+    streams_calls: ClassVar[bool] = True  # whether a stream has a call's arguments as they are written
 
     def __init__(self, prepared: Prepared) -> None:
         self.requests = prepared.requests
-        self.scoring: Sequence[ScoringRequest] = ()  # a reply has these in place of `requests`, or none
         self.streams = prepared.streams
         self.results: dict[int, Result] = {}
         self._prepared = prepared
         self._openings = [prepared.opening] * len(self.requests)
         self._texts: list[list[str]] = [[] for _ in self.requests]
-        self._calls: list[list[ToolCall]] = [[] for _ in self.requests]
+        self._calls: list[list[ToolCall]] = [[] for _ in self.requests]  # those that have ended
+        self._calling: set[int] = set()  # the answers whose stream is in the middle of a call
 
     @property
     def is_complete(self) -> bool:
         return len(self.results) == len(self.requests)
-
-    def add_rows(self, index: int, rows: np.ndarray) -> None:
-        """Record the rows of scoring request number `index`."""
-        raise NotImplementedError
 
     def opening_chunks(self) -> list[Json]:
         """Return the chunks that start a stream, before any token."""
@@ -82,7 +78,8 @@ class Reply:
         """Return the chunks for a delta that is not empty. All three are called for a whole response too."""
         raise NotImplementedError
 
-    def _call_chunks(self, index: int, call: ToolCall) -> list[Json]:
+    def _call_chunks(self, index: int, delta: CallDelta) -> list[Json]:
+        """Return the chunks for a whole call, or for a piece of one. Only its first has the name."""
         raise NotImplementedError
 
     def _closing_chunks(self, index: int, result: Result) -> list[Json]:
@@ -96,47 +93,51 @@ class Reply:
         """Return a chunk as it is sent."""
         return f"data: {json.dumps(chunk)}\n\n"
 
-    def error_chunk(self, body: Json) -> Json:
-        """Return the chunk that ends a stream with an error, given that error's body in this dialect."""
-        return body
+    def error_chunks(self, body: Json) -> list[Json]:
+        """Return the chunks that end a stream with an error, given that error's body in this dialect."""
+        return [body]
 
-    def keep_alive(self) -> str:
-        """Return what is sent to show that a silent stream lives."""
-        return ": working\n\n"
+    def empty_chunk(self, index: int) -> Json:
+        """Return a chunk that adds nothing to an answer. Unlike a comment, it resets the idle timers of clients."""
+        raise NotImplementedError
+
+    def signs_of_life(self) -> list[Json]:
+        """Return what a silent stream sends. That has llama-server's `prompt_progress`, if it was asked for."""
+        chunks = []
+        for index, request in enumerate(self.requests if self.reports_progress else ()):
+            if request.progress.total and not request.first_token_time:
+                total, cached = len(request.prompt), request.cached_tokens
+                processed = cached + int((total - cached) * request.progress.fraction)
+                spent = round(1000 * (time.monotonic() - request.progress.began))
+                report = {"total": total, "cache": cached, "processed": processed, "time_ms": spent}
+                chunks.append(self.empty_chunk(index) | {"prompt_progress": report})
+        return chunks or [self.empty_chunk(min({*range(len(self.requests))} - self.results.keys()))]
 
     @property
     def reports_progress(self) -> bool:
         return self._prepared.with_progress and not all(each.first_token_time for each in self.requests)
 
-    def _empty_chunk(self, index: int) -> Json | None:
-        """Return a chunk that adds nothing to an answer, if the dialect can report progress in one."""
-        return None
-
-    def progress_chunks(self) -> list[Json]:
-        """Return llama-server's `prompt_progress` for each prompt that is being read."""
-        chunks = []
-        for index, request in enumerate(self.requests if self.reports_progress else ()):
-            if request.progress.total and not request.first_token_time and (chunk := self._empty_chunk(index)):
-                total, cached = len(request.prompt), request.cached_tokens
-                processed = cached + int((total - cached) * request.progress.fraction)
-                spent = round(1000 * (time.monotonic() - request.progress.began))
-                report = {"total": total, "cache": cached, "processed": processed, "time_ms": spent}
-                chunks.append(chunk | {"prompt_progress": report})
-        return chunks
-
-    def add(self, index: int, event: TokenDelta | ToolCall | Finished) -> list[Json]:
+    def add(self, index: int, event: Event) -> list[Json]:
         """Record an event of answer number `index`, and return its chunks."""
         if isinstance(event, TokenDelta):
-            delta = event._replace(text=event.text.removeprefix(self._openings[index]))
+            # A call that was cut off comes again as text, which a client that has seen its start must not get.
+            text = "" if index in self._calling else event.text.removeprefix(self._openings[index])
             if event.text:
                 self._openings[index] = ""
-            self._texts[index].append(delta.text)
-            return self._delta_chunks(index, delta) if any(delta) else []
-        if isinstance(event, ToolCall):
-            self._calls[index].append(event)
+            self._texts[index].append(text)
+            return self._delta_chunks(index, delta) if any(delta := event._replace(text=text)) else []
+        if isinstance(event, CallDelta) and self.streams and self.streams_calls:
+            self._calling.add(index)
             return self._call_chunks(index, event)
-        self.results[index] = event.result
-        return self._closing_chunks(index, event.result)
+        if isinstance(event, ToolCall):
+            chunks = [] if index in self._calling else self._call_chunks(index, CallDelta(*event))
+            self._calling.discard(index)
+            self._calls[index].append(event)
+            return chunks
+        if isinstance(event, Finished):
+            self.results[index] = event.result
+            return self._closing_chunks(index, event.result)
+        return []
 
     def _text(self, index: int) -> str:
         """Return an answer's text so far, without its tool calls."""
@@ -152,9 +153,9 @@ class Reply:
 class Ready(Reply):
     """A response that needs no answer from the model, such as a count of tokens."""
 
-    def __init__(self, body: Any) -> None:
-        super().__init__(Prepared(()))
-        self._body = body
+    def __init__(self, body: Any, warnings: Sequence[str] = ()) -> None:
+        super().__init__(Prepared((), warnings=warnings))
+        self._body = body | self._warnings() if warnings else body
 
     def whole(self) -> Any:
         return self._body
@@ -206,7 +207,7 @@ class PartsReply(Reply):
     def _extend(self, new: Part, text: str, logprobs: Sequence[TokenLogprob] = ()) -> list[Json]:
         """Add text to the last part if it is of `new`'s kind, and otherwise to `new`. Each call has its own part."""
         chunks = []
-        if not self._parts or self._parts[-1].kind != new.kind or new.kind == "call":
+        if not self._parts or self._parts[-1].kind != new.kind or new.name:
             chunks = [*self._close_last(), *self._opened(new)]
             self._parts.append(new)
         part = self._parts[-1]
@@ -223,8 +224,8 @@ class PartsReply(Reply):
             chunks += self._extend(Part("text", len(self._parts)), delta.text, self._logprobs[first:])
         return chunks
 
-    def _call_chunks(self, index: int, call: ToolCall) -> list[Json]:
-        return self._extend(Part("call", len(self._parts), call.name), call.arguments)
+    def _call_chunks(self, index: int, delta: CallDelta) -> list[Json]:
+        return self._extend(Part("call", len(self._parts), delta.name), delta.arguments)
 
     def _closing_chunks(self, index: int, result: Result) -> list[Json]:
         chunks = [] if self._parts else self._extend(Part("text", 0), "")  # clients expect at least one part

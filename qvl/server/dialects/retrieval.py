@@ -1,171 +1,134 @@
-"""Embeddings and reranking in the forms of OpenAI, llama-server and Ollama. Their replies differ only in their keys."""
+"""Embeddings and reranking in the forms of OpenAI, vLLM, llama-server and Ollama."""
 
 import base64
 import time
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Literal
 
 import numpy as np
 
-from qvl.engine.packing import packed
-from qvl.engine.request import ScoringRequest
-from qvl.inputs.messages import text_part
-from qvl.options.checks import checked_integer
-from qvl.retrieval import Embedder, Reranker, is_embedder, is_reranker
-from qvl.server.dialects.openai.ignored import ignored_names, warnings_for
-from qvl.server.dialects.openai.parser import RequestParser
-from qvl.server.dialects.reply import Json, Prepared, Reply
-from qvl.server.dialects.translation import listed, media_part, refusal, renamed, without
+from qvl.inputs.conversation import Part, Turn
+from qvl.media.data_urls import is_data_url
+from qvl.retrieval import Embedder, Reranker, Retrieved, budget_of, is_embedder, is_reranker, retrieve
+from qvl.server.dialects.fields import Body, Count, Fields, Json, refusal
+from qvl.server.dialects.openai.requests import parts_of, read_turns
+from qvl.server.dialects.reply import Ready, Reply
+from qvl.server.dialects.turns import listed_images
+from qvl.server.dialects.unread import warnings_for
 from qvl.server.errors import ApiError
 from qvl.server.policy import MAX_ITEMS
+from qvl.server.preparing import Preparer, read_media_options
 from qvl.server.queue import Ticket
-
-# The keys that need no warning. Ollama's `truncate` and `options` change nothing that fits, and the rest is refused.
-_KNOWN_KEYS = "model", "instruction", "truncate", "options"
-
-
-class RowsReply(Reply):
-    """The response to packed prefill-only requests. `body` builds it from their rows' values and their tokens."""
-
-    def __init__(
-        self,
-        requests: Sequence[ScoringRequest],
-        value: Callable[[np.ndarray], Any],
-        body: Callable[[list, int], Any],
-        ignored: list[str],
-    ) -> None:
-        super().__init__(Prepared((), warnings=warnings_for(ignored)))
-        self.scoring = requests
-        self._value = value
-        self._body = body
-        self._values: dict[int, list[Any]] = {}
-
-    @property
-    def is_complete(self) -> bool:
-        return len(self._values) == len(self.scoring)
-
-    def add_rows(self, index: int, rows: np.ndarray) -> None:
-        self._values[index] = [*map(self._value, rows)]
-
-    def whole(self) -> Any:
-        tokens = sum(len(each.prompt) for each in self.scoring)
-        of_media = (text for each in self.scoring for text in each.prompt.all_warnings())
-        warnings = [*dict.fromkeys([*self._prepared.warnings, *of_media])]
-        body = self._body([each for index in sorted(self._values) for each in self._values[index]], tokens)
-        return body | {"warnings": warnings} if warnings and isinstance(body, dict) else body
 
 
 def _usage(tokens: int) -> Json:
     return {"usage": {"prompt_tokens": tokens, "total_tokens": tokens}}
 
 
-def _as_llama_server(vectors: list[np.ndarray], tokens: int) -> list[Json]:
-    return [{"index": index, "embedding": [each.tolist()]} for index, each in enumerate(vectors)]
+def _item(body: Body, given: Any, place: str) -> Turn:
+    """Read a text, a `data:` URL, an object with `content`, or an object with `text` and `image`."""
+    body.characters = 0  # each item has the context to itself
+    if isinstance(given, str):
+        given = {"image" if is_data_url(given) else "text": given}
+    keys = given.keys() if isinstance(given, dict) else set()
+    if keys == {"content"}:
+        return Turn("user", parts_of(Fields(given, place, body)))
+    if not keys or keys - {"text", "image"}:
+        raise refusal(
+            place, 'give a string, {"content": [parts]} or {"text": ..., "image": ...}; token ids will not do'
+        )
+    item = Fields({key: [each] if isinstance(each, str) else each for key, each in given.items()}, place, body)
+    return Turn("user", [*listed_images(item, "image"), *item.take("text", list[str], [])])
 
 
-def _content_of(item: Any, place: str) -> Any:
-    """Return a message's content for a text, an object with `content`, or an object with `text` and `image`."""
-    match item:
-        case str():
-            return item
-        case {"content": content} if len(item) == 1:
-            return content
-        case dict() if item and item.keys() <= {"text", "image"}:
-            values = [(key, each) for key, v in item.items() for each in (v if isinstance(v, list) else [v])]
-            if all(isinstance(each, str) for _, each in values):
-                return [text_part(each) if key == "text" else media_part(each) for key, each in values]
-    raise refusal(place, 'give a string, {"content": [parts]} or {"text": ..., "image": ...}; token ids will not do')
+def _items(body: Body, key: str) -> list[Turn]:
+    if key in body and not body.holds(key, list):
+        body.unread[key] = [body.unread[key]]
+    if not (items := [_item(body, each, place) for place, each in body.items(key, MAX_ITEMS)]):
+        raise refusal(key, f"give from 1 to {MAX_ITEMS:,} items")
+    return items
+
+
+def _from_messages(body: Body) -> tuple[str | None, Turn]:
+    """Read vLLM's form of one item: any system message is the instruction, and an empty last one opens the answer."""
+    body.skip("add_generation_prompt", "continue_final_message", "add_special_tokens")  # the makers' prompt decides
+    turns = [turn for turn in read_turns(body) if turn.role != "assistant" or turn.plain_text != ""]
+    instruction = turns.pop(0).plain_text if len(turns) == 2 and turns[0].role == "system" else ""
+    if instruction is None or [turn.role for turn in turns] != ["user"]:
+        raise refusal("messages", "give one user message, after any system message with the instruction")
+    return instruction or None, turns[0]
 
 
 class Retrieval:
-    """The routes for embeddings and reranking."""
+    """The routes for embeddings and reranking. Each does all its work on its worker thread."""
 
-    def __init__(self, parser: RequestParser) -> None:
-        self._parser = parser
-        self._engine = parser.engine
-        self._embeds = parser.policy.embeds or is_embedder(parser.engine)
-        self._reranks = parser.policy.reranks or is_reranker(parser.engine)
+    def __init__(self, preparer: Preparer) -> None:
+        self._preparer = preparer
+        self._engine = preparer.engine
+        self._embeds = preparer.policy.embeds or is_embedder(preparer.engine)
+        self._reranks = preparer.policy.reranks or is_reranker(preparer.engine)
 
-    def _reply(
-        self,
-        model: Embedder | Reranker,
-        given: Json,
-        key: str,
-        ticket: Ticket,
-        body: Callable[[list, int], Any],
-        ignored: list[str],
-    ) -> Reply:
-        """Build the reply for the items under `key`. `given` no longer has the keys that its route has read."""
-        for name in ("image", "images"):
-            if given.get(name):
-                raise refusal(name, f'give pictures inside {key}, as {{"text": ..., "image": ...}}')
-        ignored = ignored + [
-            name for each in without(given, key, *_KNOWN_KEYS).items() for name in ignored_names(*each)
-        ]
-        items = given.get(key) if isinstance(given.get(key), list | None) else [given[key]]
-        if not items or len(items) > MAX_ITEMS:
-            raise refusal(key, f"give from 1 to {MAX_ITEMS:,} items")
+    def _opened(self, body: Body, ticket: Ticket, items: Sequence[Turn]) -> tuple[list[Sequence[Part]], list[str]]:
+        """Read the rest of the body. Return the items with their media opened, and the body's warnings."""
+        options = read_media_options(body)._replace(default=budget_of(self._engine))
+        body.skip("model", "options")  # Ollama's options say how it loads a model
+        warnings = warnings_for(body)
         ticket.take(answers=min(len(items), self._engine.info.parallel) - 1)
-        requests = []
-        media = 0
-        for place, item in listed(items, key):
-            parts, unused = self._parser.item(_content_of(item, place), ticket)
-            media += sum(len(each[each["type"]]) for each in parts if each["type"] != "text")
-            self._parser.check_count(media)
-            requests.append(model.request(parts))
-            ignored += unused
-        return RowsReply([*packed(requests, self._engine.info.sequence_bytes)], model.value, body, ignored)
+        return [turn.parts for turn in self._preparer.loader(ticket, options).opened(items)], warnings
 
-    def _embedded(self, given: Json, ticket: Ticket, body: Callable[[list[np.ndarray], int], Any]) -> Reply:
+    def _embedded(self, body: Body, ticket: Ticket, key: str) -> Retrieved:
         if not self._embeds:
             raise ApiError("this model is not an embedding model; serve one, or start the server with --embeddings")
-        embedder = Embedder(self._engine, given.get("instruction"), given.get("dimensions"))
-        return self._reply(embedder, without(given, "dimensions", "encoding_format"), "input", ticket, body, [])
+        instruction = body.take("instruction")
+        if "messages" in body and key not in body:
+            own, item = _from_messages(body)
+            instruction, items = own or instruction, [item]
+        else:
+            items = _items(body, key)
+        embedder = Embedder(self._engine, instruction, body.take("dimensions"))
+        opened, warnings = self._opened(body, ticket, items)
+        done = retrieve(self._engine, embedder, opened, ticket.check)
+        return done._replace(warnings=warnings + done.warnings)
 
-    def _name(self, given: Json) -> Json:
-        return {"model": given["model"] if isinstance(given.get("model"), str) else self._parser.name}
-
-    def embeddings(self, given: Json, ticket: Ticket) -> Reply:
-        if "content" in given:  # llama-server's own form
-            return self._embedded(renamed(given, content="input"), ticket, _as_llama_server)
-        if (encoding := given.get("encoding_format") or "float") not in ("float", "base64"):
-            raise refusal("encoding_format", 'give "float" or "base64"')
+    def embeddings(self, body: Body, ticket: Ticket) -> Reply:
+        encoding = body.take("encoding_format", Literal["float", "base64", ""])
+        if "content" in body:  # llama-server's own form
+            vectors = self._embedded(body, ticket, "content").values
+            return Ready([{"index": index, "embedding": [each.tolist()]} for index, each in enumerate(vectors)])
 
         def encoded(vector: np.ndarray) -> Any:
-            return vector.tolist() if encoding == "float" else base64.b64encode(vector.astype("<f4").tobytes()).decode()
+            return (
+                base64.b64encode(vector.astype("<f4").tobytes()).decode() if encoding == "base64" else vector.tolist()
+            )
 
-        def body(vectors: list[np.ndarray], tokens: int) -> Json:
-            data = [{"object": "embedding", "index": at, "embedding": encoded(each)} for at, each in enumerate(vectors)]
-            return {"object": "list", "data": data} | self._name(given) | _usage(tokens)
+        name = self._preparer.model_name(body)
+        vectors, tokens, warnings = self._embedded(body, ticket, "input")
+        data = [{"object": "embedding", "index": at, "embedding": encoded(each)} for at, each in enumerate(vectors)]
+        return Ready({"object": "list", "data": data, "model": name} | _usage(tokens), warnings)
 
-        return self._embedded(given, ticket, body)
-
-    def ollama_embed(self, given: Json, ticket: Ticket) -> Reply:
+    def ollama_embed(self, body: Body, ticket: Ticket) -> Reply:
         began = time.monotonic_ns()
+        name = self._preparer.model_name(body)
+        vectors, tokens, warnings = self._embedded(body, ticket, "input")
+        counts = {"total_duration": time.monotonic_ns() - began, "load_duration": 0, "prompt_eval_count": tokens}
+        return Ready({"embeddings": [each.tolist() for each in vectors], "model": name} | counts, warnings)
 
-        def body(vectors: list[np.ndarray], tokens: int) -> Json:
-            counts = {"total_duration": time.monotonic_ns() - began, "load_duration": 0, "prompt_eval_count": tokens}
-            return {"embeddings": [each.tolist() for each in vectors]} | self._name(given) | counts
-
-        return self._embedded(given, ticket, body)
-
-    def ollama_embed_one(self, given: Json, ticket: Ticket) -> Reply:
+    def ollama_embed_one(self, body: Body, ticket: Ticket) -> Reply:
         """Answer Ollama's older route, which takes one `prompt`."""
-        item = {"input": [given.get("prompt")]}
-        return self._embedded(
-            without(given, "prompt") | item, ticket, lambda vectors, _: {"embedding": vectors[0].tolist()}
-        )
+        if body.holds("prompt", list):
+            raise refusal("prompt", "give one item, or send a list to /api/embed")
+        [vector], _, warnings = self._embedded(body, ticket, "prompt")
+        return Ready({"embedding": vector.tolist()}, warnings)
 
-    def rerank(self, given: Json, ticket: Ticket) -> Reply:
+    def rerank(self, body: Body, ticket: Ticket) -> Reply:
         if not self._reranks:
             raise ApiError("this model is not a reranker; serve one, or start the server with --rerank")
-        top = None if given.get("top_n") is None else checked_integer("top_n", given["top_n"], 1)
-        query, ignored = self._parser.item(_content_of(given.get("query"), "query"), ticket)
-        reranker = Reranker(self._engine, query, given.get("instruction"))
-
-        def body(scores: list[float], tokens: int) -> Json:
-            ranked = sorted(enumerate(scores), key=lambda each: -each[1])[:top]
-            results = [{"index": index, "relevance_score": score} for index, score in ranked]
-            return {"object": "list", "results": results} | self._name(given) | _usage(tokens)
-
-        return self._reply(reranker, without(given, "query", "top_n"), "documents", ticket, body, ignored)
+        name, top, instruction = self._preparer.model_name(body), body.take("top_n", Count), body.take("instruction")
+        items = [_item(body, body.unread.pop("query", None), "query"), *_items(body, "documents")]
+        (query, *documents), warnings = self._opened(body, ticket, items)
+        done = retrieve(self._engine, Reranker(self._engine, query, instruction), documents, ticket.check)
+        ranked = sorted(enumerate(done.values), key=lambda each: -each[1])[:top]
+        results = [{"index": index, "relevance_score": score} for index, score in ranked]
+        return Ready(
+            {"object": "list", "results": results, "model": name} | _usage(done.tokens), warnings + done.warnings
+        )

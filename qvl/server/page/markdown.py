@@ -6,6 +6,7 @@ from itertools import pairwise
 
 from markdown_it import MarkdownIt
 from markdown_it.rules_block import StateBlock
+from markdown_it.rules_core import StateCore
 from markdown_it.rules_inline import StateInline
 from markdown_it.token import Token
 
@@ -48,6 +49,26 @@ def _formula(state: StateBlock, first: int, limit: int, silent: bool) -> bool:
     return bool(last)
 
 
+class _TooManyTokens(Exception):
+    """Markdown fills a table's short rows with cells, so a few characters can make thousands of tokens."""
+
+
+class _BoundedTokens(list[Token]):
+    """The tokens of a text's blocks. A full row of empty cells has three for every two characters."""
+
+    def __init__(self, text: str) -> None:
+        self._most = 2 * len(text) + 1000
+
+    def append(self, token: Token) -> None:
+        if len(self) == self._most:
+            raise _TooManyTokens
+        super().append(token)
+
+
+def _bound_tokens(state: StateCore) -> None:
+    state.tokens = _BoundedTokens(state.src)
+
+
 class _Renderer(MarkdownIt):
     """CommonMark with tables. Without the rule `image`, a picture is only a link.
 
@@ -57,6 +78,7 @@ class _Renderer(MarkdownIt):
     def __init__(self) -> None:
         super().__init__("js-default", {"html": False, "breaks": True})
         self.disable(["image", "escape", "reference", "lheading", "entity"])
+        self.core.ruler.before("block", "bound", _bound_tokens)
         self.inline.ruler.before("backticks", "literal", _literal)
         self.block.ruler.before("fence", "formula", _formula, {"alt": ["paragraph"]})
 
@@ -99,7 +121,10 @@ def _with_line_breaks(cell: list[Token]) -> Iterator[Token]:
 
 
 def html_of(text: str) -> str:
-    tokens = [*_with_ragged_tables_as_code(_RENDERER.parse(text), re.split(r"\r\n?|\n", text))]
+    try:
+        tokens = [*_with_ragged_tables_as_code(_RENDERER.parse(text), re.split(r"\r\n?|\n", text))]
+    except _TooManyTokens:
+        tokens = [Token("code_block", "code", 0, content=text)]
     for opening, cell in pairwise(tokens):
         if opening.type in ("th_open", "td_open"):
             cell.children = [*_with_line_breaks(cell.children or [])]

@@ -10,11 +10,12 @@ from PIL import Image
 
 from qvl.media.pictures import Picture
 from qvl.media.sources import Attachment
-from qvl.server.dialects.openai.parser import RequestParser
-from qvl.server.dialects.reply import Json, Ready, Reply
-from qvl.server.dialects.translation import refusal
-from qvl.server.media import MediaLoader
+from qvl.server.dialects.fields import Body, Json
+from qvl.server.dialects.reply import Ready, Reply
+from qvl.server.dialects.turns import url_in
+from qvl.server.media import Link
 from qvl.server.page.markdown import html_of
+from qvl.server.preparing import Preparer
 from qvl.server.queue import Ticket
 
 PREVIEW_PIXELS = 1024  # along its longer side; an answer's boxes are drawn on it
@@ -39,12 +40,6 @@ def static_file(path: str) -> Response:
     return Response(content, headers=_HEADERS, media_type=f"text/{kind}")
 
 
-def _string(given: Json, key: str) -> str:
-    if not isinstance(value := given.get(key), str):
-        raise refusal(key, "give a string")
-    return value
-
-
 def _preview(picture: Picture) -> str:
     """Return a data URL of the picture as the model sees it. Browsers cannot show a PDF, a TIFF or a HEIC as one."""
     scale = min(1, PREVIEW_PIXELS / max(picture.size))
@@ -56,26 +51,25 @@ def _preview(picture: Picture) -> str:
 class PageRoutes:
     """What the page needs beside `/v1/chat/completions`."""
 
-    def __init__(self, parser: RequestParser) -> None:
-        self._parser = parser
+    def __init__(self, preparer: Preparer) -> None:
+        self._preparer = preparer
         self.about = {
-            "model": parser.name,
-            "max_body": parser.policy.body_bytes,
-            "sees": bool(parser.engine.info.vision),
+            "model": preparer.name,
+            "max_body": preparer.policy.body_bytes,
+            "sees": bool(preparer.engine.info.vision),
         }
 
-    def by_path(self) -> dict[str, Callable[[Json, Ticket], Reply]]:
+    def by_path(self) -> dict[str, Callable[[Body, Ticket], Reply]]:
         return {"/page/markdown": self.markdown, "/page/file": self.file}
 
-    def markdown(self, given: Json, ticket: Ticket) -> Reply:
-        self._parser.check_text(given)
-        return Ready({"html": html_of(_string(given, "text"))})
+    def markdown(self, body: Body, ticket: Ticket) -> Reply:
+        return Ready({"html": html_of(body.text("text"))})
 
-    def file(self, given: Json, ticket: Ticket) -> Reply:
+    def file(self, body: Body, ticket: Ticket) -> Reply:
         """Check that the model can read a file, and describe it. The preview is of the first of the chosen pages."""
-        engine = self._parser.engine
-        attachment = Attachment(_string(given, "url"), pages=given.get("pages"))
-        media = MediaLoader(self._parser.policy, engine, ticket).open(attachment, _string(given, "name"))
+        engine = self._preparer.engine
+        attachment = Attachment(Link(url_in(body, "url"), body.text("name")), pages=body.take("pages"))
+        media = self._preparer.loader(ticket).open(attachment)
         first = media[0]
         engine.check_medium(first.kind, first.name)
         about: Json = {"kind": first.kind, "count": len(media)}

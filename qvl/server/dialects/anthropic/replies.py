@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from qvl.outputs.result import Result, TokenLogprob
 from qvl.outputs.tool_calls import from_json
-from qvl.server.dialects.reply import Json, Part, PartsReply, Prepared, new_id
+from qvl.server.dialects.fields import Json
+from qvl.server.dialects.reply import Part, PartsReply, Prepared, new_id
 
 _DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
@@ -57,8 +58,8 @@ class MessagesReply(PartsReply):
         message: Json = self._head | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         return [{"type": "message_start", "message": message}]
 
-    def keep_alive(self) -> str:
-        return self.encoded({"type": "ping"})
+    def empty_chunk(self, index: int) -> Json:
+        return {"type": "ping"}
 
     def _opened(self, part: Part) -> list[Json]:
         return [{"type": "content_block_start", "index": part.number, "content_block": _block(part)}]

@@ -8,8 +8,9 @@ from qvl.inputs.messages import MEDIA_MARKER
 from qvl.options.settings import Settings
 from qvl.outputs.events import TokenDelta
 from qvl.outputs.result import Result
+from qvl.server.dialects.fields import Json
 from qvl.server.dialects.openai.replies import timings_of
-from qvl.server.dialects.reply import Json, Prepared, Reply, logprob_entries
+from qvl.server.dialects.reply import Prepared, Reply, logprob_entries
 from qvl.text.tokenizer import Tokenizer
 
 _SHOWN_SETTINGS = """seed temperature top_k top_p min_p repeat_last_n repeat_penalty presence_penalty frequency_penalty
@@ -51,7 +52,7 @@ class NativeReply(Reply):
         scores = {"completion_probabilities": logprob_entries(delta.logprobs, with_ids=True)} if delta.logprobs else {}
         return [{"index": index, "content": delta.text, "tokens": [*delta.tokens], "stop": False} | scores]
 
-    def _empty_chunk(self, index: int) -> Json:
+    def empty_chunk(self, index: int) -> Json:
         return self._delta_chunks(index, TokenDelta("", []))[0]
 
     def _final(self, index: int, result: Result) -> Json:

@@ -1,9 +1,10 @@
-"""Translates the body of llama-server's `/completion` into OpenAI's form, and answers `/tokenize`."""
+"""Reads the prompts of llama-server's `/completion`, and answers `/tokenize`."""
 
 from typing import Any
 
-from qvl.server.dialects.reply import Json
-from qvl.server.dialects.translation import listed, refusal
+from qvl.media.sources import Attachment
+from qvl.server.dialects.fields import REQUIRED, Body, Json, refusal
+from qvl.server.dialects.turns import listed_images
 from qvl.text.markup import encode_markup, quote
 from qvl.text.tokenizer import Tokenizer
 
@@ -13,14 +14,14 @@ def tokens_of(
 ) -> list[int]:
     """Tokenize a string, or a list that mixes strings and token ids. Only one that starts with text gets a BOS."""
     tokens: list[int] = []
-    for at, each in listed([content] if isinstance(content, str) else content, place):
+    for number, each in enumerate(content if isinstance(content, list) else [content]):
         if isinstance(each, str):
             tokens += tokenizer.bos_tokens if add_special and not tokens else []
             tokens += encode_markup(quote(each, tokenizer, parse_special), tokenizer)
         elif type(each) is int and 0 <= each < len(tokenizer):
             tokens.append(each)
         else:
-            raise refusal(at, f"give a string, or a token id below {len(tokenizer)}")
+            raise refusal(f"{place}.{number}", f"give a string, or a token id below {len(tokenizer)}")
     return tokens
 
 
@@ -40,7 +41,8 @@ def logit_bias_of(given: Any, tokenizer: Tokenizer) -> Any:
     if not isinstance(given, list):
         return given
     biases = {}
-    for at, pair in listed(given, "logit_bias"):
+    for number, pair in enumerate(given):
+        at = f"logit_bias.{number}"
         if not isinstance(pair, list) or len(pair) != 2:
             raise refusal(at, "give a pair of a token and its bias")
         for token in tokens_of(pair[:1], tokenizer, at, add_special=False):
@@ -48,22 +50,16 @@ def logit_bias_of(given: Any, tokenizer: Tokenizer) -> Any:
     return biases
 
 
-def as_completion(given: Json, tokenizer: Tokenizer) -> tuple[Json, list[Any]]:
-    """Return the body in OpenAI's form, and its prompt's media as base64."""
-    prompt = given.get("prompt")
-    media = []
-    if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], dict):
-        [prompt] = prompt
-    if isinstance(prompt, dict):
-        media = [each for _, each in listed(prompt.get("multimodal_data"), "prompt.multimodal_data")]
-        prompt = prompt.get("prompt_string")
-    elif isinstance(prompt, list) and {*map(type, prompt)} == {int, str}:
-        prompt = tokens_of(prompt, tokenizer, "prompt", add_special=True)
-    elif isinstance(prompt, list) and list in map(type, prompt):
-        prompt = [tokens_of(each, tokenizer, at, add_special=True) for at, each in listed(prompt, "prompt")]
-    return given | {
-        "prompt": prompt,
-        "logprobs": given.get("n_probs") or None,
-        "n_probs": None,
-        "return_tokens": None,
-    }, media
+def read_prompts(body: Body, tokenizer: Tokenizer) -> tuple[list[str | list[int]], list[Attachment]]:
+    """Return each prompt, as a text or as tokens, and the media of a prompt that has some."""
+    match body.unread.get("prompt"):
+        case dict(inner) | [dict(inner)]:
+            body.unread["prompt"] = inner
+            prompt = body.object("prompt")
+            return [prompt.text("prompt_string")], listed_images(prompt, "multimodal_data")
+    given = body.take("prompt", str | list, REQUIRED)
+    is_several = isinstance(given, list) and given and (list in map(type, given) or int not in map(type, given))
+    return [
+        each if isinstance(each, str) else tokens_of(each, tokenizer, "prompt", add_special=True)
+        for each in (given if is_several else [given])
+    ], []

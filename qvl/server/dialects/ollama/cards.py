@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 from qvl.engine.info import ModelInfo
 from qvl.files.gguf import quantization_name
-from qvl.server.dialects.reply import Json
+from qvl.server.dialects.fields import Json
 
 VERSION = "0.24.0"  # of Ollama, whose API this follows. Clients choose features by it.
 NEVER = "2262-01-01T00:00:00Z"  # when the model is unloaded. A later year overflows Go's nanoseconds.

@@ -6,8 +6,9 @@ from datetime import UTC, datetime
 
 from qvl.outputs.events import TokenDelta
 from qvl.outputs.result import Result
-from qvl.outputs.tool_calls import ToolCall, from_json
-from qvl.server.dialects.reply import Json, Prepared, Reply, logprob_entries, new_id
+from qvl.outputs.tool_calls import CallDelta, ToolCall, from_json
+from qvl.server.dialects.fields import Json
+from qvl.server.dialects.reply import Prepared, Reply, logprob_entries, new_id
 
 
 def chunk_of(model: str, is_chat: bool, text: str = "", thinking: str = "", **more: object) -> Json:
@@ -21,6 +22,7 @@ class OllamaReply(Reply):
     """The response of `/api/chat`, or of `/api/generate`."""
 
     content_type = "application/x-ndjson"
+    streams_calls = False  # its arguments are an object, and not text
 
     def __init__(self, prepared: Prepared, is_chat: bool) -> None:
         super().__init__(prepared)
@@ -30,10 +32,10 @@ class OllamaReply(Reply):
     def encoded(self, chunk: Json) -> str:
         return json.dumps(chunk) + "\n"
 
-    def keep_alive(self) -> str:
-        return self.encoded(chunk_of(*self._head))
+    def empty_chunk(self, index: int) -> Json:
+        return chunk_of(*self._head)
 
-    def _call(self, number: int, call: ToolCall) -> Json:
+    def _call(self, number: int, call: ToolCall | CallDelta) -> Json:
         function = {"index": number, "name": call.name, "arguments": from_json(call.arguments)}
         return {"id": new_id("call_"), "function": function}
 
@@ -41,8 +43,8 @@ class OllamaReply(Reply):
         scores = {"logprobs": logprob_entries(delta.logprobs)} if delta.logprobs else {}
         return [chunk_of(*self._head, delta.text, delta.reasoning) | scores]
 
-    def _call_chunks(self, index: int, call: ToolCall) -> list[Json]:
-        return [chunk_of(*self._head, tool_calls=[self._call(len(self._calls[0]) - 1, call)])]
+    def _call_chunks(self, index: int, delta: CallDelta) -> list[Json]:
+        return [chunk_of(*self._head, tool_calls=[self._call(len(self._calls[0]), delta)])]
 
     def _done(self, result: Result) -> Json:
         timings = result.timings

@@ -1,15 +1,15 @@
 """Responses in OpenAI's formats: one whole object, or the chunks of a stream."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import ClassVar
 
 from qvl.outputs.events import TokenDelta
 from qvl.outputs.result import Result, TokenLogprob
-from qvl.outputs.tool_calls import ToolCall
-from qvl.server.dialects.openai.bodies import Body
-from qvl.server.dialects.reply import Json, Prepared, Reply, logprob_entries, new_id, slices
+from qvl.outputs.tool_calls import CallDelta, ToolCall
+from qvl.server.dialects.fields import Json
+from qvl.server.dialects.reply import Prepared, Reply, logprob_entries, new_id, slices
 
 
 def timings_of(result: Result) -> Json:
@@ -43,10 +43,8 @@ class ChoicesReply(Reply):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, body: Body, prepared: Prepared) -> None:
+    def __init__(self, prepared: Prepared) -> None:
         super().__init__(prepared)
-        self._n = body.n
-        self._sends_usage = body.stream_options.include_usage
         self._head = {"id": new_id(f"{self.id_prefix}-"), "created": int(time.time()), "model": prepared.model}
 
     def _opening_choice(self, index: int) -> Json | None:
@@ -85,7 +83,7 @@ class ChoicesReply(Reply):
 
     def _chunk(self, index: int, choice: Json) -> Json:
         choice = {"index": index, "logprobs": None, "finish_reason": None} | choice
-        usage = {"usage": None} if self._sends_usage else {}  # as in OpenAI's chunks, all but the last
+        usage = {"usage": None} if self._prepared.with_usage else {}  # as in OpenAI's chunks, all but the last
         return self._head | {"object": self.chunk_object, "choices": [choice]} | usage
 
     def opening_chunks(self) -> list[Json]:
@@ -93,27 +91,21 @@ class ChoicesReply(Reply):
         choices = [self._opening_choice(index) for index in range(len(self.requests))]
         return [self._chunk(index, choice) for index, choice in enumerate(choices) if choice]
 
-    def _empty_chunk(self, index: int) -> Json:
-        return self._chunk(index, self._delta_choices(index, TokenDelta("", []))[0])
-
     def _delta_chunks(self, index: int, delta: TokenDelta) -> list[Json]:
         return [self._chunk(index, choice) for choice in self._delta_choices(index, delta)] if any(delta[:3]) else []
-
-    def _call_chunks(self, index: int, call: ToolCall) -> list[Json]:
-        return [self._chunk(index, choice) for choice in _call_choices(len(self._calls[index]) - 1, call)]
 
     def _closing_chunks(self, index: int, result: Result) -> list[Json]:
         """The very last chunk has the timings and the warnings."""
         chunks = [self._chunk(index, self._closing_choice(index, result))]
         if len(self.results) == len(self.requests):
-            if self._sends_usage:
+            if self._prepared.with_usage:
                 chunks.append(chunks[-1] | {"choices": [], "usage": self.usage()})
             chunks[-1] |= {"timings": timings_of(self.results[0])} | self._warnings()
         return chunks
 
     def usage(self) -> Json:
         """Return OpenAI's `usage` object. A prompt counts once, however many answers it has."""
-        prompts = [self.results[index].usage for index in range(0, len(self.requests), self._n)]
+        prompts = [self.results[index].usage for index in range(0, len(self.requests), self._prepared.n)]
         prompt = sum(each.prompt_tokens for each in prompts)
         cached = sum(each.cached_tokens for each in prompts)
         completion = sum(result.usage.completion_tokens for result in self.results.values())
@@ -135,13 +127,6 @@ def _call(call: ToolCall) -> Json:
     return {"id": new_id("call_"), "type": "function", "function": call._asdict()}
 
 
-def _call_choices(number: int, call: ToolCall) -> Iterator[Json]:
-    """Yield the deltas of a streamed tool call: its name, and then its arguments in slices."""
-    yield {"delta": {"tool_calls": [{"index": number} | _call(call._replace(arguments=""))]}}
-    for text in slices(call.arguments):
-        yield {"delta": {"tool_calls": [{"index": number, "function": {"arguments": text}}]}}
-
-
 class ChatReply(ChoicesReply):
     """The response of `/v1/chat/completions`."""
 
@@ -151,6 +136,15 @@ class ChatReply(ChoicesReply):
 
     def _opening_choice(self, index: int) -> Json:
         return {"delta": {"role": "assistant", "content": ""}}
+
+    def empty_chunk(self, index: int) -> Json:
+        return self._chunk(index, {"delta": {}})
+
+    def _call_chunks(self, index: int, delta: CallDelta) -> list[Json]:
+        pieces = [_call(ToolCall(delta.name, ""))] if delta.name else []
+        pieces += [{"function": {"arguments": text}} for text in slices(delta.arguments)]
+        number = {"index": len(self._calls[index])}
+        return [self._chunk(index, {"delta": {"tool_calls": [number | each]}}) for each in pieces]
 
     def _delta_choices(self, index: int, delta: TokenDelta) -> list[Json]:
         first, *others = slices(delta.text) or [""]
@@ -180,8 +174,8 @@ class CompletionReply(ChoicesReply):
     whole_object = "text_completion"
     chunk_object = "text_completion"
 
-    def __init__(self, body: Body, prepared: Prepared, echoes: Sequence[str]) -> None:
-        super().__init__(body, prepared)
+    def __init__(self, prepared: Prepared, echoes: Sequence[str]) -> None:
+        super().__init__(prepared)
         self._echoes = echoes
         self._offsets = [0] * len(echoes)
 
@@ -201,6 +195,9 @@ class CompletionReply(ChoicesReply):
 
     def _opening_choice(self, index: int) -> Json | None:
         return {"text": self._echoes[index]} if self._echoes[index] else None
+
+    def empty_chunk(self, index: int) -> Json:
+        return self._chunk(index, {"text": ""})
 
     def _delta_choices(self, index: int, delta: TokenDelta) -> list[Json]:
         return [{"text": delta.text, "logprobs": self._logprobs(index, delta.logprobs) if delta.logprobs else None}]

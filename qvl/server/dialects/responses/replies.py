@@ -4,9 +4,11 @@ import itertools
 import time
 from collections.abc import Callable, Sequence
 
+from qvl.inputs.conversation import Turn
 from qvl.outputs.result import Result, TokenLogprob
-from qvl.server.dialects.reply import Json, Part, PartsReply, Prepared, logprob_entries, new_id
-from qvl.server.dialects.responses.requests import namespaced_calls
+from qvl.server.dialects.fields import Json
+from qvl.server.dialects.reply import Part, PartsReply, Prepared, logprob_entries, new_id
+from qvl.server.dialects.turns import call_of
 
 _ITEM_PREFIXES = {"reasoning": "rs_", "text": "msg_", "call": "fc_"}
 _EVENTS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
@@ -21,6 +23,10 @@ _REPEATED: Json = {
     "tools": [],
     "truncation": "disabled",
 }
+
+
+def repeated_keys(given: Json) -> Json:
+    return {key: given.get(key, default) for key, default in _REPEATED.items()}
 
 
 def _content(part: Part) -> Json:
@@ -46,12 +52,14 @@ def _place(part: Part) -> Json:
 
 
 class ResponsesReply(PartsReply):
-    """The response of `/v1/responses`. `keep` is given the finished response, to store it."""
+    """The response of `/v1/responses`. `keep` is given the finished response and its turn, to store them."""
 
-    def __init__(self, prepared: Prepared, given: Json, keep: Callable[[Json], None]) -> None:
+    def __init__(
+        self, prepared: Prepared, repeated: Json, namespaced: dict[str, Json], keep: Callable[[Json, Turn], None]
+    ) -> None:
         super().__init__(prepared)
         self._keep = keep
-        self._namespaced = namespaced_calls(given)
+        self._namespaced = namespaced
         self._sequence_numbers = itertools.count()
         settings = prepared.requests[0].generation.settings
         self._response: Json = {
@@ -64,7 +72,7 @@ class ResponsesReply(PartsReply):
             **dict.fromkeys(("error", "incomplete_details", "usage")),
             "temperature": settings.temperature,
             "top_p": settings.top_p,
-            **{key: default if given.get(key) is None else given[key] for key, default in _REPEATED.items()},
+            **repeated,
         }
         self._at_start = self._response
 
@@ -74,16 +82,21 @@ class ResponsesReply(PartsReply):
     def encoded(self, chunk: Json) -> str:
         return super().encoded(chunk | {"sequence_number": next(self._sequence_numbers)})
 
-    def error_chunk(self, body: Json) -> Json:
-        """The event has the error's keys itself. OpenAI's client raises an exception only for those under `error`."""
-        return body["error"] | body | {"type": "error"}
+    def error_chunks(self, body: Json) -> list[Json]:
+        """OpenAI's client fails only at an event's key `error`, and Codex reads only the second event."""
+        error = {"code": body["error"]["code"] or "server_error", "message": body["error"]["message"]}
+        failed = self._at_start | {"status": "failed", "error": error}
+        return [body["error"] | body | {"type": "error"}, {"type": "response.failed", "response": failed}]
+
+    def empty_chunk(self, index: int) -> Json:
+        return self.opening_chunks()[-1]
 
     def opening_chunks(self) -> list[Json]:
         return [{"type": f"response.{stage}", "response": self._at_start} for stage in ("created", "in_progress")]
 
     def _status(self, part: Part) -> str:
         is_cut_off = self.results and self.results[0].finish_reason != "stop" and part is self._parts[-1]
-        return "incomplete" if is_cut_off and part.kind != "call" else "completed"
+        return "incomplete" if is_cut_off and (part.kind != "call" or self._calling) else "completed"
 
     def _opened(self, part: Part) -> list[Json]:
         added = [
@@ -129,5 +142,6 @@ class ResponsesReply(PartsReply):
                 "total_tokens": usage.total_tokens,
             },
         }
-        self._keep(self._response)
+        calls = [call_of(part.name, part.text, f"call_{part.id}") for part in self._parts if part.kind == "call"]
+        self._keep(self._response, Turn("assistant", [self._text(0)], result.reasoning or None, calls))
         return [{"type": f"response.{self._response['status']}", "response": self._response}]

@@ -1,153 +1,127 @@
-"""Translates a body of `/v1/responses` into OpenAI's chat form."""
+"""Reads the conversation of `/v1/responses`."""
 
-from collections.abc import Callable
-from typing import Any
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 
-from qvl.inputs.messages import text_part
-from qvl.server.dialects.reply import Json
-from qvl.server.dialects.translation import (
+from qvl.inputs.conversation import ROLES, Call, Part, Turn
+from qvl.inputs.tools import ToolOptions
+from qvl.media.data_urls import as_url
+from qvl.server.dialects.fields import Body, Fields, Json, refusal
+from qvl.server.dialects.turns import (
     as_paragraphs,
-    listed,
-    media_part,
-    merged,
-    objects,
-    offered,
-    refusal,
-    renamed,
-    schema_format,
-    taken_object,
-    without,
+    attachment_in,
+    call_of,
+    chosen_tools,
+    definition_of,
+    functions_among,
+    tool_name,
+    url_in,
 )
-
-# Keys whose work is done by OpenAI's own service. If they were ignored, the answer would seem to have followed them.
-_UNSUPPORTED_KEYS = {
-    "background": "stream",
-    "conversation": "previous_response_id",
-    "prompt": "instructions",
-}
+from qvl.server.errors import ApiError
 
 
-def _part(part: Any, place: str) -> Json:
-    match part:
-        case {"type": "input_text" | "output_text" | "text", "text": str(text)}:
-            return text_part(text)
-        case {"type": "refusal", "refusal": str(text)}:
-            return text_part(text)
-        case (
-            {"type": "input_image", "image_url": str(url)}
-            | {"type": "input_file", "file_url": str(url)}
-            | {"type": "input_file", "file_data": str(url)}
-        ):
-            part = without(part, "type", "image_url", "file_url", "file_data")
-            return {"type": "image_url", "image_url": part | media_part(url)["image_url"]}
-    raise refusal(place, "give input_text, input_image with an image_url, or input_file with its file_data")
+def _part(part: Fields) -> Part:
+    part.skip("annotations", "logprobs")
+    match part.text("type"):
+        case "input_text" | "output_text" | "text" | "refusal":
+            return part.text("text refusal")
+        case "input_image" | "input_file" if part.unread.keys() & {"image_url", "file_url", "file_data"}:
+            return attachment_in(as_url(url_in(part, "image_url file_url file_data")), None, part)
+    raise refusal(part.place, "give input_text, input_image with an image_url, or input_file with its file_data")
 
 
-def _parts(content: Any, place: str) -> list[Json]:
-    if isinstance(content, str):
-        return [text_part(content)]
-    return as_paragraphs([_part(part, at) for at, part in listed(content, place)])
+def _parts(item: Fields, key: str) -> list[Part]:
+    return [item.text(key)] if item.holds(key, str) else as_paragraphs(map(_part, item.objects(key)))
 
 
-def _full_name(namespace: Any, name: Any) -> Any:
-    return f"{namespace}.{name}" if namespace else name
+def _prefix(namespace: str) -> str:
+    """Return what comes before the name of a tool in a namespace, for the model."""
+    return namespace and f"{namespace}."
 
 
-def messages_of(items: Any, stored_item: Callable[[object], Json]) -> list[Json]:
-    """Return the messages of an `input`, or of an earlier `output`. One turn of the model's may be several items."""
-    messages: list[Json] = []
+@dataclass
+class _Answer:
+    """An assistant's turn, which is several items: its reasoning, its text and its calls."""
 
-    def open_turn(*closing_keys: str) -> Json:
-        """Return the model's last message, or a new one if that has any of these keys filled."""
-        if not messages or messages[-1]["role"] != "assistant" or any(map(messages[-1].get, closing_keys)):
-            messages.append({"role": "assistant", "content": [], "tool_calls": []})
-        return messages[-1]
+    thoughts: list[str] = field(default_factory=list)
+    parts: list[Part] = field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)
 
-    for at, item in listed([{"role": "user", "content": items}] if isinstance(items, str) else items, "input"):
-        if isinstance(item, dict) and item.get("type") == "item_reference":
-            item = stored_item(item.get("id"))
-        match item:
-            case {"type": "function_call", "call_id": id, "name": name, "arguments": arguments}:
-                function = {"name": _full_name(item.get("namespace"), name), "arguments": arguments}
-                open_turn()["tool_calls"].append({"id": id, "function": function})
-            case {"type": "function_call_output", "call_id": id, "output": output}:
-                messages.append({"role": "tool", "tool_call_id": id, "content": _parts(output, f"{at}.output")})
-            case {"type": "reasoning"}:
-                parts = objects(item.get("content") or item.get("summary"), f"{at}.content")
-                turn = open_turn("content", "tool_calls")
-                texts = [turn.get("reasoning_content"), *(part.get("text") for part in parts)]
-                turn["reasoning_content"] = "\n".join(map(str, filter(None, texts)))
-            case {"role": "assistant", "content": content}:
-                open_turn("content")["content"] = _parts(content, f"{at}.content")
-            case {"role": role, "content": content}:
-                messages.append({"role": role, "content": _parts(content, f"{at}.content")})
+    def turn(self) -> Turn:
+        return Turn(
+            "assistant", self.parts, "\n".join(filter(None, self.thoughts)) if self.thoughts else None, self.calls
+        )
+
+
+def read_turns(body: Body, stored_items: Callable[[], Mapping[str, Json]]) -> list[Turn]:
+    """Return the turns of `input`. An `item_reference` names one of `stored_items`."""
+    if body.holds("input", str):
+        return [Turn("user", [body.text("input")])]
+    turns: list[Turn | _Answer] = []
+    stored_items = functools.cache(stored_items)
+
+    def answer(*closing: str) -> _Answer:
+        """Return the assistant's last turn, or a new one if that already has any of these fields filled."""
+        last = turns[-1] if turns else None
+        if not isinstance(last, _Answer) or any(getattr(last, name) for name in closing):
+            turns.append(last := _Answer())
+        return last
+
+    for item in body.objects("input"):
+        if item.unread.get("type") == "item_reference":
+            if (id := item.text("id")) not in stored_items():
+                raise ApiError(
+                    f"no item {id:.100} is stored: only the latest are kept; send it whole", 404, param="input"
+                )
+            item.unread = {**stored_items()[id]}
+        item.skip("id", "status", "phase")
+        match item.text("type", "message"), item.text("role", ""):
+            case "function_call", _:
+                name = _prefix(item.text("namespace", "")) + item.text("name")
+                answer().calls.append(call_of(name, item.take("arguments"), item.text("call_id")))
+            case "function_call_output", _:
+                turns.append(Turn("tool", _parts(item, "output"), call_id=item.text("call_id")))
+            case "reasoning", _:
+                parts = item.objects("content" if item.unread.get("content") else "summary")
+                answer("parts", "calls").thoughts += map(_text, parts)
+                item.skip("summary", "encrypted_content")
+            case "message", "assistant":
+                answer("parts").parts = _parts(item, "content")
+            case "message", role if role in ROLES:
+                turns.append(Turn(ROLES[role], _parts(item, "content")))
             case _:
-                raise refusal(at, "give a message, a function_call, its output, reasoning or an item_reference")
-    return messages
+                raise refusal(item.place, "give a message, a function_call, its output, reasoning or an item_reference")
+    return [each if isinstance(each, Turn) else each.turn() for each in turns]
 
 
-def _flattened(tools: Any, place: str) -> list[Json]:
-    """Return the tools, with each namespace replaced by those in it. Each has its `namespace`, if any."""
-    flat = []
-    for tool in objects(tools, place):
-        if tool.get("type") == "namespace":
-            flat += [each | {"namespace": tool.get("name")} for each in objects(tool.get("tools"), place)]
+def _text(part: Fields) -> str:
+    part.skip("type")
+    return part.text("text", "")
+
+
+def _functions(tools: Iterable[Fields]) -> Iterator[tuple[str, Fields]]:
+    """Yield each function with the name of its namespace, if it is in one."""
+    for tool in tools:
+        if tool.unread.get("type") == "namespace":
+            namespace = tool.text("name")
+            tool.skip("type", "description")
+            yield from ((namespace, each) for each in functions_among(tool.objects("tools"), "function"))
         else:
-            flat.append(tool)
-    return flat
+            yield from ((each.text("namespace", ""), each) for each in functions_among([tool], "function"))
 
 
-def namespaced_calls(given: Json) -> dict[str, Json]:
-    """Return the `namespace` and `name` of each tool that is in one, by the name that the model knows it by."""
-    tools = [each for each in _flattened(given.get("tools"), "tools") if each.get("namespace")]
-    return {
-        _full_name(each["namespace"], each.get("name")): {"namespace": each["namespace"], "name": each.get("name")}
-        for each in tools
-    }
+def _names(tools: Iterable[Fields]) -> list[str]:
+    return [tool_name(function, _prefix(namespace)) for namespace, function in _functions(tools)]
 
 
-def _tool(tool: Json) -> Json:
-    name = _full_name(tool.get("namespace"), tool.get("name"))
-    return {"function": without(tool, "type", "namespace") | {"name": name}}
-
-
-def _tool_choice(choice: Any) -> Any:
-    match choice:
-        case {"type": "allowed_tools"}:
-            tools, _ = offered(_flattened(choice.get("tools"), "tool_choice.tools"), ("function",))
-            allowed = {"mode": choice.get("mode"), "tools": [*map(_tool, tools)]}
-            return {"type": "allowed_tools", "allowed_tools": allowed}
-        case {"type": "function"}:
-            return _tool(choice)
-        case dict():
-            raise refusal("tool_choice", "this server can call only tools of the type function")
-    return choice
-
-
-def as_chat(given: Json, history: list[Json]) -> Json:
-    """`history` has the messages of earlier responses and of `input`. Their `instructions` do not carry over."""
-    for key, instead in _UNSUPPORTED_KEYS.items():
-        if given.get(key):
-            raise refusal(key, f"this server does not take it; use {instead}")
-    if not history:
-        raise refusal("input", "give a string, or a list of at least one item")
-    given = renamed(without(given, "input", "previous_response_id", "background"), max_output_tokens="max_tokens")
-    instructions = given.pop("instructions", None)
-    text = taken_object(given, "text")
-    answer_format = taken_object(text, "format")
-    if "schema" in answer_format:
-        answer_format = schema_format(answer_format["schema"], description=answer_format.get("description"))
-    tools, skipped = offered(_flattened(given.pop("tools", None), "tools"), ("function",))
-    included = [each for _, each in listed(given.pop("include", None), "include")]
-    chat = {
-        "messages": [*([{"role": "system", "content": instructions}] if instructions else []), *history],
-        "add_generation_prompt": True,
-        "tools": [*map(_tool, tools)],
-        "tool_choice": _tool_choice(given.pop("tool_choice", None)),
-        "logprobs": "message.output_text.logprobs" in included or None,
-        "reasoning_effort": taken_object(given, "reasoning").get("effort"),
-        "response_format": answer_format,
-        "verbosity": text.get("verbosity"),
-        "n": 1,
-    }
-    return merged(given, chat) | skipped
+def read_tools(body: Body) -> tuple[ToolOptions, dict[str, Json]]:
+    """Also return the `namespace` and `name` of each tool that is in one, by the name that the model knows it by."""
+    offered = []
+    namespaced = {}
+    for namespace, function in _functions(body.objects("tools")):
+        offered.append(definition_of(function, _prefix(namespace)))
+        if namespace:
+            name = offered[-1].function["name"]
+            namespaced[name] = {"namespace": namespace, "name": name.removeprefix(_prefix(namespace))}
+    return chosen_tools(body, offered, _names), namespaced

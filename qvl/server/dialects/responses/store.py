@@ -7,18 +7,26 @@ from typing import NamedTuple
 
 from cachetools import Cache, LRUCache
 
-from qvl.server.dialects.reply import Json
+from qvl.inputs.conversation import Turn
+from qvl.server.dialects.fields import Json, length_of
 from qvl.server.errors import ApiError
 
 MAX_RESPONSES = 1000
+
+
+class History(NamedTuple):
+    """A conversation without its instructions, and with its media as links."""
+
+    turns: list[Turn]
+    bytes: int  # of its bodies. Responses share their earlier turns, so all together take less than their sum.
+    characters: int  # of its text
 
 
 class Stored(NamedTuple):
     """A response, and its conversation up to its end."""
 
     response: Json
-    history: list[Json]  # messages in the chat form
-    size: int  # of both, in bytes. Responses share their earlier messages, so all together take less than their sum.
+    history: History
 
 
 class ResponseStore:
@@ -26,12 +34,14 @@ class ResponseStore:
 
     def __init__(self, max_bytes: int) -> None:
         least = max_bytes / MAX_RESPONSES  # counting each as at least this limits their number too
-        self._stored: LRUCache[str, Stored] = LRUCache(max_bytes, lambda each: max(each.size, least))
+        self._stored: LRUCache[str, Stored] = LRUCache(max_bytes, lambda each: max(each.history.bytes, least))
         self._lock = threading.Lock()
 
-    def put(self, response: Json, history: list[Json], history_size: int) -> None:
+    def put(self, response: Json, before: History, answer: Turn) -> None:
+        characters = before.characters + length_of([answer.reasoning, *answer.parts, *map(list, answer.calls)])
+        history = History([*before.turns, answer], before.bytes + len(json.dumps(response)), characters)
         with self._lock, contextlib.suppress(ValueError):  # it is larger than the whole store
-            self._stored[response["id"]] = Stored(response, history, history_size + len(json.dumps(response)))
+            self._stored[response["id"]] = Stored(response, history)
 
     def get(self, id: object, remove: bool = False) -> Stored:
         with self._lock:
@@ -45,11 +55,8 @@ class ResponseStore:
                 )
             return self._stored.pop(id) if remove else self._stored[id]
 
-    def item(self, id: object) -> Json:
-        """Return an item of a stored response's output."""
+    def items(self) -> dict[str, Json]:
+        """Return the items in the outputs of all stored responses, by their ids."""
         with self._lock:
             stored = (Cache.__getitem__(self._stored, each) for each in self._stored)  # this counts as no use
-            items = (item for each in stored for item in each.response["output"])
-            if found := next((item for item in items if item["id"] == id), None):
-                return found
-        raise ApiError(f"no item {id!s:.100} is stored: only the latest are kept; send it whole", 404, param="input")
+            return {item["id"]: item for each in stored for item in each.response["output"]}
