@@ -58,7 +58,7 @@ def test_the_manual_has_the_declared_defaults():
 
 
 def test_the_request_keys_are_in_the_manual():
-    listed = {name for names, _ in table_rows("server.md", "Requests") for name in names}
+    listed = {*re.findall(r"`(\w+)", (DOCS / "server.md").read_text("utf-8").split("| Keys |")[1].split("\n\n")[0])}
     assert {name for name, option in SETTINGS.items() if option.request_keys} <= listed
 
 

@@ -8,7 +8,7 @@ import pytest
 
 import qvl
 from tests.support.checkpoints import picture
-from tests.support.serving import script, server_in_thread
+from tests.support.serving import recipe, script, server_in_thread
 
 PICTURE = picture(64, 64)
 PICTURE.save(_file := io.BytesIO(), "PNG")
@@ -104,6 +104,29 @@ def test_pydantic_ai_at_its_default_route(served, monkeypatch, streams):
     assert (
         output == Place(city="Bergen") and "Rain in Oslo" in model.detokenize(keys[keys >= 0]) and asked[1].prompt.spans
     )
+
+
+def test_langchain(model, monkeypatch):
+    from langchain_core.exceptions import ContextOverflowError
+    from langchain_openai import OpenAIEmbeddings
+
+    names, want = {}, ("rate", {"currency": "USD"})
+    script(monkeypatch, model, '<tool_call>\n{"name": "rate", "arguments": {"currency": "USD"}}\n</tool_call>')
+    with server_in_thread(model, embeds=True) as server:
+        exec(recipe("LangChain", "python", server), names)
+        assert [(each["name"], each["args"]) for each in names["answer"].tool_calls] == [want]
+        for uses_responses in (False, True):
+            chat = names["chat"].model_copy(update={"use_responses_api": uses_responses})
+            first, *chunks = chat.bind_tools([names["rate"]]).stream("?")
+            assert [(each["name"], each["args"]) for each in sum(chunks, first).tool_calls] == [want]
+            with pytest.raises(ContextOverflowError):
+                chat.invoke("1" * 9000)
+        monkeypatch.undo()
+        script(monkeypatch, model, '{"city": "Oslo"}')
+        shown = {"role": "user", "content": [{"type": "image", "base64": BASE64, "mime_type": "image/png"}]}
+        assert names["chat"].with_structured_output(Place).invoke([shown]) == Place(city="Oslo")
+        embedder = OpenAIEmbeddings(base_url=f"{server.url}/v1", api_key="unused", check_embedding_ctx_length=False)
+        assert embedder.embed_query("a") == model.embed("a").tolist()
 
 
 def test_anthropic(served, monkeypatch):

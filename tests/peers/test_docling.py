@@ -1,6 +1,7 @@
 """Granite-Docling, a published page reader, on a page that the tests draw."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -16,6 +17,7 @@ from qvl.files.gguf import GgufFile
 from tests.support.command import run_qvl
 from tests.support.llama_converter import run_converter
 from tests.support.numbers import relative_error
+from tests.support.serving import recipe, server_in_thread
 from tests.support.truth import Transformers
 
 GRANITE, PROMPT = "ibm-granite/granite-docling-258M", "Convert this page to docling."
@@ -51,6 +53,13 @@ def test_the_command_reads_the_page(page):
     status, out, err = run_qvl("-hf", GRANITE, "--pdf", page, "-p", PROMPT, "--special", "--temp", 0)
     assert status == 0, err
     assert all(fact in out for fact in ("<doctag>", TITLE, PROSE, *(f">{cell}<" for row in ROWS for cell in row))), out
+
+
+def test_doclings_own_preset_reads_the_page_through_the_server(page, capsys):
+    with server_in_thread(qvl.load(GRANITE)) as server:
+        exec(recipe("Docling", "python", server).replace('"report.pdf"', repr(str(page))), {})
+    markdown = capsys.readouterr().out
+    assert f"# {TITLE}" in markdown and PROSE in markdown and re.search(r"\| North +\| +312 \|", markdown), markdown
 
 
 def test_the_int8_tower_costs_little_kl_divergence(page):

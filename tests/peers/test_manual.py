@@ -21,7 +21,8 @@ ROOT = Path(__file__).parents[2]
 EXAMPLES = {
     page.name: blocks
     for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-    if (blocks := re.findall(r"(?ms)^```python\n(.*?)^```", page.read_text("utf-8")))
+    if page.name != "clients.md"  # its examples need particular answers, and have tests of their own
+    and (blocks := re.findall(r"(?ms)^```python\n(.*?)^```", page.read_text("utf-8")))
 }
 
 

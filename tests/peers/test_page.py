@@ -11,7 +11,7 @@ import pytest
 
 import qvl
 from qvl.engine.runner import ModelRunner
-from qvl.server.dialects.openai.parser import RequestParser
+from qvl.server.preparing import Preparer
 from tests.outputs.test_boxes import ANSWER
 from tests.outputs.test_thinking import file, template  # noqa: F401
 from tests.support.checkpoints import IDS, picture
@@ -104,13 +104,14 @@ def visit(browser):
 @pytest.fixture
 def asked(monkeypatch):
     """The messages of each request, as (role, the names of its files and its text)."""
-    seen, chat = [], RequestParser.chat
+    seen, prepared = [], Preparer.prepared
 
-    def recording(parser, body, *rest):
-        seen.append([(m.role, *(p.link.filename if p.link else p.text for p in m.content)) for m in body.messages])
-        return chat(parser, body, *rest)
+    def recording(preparer, body, ticket, conversations, **keywords):
+        turns = conversations[0].turns
+        seen.append([(t.role, *(p if isinstance(p, str) else p.source.filename for p in t.parts)) for t in turns])
+        return prepared(preparer, body, ticket, conversations, **keywords)
 
-    monkeypatch.setattr(RequestParser, "chat", recording)
+    monkeypatch.setattr(Preparer, "prepared", recording)
     return seen
 
 

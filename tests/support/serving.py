@@ -1,6 +1,7 @@
 """A server in this process, so that a test can reach into its engine."""
 
 import contextlib
+import re
 import socket
 import subprocess
 import threading
@@ -11,6 +12,7 @@ import openai
 from qvl.server.app import create_app
 from qvl.server.listening import listen, server_for
 from qvl.server.policy import Policy
+from tests.support.files import ROOT
 from tools.client import Client
 
 
@@ -53,6 +55,13 @@ def llama_server(*flags):
 
 def openai_client(client, key="unused"):
     return openai.OpenAI(base_url=f"{client.url}/v1", api_key=key, max_retries=0)
+
+
+def recipe(heading, language, server):
+    """The manual's first block of code for a client, with this server's address."""
+    manual = (ROOT / "docs/clients.md").read_text("utf-8")
+    block = re.search(rf"(?s)## {heading}\n.*?```{language}\n(.*?)```", manual)[1]
+    return block.replace("http://127.0.0.1:8080", server.url)
 
 
 def until(condition):
