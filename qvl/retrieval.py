@@ -7,7 +7,7 @@ and Qwen3-Reranker, were trained on other prompts, and get those.
 import contextlib
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
@@ -20,6 +20,7 @@ from qvl.engine.tasks import Task, as_completed
 from qvl.errors import QvlError
 from qvl.inputs.conversation import Conversation, Part, Turn
 from qvl.inputs.messages import read_turns
+from qvl.inputs.prompt import Prompt
 from qvl.options.budget import TokenBudget
 from qvl.options.checks import checked_integer
 from qvl.system.notices import logged_once
@@ -31,6 +32,7 @@ LAST_TOKEN_POOLING = 3  # llama.cpp's number for it
 OTHER_POOLINGS = {1: "the mean of all tokens", 2: "the first token"}
 # The makers' limits: the tokens of a picture and of a video, and a video's frames per second.
 BUDGET = TokenBudget(min_tokens=4, max_tokens=1800, video=7680, fps=1)
+MIN_SAVED_TOKENS = 128  # a shared query takes a forward pass of its own, which costs more than fewer would save
 EMBEDDING_INSTRUCTION = "Represent the user's input."
 RERANKING_INSTRUCTION = "Given a search query, retrieve relevant candidates that answer the query."
 TEXT_RERANKING_INSTRUCTION = "Given a web search query, retrieve relevant passages that answer the query"
@@ -104,6 +106,9 @@ class Embedder:
         if not is_embedder(engine):
             logged_once(f"{engine.info.name} is not an embedding model, so a search with its vectors will be poor")
 
+    def requests(self, items: Sequence[Parts]) -> Iterator[ScoringRequest]:
+        return map(self.request, items)
+
     def request(self, item: Parts) -> ScoringRequest:
         parts = _opened(self._engine, item)
         if _is_text_only(self._engine):
@@ -136,18 +141,23 @@ class Reranker:
             raise QvlError(f'{engine.info.name} has no tokens for "yes" and "no", so it cannot rerank; use a reranker')
         if not is_reranker(engine):
             logged_once(f"{engine.info.name} is not a reranker, so its scores may be poor")
-        # What two documents' prompts share, less a last token, which another document's first letters might join.
-        one, other = (self._whole_request([text]).prompt for text in ("a", "1"))
+
+    def _prefix(self) -> Prompt:
+        """Return what two documents' prompts share, less a last token, which a third's first letters might join."""
+        one, other = (self.request([text]).prompt for text in ("a", "1"))
         length = min(len(one), len(other))
-        self._prefix = one.prefix(int(np.argmax(one.token_keys[:length] != other.token_keys[:length])) - 1)
+        return one.prefix(int(np.argmax(one.token_keys[:length] != other.token_keys[:length])) - 1)
+
+    def requests(self, items: Sequence[Parts]) -> Iterator[ScoringRequest]:
+        """With several documents, all that comes before each goes through the prefix cache, and is prefilled once."""
+        prefix = self._prefix() if len(items) > 1 else None
+        if prefix and (len(items) - 1) * len(prefix) < MIN_SAVED_TOKENS:
+            prefix = None
+        for request in map(self.request, items):
+            is_shared = prefix and np.array_equal(request.prompt.token_keys[: len(prefix)], prefix.token_keys)
+            yield replace(request, cached_prefix=prefix if is_shared else None)
 
     def request(self, item: Parts) -> ScoringRequest:
-        """All that comes before the document goes through the prefix cache, so the query is prefilled once."""
-        request = self._whole_request(item)
-        is_shared = np.array_equal(request.prompt.token_keys[: len(self._prefix)], self._prefix.token_keys)
-        return replace(request, cached_prefix=self._prefix if is_shared else None)
-
-    def _whole_request(self, item: Parts) -> ScoringRequest:
         def joined(opening: str, middle: str) -> Parts:
             return [opening, *self._query, middle, *_opened(self._engine, item)]
 
@@ -177,7 +187,7 @@ class Retrieved(NamedTuple):
 
 
 def retrieve(
-    engine: Engine, model: Embedder | Reranker, items: Iterable[Parts], check: Callable[[], object] = bool
+    engine: Engine, model: Embedder | Reranker, items: Sequence[Parts], check: Callable[[], object] = bool
 ) -> Retrieved:
     """Embed or rerank items. Each request is built shortly before its turn, so memory does not grow with their number.
 
@@ -190,7 +200,7 @@ def retrieve(
         return Retrieved([*map(model.value, rows)], tokens, request.prompt.all_warnings())
 
     done = {}
-    tasks = enumerate(map(scoring, packed(map(model.request, items), engine.info.sequence_bytes)))
+    tasks = enumerate(map(scoring, packed(model.requests(items), engine.info.sequence_bytes)))
     with contextlib.closing(as_completed(engine, tasks, check=check)) as outcomes:
         for number, outcome in outcomes:
             if isinstance(outcome, QvlError):

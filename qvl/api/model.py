@@ -103,7 +103,7 @@ class Model:
             stop: A string or a list of them. The answer ends before the first that appears.
             min_tokens: The answer cannot end before it has this many tokens.
             allowed_token_ids: The only tokens that the answer may have. List an end token, or it runs to `max_tokens`.
-            bad_words: Words that the answer must not have.
+            bad_words: Texts that the answer must not contain, even inside a longer word.
             ignore_eos: Never sample a token that ends the answer.
             show_special: Put control tokens in the text.
             logprobs: Give each token's log-probability in `Result.logprobs`.

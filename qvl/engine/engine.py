@@ -202,7 +202,7 @@ class Engine:
     def check_constraint(self, settings: Settings) -> None:
         """Raise an error if the schema, regular expression or choices in `settings` do not compile."""
         if rule := answer_rule(settings):
-            self._grammars.compile(rule, schema=settings.json_schema)
+            self._grammars.check(rule, settings.json_schema)
 
     def allows(self, settings: Settings, answer: Any) -> bool:
         """Return whether the schema in `settings` allows this value, as constrained decoding would."""

@@ -66,9 +66,9 @@ def _tool_format(tool: ToolDefinition, format_class: type[ToolFormat], grammars:
     parameters = tool.function.get("parameters")
     try:
         schema = plain_schema(parameters or _NO_ARGUMENTS) | {"type": "object"}
-        grammars.compile(json_rule(schema), schema=schema)  # so that no format meets a malformed schema
+        grammars.check(json_rule(schema), schema)  # so that no format meets a malformed schema
         tool_format = format_class(name, schema, tool.strict)
-        grammars.compile("\n".join(["tool", *tool_format.rules("tool")]))
+        grammars.check("\n".join(["tool", *tool_format.rules("tool")]))
     except QvlError as error:
         if tool.strict:
             raise BadTool(f"tool {name}: {error}") from None

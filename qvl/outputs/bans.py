@@ -1,6 +1,6 @@
 """The tokens that `allowed_token_ids` and `bad_words` keep out of an answer."""
 
-from collections import defaultdict
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -10,29 +10,27 @@ from qvl.text.tokenizer import Tokenizer
 
 
 class Bans:
-    """As in vLLM, a bad word is banned in the tokens that spell it, with and without a space before it."""
+    """A bad word is looked for in the text, since a model that is denied its usual tokens spells it with others."""
 
     def __init__(self, settings: Settings, tokenizer: Tokenizer) -> None:
         allowed = settings.allowed_token_ids
         if (highest := max(allowed or [0])) >= len(tokenizer):
             raise QvlError(f"allowed_token_ids names token {highest}; the vocabulary's ids end at {len(tokenizer) - 1}")
         self._allowed = None if allowed is None else np.array(allowed)
-        self._last_tokens: dict[tuple[int, ...], list[int]] = defaultdict(list)  # of the words, by their other tokens
-        for word in settings.bad_words:
-            bare = word.lstrip(" ") or word
-            for spelling in (bare, f" {bare}"):
-                *start, last = tokenizer.encode(spelling, continues=True)
-                self._last_tokens[tuple(start)].append(last)
-        self._lengths = {*map(len, self._last_tokens)}
+        self._tokenizer = tokenizer
+        self._words = settings.bad_words
+        self._reach = 4 * max(map(len, self._words), default=1)  # in tokens; a character has at most four bytes
 
-    def masked(self, logits: np.ndarray, tokens: list[int]) -> np.ndarray:
-        """Return the logits with minus infinity for each token that may not follow the answer's `tokens`."""
+    def masked(self, logits: np.ndarray) -> np.ndarray:
+        """Return the logits with minus infinity for each token that is not allowed."""
         if self._allowed is None:
-            masked = logits.copy()
-        else:
-            masked = np.full_like(logits, -np.inf)
-            masked[self._allowed] = logits[self._allowed]
-        for length in self._lengths:
-            if length <= len(tokens):
-                masked[self._last_tokens.get(tuple(tokens[len(tokens) - length :]), [])] = -np.inf
+            return logits
+        masked = np.full_like(logits, -np.inf)
+        masked[self._allowed] = logits[self._allowed]
         return masked
+
+    def completes_a_word(self, answer: Sequence[int], token: int) -> bool:
+        """Return whether a token would complete a bad word, after the tokens of the answer so far."""
+        start = b"".join(map(self._tokenizer.piece, answer[-self._reach :]))
+        before, after = (each.decode(errors="replace") for each in (start, start + self._tokenizer.piece(token)))
+        return any(word in after and after.count(word) > before.count(word) for word in self._words)

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 # The white space allowed between JSON tokens: a space, or a newline and its indent. Without a bound, a model may
 # generate nothing else.
 WHITESPACE = r" |\n[ \t]{0,24}"
+MAX_REMEMBERED = 1024  # grammars that have been checked
 
 
 def json_rule(schema: Mapping[str, Any]) -> str:
@@ -165,6 +166,7 @@ class Grammars:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._prepared: tuple[LLTokenizer, ValueBoundaries] | None = None
+        self._compiling: set[int] = set()  # the hashes of rules that are known to compile
 
     def prepare(self) -> "tuple[LLTokenizer, ValueBoundaries]":
         """Return llguidance's tokenizer, and our groups of tokens. They take a second to build, so only when needed."""
@@ -177,6 +179,12 @@ class Grammars:
             built = LLTokenizer(TokenizerWrapper(vocabulary), eos_token=sorted(self._tokenizer.end_tokens))
             self._prepared = built, ValueBoundaries(vocabulary.tokens, self._tokenizer.end_tokens)
         return self._prepared
+
+    def check(self, rules: str, schema: Schema | None = None) -> None:
+        """Raise an error if `compile` would. An agent sends the same tools in every request, so they are remembered."""
+        if hash(rules) not in self._compiling:
+            self.compile(rules, schema=schema)
+            self._compiling = {hash(rules), *(self._compiling if len(self._compiling) < MAX_REMEMBERED else ())}
 
     def compile(self, rules: str, opening: str = "", schema: Schema | None = None) -> Constraint:
         """Compile a grammar into a constraint, or raise `QvlError` if it is invalid or matches nothing.

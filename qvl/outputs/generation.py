@@ -107,7 +107,7 @@ class Generation:
         """Return the logits with minus infinity for each token that may not come next."""
         allowed = self._constraint.masked(logits) if self._constraint else logits
         if self._bans:
-            allowed = self._bans.masked(allowed, self.tokens)
+            allowed = self._bans.masked(allowed)
         if thinking := self._open_thinking:
             allowed = thinking.masked(logits, allowed)
         if self._is_too_short:
@@ -115,12 +115,17 @@ class Generation:
             allowed[[*self.tokenizer.end_tokens, *self._ending.stop_tokens]] = -np.inf
         return allowed
 
+    def _completes_a_bad_word(self, token: int) -> bool:
+        if not self._bans or ((thinking := self._open_thinking) and thinking.begun):
+            return False
+        return self._bans.completes_a_word(self.tokens[self.reasoning_tokens :], token)
+
     def extend(self, logits: np.ndarray) -> Sampling[TokenDelta]:
         """Sample the next token from a row of logits and return its delta. Set `finish_reason` if it is the last."""
         if not self._limit:
             return self.cut_off()
         thinking = self._open_thinking
-        token = yield from self._sampler.choose(self._masked(logits))
+        token = yield from self._sampler.choose(self._masked(logits), self._completes_a_bad_word)
         is_last = token in self.tokenizer.end_tokens
         if token in self._ending.stop_tokens and not is_last:
             self.finish_reason = "length" if self.settings.constraints else "stop"

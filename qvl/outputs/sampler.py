@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import TypeAlias, TypeVar
 
 import numpy as np
@@ -42,12 +42,16 @@ class Sampler:
             for token, count in Counter(self._sampled[start:]).items()
         ]
 
-    def choose(self, logits: np.ndarray) -> Sampling[int]:
-        """Sample the next token from a row of logits, and remember it for the penalties."""
+    def choose(self, logits: np.ndarray, is_banned: Callable[[int], bool] = lambda _: False) -> Sampling[int]:
+        """Sample from a row of logits until a token is not banned, and remember that one for the penalties."""
         settings = self._settings
         adjustments = self._biases + self._penalties() if self._penalizes else self._biases
         filters = settings.top_k, settings.top_p, settings.min_p, settings.temperature
         token = yield Draw(logits, adjustments, *filters, self._random.random())
+        while token >= 0 and is_banned(token):
+            logits = logits.copy()
+            logits[token] = -np.inf
+            token = yield Draw(logits, adjustments, *filters, self._random.random())
         if token < 0:
             raise QvlError(
                 "logit_bias, allowed_token_ids or bad_words bans every token that could come next; allow one"

@@ -164,13 +164,13 @@ def test_a_query_is_prefilled_once(generated, png, monkeypatch, kind, cache_ram)
     )
     documents = [*(f"No. {number}" for number in range(40)), png, "", "(a)", " b"]
     reranker = Reranker(engine, parts_of(query))
-    unshared = [reranker._whole_request(parts_of(each)) for each in documents]
+    unshared = [reranker.request(parts_of(each)) for each in documents]
     want = [reranker.value(engine.logits(each)[0]) for each in unshared]
     before = engine.stats().prefilled_tokens
-    done = retrieve(engine, reranker, map(parts_of, documents))
+    done = retrieve(engine, reranker, [*map(parts_of, documents)])
     assert done.values == want and done.tokens == sum(len(each.prompt) for each in unshared)
-    times = len(documents) - (done.tokens - engine.stats().prefilled_tokens + before) / len(reranker._prefix)
-    assert len(reranker._prefix) > 300 and times == (1 if cache_ram else 5)
+    times = len(documents) - (done.tokens - engine.stats().prefilled_tokens + before) / len(reranker._prefix())
+    assert len(reranker._prefix()) > 300 and times == (1 if cache_ram else 5)
 
 
 def test_a_client_that_leaves_ends_its_list(model):
