@@ -300,19 +300,20 @@ class Model:
             inputs: A folder, a file, a glob pattern or a manifest, or any iterable of them. Without `output`, bytes,
                 PIL images and arrays will do too.
             output: The folder to write the documents and their figures in. A later call with it resumes.
-            formats: What to write there: any of "md", "json" and "pdf", as a list or with commas.
+            formats: What to write there: any of "md", "txt", "json", "docling", "csv" and "pdf", as a list or with
+                commas.
             prompt: Replaces the preset's prompt.
             pages: The pages to read of each document, as for `generate`.
-            reader: The preset: "docling", "olmocr", "lightonocr", "qwen3", "qwen2.5" or "markdown". By default it is
-                chosen from the model's file.
+            reader: The preset: "lightonocr", "ovisocr", "xiaomi", "mineru", "olmocr", "docling", "qwen3", "qwen2.5" or
+                "markdown". By default it is chosen from the model's file.
             rotate: The degrees clockwise by which to turn every page. By default each is turned upright.
             text_layer: With "off", a PDF's own text does not correct the model's words.
             retry_failed: Read again the pages that failed or were incomplete in an earlier call.
             **options: The sampling settings of `generate`, which override the preset's.
 
         Returns:
-            A `Document` for each input, in order, with its `markdown` and its `pages`. A page that cannot be read
-            raises nothing: it has a `status` that says so, and the document is not `complete`.
+            A `Document` for each input, in order, with its `markdown`, `blocks`, `tables` and `pages`. A page that
+            cannot be read raises nothing: it has a `status`, and the document is not `complete`.
 
         Raises:
             QvlError: An argument is wrong, there is nothing to read, or `output` holds other files or another run.

@@ -1,14 +1,16 @@
 """The results as tables: one with a column for each field of a JSON answer, and one for each list of line items."""
 
+import codecs
 import contextlib
 import csv
 import datetime
+import itertools
 import json
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from qvl.batch.results import Row
 from qvl.outputs.confidence import field_name
@@ -18,7 +20,16 @@ _LAST_COLUMNS = ("finish_reason", "prompt_tokens", "completion_tokens", "error")
 _BY_NAME = ("confidence", "check", "causes", "printed", "misread")  # the keys of a row that name its values
 _UNSCORED = "(answered by an earlier qvl, with no confidence)"
 # The starts of a cell that a spreadsheet may take for a formula, including the full-width forms of = + - @.
-_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
+# A negative number is none, and nor is a lone dash.
+_FORMULA = re.compile(r"(?!-(\d[\d.,]*%?)?\Z)([\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20])")
+
+
+def write_csv_rows(file: BinaryIO, rows: Iterable[Iterable[Any]]) -> None:
+    """Write CSV. Text that starts like a formula gets an apostrophe, or a spreadsheet would run it."""
+    # Without the byte order mark, Excel would not read the file as UTF-8.
+    writer = csv.writer(codecs.getwriter("utf-8-sig")(file, "replace"), quoting=csv.QUOTE_NONNUMERIC)
+    for row in rows:
+        writer.writerow([f"'{each}" if isinstance(each, str) and _FORMULA.match(each) else each for each in row])
 
 
 class Cell(NamedTuple):
@@ -149,13 +160,7 @@ class Table:
         return json.dumps(value, ensure_ascii=False) if isinstance(value, bool | list | dict) else value
 
     def write_csv(self, path: Path) -> None:
-        """Write CSV. Text that starts like a formula gets an apostrophe, or a spreadsheet would run it."""
-
-        def as_text(cells: Iterable[Any]) -> list[Any]:
-            return [f"'{each}" if isinstance(each, str) and _FORMULA.match(each) else each for each in cells]
-
-        # Without the byte order mark, Excel would not read the file as UTF-8.
-        with path.open("w", encoding="utf-8-sig", errors="replace", newline="") as file:
-            writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
-            writer.writerow(as_text(self.titles))
-            writer.writerows(as_text(cell.value for cell in cells) for cells in self.rows())
+        with path.open("wb") as file:
+            write_csv_rows(
+                file, itertools.chain([self.titles], ([cell.value for cell in each] for each in self.rows()))
+            )

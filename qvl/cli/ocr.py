@@ -13,7 +13,7 @@ from qvl.ocr.extra import check_installed
 from qvl.options.loading import LoadOptions
 from qvl.options.settings import Settings
 
-DESCRIPTION = """Read scans and PDFs into Markdown, JSON with boxes, and searchable PDFs. The same command resumes.
+DESCRIPTION = """Read scans and PDFs into Markdown, JSON, tables and searchable PDFs. The same command resumes.
 The model's preset supplies the prompt, the resolution and the sampling, and flags override it.
 
   qvl ocr scans -o out -hf ibm-granite/granite-docling-258M
@@ -26,11 +26,12 @@ DEFAULTS = {"cache_ram": 256, "vision_cache_ram": 0, "parallel": 8}
 def build_parser() -> Parser:
     parser = Parser("qvl ocr", DESCRIPTION, "qvl ocr INPUTS -o FOLDER (-m FILE --mmproj FILE | -hf OWNER/REPO)")
     add = add_run_flags(parser, "FOLDER", "where the documents go, in the inputs' structure")
-    add("--format", action="append", metavar="LIST", help="any of md, json and pdf, with commas (default: md)")
+    add("--format", action="append", metavar="LIST", help="any of md, txt, json, docling, csv and pdf (default: md)")
     add(
         "--reader",
         metavar="NAME",
-        help="the preset: docling, olmocr, lightonocr, qwen3, qwen2.5 or markdown (default: the model's)",
+        help="the preset: lightonocr, ovisocr, xiaomi, mineru, olmocr, docling, qwen3, qwen2.5 or markdown "
+        "(default: the model's)",
     )
     add(
         "--rotate",

@@ -6,7 +6,8 @@ from qvl.system.machine import available_memory
 from qvl.system.progress import readable_size
 
 GIB = 1 << 30
-PAGE_READER = "ibm-granite/granite-docling-258M"
+PAGE_READER = "mradermacher/LightOnOCR-3-0.8B-GGUF:Q8_0"
+SMALL_PAGE_READER = "ibm-granite/granite-docling-258M"
 
 
 class Suggestion(NamedTuple):
@@ -38,8 +39,10 @@ To chat, or to ask about a picture (a download of about {chat.download:g} GiB):
   qvl -hf {chat.repository}
   qvl -hf {chat.repository} --image photo.jpg -p "What is this?"
 
-To read scans and PDFs into Markdown (about 0.5 GiB, and qvl's `ocr` extra):
+To read scans and PDFs into Markdown (with qvl's `ocr` extra). The first is about 1 GiB, and its makers report
+85.4 on olmOCR-Bench. The second is 0.5 GiB, and is the reader that qvl is tested with:
   qvl ocr scans -o out -hf {PAGE_READER}
+  qvl ocr scans -o out -hf {SMALL_PAGE_READER}
 
 To use a model that you have, from Ollama, LM Studio, llama.cpp or as a GGUF file:
   qvl models

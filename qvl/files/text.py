@@ -44,7 +44,8 @@ def decode_text(data: bytes, name: str) -> str:
 def text_pieces(path: str | Path) -> Iterator[str]:
     """Yield a text file's contents in parts, so that it may have any size."""
     try:
-        yield from _decoded(io.BufferedReader(io.FileIO(user_path(path)), _SAMPLE_BYTES), str(path))
+        with user_path(path).open("rb") as file:  # its reads wait for a pipe's writer, and so the whole sample is seen
+            yield from _decoded(io.BufferedReader(file, _SAMPLE_BYTES), str(path))
     except OSError as error:
         raise QvlError(f"cannot read {path}: {error.strerror}; check the path") from None
 

@@ -17,6 +17,7 @@ from PIL import Image
 from qvl.errors import QvlError
 from qvl.media.decoders import in_worker
 from qvl.media.formats import format_of
+from qvl.media.pdf_navigation import Bookmark, Link, bookmarks_of, links_of
 from qvl.media.pdf_pages import missing_fonts, scan_resolution
 from qvl.media.pdf_words import MAX_CHARACTERS, Word, words_of
 from qvl.media.pictures import LARGE_PIXELS, Document, Picture, page_name
@@ -71,6 +72,7 @@ def open_pdf(data: bytes, name: str) -> Document:
             scan_size=lambda: examined()[0],
             points=points,
             words=functools.cache(lambda: in_worker(_words, title, file, number, size)),
+            navigation=lambda: in_worker(_navigation, title, file, number),
             warnings=lambda: about_file + examined()[1],
         )
 
@@ -228,6 +230,15 @@ def _words(name: str, data: bytes, number: int, size: Size) -> list[Word]:
     size = math.ceil(size[0] * scale), math.ceil(size[1] * scale)
     with _loaded(name, data, number) as page:
         return words_of(page, size, functools.partial(_rendered, page, size))
+
+
+_bookmarks = functools.lru_cache(1)(bookmarks_of)
+
+
+def _navigation(name: str, data: bytes, number: int) -> tuple[list[Bookmark], list[Link]]:
+    with _loaded(name, data, number) as page:
+        place = _contents(data)[0][number - 1]
+        return _bookmarks(place.pdf).get(place.number, []), links_of(page)
 
 
 def _rendered(page: Any, size: Size) -> Image.Image:

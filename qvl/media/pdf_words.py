@@ -72,7 +72,7 @@ def _address(handle: Any) -> int:
     return ctypes.cast(handle, ctypes.c_void_p).value or 0
 
 
-def _to_pixels(page: Any, size: tuple[int, int]) -> Callable[[Any, Any], Any]:
+def to_pixels_of(page: Any, size: tuple[int, int]) -> Callable[[Any, Any], Any]:
     """Return the map from the page's own coordinates to x + iy in a drawing of `size`, for numbers or arrays."""
     from pypdfium2 import raw
 
@@ -186,7 +186,7 @@ def _characters(page: Any, size: tuple[int, int], draw: Callable[[], Image.Image
     from pypdfium2 import raw
 
     text = page.get_textpage()
-    to_pixels = _to_pixels(page, size)
+    to_pixels = to_pixels_of(page, size)
     runs: list[_Run] = []
     numbers: dict[int, int] = {}  # of the runs, by their address
     found = []

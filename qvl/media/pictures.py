@@ -17,6 +17,7 @@ from PIL import ExifTags, Image, ImageSequence
 from qvl.errors import QvlError
 from qvl.media.decoders import MAX_PIXELS, in_worker
 from qvl.media.formats import format_of
+from qvl.media.pdf_navigation import Bookmark, Link
 from qvl.media.pdf_words import Word
 from qvl.media.png import without_metadata
 from qvl.media.sizes import Size
@@ -56,6 +57,10 @@ class Picture:
     scan_size: Callable[[], Size | None] = lambda: None  # of a PDF page, at the resolution of any scan on it
     points: tuple[float, float] | None = None  # a PDF page's width and height
     words: Callable[[], Sequence[Word]] = tuple  # of a PDF page's text layer, on the page as it was given
+    navigation: Callable[[], tuple[Sequence[Bookmark], Sequence[Link]]] = lambda: (
+        (),
+        (),
+    )  # to a PDF's page and from it
     original: Callable[[], Original] = Original
     warnings: Warnings = tuple
 

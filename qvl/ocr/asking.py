@@ -16,8 +16,8 @@ from qvl.errors import QvlError
 from qvl.inputs.layouts import legibility_warnings
 from qvl.media.boxes import Box
 from qvl.media.pictures import Picture
-from qvl.ocr.blocks import Block
-from qvl.ocr.readers import READERS, Reader
+from qvl.ocr.blocks import Block, Kind
+from qvl.ocr.readers import READERS, Layout, Reader
 from qvl.ocr.sheet import fitted
 from qvl.options.budget import TokenBudget
 from qvl.outputs.generation import Ending
@@ -68,23 +68,34 @@ class Asker:
         return bool(self.engine.info.budget.min_tokens or self.engine.info.budget.max_tokens)
 
     @property
+    def has_presets_prompt(self) -> bool:
+        return self.job.wording.question == self.reader.prompt and not self.item.input.prompt
+
+    @property
     def can_begin(self) -> bool:
         """Whether an answer can be begun with a paragraph's box, which keeps the model to the print."""
-        return (
-            bool(self.reader.paragraph)
-            and self.job.wording.question == self.reader.prompt
-            and not self.item.input.prompt
-        )
+        return bool(self.reader.paragraph) and self.has_presets_prompt
+
+    @property
+    def layout(self) -> Layout | None:
+        """How the reader finds a page's layout before it reads, if it does."""
+        return self.reader.layout if self.has_presets_prompt else None
 
     def _opening(self, paragraph: Box | None) -> str:
         return self.reader.paragraph(paragraph) if self.reader.paragraph and paragraph else ""
 
     def request(
-        self, picture: Picture, most_tokens: int | None = None, paragraph: Box | None = None, **settings: Any
+        self,
+        picture: Picture,
+        most_tokens: int | None = None,
+        paragraph: Box | None = None,
+        kind: Kind | None = None,
+        **settings: Any,
     ) -> GenerationRequest:
         """Return the request for one reading of an upright picture, in at most `most_tokens`.
 
-        With a `paragraph`, the answer is begun with a text block at that box, and ends with it.
+        With a `paragraph`, the answer is begun with a text block at that box, and ends with it. `kind` is that of a
+        part's print, and None for a page.
         """
         reader, job = self.reader, self.job
         budget = self.engine.info.budget
@@ -95,6 +106,11 @@ class Asker:
                 warnings = [*picture.warnings(), *logged(*legibility_warnings(picture, size))]
                 picture = replace(picture, size=size, scan_size=lambda: None, warnings=warnings.copy)
         wording = job.wording._replace(question=self.item.input.prompt or job.wording.question)
+        if self.layout and kind:
+            question, penalties = self.layout.questions.get(kind, self.layout.questions["text"])
+            wording, settings = wording._replace(question=question), {**penalties, **settings}
+        elif self.layout:
+            picture = replace(picture, size=self.layout.size, scan_size=lambda: None)
         if paragraph:
             wording = wording._replace(prefill=self._opening(paragraph), parse_special=True)
             settings |= {"stop": ["\n"]}

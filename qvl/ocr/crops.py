@@ -66,7 +66,7 @@ class Crop:
         for line in (each for each in part.lines if each.is_print):  # a neighbour's box may reach into it
             box = in_crop(grown(line.box, 1))
             pixels.paste(own.crop(box), box)
-        self._turn = 0
+        self._turn = part.turn
         if part.is_turned:
             self._turn = next((each for each in likely_rotations(Ink(pixels)) if each % 180), 90)
         self._pixels = pixels.rotate(-self._turn, expand=True)
@@ -83,8 +83,11 @@ class Crop:
         ]
         return all(across < 3 and down < 1.2 for across, down in gaps)
 
-    def request(self, asker: Asker, as_paragraph: bool) -> GenerationRequest:
-        """Return the request for the part. `as_paragraph` begins the answer with one text block that covers it."""
+    def request(self, asker: Asker, as_paragraph: bool, is_first: bool = False) -> GenerationRequest:
+        """Return the request for the part. `as_paragraph` begins the answer with one text block that covers it.
+
+        A first reading has a whole page's limit on its length, and a later one what its print could need.
+        """
         size = [each + 2 * BORDER for each in self._pixels.size]
         tile, tile_tokens = asker.reader.tile or (0, 0)
         tiles = [min(max(math.ceil(each / tile - 0.2), 1), SIDE // tile) if tile else 0 for each in size]
@@ -102,15 +105,17 @@ class Crop:
         if tile:
             picture = picture.resize((tiles[0] * tile, tiles[1] * tile), Image.Resampling.BICUBIC)
         views = math.prod(tiles) + (math.prod(tiles) > 1)  # with that of the whole
-        limit = min(250 + round(3 * self.part.length), asker.job.options["max_tokens"])  # far past the print
+        limit = min(math.inf if is_first else 250 + round(3 * self.part.length), asker.job.options["max_tokens"])
+        kinds = {each.kind for each in self.part.blocks}
         begun = self._frame if as_paragraph else None
         shown = picture_of(picture, f"a part of {self._sheet.picture.name}")
         return asker.request(
             replace(shown, text=lambda: text_of(self.part.blocks)),  # a draft, which the model does not see
             views * tile_tokens or None,
             begun,
+            "formula" if self.part.is_known else kinds.pop() if len(kinds) == 1 else "text",
             max_tokens=limit,
-            logprobs=True,
+            logprobs=not is_first,
         )
 
     def _on_page(self, block: Block) -> Block:

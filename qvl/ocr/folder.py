@@ -10,7 +10,7 @@ import itertools
 import logging
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from qvl.batch.inputs import OUTPUT_MARK
@@ -29,6 +29,8 @@ RESULTS = "results.jsonl"
 # Its news of a name are the input's fingerprint, and a digest of the rows in each format that has been written.
 JOURNAL = ".written.jsonl"
 FIGURES = "figures"  # NAME.figures is the folder of a document's figures
+FOLDERS = {FIGURES: ".png", FORMATS["csv"]: ".csv"}  # with the suffix of their files, which are named PAGE-COUNT
+WITH_FIGURES = {"md", "json"}  # the formats that link to figures
 MAX_NAME_BYTES = 200  # file systems allow 255, and the suffixes of a temporary file need the rest
 
 
@@ -65,7 +67,8 @@ def _names_for(given: Input, common: Path | None) -> Iterator[str]:
         for each in (*folders, stem, whole)
     )
     for name in itertools.chain([stem, whole], (f"{whole}-{number}" for number in itertools.count(2))):
-        yield "/".join([*folders, name])
+        if not folded(name).endswith(".docling"):  # its JSON would have the name of another's Docling file
+            yield "/".join([*folders, name])
 
 
 class OutputFolder:
@@ -99,7 +102,7 @@ class OutputFolder:
                 # An input has another id if its path is spelt another way.
                 if record and owners[key] not in ids and record.get("input") in (self._fingerprint(given.id), None):
                     owners[key] = given.id
-                is_foreign = not record and any(exists(self._path(name, each)) for each in FORMATS)
+                is_foreign = not record and any(exists(self._path(name, each)) for each in FORMATS.values())
                 if not is_foreign and owners.setdefault(key, given.id) == given.id:
                     self._names[given.id] = name
                     break
@@ -115,19 +118,29 @@ class OutputFolder:
         with replacing(path) as temporary:
             temporary.write_bytes(data)
 
-    def _own_figures(self, name: str) -> list[Path]:
-        """Return the figures that are as qvl wrote them, after moving any that are edited out of the way."""
-        paths = [each for each in self._path(name, FIGURES).glob("*.png") if re.fullmatch(r"\d+-\d+", each.stem)]
+    def _own_files(self, name: str, folder: str) -> list[Path]:
+        """Return the figures or tables that are as qvl wrote them, after moving any that are edited out of the way."""
+        found = self._path(name, folder).glob(f"*{FOLDERS[folder]}")
+        paths = [each for each in found if re.fullmatch(r"\d+-\d+", each.stem)]
         for path in paths:
             self._journal.keep_if_edited(name, path)
         return [*filter(exists, paths)]
 
+    def _save_folder(self, name: str, id: str, folder: str, files: Iterable[tuple[str, bytes]], is_new: bool) -> None:
+        """Write those of a document's figures or tables that are missing, and all if their rows are new."""
+        for path in self._own_files(name, folder) if is_new else ():
+            path.unlink()
+        for file, data in files:
+            if not exists(path := self._path(name, folder) / file):
+                self._save(name, id, path, data)
+
     def _set_aside(self, name: str) -> None:
         """Move the files of an input that has been replaced into NAME.replaced. It may no longer exist to be read."""
         base = self._root / name
-        for format in FORMATS:
-            self._journal.keep_if_edited(name, self._path(name, format))
-        if paths := [*filter(exists, (self._path(name, each) for each in FORMATS)), *self._own_figures(name)]:
+        files = [self._path(name, each) for each in FORMATS.values() if each not in FOLDERS]
+        for path in files:
+            self._journal.keep_if_edited(name, path)
+        if paths := [*filter(exists, files), *(path for each in FOLDERS for path in self._own_files(name, each))]:
             folder = free_path(base, "replaced", "")
             for path in paths:
                 self._make_folder((kept := folder / path.relative_to(base.parent)).parent)
@@ -159,28 +172,34 @@ class OutputFolder:
             self._set_aside(name)
         if (record.get("id"), record.get("input")) != (given.id, fingerprint := self._fingerprint(given.id)):
             self._journal.record(name, given.id, input=fingerprint)
-        due = [each for each in self._formats if record.get(each) != digest or not exists(self._path(name, each))]
+        due = [
+            each for each in self._formats if record.get(each) != digest or not exists(self._path(name, FORMATS[each]))
+        ]
         due = [each for each in due if each != "pdf" or not all("error" in row for row in rows)]
         if not due:
             return
         writer = DocumentWriter(given, rows)
-        if due != ["pdf"]:
-            for path in self._own_figures(name) if record.get(FIGURES) != digest else ():
-                path.unlink()
-            writer.link_figures((folder := self._path(name, FIGURES)).name)
-            for file, data in writer.figures():
-                if not exists(folder / file):
-                    self._save(name, given.id, folder / file, data)
+        if WITH_FIGURES.intersection(due):
+            writer.link_figures(self._path(name, FIGURES).name)
+            self._save_folder(name, given.id, FIGURES, writer.figures(), record.get(FIGURES) != digest)
             self._journal.record(name, given.id, figures=digest)
-        methods = {"md": writer.as_markdown, "json": writer.as_json, "pdf": writer.as_pdf}
+        methods = {"md": writer.as_markdown, "txt": writer.as_text, "json": writer.as_json}
+        methods |= {"docling": writer.as_docling, "pdf": writer.as_pdf}
         for format in due:
-            self._save(name, given.id, self._path(name, format), methods[format]())
+            path = self._path(name, FORMATS[format])
+            if format == "csv":
+                self._make_folder(path)  # an empty one says that there are no tables
+                self._save_folder(name, given.id, FORMATS[format], writer.tables(), record.get(format) != digest)
+            else:
+                self._save(name, given.id, path, methods[format]())
             self._journal.record(name, given.id, **{format: digest})
 
     def document(self, given: Input) -> Document:
         """Return an input's document, with links to the figures that `write` has saved."""
         name = self._names[given.id]
         writer = DocumentWriter(given, self._rows(given))
-        if {"md", "json"}.intersection(self._formats):
+        if WITH_FIGURES.intersection(self._formats):
             writer.link_figures(self._path(name, FIGURES).name)
-        return writer.document({each: path for each in self._formats if exists(path := self._path(name, each))})
+        return writer.document(
+            {each: path for each in self._formats if exists(path := self._path(name, FORMATS[each]))}
+        )

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from qvl.media.boxes import Box, around, overlap
 from qvl.ocr.blocks import FURNITURE, Block, Kind
-from qvl.ocr.pages import MARGIN, may_be_running
+from qvl.ocr.structure.running import MARGIN, may_be_running
 
 CLEARANCE = 0.012  # of the page's side: the least gap between a header or a footer and the text
 SIDE_MARGIN = 0.12  # of the page's width; it holds stamps that run up the page

@@ -5,7 +5,7 @@ import math
 import random
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 from qvl.batch.answering import answer_fields
 from qvl.batch.items import Item
@@ -18,11 +18,12 @@ from qvl.media.boxes import around, in_fractions, unturned_box
 from qvl.media.pictures import Picture
 from qvl.media.sources import MediaSource, open_picture
 from qvl.ocr.asking import Asker
-from qvl.ocr.blocks import Block
+from qvl.ocr.blocks import Block, stored_form
 from qvl.ocr.crops import SIDE
 from qvl.ocr.orientation import likely_rotations
-from qvl.ocr.regions import read_regions, without_copies
+from qvl.ocr.regions import read_areas, read_regions, without_copies
 from qvl.ocr.sheet import Sheet, extent_of, in_true_shape, length_of
+from qvl.ocr.structure.typography import with_typography
 from qvl.ocr.text_layer.check import Checked, checked
 from qvl.ocr.unread import (
     Region,
@@ -64,7 +65,7 @@ def _upright(asker: Asker, page: Picture) -> Task[Sheet]:
         ink = in_fractions(around(sheet.ink.letters.tolist()), sheet.size)
         boxes = [unturned_box(ink, -each) if asker.can_begin else None for each in turns]
         results = yield [
-            asker.request(page.turned(turn), None, box, max_tokens=limit, logprobs=True)
+            asker.request(page.turned(turn), None, box, "text", max_tokens=limit, logprobs=True)
             for turn, box in zip(turns, boxes, strict=True)
         ]
         scores = [
@@ -166,19 +167,22 @@ def read_page(engine: Engine, job: Job, item: Item, media: list[MediaSource], re
     row: Row = {"text": "", "finish_reason": "stop", "prompt_tokens": 0, "completion_tokens": 0}
     blocks: list[Block] = []
     is_cut_off = False
-    if not _needs_cutting(asker, sheet):
+    answers: list[Row] = []
+    forced: list[Block] = []
+    if asker.layout or not _needs_cutting(asker, sheet):
         [first] = yield [asker.request(sheet.picture)]
         if job.run["rotate"] == "auto" and (asked := asker.reader.rotation_asked(first.text)):
             sheet = Sheet(page, (sheet.rotation + asked) % 360)
             [first] = yield [asker.request(sheet.picture)]
         row = {key: value for key, value in answer_fields(engine, job, first).items() if key not in ("boxes", "points")}
         blocks, is_cut_off = asker.blocks(first), asker.is_cut_off(first)
+        forced = blocks[-1:] if row["finish_reason"] != "stop" else []
+        if asker.layout and not is_cut_off:
+            blocks, forced = yield from read_areas(asker, sheet, asker.layout.areas(row["text"]), answers)
     row |= extent_of(open_picture(media[0])) | {"rotation": sheet.rotation, "attempts": 1}
     if is_cut_off:  # the user's limit stands
         return row
 
-    answers: list[Row] = []
-    forced = blocks[-1:] if row["finish_reason"] != "stop" else []
     blocks, regions = yield from _completed(asker, sheet, blocks, forced, answers, reseed)
     blocks = [each for each in blocks if each.text or each.kind == "figure"]
     verdict = _verdict(blocks, regions, sheet)
@@ -188,4 +192,4 @@ def read_page(engine: Engine, job: Job, item: Item, media: list[MediaSource], re
         row["finish_reason"] = "stop"  # all that the loop left out has been read
     for name in ("prompt_tokens", "completion_tokens"):
         row[name] += sum(each.pop(name) for each in answers)
-    return row | {"attempts": 1 + len(answers), "blocks": [*map(asdict, blocks)]}
+    return row | {"attempts": 1 + len(answers), "blocks": [*map(stored_form, with_typography(blocks, sheet))]}

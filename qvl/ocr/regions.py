@@ -1,10 +1,11 @@
 """Reads regions of a page, and puts their blocks in their place.
 
-This one mechanism serves for print that was skipped, for a page that loops, and for one too large for a single pass.
+This one mechanism serves for print that was skipped, for a page that loops, for one too large for a single pass,
+and for a reader that finds a page's layout first.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -15,15 +16,18 @@ from qvl.batch.results import Row
 from qvl.engine.tasks import Task
 from qvl.media.boxes import around, grown, in_fractions, inside, overlap, scaled
 from qvl.ocr.asking import Asker
-from qvl.ocr.blocks import PROSE, Block, table_block, text_of, with_text
+from qvl.ocr.blocks import PROSE, Block, figure_block, text_of, with_text
+from qvl.ocr.cells import shape_of
 from qvl.ocr.crops import Crop, zoom_for
 from qvl.ocr.cutting import parts_of
-from qvl.ocr.formats.html import cells_of
+from qvl.ocr.formats.mineru import Area
 from qvl.ocr.order import inserted, with_furniture_marked
 from qvl.ocr.print_lines import lines_of
 from qvl.ocr.sheet import Sheet, drawn
+from qvl.ocr.structure.merging import merged
 from qvl.ocr.text_layer.tokens import key_of, tokens_of
 from qvl.ocr.unread import Region, could_be_read_from, count_words, has_surplus, misfit, region_of, repeats_itself
+from qvl.outputs.result import Result
 
 GOOD_FIT = 0.12  # a reading with a greater `misfit` is asked for in the other way too
 MIN_FIT = 0.5  # the greatest `misfit` for print that may be mere specks
@@ -46,6 +50,30 @@ def _parts(region: Region, sheet: Sheet, max_letters: float) -> list[Region]:
     ]
 
 
+def _answer_row(asker: Asker, crop: Crop, result: Result, as_paragraph: bool = False) -> Row:
+    return {
+        "box": [round(each, 4) for each in crop.place],
+        "text": asker.text(result),
+        "as_paragraph": as_paragraph,
+        "prompt_tokens": result.usage.prompt_tokens,
+        "completion_tokens": result.usage.completion_tokens,
+    }
+
+
+def _crops(
+    asker: Asker, sheet: Sheet, parts: Sequence[Region], blocks: Sequence[Block], zoom: float = 1
+) -> Iterator[list[Crop]]:
+    """Yield the parts' crops, as many at a time as are decoded together. The other `blocks` are painted out."""
+    zooms = [(part, zoom * zoom_for(part, sheet)) for part in parts]
+    page = drawn(sheet.picture, math.ceil(max(sheet.size) * max((each for _, each in zooms), default=1)))
+    together = asker.engine.info.parallel
+    for start in range(0, len(zooms), together):
+        yield [
+            Crop(part, own, page, sheet, [each for each in blocks if each not in part.blocks])
+            for part, own in zooms[start : start + together]
+        ]
+
+
 def _read_parts(asker: Asker, crops: Sequence[Crop], answers: list[Row]) -> Task[list[list[Block]]]:
     """Return each crop's blocks. It is read as one paragraph or freely, and the other way too if that fits badly."""
     readings: dict[Crop, list[Block]] = {}
@@ -58,15 +86,7 @@ def _read_parts(asker: Asker, crops: Sequence[Crop], answers: list[Row]) -> Task
                 blocks = [each for each in blocks if each.kind in ("figure", "formula")]
             if crop not in readings or misfit(blocks, crop.part) < misfit(readings[crop], crop.part) - GOOD_FIT / 2:
                 readings[crop] = [*(each for each in readings.get(crop, ()) if each.kind == "figure"), *blocks]
-            tokens = {"prompt_tokens": result.usage.prompt_tokens, "completion_tokens": result.usage.completion_tokens}
-            answers.append(
-                {
-                    "box": [round(each, 4) for each in crop.place],
-                    "text": asker.text(result),
-                    "as_paragraph": way,
-                    **tokens,
-                }
-            )
+            answers.append(_answer_row(asker, crop, result, way))
         ways = {crop: not way for crop, way in ways.items() if _is_worth_another(readings[crop], crop, not way)}
     return [readings[each] for each in crops]
 
@@ -103,18 +123,13 @@ def _joined(upper: Block, lower: Block) -> Block | None:
     """Return the one block that a cut has split into these two, or None if they are two."""
     if not (upper.box and lower.box and overlap(upper.box, lower.box, 0) > 0):
         return None
-    box = around([upper.box, lower.box])
     if upper.kind == lower.kind == "table":
-        above, below = cells_of(upper), cells_of(lower)
-        if upper.text.split("\n")[0].count("\t") == lower.text.split("\n")[0].count("\t"):
-            height = max(each.row + each.rows for each in above)
-            return table_block(
-                [*above, *(each._replace(row=each.row + height, is_heading=False) for each in below)], box
-            )
-    elif upper.kind in PROSE and lower.kind == "text" and lower.text[:1].islower() and upper.text[-1:] not in ".:?!":
-        text = upper.text[:-1] + lower.text if upper.text.endswith("-") else f"{upper.text} {lower.text}"
-        return replace(with_text(upper, text), box=box)
-    return None
+        is_one = bool(upper.cells) and shape_of(upper.cells)[1] == shape_of(lower.cells)[1]
+    else:
+        is_one = (
+            upper.kind in PROSE and lower.kind == "text" and lower.text[:1].islower() and upper.text[-1:] not in ".:?!"
+        )
+    return replace(merged([upper, lower]), box=around([upper.box, lower.box])) if is_one else None
 
 
 def _as_one(readings: Sequence[list[Block]]) -> list[Block]:
@@ -200,15 +215,8 @@ def read_regions(
     `zoom` varies the pixels from those of an earlier reading. `answers` gets what the model wrote.
     """
     parts = [_parts(each, sheet, most) if each.lines else [] for each, most in zip(regions, max_letters, strict=True)]
-    zooms = [(part, zoom * zoom_for(part, sheet)) for own in parts for part in own]
-    page = drawn(sheet.picture, math.ceil(max(sheet.size) * max(each for _, each in zooms)))
     readings: list[list[Block]] = []
-    together = asker.engine.info.parallel
-    for start in range(0, len(zooms), together):
-        crops = [
-            Crop(part, own, page, sheet, [each for each in blocks if each not in part.blocks])
-            for part, own in zooms[start : start + together]
-        ]
+    for crops in _crops(asker, sheet, [part for own in parts for part in own], blocks, zoom):
         readings += yield from _read_parts(asker, crops, answers)
     in_turn = iter(readings)
     for region, own in zip(regions, parts, strict=True):
@@ -220,3 +228,29 @@ def read_regions(
             within = in_fractions(region.box, sheet.size)
             blocks = [*blocks[: places[0]], *new, *blocks[places[0] :]] if places else inserted(blocks, new, within)
     return without_copies(blocks, regions)  # a block whose box was wrong may now have been read at its place
+
+
+def read_areas(
+    asker: Asker, sheet: Sheet, areas: Sequence[Area], answers: list[Row]
+) -> Task[tuple[list[Block], list[Block]]]:
+    """Read the areas of a layout. Return the page's blocks, and those among them whose reading did not end."""
+
+    def part_of(area: Area) -> Region:
+        box = scaled(area.box, sheet.size)
+        lines = lines_of(sheet.ink.letters[inside(sheet.ink.letters, box)])
+        return region_of(sheet, lines, [Block(area.kind, "", "", area.box)], box)._replace(box=box, turn=area.turn)
+
+    results: list[Result] = []
+    for crops in _crops(asker, sheet, [part_of(each) for each in areas if each.kind != "figure"], []):
+        own = yield [each.request(asker, False, is_first=True) for each in crops]
+        answers += (_answer_row(asker, crop, result) for crop, result in zip(crops, own, strict=True))
+        results += own
+    blocks, unfinished = [], []
+    in_turn = iter(results)
+    for area in areas:
+        if area.kind == "figure":
+            blocks.append(figure_block(area.box))
+        else:
+            blocks += (read := area.blocks(asker.blocks(result := next(in_turn))))
+            unfinished += read if result.finish_reason != "stop" else []
+    return blocks, unfinished

@@ -32,12 +32,13 @@ from qvl.system.notices import note, warn
 log = logging.getLogger("qvl")
 
 ROTATIONS = ("auto", 0, 90, 180, 270)
+_OTHER_SPELLINGS = {"markdown": "md", "text": "txt", "docling.json": "docling", "docling-json": "docling"}
 
 
 def checked_formats(formats: str | Sequence[str]) -> list[str]:
     """Return the formats in a list, or in a string with commas."""
     listed = formats.replace(",", " ").replace(";", " ").split() if isinstance(formats, str) else formats
-    names = {str(each).lower().strip(". ").replace("markdown", "md") for each in listed}
+    names = {_OTHER_SPELLINGS.get(name := str(each).lower().strip(". "), name) for each in listed}
     if not names or names - {*FORMATS}:
         raise QvlError(f"the formats are {formats!r}; choose among {','.join(FORMATS)}")
     return [each for each in FORMATS if each in names]

@@ -40,6 +40,7 @@ class Region(NamedTuple):
     is_turned: bool = False  # whether its lines run down the page
     is_unreliable: bool = False  # whether its blocks give way to any reading that fits, as those of a loop do
     is_known: bool = False  # whether the text layer has its words, so that only their structure is wanted
+    turn: int = 0  # the degrees clockwise that set it upright, if a reader has said so
 
     @property
     def letters(self) -> int:

@@ -212,6 +212,8 @@ class Settings:
             raise QvlError(f"both {given[0]} and {given[1]} are given; an answer can follow only one")
         if given and self.ignore_eos:
             raise QvlError(f"ignore_eos would keep an answer with {given[0]} from ending; leave one out")
+        if given and self.bad_words:
+            raise QvlError(f"bad_words could leave an answer with {given[0]} no way to go on; leave one out")
         if self.json_schema is not None:
             plain_schema(self.json_schema)
         if self.regex is not None and not isinstance(self.regex, str):

@@ -17,6 +17,7 @@ MAX_TRACKED = 64  # a parametric rule has this many bits, in which it notes the 
 WHOLE_OBJECT_KEYWORDS = {"$ref", "anyOf", "oneOf", "allOf", "not", "if", "enum", "const", "patternProperties"}
 WHOLE_OBJECT_KEYWORDS |= {"minProperties", "maxProperties", "dependentRequired", "dependentSchemas", "propertyNames"}
 _ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$defs", "definitions", "$comment"}
+_ANNOTATIONS |= {"$schema", "nullable", "discriminator"}  # OpenAPI's two mean nothing in JSON Schema
 _ARRAY_KEYWORDS = {"type", "items", "minItems", "maxItems"}
 # A key in which no character is escaped that need not be, so that it cannot be a listed key in another spelling.
 _KEY = r'/"([^"\\\x00-\x1f]|\\["\\nrt])*"/'
@@ -62,20 +63,33 @@ class JsonRules:
         return self._names[text]
 
     def _right_side(self, name: str, schema: dict[str, Any]) -> str:
-        if schema.keys() == {"$ref"} and (target := referred(self._root, schema["$ref"])):
-            return self.rule_for(target)
         if '"properties"' not in (text := as_json(schema)) and '"$ref"' not in text:
             return json_rule(schema)
-        if schema.keys() == {"anyOf"} and False not in schema["anyOf"]:
-            return " | ".join(map(self.rule_for, schema["anyOf"]))
+        if alternatives := self._alternatives(schema):
+            return " | ".join(map(self.rule_for, alternatives))
         if isinstance(schema.get("type"), list) and not WHOLE_OBJECT_KEYWORDS & schema.keys():
             return " | ".join(self.rule_for(schema | {"type": each}) for each in schema["type"])
-        if schema.get("type") == "array" and schema.keys() <= _ARRAY_KEYWORDS and schema.get("maxItems") != 0:
+        is_tuple = isinstance(schema.get("items"), list) or schema.get("maxItems") == 0
+        if schema.get("type") == "array" and schema.keys() <= _ARRAY_KEYWORDS and not is_tuple:
             return self._array(schema)
         is_object = schema.get("type") == "object" or ("type" not in schema and "properties" in schema)
-        if is_object and not WHOLE_OBJECT_KEYWORDS & schema.keys() and len(schema.get("required", ())) <= MAX_TRACKED:
+        is_plain = not WHOLE_OBJECT_KEYWORDS & schema.keys() and not _allows_nothing(schema | {"type": "object"})
+        if is_object and is_plain and len(schema.get("required", ())) <= MAX_TRACKED:
             return self._object(name, schema)
         return json_rule(self._standalone(schema))
+
+    def _alternatives(self, schema: dict[str, Any]) -> list[dict[str, Any]]:
+        """Return the schemas that a reference or a choice stands for, if the keywords beside it can go into each.
+
+        llguidance accepts `oneOf` only where its branches exclude each other, and it is then `anyOf`.
+        """
+        keyword = next((each for each in ("$ref", "anyOf", "oneOf", "allOf") if each in schema), "")
+        branches = [referred(self._root, schema["$ref"])] if keyword == "$ref" else schema.get(keyword, [])
+        beside = {key: value for key, value in schema.items() if key != keyword}
+        if beside.keys() - {"type"} or (keyword == "allOf" and branches[1:]):
+            return []
+        fits = (each and isinstance(each, dict) and beside | each == each | beside for each in branches)
+        return [each | beside for each in branches] if all(fits) else []
 
     def _array(self, schema: dict[str, Any]) -> str:
         item, space = self.rule_for(schema.get("items")), self._space
@@ -94,7 +108,7 @@ class JsonRules:
             return f'{key} {space} ":" {space} {self.rule_for(value)}'
 
         keys = {key: as_json(as_json(key)) for key in listed}
-        members = {key: member(keys[key], value) for key, value in listed.items() if value is not False}
+        members = {key: member(keys[key], value) for key, value in listed.items() if not _allows_nothing(value)}
         other = ""
         if extra is not False:
             self.rules.append(f"{name.upper()}_KEY: {_KEY}" + f" & ~({' | '.join(keys.values())})" * bool(keys))
@@ -111,9 +125,27 @@ class JsonRules:
         return moved[0] | {"$defs": {"tool": moved[1]}}
 
 
+def _allows_nothing(schema: Any) -> bool:
+    """Return whether no value fits, as with an empty list of choices. An optional property is then left out."""
+    if not isinstance(schema, dict):
+        return schema is False
+    properties, extra = as_dict(schema.get("properties")), schema.get("additionalProperties")
+    required = schema.get("required", ()) if schema.get("type") == "object" else ()
+    is_lacking = "patternProperties" not in schema and any(
+        _allows_nothing(properties.get(each, extra)) for each in required
+    )
+    return is_lacking or schema.get("enum") == []
+
+
 def referred(root: Mapping[str, Any], reference: Any) -> dict[str, Any]:
     """Return the part of a schema that a `$ref` names, or an empty one. The schema may be malformed."""
-    return functools.reduce(lambda at, step: as_dict(at.get(step)), str(reference).split("/")[1:], dict(root))
+
+    def child(parent: Any, step: str) -> Any:
+        return ({str(at): each for at, each in enumerate(parent)} if isinstance(parent, list) else as_dict(parent)).get(
+            step
+        )
+
+    return as_dict(functools.reduce(child, str(reference).split("/")[1:], root))
 
 
 def as_dict(value: Any) -> dict[str, Any]:

@@ -109,6 +109,8 @@ class Preparer:
     ) -> Prepared:
         """Build the requests for the answers, and charge all but the first to `ticket`, which already holds one."""
         n = body.take("n n_cmpl", _Choices, 1) if takes_n else 1
+        if body.unread.get("best_of") == n:  # the best n of n are all of them
+            body.skip("best_of")
         if len(conversations) * n > MAX_CHOICES:
             raise refusal("prompt", f"give at most {MAX_CHOICES} prompts, times n")
         ticket.take(answers=len(conversations) * n - 1)

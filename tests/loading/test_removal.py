@@ -226,7 +226,17 @@ def test_the_users_own_files_stay(home, command, name):
         assert all(f"{path} stays" in out for path in own) and not any(path.exists() for path in converted)
 
 
-def test_without_links_only_a_models_files_go(home, command):
+def test_a_second_removal_leaves_what_the_first_did(home, command, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_SYMLINKS", True)
+    snapshot = cache("o/r", {"t-Q4_0.gguf": Q4})
+    own = [write(snapshot / name, Q4) for name in ("mine-Q4_0.gguf", "notes.json", "README.md")]
+    for _ in range(2):
+        command("rm", "o/r")
+        assert all(path.exists() for path in own) and blob_bytes(home) == 0
+
+
+def test_without_links_only_a_models_files_go(home, command, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_SYMLINKS", True)
     snapshot = cache("o/r", {})
     model, notes = write(snapshot / "t-Q4_0.gguf", Q4), write(snapshot / "answers.jsonl", b"mine")
     assert command("rm", "o/r").status == 0 and notes.exists() and not model.exists()

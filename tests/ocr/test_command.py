@@ -254,7 +254,7 @@ def test_the_library_gives_the_same_and_shares_the_output(ocr, asked, qwen3):
 @pytest.mark.parametrize(
     ("more", "fact"),
     [
-        (["--format", "docx"], "choose among md,json,pdf"),
+        (["--format", "docx"], "choose among md,txt,json,docling,csv,pdf"),
         (["--reader", "other"], "choose from docling"),
         (["--limit", "-1"], "give 0 or more"),
         (["--reader", "markdown"], "another command or --reader"),

@@ -1,15 +1,23 @@
 """The readers' output formats, as their makers document them, and the Markdown that they become."""
 
+import html
+import random
+import re
+from types import SimpleNamespace
+
 import pytest
 from bs4 import BeautifulSoup
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from qvl.ocr.blocks import Block, Cell, table_block, text_block
-from qvl.ocr.formats.markdown import olmocr_rotation
-from qvl.ocr.pages import Page, markdown_of, with_running_text_marked
-from qvl.ocr.readers import READERS
+from qvl.ocr.blocks import Block, table_block, text_block
+from qvl.ocr.cells import Cell
+from qvl.ocr.formats.olmocr import olmocr_rotation
+from qvl.ocr.pages import Page
+from qvl.ocr.readers import READERS, reader_for
+from qvl.ocr.structure.running import with_running_text_marked
+from qvl.ocr.texts import markdown_of
 
 AT = "<loc_50><loc_100><loc_250><loc_200>"
 BOX = (0.1, 0.2, 0.5, 0.4)
@@ -108,12 +116,14 @@ def test_qwens_html(reader, box):
 def test_olmocr():
     front = "---\nprimary_language: en\nis_rotation_valid: {}\nrotation_correction: 90\nis_table: False\n---\n"
     answer = front.format("True") + (
-        "# Traffic\n\nIt grew by \\( x_1 \\).\n\n\\[\na = b\n\\]\n\n[1]: A note\n\n![A crane](page_80_80_320_80.png)\n"
+        "# Traffic\n\nIt grew by \\( x_1 \\).\n\n\\[\na = b\n\\]\n\n[1]: A note\n\n"
+        "![A crane](page_205_205_819_205.png)\n"
         "<table><tr><th>Code</th></tr><tr><td onclick='x'>007</td></tr></table>"
     )
     want = ["# Traffic", "It grew by $x_1$.", "$$a = b$$", "[1]\\: A note", "| Code |\n|---|\n| 007 |"]
     assert markdown("olmocr", answer).split("\n\n") == want
-    assert [(each.text, each.box) for each in blocks_of("olmocr", answer) if each.box] == [("A crane", BOX)]
+    [figure] = (each for each in blocks_of("olmocr", answer) if each.box)  # on a page of 2,048 by 1,024
+    assert (figure.text, figure.box) == ("A crane", (205 / 2048, 205 / 1024, 0.5, 410 / 1024))
     assert (olmocr_rotation(answer), olmocr_rotation(front.format("False"))) == (0, 270)
 
 
@@ -223,3 +233,197 @@ def test_a_page_of_nothing_but_a_header_keeps_it():
 def test_a_placeholder_for_an_unnamed_glyph_is_no_text():
     answer = f"<text>{AT}Open GLYPH<0>access glyph<c=3,font=/Times-Roman,Bold>today</text>"
     assert markdown("docling", answer) == "Open access today"
+
+
+@pytest.mark.parametrize(
+    ("reader", "answer", "text", "written"),
+    [
+        ("markdown", "60*40*25 and (a)*(b)*c, **bold**", "60*40*25 and (a)*(b)*c, bold", None),
+        ("markdown", "Run `a*b*c <d>` now", "Run a*b*c <d> now", "Run `a*b*c <d>` now"),
+        ("markdown", "12. Add 3.\n15. Add 4.", "12. Add 3.|15. Add 4.", "12. Add 3.\n\n<!-- -->\n\n15. Add 4."),
+        ("markdown", "It is\n\n004817.", "It is|004817.", "It is\n\n004817\\."),
+        ("markdown", ">5 years", ">5 years", "\\>5 years"),
+        ("markdown", "40$/seat or 95$/seat", "40$/seat or 95$/seat", "40\\$/seat or 95\\$/seat"),
+        ("docling", f"<text>{AT}In ($) or US$/t, 3$d$</text>", "In ($) or US$/t, 3$d$", "In (\\$) or US\\$/t, 3$d$"),
+        ("markdown", "| a | b |\n|-|-|\n| $|x|$ | 5 |", "a\tb\n$|x|$\t5", "| a | b |\n|---|---|\n| $\\|x\\|$ | 5 |"),
+        ("markdown", "a | b\n-|-\n$5 | 6$", "a\tb\n$5\t6$", None),
+        ("olmocr", "<table><tr><td>\\(\\sigma_0\\)</td></tr></table>", "$\\sigma_0$", "| $\\sigma_0$ |\n|---|"),
+        ("qwen3", '<ol start="4"><li>A</li><li value="9">B</li></ol>', "4. A|9. B", "4. A\n\n<!-- -->\n\n9. B"),
+        ("qwen3", '<ol type="i" start="4"><li>A</li></ol>', "iv. A", "- iv. A"),
+        ("qwen3", '<div class="image ocr" data-bbox="1 2 3 4"><img/><p>Exit 7</p></div>', "|Exit 7", "Exit 7"),
+        ("xiaomi", "A\n\n<fcel>B<fcel>C<nl>\n<ecel><fcel>1<nl>\n\nD<|im_end|>", "A|B\tC\n\t1|D", None),
+    ],
+)
+def test_text_is_not_damaged(reader, answer, text, written):
+    assert "|".join(each.text for each in blocks_of(reader, answer)) == text
+    assert written in (None, markdown(reader, answer))
+
+
+def outline(text):
+    """Each text as a viewer shows it, with the number of lists that it lies in."""
+    return [(len(each.find_parents("li")), each.strip()) for each in shown(text).strings if each.strip()]
+
+
+@pytest.mark.parametrize(
+    ("reader", "answer"),
+    [
+        ("markdown", "9. A\n   - B\n     - C\n   - D\n10. E\n\nF"),
+        ("qwen3", "<ol><li>A<ul><li>B<ol start='3'><li>C</li></ol></li><li>D</li></ul></li><li>E</li></ol><p>F</p>"),
+        (
+            "docling",
+            f"<ordered_list><list_item>{AT}A</list_item><unordered_list><list_item>{AT}B<ordered_list><list_item>{AT}C"
+            f"</list_item></ordered_list></list_item><list_item>{AT}D</list_item></unordered_list><list_item>{AT}E"
+            f"</list_item></ordered_list><text>{AT}F</text>",
+        ),
+    ],
+)
+def test_nested_lists(reader, answer):
+    assert outline(markdown(reader, answer)) == [*zip((1, 2, 3, 2, 1, 0), "ABCDEF", strict=True)]
+
+
+PAGE = (
+    '<!DOCTYPE html>\n<html lang="en"><head><meta charset="UTF-8"><title>Page</title><style>p { color: red }</style>'
+    '</head><body><header><h1>Fees</h1></header><main><article><p>Pay <a href="#">here</a>.</p></article>'
+    "<button>Yes</button><button>No</button><script>pay()</script></main></body></html>"
+)
+AS_MARKDOWN = "# Fees\n\nPay here.\n\nYes No"
+
+
+@pytest.mark.parametrize("reader", ["qwen3", "qwen2.5", "markdown"])
+@pytest.mark.parametrize(
+    "answer",
+    [
+        PAGE,
+        f"Here is the page as HTML:\n\n```html\n{PAGE}\n```\n\nThis HTML keeps the layout.",
+        f"\u5c06\u56fe\u7247\u5185\u5bb9\u89e3\u6790\u5982\u4e0b:\n```\n{PAGE[:-20]}",
+        f"Sure, this is the HTML:\n{PAGE}",
+        "<h1>Fees</h1>\n<p>Pay here.</p>\n<p>Yes No</p>",
+        f"The image says:\n```markdown\n{AS_MARKDOWN}\n```",
+        f"Certainly! Here is the transcription:\n\n{AS_MARKDOWN}",
+    ],
+)
+def test_a_chat_models_own_format(reader, answer):
+    assert markdown(reader, answer) == AS_MARKDOWN
+
+
+def test_a_page_about_html_keeps_its_listing():
+    answer = "# Forms\n\nIn HTML:\n\n```html\n<html><p>A</p></html>\n```\n\nThat is all."
+    assert [each.text for each in blocks_of("qwen3", answer)] == [
+        "Forms",
+        "In HTML:",
+        "<html><p>A</p></html>",
+        "That is all.",
+    ]
+
+
+def test_ovisocrs_figure():
+    blocks = blocks_of("ovisocr", 'A\n\n<img src="images/bbox_100_200_500_400.jpg" />\n\nB')
+    assert [(each.kind, each.box) for each in blocks] == [("text", None), ("figure", BOX), ("text", None)]
+
+
+def test_a_block_that_lightonocr_continues_is_one():
+    at = "(100,200,500,400)"
+    answer = f"![text]{at} It ends.\n![image]{at}\n![caption]{at} A crane\n![text+]{at} Or not."
+    assert markdown("lightonocr", answer) == "It ends. Or not.\n\nA crane"
+
+
+@pytest.mark.parametrize(
+    ("title", "reader"),
+    [
+        ("allenai_olmOCR-2-7B-1025", "olmocr"),
+        ("RolmOCR", "markdown"),
+        ("OvisOCR3", "ovisocr"),
+        ("Ovis2.5-2B", "markdown"),
+        ("Xiaomi OCR 0", "xiaomi"),
+        ("MinerU2.5-Pro-2605-1.2B", "mineru"),
+        ("MinerU-HTML", "markdown"),
+    ],
+)
+def test_a_preset_is_chosen_by_a_whole_name(title, reader):
+    engine = SimpleNamespace(info=SimpleNamespace(titles=[title], vision=None), tokenizer=SimpleNamespace(added={}))
+    assert reader_for(engine, None) == reader
+
+
+WORDS = r"""
+    harbour 4817 007 3.5 1,250 60*40*25 2**10 a*b x_1 snake_case_name __init__ 40$/seat $5 US$ 7$ R&D a<b c>d <name>
+    <post@example.org> [1] [a](b) (see) [x]: #5 5% 1. 2) - + = > * ~ ~~9~~ a\b C:\new "so" it's 10^3 {n}
+    \u00fcber 3/4 ! a|b
+""".replace(r"\u00fc", "\u00fc").split()
+
+
+def drawn_answer(choose, reader):
+    """Return an answer in a reader's format, and the page's words in their order."""
+    said = []
+    is_html, is_doctags = reader.startswith("qwen"), reader == "docling"
+    has_html_tables = is_html or reader in ("olmocr", "lightonocr", "ovisocr")
+
+    def phrase(is_cell=False):
+        words = [choose.choice(["So", "B52"]), *choose.choices(WORDS, k=choose.randint(0, 6))]
+        said.append(text := " ".join(words))
+        in_pipes = is_cell and reader == "markdown"
+        return (
+            text.replace("|", "\\|") if in_pipes else html.escape(text) if is_html and choose.random() < 0.5 else text
+        )
+
+    def element(name, tag, prefix):
+        return (
+            f"<{name}>{AT}{phrase()}</{name}>"
+            if is_doctags
+            else f"<{tag}>{phrase()}</{tag}>"
+            if is_html
+            else prefix + phrase()
+        )
+
+    def items():
+        start = choose.randint(1, 30)
+        if is_doctags or reader == "mineru":
+            return "\n".join(element("list_item", "", "- ") for _ in range(3))
+        lines = []
+        for number in range(start, start + 3):
+            said.append(str(number))
+            lines.append(element("", "li", f"{number}. "))
+        return f'<ol start="{start}">{"".join(lines)}</ol>' if is_html else "\n".join(lines)
+
+    def table():
+        rows = [[phrase(is_cell=True) for _ in range(2)] for _ in range(choose.randint(1, 3))]
+        if has_html_tables:
+            return "<table>" + "".join(f"<tr><td>{a}</td><td>{b}</td></tr>" for a, b in rows) + "</table>"
+        if reader == "markdown":
+            return "\n".join(f"| {a} | {b} |" + "\n|---|---|" * (not at) for at, (a, b) in enumerate(rows))
+        otsl = "".join(f"<fcel>{a}<fcel>{b}<nl>" for a, b in rows)
+        return f"<otsl>{AT}{otsl}</otsl>" if is_doctags else otsl
+
+    makers = [lambda: element("text", "p", ""), lambda: element("title", "h2", "## "), items, table]
+    parts = [each() for each in choose.choices(makers, k=1 if reader == "mineru" else choose.randint(1, 5))]
+    opening = {"lightonocr": "![text](1,2,3,4) "}.get(reader, "")
+    answer = "\n\n".join(opening + each for each in parts)
+    return f'<html><body><div data-bbox="1 2 3 4">{answer}</div></body></html>' if is_html else answer, " ".join(said)
+
+
+@pytest.mark.parametrize("reader", READERS)
+def test_no_parser_loses_joins_or_reorders_letters_and_digits(reader):
+    def words(text):
+        return re.findall(r"[^\W_]+", text)
+
+    for seed in range(150):
+        answer, said = drawn_answer(random.Random(seed), reader)
+        assert words(" ".join(each.text for each in blocks_of(reader, answer))) == words(said), answer
+        page = shown(markdown(reader, answer))
+        for numbered in page("ol"):  # as a viewer counts
+            for number, item in enumerate(numbered("li", recursive=False), int(numbered.get("start", 1))):
+                item.insert(0, f"{number} ")
+        assert words(page.get_text()) == words(said), answer
+
+
+def test_doctags_are_read_as_docling_core_reads_them():
+    from docling_core.types.doc import DoclingDocument, DocTagsDocument
+
+    otsl = "<ched>A<lcel><ched>B<nl><fcel>C<lcel><fcel>D<nl><ucel><xcel><ecel><nl><rhed>E<fcel>F<ucel><nl>"
+    answer = f"<doctag><title>{AT}Fees</title><text>{AT}Pay.</text><otsl>{AT}{otsl}</otsl></doctag>"
+    theirs = DoclingDocument.load_from_doctags(DocTagsDocument.from_doctags_and_image_pairs([answer], None))
+    *texts, table = blocks_of("docling", answer)
+    assert [each.text for each in texts] == [each.text for each in theirs.texts]
+    assert [each[:5] for each in table.cells] == [
+        (each.text, each.start_row_offset_idx, each.start_col_offset_idx, each.row_span, each.col_span)
+        for each in theirs.tables[0].data.table_cells
+    ]

@@ -44,7 +44,7 @@ def test_without_boxes_the_markdown_keeps_its_marks():
     misread = MISREAD.replace("register", "**register**")
     blocks = corrected(page, f"## Harbor feet\n\n- {ONE}\n  - {misread}\n\n{table}\n\n$$E = mc^2$$", "markdown")
     marked = TWO.replace("register", "**register**")
-    assert [each.markdown for each in blocks[:4]] == ["## Harbour fees", f"- {ONE}", f"  - {marked}", THREE]
+    assert [each.markdown for each in blocks[:4]] == ["## Harbour fees", f"- {ONE}", f"    - {marked}", THREE]
     assert texts(blocks[4:]) == ["\n".join(map("\t".join, ROWS)), "E = mc^2"]
     assert blocks[1].box == pytest.approx([each / SIDE for each in boxes[0]], abs=0.01)
 

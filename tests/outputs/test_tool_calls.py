@@ -92,6 +92,33 @@ def test_a_grammar_takes_what_the_schema_does_in_any_order(engine, kind):
     assert not accepts(written(form, {"path": "a", "limit": 1, "offset": 2}).replace("offset", "limit"))
 
 
+RANGE = {"type": "object", "properties": {"offset": INTEGER, "limit": INTEGER}, "additionalProperties": False}
+LATE = {"limit": 1, "offset": 2}
+TO_RANGE = {"$ref": "#/$defs/range"}
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        (TO_RANGE | {"nullable": True, "type": "object"}, LATE, {"limit": "1"}),
+        ({"allOf": [TO_RANGE]}, LATE, 1),
+        ({"oneOf": [TO_RANGE, INTEGER]}, LATE, "a"),
+        ({"type": "object", "anyOf": [TO_RANGE]}, LATE, 1),
+        ({"$ref": "#/$defs/choice/anyOf/0"}, LATE, 1),
+        ({"type": "array", "items": TO_RANGE, "nullable": True}, [LATE], [1]),
+        ({"type": "array", "items": [RANGE, INTEGER], "minItems": 2, "maxItems": 2}, [{}, 1], ["s", "t"]),
+        ({"type": "object", "properties": {"a": RANGE | {"required": ["gone"]}, "b": INTEGER}}, {"b": 1}, {"a": {}}),
+        ({"type": "object", "properties": {"a": {"enum": []}, "b": INTEGER}}, {"b": 1}, {"b": "1"}),
+    ],
+)
+def test_schemas_as_generators_write_them(engine, kind, schema, good, bad):
+    definitions = {"range": RANGE, "choice": {"anyOf": [RANGE, INTEGER]}}
+    form = kind("f", {"type": "object", "properties": {"x": schema}, "$defs": definitions})
+    accepts = acceptor(engine, form)
+    assert accepts(written(form, {"x": good})) and not accepts(written(form, {"x": bad}))
+
+
 @pytest.mark.parametrize("kind", FORMATS)
 def test_more_parameters_than_a_rule_has_bits(engine, kind):
     names = [f"p{number}" for number in range(70)]

@@ -196,6 +196,7 @@ def test_a_key_without_effect_is_named(server, ask, keys, name):
         ({"n_cmpl": 0}, "n_cmpl"),
         ({"allowed_token_ids": [10**30]}, "allowed_token_ids"),
         ({"min_tokens": 2, "regex": "a"}, "min_tokens"),
+        ({"bad_words": ["a"], "regex": "a|b"}, "bad_words"),
         ({"structured_outputs": {"choice": [1, 2]}}, "choices"),
         ({"structured_outputs": {"structural_tag": "{}"}}, "structured_outputs.structural_tag"),
         ({"repeat_penalty": 1, "repetition_penalty": 2}, "repetition_penalty"),
@@ -234,6 +235,7 @@ def test_keys_that_restrict_the_answer(ask):
     ("grammar", "pattern"),
     [
         ('root ::= "yes" | "no"', "yes|no"),
+        ('root ::= start "\\u00e9." .\nstart ::= "a" # "', "(?s)a\xe9\\.."),
         ('root ::= word "b."\nword ::= [a-c]{0,3}  # its last letter is in the class too', r"[a-c]{0,3}b\."),
         ('root ::= "(" root ")" | "b" | "c"', r"(\(*)[bc]\)*"),
         ('start: "x" /[0-9]{2}/', r"x\d\d"),
@@ -274,3 +276,15 @@ def test_a_cameras_frames_and_a_mediums_warning(server, ask):
     pdf = "data:;base64," + base64.b64encode(pdf_of([PHOTO])).decode()
     _, answer = server.ask(CHAT, HI | {"messages": [user(part("image_url", pdf, pages="1,3"))]})
     assert answer["warnings"] == ["picture 1 ends at page 1, so page 3 is left out"]
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"samplers": "edkypmxt", "min_keep": 1, "best_of": 1, "mm_processor_kwargs": {"use_audio_in_video": False}},
+        {"samplers": ["dry", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"], "reasoning": False},
+        {"messages": [user({"type": "text", "text": "Hi", "image_url": {"url": ""}}) | {"function_call": {}}]},
+    ],
+)
+def test_defaults_that_clients_send_are_taken(server, keys):
+    assert server.ask(CHAT, HI | keys)[0] == 200

@@ -9,6 +9,7 @@ import contextlib
 import os
 import re
 import shutil
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -119,16 +120,25 @@ class _Cache:
 def _is_from_hub(repository: Path) -> Callable[[Path], bool]:
     """Return the test of whether a file in a repository's folder is the hub's, and not the user's own.
 
-    In a snapshot the hub's files are links. Where links cannot be made, as on Windows, only their names tell.
+    In a snapshot the hub's files are links to its blobs. Where it makes no links, as on Windows, only their names tell,
+    and only until its references are removed.
     """
     repository = _location(repository)
-    has_links = any(path.is_symlink() for path in walk(repository / "snapshots", lambda *_: None))
+
+    def is_link_to_blob(path: Path) -> bool:
+        return path.is_symlink() and path.readlink().parent.name == "blobs"
+
+    may_lack_links = sys.platform == "win32" or constants.HF_HUB_DISABLE_SYMLINKS
+    has_references = any(walk(repository / "refs", lambda *_: None))
+    has_links = any(map(is_link_to_blob, walk(repository / "snapshots", lambda *_: None)))
+    has_copies = may_lack_links and has_references and not has_links
 
     def is_from_hub(path: Path) -> bool:
         path = _location(path)
         if path.is_symlink() or any(path.is_relative_to(repository / each) for each in _HUB_FOLDERS):
             return True
-        return not has_links and path.is_relative_to(repository / "snapshots") and path.name.endswith(_MODEL_FILES)
+        is_copy = has_copies and path.is_relative_to(repository / "snapshots")
+        return is_copy and path.name.endswith(_MODEL_FILES)
 
     return is_from_hub
 
@@ -148,8 +158,11 @@ class _Planner:
         self._removed_folders.add(folder)
         files = cache.files_in(folder)
         kept = {path for path in files if not is_ours(path)}
-        removals = cache.remove(description, [path for path in files if path not in kept] if kept else [folder], folder)
-        return [(removals or [Removal(description, 0, [])])[0]._replace(kept=sorted(kept))] if kept else removals
+        if not kept:
+            return cache.remove(description, [folder], folder)
+        own = [path for path in files if path not in kept]
+        [removal] = cache.remove(description, own, folder) or [Removal(description, 0, [])]
+        return [removal._replace(kept=sorted(kept))]
 
     def repository(self, name: str) -> list[Removal]:
         """Plan to remove all that the two caches hold of a repository."""

@@ -1,23 +1,19 @@
-"""DocTags, which Granite-Docling writes. `docling-core` parses them."""
+"""DocTags, which Granite-Docling writes.
 
-import functools
-import itertools
+`docling-core`'s parser is not used: it drops or moves nested lists, unclosed elements, and text such as <a@b.org>.
+"""
+
 import re
-from collections.abc import Iterator
-from typing import Any
-
-from PIL import Image
+from dataclasses import dataclass
 
 from qvl.media.boxes import Box
 from qvl.media.sizes import Size
-from qvl.ocr.blocks import Block, Cell, Kind, box_of, figure_block, table_block, text_block
+from qvl.ocr.blocks import MAX_LEVEL, Block, Kind, box_of, figure_block, item_block, table_block, text_block
 from qvl.ocr.formats.markdown import parse_markdown
+from qvl.ocr.formats.otsl import CELL_TAG, otsl_cells
 
 GRID = 500  # locations count this many steps across a page
 _KINDS: dict[str, Kind] = {
-    "title": "heading",
-    "section_header": "heading",
-    "list_item": "list",
     "page_header": "header",
     "page_footer": "footer",
     "formula": "formula",
@@ -26,87 +22,73 @@ _KINDS: dict[str, Kind] = {
     "footnote": "footnote",
 }
 _CHECKBOXES = {"checkbox_selected": "[x] ", "checkbox_unselected": "[ ] "}
-_LOCATION = re.compile(r"<loc_(\d{1,9})>" * 4)
+_LISTS = ("ordered_list", "unordered_list")
+_FIGURES = ("picture", "chart")
+_GROUPS = ("doctag", "otsl", "inline", "key_value_region", "form", *_LISTS, *_FIGURES)  # these hold other elements
+_NAMES = {"text", "paragraph", "title", "list_item", "reference", "smiles", *_KINDS, *_CHECKBOXES, *_GROUPS}
+_SURE_NAMES = re.compile(r"doctag|otsl|page_break|(un)?ordered_list|(loc|key|value|link|page|section_header_level)_\d+")
+_TAG = re.compile(r"<(?P<end>/?)(?P<name>[a-z][a-z_0-9]*)>(?P<place>(?:<loc_\d{1,9}>)*)")
 # The model has learnt to write these for a sign that it cannot name, from PDFs whose fonts did not.
-_UNNAMED_GLYPH = re.compile(r"(?:GLYPH|glyph)(?:<|&lt;)(?:\d+|c=\d+,font=[^<>\s&]*)(?:>|&gt;)")
-_TAG = re.compile(r"</?[a-z][a-z_0-9]*>|<_[^<>]+_>")
-# docling-core deletes all that looks like a tag, such as <name@example.org>. This stands in for the page's own "<".
-_LESS_THAN = "\ufdd0"
+_UNNAMED_GLYPH = r"(?:GLYPH|glyph)(?:<|&lt;)(?:\d+|c=\d+,font=[^<>\s&]*)(?:>|&gt;)"
+_END = r"<\|\w+\|>|<end_of_utterance>"
+_CLASS = re.compile(rf"(<(?:picture|chart)>(?:<loc_\d+>)+)(?:(?!{CELL_TAG}|<otsl>|<smiles>)<[a-z_]+>(?!<loc_))+")
+_LANGUAGE = re.compile(r"(<code>(?:<loc_\d+>)*)<_[^<>]+_>")
 
 
-@functools.cache
-def _known_tags() -> frozenset[str]:
-    from docling_core.types.doc.tokens import DocumentToken
+@dataclass
+class _Element:
+    """An element that is open."""
 
-    return frozenset(each.strip("</>") for each in DocumentToken.get_special_tokens())
-
-
-def _with_text_protected(answer: str) -> str:
-    """Replace each "<" that opens no tag. Tags that docling-core lacks have a box, or give a picture's class."""
-    own = re.findall(r"<(\w+)><loc_", answer) + re.findall(r"<(?:picture|chart)>(?:<loc_\d+>)+<(\w+)>", answer)
-    tags = _known_tags().union(own)
-
-    def protected(found: re.Match[str]) -> str:
-        name = found[0].strip("</>")
-        return found[0] if name in tags or re.fullmatch(r"_.+_|[a-z]+_\d+", name) else _LESS_THAN + found[0][1:]
-
-    return re.sub(f"{_TAG.pattern}|<", protected, answer)
+    name: str
+    box: Box | None
+    start: int  # the number of blocks before it
+    text: str = ""  # since its last tag
+    items: int = 0  # that a list has had
 
 
-def _well_formed(answer: str) -> str:
-    """Return DocTags from which docling-core loses nothing: with ordered corners, and the last element closed."""
-
-    def ordered(found: re.Match[str]) -> str:
-        (left, right), (top, bottom) = (sorted(min(int(v), GRID - 1) for v in found.groups()[at::2]) for at in (0, 1))
-        return "".join(f"<loc_{each}>" for each in (left, top, max(right, left + 1), max(bottom, top + 1)))
-
-    answer = re.sub(r"<\|\w+\|>|<end_of_utterance>|<[\w/]*\Z", "", answer)
-    answer = _UNNAMED_GLYPH.sub("", answer)
-    answer = _with_text_protected(_LOCATION.sub(ordered, answer))
-    for tag in dict.fromkeys(reversed(re.findall(r"<(\w+_list|\w+(?=><loc_))>", answer))):
-        if not tag.startswith("loc_") and answer.rfind(f"<{tag}>") > answer.rfind(f"</{tag}>"):
-            answer += f"</{tag}>"
-    return answer
+def _box_at(place: str) -> Box | None:
+    """Return the box of four locations. It is at least one step wide and high."""
+    numbers = [min(int(each), GRID - 1) for each in re.findall(r"\d+", place)]
+    if len(numbers) < 4:
+        return None
+    (left, right), (top, bottom) = sorted(numbers[0:4:2]), sorted(numbers[1:4:2])
+    return box_of((left, top, max(right, left + 1), max(bottom, top + 1)), (GRID, GRID))
 
 
-def _restored(text: str) -> str:
-    return text.replace(_LESS_THAN, "<")
+def _is_text(tag: re.Match[str], element: _Element) -> bool:
+    """Return whether something that looks like a tag is the page's own, as in a manual of XML."""
+    name = tag["name"]
+    if tag["place"] or _SURE_NAMES.fullmatch(name) or (tag["end"] and name == element.name):
+        return False
+    is_in_text = element.name not in _GROUPS or (bool(element.text.strip()) and name != "caption")
+    return name not in _NAMES or (f"<{name}>" in element.text if tag["end"] else is_in_text)
 
 
-def _cells(table: Any) -> list[Cell]:
-    return [
-        Cell(
-            _restored(each.text),
-            each.start_row_offset_idx,
-            each.start_col_offset_idx,
-            each.row_span,
-            each.col_span,
-            is_heading=not each.start_row_offset_idx,  # docling-core does not keep which cells are headings
-        )
-        for each in table.table_cells
-    ]
+def _block_of(opened: list[_Element]) -> Block:
+    """Return the block for the text of the innermost element."""
+    name, text, box = opened[-1].name, opened[-1].text, opened[-1].box
+    if name == "otsl" or (name in _GROUPS and re.search(CELL_TAG, text)):
+        return table_block(otsl_cells(text), box)
+    if name == "list_item":
+        lists = [each for each in opened if each.name in _LISTS] or opened[:1]
+        lists[-1].items += 1
+        return item_block(text, box, len(lists), f"{lists[-1].items}. " if lists[-1].name == "ordered_list" else "- ")
+    if heading := re.fullmatch(r"title|section_header(?:_level_(\d))?", name):
+        level = 1 if name == "title" else int(heading[1] or 1) + 1
+        return text_block("heading", text, box, "#" * min(level, MAX_LEVEL) + " ")
+    return text_block(_KINDS.get(name, "text"), _CHECKBOXES.get(name, "") + text, box)
 
 
-def _blocks_of(item: Any) -> Iterator[Block]:
-    """Yield the blocks of one item of a `DoclingDocument`."""
-    box = box_of([getattr(item.prov[0].bbox, side) for side in "ltrb"], (GRID, GRID)) if item.prov else None
-    label = item.label.value
-    if label in ("picture", "chart"):
-        yield figure_block(box)
-        if item.meta and item.meta.tabular_chart:
-            values = table_block(_cells(item.meta.tabular_chart.chart_data), box)
-            yield from [values] if values.text else []  # a chart need not have its values written out
-    elif hasattr(item, "data"):
-        yield table_block(_cells(item.data), box)
-    elif hasattr(item, "graph"):
-        yield text_block("text", _restored(" ".join(cell.text for cell in item.graph.cells)), box)
-    elif label == "list_item":
-        text = re.sub(r"^[\u2022\u00b7\u25aa\u25cf\u25e6*]\s*|^- (?![\d$\u20ac\u00a3])", "", _restored(item.text))
-        is_numbered = re.match(r"\d{1,9}[.)] ", text)  # the page's own number stands
-        yield text_block("list", text, box, "" if is_numbered else f"{item.marker or '-'} ")
-    else:
-        hashes = "#" * min(getattr(item, "level", 0) + 1, 6) + " " if _KINDS.get(label) == "heading" else ""
-        yield text_block(_KINDS.get(label, "text"), _CHECKBOXES.get(label, "") + _restored(item.text), box, hashes)
+def _flush(opened: list[_Element], blocks: list[Block]) -> None:
+    """Add the innermost element's text to the blocks. A caption is written last, even if it stands above."""
+    element, parent = opened[-1], opened[max(len(opened) - 2, 0)]
+    if element.text.strip():
+        is_caption = element.name == "caption" and parent.name in ("otsl", *_FIGURES)
+        is_below = element.box and parent.box and element.box[1] > parent.box[1]
+        blocks.insert(parent.start if is_caption and not is_below else len(blocks), _block_of(opened))
+    elif element.name == "otsl" and element.start == len(blocks):
+        blocks.append(_block_of(opened))  # an empty table is read again
+    element.text = ""
 
 
 def opening_of_text(box: Box) -> str:
@@ -114,20 +96,30 @@ def opening_of_text(box: Box) -> str:
 
 
 def parse_doctags(answer: str, read_at: Size) -> list[Block]:
-    from docling_core.types.doc import ContentLayer, DoclingDocument, DocTagsDocument
-
+    answer = re.sub(_END, "", answer)
     if not re.search(r"<doctag>|<loc_\d+>", answer):
-        return parse_markdown(re.sub(r"<\|\w+\|>|<end_of_utterance>", "", answer), read_at)
-    doctags = _well_formed(answer)
-    # Without a picture of the page, docling-core would drop the boxes of a list's items.
-    tagged = DocTagsDocument.from_doctags_and_image_pairs([doctags], [Image.new("1", (GRID, GRID))])
-    items = DoclingDocument.load_from_doctags(tagged).iterate_items(included_content_layers=set(ContentLayer))
-    blocks = [block for item, _ in items for block in _blocks_of(item)]
-    for at, (caption, item) in enumerate(itertools.pairwise(blocks.copy())):  # it puts every caption first
-        is_below = caption.box and item.box and caption.box[1] > item.box[1]
-        if caption.kind == "caption" and item.kind in ("figure", "table") and is_below:
-            blocks[at : at + 2] = item, caption
-    # It drops text under tags that it does not know, or does not expect where they are. That goes at the end.
-    kept = re.sub(r"\W", "", "".join(block.text for block in blocks))
-    runs = dict.fromkeys(_restored(each) for each in _TAG.split(doctags))
-    return blocks + [text_block("text", run) for run in runs if re.sub(r"\W", "", run) not in kept]
+        return parse_markdown(answer, read_at)
+    answer = _LANGUAGE.sub(r"\1", _CLASS.sub(r"\1", re.sub(rf"{_UNNAMED_GLYPH}|<[\w/]*\Z", "", answer)))
+    blocks: list[Block] = []
+    opened = [_Element("doctag", None, 0)]
+    done = 0
+    for tag in _TAG.finditer(answer):
+        opened[-1].text += answer[done : tag.start()]
+        done = tag.start()
+        if _is_text(tag, opened[-1]):
+            continue
+        done, name = tag.end(), tag["name"]
+        _flush(opened, blocks)
+        names = [each.name for each in opened]
+        if tag["end"] and name in names[1:]:
+            del opened[len(names) - 1 - names[::-1].index(name) :]
+            continue
+        if names[-1] not in _GROUPS:  # its text ends here, whether or not the model has closed it
+            opened.pop()
+        if not tag["end"]:
+            box = _box_at(tag["place"]) or (None if name == "caption" else opened[-1].box)
+            opened.append(_Element(name, box, len(blocks)))
+            blocks += [figure_block(box)] * (name in _FIGURES)
+    opened[-1].text += answer[done:]
+    _flush(opened, blocks)
+    return blocks

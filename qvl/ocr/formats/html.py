@@ -1,14 +1,19 @@
-"""HTML: the tables that most readers write, and the whole pages of Qwen's format, whose elements have a `data-bbox`."""
+"""HTML: the tables that most readers write, Qwen's format, whose elements have a `data-bbox`, and ordinary pages."""
 
 import re
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from bs4 import BeautifulSoup, Tag
 from bs4.element import PreformattedString
 
-from qvl.ocr.blocks import MAX_SPAN, Block, Box, Cell, Kind, box_of, figure_block, table_block, text_block
+from qvl.media.boxes import Box
+from qvl.ocr.blocks import Block, Kind, box_of, figure_block, item_block, table_block, text_block
+from qvl.ocr.cells import MAX_SPAN, Cell
+from qvl.ocr.escaping import in_dollars
 
 _FIGURES = {"img", "image", "chart", "music", "chemical"}  # as tags or classes
+_HEADINGS = [f"h{level}" for level in range(1, 7)]
 _KINDS: dict[str, Kind] = {
     "formula": "formula",
     "pre": "code",
@@ -17,108 +22,147 @@ _KINDS: dict[str, Kind] = {
     "footer": "footer",
     "footnote": "footnote",
     "caption": "caption",
+    "figcaption": "caption",
     "title": "heading",
-    **{f"h{level}": "heading" for level in range(1, 7)},
+    **dict.fromkeys(_HEADINGS, "heading"),
 }
-_CONTAINERS = ["html", "body", "div", "p", "ol", "ul", "li", "table", "img", "pre", *(f"h{n}" for n in range(1, 7))]
-_KNOWN = (
-    *_CONTAINERS,
-    "head",
-    "tr",
-    "td",
-    "th",
-    "thead",
-    "tbody",
-    "tfoot",
-    "caption",
-    "br",
-    "hr",
-    "sup",
-    "sub",
-    "span",
-)
-_TYPE = ("b", "i", "u", "em", "strong", "a", "code", "address", "header", "footer", "section", "figure", "figcaption")
-_OTHER_LESS_THAN = re.compile(rf"<(?!/?(?:{'|'.join(_KNOWN + _TYPE)})(?:\s+[\w-]+=[^<>]*)?\s*/?>|!--|!DOCTYPE)", re.I)
+_BLOCKS = "html|body|div|p|ol|ul|li|table|img|pre|hr|address|header|footer|section|figure|figcaption|h[1-6]"
+_INLINE = "tr|td|th|thead|tbody|tfoot|caption|br|sup|sub|span|b|i|u|em|strong|a|code"
+# These are tags only in an ordinary page. In a reader's own format they are the text of a manual, such as <input>.
+_OTHER_BLOCKS = "main|nav|article|aside|blockquote|dl|dt|dd|form|fieldset|legend|details|summary|center"
+_CONTROLS = "button|label|select|option|textarea|input"
+_UNSHOWN = "title|style|script|meta|link|svg|template"
+_OTHER_INLINE = "head|small|big|font|mark|time|abbr|cite|q|s|del|ins|kbd|var|tt|col|colgroup|iframe|video|source|canvas"
+_CONTAINER = re.compile(f"^(?:{_BLOCKS}|{_OTHER_BLOCKS})$")
+_OWN_MARKER = re.compile(r"\s*(\(?(\d{1,9}|[a-zA-Z]|[ivx]+)[.)]|\d+(\.\d+)+\.?)\s")
+_ANY = re.IGNORECASE | re.DOTALL
+_ROMAN_UNITS = ("", "i", "ii", "iii", "iv", "v", "vi", "vii", "viii", "ix")
 
 
-def _span(cell: Tag, name: str) -> int:
-    value = str(cell.get(name, ""))
-    return min(max(int(value), 1), MAX_SPAN) if value.isdecimal() and len(value) < 9 else 1
+class _Place(NamedTuple):
+    """What an element inherits."""
+
+    scale: Sequence[float]  # the page's size in the units of `data-bbox`
+    box: Box | None
+    has_classes: bool  # whether they are the reader's labels. In an ordinary page a header is part of the text.
+    level: int = 0  # the number of lists around it
+
+
+def _number(element: Tag, name: str, default: int) -> int:
+    value = str(element.get(name, "")).strip()
+    return int(value) if value.isdecimal() and len(value) < 9 else default
 
 
 def _cells(table: Tag) -> list[Cell]:
     cells = []
     busy_until: dict[int, int] = {}  # for each column, the first row that no cell from above reaches into
-    for row, line in enumerate(each for each in table.find_all("tr") if each.find_parent("table") is table):
+    has_headings = bool(table.th)
+    for row, line in enumerate(each for each in table.find_all("tr") if each.find_parent(["table", "tr"]) is table):
         column = 0
         for cell in line.find_all(["td", "th"], recursive=False):
             while busy_until.get(column, 0) > row:
                 column += 1
-            rows, columns = _span(cell, "rowspan"), _span(cell, "colspan")
-            cells.append(Cell(cell.get_text(), row, column, rows, columns, cell.name == "th"))
+            rows, columns = (min(max(_number(cell, each, 1), 1), MAX_SPAN) for each in ("rowspan", "colspan"))
+            is_heading = cell.name == "th" if has_headings else not row
+            cells.append(Cell(cell.get_text(), row, column, rows, columns, is_heading))
             busy_until |= dict.fromkeys(range(column, column + columns), row + rows)
             column += columns
     return cells
 
 
-def cells_of(block: Block) -> list[Cell]:
-    """Return the cells of a table's block."""
-    if block.markdown.startswith("<table>") and (table := BeautifulSoup(block.markdown, "html.parser").table):
-        return _cells(table)
-    rows = (line.split("\t") for line in block.text.split("\n"))
-    return [
-        Cell(text, row, column, is_heading=not row) for row, own in enumerate(rows) for column, text in enumerate(own)
-    ]
+def _table_blocks(table: Tag, box: Box | None) -> Iterator[Block]:
+    """Yield a table after its caption. If it has text outside its cells, it is no table."""
+    yield from (text_block("caption", each.extract().get_text()) for each in table.find_all("caption", recursive=False))
+    block = table_block(_cells(table), box)
+    is_whole = len("".join(block.text.split())) == len("".join(table.get_text().split()))
+    yield block if is_whole else text_block("text", table.get_text(), box)
 
 
-def _blocks_in(element: Tag, box: Box | None, scale: Sequence[float], prefix: str = "") -> Iterator[Block]:
-    """Yield an element's blocks. It has the `box` of its parent, unless it states its own."""
-    box = box_of([*map(float, re.findall(r"\d+(?:\.\d+)?", str(element.get("data-bbox", ""))))], scale) or box
-    names = [element.name, *re.findall("[a-z0-9]+", " ".join(element.get_attribute_list("class")))]
-    kind = next((_KINDS[name] for name in names if name in _KINDS), "list" if prefix else "text")
-    if element.name == "table":
-        yield from (text_block("caption", each.get_text()) for each in element.find_all("caption"))
-        yield table_block(_cells(element), box)
-    elif kind not in ("formula", "caption") and _FIGURES.intersection(names):
-        yield figure_block(box, "" if element.table else element.get_text())
-        yield from _blocks_in(element.table, box, scale) if element.table else ()
-    elif "image" in names:  # the class "image caption" holds the model's description of a picture
-        yield figure_block(box, element.get_text())
-    elif kind not in ("text", "list") or not element.find(_CONTAINERS):
-        level = int(element.name[1]) if re.fullmatch("h[1-6]", element.name) else 1
-        yield text_block(kind, element.get_text(), box, "#" * level + " " if kind == "heading" else prefix)
-    else:
-        number = 0
-        loose = ""  # text between the child elements
-        for child in [*element.children, None]:
-            is_block = isinstance(child, Tag) and (child.name in _CONTAINERS or child.find(_CONTAINERS))
-            if child is not None and not is_block:
-                loose += "" if isinstance(child, PreformattedString) else child.get_text()
-                continue
-            if loose.strip():
-                yield text_block(kind, loose, box, prefix)
+def _marker(number: int, style: object) -> str:
+    """Return what a viewer shows before an item of `<ol type=style>`."""
+    if style in ("a", "A") and 0 < number <= 26:
+        return f"{chr(ord(str(style)) + number - 1)}. "
+    if style in ("i", "I") and 0 < number < 40:
+        roman = "x" * (number // 10) + _ROMAN_UNITS[number % 10]
+        return f"{roman.upper() if style == 'I' else roman}. "
+    return f"{number}. "
+
+
+def _runs(element: Tag) -> Iterator[Tag | str]:
+    """Yield the children that are blocks, and the text between them."""
+    loose = ""
+    for child in element.children:
+        if isinstance(child, Tag) and (_CONTAINER.match(child.name) or child.find(_CONTAINER)):
+            yield from (loose, child)
             loose = ""
-            if isinstance(child, Tag):
-                number += child.name == "li"
-                marker = f"{number}. " if element.name == "ol" else "- "
-                is_numbered = re.match(r"\s*\d{1,9}[.)] ", child.get_text())
-                yield from _blocks_in(child, box, scale, marker if child.name == "li" and not is_numbered else "")
+        elif not isinstance(child, PreformattedString):
+            loose += child.get_text()
+    yield loose
+
+
+def _children_blocks(element: Tag, place: _Place) -> Iterator[Block]:
+    number = _number(element, "start", 1) - 1
+    place = place._replace(level=place.level + (element.name in ("ol", "ul")))
+    for child in _runs(element):
+        if isinstance(child, str):
+            yield from [text_block("text", child, place.box)] if child.strip() else []
+            continue
+        blocks = [*_blocks_in(child, place)]
+        if child.name == "li":
+            number = _number(child, "value", number + 1)
+            first = next((at for at, each in enumerate(blocks) if each.kind != "figure"), None)
+            if first is not None and blocks[first].kind == "text":
+                text = blocks[first].text
+                is_counted = element.name == "ol" and not _OWN_MARKER.match(text)
+                marker = _marker(number, element.get("type")) if is_counted else ""
+                blocks[first] = item_block(marker + text, blocks[first].box, max(place.level, 1))
+        yield from blocks
+
+
+def _blocks_in(element: Tag, place: _Place) -> Iterator[Block]:
+    """Yield an element's blocks. It has the box of its parent, unless it states its own."""
+    corners = [*map(float, re.findall(r"\d+(?:\.\d+)?", str(element.get("data-bbox", ""))))]
+    place = place._replace(box=(box := box_of(corners, place.scale) or place.box))
+    names = [element.name, *re.findall("[a-z0-9]+", " ".join(element.get_attribute_list("class")))]
+    if not place.has_classes:
+        names = [] if element.name in ("header", "footer") else [element.name]
+    kind: Kind = next((_KINDS[name] for name in names if name in _KINDS), "text")
+    if element.name == "table":
+        yield from _table_blocks(element, box)
+    elif kind != "formula" and _FIGURES.intersection(names):
+        # The class "image ocr" holds the picture's print, and "image caption" the model's description of it.
+        has_print = "ocr" in names or element.table
+        yield figure_block(box, "" if has_print else element.get_text())
+        yield from (each for each in _children_blocks(element, place) if has_print and each.kind != "figure")
+    elif kind == "text":
+        yield from _children_blocks(element, place)
+    else:
+        level = int(element.name[1]) if element.name in _HEADINGS else 1
+        yield text_block(kind, element.get_text(), box, "#" * level + " " if kind == "heading" else "")
 
 
 def soup_of(html: str) -> BeautifulSoup:
     """Parse HTML so that its text keeps apart what a viewer does: two lines, or 10 and its exponent."""
     soup = BeautifulSoup(html, "html.parser")
+    for each in soup.find_all(re.compile(f"^(?:{_UNSHOWN})$")):
+        each.extract()
     for each in soup.find_all("br"):
         each.replace_with("\n")
     for each in soup.find_all(["sup", "sub"]):
         each.replace_with(f"${'^' if each.name == 'sup' else '_'}{{{each.get_text()}}}$")
-    for each in soup.find_all(["p", "div", "li", "td", "th"]):
+    for each in soup.find_all([_CONTAINER, re.compile(f"^(?:td|th|{_CONTROLS})$")]):
         each.insert(0, " ")
         each.append(" ")
     return soup
 
 
-def parse_html(answer: str, scale: Sequence[float], box: Box | None = None) -> list[Block]:
+def parse_html(answer: str, scale: Sequence[float], box: Box | None = None, is_ordinary: bool = False) -> list[Block]:
     """Return the blocks of some HTML. `scale` is the page's size in the units of its `data-bbox`."""
+    others = [_OTHER_BLOCKS, _CONTROLS, _UNSHOWN, _OTHER_INLINE] if is_ordinary else []
+    tags = "|".join([_BLOCKS, _INLINE, *others])
+    answer = re.sub(
+        r"\A\s*(<!DOCTYPE[^<>]*>\s*)?(<html[^<>]*>\s*)?<head>.*?(</head>|(?=<body)|\Z)", "", answer, flags=_ANY
+    )
     # Models write a page's "<" as it is, and the parser would drop what follows as an unknown tag.
-    return [*_blocks_in(soup_of(f"<body>{_OTHER_LESS_THAN.sub('&lt;', answer)}</body>"), box, scale)]
+    answer = re.sub(rf"<(?!/?(?:{tags})(?:\s+[\w:-]+=[^<>]*|\s*/)?>|!--.*?-->|!DOCTYPE)", "&lt;", answer, flags=_ANY)
+    return [*_blocks_in(soup_of(f"<body>{in_dollars(answer)}</body>"), _Place(scale, box, not is_ordinary))]

@@ -1,132 +1,132 @@
-"""Markdown, as most readers write it, and the additions of olmOCR, LightOnOCR and Qwen."""
+"""Markdown, as most readers write it, with tables in HTML or OTSL and figures with boxes."""
 
 import re
 from collections.abc import Iterator
 from dataclasses import replace
 
 from markdown_it import MarkdownIt
+from markdown_it.token import Token
 
+from qvl.media.boxes import Box
 from qvl.media.sizes import Size
-from qvl.ocr.blocks import MATH, Block, Box, Kind, box_of, figure_block, model_markdown, text_block
+from qvl.ocr.blocks import INDENT, Block, box_of, figure_block, table_block, text_block
+from qvl.ocr.cells import Cell, pipe_table
+from qvl.ocr.escaping import CODE_SPAN, MATH, in_dollars, model_markdown
 from qvl.ocr.formats.html import parse_html, soup_of
+from qvl.ocr.formats.otsl import CELL_TAG, otsl_cells
 
 THOUSANDTHS = (1000, 1000)
+OLMOCR_SIDE = 2048  # its figures' boxes are on a page with this longer side, whatever the size that it has read
 # With these rules, "[1]: A note" would vanish as a link's definition, and an indented paragraph would be code.
-_PARSER = MarkdownIt("commonmark").enable("table").disable(["reference", "code", "html_block"])
-_KINDS: dict[str, Kind] = {"heading": "heading", "bullet_list": "list", "ordered_list": "list", "table": "table"}
+_PARSER = MarkdownIt("commonmark").disable(["reference", "code", "html_block"])
+_RULE = r"[ \t]*(?=[^\n]*\|)\|?(?:[ \t]*:?-+:?[ \t]*(?:\||$))+[ \t]*$"  # under a pipe table's header
 # What is taken out before the Markdown is parsed. A fence only hides what is in it.
 _EMBEDDED = re.compile(
-    r"(?P<fence>^```.*?(?:^```|\Z))"
-    r"|(?P<table><table\b.*?(?:</table>|\Z))"
+    r"(?P<fence>^[ \t]*```[^`\n]*$.*?(?:^[ \t]*```|\Z))"
+    r"|(?P<html><table\b.*?(?:</table>|\Z))"
+    rf"|(?P<otsl>(?:<otsl>)?{CELL_TAG}.*?(?:<nl>(?! *\n?{CELL_TAG})(?:\s*</otsl>)?|\Z))"
+    rf"|(?P<pipes>^[^\n|]*\|[^\n]*\n{_RULE}(?:\n[^\n|]*\|[^\n]*)*)"
     r"|^[ \t]*(?P<formula>\$\$(?:(?!\$\$|\n\n).)+\$\$|\\\[(?:(?!\\\]|\n\n).)+\\\])[ \t]*$"
-    r"|!\[(?P<description>[^\]\n]*)\]\(page_(?P<place>\d+_\d+_\d+_\d+)\.png\)",  # olmOCR's figure: x, y, width, height
+    r"|!\[(?P<description>[^\]\n]*)\]\(page_(?P<olmocr>\d+_\d+_\d+_\d+)\.png\)"  # x, y, width and height
+    r'|<img src="images/bbox_(?P<ovis>\d+_\d+_\d+_\d+)\.jpg" ?/?>',  # two corners
     re.DOTALL | re.MULTILINE,
 )
-_BEFORE_ITEM = re.compile(r"\n+(?= *(?:[-*+]|\d{1,9}[.)]) )")
-_FRONT_MATTER = re.compile(r"\A\s*---\n(?:\w+:.*\n)+---[ \t]*(?:\n|\Z)")
-_LAYOUT_MARKER = re.compile(r"!\[([a-z_]+)\+?\]\(\s*(\d+\s*,\s*\d+\s*,\s*\d+\s*,\s*\d+)\s*\)")
-_LAYOUT_KINDS: dict[str, Kind] = {
-    "header": "header",
-    "page_header": "header",
-    "footer": "footer",
-    "page_footer": "footer",
-    "page_number": "footer",
-    "caption": "caption",
-    "footnote": "footnote",
-}
+_KEPT = re.compile(f"{CODE_SPAN}|{MATH}")
 
 
-def _unfenced(answer: str) -> str:
-    """Return an answer without the code fence that models often put around all of it."""
-    whole = re.fullmatch(r"\s*```(?:markdown|md|html)\n(.*?)(?:\n?```\s*)?", answer, re.DOTALL)
-    return whole[1] if whole else answer
+def _inline(source: str) -> tuple[str, str]:
+    """Return the plain text of inline Markdown, and its safe form. Formulas stay as they are written."""
+    source = in_dollars(source.strip())
+    literal = model_markdown(source, lambda formula: re.sub(r"[\\*_&<\[]", r"\\\g<0>", formula))
+    shown = soup_of(f"<p>{_PARSER.renderInline(literal)}</p>").get_text()
+    return "\n".join(map(str.strip, shown.strip().split("\n"))), model_markdown(source)
 
 
-def _with_full_header(table: str) -> str:
-    """Widen a pipe table's header to its widest row, since viewers drop the cells beyond it."""
-    lines = table.split("\n")
-    widths = [len(re.split(r"(?<!\\)\|", line.strip().removeprefix("|").removesuffix("|"))) for line in lines]
-    if missing := max(widths) - widths[0]:
-        for at, cell in enumerate((" |", "---|")):
-            lines[at] = f"|{lines[at].strip().removeprefix('|').removesuffix('|')}|{cell * missing}"
-    return "\n".join(lines)
+def _row(line: str, width: int) -> list[str]:
+    """Split a pipe table's row. If that gives more than `width` cells, the bars in formulas and code part none."""
+
+    def split(text: str) -> list[str]:
+        cells = re.split(r"(?<!\\)\|", re.sub(r"^\||(?<!\\)\|$", "", text.strip()))
+        return [each.replace("\\|", "|") for each in cells]
+
+    if len(cells := split(line)) <= width:
+        return cells
+    return split(_KEPT.sub(lambda kept: kept[0].replace("|", "\\|"), in_dollars(line)))
 
 
-def _shown_text(source: str) -> str:
-    """Return the plain text of a block of Markdown. Formulas stay as they are written."""
-    literal = re.sub(MATH, lambda formula: re.sub(r"[\\*_`&<]", r"\\\g<0>", formula[0]), source)
-    shown = soup_of(_PARSER.render(literal))
-    rows = ([" ".join(cell.get_text().split()) for cell in row.find_all(["td", "th"])] for row in shown.find_all("tr"))
-    return "\n".join([*map("\t".join, rows)] or map(str.strip, shown.get_text().strip().split("\n")))
+def _pipe_table(source: str, box: Box | None) -> Block:
+    """Return a pipe table's block. It is as wide as its widest row, since viewers drop the cells beyond the header."""
+    header, rule, *lines = source.split("\n")
+    rows = [[*map(_inline, _row(line, len(re.findall("-+", rule))))] for line in (header, *lines)]
+    width = max(map(len, rows))
+    rows = [row + [("", "")] * (width - len(row)) for row in rows]
+    cells = [
+        Cell(text, at, column, 1, 1, not at) for at, row in enumerate(rows) for column, (text, _) in enumerate(row)
+    ]
+    block = table_block(cells, box)
+    return replace(block, markdown=pipe_table([[each for _, each in row] for row in rows])) if block.text else block
+
+
+def _paragraph(opening: Token, source: str, box: Box | None, marker: str, level: int, quotes: int) -> Block:
+    """Return the block of a heading or a paragraph, which is an item at this `level` if it has a `marker`."""
+    text, markdown = _inline(source)
+    # Without its indentation, a later line could begin a block of its own.
+    markdown = re.sub(r"\n\s*(?=[-+*#>=|~\d])", " ", markdown)
+    number = marker if marker[:1].isdigit() else ""
+    if opening.type == "heading_open":
+        return Block("heading", number + text, f"{'#' * int(opening.tag[1])} {number}{' '.join(markdown.split())}", box)
+    if marker:
+        return Block("list", number + text, INDENT * (level - 1) + marker + markdown, box)
+    return Block("text", text, "> " * quotes + markdown, box)
 
 
 def _plain_markdown(markdown: str, box: Box | None) -> Iterator[Block]:
     """Yield the blocks of Markdown that has nothing `_EMBEDDED` but fences."""
-    lines = re.split(r"\r\n?|\n", markdown)
-    for token in _PARSER.parse(markdown):
-        if token.level or not token.map:
-            continue
+    # ">5" is a comparison, and no quotation.
+    tokens = _PARSER.parse(
+        re.sub(r"(?m)^(?=>[\d=]|> [\d.]+%?$)", r"\\", markdown) if "```" not in markdown else markdown
+    )
+    level = quotes = 0
+    marker = ""  # of an item whose first paragraph is still to come
+    for at, token in enumerate(tokens):
+        level += token.nesting * token.type.startswith(("bullet_list", "ordered_list"))
+        quotes += token.nesting * token.type.startswith("blockquote")
+        if token.type == "inline":
+            yield _paragraph(tokens[at - 1], token.content, box, marker, level, quotes)
+            marker = ""
+        elif token.type in ("list_item_open", "list_item_close", "fence"):
+            if marker[:1].isdigit():  # a number alone, as at the end of a sentence
+                yield text_block("text", marker, box)
+            marker = f"{token.info}{token.markup} " if token.type == "list_item_open" else ""
         if token.type == "fence":
-            yield text_block("code", token.content, box)
-            continue
-        source = "\n".join(lines[slice(*token.map)]).strip()
-        source = model_markdown(re.sub(r"\\\(\s*(.+?)\s*\\\)", r"$\1$", source))
-        kind = _KINDS.get(token.type.removesuffix("_open"), "text")
-        source = _with_full_header(source) if kind == "table" else source
-        for part in _BEFORE_ITEM.split(source) if kind == "list" else [source]:
-            yield Block(kind, _shown_text(part.lstrip()), part, box)
+            is_language = len(token.info.split()) < 2
+            yield text_block("code", token.content if is_language else f"{token.info}\n{token.content}", box)
+
+
+def _embedded_blocks(found: re.Match[str], read_at: Size, box: Box | None) -> list[Block]:
+    if found["html"]:
+        return parse_html(found["html"], read_at, box)
+    if found["otsl"]:
+        return [table_block(otsl_cells(in_dollars(found["otsl"])), box)]
+    if found["pipes"]:
+        return [_pipe_table(found["pipes"], box)]
+    if found["formula"]:
+        return [text_block("formula", found["formula"], box)]
+    if found["ovis"]:
+        return [figure_block(box_of([*map(float, found["ovis"].split("_"))], THOUSANDTHS))]
+    x, y, width, height = (float(each) * max(read_at) / OLMOCR_SIDE for each in found["olmocr"].split("_"))
+    return [figure_block(box_of((x, y, x + width, y + height), read_at), found["description"])]
 
 
 def parse_markdown(answer: str, read_at: Size, box: Box | None = None) -> list[Block]:
-    """Return the blocks of Markdown, which all get the same `box`."""
-    answer = _unfenced(answer)
+    """Return the blocks of Markdown, which all get the same `box`. A fence around all of it is left out."""
+    answer = re.sub(r"\r\n?", "\n", re.sub(r"<\|(?:im_end|endoftext)\|>", "", answer))
+    if fenced := re.fullmatch(r"\s*```(?:markdown|md)\n(.*?)(?:\n?```\s*)?", answer, re.DOTALL):
+        answer = fenced[1]
     blocks: list[Block] = []
     done = 0
     for found in _EMBEDDED.finditer(answer):
-        if found["fence"]:
-            continue
-        blocks += _plain_markdown(answer[done : found.start()], box)
-        done = found.end()
-        if found["table"]:
-            blocks += parse_html(found["table"], read_at, box)
-        elif found["formula"]:
-            blocks.append(text_block("formula", found["formula"], box))
-        else:
-            x, y, width, height = map(float, found["place"].split("_"))
-            blocks.append(figure_block(box_of((x, y, x + width, y + height), read_at), found["description"]))
+        if not found["fence"]:
+            blocks += [*_plain_markdown(answer[done : found.start()], box), *_embedded_blocks(found, read_at, box)]
+            done = found.end()
     return [*blocks, *_plain_markdown(answer[done:], box)]
-
-
-def parse_olmocr(answer: str, read_at: Size) -> list[Block]:
-    return parse_markdown(_FRONT_MATTER.sub("", answer), read_at)
-
-
-def olmocr_rotation(answer: str) -> int:
-    """Return the degrees clockwise by which olmOCR's front matter asks to turn the page."""
-    front = _FRONT_MATTER.match(answer)
-    asked = front and re.search(r"is_rotation_valid: [fF]alse\nrotation_correction: (90|180|270)\n", front[0])
-    return 360 - int(asked[1]) if asked else 0  # its own pipeline turns anticlockwise
-
-
-def parse_lightonocr(answer: str, read_at: Size) -> list[Block]:
-    """Parse LightOnOCR's grounding mode, in which `![label](x1,y1,x2,y2)` comes before each block."""
-    answer = re.sub(r"\\\$([^$\n]*[\\^_][^$\n]*)\\\$", r"$\1$", answer)  # it may escape the dollars around a formula
-    before, *parts = _LAYOUT_MARKER.split(re.sub(r"\A\s*</think>|!\[[a-z_+]*(\](\([\d,\s]*)?)?\Z", "", answer))
-    blocks = parse_markdown(before, read_at)
-    for label, corners, body in zip(parts[::3], parts[1::3], parts[2::3], strict=True):
-        box = box_of([*map(float, corners.split(","))], THOUSANDTHS)
-        if label in ("image", "chart"):
-            blocks.append(figure_block(box, "" if "<table" in body else body))
-        if label == "formula":
-            blocks.append(text_block("formula", body, box))
-        elif label not in ("image", "chart", "header_image", "footer_image") or "<table" in body:
-            parsed = parse_markdown(body, read_at, box)
-            blocks += (replace(each, kind=_LAYOUT_KINDS.get(label, each.kind)) for each in parsed)
-    return blocks
-
-
-def parse_qwen(answer: str, read_at: Size, in_pixels: bool) -> list[Block]:
-    """Parse Qwen's HTML. Qwen2.5-VL counts `in_pixels` of the page as it was read, and later models in thousandths."""
-    if not re.search(r"<html|<body|data-bbox=", answer):
-        return parse_markdown(answer, read_at)
-    return parse_html(re.sub(r"<[a-z/][^<>]*\Z", "", _unfenced(answer)), read_at if in_pixels else THOUSANDTHS)

@@ -9,7 +9,8 @@ from dataclasses import replace
 
 from qvl.media.boxes import as_array, grown, inside, scaled
 from qvl.media.pdf_words import UNSPACED, Word
-from qvl.ocr.blocks import MATH, Block
+from qvl.ocr.blocks import Block
+from qvl.ocr.escaping import MATH
 from qvl.ocr.pages import Page
 from qvl.ocr.searchable.layers import Layer
 from qvl.ocr.searchable.placement import Line, placed_lines

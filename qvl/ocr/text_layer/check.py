@@ -13,7 +13,6 @@ from qvl.media.boxes import Box, around, as_array, centres, grown, heights, in_f
 from qvl.media.pdf_words import Word
 from qvl.media.word_lines import lines_in
 from qvl.ocr.blocks import PROSE, Block, table_block, text_of, with_text
-from qvl.ocr.formats.html import cells_of
 from qvl.ocr.order import inserted, with_furniture_marked
 from qvl.ocr.sheet import Sheet
 from qvl.ocr.text_layer.owners import NOBODY, owners_of
@@ -126,7 +125,7 @@ class _Check:
         stated = scaled(block.box, self.sheet.size) if block.box else None
         other = self.other_marks[inside(self.other_marks, stated or (0, box[1], self.sheet.size[0], box[3]))]
         if block.kind == "table":
-            cells, is_mixed = filled_cells(cells_of(block), words, self.evidence, other)
+            cells, is_mixed = filled_cells([*block.cells], words, self.evidence, other)
             new = table_block(cells)
         else:
             if block.kind == "list" and len(words) > 1 and re.fullmatch(f"{BULLET}|[-\u2013*]", words[0].text):

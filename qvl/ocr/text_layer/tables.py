@@ -16,7 +16,7 @@ import numpy as np
 from qvl.media.boxes import Box, around, as_array, centres, inside, overlap, unturned_box
 from qvl.media.pdf_words import Word
 from qvl.media.word_lines import gap_between
-from qvl.ocr.blocks import Cell
+from qvl.ocr.cells import Cell
 from qvl.ocr.text_layer.spelling import Evidence, rows_of, spelt
 from qvl.ocr.text_layer.tokens import box_of_words, common_runs, key_of, tokens_of
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from qvl.media.boxes import Box, around, overlap
 from qvl.media.pdf_words import UNSPACED, Word
-from qvl.ocr.blocks import MATH
+from qvl.ocr.escaping import MATH
 
 MAX_PLACES = 300  # a run does not begin at a word that the page has more often, as a table may have "0"
 BULLET = "[\u2022\u00b7\u2023\u2043\u2219\u25a0-\u25ff\u2713-\u27a4\ufffd]"  # the last is a glyph of a symbol font

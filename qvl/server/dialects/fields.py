@@ -87,7 +87,7 @@ class Fields:
                 found[owner.at(key)] = value if kind is Any else _checked(value, kind, owner.at(key))
         if not found and default is REQUIRED:
             raise refusal(self.at(spellings.split()[0]), "this key is required; add it")
-        return agreed(found) if found else default
+        return agreed({place: each for place, each in found.items() if each != ""} or found) if found else default
 
     def text(self, spellings: str, default: Any = REQUIRED) -> str:
         return self.take(spellings, str, default)

@@ -22,7 +22,9 @@ _Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
 _Stops = _Stop | list_of(_Stop, MAX_STOPS)
 _TokenIds = list_of(Annotated[int, Field(ge=0)], 1024)
 _ANY_OBJECT = {"type": "object"}
-_SAMPLERS = ["penalties", "top_k", "top_p", "min_p", "temperature"]  # in their order
+_SAMPLERS = {"e": "penalties", "k": "top_k", "p": "top_p", "m": "min_p", "t": "temperature"}  # in their order
+# As in llama.cpp, a sampler that a list leaves out does not run. Its older lists never name the penalties.
+_SWITCHED_OFF = {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "temperature": 1.0}
 
 
 def read_options(body: Body, tokenizer: Tokenizer) -> Json:
@@ -32,8 +34,14 @@ def read_options(body: Body, tokenizer: Tokenizer) -> Json:
         for name, option in SETTINGS.items()
         if option.request_keys
     }
-    if [each for each in body.take("samplers", list, _SAMPLERS) or _SAMPLERS if each in _SAMPLERS] != _SAMPLERS:
-        raise refusal("samplers", f"this server always runs {', '.join(_SAMPLERS)}, in that order; leave it out")
+    samplers = body.take("samplers", list | str, [])
+    known = [
+        _SAMPLERS.get(each, each) for each in map(str, samplers) if each in _SAMPLERS or each in _SAMPLERS.values()
+    ]
+    if known != [each for each in _SAMPLERS.values() if each in known]:
+        order = ", ".join(_SAMPLERS.values())
+        raise refusal("samplers", f"this server always runs {order}, in that order; leave it out")
+    options |= {name: value for name, value in _SWITCHED_OFF.items() if samplers and name not in known}
     limits = [body.take(key, _Limit, -1) for key in _LIMIT_KEYS]
     stop = body.take("stop stop_sequences", _Stops, ())
     seed = body.take("seed", int)
@@ -82,7 +90,7 @@ def _schema(body: Body, own: Any) -> Any:
     found = {"json_schema": own} | {each.place: _schema_in(each) for each in formats}
     if body.take("structured_outputs.json_object", bool):
         found["structured_outputs.json_object"] = _ANY_OBJECT
-    if ollamas := body.take("format", Literal["json", ""] | dict):
+    if ollamas := body.take("format", Literal["json", "", False] | dict):
         found["format"] = _ANY_OBJECT if ollamas == "json" else ollamas
     return agreed({place: schema for place, schema in found.items() if schema is not None})
 
@@ -109,14 +117,18 @@ def read_template_options(body: Body, template: str, thinks_unasked: bool | None
 
     An effort is passed to a template that reads it. For any other template it sets a token budget.
     """
+    is_reasoning = body.take("reasoning", bool) if body.holds("reasoning", bool) else None
     effort = body.take("reasoning_effort reasoning.effort" + " think" * body.holds("think", str), str)
     keys = "chat_template_kwargs.enable_thinking enable_thinking think reasoning.enabled"
-    switch = body.take(keys + " thinking" * body.holds("thinking", bool), bool)
+    switches = {"think": body.take(keys + " thinking" * body.holds("thinking", bool), bool), "reasoning": is_reasoning}
     if kind := body.take("thinking.type", str):
-        switch = kind != "disabled" if switch is None else agreed({"thinking": kind != "disabled", "think": switch})
+        switches["thinking"] = kind != "disabled"
+    switch = agreed({key: each for key, each in switches.items() if each is not None})
     budget = body.take(_BUDGET_KEYS)
-    if switch is None:
-        switch = effort != "none" if effort else thinks_unasked if budget is None else None
+    if switch is None and effort:
+        switch = effort != "none"
+    elif switch is None and budget is None:
+        switch = thinks_unasked
     anthropics = body.take("output_config.effort", str)  # unlike the others, it does not switch reasoning on
     effort = effort or (switch and anthropics)
 

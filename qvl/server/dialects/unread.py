@@ -48,7 +48,8 @@ _REFUSED_AT_TOP = {
     **_each("messages input prompt system instructions suffix context template chat_template documents"),
     **_each("tools functions mcp_servers web_search_options conversation previous_response_id lora prompt_embeds"),
     **_each("logits_processors structural_tag grammar_triggers guided_whitespace_pattern banned_strings"),
-    **_each("mirostat dynatemp_range xtc_probability dry_multiplier top_a smoothing_factor min_keep n_indent", 0),
+    **_each("mirostat dynatemp_range xtc_probability dry_multiplier top_a smoothing_factor n_indent", 0),
+    **_each("min_keep", 0, 1),
     **_each("min_length no_repeat_ngram_size max_tokens_per_doc", 0),
     **_each("use_beam_search echo grammar_lazy background raw", False),
     **_each("typical_p typ_p tfs tfs_z length_penalty best_of num_beams n n_cmpl", 1),
@@ -61,7 +62,7 @@ _REFUSED_AT_TOP = {
 # Every key of these objects shapes the prompt or the answer.
 _SHAPING = ("structured_outputs", "mm_processor_kwargs", "media_io_kwargs")
 _NEUTRAL = _WARNED | _REFUSED_ANYWHERE | _REFUSED_AT_TOP | _each("do_sample_frames do_resize", True)
-_NEUTRAL |= _each("disable_any_whitespace disable_additional_properties disable_fallback", False)
+_NEUTRAL |= _each("disable_any_whitespace disable_additional_properties disable_fallback use_audio_in_video", False)
 _INSTEAD = {
     "functions": "use tools",
     "chat_template": "start the server with --chat-template-file",
@@ -74,15 +75,28 @@ _INSTEAD = {
 }
 
 
+def _is_empty(value: Any) -> bool:
+    return all(map(_is_empty, value.values())) if isinstance(value, dict) else value in (None, "", [])
+
+
+def _asks_for_nothing(key: str, value: Any) -> bool:
+    is_switch = key == "web_search_options" and value == {}  # OpenAI searches even with no options
+    return key in _HARMLESS or (_is_empty(value) and not is_switch) or value in _NEUTRAL.get(key, ())
+
+
+def _refuse_if_known(place: str, key: str, value: Any) -> None:
+    is_known = key in _REFUSED_ANYWHERE or (not place and key in _REFUSED_AT_TOP) or place.startswith(_SHAPING)
+    if is_known and not _asks_for_nothing(key, value):
+        advice = _INSTEAD.get(key, "leave it out")
+        name = f"{place}.{key[:100]}".lstrip(".")
+        raise refusal(name, f"it would change the answer, and this route cannot follow it; {advice}")
+
+
 def _names(place: str, key: str, value: Any, depth: int = 2) -> Iterator[str]:
-    """Yield the name of a key that has had no effect, or those of its own keys. Refuse it if that cannot be."""
-    if key in _HARMLESS or value in (None, "", [], *_NEUTRAL.get(key, ())):
+    """Yield the name of a key that has had no effect, or those of its own keys down to `depth`."""
+    if _asks_for_nothing(key, value):
         return
     name = f"{place}.{key[:100]}".lstrip(".")
-    is_known = key in _REFUSED_ANYWHERE or (not place and key in _REFUSED_AT_TOP)
-    if depth == 2 and (is_known or place.startswith(_SHAPING)):
-        advice = _INSTEAD.get(key, "leave it out")
-        raise refusal(name, f"it would change the answer, and this route cannot follow it; {advice}")
     if isinstance(value, dict) and depth:
         for inner, each in value.items():
             yield from _names(name, inner, each, depth - 1)
@@ -92,7 +106,9 @@ def _names(place: str, key: str, value: Any, depth: int = 2) -> Iterator[str]:
 
 def warnings_for(body: Body) -> list[str]:
     """Return a warning for all that had no effect in a body that has been read, and log those that are new."""
-    unread = (_names(each.place, *item) for each in body.objects_read for item in each.unread.items())
-    names = [*dict.fromkeys([*(name for own in unread for name in own), *body.without_effect])]
+    unread = [(each.place, *item) for each in body.objects_read for item in each.unread.items()]
+    for each in unread:
+        _refuse_if_known(*each)
+    names = [*dict.fromkeys([*(name for each in unread for name in _names(*each)), *body.without_effect])]
     warnings = [logged_once(f"the request's {name:.100} has no effect on this server") for name in names[:MAX_WARNINGS]]
     return warnings + [f"{len(names) - MAX_WARNINGS} more of its keys have none"] * (len(names) > MAX_WARNINGS)

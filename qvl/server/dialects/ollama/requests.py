@@ -14,6 +14,9 @@ def lift_options(body: Body) -> None:
     options = body.object("options")
     body.unread |= options.unread
     options.unread = {}
+    messages = body.unread.get("messages")
+    if isinstance(messages, list) and messages[:1] == [{"role": "system", "content": body.unread.get("system")}]:
+        body.skip("system")  # Open WebUI sends it in both places
 
 
 def read_generate(body: Body) -> Conversation:
@@ -22,6 +25,9 @@ def read_generate(body: Body) -> Conversation:
     if not body.take("raw", bool):
         system = body.text("system", "")
         return Conversation([*([Turn("system", [system])] if system else []), Turn("user", [*images, prompt])])
+    body.skip("system", "template")  # Ollama uses neither for a raw prompt
+    for number in range(len(images)):  # llama.cpp's marker will do too
+        prompt = prompt.replace("<__media__>", f"[img-{number}]", 1)
     pieces = _PICTURE.split(prompt) if images else [prompt]
     if (numbers := {*map(int, pieces[1::2])}) and numbers != {*range(len(images))}:
         raise refusal("prompt", f"name each of the {len(images)} images, from [img-0] on, or none")
