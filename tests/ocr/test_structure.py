@@ -147,6 +147,23 @@ def test_a_paragraph_that_crosses_a_page(read, end, start, is_one):
     assert parts == [{"page": 1, "box": first["box"]}, {"page": 2, "box": second["box"]}]
 
 
+def test_after_a_full_stop_only_a_missing_indent_joins(read):
+    drawing = Drawing()
+    for start in ("Timber", "Gravel", "Salt"):
+        drawing.text(f"      {start} comes down the river by barge, and it leaves", "for the islands in small ships.")
+    drawing.y = 330
+    drawing.text(f"      {FULL[:-6]}", "the winters, and the deepest ships must wait for a tide.")
+    drawing.turn()
+    drawing.text(
+        "Most of them carry timber from the forests in the north,",
+        "and they must all wait for the tide to be high enough.",
+    )
+    drawing.turn()
+    drawing.text("      Passengers come by the ferry, which sails each day", "at noon.")
+    markdown = read(drawing)
+    assert "for a tide. Most of them" in markdown and "<!-- page 3 -->\n\nPassengers" in markdown
+
+
 def joined(*pages, **fields):
     pages = [Page(number, **{"status": "read", "blocks": each, **fields}) for number, each in enumerate(pages, 1)]
     return [each.text for each in whole_blocks(with_joins_marked(pages))]

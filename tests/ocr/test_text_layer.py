@@ -297,3 +297,29 @@ def test_code_that_the_model_skipped_is_no_sign_of_a_wrong_font():
     prose = page.lines(40, 20, first := "first second third fourth names table of the letters", font="Courier")
     blocks = corrected(page, tag("text", prose, first) + tag("text", box, "names(table)"))
     assert " ".join(each.text for each in blocks).split() == " ".join([first, *code]).split()
+
+
+def test_a_narrow_justified_column_is_no_table():
+    page = Typeset()
+    lines = [
+        "replacement valves while",
+        "the weather remained dry.",
+        "Oakridge described their",
+        "considerable cost, and",
+    ]
+    for at, line in enumerate(lines):
+        page.lines(50, 100 + 12 * at, line, wordSpace=(150 - page.stringWidth(line, "Helvetica", 10)) / line.count(" "))
+    page.lines(50, 148, "paid it.")
+    text = " ".join([*lines, "paid it."])
+    assert [(each.kind, each.text) for each in corrected(page, tag("text", (48, 88, 202, 152), text))] == [
+        ("text", text)
+    ]
+
+
+def test_a_caption_that_is_invented_over_a_ruled_table():
+    page = Typeset()
+    box = page.grid([50, 150, 220], 100, ROWS)
+    for at in range(6):
+        page.bar(48, 87 + 18 * at, 300, 88 + 18 * at)
+    answer = tag("otsl", box, otsl(ROWS)) + tag("caption", (48, 110, 300, 170), "Figure 3. Nothing of this is printed.")
+    assert [each.kind for each in corrected(page, answer)] == ["table"]

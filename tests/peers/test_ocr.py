@@ -7,7 +7,11 @@ import subprocess
 import pytest
 from PIL import Image
 
+from bench.ocr_structure import outcomes
+from bench.ocr_words import GRANITE
 from tests.support.command import run_qvl
+from tests.support.files import ROOT
+from tools.draw_long_report import draw_long_report
 from tools.draw_report import HEADER, PARAGRAPHS, ROWS, STEPS, TITLE, draw_report
 
 
@@ -93,3 +97,20 @@ def test_the_scorer(test, right, wrong):
     from bench.ocr_score import CHECKS
 
     assert CHECKS[test["type"]](test, right) and not CHECKS[test["type"]](test, wrong)
+
+
+def test_a_report_of_several_pages_is_one_document(tmp_path, monkeypatch):
+    """ReportLab says where it drew each heading and each piece. This one has narrow, justified columns."""
+    monkeypatch.chdir(tmp_path)
+    pieces = draw_long_report(tmp_path / "lease.pdf", 5)
+    done = run_qvl("ocr", "lease.pdf", "-o", "out", "--format", "json,docling", "-hf", GRANITE)
+    assert done.status == 0, done.err
+    document = json.loads((tmp_path / "out/lease.json").read_text("utf-8"))
+    assert [
+        test for test, is_true, _ in outcomes(document, pieces) if is_true != test.endswith(("right", "found"))
+    ] == []
+
+    manual = (ROOT / "docs/ocr.md").read_text("utf-8")
+    exec(re.search(r"```python\n(from docling_core.*?)```", manual, re.DOTALL)[1], names := {})
+    headings = [each.text for each in pieces if each.kind == "heading"]
+    assert names["chunks"][1].meta.headings == headings[:3]

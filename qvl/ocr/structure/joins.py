@@ -1,5 +1,6 @@
 """Finds the paragraphs and tables that cross a column or a page. Boxes are in fractions of the upright pages."""
 
+import itertools
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -18,7 +19,6 @@ MIN_WIDTH = 10  # ems of a column of running text
 LETTER_WIDTH = 0.55  # ems
 SAME_SIZE = 1.12  # the most by which the type of two parts may seem to differ
 INDENT = 0.7  # ems from which a first line is indented
-FLUSH = 0.7  # ems; the most room that a justified line seems to leave
 FOOT = 0.75  # of the page's height; a table that ends above it had room to go on
 SAME_WIDTH = 0.15  # the share by which the widths of a table's parts may differ
 _SENTENCE_END = re.compile(
@@ -64,7 +64,7 @@ def _paragraph_goes_on(upper: Block, lower: Block, has_indents: bool) -> bool:
         return False
     if is_open:  # the entries of an index or a table of contents end in a number, and are no sentences
         return bool(re.search(r"([^\W\d]|[,\uff0c\u3001-])$", upper.text) and re.search(r"[.!?\u3002]", lower.text))
-    return has_indents and first.slack < FLUSH
+    return has_indents
 
 
 def _forms(row: Sequence[str]) -> list[str]:
@@ -96,15 +96,17 @@ def _table_goes_on(upper: Block, lower: Block, start: Block, is_said: bool) -> b
 
 
 def _has_indents(pages: Sequence[Page]) -> bool:
-    """Return whether nearly all paragraphs that follow another in its column are indented."""
-    indents = [
-        lower.typography.indent > INDENT
-        for page in pages
-        for upper, lower in zip(page.blocks, page.blocks[1:], strict=False)
-        if upper.kind == lower.kind == "text" and lower.typography and upper.box and lower.box
-        if overlap(upper.box, lower.box, 0) > 0
-    ]
-    return len(indents) >= 3 and sum(indents) >= 0.85 * len(indents)
+    """Return whether nearly all paragraphs that follow another in its column are indented.
+
+    Those after a heading, a list or a table count too if most of them are, since many styles do not indent them.
+    """
+    indents: dict[bool, list[bool]] = {True: [], False: []}  # by whether they follow a paragraph
+    for upper, lower in (pair for page in pages for pair in itertools.pairwise(page.blocks)):
+        is_in_column = upper.box and lower.box and overlap(upper.box, lower.box, 0) > 0
+        if lower.kind == "text" and lower.typography and is_in_column and upper.kind not in FURNITURE:
+            indents[upper.kind == "text"].append(lower.typography.indent > INDENT)
+    counted = indents[True] + indents[False] * (2 * sum(indents[False]) > len(indents[False]))
+    return len(counted) >= 3 and sum(counted) >= 0.85 * len(counted)
 
 
 def with_joins_marked(pages: Sequence[Page]) -> list[Page]:

@@ -27,6 +27,7 @@ LEADER_GAP = 0.7  # the most between them, in sizes of type; dots that stand for
 # Skipped words in an untested font are left for the model to read first, unless they have fewer letters than this.
 MIN_TESTED_LETTERS = 8
 MIN_LIKENESS = 55  # percent; two unrelated texts in one language have about 45
+MIN_COVERED = 0.15  # the share of a box that words cover if it lies on a text or a table
 FIGURE_PROSE_WORDS = 12  # a paragraph inside a figure is text of its own from this length on, and else a label
 
 
@@ -104,6 +105,13 @@ class _Check:
             return self.is_confirmed and not self.unsound and len(self.other_marks) < 0.3 * len(key_of(block.text))
         left, top, right, bottom = map(round, scaled(block.box, self.sheet.size))
         are_words = self.sound_area[top:bottom, left:right]
+        marks = inside(self.other_marks, (left, top, right, bottom)).sum()
+        if (
+            self.is_confirmed
+            and are_words.sum() > MIN_COVERED * are_words.size
+            and marks < 0.1 * len(key_of(block.text))
+        ):
+            return True  # it lies on other blocks' words, and the remaining ink is a table's rules
         other = self.sheet.ink.faint_mask[top:bottom, left:right] & ~are_words
         return self.is_confirmed and other.sum() < 0.01 * other.size + 0.1 * are_words.sum()
 

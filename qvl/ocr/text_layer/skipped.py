@@ -15,6 +15,7 @@ from qvl.ocr.text_layer.tokens import box_of_words, continues, is_prose, key_of,
 
 HEADING_SIZE = 1.15  # of the page's usual type
 PROSE_WORDS = 4  # in the average line of a paragraph that is no part of a table
+EVEN = 0.4  # sizes of type by which the gaps of a justified line may seem to differ
 MIN_ROWS = 3
 ROW_GAP = 2  # the most between two rows of a table, in sizes of type
 
@@ -32,12 +33,23 @@ def _count_cells(row: Sequence[Word]) -> int:
     return len(lines_in(row[starts_item(row) :], 1.3 * CELL_GAPS[0]))
 
 
+def _is_justified(rows: Sequence[Sequence[Word]]) -> bool:
+    """Return whether rows are stretched to one edge. Their gaps are as wide as a table's, but equal within each."""
+    boxes, size = [*map(box_of_words, rows[:-1])], rows[0][0].size
+    edge = max((each[2] for each in boxes), default=0)
+    gaps = [[b.box[0] - a.box[2] for a, b in itertools.pairwise(row)] for row in rows[:-1] if row[2:]]
+    is_flush = all(edge - each[2] < EVEN * size for each in boxes)
+    # In a table of words the columns begin at the same places in every row.
+    is_grid = len({round(row[1].box[0] / size) for row in rows if row[1:]}) == 1
+    return is_flush and not is_grid and len(gaps) > 1 and all(max(each) - min(each) < EVEN * size for each in gaps)
+
+
 def _is_running_text(words: Sequence[Word]) -> bool:
     rows = rows_of(words)
+    if 3 * sum(map(is_prose, words)) <= len(words):
+        return False
     has_long_lines = len(words) >= max(PROSE_WORDS * len(rows), 2 * PROSE_WORDS + 1)
-    return (
-        has_long_lines and 3 * sum(map(is_prose, words)) > len(words) and sum(map(_count_cells, rows)) < 1.5 * len(rows)
-    )
+    return (has_long_lines and sum(map(_count_cells, rows)) < 1.5 * len(rows)) or _is_justified(rows)
 
 
 def tables_among(paragraphs: Sequence[list[Word]]) -> Iterator[list[Word]]:
