@@ -6,7 +6,7 @@ from collections.abc import Callable
 from qvl.media.pdf_words import UNSPACED
 
 # What follows a dollar that belongs to a price or a path: 40$/seat, ($), $5 or 6$, 40$-95$.
-_NO_FORMULA = r"[\s/,;:)\]]|\.(?!\d)|[\d.,]+ [a-z]{2}|(?<=\d\$)[-\u2013]\d"
+_NO_FORMULA = r"[\s/,;:)\]]|\.(?!\d)|\d[^$\\{\n]{0,80} (?:or|to|and|per|for|at|is|of|the) |(?<=\d\$)[-\u2013]\d"
 # Inline LaTeX. It narrows Pandoc's rule, under which "$5 or $10" is not a formula.
 MATH = rf"\$\$[^`\n]+?\$\$|(?<!\\)\$(?!{_NO_FORMULA})[^$`\n]+?(?<![\s\\/:])(?<!\bUS)\$(?!\d)"
 CODE_SPAN = r"(?<![\\`])`[^`\n]+`(?!`)"
@@ -14,9 +14,9 @@ _OPENS_HTML = r"<(?=[a-zA-Z/!?]|[^\s<>@]+@)"
 _OPENS_LINK = r"(?<=\])[(:]"
 _MARKS = re.compile(rf"[\\`*]|(?<![^\W_])_|_(?![^\W_])|&(?=#?\w+;)|~(?=~)|{_OPENS_HTML}|{_OPENS_LINK}")
 _LINE_MARKS = re.compile(r"^(?=[#>|]|[-+](?:\s|$)|[-=][-=\s]*$)")
-_LETTER = rf"[^\W_{UNSPACED}]"
-# Asterisks within a word multiply, as in 60*40*25. Chinese and Japanese have no spaces around their emphasis.
-_TIMES = rf"(?<={_LETTER})\*+(?={_LETTER})|(?<=[)\]])\*(?=[(\[]|{_LETTER})|(?<={_LETTER})\*(?=[(\[])"
+LETTER = rf"[^\W_{UNSPACED}]"  # or a digit, of a script that has spaces
+# Asterisks within a word multiply, as in 60*40*25. Chinese and Japanese have no spaces around their double ones.
+_TIMES = rf"(?<={LETTER})\*+(?={LETTER})|(?:(?<=[^\W_])|(?<=[)\]%]))\*(?=[^\W_]|[(\[]|-\d)"
 _MODEL_MARKS = re.compile(
     rf"(?P<escape>\\[^\w\s])|(?!</?(?:br|sup|sub|b|i|u)(?: ?/)?>){_OPENS_HTML}|{_OPENS_LINK}|{_TIMES}|`"
 )

@@ -9,6 +9,7 @@ _PACKAGES = {
     "bs4": "beautifulsoup4",
     "docling_core": "docling-core",
     "fontTools": "fonttools",
+    "lxml": "lxml",
     "markdown_it": "markdown-it-py",
     "rapidfuzz": "rapidfuzz",
     "scipy": "scipy",

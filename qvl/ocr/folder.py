@@ -26,7 +26,7 @@ from qvl.system.notices import note
 log = logging.getLogger("qvl")
 
 RESULTS = "results.jsonl"
-# Its news of a name are the input's fingerprint, and a digest of the rows in each format that has been written.
+# Its news of a name are the input's fingerprint, a digest of the rows in each format written, and its tables' files.
 JOURNAL = ".written.jsonl"
 FIGURES = "figures"  # NAME.figures is the folder of a document's figures
 FOLDERS = {FIGURES: ".png", FORMATS["csv"]: ".csv"}  # with the suffix of their files, which are named PAGE-COUNT
@@ -175,6 +175,10 @@ class OutputFolder:
         due = [
             each for each in self._formats if record.get(each) != digest or not exists(self._path(name, FORMATS[each]))
         ]
+        lacks_table = not all(
+            exists(self._path(name, FORMATS["csv"]) / each) for each in record.get(FORMATS["csv"], ())
+        )
+        due += ["csv"] * (lacks_table and "csv" in self._formats and "csv" not in due)
         due = [each for each in due if each != "pdf" or not all("error" in row for row in rows)]
         if not due:
             return
@@ -189,7 +193,9 @@ class OutputFolder:
             path = self._path(name, FORMATS[format])
             if format == "csv":
                 self._make_folder(path)  # an empty one says that there are no tables
-                self._save_folder(name, given.id, FORMATS[format], writer.tables(), record.get(format) != digest)
+                tables = dict(writer.tables())
+                self._save_folder(name, given.id, FORMATS[format], tables.items(), record.get(format) != digest)
+                self._journal.record(name, given.id, tables=[*tables])
             else:
                 self._save(name, given.id, path, methods[format]())
             self._journal.record(name, given.id, **{format: digest})

@@ -43,7 +43,8 @@ def markdown_of(pages: Sequence[Page]) -> str:
         for block in (each for each in section.blocks if each.markdown):
             indent, number = re.match(r"( *)(?:(\d{1,9})[.)] )?", block.markdown).groups()  # type: ignore[union-attr]
             # A viewer counts on from a list's first number, so one that jumps must begin another list.
-            marks += ["<!-- -->"] * bool(number and not marks and counts.get(indent, int(number)) != int(number))
+            if number and not marks and counts.get(indent, int(number)) != int(number):
+                marks = ["<!-- -->"]
             # Only the number 1 can begin a list on the line after a text.
             is_tight = not (indent and number and int(number) != 1 and indent not in counts)
             if marks:  # they are indented as the item is, and so its list goes on
@@ -51,7 +52,7 @@ def markdown_of(pages: Sequence[Page]) -> str:
             else:
                 text += "\n" if before and before.kind == block.kind == "list" and is_tight else "\n\n"
             text += block.markdown
-            counts = {key: each for key, each in counts.items() if key < indent}
+            counts = {key: each for key, each in counts.items() if len(key) < len(indent)}
             counts |= {indent: int(number) + 1} if number else {}
             marks, before = [], block
         marks += (f"> **{label}** {escaped(note)}" for label, note in section.notes)

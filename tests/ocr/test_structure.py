@@ -2,6 +2,7 @@
 
 import csv
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -10,12 +11,14 @@ from markdown_it import MarkdownIt
 from reportlab.pdfgen.canvas import Canvas
 
 import qvl
+from qvl.media.pdf_navigation import Link
 from qvl.ocr.blocks import table_block, text_block
 from qvl.ocr.cells import Cell
 from qvl.ocr.formats.markdown import parse_markdown
 from qvl.ocr.pages import Page
 from qvl.ocr.structure.headings import with_heading_levels
 from qvl.ocr.structure.joins import with_joins_marked
+from qvl.ocr.structure.links import with_links_written
 from qvl.ocr.structure.merging import whole_blocks
 from qvl.ocr.texts import markdown_of
 from tests.support.scans import LINES, scan, script_pages
@@ -177,6 +180,8 @@ def test_what_a_paragraph_is_joined_across():
     assert joined([left, caption, right]) == [f"{opening} undertaking, and well-", "A crane"]
     rest = text_block("text", "known to all.")
     assert joined([text_block("text", f"{opening} well-")], [rest]) == [f"{opening} well-known to all."]
+    assert joined([left], [text_block("text", "and over-paid")]) == [f"{opening} under- and over-paid"]
+    assert len(joined([text_block("text", f"{opening} sum"), table(HEADER)], [text_block("text", "where x is")])) == 3
     assert len(joined([left], [rest], status="incomplete")) == 2  # the print between them may be what is lacking
     assert len(joined([left], [text_block("heading", "Plans", None, "## "), rest])) == 3
     assert len(joined([left, text_block("text", "below it", (0.1, 0.92, 0.45, 0.95))])) == 2
@@ -196,6 +201,10 @@ def table(*rows, bottom=0.9):
         ([table(HEADER, *ROWS[:3])], [text_block("caption", "Table 2 (continued)"), table(HEADER, ROWS[3])], 1),
         ([table(HEADER, *ROWS[:3], bottom=0.4)], [table(HEADER, ROWS[3])], 2),
         ([table(HEADER, *ROWS[:3])], [table(["Crane", "Age", "Load"], ROWS[3])], 2),
+        ([table(HEADER, *ROWS[:3])], [text_block("heading", "Executive Suite"), table(HEADER, ROWS[3])], 3),
+        ([table(["Minimum temperature", "Day"], ["1", "2"])], [table(["Maximum temperature", "Day"], ["1", "2"])], 2),
+        ([table(["Item", "Price ($)"], ["A", "2"])], [table(["Item", "Price (\u20ac)"], ["B", "2"])], 2),
+        ([table(HEADER, *ROWS[:3])], [table(["Quay", "Ships", "Chonge"], ROWS[3])], 1),
         ([table(HEADER, *ROWS[:3])], [table(HEADER[:2], ROWS[3][:2])], 2),
         ([table(HEADER, *ROWS[:3])], [text_block("caption", "Table 3: Last year"), table(HEADER, ROWS[3])], 3),
     ],
@@ -243,10 +252,12 @@ def test_a_table_in_every_format(read, qwen3):
         "## 1 Traffic\n\n### 1.1 Quays\n\n- Open ones\n    - With cranes\n- Closed"
     )
 
+    file.unlink()  # a table that is missing is written again
     model = qvl.load(qwen3.model, mmproj=qwen3.mmproj, image_max_tokens=20)
     [document] = model.ocr("scans", "out", rotate=0, formats="csv")
     frame = document.tables[0].to_pandas()
     assert ([*frame.columns], frame.to_numpy().tolist()) == (HEADER, ROWS) and document.files["csv"] == file.parent
+    assert file.exists()
 
 
 def test_merged_cells_in_a_frame_and_across_pages():
@@ -271,6 +282,19 @@ def test_only_the_files_links_become_links(read):
         ("this way", "https://example.org/b.png"),
     ]
     assert markdown.startswith("Pay here today, or pay [here](")
+
+
+@pytest.mark.parametrize(("source", "linked"), [("wow\\!here", ["here"]), ("There is a heretic", [])])
+def test_a_link_is_on_whole_words_and_no_picture(source, linked):
+    [block] = parse_markdown(source, (1, 1))
+    block = with_links_written(replace(block, links=(Link("here", "https://example.org", "", (0, 0, 1, 1)),)))
+    page = BeautifulSoup(MarkdownIt().render(block.markdown), "html.parser")
+    assert [each.text for each in page(["a", "img"])] == linked and page.p.text == block.text
+
+
+def test_versions_are_no_sections():
+    text = "# Changes\n\n## 2.1.3\n\n### Fixed\n\n## 2.1.0\n"
+    assert markdown_of(with_heading_levels([Page(1, "read", parse_markdown(text, (1, 1)))], {})) == text
 
 
 def test_mineru_finds_the_layout_and_reads_each_area(ocr, monkeypatch):

@@ -321,5 +321,5 @@ def test_a_caption_that_is_invented_over_a_ruled_table():
     box = page.grid([50, 150, 220], 100, ROWS)
     for at in range(6):
         page.bar(48, 87 + 18 * at, 300, 88 + 18 * at)
-    answer = tag("otsl", box, otsl(ROWS)) + tag("caption", (48, 110, 300, 170), "Figure 3. Nothing of this is printed.")
+    answer = otsl(box, ROWS) + tag("caption", (48, 110, 300, 170), "Figure 3. Nothing of this is printed.")
     assert [each.kind for each in corrected(page, answer)] == ["table"]

@@ -33,6 +33,7 @@ _OTHER_BLOCKS = "main|nav|article|aside|blockquote|dl|dt|dd|form|fieldset|legend
 _CONTROLS = "button|label|select|option|textarea|input"
 _UNSHOWN = "title|style|script|meta|link|svg|template"
 _OTHER_INLINE = "head|small|big|font|mark|time|abbr|cite|q|s|del|ins|kbd|var|tt|col|colgroup|iframe|video|source|canvas"
+_ATTRIBUTES = r"(?:\s+(?:[\w:-]+=|(?:border|nowrap|reversed|disabled|checked|selected|required)\b)[^<>]*|\s*/)?"
 _CONTAINER = re.compile(f"^(?:{_BLOCKS}|{_OTHER_BLOCKS})$")
 _OWN_MARKER = re.compile(r"\s*(\(?(\d{1,9}|[a-zA-Z]|[ivx]+)[.)]|\d+(\.\d+)+\.?)\s")
 _ANY = re.IGNORECASE | re.DOTALL
@@ -63,6 +64,7 @@ def _cells(table: Tag) -> list[Cell]:
             while busy_until.get(column, 0) > row:
                 column += 1
             rows, columns = (min(max(_number(cell, each, 1), 1), MAX_SPAN) for each in ("rowspan", "colspan"))
+            columns = min(columns, max(MAX_SPAN - column, 1))
             is_heading = cell.name == "th" if has_headings else not row
             cells.append(Cell(cell.get_text(), row, column, rows, columns, is_heading))
             busy_until |= dict.fromkeys(range(column, column + columns), row + rows)
@@ -143,9 +145,13 @@ def _blocks_in(element: Tag, place: _Place) -> Iterator[Block]:
 
 def soup_of(html: str) -> BeautifulSoup:
     """Parse HTML so that its text keeps apart what a viewer does: two lines, or 10 and its exponent."""
-    soup = BeautifulSoup(html, "html.parser")
+    soup = BeautifulSoup(f"<body>{html}", "lxml")  # which closes the <td>, <li> and <p> that HTML may leave open
     for each in soup.find_all(re.compile(f"^(?:{_UNSHOWN})$")):
         each.extract()
+    for each in soup.find_all("input"):
+        each.replace_with(
+            f" {each.get('value', '') if each.get('type') not in ('checkbox', 'radio', 'hidden') else ''} "
+        )
     for each in soup.find_all("br"):
         each.replace_with("\n")
     for each in soup.find_all(["sup", "sub"]):
@@ -163,6 +169,7 @@ def parse_html(answer: str, scale: Sequence[float], box: Box | None = None, is_o
     answer = re.sub(
         r"\A\s*(<!DOCTYPE[^<>]*>\s*)?(<html[^<>]*>\s*)?<head>.*?(</head>|(?=<body)|\Z)", "", answer, flags=_ANY
     )
+    answer = re.sub(rf"</?(?:html|body){_ATTRIBUTES}>|<!DOCTYPE[^<>]*>", "", answer, flags=_ANY)
     # Models write a page's "<" as it is, and the parser would drop what follows as an unknown tag.
-    answer = re.sub(rf"<(?!/?(?:{tags})(?:\s+[\w:-]+=[^<>]*|\s*/)?>|!--.*?-->|!DOCTYPE)", "&lt;", answer, flags=_ANY)
-    return [*_blocks_in(soup_of(f"<body>{in_dollars(answer)}</body>"), _Place(scale, box, not is_ordinary))]
+    answer = re.sub(rf"<(?!/?(?:{tags}){_ATTRIBUTES}>|!--.*?-->)", "&lt;", answer, flags=_ANY)
+    return [*_blocks_in(soup_of(in_dollars(answer)), _Place(scale, box, not is_ordinary))]

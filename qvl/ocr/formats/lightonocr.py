@@ -27,8 +27,8 @@ def parse_lightonocr(answer: str, read_at: Size) -> list[Block]:
         box = box_of([*map(float, corners.split(","))], THOUSANDTHS)
         if label in ("image", "chart"):
             blocks.append(figure_block(box, "" if "<table" in body else body))
-        if label == "formula":
-            blocks.append(text_block("formula", body, box))
+        if label == "formula" or (label == "code" and "```" not in body):
+            blocks.append(text_block(label, body, box))
         elif label not in ("image", "chart", "header_image", "footer_image") or "<table" in body:
             for at, block in enumerate(parse_markdown(body, read_at, box)):
                 blocks.append(replace(block, kind=_KINDS.get(label, block.kind), continues=bool(plus) and not at))

@@ -17,13 +17,14 @@ from qvl.ocr.formats.otsl import CELL_TAG, otsl_cells
 
 THOUSANDTHS = (1000, 1000)
 OLMOCR_SIDE = 2048  # its figures' boxes are on a page with this longer side, whatever the size that it has read
+MAX_NESTING = 100  # the parser drops what follows a deeper list or quotation
 # With these rules, "[1]: A note" would vanish as a link's definition, and an indented paragraph would be code.
-_PARSER = MarkdownIt("commonmark").disable(["reference", "code", "html_block"])
+_PARSER = MarkdownIt("commonmark", {"maxNesting": MAX_NESTING}).disable(["reference", "code", "html_block"])
 _RULE = r"[ \t]*(?=[^\n]*\|)\|?(?:[ \t]*:?-+:?[ \t]*(?:\||$))+[ \t]*$"  # under a pipe table's header
 # What is taken out before the Markdown is parsed. A fence only hides what is in it.
 _EMBEDDED = re.compile(
     r"(?P<fence>^[ \t]*```[^`\n]*$.*?(?:^[ \t]*```|\Z))"
-    r"|(?P<html><table\b.*?(?:</table>|\Z))"
+    r"|(?P<html><table\b[^<>]*>\s*<(?:t[rdh]|tbody|caption|col).*?(?:</table>|\Z))"
     rf"|(?P<otsl>(?:<otsl>)?{CELL_TAG}.*?(?:<nl>(?! *\n?{CELL_TAG})(?:\s*</otsl>)?|\Z))"
     rf"|(?P<pipes>^[^\n|]*\|[^\n]*\n{_RULE}(?:\n[^\n|]*\|[^\n]*)*)"
     r"|^[ \t]*(?P<formula>\$\$(?:(?!\$\$|\n\n).)+\$\$|\\\[(?:(?!\\\]|\n\n).)+\\\])[ \t]*$"
@@ -38,7 +39,7 @@ def _inline(source: str) -> tuple[str, str]:
     """Return the plain text of inline Markdown, and its safe form. Formulas stay as they are written."""
     source = in_dollars(source.strip())
     literal = model_markdown(source, lambda formula: re.sub(r"[\\*_&<\[]", r"\\\g<0>", formula))
-    shown = soup_of(f"<p>{_PARSER.renderInline(literal)}</p>").get_text()
+    shown = soup_of(_PARSER.renderInline(literal)).get_text()
     return "\n".join(map(str.strip, shown.strip().split("\n"))), model_markdown(source)
 
 
@@ -86,6 +87,9 @@ def _plain_markdown(markdown: str, box: Box | None) -> Iterator[Block]:
     tokens = _PARSER.parse(
         re.sub(r"(?m)^(?=>[\d=]|> [\d.]+%?$)", r"\\", markdown) if "```" not in markdown else markdown
     )
+    if any(each.level >= MAX_NESTING - 1 for each in tokens):
+        yield from (text_block("text", each, box) for each in markdown.split("\n\n"))
+        return
     level = quotes = 0
     marker = ""  # of an item whose first paragraph is still to come
     for at, token in enumerate(tokens):

@@ -41,7 +41,7 @@ class _Heading(NamedTuple):
 
 def _number_of(text: str) -> tuple[str, ...]:
     found = _NUMBER.match(text)
-    return tuple((found[1] or found[2]).removesuffix(".0").split(".")) if found else ()
+    return tuple(re.sub(r"^(\d+)\.0$", r"\1", found[1] or found[2]).split(".")) if found else ()
 
 
 def _bookmark_levels(blocks: Sequence[Block], bookmarks: Sequence[Bookmark]) -> dict[int, int]:
@@ -184,9 +184,11 @@ def with_heading_levels(pages: Sequence[Page], bookmarks: Mapping[int, Sequence[
             while above and not _is_under(heading, above[-1][0]):
                 above.pop()
             parent, level = above[-1] if above else (None, 1)
-            # A number tells how many levels the model has missed, or lie on pages that were not read.
+            # A number tells how many levels the model has missed, and in an excerpt how many lie on other pages.
             level += max(1, len(heading.number) - len(parent.number) if parent and parent.number else 0)
-            level = max(level, 1 + len(heading.number), 2 + heading.bookmark - min(bookmarked, default=0))
+            level = max(
+                level, 0 if title else 1 + len(heading.number), 2 + heading.bookmark - min(bookmarked, default=0)
+            )
             above.append((heading, level))
         blocks[heading.page][heading.at] = _at_level(heading.block, level)
     return [replace(page, blocks=own) for page, own in zip(pages, blocks, strict=True)]

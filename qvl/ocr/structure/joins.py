@@ -24,9 +24,10 @@ SAME_WIDTH = 0.15  # the share by which the widths of a table's parts may differ
 _SENTENCE_END = re.compile(
     r"[.!?:\u3002\uff01\uff1f\uff1a\u061f\u0964][\"'\u2019\u201d\xbb\u300d)\]]*(\$\^\{[^{}]*\}\$|\[[\d, -]+\])?$"
 )
-_CONTINUED = re.compile(
-    r"\b(continued|cont(?:'?d)?\.?|fortsetzung|suite|continuaci\xf3n)\W*$|\u7eed\u8868", re.IGNORECASE
-)
+_GOES_ON = r"(continued|cont(?:'?d)?\.?|fortsetzung|continuaci\xf3n)"
+# A note that something goes on from the last page or to the next, and one that says so of a table.
+_NOTE = re.compile(rf".{{0,70}}\(({_GOES_ON}|suite)\)\W*|\W*{_GOES_ON}( (on|from) [\w ]+ page)?\W*", re.IGNORECASE)
+_TABLE_NOTE = re.compile(rf"tab\w*\.? ?[\w.-]*\d\W+({_GOES_ON}|suite)\W*|\u7eed\u8868.{{0,10}}", re.IGNORECASE)
 
 
 class _Placed(NamedTuple):
@@ -109,37 +110,68 @@ def _has_indents(pages: Sequence[Page]) -> bool:
     return len(counted) >= 3 and sum(counted) >= 0.85 * len(counted)
 
 
-def with_joins_marked(pages: Sequence[Page]) -> list[Page]:
-    """Return the pages with `continues` set on each block that is the rest of an earlier one.
+def _is_note(block: Block) -> bool:
+    return block.kind != "table" and any(each.fullmatch(block.text) for each in (_NOTE, _TABLE_NOTE))
 
-    A reader may have set it already. A caption that only says that a table goes on becomes a header.
-    """
+
+def _last_before(lower: _Placed, seen: Sequence[_Placed]) -> tuple[_Placed | None, list[_Placed]]:
+    """Return the block of which a paragraph or a table could be the rest, and those that lie between the two."""
+    between: list[_Placed] = []
+    for upper in reversed(seen):
+        if upper.page.number < lower.page.number - 1:
+            break
+        if lower.block.kind == "table":
+            is_aside = upper.block.kind == "footnote" or _is_note(upper.block)
+        else:
+            is_aside = upper.block.kind in ASIDES
+        if not is_aside:
+            return upper, between
+        between.append(upper)
+    return None, between
+
+
+def _continues_paragraph(lower: _Placed, seen: Sequence[_Placed], has_indents: bool) -> bool:
+    upper, between = _last_before(lower, seen)
+    if not upper or upper.block.kind not in ("text", "list"):
+        return False
+    kinds = {each.block.kind for each in between}
+    # A table without a caption is often part of the sentence. Only a full last line shows that it is not.
+    if "table" in kinds and "caption" not in kinds and not upper.block.typography:
+        return lower.block.continues
+    is_open = _paragraph_goes_on(upper.block, lower.block, has_indents and not between)
+    return lower.block.continues or (is_open and _is_after_break(upper, lower))
+
+
+def _continues_table(lower: _Placed, seen: Sequence[_Placed], start: Block) -> bool:
+    """Return whether a table is the rest of the one that has this `start`. Notes that say so then become headers."""
+    upper, between = _last_before(lower, seen)
+    notes = [each for each in between if each.block.kind != "footnote"]
+    is_said = any(_TABLE_NOTE.fullmatch(each.block.text) for each in notes)
+    if not upper or upper.block.kind != "table" or not _is_after_break(upper, lower):
+        return False
+    if goes_on := _table_goes_on(upper.block, lower.block, start, is_said):
+        for note in notes:
+            note.page.blocks[note.at] = replace(note.block, kind="header")
+    return goes_on
+
+
+def with_joins_marked(pages: Sequence[Page]) -> list[Page]:
+    """Return the pages with `continues` on each block that is the rest of an earlier one. A reader may have said so."""
     pages = [replace(page, blocks=[*page.blocks]) for page in pages]
     has_indents = _has_indents(pages)
     seen: list[_Placed] = []
     start = None  # the first part of the last table
-    for lower in (
-        _Placed(page, at) for page in pages for at, each in enumerate(page.blocks) if each.kind not in FURNITURE
-    ):
-        block, between = lower.block, []
-        for upper in reversed(seen):
-            is_note = len(upper.block.text) < 80 and _CONTINUED.search(upper.block.text)
-            if not (upper.block.kind == "footnote" or is_note if block.kind == "table" else upper.block.kind in ASIDES):
-                break
-            between.append(upper)
-        else:
-            upper = None
-        continues = False
-        if upper and block.kind == "text" and upper.block.kind in ("text", "list"):
-            continues = block.continues or (
-                _is_after_break(upper, lower) and _paragraph_goes_on(upper.block, block, has_indents and not between)
-            )
-        elif upper and start and block.kind == upper.block.kind == "table":
-            notes = [each for each in between if each.block.kind != "footnote"]
-            continues = _is_after_break(upper, lower) and _table_goes_on(upper.block, block, start, bool(notes))
-            for note in notes if continues else ():
-                note.page.blocks[note.at] = replace(note.block, kind="header")
-        lower.page.blocks[lower.at] = replace(block, continues=continues)
-        start = block if block.kind == "table" and not continues else start
-        seen.append(lower)
+    for page in pages:
+        for at, block in enumerate(page.blocks):
+            lower = _Placed(page, at)
+            if block.kind == "table":
+                continues = start is not None and _continues_table(lower, seen, start)
+                start = start if continues else block
+            elif block.kind == "text":
+                continues = _continues_paragraph(lower, seen, has_indents)
+            else:
+                continues = block.continues and block.kind in ("caption", "footnote")
+            page.blocks[at] = replace(block, continues=continues)
+            if block.kind not in FURNITURE:
+                seen.append(lower)
     return pages

@@ -11,7 +11,7 @@ from rapidfuzz import fuzz
 from qvl.media.boxes import as_array, grown, inside, unturned_box
 from qvl.media.pdf_navigation import CONTEXT, Link
 from qvl.ocr.blocks import Block
-from qvl.ocr.escaping import CODE_SPAN, MATH
+from qvl.ocr.escaping import CODE_SPAN, LETTER, MATH
 from qvl.ocr.pages import Page
 
 _SAFE = re.compile(r"https?://|ftp://|mailto:|tel:", re.IGNORECASE)  # others may run a script or open a local file
@@ -29,6 +29,10 @@ def _likeness(ours: str, theirs: str) -> float:
     return sum(fuzz.ratio(ours[-count:], theirs[-count:]) for count in (6, CONTEXT // 2))
 
 
+def _escaped_end(found: re.Match[str]) -> str:
+    return f"\\{found[1]}" if found[1] else found[0]
+
+
 def with_links_written(block: Block) -> Block:
     """Return a block with each of its `links` in its Markdown, at the words that have the same text before them."""
     source, is_html = block.markdown, block.markdown.startswith("<table>")
@@ -37,7 +41,7 @@ def with_links_written(block: Block) -> Block:
     written: dict[tuple[int, int], Link] = {}
     for link in block.links:
         pattern = r"(?:[^\w\0]|_){0,6}".join(map(re.escape, _letters(link.text)))
-        if spans := [each.span() for each in re.finditer(pattern, free) if pattern]:
+        if spans := [each.span() for each in re.finditer(f"(?<!{LETTER}){pattern}(?!{LETTER})", free) if pattern]:
             scores = [_likeness(free[max(0, start - 3 * CONTEXT) : start], link.before) for start, _ in spans]
             start, end = spans[scores.index(max(scores))]
             written[start, end] = link
@@ -48,7 +52,7 @@ def with_links_written(block: Block) -> Block:
             source = f'{source[:start]}<a href="{html.escape(url)}">{words}</a>{source[end:]}'
         else:  # after "!" a link would be a remote picture, and after "]" a reference
             url, words = re.sub(r"&(?=#?\w+;)", "&amp;", url), re.sub(r"[\[\]]", r"\\\g<0>", words)
-            source = re.sub(r"[!\]]\Z", r"\\\g<0>", source[:start]) + f"[{words}]({url}){source[end:]}"
+            source = re.sub(r"\\.|([!\]])\Z", _escaped_end, source[:start]) + f"[{words}]({url}){source[end:]}"
     return replace(block, markdown=source, links=tuple(link for _, link in sorted(written.items())))
 
 

@@ -1,33 +1,40 @@
 """Makes one block of the parts of a paragraph or a table."""
 
+import itertools
 import re
 from collections.abc import Container, Sequence
 from dataclasses import replace
 
-from rapidfuzz import fuzz
+from rapidfuzz.distance import Levenshtein
 
 from qvl.media.pdf_words import UNSPACED
 from qvl.ocr.blocks import FURNITURE, Block, Part, table_block
 from qvl.ocr.cells import Cell, count_header_rows, grid_of, has_spans, html_table
 from qvl.ocr.pages import Page
 from qvl.ocr.structure.links import with_links_written
-from qvl.ocr.text_layer.tokens import key_of
 
 MAX_HEADER_ROWS = 3
-SAME_HEADER = 90  # percent of its letters; a scan's may be misread once
+MIN_MISREAD = 6  # letters of a word in which a scan's header may differ by one
 _WORD = r"[^\W\d_]+"
 
 
+def _are_same(ours: str, theirs: str, is_exact: bool) -> bool:
+    """Return whether two rows have the same text. Unless it `is_exact`, one letter of a long word may be misread."""
+    differences = [(a, b) for a, b in itertools.zip_longest(ours.split(), theirs.split(), fillvalue="") if a != b]
+    is_slip = len(differences) == 1 and all(each.isalpha() and len(each) >= MIN_MISREAD for each in differences[0])
+    is_slip = is_slip and not is_exact and Levenshtein.distance(*differences[0]) == 1
+    return is_slip or "".join(ours.split()) == "".join(theirs.split())
+
+
 def count_repeated_rows(upper: Block, lower: Block) -> int:
-    """Return how many of a table's leading rows repeat the header of its first part. Their digits must be equal."""
+    """Return how many of a table's leading rows repeat the header of its first part."""
     most = min(max(count_header_rows(upper.cells), 1), MAX_HEADER_ROWS)
     count = 0
-    for rows in zip(*(each.text.split("\n", most + 1)[: most + 1] for each in (upper, lower)), strict=False):
-        ours, theirs = map(key_of, rows)
-        is_same = fuzz.ratio(ours, theirs) >= SAME_HEADER and re.findall(r"\d", ours) == re.findall(r"\d", theirs)
+    for ours, theirs in zip(*(each.text.split("\n", most + 1)[: most + 1] for each in (upper, lower)), strict=False):
+        is_same = _are_same(ours, theirs, upper.source == lower.source == "pdf")
         # A row under the header may repeat by chance, unless a merged cell shows that it belongs to the header.
         is_header = count < most or any(each.columns > 1 for each in upper.cells if each.row == count - 1)
-        if not (ours and is_same and is_header):
+        if not (ours.strip() and is_same and is_header):
             break
         count += 1
     return 0 if any(each.row < count < each.row + each.rows for each in lower.cells) else count
@@ -58,9 +65,10 @@ def _glued(upper: str, lower: str, words: Container[str]) -> tuple[bool, str]:
     """Return whether a hyphen at the end of `upper` only breaks a word, and what goes between the two texts."""
     if re.search(f"[{UNSPACED}]$", upper) or re.match(f"[{UNSPACED}]", lower):
         return False, ""
-    if not re.search(r"\w[-\u2010\u2013\u2014]$", upper):
+    is_suspended = re.match(r"(and|or|to|und|oder)\b", lower) and upper.endswith("-")  # short- and long-term
+    if is_suspended or not re.search(r"\w[-\u2010\u2013\u2014]$", upper):
         return False, " "
-    tail, head = re.search(rf"({_WORD})[-\u2010]$", upper[-60:]), re.match(_WORD, lower)
+    tail, head = re.search(rf"({_WORD})[-\u2010]$", upper), re.match(_WORD, lower)
     if not (tail and head and head[0].islower()):
         return False, ""
     first, second = tail[1].casefold(), head[0].casefold()
@@ -73,11 +81,11 @@ def merged(parts: Sequence[Block], words: Container[str] = ()) -> Block:
     first, *others = parts
     whole = _merged_table(parts) if first.kind == "table" and others else first
     for part in others if first.kind != "table" else ():
-        is_broken, joint = _glued(whole.text, part.text, words)
+        is_broken, joint = _glued(whole.text[-60:], part.text, words)
         text, markdown = (
             each[:-1] if is_broken and each[-1] in "-\u2010" else each for each in (whole.text, whole.markdown)
         )
-        whole = replace(whole, text=text + joint + part.text, markdown=markdown + joint + part.markdown)
+        whole = replace(whole, text=text + joint + part.text, markdown=markdown + joint + part.markdown.lstrip("> "))
     source = first.source if all(each.source == first.source for each in others) else "both"
     return replace(whole, box=first.box, source=source, links=tuple(link for each in parts for link in each.links))
 
