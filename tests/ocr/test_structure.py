@@ -141,7 +141,7 @@ def test_a_paragraph_that_crosses_a_page(read, end, start, is_one):
     drawing.y = 330
     drawing.text(*end)
     drawing.turn()
-    drawing.text(start)
+    drawing.text(start, tag="h2" if start.startswith("must") else "p")  # as a model may label a line at the top
     assert (f"{' '.join(end)} {start}\n\n<!-- page 2 -->" in read(drawing, "--format", "md,json")) == is_one
     document = json.loads(Path("out/a.json").read_text("utf-8"))
     [first], [second] = (each["blocks"] for each in document["pages"])

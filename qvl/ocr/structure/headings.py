@@ -107,6 +107,15 @@ def _body_type(pages: Sequence[Page]) -> Typography | None:
     return Typography(*map(median, zip(*types, strict=True))) if types else None
 
 
+def _as_text_if_prose(block: Block, body: Typography | None) -> Block:
+    """A model may take a paragraph's last line, alone at the top of a page, for a heading."""
+    own = block.typography
+    is_sentence_end = block.kind == "heading" and block.text[:1].islower() and block.text.endswith(".")
+    if is_sentence_end and own and body and not _contrast(own, body, LARGER[block.source]):
+        return replace(block, kind="text", markdown=block.markdown.lstrip("# "))
+    return block
+
+
 def _headings_of(pages: Sequence[Page], bookmarks: Mapping[int, Sequence[Bookmark]]) -> list[_Heading]:
     """Return the headings, and the short blocks that a bookmark names or that are set as the model's headings are."""
     body = _body_type(pages)
@@ -169,6 +178,8 @@ def _at_level(block: Block, level: int) -> Block:
 
 def with_heading_levels(pages: Sequence[Page], bookmarks: Mapping[int, Sequence[Bookmark]]) -> list[Page]:
     """Return the pages with their headings' levels. `bookmarks` are by page. With no evidence, the model's stay."""
+    body = _body_type(pages)
+    pages = [replace(page, blocks=[_as_text_if_prose(each, body) for each in page.blocks]) for page in pages]
     headings = _headings_of(pages, bookmarks)
     if not any(each.number or each.bookmark or each.block.typography for each in headings):
         return [*pages]
