@@ -2,12 +2,15 @@
 
 import base64
 import contextlib
+import io
 import json
+import re
 import threading
 import time
 
 import pillow_heif
 import pytest
+from PIL import Image
 
 import qvl
 from qvl.engine.runner import ModelRunner
@@ -29,7 +32,7 @@ const [kind, data] = arguments;
 const files = new DataTransfer();
 files.items.add(new File([Uint8Array.from(atob(data), (each) => each.charCodeAt(0))], "<i>a</i>"));
 const event = new Event(kind, { bubbles: true, cancelable: true });
-return document.body.dispatchEvent(Object.assign(event, { dataTransfer: files, clipboardData: files }));
+return document.activeElement.dispatchEvent(Object.assign(event, { dataTransfer: files, clipboardData: files }));
 """
 COUNT_STORED = """
 const resultOf = (request) => new Promise((resolve) => (request.onsuccess = () => resolve(request.result)));
@@ -54,7 +57,7 @@ window.fetch = (to, how) => (/chat/.test(to) && (window.sent = how.body), plain(
 REFUSE_FILES = """
 const put = IDBObjectStore.prototype.put;
 IDBObjectStore.prototype.put = function (...all) {
-  return this.name === "files" ? this.transaction.abort() : put.apply(this, all);
+  return this.name === "files" && !window.hasRoom ? this.transaction.abort() : put.apply(this, all);
 };
 """
 # Keeps the store of files busy for two seconds, so that a write to it has to wait.
@@ -65,6 +68,17 @@ return new Promise((begun) => (indexedDB.open("qvl").onsuccess = ({ target }) =>
   keepBusy();
   begun();
 }));
+"""
+# From now on, requests that match get no answer until `release()`, as from a server that hangs.
+HANG = """
+const [plain, pattern] = [window.fetch.bind(window), new RegExp(arguments[0])];
+const released = new Promise((resolve) => (window.release = resolve));
+window.fetch = (to, how) => !pattern.test(to) ? plain(to, how) : new Promise((resolve, reject) => {
+  window.isHung = true;
+  how.signal?.addEventListener("abort", reject);
+  if (how.signal?.aborted) reject();
+  released.then(() => resolve(plain(to, how)));
+});
 """
 WATCH = """
 window.faults = [];
@@ -305,14 +319,14 @@ def test_progress_and_stopping_before_the_first_word(visit, model, png, monkeypa
     page.wait(lambda: 0 < page.last("progress").get_property("value") < 1)
     assert page.texts(".status")[0].startswith("Reading… ")
     page.last("#text").send_keys("Second")
-    ActionChains(page.driver).click(page.last("#send")).pause(0.1).click().perform()
+    ActionChains(page.driver).click(page.last("#stop")).pause(0.1).click().perform()
     assert page.answered() == "stopped"
     until(lambda: not model._engine._scheduler._states)
     time.sleep(0.3)  # for a request that should not come
     assert (len(asked), page.texts(".question .text"), draft(page)) == (1, ["First"], "Second")
     held.set()
     page.say("")
-    assert page.answered(2) == "finished" and asked[1] == [("user", "x.png", "First"), ("user", "Second")]
+    assert page.answered(2) == "finished" and asked[1] == [("user", "x.png", "Second")]
 
 
 @pytest.mark.parametrize("opening", ["none", "prompt"])
@@ -361,8 +375,8 @@ def test_two_tabs_that_answer_at_once_keep_both_versions(visit, endless, png):
     visit(page.driver.current_url).say("Two")
     for tab, questions in ((page.driver.current_window_handle, ["One", "Two"]), (first, ["One"])):
         page.driver.switch_to.window(tab)
-        page.wait(lambda: page.texts("#send") == ["Stop"])
-        page.last("#send").click()
+        page.wait(lambda: page.texts("#stop"))
+        page.last("#stop").click()
         page.answered(len(questions))
         page.wait(lambda: page.run(COUNT_STORED)[0] == 2)
         page.reload()
@@ -520,3 +534,227 @@ def test_boxes_are_drawn_on_their_picture(visit, qwen25, png, tmp_path, monkeypa
     page.say("And here?")
     page.answered(2)
     assert len(page.all(".marks")) == 1 and "which picture" in page.texts(".warnings")[0]
+
+
+def two_tabs(visit, page):
+    """Opens the page's chat in another tab too. Returns the function that goes to the first (0) or the second (1)."""
+    tabs = [page.driver.current_window_handle]
+    visit(page.driver.current_url)
+    tabs.append(page.driver.current_window_handle)
+    return lambda number: page.driver.switch_to.window(tabs[number])
+
+
+@pytest.fixture
+def begun(visit, model, monkeypatch):
+    """A page whose chat has one turn."""
+    script(monkeypatch, model, "Yes.")
+    page = visit(model)
+    page.say("One")
+    page.answered()
+    return page
+
+
+def test_each_tab_keeps_its_draft(visit, begun, png):
+    page, go = begun, two_tabs(visit, begun)
+    go(0)
+    page.attach(png)
+    page.last("#text").send_keys("Mine")
+    go(1)
+    page.say("Two")
+    page.answered(2)
+    page.last("#text").send_keys("Other")
+    go(0)
+    page.reload()
+    assert draft(page) == "Mine" and page.wait(lambda: page.last("#attached img").get_property("naturalWidth")) == 140
+
+
+def test_a_file_that_another_tab_has_removed_is_sent_and_kept(visit, begun, png):
+    page = begun
+    page.attach(png)
+    go = two_tabs(visit, page)
+    page.last("#attached button").click()
+    page.wait(lambda: page.run(COUNT_STORED)[2] == 0)
+    go(0)
+    page.say("Two")
+    page.answered(2)
+    page.reload()
+    assert page.wait(lambda: page.last(".question img").get_property("naturalWidth")) == 140
+
+
+def test_undo_leaves_a_kept_chat_that_has_gone_on(visit, begun):
+    page, first = begun, begun.driver.current_window_handle
+    page.say("Two")
+    page.answered(2)
+    page.all(".again")[0].click()
+    page.answered(1)
+    page.last("#earlier").click()
+    rows = page.wait(lambda: page.texts("#chats li"))
+    assert "Open now \xb7 1 question" in rows[0] and "2 questions" in rows[1] and "Two \u2192 Yes." in rows[1]
+    kept = page.last("#chats li:not([aria-current]) a").get_property("href")
+    keys(page, ESCAPE)
+    visit(kept).say("Three")
+    page.answered(3)
+    page.driver.switch_to.window(first)
+    page.last("#undo").click()
+    page.answered(2)
+    time.sleep(0.5)  # for a deletion that should not come
+    assert visit(kept).texts(".question .text") == ["One", "Two", "Three"]
+
+
+def test_a_server_that_goes_and_returns_with_another_model(visit, qwen2, file):  # noqa: F811
+    flags = ["--port", free_port(), "-n", 3, "--api-key", "secret"]
+    with serving(*qwen2.flags, *flags, "-l", f"{IDS['b']}+100") as (server, _):
+        page = visit(server.url)
+        keys(page, "secret", ENTER)
+        [name] = page.wait(lambda: page.texts("#model"))
+        page.say("Hi")
+        page.answered()
+        first = page.driver.current_window_handle
+        visit(server.url)
+    keys(page, "secret", ENTER)
+    page.wait(lambda: page.texts("#key-error") == ["The server cannot be reached. Check that it is running."])
+    page.driver.switch_to.window(first)
+    for _ in range(2):
+        old = page.last(".again")
+        old.click()
+        page.wait(lambda old=old: page.last(".again") != old)
+        assert page.answered() == "incomplete" and page.texts(".words") == ["bbb"]
+    with serving(
+        "-m", file, "--no-mmproj", "--alias", "other", *flags, "-l", f"{IDS['c']}+100", "--chat-template", "chatml"
+    ):
+        page.last(".again").click()
+        page.wait(lambda: page.texts(".words, #model") == ["other", "ccc"])
+    assert name != "other" and float(page.last("#attach:disabled").value_of_css_property("opacity")) < 0.6
+
+
+def test_numbers_and_signs_are_shown_as_written(visit, model, monkeypatch):
+    lines = ["20264817.", "004817.", "- $5.00", "+ 12.50", "> 100"]
+    script(monkeypatch, model, "\n\n".join(lines))
+    page = visit(model, width=360)
+    page.say("Hi")
+    page.answered()
+    assert page.texts(".words")[0].split() == " ".join(lines).split()
+    assert {each.value_of_css_property("list-style-type") for each in page.all(".words li")} == {"none"}
+
+
+def test_a_server_that_hangs_locks_nothing(visit, endless, png):
+    page = visit(endless, max_tokens=10**6)
+    page.say("Hi")
+    page.wait(lambda: "bbb" in str(page.texts(".words")))
+    page.run(HANG, ".")
+    page.wait(lambda: page.run("return window.isHung"))
+    page.last("#files").send_keys(str(png))
+    page.last("#stop").click()
+    assert page.answered() == "stopped" and "bbb" in page.texts(".words")[0]
+    page.last("#new").click()
+    page.wait(lambda: not page.all(".turn") and page.all("#composer:not([inert])"))
+
+
+def test_a_stop_that_comes_too_late_sends_nothing(visit, model, png, monkeypatch, asked, held):
+    from selenium.webdriver import ActionChains
+
+    script(monkeypatch, model, "Yes.")
+    page = visit(model)
+    page.attach(png)
+    page.say("First")
+    page.wait(lambda: page.texts("#stop"))
+    page.last("#text").send_keys("Second")
+    ActionChains(page.driver).move_to_element(page.last("#stop")).perform()
+    held.set()
+    page.answered()
+    ActionChains(page.driver).click().pause(0.3).perform()
+    assert (len(asked), draft(page)) == (1, "Second")
+
+
+def colour_of(page, selector):
+    """The colour of a picture's first pixel, once it is shown."""
+    source = page.last(f"{selector}:not([hidden])").get_property("src")
+    return Image.open(io.BytesIO(base64.b64decode(source.partition(",")[2]))).convert("L").getpixel((0, 0))
+
+
+def test_a_tile_shows_the_chosen_page_and_takes_every_key(begun, tmp_path, png, asked):
+    page = begun
+    [document] = written(tmp_path, {"a.pdf": pdf_of([Image.new("RGB", (56, 56), (at * 15,) * 3) for at in range(14)])})
+    page.attach(document)
+    page.run(HANG, "file")
+    page.last("#files").send_keys(str(png))
+    page.last("#attached input").send_keys("1")
+    page.run("release()")
+    page.wait(lambda: len(page.all("#attached .tile")) == 2)
+    keys(page, "2-14")
+    assert page.last("#attached input").get_property("value") == "12-14"
+    page.wait(lambda: abs(colour_of(page, "#attached .tile:first-child img") - 165) < 4)
+    page.last("#attached input").clear()
+    page.last("#attached input").send_keys("20")
+    assert "20" in page.wait(lambda: page.texts(".tile .failed"))[0]
+    page.say("What?")
+    page.wait(lambda: page.texts("#errors"))
+    assert (draft(page), asked) == ("What?", [])
+    page.last("#attached input").clear()
+    page.last("#attached input").send_keys("3")
+    page.say("")
+    assert page.answered(2) == "finished"
+    page.reload()
+    assert abs(colour_of(page, ".question .tile:first-child img") - 30) < 4
+
+
+def test_a_damaged_page_can_be_left_out(begun, tmp_path):
+    page = begun
+    whole = pdf_of([picture(56, 56)] * 3)
+    kids = re.search(rb"/Kids \[ \d+ 0 R (\d+) 0 R", whole)
+    page.attach(*written(tmp_path, {"a.pdf": whole[: kids.start(1)] + b"0" * len(kids[1]) + whole[kids.end(1) :]}))
+    assert "page 2 of a.pdf is damaged" in page.texts(".tile .failed")[0]
+    page.last("#attached input").send_keys("1,3")
+    page.say("What?")
+    assert page.answered(2) == "finished" and not page.texts(".failed")
+
+
+def test_a_picture_that_is_pasted_in_an_edit_joins_it(begun, png, asked):
+    page = begun
+    page.last(".question button").click()
+    page.run(HAND_OVER, "paste", base64.b64encode(png.read_bytes()).decode())
+    keys(page, ENTER)
+    until(lambda: asked)
+    assert asked == [[("user", "<i>a</i>", "One")]] and not page.all("#attached .tile")
+
+
+def test_a_chat_is_saved_when_there_is_room_again(begun, png):
+    page = begun
+    page.run(REFUSE_FILES)
+    page.attach(png)
+    page.say("Two")
+    page.answered(2)
+    assert page.texts("#unsaved")
+    page.run("window.hasRoom = true")
+    page.wait(lambda: not page.texts("#unsaved"))
+    page.reload()
+    assert page.wait(lambda: page.last(".question img").get_property("naturalWidth")) == 140
+
+
+def test_a_wide_table_has_a_shadow_where_it_has_more(visit, model, monkeypatch):
+    def sides():
+        shot = Image.open(io.BytesIO(table.screenshot_as_png)).convert("L")
+        return [shot.getpixel((x, 55)) < 220 for x in (3, shot.width - 4)]  # in the row under the header
+
+    script(monkeypatch, model, TABLE)
+    page = visit(model, width=360)
+    page.say("Table")
+    page.answered()
+    table = page.last("table")
+    assert sides() == [False, True]
+    page.run("arguments[0].scrollLeft = 9999", table)
+    page.wait(lambda: sides() == [True, False])
+
+
+def test_a_small_scroll_upwards_holds(visit, endless):
+    def place():
+        return page.run("const { scrollTop: a, scrollHeight: b } = document.getElementById('scroller'); return [a, b]")
+
+    page = visit(endless, width=360, max_tokens=10**6)
+    page.say("Hi")
+    page.wait(lambda: place()[0] > 50)
+    top, height = page.run("const s = document.getElementById('scroller'); return [(s.scrollTop -= 5), s.scrollHeight]")
+    page.wait(lambda: place()[1] > height + 50)
+    assert place()[0] == pytest.approx(top, abs=1)
+    keys(page, ESCAPE)
+    page.answered()

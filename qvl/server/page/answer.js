@@ -1,12 +1,16 @@
 // Fills in an answer as its chunks come.
 //
 // Its `state` goes from "running" to "finished", "stopped" by the user, "incomplete" after a failure, or "refused".
+// Until its first word, one that is asked for again has the `earlier` answer, which is shown and sent in its place.
 
 import * as server from "./server.js";
 
 const MS_BETWEEN_RENDERINGS = 150;
 
-export const newAnswer = () => ({ state: "running", text: "", reasoning: "", note: "Waiting for the server…", warnings: [] });
+export function newAnswer(replaced) {
+  const earlier = replaced?.text ? replaced : replaced?.earlier;
+  return { state: "running", text: "", reasoning: "", note: "Waiting for the server…", warnings: [], earlier };
+}
 
 function figures(timings, firstTokenMs) {
   const seconds = (ms) => `${(ms / 1000).toFixed(1)} s`;
@@ -32,15 +36,14 @@ async function setDrawing(answer, marks, chat) {
     return answer.warnings.push("The boxes are not drawn, because the answer does not say on which picture they are.");
   }
   const { files } = chat.turns.findLast((turn) => turn.files.length && turn.answer.state !== "refused");
-  const { id, pages } = files.find((use) => chat.files.get(use.id)?.preview) ?? {};
-  const file = chat.files.get(id) ?? {};
-  const { preview, size } = pages ? await server.described(file, pages).catch(() => ({})) : file;
+  const use = files.find(({ id }) => chat.files.get(id)?.kind === "image");
+  const { preview, size } = use ? await server.chosenPages(chat.files.get(use.id), use.pages) : {};
   if (preview) answer.drawing = { marks, preview, size };
 }
 
 // If the server cannot render the Markdown, the answer is shown as plain text.
-export async function render(answer) {
-  answer.html = answer.text && (await server.htmlOf(answer.text).catch(() => ""));
+export async function render(answer, signal) {
+  answer.html = answer.text && (await server.htmlOf(answer.text, signal).catch(() => ""));
 }
 
 // Asks for the answer of the chat's last turn. `changed` is called whenever there is more to show.
@@ -50,11 +53,12 @@ export async function receive(chat, signal, changed) {
   let firstTokenMs = 0;
   let rendering = null;
   let state = "finished";
+  const stopped = new Promise((resolve) => signal.addEventListener("abort", resolve)); // the server may hang
 
   async function keepRendering() {
     for (let rendered = ""; rendered !== answer.text; ) {
       rendered = answer.text;
-      await render(answer);
+      await render(answer, signal);
       changed();
       await new Promise((resolve) => setTimeout(resolve, MS_BETWEEN_RENDERINGS));
     }
@@ -75,14 +79,17 @@ export async function receive(chat, signal, changed) {
         answer.reasoning += reasoning_content;
         answer.note = content ? "Writing…" : "Thinking…";
       }
-      if (content) rendering ??= keepRendering();
+      if (content) {
+        delete answer.earlier;
+        rendering ??= keepRendering();
+      }
       if (timings) {
         answer.note = figures(timings, firstTokenMs);
         const cutOff = CUT_OFF[choice.finish_cause ?? choice.finish_reason];
         answer.warnings = [cutOff, ...warnings.map(server.withoutFlags)].filter(Boolean);
       }
       const marks = [...(choice.boxes ?? []), ...(choice.points ?? [])];
-      if (marks.length) await setDrawing(answer, marks, chat);
+      if (marks.length) await Promise.race([setDrawing(answer, marks, chat), stopped]);
       changed();
     }
   } catch (error) {

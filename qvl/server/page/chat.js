@@ -1,9 +1,11 @@
 // Joins the page's controls to the open chat, whose id is the URL's fragment. So Reload and Back return to it.
 
 import { newAnswer, receive, render } from "./answer.js";
+import { add, addButton, onFirstClick, sendOnEnter } from "./elements.js";
 import * as server from "./server.js";
 import * as store from "./store.js";
-import { add, addButton, addTurn, onFirstClick, sendOnEnter, showTiles } from "./view.js";
+import { faultsOf, showTiles } from "./tiles.js";
+import { addTurn } from "./view.js";
 
 const MS_BETWEEN_SAVES = 1000; // of an answer that is being written
 const $ = (id) => document.getElementById(id);
@@ -11,6 +13,7 @@ const $ = (id) => document.getElementById(id);
 let chat = null;
 let running = null; // while an answer is being written: its `controller`, and the promise `ended`
 let attaching = Promise.resolve(); // files are checked one after another, so that they keep their order
+let followedTo = null; // where the page last scrolled to, unless the reader has since scrolled up
 
 function showError(message) {
   if (![...$("errors").children].some((each) => each.textContent === message)) add($("errors"), "div", { textContent: message });
@@ -28,12 +31,18 @@ function showNotice(message, undo) {
   $("undo").onclick = onFirstClick(undo);
 }
 
-// Follows a growing answer, unless the reader has scrolled up.
+function scrollToEnd() {
+  $("scroller").scrollTop = $("scroller").scrollHeight;
+  followedTo = $("scroller").scrollTop;
+}
+
+// Follows a growing answer, unless the reader has scrolled up, however little.
 function keepingEndInView(change) {
-  const view = $("scroller");
-  const atEnd = view.scrollHeight - view.scrollTop - view.clientHeight < 60;
+  const { scrollHeight, scrollTop, clientHeight } = $("scroller");
+  const follows = scrollHeight - scrollTop - clientHeight < 1.5 || scrollTop >= (followedTo ?? Infinity);
   change();
-  if (atEnd) view.scrollTop = view.scrollHeight;
+  if (follows) scrollToEnd();
+  else followedTo = null;
 }
 
 // Shows the turns from number `first` on anew, and returns the functions that update their answers.
@@ -42,16 +51,15 @@ function showTurns(first = 0) {
   const show = (turn, offset) => addTurn($("chat"), turn, chat, (message) => askAgain(first + offset, message));
   const updates = chat.turns.slice(first).map(show);
   document.title = chat.turns.length ? `${chat.title} – qvl` : "qvl";
-  const toEnd = () => ($("scroller").scrollTop = $("scroller").scrollHeight);
-  toEnd();
-  Promise.allSettled([...$("chat").querySelectorAll("img")].map((picture) => picture.decode())).then(toEnd);
+  scrollToEnd();
+  Promise.allSettled([...$("chat").querySelectorAll("img")].map((picture) => picture.decode())).then(scrollToEnd);
   return updates;
 }
 
 function showAttached() {
   showTiles($("attached"), chat.draft, chat, (removed) => {
-    if (removed) chat.detach(removed);
     chat.saveDraft();
+    if (removed) chat.detach(removed);
   });
 }
 
@@ -60,9 +68,11 @@ function showDraft() {
   showAttached();
 }
 
+// Stop has a place of its own, so that a click which comes just too late sends nothing.
 function setRunning(value) {
   running = value;
-  $("send").textContent = running ? "Stop" : "Send";
+  $("stop").hidden = !running;
+  $("send").disabled = Boolean(running);
   $("chat").ariaBusy = Boolean(running);
 }
 
@@ -74,10 +84,13 @@ function stop() {
 const isEmpty = ({ text, files }) => !text.trim() && !files.length;
 
 // Makes a message the turn with this number, in place of any turns from there on, and has it answered.
-function ask(number, { text, files }) {
+function ask(number, { text, files, answer: replaced }) {
   clearMessages();
-  chat.turns = [...chat.turns.slice(0, number), { text, files, answer: newAnswer() }];
+  const answer = newAnswer(replaced);
+  chat.turns = [...chat.turns.slice(0, number), { text, files, answer }];
+  chat.keepFiles({ files });
   chat.save();
+  showModel();
   const update = showTurns(number)[0];
   let saved = performance.now();
   const changed = () => {
@@ -90,6 +103,7 @@ function ask(number, { text, files }) {
   const ended = receive(chat, controller.signal, changed).then(() => {
     keepingEndInView(() => (setRunning(null), update()));
     if ($("undo").hidden) $("notice").hidden = true;
+    if (answer.text && !answer.html) render(answer).then(() => keepingEndInView(update));
     return chat.save();
   });
   setRunning({ controller, ended });
@@ -101,58 +115,74 @@ function isBusy() {
   return Boolean(running);
 }
 
-function askAgain(number, message) {
-  if (isEmpty(message) || isBusy()) return;
+// Waits for a message's files, and returns whether it can be sent. It may be about a file that was refused.
+async function isReady(message) {
+  const [owner, wasChecking] = [chat, $("checking").firstChild];
+  await attaching;
+  if (wasChecking && $("errors").firstChild) return false;
+  const faults = await faultsOf(message, owner);
+  faults.forEach(showError);
+  return !faults.length && owner === chat && !$("composer").inert && !isEmpty(message) && !isBusy();
+}
+
+// `message` is the turn itself, or its edited question.
+async function askAgain(number, message) {
+  if (!(await isReady(message))) return;
   const before = chat.turns;
-  const copy = number < before.length - 1 && chat.saveCopy();
+  const { text, earlier } = before[number].answer;
+  const isAnswered = text || earlier;
+  const copy = (number < before.length - 1 || (isAnswered && !message.answer)) && chat.saveCopy();
   ask(number, message);
-  if (!copy && !before[number].answer.text) return;
-  showNotice(copy ? "The chat as it was is kept under Chats." : "The answer was replaced.", async () => {
+  if (!copy && !isAnswered) return;
+  showNotice(copy ? "The chat as it was is kept under Chats." : "A new answer replaces the last.", async () => {
     await stop();
     chat.turns = before;
     clearMessages();
     showTurns();
     $("text").focus();
-    await chat.save();
-    if (copy && !chat.isUnsaved) store.deleteChat(copy);
+    await chat.saveWhole();
+    if (copy && !chat.isUnsaved) copy.deleteIfUnchanged();
   });
 }
 
-function attach(blobs) {
+// Files join the question that is being edited in `form`, or else the draft. They go on opening if the chat is left.
+function attach(blobs, form) {
   if ($("composer").inert) return;
+  const owner = chat;
   $("errors").replaceChildren();
   for (const blob of blobs) {
     const waiting = add($("checking"), "div", { textContent: `Opening ${blob.name}…` });
-    attaching = attaching.then(async () => {
+    attaching = attaching.then(showModel).then(async () => {
       try {
-        await chat.attach(await server.checkedFile(blob));
+        const use = await owner.attach(await server.checkedFile(blob));
+        if (form?.isConnected) return form.take(use);
+        owner.draft.files.push(use);
+        owner.saveDraft();
         showAttached();
       } catch (error) {
         showError(error.message.includes(blob.name) ? error.message : `${blob.name} was not added. ${error.message}`);
+      } finally {
+        waiting.remove();
       }
-      waiting.remove();
     });
   }
-  $("text").focus();
+  (form?.querySelector("textarea") ?? $("text")).focus();
 }
 
 async function send() {
-  if ($("checking").firstChild) {
-    await attaching;
-    // The question may be about a file that was refused, or the user may be on the way to another chat.
-    if ($("errors").firstChild || $("composer").inert) return;
-  }
-  if (isEmpty(chat.draft) || isBusy()) return;
-  ask(chat.turns.length, chat.draft);
+  const message = chat.draft;
+  if (!(await isReady(message)) || message !== chat.draft) return;
+  ask(chat.turns.length, message);
   chat.draft = { text: "", files: [] };
   chat.saveDraft();
   showDraft();
 }
 
-// Opens the URL's chat. The open one first gets its files and the end of its answer, so both can rely on `chat`.
+// Opens the URL's chat. The open one first gets the end of its answer, which relies on `chat`.
 async function openChat() {
   $("composer").inert = $("chat").inert = true;
-  await attaching;
+  $("checking").replaceChildren();
+  attaching = Promise.resolve();
   await stop();
   if (!location.hash) history.replaceState(null, "", `#${store.newId()}`);
   const opened = await store.Chat.open(location.hash.slice(1));
@@ -178,10 +208,17 @@ async function showChats() {
   const chats = await store.listChats();
   const list = $("chats").querySelector("ul");
   list.replaceChildren();
-  for (const { id, title, saved } of chats) {
-    const row = add(list, "li", { className: "row" });
-    add(row, "a", { href: `#${id}`, textContent: title, dir: "auto", onclick: () => $("chats").close() });
-    add(row, "span", { className: "note", textContent: new Date(saved).toLocaleString([], { dateStyle: "short", timeStyle: "short" }) });
+  for (const { id, title, saved, turns } of chats) {
+    const row = add(list, "li", { className: "row", ariaCurrent: id === chat.id ? "true" : null });
+    const lines = add(row, "div");
+    add(lines, "a", { href: `#${id}`, textContent: title, dir: "auto", onclick: () => $("chats").close() });
+    // A chat and its kept copy begin alike, and differ in their ends.
+    const last = turns.at(-1);
+    const end = [turns.length > 1 && last.text.slice(0, 40), last?.answer.text.slice(0, 100)].filter(Boolean).join(" → ");
+    add(lines, "span", { className: "note", textContent: end, dir: "auto" });
+    const time = new Date(saved).toLocaleString([], { dateStyle: "short", timeStyle: "medium" });
+    const size = ["draft", "1 question"][turns.length] ?? `${turns.length} questions`;
+    add(lines, "span", { className: "note", textContent: `${row.ariaCurrent ? "Open now · " : ""}${size} · ${time}` });
     const remove = async () => {
       if (!confirm(`Delete "${title}" and its files for good?`)) return;
       leaveIfOpen(id);
@@ -194,17 +231,25 @@ async function showChats() {
   $("chats").showModal();
 }
 
-async function connect() {
+// Returns any error. The server may have been started again with another model, so this is asked often.
+async function showModel() {
   try {
     const { model, sees } = await server.connect();
     $("model").textContent = model;
-    if (!sees) $("hint").textContent = "Ask a question. This model reads only text.";
+    $("hint").textContent = sees ? "Drop or paste a picture or a PDF, and ask about it." : "Ask a question. This model reads only text.";
     $("attach").disabled = !sees;
     $("access").hidden = true;
-    $("text").focus();
   } catch (error) {
-    if ($("access").hidden) showError(error.message);
+    return error;
   }
+}
+
+async function connect() {
+  $("key-error").textContent = "";
+  const error = await showModel();
+  if (!error) $("text").focus();
+  else if ($("access").hidden) showError(error.message);
+  else $("key-error").textContent ||= error.message; // unless the key was denied
 }
 
 server.events.addEventListener("denied", ({ detail: hadKey }) => {
@@ -212,7 +257,7 @@ server.events.addEventListener("denied", ({ detail: hadKey }) => {
   $("access").hidden = false;
   $("key").focus();
 });
-store.events.addEventListener("failed", () => ($("unsaved").hidden = !chat.isUnsaved));
+store.events.addEventListener("unsaved", () => ($("unsaved").hidden = !chat.isUnsaved));
 store.events.addEventListener("deleted", ({ detail: id }) => leaveIfOpen(id));
 store.events.addEventListener("moved", ({ detail: id }) => {
   if (id === chat.id && !$("composer").inert) history.replaceState(null, "", `#${id}`);
@@ -236,7 +281,8 @@ $("composer").onsubmit = (event) => {
   event.preventDefault();
   send();
 };
-$("send").onclick = onFirstClick(() => (running ? stop() : send()));
+$("send").onclick = onFirstClick(send);
+$("stop").onclick = () => (stop(), $("text").focus());
 $("text").oninput = () => {
   chat.draft.text = $("text").value;
   chat.saveDraft();
@@ -251,7 +297,7 @@ $("files").onchange = () => {
 $("earlier").onclick = showChats;
 $("new").onclick = () => {
   const { id, title } = chat;
-  if (!title) return $("text").focus();
+  if (!title && !$("checking").firstChild) return $("text").focus();
   history.pushState(null, "", `#${store.newId()}`);
   clearMessages();
   openChat();
@@ -261,16 +307,17 @@ $("new").onclick = () => {
 document.addEventListener("paste", (event) => {
   if (!event.clipboardData.files.length) return;
   if (!event.clipboardData.getData("text/plain")) event.preventDefault(); // office programs copy text with a picture of it
-  attach([...event.clipboardData.files]);
+  attach([...event.clipboardData.files], document.activeElement.closest("form.question"));
 });
 for (const name of ["dragover", "dragleave", "drop"]) {
   document.addEventListener(name, (event) => {
     if (!event.dataTransfer.types.includes("Files")) return;
     event.preventDefault();
     document.body.classList.toggle("dropping", name === "dragover");
-    if (name === "drop") attach([...event.dataTransfer.files]);
+    if (name === "drop") attach([...event.dataTransfer.files], event.target.closest?.("form.question"));
   });
 }
 addEventListener("hashchange", () => (clearMessages(), openChat()));
+addEventListener("focus", showModel);
 addEventListener("pagehide", () => running && chat.save());
 openChat().then(connect);

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from markdown_it import MarkdownIt
-from markdown_it.rules_block import StateBlock
+from markdown_it.rules_block import StateBlock, blockquote
 from markdown_it.rules_core import StateCore
 from markdown_it.rules_inline import StateInline
 from markdown_it.token import Token
@@ -19,6 +19,9 @@ _LITERAL = re.compile(
     """,
     re.VERBOSE | re.DOTALL,
 )
+# What follows a minus, a plus or a "greater than" that is a sign, and no bullet or quotation.
+_AMOUNT = re.compile(r"=?\s*(?:[$\xa3\xa5\u20a0-\u20bf]|[A-Z]{3})?\s*[.,]?\d")
+_LIST_NUMBER = re.compile(r"0|[1-9]\d{0,2}")  # a browser drops leading zeros, and cuts a longer one off on a phone
 _FORMULA_ENDS = {"$$": "$$", r"\[": r"\]"}
 _MAX_FORMULA_LINES = 100
 _CELL_BORDER = re.compile(r"(?<!\\)\|")
@@ -47,6 +50,29 @@ def _formula(state: StateBlock, first: int, limit: int, silent: bool) -> bool:
         state.push("code_block", "code", 0).content = state.getLines(first, last + 1, state.blkIndent, True)
         state.line = last + 1
     return bool(last)
+
+
+def _quotation(state: StateBlock, first: int, limit: int, silent: bool) -> bool:
+    start = state.bMarks[first] + state.tShift[first]
+    return not _AMOUNT.match(state.src, start + 1, state.eMarks[first]) and blockquote(state, first, limit, silent)
+
+
+def _with_markers_as_text(tokens: list[Token]) -> Iterator[Token]:
+    """Write out the marker of an item that is empty, whose bullet is a sign, or whose number a browser would change."""
+    marker = None
+    for at, token in enumerate(tokens):
+        if token.type == "list_item_open":
+            text = tokens[at + 2].content if tokens[at + 1].type == "paragraph_open" else ""
+            is_sign = token.markup in "+-" and _AMOUNT.match(text)
+            is_empty = tokens[at + 1].type == "list_item_close"
+            if is_empty or is_sign or (token.info and not _LIST_NUMBER.fullmatch(token.info)):
+                token.attrs["class"] = "written"
+                marker = Token("text", "", 0, content=f"{token.info}{token.markup} ")
+        yield token
+        # In an item that begins with a paragraph, it goes inside that.
+        if marker and (token.type == "paragraph_open" or tokens[at + 1].type != "paragraph_open"):
+            yield marker
+            marker = None
 
 
 class _TooManyTokens(Exception):
@@ -80,6 +106,7 @@ class _Renderer(MarkdownIt):
         self.disable(["image", "escape", "reference", "lheading", "entity"])
         self.core.ruler.before("block", "bound", _bound_tokens)
         self.inline.ruler.before("backticks", "literal", _literal)
+        self.block.ruler.at("blockquote", _quotation, {"alt": ["paragraph", "reference", "blockquote", "list"]})
         self.block.ruler.before("fence", "formula", _formula, {"alt": ["paragraph"]})
 
     def validateLink(self, url: str) -> bool:
@@ -137,4 +164,4 @@ def html_of(text: str) -> str:
             token.content = f"{token.info}\n{token.content}"
         elif style := token.attrs.pop("style", None):  # the page's security policy allows no inline style
             token.attrs["class"] = str(style).removeprefix("text-align:")
-    return str(_RENDERER.renderer.render(tokens, _RENDERER.options, {}))
+    return str(_RENDERER.renderer.render([*_with_markers_as_text(tokens)], _RENDERER.options, {}))

@@ -8,8 +8,11 @@ from importlib import resources
 from fastapi import Response
 from PIL import Image
 
-from qvl.media.pictures import Picture
-from qvl.media.sources import Attachment
+from qvl.errors import QvlError
+from qvl.media.data_urls import content_of
+from qvl.media.formats import format_of
+from qvl.media.pictures import DecodeOptions, Document, Picture
+from qvl.media.sources import Attachment, open_file
 from qvl.server.dialects.fields import Body, Json
 from qvl.server.dialects.reply import Ready, Reply
 from qvl.server.dialects.turns import url_in
@@ -22,7 +25,8 @@ PREVIEW_PIXELS = 1024  # along its longer side; an answer's boxes are drawn on i
 
 # Each URL path's file and `text/` subtype.
 FILES = {"/": ("index.html", "html"), "/chat.css": ("chat.css", "css")} | {
-    f"/{name}.js": (f"{name}.js", "javascript") for name in ("answer", "chat", "server", "store", "view")
+    f"/{name}.js": (f"{name}.js", "javascript")
+    for name in ("answer", "chat", "elements", "server", "store", "tiles", "view")
 }
 # With these headers, even text that was wrongly rendered as HTML could run no script and reach no other site.
 _HEADERS = {
@@ -48,6 +52,15 @@ def _preview(picture: Picture) -> str:
     return "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()
 
 
+def _count_pages(url: str, name: str) -> int:
+    """Return the number of pages of a PDF or a TIFF in a data URL, without opening any. Any other file has one."""
+    data = content_of(url, name) if url.startswith("data:") else None
+    if not isinstance(data, bytes) or format_of(data) not in ("pdf", "tiff"):
+        return 1
+    opened = open_file(Attachment(data), name, DecodeOptions(kept_pixels=0, isolated=True))
+    return opened.count if isinstance(opened, Document) else 1
+
+
 class PageRoutes:
     """What the page needs beside `/v1/chat/completions`."""
 
@@ -66,11 +79,20 @@ class PageRoutes:
         return Ready({"html": html_of(body.text("text"))})
 
     def file(self, body: Body, ticket: Ticket) -> Reply:
-        """Check that the model can read a file, and describe it. The preview is of the first of the chosen pages."""
-        engine = self._preparer.engine
-        attachment = Attachment(Link(url_in(body, "url"), body.text("name")), pages=body.take("pages"))
+        """Check that the model can read a file, and describe it. A document with a damaged page has a `fault`."""
+        url, name, pages = url_in(body, "url"), body.text("name"), body.take("pages")
+        try:
+            return Ready(self._described(Attachment(Link(url, name), pages=pages), ticket))
+        except QvlError as error:
+            if pages is not None or (count := _count_pages(url, name)) < 2:
+                raise
+            self._preparer.engine.check_medium("image", name)
+            return Ready({"kind": "image", "count": count, "fault": str(error)})
+
+    def _described(self, attachment: Attachment, ticket: Ticket) -> Json:
+        """The preview is of the first of the chosen pages."""
         media = self._preparer.loader(ticket).open(attachment)
         first = media[0]
-        engine.check_medium(first.kind, first.name)
+        self._preparer.engine.check_medium(first.kind, first.name)
         about: Json = {"kind": first.kind, "count": len(media)}
-        return Ready(about | ({"size": first.size, "preview": _preview(first)} if isinstance(first, Picture) else {}))
+        return about | ({"size": first.size, "preview": _preview(first)} if isinstance(first, Picture) else {})

@@ -53,13 +53,25 @@ export async function connect() {
   return about;
 }
 
-export async function htmlOf(text) {
-  return (await (await call("page/markdown", { text })).json()).html;
+export async function htmlOf(text, signal) {
+  return (await (await call("page/markdown", { text }, signal)).json()).html;
 }
 
 // Returns a file's kind, its count of pages and any preview, or throws if the model cannot read it.
-export async function described({ name, url }, pages) {
+async function described({ name, url }, pages) {
   return (await call("page/file", { name, url, pages: pages || null })).json();
+}
+
+const choices = new WeakMap(); // for each file, what the server has said of its choices of pages
+
+// Returns the `preview` and `size` of the first chosen page, or the `fault` of the choice. Without a server, neither.
+export async function chosenPages(file, pages) {
+  if (!pages) return file;
+  if (!choices.has(file)) choices.set(file, new Map());
+  const known = choices.get(file);
+  const failed = (error) => (error instanceof Refusal ? { fault: error.message } : (known.delete(pages), {}));
+  if (!known.has(pages)) known.set(pages, described(file, pages).catch(failed));
+  return known.get(pages);
 }
 
 // Reads a file that the user chose, and has the server check it.

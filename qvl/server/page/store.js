@@ -2,9 +2,10 @@
 //
 // A message is { text, files: [{ id, name, pages }] }, and a turn is a message with its `answer`. Drafts and the files'
 // contents have stores of their own, so that a keystroke rewrites neither the turns nor a picture.
+// Two tabs may each have a draft for one chat. A tab stores each version under a new key, and deletes the one it had.
 
-// Each event has a chat's id. "changed" and "deleted" tell of another tab's doing. "failed" comes when the browser will
-// not store a chat, and "moved" when one goes on under a new id, because another tab has saved it meanwhile.
+// Each event has a chat's id. "changed" and "deleted" tell of another tab's doing. "unsaved" comes when the browser will
+// not store a chat or has at last, and "moved" when one goes on under a new id, because another tab has saved it.
 export const events = new EventTarget();
 const tabs = new BroadcastChannel("chats");
 const announce = (name, id) => events.dispatchEvent(new CustomEvent(name, { detail: id }));
@@ -29,9 +30,21 @@ function inStore(name, mode, work) {
   });
 }
 const read = (name, work) => inStore(name, "readonly", work).catch(() => undefined);
+const draftsOf = (id) => IDBKeyRange.bound(id, `${id} ~`); // after the space comes the time
 const filesOf = (id) => IDBKeyRange.bound([id], [id, []]);
 
 const unsaved = new Map(); // the chats that could not be stored whole, by id. They last until the page is left.
+const MS_BETWEEN_RETRIES = 5000;
+const retry = () => Promise.all([...unsaved.values()].map((chat) => chat.saveWhole()));
+setInterval(retry, MS_BETWEEN_RETRIES);
+
+// Returns the key of this tab's draft for a chat, which outlasts a reload, after setting it to any `key`.
+function ownDraft(id, key) {
+  try {
+    if (key) sessionStorage.setItem(`draft ${id}`, key);
+    return sessionStorage.getItem(`draft ${id}`);
+  } catch {}
+}
 
 export async function listChats() {
   const stored = (await read("chats", (store) => store.getAll())) ?? [];
@@ -42,24 +55,29 @@ export async function listChats() {
 export async function deleteChat(id) {
   unsaved.delete(id);
   tabs.postMessage(["deleted", id]);
-  const keys = Object.entries({ chats: id, drafts: id, files: filesOf(id) });
+  const keys = Object.entries({ chats: id, drafts: draftsOf(id), files: filesOf(id) });
   await Promise.allSettled(keys.map(([name, key]) => inStore(name, "readwrite", (store) => store.delete(key))));
+  await retry();
 }
 
 export class Chat {
   id = newId();
   turns = [];
   draft = { text: "", files: [] };
-  files = new Map(); // by id: { name, url, kind, count, size, preview }. One that could not be stored may be missing.
+  files = new Map(); // by id: { name, url, kind, count, size, preview, fault }. One that could not be stored may be missing.
   saved = Date.now();
   isDeleted = false;
   #revision; // of the stored chat, as this tab last read or wrote it
+  #draftKey; // the same for its draft
+  #failures = 0;
 
   static async open(id) {
     await opened;
     if (unsaved.has(id)) return unsaved.get(id);
     const chat = Object.assign(new Chat(), { id });
-    chat.draft = (await read("drafts", (store) => store.get(id))) ?? chat.draft;
+    const keys = (await read("drafts", (store) => store.getAllKeys(draftsOf(id)))) ?? [];
+    chat.#draftKey = keys.find((key) => key === ownDraft(id)) ?? keys.at(-1);
+    chat.draft = (await read("drafts", (store) => store.get(chat.#draftKey))) ?? chat.draft;
     chat.adopt(await chat.read());
     return chat;
   }
@@ -95,13 +113,25 @@ export class Chat {
   async #write(name, work) {
     if (this.isDeleted) return;
     await inStore(name, "readwrite", work).catch(() => {
+      this.#failures++;
       unsaved.set(this.id, this);
-      announce("failed", this.id);
+      announce("unsaved", this.id);
     });
   }
 
-  #writeFile(file) {
-    return this.#write("files", (store) => store.put(file, [this.id, file.id]));
+  // Stores those of some messages' files that are missing. Another tab may have removed one from its draft.
+  keepFiles(...messages) {
+    const files = messages.flatMap(({ files }) => files).flatMap(({ id }) => this.files.get(id) ?? []);
+    const keep = (store, file, key = [this.id, file.id]) => {
+      store.count(key).onsuccess = ({ target }) => void (target.result || store.put(file, key));
+    };
+    return Promise.all(files.map((file) => this.#write("files", (store) => keep(store, file))));
+  }
+
+  async saveWhole() {
+    const failures = this.#failures;
+    await Promise.all([this.keepFiles(...this.turns, this.draft), this.saveDraft(), this.save()]);
+    if (failures === this.#failures && unsaved.delete(this.id)) announce("unsaved", this.id);
   }
 
   // Never overwrites what another tab has saved.
@@ -121,57 +151,74 @@ export class Chat {
 
   #move() {
     this.id = newId();
-    this.files.forEach((file) => this.#writeFile(file));
+    this.keepFiles(...this.turns, this.draft);
     this.saveDraft();
     announce("moved", this.id);
   }
 
-  // Saves the turns as a chat of their own, and returns its id.
+  // Saves the turns as a chat of their own, and returns it.
   saveCopy() {
     const copy = Object.assign(new Chat(), { turns: this.turns, files: this.files });
-    for (const { id } of this.turns.flatMap(({ files }) => files)) this.files.has(id) && copy.#writeFile(this.files.get(id));
-    copy.save();
-    return copy.id;
+    copy.saveWhole();
+    return copy;
+  }
+
+  // Another tab may have gone on with it.
+  async deleteIfUnchanged() {
+    const hasDraft = await read("drafts", (store) => store.count(draftsOf(this.id)));
+    if (!hasDraft && (await this.read()).revision === this.#revision) await deleteChat(this.id);
   }
 
   saveDraft() {
     const { text, files } = this.draft;
-    this.#write("drafts", (store) => {
-      if (text || files.length) store.put(this.draft, this.id);
-      else store.delete(this.id);
+    const [old, key] = [this.#draftKey, `${this.id} ${Date.now()} ${newId()}`];
+    const written = this.#write("drafts", (store) => {
+      if (old) store.delete(old);
+      if (text || files.length) store.put(this.draft, key);
       store.transaction.commit(); // at once, so that it outlasts a page that is being left
     });
+    ownDraft(this.id, (this.#draftKey = key));
     if (!this.turns.length) this.save(); // a chat that has only a draft is listed too
+    return written;
   }
 
-  // The file joins the draft only once it is stored, since leaving the page aborts a write.
+  // Returns the file's entry for a message, but only once it is stored, since leaving the page aborts a write.
   async attach(file) {
-    const id = newId();
-    this.files.set(id, { ...file, id });
-    await this.#writeFile(this.files.get(id));
-    this.draft.files.push({ id, name: file.name, pages: "" });
-    this.saveDraft();
+    const use = { id: newId(), name: file.name, pages: "" };
+    this.files.set(use.id, { ...file, id: use.id });
+    await this.keepFiles({ files: [use] });
+    return use;
   }
 
-  // Forgets a file that was taken out of the draft, unless another tab has sent that draft.
-  detach(id) {
-    if (this.turns.some(({ files }) => files.some((use) => use.id === id))) return;
+  // Forgets a file that was taken out of a message, unless a turn or a draft in any tab still has it.
+  async detach(id) {
+    const drafts = (await read("drafts", (store) => store.getAll(draftsOf(this.id)))) ?? [];
+    const { turns } = await this.read();
+    if ([...turns, ...this.turns, ...drafts].some(({ files }) => files.some((use) => use.id === id))) return;
     this.files.delete(id);
     this.#write("files", (store) => store.delete([this.id, id]));
   }
 
-  // Returns the turns as the model gets them. A refused question is left out, and so is an answer that broke off.
+  // Returns the turns as the model gets them, with the roles in alternation. A refused question is left out, and so is
+  // an answer that broke off. A question with no answer becomes part of the next: only its files, if it was stopped.
   get messages() {
-    return this.turns.flatMap(({ text, files, answer }) => {
-      if (answer.state === "refused") return [];
+    const messages = [];
+    let content = [];
+    for (const { text, files, answer } of this.turns) {
+      const isLast = answer === this.turns.at(-1).answer;
+      const said = answer.earlier ?? answer;
+      if (said.state === "refused") continue;
       // Files come first, so that another question about them starts with what the server has already read.
-      const parts = files.filter(({ id }) => this.files.has(id)).map(({ id, name, pages }) => ({
-        type: "file",
-        file: { filename: name, file_data: this.files.get(id).url, pages: pages || null },
-      }));
-      const question = { role: "user", content: [...parts, { type: "text", text }] };
-      const wasSaid = answer.text && ["finished", "stopped"].includes(answer.state);
-      return wasSaid ? [question, { role: "assistant", content: answer.text }] : [question];
-    });
+      for (const { id, name, pages } of files.filter(({ id }) => this.files.has(id))) {
+        content.push({ type: "file", file: { filename: name, file_data: this.files.get(id).url, pages: pages || null } });
+      }
+      const wasSaid = said.text && ["finished", "stopped"].includes(said.state);
+      if (isLast || wasSaid) {
+        messages.push({ role: "user", content: [...content, { type: "text", text }] });
+        if (!isLast) messages.push({ role: "assistant", content: said.text });
+        content = [];
+      } else if (said.state !== "stopped") content.push({ type: "text", text: `${text}\n\n` });
+    }
+    return messages;
   }
 }

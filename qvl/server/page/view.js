@@ -1,73 +1,7 @@
 // Builds the elements of a chat. The only HTML that enters the page is the server's rendering of Markdown.
 
-export function add(parent, tag, properties = {}) {
-  return parent.appendChild(Object.assign(document.createElement(tag), properties));
-}
-
-// The second half of a double click is ignored, since another button may have moved under the pointer by then.
-export const onFirstClick = (action) => ({ detail: clicks }) => void (clicks < 2 && action?.());
-
-export function addButton(parent, textContent, action, properties = {}) {
-  const onclick = onFirstClick(action);
-  return add(parent, "button", { type: "button", className: "small", textContent, onclick, ...properties });
-}
-
-function addCopyButton(parent, text, ariaLabel) {
-  const button = addButton(parent, "Copy", copy, { ariaLabel });
-  async function copy() {
-    if (navigator.clipboard) await navigator.clipboard.writeText(text());
-    else {
-      // A page that comes over plain HTTP from another machine has only the older way.
-      document.oncopy = (event) => (event.clipboardData.setData("text/plain", text()), false);
-      document.execCommand("copy");
-      document.oncopy = null;
-    }
-    button.textContent = "Copied";
-    setTimeout(() => (button.textContent = "Copy"), 1500);
-  }
-  return button;
-}
-
-const KINDS = { video: "video", audio: "sound", lost: "not saved, so the model no longer sees it" };
-
-// Shows a message's files. With `onChange`, a file can be removed and a document's pages chosen. It is given a removed id.
-export function showTiles(parent, message, chat, onChange) {
-  parent.replaceChildren();
-  for (const use of message.files) {
-    const { name } = use;
-    const { kind, count, preview } = chat.files.get(use.id) ?? { kind: "lost" };
-    const tile = add(parent, "figure", { className: "tile" });
-    if (preview) add(tile, "img", { src: preview, alt: "" });
-    const caption = add(tile, "figcaption", { className: "note row" });
-    const pages = use.pages && !onChange ? `pages ${use.pages}` : `${count} pages`;
-    const about = count > 1 ? pages : KINDS[kind];
-    add(caption, "span", { textContent: about ? `${name} (${about})` : name });
-    if (!onChange) continue;
-    const focusText = () => parent.closest("form").querySelector("textarea").focus();
-    if (count > 1) {
-      const oninput = ({ target }) => ((use.pages = target.value.trim()), onChange());
-      const onkeydown = (event) => void (event.key === "Enter" && (event.preventDefault(), focusText()));
-      const ariaLabel = `Pages of ${name}`;
-      add(caption, "input", { value: use.pages, placeholder: "All, or 1-3", ariaLabel, oninput, onkeydown });
-    }
-    const remove = () => {
-      message.files = message.files.filter((other) => other !== use);
-      showTiles(parent, message, chat, onChange);
-      focusText();
-      onChange(use.id);
-    };
-    addButton(caption, "×", remove, { ariaLabel: `Remove ${name}` });
-  }
-}
-
-// Enter sends, and Shift+Enter starts a new line.
-export function sendOnEnter(field) {
-  field.onkeydown = (event) => {
-    if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-    event.preventDefault();
-    field.form.requestSubmit();
-  };
-}
+import { add, addButton, addCopyButton, sendOnEnter } from "./elements.js";
+import { showTiles } from "./tiles.js";
 
 function addQuestion(parent, turn, chat, askAgain) {
   const question = add(parent, "div", { className: "question" });
@@ -78,17 +12,24 @@ function addQuestion(parent, turn, chat, askAgain) {
   function edit() {
     const edited = { files: structuredClone(turn.files) };
     const form = add(parent, "form", { className: "question" });
-    showTiles(add(form, "div", { className: "tiles" }), edited, chat, () => {});
+    const tiles = add(form, "div", { className: "tiles" });
+    const show = () => showTiles(tiles, edited, chat, (removed) => removed && chat.detach(removed));
+    form.take = (use) => (edited.files.push(use), show()); // a file that is pasted or dropped here
+    show();
     const field = add(form, "textarea", { value: turn.text, dir: "auto", ariaLabel: "Your edited message" });
     const actions = add(form, "div", { className: "actions" });
-    const cancel = () => (form.replaceWith(question), editButton.focus());
+    const cancel = () => {
+      form.replaceWith(question);
+      editButton.focus();
+      edited.files.forEach(({ id }) => chat.detach(id));
+    };
     addButton(actions, "Cancel", cancel);
     addButton(actions, "Send", null, { type: "submit" });
     sendOnEnter(field);
     form.onkeydown = ({ key }) => void (key === "Escape" && cancel());
     form.onsubmit = (event) => {
       event.preventDefault();
-      askAgain({ ...edited, text: field.value });
+      askAgain(Object.assign(edited, { text: field.value }));
     };
     question.replaceWith(form);
     field.focus();
@@ -153,7 +94,7 @@ export function addTurn(parent, turn, chat, askAgain) {
   const note = add(body, "div");
   const warnings = add(body, "div", { className: "note failed text warnings" });
   const actions = add(body, "div", { className: "actions" });
-  const copy = addCopyButton(actions, () => answer.text, "Copy answer");
+  const copy = addCopyButton(actions, () => (answer.earlier ?? answer).text, "Copy answer");
   const again = addButton(actions, "", () => askAgain(turn), { className: "small changes again" });
 
   function update() {
@@ -161,17 +102,22 @@ export function addTurn(parent, turn, chat, askAgain) {
     body.dataset.state = state;
     details.hidden = !answer.reasoning;
     reasoning.textContent = answer.reasoning;
-    showText(words, answer);
-    if (answer.drawing && !drawing.firstChild) addMarks(drawing, answer.drawing);
+    const shown = answer.earlier ?? answer;
+    showText(words, shown);
+    if (drawing.source !== shown.drawing) {
+      drawing.replaceChildren();
+      if ((drawing.source = shown.drawing)) addMarks(drawing, shown.drawing);
+    }
     progress.hidden = state !== "running" || Boolean(answer.text || answer.reasoning);
     if (answer.read) progress.value = answer.read;
     const heading = state === "incomplete" && !answer.text && !answer.reasoning ? "No answer came." : HEADINGS[state];
-    note.textContent = [heading, answer.note].filter(Boolean).join(" ");
+    const kept = answer.earlier && state !== "running" && "The earlier answer stays.";
+    note.textContent = [heading, answer.note, kept].filter(Boolean).join(" ");
     note.className = ["incomplete", "refused"].includes(state) ? "status failed" : "status note";
     warnings.textContent = answer.warnings.join("\n");
     for (const each of [words, drawing, warnings]) each.hidden = !each.firstChild;
     actions.hidden = state === "running";
-    copy.hidden = !answer.text;
+    copy.hidden = !shown.text;
     again.textContent = state === "finished" ? "Regenerate" : "Retry";
   }
   update();
