@@ -572,13 +572,46 @@ def test_a_file_that_another_tab_has_removed_is_sent_and_kept(visit, begun, png)
     page = begun
     page.attach(png)
     go = two_tabs(visit, page)
+    go(0)
     page.last("#attached button").click()
     page.wait(lambda: page.run(COUNT_STORED)[2] == 0)
-    go(0)
+    go(1)
     page.say("Two")
     page.answered(2)
     page.reload()
     assert page.wait(lambda: page.last(".question img").get_property("naturalWidth")) == 140
+
+
+def test_a_draft_and_an_edit_outlast_a_tab_that_was_opened_with_them(visit, begun, png):
+    page = begun
+    page.attach(png)
+    page.last("#text").send_keys("Mine")
+    page.last(".question button").click()
+    go = two_tabs(visit, page)
+    page.last("#attached button").click()
+    page.say(" too")
+    page.answered(2)
+    page.wait(lambda: page.run(COUNT_STORED) == [1, 1, 1])
+    go(0)
+    assert page.all("form.question")
+    page.reload()
+    assert draft(page) == "Mine" and page.wait(lambda: page.last("#attached img").get_property("naturalWidth")) == 140
+
+
+def test_a_tab_that_cannot_save_overwrites_no_other(visit, begun, png):
+    page, go = begun, two_tabs(visit, begun)
+    go(0)
+    page.run(REFUSE_FILES)
+    page.attach(png)
+    go(1)
+    page.say("Two")
+    page.answered(2)
+    go(0)
+    page.run("window.hasRoom = true")
+    page.wait(lambda: not page.texts("#unsaved"))
+    go(1)
+    page.reload()
+    assert page.texts(".question .text") == ["One", "Two"] and page.run(COUNT_STORED)[0] == 2
 
 
 def test_undo_leaves_a_kept_chat_that_has_gone_on(visit, begun):

@@ -4,6 +4,7 @@
 // Until its first word, one that is asked for again has the `earlier` answer, which is shown and sent in its place.
 
 import * as server from "./server.js";
+import { saidIn } from "./store.js";
 
 const MS_BETWEEN_RENDERINGS = 150;
 
@@ -35,7 +36,7 @@ async function setDrawing(answer, marks, chat) {
   if (marks[0].picture === null) {
     return answer.warnings.push("The boxes are not drawn, because the answer does not say on which picture they are.");
   }
-  const { files } = chat.turns.findLast((turn) => turn.files.length && turn.answer.state !== "refused");
+  const { files } = chat.turns.findLast((turn) => turn.files.length && saidIn(turn).state !== "refused");
   const use = files.find(({ id }) => chat.files.get(id)?.kind === "image");
   const { preview, size } = use ? await server.chosenPages(chat.files.get(use.id), use.pages) : {};
   if (preview) answer.drawing = { marks, preview, size };

@@ -13,6 +13,7 @@ const $ = (id) => document.getElementById(id);
 let chat = null;
 let running = null; // while an answer is being written: its `controller`, and the promise `ended`
 let attaching = Promise.resolve(); // files are checked one after another, so that they keep their order
+const attachingTo = []; // the chat of each file that is being checked
 let followedTo = null; // where the page last scrolled to, unless the reader has since scrolled up
 
 function showError(message) {
@@ -48,7 +49,7 @@ function keepingEndInView(change) {
 // Shows the turns from number `first` on anew, and returns the functions that update their answers.
 function showTurns(first = 0) {
   [...$("chat").children].slice(first).forEach((each) => each.remove());
-  const show = (turn, offset) => addTurn($("chat"), turn, chat, (message) => askAgain(first + offset, message));
+  const show = (turn, offset) => addTurn($("chat"), turn, chat, (...asked) => askAgain(first + offset, ...asked));
   const updates = chat.turns.slice(first).map(show);
   document.title = chat.turns.length ? `${chat.title} – qvl` : "qvl";
   scrollToEnd();
@@ -125,13 +126,13 @@ async function isReady(message) {
   return !faults.length && owner === chat && !$("composer").inert && !isEmpty(message) && !isBusy();
 }
 
-// `message` is the turn itself, or its edited question.
-async function askAgain(number, message) {
-  if (!(await isReady(message))) return;
+// `message` is the turn itself, or the question that was edited in `form`. That may be cancelled while its files open.
+async function askAgain(number, message, form) {
+  if (!(await isReady(message)) || !(form ? form.isConnected : chat.turns[number] === message)) return;
   const before = chat.turns;
   const { text, earlier } = before[number].answer;
   const isAnswered = text || earlier;
-  const copy = (number < before.length - 1 || (isAnswered && !message.answer)) && chat.saveCopy();
+  const copy = (number < before.length - 1 || (isAnswered && form)) && chat.saveCopy();
   ask(number, message);
   if (!copy && !isAnswered) return;
   showNotice(copy ? "The chat as it was is kept under Chats." : "A new answer replaces the last.", async () => {
@@ -152,6 +153,7 @@ function attach(blobs, form) {
   $("errors").replaceChildren();
   for (const blob of blobs) {
     const waiting = add($("checking"), "div", { textContent: `Opening ${blob.name}…` });
+    attachingTo.push(owner);
     attaching = attaching.then(showModel).then(async () => {
       try {
         const use = await owner.attach(await server.checkedFile(blob));
@@ -163,6 +165,7 @@ function attach(blobs, form) {
         showError(error.message.includes(blob.name) ? error.message : `${blob.name} was not added. ${error.message}`);
       } finally {
         waiting.remove();
+        attachingTo.splice(attachingTo.indexOf(owner), 1);
       }
     });
   }
@@ -185,7 +188,8 @@ async function openChat() {
   attaching = Promise.resolve();
   await stop();
   if (!location.hash) history.replaceState(null, "", `#${store.newId()}`);
-  const opened = await store.Chat.open(location.hash.slice(1));
+  const id = location.hash.slice(1);
+  const opened = attachingTo.find((each) => each.id === id) ?? (await store.Chat.open(id));
   if (opened.id !== location.hash.slice(1)) return; // the user has gone on to another
   chat = opened;
   showDraft();
@@ -193,7 +197,6 @@ async function openChat() {
     const { answer } = chat.turns[number];
     if (answer.state === "incomplete" || !answer.html) render(answer).then(() => keepingEndInView(update));
   });
-  $("unsaved").hidden = !chat.isUnsaved;
   $("composer").inert = $("chat").inert = false;
   $("text").focus();
 }
@@ -257,7 +260,8 @@ server.events.addEventListener("denied", ({ detail: hadKey }) => {
   $("access").hidden = false;
   $("key").focus();
 });
-store.events.addEventListener("unsaved", () => ($("unsaved").hidden = !chat.isUnsaved));
+store.events.addEventListener("storage", () => ($("unsaved").hidden = !store.hasUnsaved()));
+store.events.addEventListener("drafted", ({ detail: id }) => id === chat?.id && chat.restoreDraft());
 store.events.addEventListener("deleted", ({ detail: id }) => leaveIfOpen(id));
 store.events.addEventListener("moved", ({ detail: id }) => {
   if (id === chat.id && !$("composer").inert) history.replaceState(null, "", `#${id}`);
@@ -265,7 +269,8 @@ store.events.addEventListener("moved", ({ detail: id }) => {
 });
 store.events.addEventListener("changed", async ({ detail: id }) => {
   const stored = id === chat?.id && (await chat.read());
-  if (!stored || id !== chat.id || running || chat.isUnsaved) return;
+  // A tab that has changes of its own keeps them, and both versions are stored when it saves.
+  if (!stored || id !== chat.id || running || chat.isUnsaved || $("chat").querySelector("form")) return;
   chat.adopt(stored);
   $("notice").hidden = true; // its Undo would discard the other tab's turns
   showTurns();

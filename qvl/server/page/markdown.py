@@ -20,7 +20,8 @@ _LITERAL = re.compile(
     re.VERBOSE | re.DOTALL,
 )
 # What follows a minus, a plus or a "greater than" that is a sign, and no bullet or quotation.
-_AMOUNT = re.compile(r"=?\s*(?:[$\xa3\xa5\u20a0-\u20bf]|[A-Z]{3})?\s*[.,]?\d")
+_AMOUNT = re.compile(r"=?[ *(]*(?:[A-Z]{0,2}[$\xa3\xa5\u20a0-\u20bf]|[A-Z]{3}|Rs\.?)? ?[.,]?\d(?!\d*\. )")
+_BULLETS = {"-": "minus", "+": "plus"}  # these are drawn as they are written, in case they are signs
 _LIST_NUMBER = re.compile(r"0|[1-9]\d{0,2}")  # a browser drops leading zeros, and cuts a longer one off on a phone
 _FORMULA_ENDS = {"$$": "$$", r"\[": r"\]"}
 _MAX_FORMULA_LINES = 100
@@ -158,6 +159,8 @@ def html_of(text: str) -> str:
     for token in (each for block in tokens for each in (block, *(block.children or ()))):
         if token.type == "link_open":
             token.attrs |= {"target": "_blank", "rel": "noopener noreferrer"}
+        elif token.type == "bullet_list_open" and token.markup in _BULLETS:
+            token.attrs["class"] = _BULLETS[token.markup]
         elif token.type == "list_item_open" and token.info:  # or a browser would number the items anew
             token.attrs["value"] = token.info
         elif token.type == "fence" and not re.fullmatch(r"\s*([A-Za-z][\w+#-]*)?\s*", token.info):  # no language's name

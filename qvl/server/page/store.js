@@ -4,7 +4,7 @@
 // contents have stores of their own, so that a keystroke rewrites neither the turns nor a picture.
 // Two tabs may each have a draft for one chat. A tab stores each version under a new key, and deletes the one it had.
 
-// Each event has a chat's id. "changed" and "deleted" tell of another tab's doing. "unsaved" comes when the browser will
+// Each event has a chat's id. "changed", "drafted" and "deleted" are from another tab. "storage" comes when the browser will
 // not store a chat or has at last, and "moved" when one goes on under a new id, because another tab has saved it.
 export const events = new EventTarget();
 const tabs = new BroadcastChannel("chats");
@@ -34,17 +34,21 @@ const draftsOf = (id) => IDBKeyRange.bound(id, `${id} ~`); // after the space co
 const filesOf = (id) => IDBKeyRange.bound([id], [id, []]);
 
 const unsaved = new Map(); // the chats that could not be stored whole, by id. They last until the page is left.
+export const hasUnsaved = () => unsaved.size > 0;
 const MS_BETWEEN_RETRIES = 5000;
 const retry = () => Promise.all([...unsaved.values()].map((chat) => chat.saveWhole()));
 setInterval(retry, MS_BETWEEN_RETRIES);
 
-// Returns the key of this tab's draft for a chat, which outlasts a reload, after setting it to any `key`.
-function ownDraft(id, key) {
-  try {
-    if (key) sessionStorage.setItem(`draft ${id}`, key);
-    return sessionStorage.getItem(`draft ${id}`);
-  } catch {}
+// The key of the draft that this tab has written for a chat outlasts a reload, where the browser allows that.
+function ownDraftKey(id) {
+  try { return sessionStorage.getItem(`draft ${id}`); } catch {}
 }
+function setOwnDraftKey(id, key) {
+  try { sessionStorage.setItem(`draft ${id}`, key); } catch {}
+}
+
+// The answer that a turn shows and sends, which is the earlier one until a new one begins.
+export const saidIn = ({ answer }) => answer.earlier ?? answer;
 
 export async function listChats() {
   const stored = (await read("chats", (store) => store.getAll())) ?? [];
@@ -53,7 +57,7 @@ export async function listChats() {
 }
 
 export async function deleteChat(id) {
-  unsaved.delete(id);
+  if (unsaved.delete(id)) announce("storage", id);
   tabs.postMessage(["deleted", id]);
   const keys = Object.entries({ chats: id, drafts: draftsOf(id), files: filesOf(id) });
   await Promise.allSettled(keys.map(([name, key]) => inStore(name, "readwrite", (store) => store.delete(key))));
@@ -68,7 +72,7 @@ export class Chat {
   saved = Date.now();
   isDeleted = false;
   #revision; // of the stored chat, as this tab last read or wrote it
-  #draftKey; // the same for its draft
+  #draftKeys = []; // of the versions of its draft that this tab has read or written, and that may still be stored
   #failures = 0;
 
   static async open(id) {
@@ -76,8 +80,9 @@ export class Chat {
     if (unsaved.has(id)) return unsaved.get(id);
     const chat = Object.assign(new Chat(), { id });
     const keys = (await read("drafts", (store) => store.getAllKeys(draftsOf(id)))) ?? [];
-    chat.#draftKey = keys.find((key) => key === ownDraft(id)) ?? keys.at(-1);
-    chat.draft = (await read("drafts", (store) => store.get(chat.#draftKey))) ?? chat.draft;
+    const key = keys.find((key) => key === ownDraftKey(id)) ?? keys.at(-1);
+    chat.draft = (await read("drafts", (store) => store.get(key))) ?? chat.draft;
+    if (key) chat.#draftKeys = [key];
     chat.adopt(await chat.read());
     return chat;
   }
@@ -115,7 +120,7 @@ export class Chat {
     await inStore(name, "readwrite", work).catch(() => {
       this.#failures++;
       unsaved.set(this.id, this);
-      announce("unsaved", this.id);
+      announce("storage", this.id);
     });
   }
 
@@ -131,7 +136,7 @@ export class Chat {
   async saveWhole() {
     const failures = this.#failures;
     await Promise.all([this.keepFiles(...this.turns, this.draft), this.saveDraft(), this.save()]);
-    if (failures === this.#failures && unsaved.delete(this.id)) announce("unsaved", this.id);
+    if (failures === this.#failures && unsaved.delete(this.id)) announce("storage", this.id);
   }
 
   // Never overwrites what another tab has saved.
@@ -140,7 +145,9 @@ export class Chat {
     await this.#write("chats", (store) => {
       const asked = this.id;
       store.get(asked).onsuccess = ({ target: { result: stored } }) => {
-        if (stored && asked === this.id && stored.revision !== this.#revision && !this.isUnsaved) this.#move();
+        if (stored && asked === this.id && stored.revision !== this.#revision) this.#move();
+        const before = this.#revision;
+        store.transaction.addEventListener("abort", () => (this.#revision = before));
         const { id, title, turns, saved } = this;
         if (title) store.put({ id, title, turns, saved, revision: (this.#revision = newId()) }, id);
         else store.delete(id);
@@ -150,7 +157,9 @@ export class Chat {
   }
 
   #move() {
+    const wasUnsaved = unsaved.delete(this.id);
     this.id = newId();
+    if (wasUnsaved) unsaved.set(this.id, this);
     this.keepFiles(...this.turns, this.draft);
     this.saveDraft();
     announce("moved", this.id);
@@ -169,17 +178,33 @@ export class Chat {
     if (!hasDraft && (await this.read()).revision === this.#revision) await deleteChat(this.id);
   }
 
-  saveDraft() {
+  #writeDraft() {
     const { text, files } = this.draft;
-    const [old, key] = [this.#draftKey, `${this.id} ${Date.now()} ${newId()}`];
-    const written = this.#write("drafts", (store) => {
-      if (old) store.delete(old);
+    const [old, key] = [this.#draftKeys, `${this.id} ${Date.now()} ${newId()}`];
+    this.#draftKeys = [...old, key];
+    setOwnDraftKey(this.id, key);
+    return this.#write("drafts", (store) => {
+      old.forEach((each) => store.delete(each));
       if (text || files.length) store.put(this.draft, key);
+      store.transaction.addEventListener("complete", () => (this.#draftKeys = this.#draftKeys.filter((each) => !old.includes(each))));
       store.transaction.commit(); // at once, so that it outlasts a page that is being left
     });
-    ownDraft(this.id, (this.#draftKey = key));
+  }
+
+  async saveDraft() {
+    const written = this.#writeDraft();
     if (!this.turns.length) this.save(); // a chat that has only a draft is listed too
-    return written;
+    await written;
+    tabs.postMessage(["drafted", this.id]);
+  }
+
+  // A tab that was opened with this one's draft deletes it with its first change.
+  async restoreDraft() {
+    const key = ownDraftKey(this.id);
+    const { text, files } = this.draft;
+    if (!this.#draftKeys.includes(key) || !(text || files.length) || (await read("drafts", (store) => store.count(key)))) return;
+    this.#writeDraft();
+    this.keepFiles(this.draft);
   }
 
   // Returns the file's entry for a message, but only once it is stored, since leaving the page aborts a write.
@@ -206,7 +231,7 @@ export class Chat {
     let content = [];
     for (const { text, files, answer } of this.turns) {
       const isLast = answer === this.turns.at(-1).answer;
-      const said = answer.earlier ?? answer;
+      const said = saidIn({ answer });
       if (said.state === "refused") continue;
       // Files come first, so that another question about them starts with what the server has already read.
       for (const { id, name, pages } of files.filter(({ id }) => this.files.has(id))) {

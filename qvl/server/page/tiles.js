@@ -5,6 +5,7 @@ import { chosenPages } from "./server.js";
 
 const KINDS = { video: "video", audio: "sound", lost: "not saved, so the model no longer sees it" };
 const MS_AFTER_TYPING = 300; // before the server is asked about a choice of pages
+const MS_FOR_CHECK = 3000; // a server that takes longer gets the message unchecked, which Stop can then end
 
 function addTile(parent, use, message, chat, onChange) {
   const { name } = use;
@@ -60,6 +61,7 @@ export function showTiles(parent, message, chat, onChange) {
 // Returns what is wrong with a message's choices of pages.
 export async function faultsOf({ files }, chat) {
   const known = files.filter(({ id }) => chat.files.has(id));
-  const choices = await Promise.all(known.map(({ id, pages }) => chosenPages(chat.files.get(id), pages)));
+  const checked = Promise.all(known.map(({ id, pages }) => chosenPages(chat.files.get(id), pages)));
+  const choices = await Promise.race([checked, new Promise((resolve) => setTimeout(resolve, MS_FOR_CHECK, []))]);
   return choices.map(({ fault }) => fault).filter(Boolean);
 }

@@ -1,6 +1,7 @@
 // Builds the elements of a chat. The only HTML that enters the page is the server's rendering of Markdown.
 
 import { add, addButton, addCopyButton, sendOnEnter } from "./elements.js";
+import { saidIn } from "./store.js";
 import { showTiles } from "./tiles.js";
 
 function addQuestion(parent, turn, chat, askAgain) {
@@ -29,7 +30,7 @@ function addQuestion(parent, turn, chat, askAgain) {
     form.onkeydown = ({ key }) => void (key === "Escape" && cancel());
     form.onsubmit = (event) => {
       event.preventDefault();
-      askAgain(Object.assign(edited, { text: field.value }));
+      askAgain(Object.assign(edited, { text: field.value }), form);
     };
     question.replaceWith(form);
     field.focus();
@@ -79,7 +80,7 @@ function showText(element, { text, html }) {
 
 const HEADINGS = { stopped: "Stopped.", incomplete: "This answer is incomplete.", refused: "This message was not sent." };
 
-// Adds a turn, and returns the function that brings its answer up to date. `askAgain` is given the message to ask.
+// Adds a turn, and returns the function that brings its answer up to date. `askAgain` is given the message and any edit's form.
 export function addTurn(parent, turn, chat, askAgain) {
   const { answer } = turn;
   const element = add(parent, "div", { className: "turn" });
@@ -94,7 +95,7 @@ export function addTurn(parent, turn, chat, askAgain) {
   const note = add(body, "div");
   const warnings = add(body, "div", { className: "note failed text warnings" });
   const actions = add(body, "div", { className: "actions" });
-  const copy = addCopyButton(actions, () => (answer.earlier ?? answer).text, "Copy answer");
+  const copy = addCopyButton(actions, () => saidIn(turn).text, "Copy answer");
   const again = addButton(actions, "", () => askAgain(turn), { className: "small changes again" });
 
   function update() {
@@ -102,7 +103,7 @@ export function addTurn(parent, turn, chat, askAgain) {
     body.dataset.state = state;
     details.hidden = !answer.reasoning;
     reasoning.textContent = answer.reasoning;
-    const shown = answer.earlier ?? answer;
+    const shown = saidIn(turn);
     showText(words, shown);
     if (drawing.source !== shown.drawing) {
       drawing.replaceChildren();
