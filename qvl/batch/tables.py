@@ -20,16 +20,20 @@ _LAST_COLUMNS = ("finish_reason", "prompt_tokens", "completion_tokens", "error")
 _BY_NAME = ("confidence", "check", "causes", "printed", "misread")  # the keys of a row that name its values
 _UNSCORED = "(answered by an earlier qvl, with no confidence)"
 # The starts of a cell that a spreadsheet may take for a formula, including the full-width forms of = + - @.
-# A negative number is none, and nor is a lone dash.
-_FORMULA = re.compile(r"(?!-(\d[\d.,]*%?)?\Z)([\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20])")
+_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
+_NEGATIVE_OR_DASH = re.compile(r"-(\d[\d.,]*%?)?")
 
 
-def write_csv_rows(file: BinaryIO, rows: Iterable[Iterable[Any]]) -> None:
+def write_csv_rows(file: BinaryIO, rows: Iterable[Iterable[Any]], has_numbers_as_text: bool = False) -> None:
     """Write CSV. Text that starts like a formula gets an apostrophe, or a spreadsheet would run it."""
+
+    def guarded(cell: Any) -> Any:
+        is_formula = isinstance(cell, str) and _FORMULA.match(cell)
+        return f"'{cell}" if is_formula and not (has_numbers_as_text and _NEGATIVE_OR_DASH.fullmatch(cell)) else cell
+
     # Without the byte order mark, Excel would not read the file as UTF-8.
     writer = csv.writer(codecs.getwriter("utf-8-sig")(file, "replace"), quoting=csv.QUOTE_NONNUMERIC)
-    for row in rows:
-        writer.writerow([f"'{each}" if isinstance(each, str) and _FORMULA.match(each) else each for each in row])
+    writer.writerows(map(guarded, row) for row in rows)
 
 
 class Cell(NamedTuple):

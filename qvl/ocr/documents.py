@@ -187,7 +187,7 @@ class DocumentWriter:
         counts: Counter[int] = Counter()
         for table in (each for each in whole_blocks(self._pages) if each.kind == "table"):
             counts[page := table.parts[0].page] += 1
-            write_csv_rows(file := io.BytesIO(), grid_of(table.cells, repeats=True))
+            write_csv_rows(file := io.BytesIO(), grid_of(table.cells, repeats=True), has_numbers_as_text=True)
             yield f"{page}-{counts[page]}.csv", file.getvalue()
 
     def as_pdf(self) -> bytes:
