@@ -142,7 +142,7 @@ def streamed(form, text, size):
     return said + parser.finish(), pieces, [json.loads(each.arguments) for each in parser.calls]
 
 
-@pytest.mark.parametrize(("size", "enforced"), itertools.product([1, 3, 10**4], [True, False]))
+@pytest.mark.parametrize(("size", "enforced"), [*itertools.product([1, 3, 10**4], [True, False])])
 def test_the_pieces_of_tagged_arguments_add_up(size, enforced):
     values = [
         *VALUES,

@@ -7,6 +7,7 @@ import subprocess
 import pytest
 from PIL import Image
 
+import qvl
 from bench.ocr_structure import outcomes
 from bench.ocr_words import GRANITE
 from tests.support.command import run_qvl
@@ -102,8 +103,9 @@ def test_the_scorer(test, right, wrong):
 def test_a_report_of_several_pages_is_one_document(tmp_path, monkeypatch):
     """ReportLab says where it drew each heading and each piece. This one has narrow, justified columns."""
     monkeypatch.chdir(tmp_path)
-    pieces = draw_long_report(tmp_path / "lease.pdf", 5)
-    done = run_qvl("ocr", "lease.pdf", "-o", "out", "--format", "json,docling", "-hf", GRANITE)
+    (tmp_path / "scans").mkdir()
+    pieces = draw_long_report(tmp_path / "scans/lease.pdf", 5)
+    done = run_qvl("ocr", "scans", "-o", "out", "--format", "json", "-hf", GRANITE)
     assert done.status == 0, done.err
     document = json.loads((tmp_path / "out/lease.json").read_text("utf-8"))
     assert [
@@ -111,6 +113,8 @@ def test_a_report_of_several_pages_is_one_document(tmp_path, monkeypatch):
     ] == []
 
     manual = (ROOT / "docs/ocr.md").read_text("utf-8")
-    exec(re.search(r"```python\n(from docling_core.*?)```", manual, re.DOTALL)[1], names := {})
+    exec(
+        re.search(r"```python\n(from docling_core.*?)```", manual, re.DOTALL)[1], names := {"model": qvl.load(GRANITE)}
+    )
     headings = [each.text for each in pieces if each.kind == "heading"]
     assert names["chunks"][1].meta.headings == headings[:3]
