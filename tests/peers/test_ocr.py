@@ -105,9 +105,9 @@ def test_a_report_of_several_pages_is_one_document(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "scans").mkdir()
     pieces = draw_long_report(tmp_path / "scans/lease.pdf", 5)
-    done = run_qvl("ocr", "scans", "-o", "out", "--format", "json", "-hf", GRANITE)
+    done = run_qvl("ocr", "scans", "-o", "read", "--format", "json", "-hf", GRANITE)
     assert done.status == 0, done.err
-    document = json.loads((tmp_path / "out/lease.json").read_text("utf-8"))
+    document = json.loads((tmp_path / "read/lease.json").read_text("utf-8"))
     assert [
         test for test, is_true, _ in outcomes(document, pieces) if is_true != test.endswith(("right", "found"))
     ] == []
