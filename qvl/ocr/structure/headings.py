@@ -116,9 +116,10 @@ def _as_text_if_prose(block: Block, body: Typography | None) -> Block:
     return block
 
 
-def _headings_of(pages: Sequence[Page], bookmarks: Mapping[int, Sequence[Bookmark]]) -> list[_Heading]:
+def _headings_of(
+    pages: Sequence[Page], bookmarks: Mapping[int, Sequence[Bookmark]], body: Typography | None
+) -> list[_Heading]:
     """Return the headings, and the short blocks that a bookmark names or that are set as the model's headings are."""
-    body = _body_type(pages)
     types = {each.typography for page in pages for each in page.blocks if each.kind == "heading"}
     styles = {
         each._replace(size=round(each.size, 4), weight=round(each.weight, 2), width=0, indent=0, slack=0)
@@ -154,7 +155,7 @@ def _headings_of(pages: Sequence[Page], bookmarks: Mapping[int, Sequence[Bookmar
     return headings
 
 
-def _title_among(headings: Sequence[_Heading], pages: Sequence[Page]) -> _Heading | None:
+def _title_among(headings: Sequence[_Heading], body: Typography | None) -> _Heading | None:
     """Return the heading on the first page that outranks all others, apart from its own repeats."""
     if not (candidates := [each for each in headings if not each.page and not each.number][:3]):
         return None
@@ -165,7 +166,7 @@ def _title_among(headings: Sequence[_Heading], pages: Sequence[Page]) -> _Headin
         is_stated = best.block.level == 1 and all(each.block.level != 1 for each in others)
         least = min(_prominence(best, each) for each in others)
         return best if is_root or least > 0 or (is_stated and not least) else None
-    own, body = best.block.typography, _body_type(pages)
+    own = best.block.typography
     return best if best.block.level == 1 or (own and body and own.size >= TITLE_SIZE * body.size) else None
 
 
@@ -180,10 +181,10 @@ def with_heading_levels(pages: Sequence[Page], bookmarks: Mapping[int, Sequence[
     """Return the pages with their headings' levels. `bookmarks` are by page. With no evidence, the model's stay."""
     body = _body_type(pages)
     pages = [replace(page, blocks=[_as_text_if_prose(each, body) for each in page.blocks]) for page in pages]
-    headings = _headings_of(pages, bookmarks)
+    headings = _headings_of(pages, bookmarks, body)
     if not any(each.number or each.bookmark or each.block.typography for each in headings):
         return [*pages]
-    title = _title_among(headings, pages)
+    title = _title_among(headings, body)
     bookmarked = {each.bookmark for each in headings if each.bookmark and each is not title}
     blocks = [[*page.blocks] for page in pages]
     above: list[tuple[_Heading, int]] = []  # the headings of the sections that are open, with their levels

@@ -9,7 +9,7 @@ from rapidfuzz.distance import Levenshtein
 
 from qvl.media.pdf_words import UNSPACED
 from qvl.ocr.blocks import FURNITURE, Block, Part, table_block
-from qvl.ocr.cells import Cell, count_header_rows, grid_of, has_spans, html_table
+from qvl.ocr.cells import Cell, count_header_rows, has_spans, html_table, shape_of
 from qvl.ocr.pages import Page
 from qvl.ocr.structure.links import with_links_written
 
@@ -49,7 +49,7 @@ def _merged_table(parts: Sequence[Block]) -> Block:
     for at, part in enumerate(parts):
         skipped = count_repeated_rows(parts[0], part) if at else 0
         own = [each._replace(is_heading=each.is_heading and not at) for each in part.cells]
-        rows = len(grid_of(own))
+        rows, _ = shape_of(own)
         own = [each._replace(rows=min(each.rows, rows - each.row)) for each in own]
         cells += (each._replace(row=each.row - skipped + height) for each in own if each.row >= skipped)
         height += rows - skipped
