@@ -13,14 +13,15 @@ from tests.published.table import table_of
 from tests.support.checkpoints import converted, picture, write_qwen
 from tests.support.command import Outcome
 from tests.support.families import write_family
+from tests.support.files import ROOT
 from tests.support.omni import write_omni
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.path.parent.name in ("peers", "published"):
-            item.add_marker(item.path.parent.name)
+        if (tier := item.path.relative_to(ROOT / "tests").parts[0]) in ("peers", "published"):
+            item.add_marker(tier)
 
 
 def pytest_configure(config):

@@ -2,7 +2,7 @@
 
 4299560 holds a converted Qwen2.5-VL and an EAGLE-3 head with random weights, the logits that the commit gave on them, a
 batch's results, and a KL base file. c86d94b holds a folder of `qvl ocr` and a batch with `--fields`, from that model
-with scripted answers, and the chat page's storage, which tests/peers/test_page.py opens.
+with scripted answers, and the chat page's storage, which tests/peers/page/test_storage.py opens.
 """
 
 import datetime

@@ -34,6 +34,8 @@ LITERAL += ["Card ****1234****", "handlers[i](x)", "[a](javascript:b)", "[a](dat
         ("a\n> 5\n>= 6\n\n> b", "a<br>\n&gt; 5<br>\n&gt;= 6</p>\n<blockquote>"),
         ("- a", '<ul class="minus">\n<li>a</li>'),
         ("- **US$5**", ">- <strong>US$5"),
+        *((each, f"<p>{each}</p>") for each in ("# 4817", "# INV-2026/17", "#")),
+        ("# 1. Costs\n## 2026", "<h1>1. Costs</h1>\n<h2>2026</h2>"),
         ("> 1. a", "<blockquote>"),
         ("|a|\n|-|\n|1|2|", "|1|2|"),
         ("|a|b|\n|-|-:|\n|1\\|1|2||", '<td class="right">2'),

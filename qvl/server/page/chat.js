@@ -89,19 +89,23 @@ function ask(number, { text, files, answer: replaced }) {
   clearMessages();
   const answer = newAnswer(replaced);
   chat.turns = [...chat.turns.slice(0, number), { text, files, answer }];
-  chat.keepFiles({ files });
   chat.save();
+  chat.keepFiles({ files });
   showModel();
   const update = showTurns(number)[0];
   let saved = performance.now();
-  const changed = () => {
+  let timer = null;
+  const show = () => {
+    timer = null;
     keepingEndInView(update);
     if (performance.now() - saved < MS_BETWEEN_SAVES) return;
     saved = performance.now();
     chat.save();
   };
+  const changed = () => (timer ??= setTimeout(show)); // chunks that come together are laid out once
   const controller = new AbortController();
   const ended = receive(chat, controller.signal, changed).then(() => {
+    clearTimeout(timer);
     keepingEndInView(() => (setRunning(null), update()));
     if ($("undo").hidden) $("notice").hidden = true;
     if (answer.text && !answer.html) render(answer).then(() => keepingEndInView(update));

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from markdown_it import MarkdownIt
-from markdown_it.rules_block import StateBlock, blockquote
+from markdown_it.rules_block import StateBlock, blockquote, heading
 from markdown_it.rules_core import StateCore
 from markdown_it.rules_inline import StateInline
 from markdown_it.token import Token
@@ -21,6 +21,7 @@ _LITERAL = re.compile(
 )
 # What follows a minus, a plus or a "greater than" that is a sign, and no bullet or quotation.
 _AMOUNT = re.compile(r"=?[ *(]*(?:[A-Z]{0,2}[$\xa3\xa5\u20a0-\u20bf]|[A-Z]{3}|Rs\.?)? ?[.,]?\d(?!\d*\. )")
+_NUMBER_SIGN = re.compile(r"#(?: +[A-Z]{0,5}-?\d[\w./-]*)? *")  # a line such as "# 4817" is no heading
 _BULLETS = {"-": "minus", "+": "plus"}  # these are drawn as they are written, in case they are signs
 _LIST_NUMBER = re.compile(r"0|[1-9]\d{0,2}")  # a browser drops leading zeros, and cuts a longer one off on a phone
 _FORMULA_ENDS = {"$$": "$$", r"\[": r"\]"}
@@ -56,6 +57,11 @@ def _formula(state: StateBlock, first: int, limit: int, silent: bool) -> bool:
 def _quotation(state: StateBlock, first: int, limit: int, silent: bool) -> bool:
     start = state.bMarks[first] + state.tShift[first]
     return not _AMOUNT.match(state.src, start + 1, state.eMarks[first]) and blockquote(state, first, limit, silent)
+
+
+def _heading(state: StateBlock, first: int, limit: int, silent: bool) -> bool:
+    start = state.bMarks[first] + state.tShift[first]
+    return not _NUMBER_SIGN.fullmatch(state.src, start, state.eMarks[first]) and heading(state, first, limit, silent)
 
 
 def _with_markers_as_text(tokens: list[Token]) -> Iterator[Token]:
@@ -108,6 +114,7 @@ class _Renderer(MarkdownIt):
         self.core.ruler.before("block", "bound", _bound_tokens)
         self.inline.ruler.before("backticks", "literal", _literal)
         self.block.ruler.at("blockquote", _quotation, {"alt": ["paragraph", "reference", "blockquote", "list"]})
+        self.block.ruler.at("heading", _heading, {"alt": ["paragraph", "reference", "blockquote"]})
         self.block.ruler.before("fence", "formula", _formula, {"alt": ["paragraph"]})
 
     def validateLink(self, url: str) -> bool:

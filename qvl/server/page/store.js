@@ -3,6 +3,7 @@
 // A message is { text, files: [{ id, name, pages }] }, and a turn is a message with its `answer`. Drafts and the files'
 // contents have stores of their own, so that a keystroke rewrites neither the turns nor a picture.
 // Two tabs may each have a draft for one chat. A tab stores each version under a new key, and deletes the one it had.
+// Any tab may write between two transactions. So a deletion shares one with its check, and files are kept after what names them.
 
 // Each event has a chat's id. "changed", "drafted" and "deleted" are from another tab. "storage" comes when the browser will
 // not store a chat or has at last, and "moved" when one goes on under a new id, because another tab has saved it.
@@ -13,20 +14,23 @@ tabs.onmessage = ({ data }) => announce(...data);
 
 export const newId = () => crypto.getRandomValues(new BigUint64Array(1))[0].toString(36);
 
+const STORES = ["chats", "drafts", "files"];
 let database = null;
 const opened = new Promise((resolve) => {
   const request = indexedDB.open("qvl", 1);
-  request.onupgradeneeded = () => ["chats", "drafts", "files"].forEach((name) => request.result.createObjectStore(name));
+  request.onupgradeneeded = () => STORES.forEach((name) => request.result.createObjectStore(name));
   request.onsuccess = () => resolve((database = request.result));
   request.onerror = resolve;
 }).catch(() => {});
 
-// Runs a transaction, and returns the result of the request that `work` returns. It throws if nothing can be stored.
-function inStore(name, mode, work) {
+// Runs a transaction on one store or several, and returns the result of each request that `work` returns.
+// It throws if nothing can be stored.
+function inStore(names, mode, work) {
   return new Promise((resolve, reject) => {
-    const transaction = database.transaction(name, mode);
-    const request = work(transaction.objectStore(name));
-    Object.assign(transaction, { oncomplete: () => resolve(request?.result), onabort: reject });
+    const transaction = database.transaction(names, mode);
+    const made = work(...[names].flat().map((name) => transaction.objectStore(name)));
+    const oncomplete = () => resolve(Array.isArray(made) ? made.map(({ result }) => result) : made?.result);
+    Object.assign(transaction, { oncomplete, onabort: reject });
   });
 }
 const read = (name, work) => inStore(name, "readonly", work).catch(() => undefined);
@@ -56,11 +60,20 @@ export async function listChats() {
   return chats.filter(({ title }) => title).sort((one, other) => other.saved - one.saved);
 }
 
-export async function deleteChat(id) {
+// With a `revision`, the chat stays if a tab has changed it since then, or has a draft for it.
+export async function deleteChat(id, revision) {
   if (unsaved.delete(id)) announce("storage", id);
-  tabs.postMessage(["deleted", id]);
-  const keys = Object.entries({ chats: id, drafts: draftsOf(id), files: filesOf(id) });
-  await Promise.allSettled(keys.map(([name, key]) => inStore(name, "readwrite", (store) => store.delete(key))));
+  const erase = (chats, drafts, files) => {
+    const stored = chats.get(id);
+    drafts.count(draftsOf(id)).onsuccess = ({ target: { result: hasDraft } }) => {
+      if (revision && (hasDraft || stored.result?.revision !== revision)) return;
+      tabs.postMessage(["deleted", id]);
+      chats.delete(id);
+      drafts.delete(draftsOf(id));
+      files.delete(filesOf(id));
+    };
+  };
+  await inStore(STORES, "readwrite", erase).catch(() => {});
   await retry();
 }
 
@@ -79,10 +92,10 @@ export class Chat {
     await opened;
     if (unsaved.has(id)) return unsaved.get(id);
     const chat = Object.assign(new Chat(), { id });
-    const keys = (await read("drafts", (store) => store.getAllKeys(draftsOf(id)))) ?? [];
-    const key = keys.find((key) => key === ownDraftKey(id)) ?? keys.at(-1);
-    chat.draft = (await read("drafts", (store) => store.get(key))) ?? chat.draft;
-    if (key) chat.#draftKeys = [key];
+    const both = (store) => [store.getAllKeys(draftsOf(id)), store.getAll(draftsOf(id))];
+    const [keys, drafts] = (await read("drafts", both)) ?? [[], []];
+    const at = keys.indexOf(ownDraftKey(id)); // or else -1, for the latest
+    if (keys.length) [chat.draft, chat.#draftKeys] = [drafts.at(at), [keys.at(at)]];
     chat.adopt(await chat.read());
     return chat;
   }
@@ -115,9 +128,9 @@ export class Chat {
     return [...files.map(({ name }) => name), text.trim()].filter(Boolean).join(" · ").slice(0, 200);
   }
 
-  async #write(name, work) {
+  async #write(names, work) {
     if (this.isDeleted) return;
-    await inStore(name, "readwrite", work).catch(() => {
+    await inStore(names, "readwrite", work).catch(() => {
       this.#failures++;
       unsaved.set(this.id, this);
       announce("storage", this.id);
@@ -135,7 +148,7 @@ export class Chat {
 
   async saveWhole() {
     const failures = this.#failures;
-    await Promise.all([this.keepFiles(...this.turns, this.draft), this.saveDraft(), this.save()]);
+    await Promise.all([this.saveDraft(), this.save(), this.keepFiles(...this.turns, this.draft)]);
     if (failures === this.#failures && unsaved.delete(this.id)) announce("storage", this.id);
   }
 
@@ -173,9 +186,8 @@ export class Chat {
   }
 
   // Another tab may have gone on with it.
-  async deleteIfUnchanged() {
-    const hasDraft = await read("drafts", (store) => store.count(draftsOf(this.id)));
-    if (!hasDraft && (await this.read()).revision === this.#revision) await deleteChat(this.id);
+  deleteIfUnchanged() {
+    return deleteChat(this.id, this.#revision);
   }
 
   #writeDraft() {
@@ -183,12 +195,14 @@ export class Chat {
     const [old, key] = [this.#draftKeys, `${this.id} ${Date.now()} ${newId()}`];
     this.#draftKeys = [...old, key];
     setOwnDraftKey(this.id, key);
-    return this.#write("drafts", (store) => {
+    const written = this.#write("drafts", (store) => {
       old.forEach((each) => store.delete(each));
       if (text || files.length) store.put(this.draft, key);
       store.transaction.addEventListener("complete", () => (this.#draftKeys = this.#draftKeys.filter((each) => !old.includes(each))));
       store.transaction.commit(); // at once, so that it outlasts a page that is being left
     });
+    if (!this.isUnsaved) this.keepFiles(this.draft); // or each keystroke would try a large file again
+    return written;
   }
 
   async saveDraft() {
@@ -204,7 +218,6 @@ export class Chat {
     const { text, files } = this.draft;
     if (!this.#draftKeys.includes(key) || !(text || files.length) || (await read("drafts", (store) => store.count(key)))) return;
     this.#writeDraft();
-    this.keepFiles(this.draft);
   }
 
   // Returns the file's entry for a message, but only once it is stored, since leaving the page aborts a write.
@@ -216,12 +229,16 @@ export class Chat {
   }
 
   // Forgets a file that was taken out of a message, unless a turn or a draft in any tab still has it.
-  async detach(id) {
-    const drafts = (await read("drafts", (store) => store.getAll(draftsOf(this.id)))) ?? [];
-    const { turns } = await this.read();
-    if ([...turns, ...this.turns, ...drafts].some(({ files }) => files.some((use) => use.id === id))) return;
-    this.files.delete(id);
-    this.#write("files", (store) => store.delete([this.id, id]));
+  detach(id) {
+    return this.#write(STORES, (chats, drafts, files) => {
+      const stored = chats.get(this.id);
+      drafts.getAll(draftsOf(this.id)).onsuccess = ({ target }) => {
+        const messages = [...(stored.result?.turns ?? []), ...this.turns, ...target.result];
+        if (messages.some((message) => message.files.some((use) => use.id === id))) return;
+        this.files.delete(id);
+        files.delete([this.id, id]);
+      };
+    });
   }
 
   // Returns the turns as the model gets them, with the roles in alternation. A refused question is left out, and so is
