@@ -11,6 +11,7 @@ from qvl.errors import QvlError
 from qvl.options.schemas import Schema, plain_schema
 from qvl.options.settings import Settings
 from qvl.outputs.boundaries import ValueBoundaries
+from qvl.outputs.gbnf import as_lark
 from qvl.outputs.schema_faults import faulty_property
 from qvl.text.tokenizer import Tokenizer
 
@@ -28,43 +29,12 @@ def json_rule(schema: Mapping[str, Any]) -> str:
     return "%json " + json.dumps({**schema, "x-guidance": {"whitespace_pattern": WHITESPACE}}, ensure_ascii=False)
 
 
-_GBNF_TOKEN = r'"(?:\\.|[^"\\])*"|\[(?:\\.|[^\]\\])*\]|#.*|[\w-]+|\.'
-
-
-def _in_llguidances_terms(token: re.Match[str]) -> str:
-    """Respell what llguidance reads otherwise than llama.cpp: a dot, a rule named start, and a string's code points."""
-
-    def character(escape: re.Match[str]) -> str:
-        code = int(escape[1][1:], 16) if escape[1] else 0
-        return chr(code) if code > 0x7F else escape[0]
-
-    if token[0].startswith('"'):
-        return re.sub(r"\\(?:(x\w{2}|u\w{4}|U\w{8})|.)", character, token[0])
-    return {".": r"([^\n] | [\n])", "start": "qvl-start"}.get(token[0], token[0])
-
-
-def _as_lark(grammar: str) -> str:
-    """Return a grammar in GBNF or in Lark as Lark."""
-    from llguidance import LLMatcher
-    from llguidance.gbnf_to_lark import gbnf_to_lark, is_lark_syntax
-
-    if is_lark_syntax(grammar) and not re.search(r"(?m)^\s*root\s*::=", grammar):
-        return grammar
-    try:
-        lark = gbnf_to_lark(re.sub(_GBNF_TOKEN, _in_llguidances_terms, grammar))
-    except Exception as error:  # it raises plain ones too
-        raise QvlError(f"the grammar does not compile ({error!s:.200}); give GBNF with a rule named root") from None
-    # Lark's lexer is greedy, so [a-z]+ "s" could never end. Without recursion, all the rules can be one lexeme.
-    as_one_lexeme = re.sub(r"(?m)^start:", "start: QVL_ROOT\nQVL_ROOT:", lark)
-    return lark if LLMatcher.validate_grammar(as_one_lexeme) else as_one_lexeme
-
-
 def answer_rule(settings: Settings) -> str | None:
     """Return the right side of the Lark rule for the settings' constraint, or None if they have none."""
     if settings.json_schema is not None:
         return json_rule(plain_schema(settings.json_schema))
     if settings.grammar is not None:
-        return f"%lark {{\n{_as_lark(settings.grammar)}\n}}"
+        return f"%lark {{\n{as_lark(settings.grammar)}\n}}"
     if settings.regex is not None:
         from llguidance import regex_to_lark
 

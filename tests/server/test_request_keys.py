@@ -238,6 +238,7 @@ def test_keys_that_restrict_the_answer(ask):
         ('root ::= start "\\u00e9." .\nstart ::= "a" # "', "(?s)a\xe9\\.."),
         ('root ::= word "b."\nword ::= [a-c]{0,3}  # its last letter is in the class too', r"[a-c]{0,3}b\."),
         ('root ::= "(" root ")" | "b" | "c"', r"(\(*)[bc]\)*"),
+        ('root ::= "(" root ")" | word "b."\nword ::= [a-c]{0,3}', r"\(*[a-c]{0,3}b\.\)*"),
         ('start: "x" /[0-9]{2}/', r"x\d\d"),
     ],
 )
