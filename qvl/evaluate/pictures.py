@@ -3,7 +3,6 @@
 import itertools
 import random
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -76,26 +75,18 @@ class Asker:
 
     def __init__(self, engine: Engine, question: str | None, answer_tokens: int = ANSWER_TOKENS) -> None:
         self._engine = engine
-        budget = engine.info.budget
         most = engine.info.vision.max_tokens if engine.info.vision else PICTURE_TOKENS
-        tokens: tuple[int | None, int] = None, min(PICTURE_TOKENS, most)
+        self._most_tokens = min(PICTURE_TOKENS, most)
         settings: dict[str, Any] = {"temperature": 0.0, "max_tokens": answer_tokens, "thinking": False}
-        wording = Wording(question)
-        self._longest_side = None
+        self._wording = Wording(question)
+        self._reader = None
         if question is None:
             check_installed()
             from qvl.ocr.readers import READERS, reader_for
 
-            reader = READERS[reader_for(engine, None)]
-            wording, tokens = Wording(reader.prompt, reader.system), reader.tokens or tokens
+            self._reader = reader = READERS[reader_for(engine, None)]
+            self._wording = Wording(reader.prompt, reader.system)
             settings = {**reader.settings, **settings}
-            self._longest_side = reader.longest_side
-        if budget.min_tokens or budget.max_tokens:
-            self._longest_side = None
-        else:
-            budget = TokenBudget(*tokens).over(budget)
-        self._wording = wording
-        self._budget = budget
         self._settings = engine.defaults.updated(settings)
 
     def _conversation(self, page: Page) -> Conversation:
@@ -103,11 +94,14 @@ class Asker:
         [picture] = open_media(page.path, pages=page.number and str(page.number))
         if not isinstance(picture, Picture):
             raise QvlError(f"{page} is a video or a sound; give a folder with only pictures and PDFs")
-        if self._longest_side:
-            from qvl.ocr.sheet import fitted
+        budget = self._engine.info.budget
+        if self._reader:
+            from qvl.ocr.asking import at_presets_size
 
-            picture = replace(picture, size=fitted(picture, self._longest_side), scan_size=lambda: None)
-        return self._engine.conversation(images=[picture], budget=self._budget, **self._wording.arguments)
+            picture, budget = at_presets_size(self._reader, picture, budget, self._most_tokens)
+        elif not budget.is_set:
+            budget = TokenBudget(None, self._most_tokens).over(budget)
+        return self._engine.conversation(images=[picture], budget=budget, **self._wording.arguments)
 
     def request(self, page: Page) -> GenerationRequest:
         """Open a page and return the request for its answer. A bad file fails here, before any long work."""

@@ -50,6 +50,19 @@ def parsed(reader: Reader, answer: str, read_at: Any, has_looped: bool) -> list[
     return without_repeats(blocks) if has_looped else blocks
 
 
+def at_presets_size(
+    reader: Reader, picture: Picture, budget: TokenBudget, most_tokens: int | None
+) -> tuple[Picture, TokenBudget]:
+    """Return a picture and its budget at the preset's resolution, unless the user's `budget` is set."""
+    if budget.is_set:
+        return picture, budget
+    if reader.longest_side:
+        size = fitted(picture, reader.longest_side)
+        warnings = [*picture.warnings(), *logged(*legibility_warnings(picture, size))]
+        picture = replace(picture, size=size, scan_size=lambda: None, warnings=warnings.copy)
+    return picture, TokenBudget(*(reader.tokens or (None, most_tokens))).over(budget)
+
+
 @dataclass(frozen=True)
 class Asker:
     """The model, as it is asked about one page."""
@@ -61,11 +74,6 @@ class Asker:
     @property
     def reader(self) -> Reader:
         return READERS[self.job.run["reader"]]
-
-    @property
-    def has_own_budget(self) -> bool:
-        """Whether the user has set the tokens of a picture, which then replace the preset's resolution."""
-        return bool(self.engine.info.budget.min_tokens or self.engine.info.budget.max_tokens)
 
     @property
     def has_presets_prompt(self) -> bool:
@@ -98,13 +106,7 @@ class Asker:
         part's print, and None for a page.
         """
         reader, job = self.reader, self.job
-        budget = self.engine.info.budget
-        if not self.has_own_budget:
-            budget = TokenBudget(*(reader.tokens or (None, most_tokens))).over(budget)
-            if reader.longest_side:
-                size = fitted(picture, reader.longest_side)
-                warnings = [*picture.warnings(), *logged(*legibility_warnings(picture, size))]
-                picture = replace(picture, size=size, scan_size=lambda: None, warnings=warnings.copy)
+        picture, budget = at_presets_size(reader, picture, self.engine.info.budget, most_tokens)
         wording = job.wording._replace(question=self.item.input.prompt or job.wording.question)
         if self.layout and kind:
             question, penalties = self.layout.questions.get(kind, self.layout.questions["text"])

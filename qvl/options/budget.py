@@ -13,6 +13,11 @@ class TokenBudget(NamedTuple):
     video: int | None = None  # the most tokens for a whole video
     fps: float | None = None  # the frames to sample from each second of video
 
+    @property
+    def is_set(self) -> bool:
+        """Whether it limits a picture's tokens."""
+        return bool(self.min_tokens or self.max_tokens)
+
     def over(self, default: "TokenBudget") -> "TokenBudget":
         """Return these limits, and the default's where these have none. Raise `QvlError` if these contradict.
 

@@ -331,9 +331,16 @@ def test_a_page_about_html_keeps_its_listing():
     ]
 
 
-def test_ovisocrs_figure():
-    blocks = blocks_of("ovisocr", 'A\n\n<img src="images/bbox_100_200_500_400.jpg" />\n\nB')
-    assert [(each.kind, each.box) for each in blocks] == [("text", None), ("figure", BOX), ("text", None)]
+@pytest.mark.parametrize(("attribute", "description"), [("", ""), (' alt="A bar chart."', "A bar chart.")])
+def test_ovisocrs_figure(attribute, description):
+    blocks = blocks_of("ovisocr", f'A\n\n<img src="images/bbox_100_200_500_400.jpg"{attribute} />\n\nB')
+    want = [("text", None, "A"), ("figure", BOX, description), ("text", None, "B")]
+    assert [(each.kind, each.box, each.text) for each in blocks] == want
+
+
+@pytest.mark.parametrize("line", ["> 7,250,000", "> $12.50", "> -3", "> 2,5 %"])
+def test_a_sign_before_a_number_is_no_quotation(line):
+    assert [each.text for each in blocks_of("ovisocr", line)] == [line]
 
 
 def test_a_block_that_lightonocr_continues_is_one():
