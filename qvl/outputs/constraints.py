@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 # The white space allowed between JSON tokens: a space, or a newline and its indent. Without a bound, a model may
 # generate nothing else.
 WHITESPACE = r" |\n[ \t]{0,24}"
+MAX_PARSER_ITEMS = 1_000_000  # for one token. A recursive GBNF grammar may need more than llguidance's 50,000.
 MAX_REMEMBERED = 1024  # grammars that have been checked
 
 
@@ -182,7 +183,8 @@ class Grammars:
         grammar = _grammar(rules, opening)
         self._tokenizer.check_unicode(grammar)
         vocabulary, boundaries = self.prepare()
-        matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        limits = LLParserLimits(step_max_items=MAX_PARSER_ITEMS, verbose_errors=False)
+        matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=limits)
         if matcher.is_error():
             fault = _error_text(matcher.get_error())
             name = "" if schema is None else faulty_property(plain_schema(schema), fault, _schema_fault)

@@ -331,7 +331,7 @@ def test_a_page_about_html_keeps_its_listing():
     ]
 
 
-@pytest.mark.parametrize(("attribute", "description"), [("", ""), (' alt="A bar chart."', "A bar chart.")])
+@pytest.mark.parametrize(("attribute", "description"), [("", ""), (' alt="R&amp;D < 5"', "R&D < 5")])
 def test_ovisocrs_figure(attribute, description):
     blocks = blocks_of("ovisocr", f'A\n\n<img src="images/bbox_100_200_500_400.jpg"{attribute} />\n\nB')
     want = [("text", None, "A"), ("figure", BOX, description), ("text", None, "B")]

@@ -6,27 +6,10 @@ import re
 import pytest
 
 import qvl
-from qvl.options.settings import Settings
-from qvl.outputs.constraints import Grammars, answer_rule
+from tests.outputs.test_gbnf import matches  # noqa: F401
 from tests.support.llama_converter import llama_source
 
 CPP_TOKEN = r'R"""\((?s:(.*?))\)"""|("(?:\\.|[^"\\])*")|//.*|[{},]|(token\()|\);'
-
-
-@pytest.fixture
-def matches(model):
-    tokenizer = model._engine.tokenizer
-    grammars = Grammars(tokenizer)
-
-    def check(grammar, text):
-        constraint = grammars.compile(answer_rule(Settings(grammar=grammar)))
-        for token in [*tokenizer.encode(text, continues=True, tags=False), tokenizer.eos]:
-            if not constraint.allowed(len(tokenizer))[token]:
-                return False
-            constraint.take(token, b"")
-        return True
-
-    return check
 
 
 def cases():
@@ -46,7 +29,7 @@ def cases():
 
 
 @pytest.mark.parametrize("recursive", [False, True])
-def test_llama_cpps_cases(matches, recursive):
+def test_llama_cpps_cases(matches, recursive):  # noqa: F811
     count = 0
     for grammar, passing, failing in cases():
         if 'a ::= "x" a' in grammar:  # it forces text without end, which is an error here
@@ -71,11 +54,6 @@ def test_llama_cpps_cases(matches, recursive):
         ("chess", "1. e4 e5\n2. O-O-O Nxf3+\n", "1. e9 e5\n"),
     ],
 )
-def test_llama_cpps_grammars(matches, name, right, wrong):
+def test_llama_cpps_grammars(matches, name, right, wrong):  # noqa: F811
     grammar = (llama_source() / f"grammars/{name}.gbnf").read_text("utf-8")
     assert matches(grammar, right) and not matches(grammar, wrong)
-
-
-def test_a_rule_of_tokens_is_refused(matches):
-    with pytest.raises(qvl.QvlError, match="does not compile"):
-        matches('root ::= "a" <[11]>', "a")

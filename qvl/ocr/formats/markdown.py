@@ -1,5 +1,6 @@
 """Markdown, as most readers write it, with tables in HTML or OTSL and figures with boxes."""
 
+import html
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -29,7 +30,7 @@ _EMBEDDED = re.compile(
     rf"|(?P<pipes>^[^\n|]*\|[^\n]*\n{_RULE}(?:\n[^\n|]*\|[^\n]*)*)"
     r"|^[ \t]*(?P<formula>\$\$(?:(?!\$\$|\n\n).)+\$\$|\\\[(?:(?!\\\]|\n\n).)+\\\])[ \t]*$"
     r"|!\[(?P<description>[^\]\n]*)\]\(page_(?P<olmocr>\d+_\d+_\d+_\d+)\.png\)"  # x, y, width and height
-    r'|<img src="images/bbox_(?P<ovis>\d+_\d+_\d+_\d+)\.jpg"(?: alt="(?P<alt>[^"<>]*)")? ?/?>',  # two corners
+    r'|<img src="images/bbox_(?P<ovis>\d+_\d+_\d+_\d+)\.jpg"(?: alt="(?P<alt>[^"\n]*)")? ?/?>',  # two corners
     re.DOTALL | re.MULTILINE,
 )
 _KEPT = re.compile(f"{CODE_SPAN}|{MATH}")
@@ -117,7 +118,11 @@ def _embedded_blocks(found: re.Match[str], read_at: Size, box: Box | None) -> li
     if found["formula"]:
         return [text_block("formula", found["formula"], box)]
     if found["ovis"]:
-        return [figure_block(box_of([*map(float, found["ovis"].split("_"))], THOUSANDTHS), found["alt"] or "")]
+        return [
+            figure_block(
+                box_of([*map(float, found["ovis"].split("_"))], THOUSANDTHS), html.unescape(found["alt"] or "")
+            )
+        ]
     x, y, width, height = (float(each) * max(read_at) / OLMOCR_SIDE for each in found["olmocr"].split("_"))
     return [figure_block(box_of((x, y, x + width, y + height), read_at), found["description"])]
 

@@ -179,9 +179,8 @@ function attach(blobs, form) {
 async function send() {
   const message = chat.draft;
   if (!(await isReady(message)) || message !== chat.draft) return;
+  chat.startDraft();
   ask(chat.turns.length, message);
-  chat.draft = { text: "", files: [] };
-  chat.saveDraft();
   showDraft();
 }
 

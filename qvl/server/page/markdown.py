@@ -21,7 +21,7 @@ _LITERAL = re.compile(
 )
 # What follows a minus, a plus or a "greater than" that is a sign, and no bullet or quotation.
 _AMOUNT = re.compile(r"=?[ *(]*(?:[A-Z]{0,2}[$\xa3\xa5\u20a0-\u20bf]|[A-Z]{3}|Rs\.?)? ?[.,]?\d(?!\d*\. )")
-_NUMBER_SIGN = re.compile(r"#(?: +[A-Z]{0,5}-?\d[\w./-]*)? *")  # a line such as "# 4817" is no heading
+_NUMBER_SIGN = re.compile(r"#(?: +\d[\d./-]*)? *")  # a line such as "# 4817" is no heading
 _BULLETS = {"-": "minus", "+": "plus"}  # these are drawn as they are written, in case they are signs
 _LIST_NUMBER = re.compile(r"0|[1-9]\d{0,2}")  # a browser drops leading zeros, and cuts a longer one off on a phone
 _FORMULA_ENDS = {"$$": "$$", r"\[": r"\]"}

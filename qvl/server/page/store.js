@@ -86,6 +86,7 @@ export class Chat {
   isDeleted = false;
   #revision; // of the stored chat, as this tab last read or wrote it
   #draftKeys = []; // of the versions of its draft that this tab has read or written, and that may still be stored
+  #sentKeys = []; // of a draft that has become a turn, until that is stored
   #failures = 0;
 
   static async open(id) {
@@ -152,21 +153,32 @@ export class Chat {
     if (failures === this.#failures && unsaved.delete(this.id)) announce("storage", this.id);
   }
 
-  // Never overwrites what another tab has saved.
+  // Never overwrites what another tab has saved. A chat with no title is listed while any tab has a draft for it.
   async save() {
     this.saved = Date.now();
-    await this.#write("chats", (store) => {
+    const sent = this.#sentKeys;
+    // Keystrokes wait for a transaction that has the drafts, so most saves leave them out.
+    await this.#write(sent.length || !this.title ? ["chats", "drafts"] : "chats", (chats, drafts) => {
       const asked = this.id;
-      store.get(asked).onsuccess = ({ target: { result: stored } }) => {
+      sent.forEach((key) => drafts.delete(key));
+      chats.transaction.addEventListener("complete", () => sent === this.#sentKeys && (this.#sentKeys = []));
+      chats.get(asked).onsuccess = ({ target: { result: stored } }) => {
         if (stored && asked === this.id && stored.revision !== this.#revision) this.#move();
         const before = this.#revision;
-        store.transaction.addEventListener("abort", () => (this.#revision = before));
+        chats.transaction.addEventListener("abort", () => (this.#revision = before));
         const { id, title, turns, saved } = this;
-        if (title) store.put({ id, title, turns, saved, revision: (this.#revision = newId()) }, id);
-        else store.delete(id);
+        if (title) chats.put({ id, title, turns, saved, revision: (this.#revision = newId()) }, id);
+        else if (drafts) drafts.count(draftsOf(id)).onsuccess = ({ target }) => void (target.result || chats.delete(id));
       };
     });
     tabs.postMessage(["changed", this.id]);
+    if (sent.length) tabs.postMessage(["drafted", this.id]);
+  }
+
+  // Begins a new draft. The stored one is deleted by the next `save`, together with storing the turn that it becomes.
+  startDraft() {
+    [this.#sentKeys, this.#draftKeys] = [[...this.#sentKeys, ...this.#draftKeys], []];
+    this.draft = { text: "", files: [] };
   }
 
   #move() {
@@ -217,7 +229,8 @@ export class Chat {
     const key = ownDraftKey(this.id);
     const { text, files } = this.draft;
     if (!this.#draftKeys.includes(key) || !(text || files.length) || (await read("drafts", (store) => store.count(key)))) return;
-    this.#writeDraft();
+    await this.#writeDraft();
+    if (!(await read("chats", (store) => store.count(this.id)))) this.save();
   }
 
   // Returns the file's entry for a message, but only once it is stored, since leaving the page aborts a write.

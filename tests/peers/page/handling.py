@@ -1,6 +1,8 @@
 """What the page's tests do in a browser, and the scripts with which they watch or hinder it."""
 
-TAB, ENTER, SHIFT, CONTROL, ESCAPE, END, RIGHT = "\ue004\ue007\ue008\ue009\ue00c\ue010\ue014"  # WebDriver's keys
+BACKSPACE, TAB, ENTER, SHIFT, CONTROL, ESCAPE, END, RIGHT = (
+    "\ue003\ue004\ue007\ue008\ue009\ue00c\ue010\ue014"  # WebDriver's keys
+)
 HAND_OVER = """
 const [kind, data] = arguments;
 const files = new DataTransfer();

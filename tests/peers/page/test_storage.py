@@ -135,3 +135,14 @@ def test_a_chat_is_saved_when_there_is_room_again(begun, png):
     page.wait(lambda: not page.texts("#unsaved"))
     page.reload()
     assert page.wait(lambda: page.last(".question img").get_property("naturalWidth")) == 140
+
+
+def test_a_question_outlasts_a_reload_while_it_is_being_stored(begun):
+    page = begun
+    page.last("#text").send_keys("Two")
+    page.wait(lambda: page.run(COUNT_STORED) == [1, 1, 0])
+    page.run(SLOW_DISK, "chats")
+    page.say("")
+    page.wait(lambda: not draft(page))
+    page.reload()
+    assert [*page.texts(".question .text"), draft(page)] in (["One", "Two"], ["One", "Two", ""])

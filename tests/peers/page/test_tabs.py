@@ -4,7 +4,17 @@ import time
 
 import pytest
 
-from tests.peers.page.handling import COUNT_STORED, ESCAPE, REFUSE_FILES, SLOW_DISK, draft, keys, two_tabs
+from tests.peers.page.handling import (
+    BACKSPACE,
+    CONTROL,
+    COUNT_STORED,
+    ESCAPE,
+    REFUSE_FILES,
+    SLOW_DISK,
+    draft,
+    keys,
+    two_tabs,
+)
 from tests.support.serving import script
 
 
@@ -144,3 +154,20 @@ def test_a_sent_draft_does_not_come_back(visit, begun):
     time.sleep(0.5)  # for a write that should not come
     page.reload()
     assert (draft(page), page.run(COUNT_STORED)) == ("", [1, 0, 0])
+
+
+@pytest.mark.parametrize("typed", ["", " too"])
+def test_a_draft_stays_listed_when_another_tab_clears_it(visit, model, typed):
+    page = visit(model)
+    page.last("#text").send_keys("Mine")
+    go = two_tabs(visit, page)
+    page.last("#text").send_keys(typed)
+    page.last("#text").send_keys(CONTROL, "a")
+    keys(page, BACKSPACE)
+    go(0)
+    page.wait(lambda: page.run(COUNT_STORED) == [1, 1, 0])
+    page.last("#new").click()
+    page.wait(lambda: not draft(page))
+    page.last("#earlier").click()
+    page.last("#chats[open] a").click()
+    page.wait(lambda: draft(page) == "Mine")
