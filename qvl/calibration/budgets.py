@@ -105,8 +105,8 @@ def share_out(
     flexible = flexible if size else 0
     budgets = []
     for output, mix in zip(outputs[flexible:], mixes[flexible:], strict=True):
-        # IQ4_XS errs least for its size, but prefills more slowly than the mixes that lack it.
-        slower = None if mix.name.startswith("IQ") else Type.IQ4_XS
+        # IQ4_XS errs least for its size, but prefills slowly. Below 4 bits, what it saves is worth that.
+        slower = None if mix.name.startswith("IQ") or mix.bits < 4 else Type.IQ4_XS
         budgets.append(_budget([output], mix, has_pictures, -_added_bytes(output), slower))
     if not size:
         return [*outputs], budgets

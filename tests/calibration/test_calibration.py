@@ -95,6 +95,7 @@ def test_bits_go_to_the_tensors_that_matter(qwen2, quantize, text, tmp_path):
     assert [types[f"blk.0.ffn_{each}.weight"] for each in ("gate", "up", "down")] == ["Q3_K"] * 3
     assert {types[f"blk.1.ffn_{each}.weight"] for each in ("gate", "up", "down")} <= {"Q5_K", "Q6_K", "Q8_0"}
     assert types["blk.1.attn_k.weight"] == "Q5_0"
+    assert "IQ4_XS" not in types.values() and "IQ4_XS" in types_in(*quantize(source, "Q3_K_M", *flags)).values()
     assert types_in(*quantize(source, "Q4_K_M", *flags, "--fixed-types")) == types_in(*quantize(source, "Q4_K_M"))
     for size in (2_500_000, 4_000_000):
         assert 0.97 * size < quantize(source, "--size", size, *flags)[0].stat().st_size <= size
