@@ -63,7 +63,7 @@ def sixteen_requests():
 
 
 @pytest.mark.slow
-def test_sixteen_at_once_each_equal_their_solo_run(load, alone, batches):
+def test_sixteen_at_once_each_equal_their_solo_run(load, alone, batches, hold_until):
     requests = sixteen_requests()
     want = [alone(**each) for each in requests]
     assert len({tuple(result.tokens) for result in want}) == 16 and set(batches) == {1}
@@ -71,8 +71,9 @@ def test_sixteen_at_once_each_equal_their_solo_run(load, alone, batches):
     def check(results):
         assert [(each.text, each.logprobs) for each in results] == [(each.text, each.logprobs) for each in want]
 
+    hold_until(9)
     check(load().generate_batch(requests))
-    assert max(batches) > 8  # the first may end before the last is submitted
+    assert max(batches) > 8
     batches.clear()
     with ThreadPoolExecutor(16) as pool:
         model = load()
@@ -80,7 +81,8 @@ def test_sixteen_at_once_each_equal_their_solo_run(load, alone, batches):
     assert max(batches) > 1
 
 
-def test_a_batch_keeps_to_its_limit_and_a_failure_to_its_place(load, alone, png, batches):
+def test_a_batch_keeps_to_its_limit_and_a_failure_to_its_place(load, alone, png, batches, hold_until):
+    hold_until(2)
     images = [png, "absent.png", None, [png, png], None]
     results = load(parallel=2).generate_batch(["a", "b", "c", "d", {"prompt": "e", "temp": 1}], images, **GREEDY)
     assert max(batches) == 2

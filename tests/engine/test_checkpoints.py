@@ -119,7 +119,7 @@ def test_a_prompt_that_is_given_up_midway_leaves_only_true_states(load, ask, mon
     assert 50 < len(model.logits(LONG * 12)) - ask(model, LONG * 12)[1] <= 100
 
 
-def test_a_step_that_fails_midway_is_an_error_and_never_a_wrong_answer(load, ask, monkeypatch):
+def test_a_step_that_fails_midway_is_an_error_and_never_a_wrong_answer(load, ask, monkeypatch, hold_until):
     model, steps, failures = load(), Program.steps, [RuntimeError("midway")]
 
     def failing(program):
@@ -128,6 +128,7 @@ def test_a_step_that_fails_midway_is_an_error_and_never_a_wrong_answer(load, ask
             raise failures.pop()
 
     monkeypatch.setattr(Program, "steps", failing)
+    hold_until(2)
     assert all("spoilt" in str(each) for each in model.generate_batch(["a", "b"], **OPTIONS))
     assert ask(model, "a")[1] == 0
 

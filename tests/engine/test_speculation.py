@@ -100,7 +100,9 @@ def test_a_file_that_holds_only_the_mtp_block(generated, tmp_path):
 
 
 @pytest.mark.parametrize("outtype", [pytest.param("q4_k_m", marks=pytest.mark.slow), "f32"])
-def test_a_pile_with_drafts_changes_no_bit_and_records_few_passes(tmp_path, monkeypatch, cheap_drafts, outtype):
+def test_a_pile_with_drafts_changes_no_bit_and_records_few_passes(
+    tmp_path, monkeypatch, cheap_drafts, hold_until, outtype
+):
     files = converted(write_qwen(tmp_path / "tiny", "qwen2_vl"), outtype)
     model, shapes, record = qvl.load(files.model, cache_ram=0), [], CausalTransformer._record
     prompts = [{"prompt": "?" * n, "seed": n, "max_tokens": 30 + 5 * n} for n in range(1, 9)]
@@ -108,6 +110,7 @@ def test_a_pile_with_drafts_changes_no_bit_and_records_few_passes(tmp_path, monk
     wanted = model.generate_batch(prompts, **options, draft_tokens=0)
     monkeypatch.setattr(CausalTransformer, "_record", lambda *given: shapes.append(given[1]) or record(*given))
     hinted = [each | {"prediction": with_mistakes(want.text)} for each, want in zip(prompts, wanted, strict=True)]
+    hold_until(len(prompts))
     for result, want in zip(model.generate_batch(hinted, **options), wanted, strict=True):
         same(result, want)
         assert result.accepted > 10
