@@ -129,7 +129,8 @@ def test_a_step_that_fails_midway_is_an_error_and_never_a_wrong_answer(load, ask
 
     monkeypatch.setattr(Program, "steps", failing)
     hold_until(2)
-    assert all("spoilt" in str(each) for each in model.generate_batch(["a", "b"], **OPTIONS))
+    results = model.generate_batch(["a", "b"], **OPTIONS, draft_tokens=0)  # an answer outlasts a drafter's failure
+    assert all("spoilt" in str(each) for each in results)
     assert ask(model, "a")[1] == 0
 
 
