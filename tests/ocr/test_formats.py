@@ -338,7 +338,7 @@ def test_ovisocrs_figure(attribute, description):
     assert [(each.kind, each.box, each.text) for each in blocks] == want
 
 
-@pytest.mark.parametrize("line", ["> 7,250,000", "> $12.50", "> -3", "> 2,5 %"])
+@pytest.mark.parametrize("line", ["> 7,250,000", "> $12.50", "> -3", "> 2,5 %", "> 5."])
 def test_a_sign_before_a_number_is_no_quotation(line):
     assert [each.text for each in blocks_of("ovisocr", line)] == [line]
 

@@ -86,7 +86,7 @@ def _plain_markdown(markdown: str, box: Box | None) -> Iterator[Block]:
     """Yield the blocks of Markdown that has nothing `_EMBEDDED` but fences."""
     # ">5" is a comparison, and no quotation.
     tokens = _PARSER.parse(
-        re.sub(r"(?m)^(?=>[\d=]|> [-$\d.,]*\d ?%?$)", r"\\", markdown) if "```" not in markdown else markdown
+        re.sub(r"(?m)^(?=>[\d=]|> [-$\d.,]*[\d.] ?%?$)", r"\\", markdown) if "```" not in markdown else markdown
     )
     if any(each.level >= MAX_NESTING - 1 for each in tokens):
         yield from (text_block("text", each, box) for each in markdown.split("\n\n"))
@@ -118,11 +118,8 @@ def _embedded_blocks(found: re.Match[str], read_at: Size, box: Box | None) -> li
     if found["formula"]:
         return [text_block("formula", found["formula"], box)]
     if found["ovis"]:
-        return [
-            figure_block(
-                box_of([*map(float, found["ovis"].split("_"))], THOUSANDTHS), html.unescape(found["alt"] or "")
-            )
-        ]
+        place = box_of([*map(float, found["ovis"].split("_"))], THOUSANDTHS)
+        return [figure_block(place, html.unescape(found["alt"] or ""))]
     x, y, width, height = (float(each) * max(read_at) / OLMOCR_SIDE for each in found["olmocr"].split("_"))
     return [figure_block(box_of((x, y, x + width, y + height), read_at), found["description"])]
 
