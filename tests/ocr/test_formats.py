@@ -338,9 +338,19 @@ def test_ovisocrs_figure(attribute, description):
     assert [(each.kind, each.box, each.text) for each in blocks] == want
 
 
-@pytest.mark.parametrize("line", ["> 7,250,000", "> $12.50", "> -3", "> 2,5 %", "> 5."])
-def test_a_sign_before_a_number_is_no_quotation(line):
-    assert [each.text for each in blocks_of("ovisocr", line)] == [line]
+@pytest.mark.parametrize(
+    "line", ["> 7,250,000", "> $12.50", "> -3", "> 2,5 %", "> 5.", "> 5 years", "> \u20ac9", ">= x"]
+)
+@pytest.mark.parametrize("before", ["", "- ", "```\n> 1\n```\n"], ids=["alone", "in an item", "after code"])
+def test_a_sign_before_a_number_is_no_quotation(before, line):
+    *code, block = blocks_of("ovisocr", before + line)
+    assert block.text == line and [each.text for each in code] == ["> 1"] * ("`" in before)
+    assert f"&gt;{line[1:]}<" in MarkdownIt().render(block.markdown)
+
+
+def test_a_quotation_with_numbers_in_it_stays_one():
+    (block,) = blocks_of("ovisocr", "> It was in\n> 1984.")
+    assert (block.text, block.markdown) == ("It was in\n1984.", "> It was in 1984.")
 
 
 def test_a_block_that_lightonocr_continues_is_one():

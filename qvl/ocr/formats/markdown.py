@@ -15,12 +15,14 @@ from qvl.ocr.cells import Cell, pipe_table
 from qvl.ocr.escaping import CODE_SPAN, MATH, in_dollars, model_markdown
 from qvl.ocr.formats.html import parse_html, soup_of
 from qvl.ocr.formats.otsl import CELL_TAG, otsl_cells
+from qvl.text.amounts import comparisons_as_text
 
 THOUSANDTHS = (1000, 1000)
 OLMOCR_SIDE = 2048  # its figures' boxes are on a page with this longer side, whatever the size that it has read
 MAX_NESTING = 100  # the parser drops what follows a deeper list or quotation
 # With these rules, "[1]: A note" would vanish as a link's definition, and an indented paragraph would be code.
 _PARSER = MarkdownIt("commonmark", {"maxNesting": MAX_NESTING}).disable(["reference", "code", "html_block"])
+_PARSER.use(comparisons_as_text)
 _RULE = r"[ \t]*(?=[^\n]*\|)\|?(?:[ \t]*:?-+:?[ \t]*(?:\||$))+[ \t]*$"  # under a pipe table's header
 # What is taken out before the Markdown is parsed. A fence only hides what is in it.
 _EMBEDDED = re.compile(
@@ -74,6 +76,7 @@ def _paragraph(opening: Token, source: str, box: Box | None, marker: str, level:
     text, markdown = _inline(source)
     # Without its indentation, a later line could begin a block of its own.
     markdown = re.sub(r"\n\s*(?=[-+*#>=|~\d])", " ", markdown)
+    markdown = re.sub("^>", r"\\>", markdown)  # a comparison, which a viewer would take for a quotation
     number = marker if marker[:1].isdigit() else ""
     if opening.type == "heading_open":
         return Block("heading", number + text, f"{'#' * int(opening.tag[1])} {number}{' '.join(markdown.split())}", box)
@@ -84,10 +87,7 @@ def _paragraph(opening: Token, source: str, box: Box | None, marker: str, level:
 
 def _plain_markdown(markdown: str, box: Box | None) -> Iterator[Block]:
     """Yield the blocks of Markdown that has nothing `_EMBEDDED` but fences."""
-    # ">5" is a comparison, and no quotation.
-    tokens = _PARSER.parse(
-        re.sub(r"(?m)^(?=>[\d=]|> [-$\d.,]*[\d.] ?%?$)", r"\\", markdown) if "```" not in markdown else markdown
-    )
+    tokens = _PARSER.parse(markdown)
     if any(each.level >= MAX_NESTING - 1 for each in tokens):
         yield from (text_block("text", each, box) for each in markdown.split("\n\n"))
         return

@@ -5,10 +5,12 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from markdown_it import MarkdownIt
-from markdown_it.rules_block import StateBlock, blockquote, heading
+from markdown_it.rules_block import StateBlock, heading
 from markdown_it.rules_core import StateCore
 from markdown_it.rules_inline import StateInline
 from markdown_it.token import Token
+
+from qvl.text.amounts import AMOUNT, comparisons_as_text
 
 # Text whose stars, underscores and backslashes are its own, and no markup.
 _LITERAL = re.compile(
@@ -19,8 +21,6 @@ _LITERAL = re.compile(
     """,
     re.VERBOSE | re.DOTALL,
 )
-# What follows a minus, a plus or a "greater than" that is a sign, and no bullet or quotation.
-_AMOUNT = re.compile(r"=?[ *(]*(?:[A-Z]{0,2}[$\xa3\xa5\u20a0-\u20bf]|[A-Z]{3}|Rs\.?)? ?[.,]?\d(?!\d*\. )")
 _NUMBER_SIGN = re.compile(r"#(?: +\d[\d./-]*)? *")  # a line such as "# 4817" is no heading
 _BULLETS = {"-": "minus", "+": "plus"}  # these are drawn as they are written, in case they are signs
 _LIST_NUMBER = re.compile(r"0|[1-9]\d{0,2}")  # a browser drops leading zeros, and cuts a longer one off on a phone
@@ -54,11 +54,6 @@ def _formula(state: StateBlock, first: int, limit: int, silent: bool) -> bool:
     return bool(last)
 
 
-def _quotation(state: StateBlock, first: int, limit: int, silent: bool) -> bool:
-    start = state.bMarks[first] + state.tShift[first]
-    return not _AMOUNT.match(state.src, start + 1, state.eMarks[first]) and blockquote(state, first, limit, silent)
-
-
 def _heading(state: StateBlock, first: int, limit: int, silent: bool) -> bool:
     start = state.bMarks[first] + state.tShift[first]
     return not _NUMBER_SIGN.fullmatch(state.src, start, state.eMarks[first]) and heading(state, first, limit, silent)
@@ -70,7 +65,7 @@ def _with_markers_as_text(tokens: list[Token]) -> Iterator[Token]:
     for at, token in enumerate(tokens):
         if token.type == "list_item_open":
             text = tokens[at + 2].content if tokens[at + 1].type == "paragraph_open" else ""
-            is_sign = token.markup in "+-" and _AMOUNT.match(text)
+            is_sign = token.markup in "+-" and AMOUNT.match(text)
             is_empty = tokens[at + 1].type == "list_item_close"
             if is_empty or is_sign or (token.info and not _LIST_NUMBER.fullmatch(token.info)):
                 token.attrs["class"] = "written"
@@ -113,7 +108,7 @@ class _Renderer(MarkdownIt):
         self.disable(["image", "escape", "reference", "lheading", "entity"])
         self.core.ruler.before("block", "bound", _bound_tokens)
         self.inline.ruler.before("backticks", "literal", _literal)
-        self.block.ruler.at("blockquote", _quotation, {"alt": ["paragraph", "reference", "blockquote", "list"]})
+        self.use(comparisons_as_text)
         self.block.ruler.at("heading", _heading, {"alt": ["paragraph", "reference", "blockquote"]})
         self.block.ruler.before("fence", "formula", _formula, {"alt": ["paragraph"]})
 
