@@ -13,17 +13,21 @@ from qvl.system.notices import note
 
 _PIECE_CHARACTERS = 1 << 16
 _SAMPLE_BYTES = 16 << 20  # the encoding is detected from this much of a file's start
+# Below this, a guess that departs from Windows-1252 is often wrong: chardet reads a table with £5 in it as Ł5.
+_LEAST_CONFIDENCE = 0.05
 
 
 def _decoded(stream: io.BufferedReader, name: str) -> Iterator[str]:
     """Decode a stream in the encoding that chardet detects, in one piece or more. Line endings become newlines."""
     import chardet
 
-    encoding = chardet.detect(stream.peek(), encoding_era=chardet.EncodingEra.MODERN_WEB, max_bytes=_SAMPLE_BYTES)[
-        "encoding"
-    ]
+    sample = stream.peek()
+    guess = chardet.detect(sample, encoding_era=chardet.EncodingEra.MODERN_WEB, max_bytes=_SAMPLE_BYTES)
+    encoding, is_sure = guess["encoding"], guess["confidence"] >= _LEAST_CONFIDENCE
     if encoding in ("ascii", None):  # only the start was seen, and None is also for ASCII with a terminal's colours
         encoding = "utf-8"
+    elif not is_sure and sample.decode(encoding, "replace") != sample.decode("cp1252", "replace"):
+        raise QvlError(f"{name} has too few letters beyond ASCII to tell its encoding; save it as UTF-8")
     if not encoding.lower().startswith("utf"):
         note(f"{name} is read as {encoding}; if letters come out wrong, save it as UTF-8")
     try:

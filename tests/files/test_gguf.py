@@ -76,6 +76,12 @@ def test_a_code_page_is_detected_and_named(text, encoding, caplog):
     assert decode_text(text.encode(encoding), "file") == text and "file is read as" in caplog.text
 
 
+@pytest.mark.parametrize("text", ["id,price\n1,£5\n2,£12.50\n", "a naïve guess", "½ cup", "5 µg/m³"])
+def test_a_code_page_that_cannot_be_told_is_refused(text):
+    with pytest.raises(qvl.QvlError, match="to tell its encoding; save it as UTF-8"):
+        decode_text(text.encode("cp1252"), "file")
+
+
 @pytest.mark.parametrize(
     "text",
     [
