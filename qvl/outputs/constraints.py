@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 # The white space allowed between JSON tokens: a space, or a newline and its indent. Without a bound, a model may
 # generate nothing else.
 WHITESPACE = r" |\n[ \t]{0,24}"
+MAX_ALTERNATIVES = 20_000  # that a recursive grammar may have open at one place
 MAX_PARSER_ITEMS = 1_000_000  # for one token. A recursive GBNF grammar may need more than llguidance's 50,000.
 MAX_REMEMBERED = 1024  # grammars that have been checked
 
@@ -183,7 +184,9 @@ class Grammars:
         grammar = _grammar(rules, opening)
         self._tokenizer.check_unicode(grammar)
         vocabulary, boundaries = self.prepare()
-        limits = LLParserLimits(step_max_items=MAX_PARSER_ITEMS, verbose_errors=False)
+        limits = LLParserLimits(
+            max_items_in_row=MAX_ALTERNATIVES, step_max_items=MAX_PARSER_ITEMS, verbose_errors=False
+        )
         matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=limits)
         if matcher.is_error():
             fault = _error_text(matcher.get_error())

@@ -13,7 +13,8 @@ from typing import NamedTuple
 from qvl.errors import QvlError
 
 _TOKEN = re.compile(
-    r"""\s+ | \#.* | ( "(?:\\.|[^"\\])*" | \[(?:\\.|[^\]\\])+\] | [\w-]+(?:\s*::=)? | \{[\d,\s]+\} | \S )""", re.VERBOSE
+    r"""\s+ | \#[^\r\n]* | ( "(?:\\.|[^"\\])*" | \[(?:\\.|[^\]\\])+\] | [\w-]+(?:\s*::=)? | \{[\d,\s]+\} | \S )""",
+    re.VERBOSE,
 )
 _CHARACTER = r"\\x[\da-fA-F]{2}|\\u[\da-fA-F]{4}|\\U00(?:0[\da-fA-F]|10)[\da-fA-F]{4}|\\?[\s\S]"
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t"}
@@ -53,12 +54,16 @@ def _class(token: str) -> str:
 
 
 def _repeated(part: _Expression, token: str) -> _Expression:
-    if not (counts := re.fullmatch(r"\{(\d{1,9})(,?)(\d{0,9})\}", "".join(_REPEATS.get(token, token).split()))):
+    if not (counts := re.fullmatch(r"\{\s*(\d{1,9})\s*(?:(,)\s*(\d{0,9})\s*)?\}", _REPEATS.get(token, token))):
         raise _fault(f"{token} is no count")
     least, most = int(counts[1]), counts[3] if counts[2] else counts[1]
+    if most and int(most) < least:
+        raise _fault(f"{token} has the larger count first")
+    # A group gets no second pair of brackets, since llguidance limits their depth.
+    alone, in_loop = (each if each.endswith(")") else f"({each})" for each in part)
     if not most and least < 2:
-        return _Expression(f"({part.in_loop}){'*+'[least]}", f"({part.in_loop}){'' if least else '?'}")
-    whole = '""' if most == "0" else f"({part.alone}){{{least},{most}}}"
+        return _Expression(in_loop + "*+"[least], in_loop if least else f"{in_loop}?")
+    whole = '""' if most and not int(most) else f"{alone}{{{least},{most}}}"
     return _Expression(whole, whole)
 
 

@@ -44,6 +44,9 @@ def root(request):
         ('"\\[\\]\t\\\\\\"#\\x7f" .', '[]\t\\"#\x7f\n', "[]"),
         ('"a"{0} "bc"{2} "d"{ 1, 2 } "e"{2,}', "bcbcdeee", "bccdee"),
         ('1st start  # "\n1st ::= | "a"\nstart ::= (\n"b" |\n"c"\n)', "c", "a"),
+        ('"a"{00} # a comment\r"b"', "b", ""),
+        pytest.param('("a" ' * 24 + ")?" * 24, "a" * 24, "a" * 25, id="deep"),
+        pytest.param(" | ".join(f'"w{number}"' for number in range(5000)), "w4999", "w5000", id="wide"),
     ],
 )
 def test_spellings(matches, root, body, right, wrong):
@@ -94,6 +97,8 @@ def test_a_long_text_in_nested_tags_on_a_real_vocabulary(monkeypatch):
         ('root ::= ("a"', "not closed"),
         ('root ::= "a")', ") where a rule should begin"),
         ('root ::= "a"{,}', "{,} is no count"),
+        ('root ::= "a"{1 2}', "{1 2} is no count"),
+        ('root ::= "a"{1,0}', "{1,0} has the larger count first"),
         pytest.param("root ::= " + "(" * 5000, "nested too deeply", id="deep"),
     ],
 )
