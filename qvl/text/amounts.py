@@ -6,7 +6,13 @@ from markdown_it import MarkdownIt
 from markdown_it.rules_block import StateBlock, blockquote
 
 # What follows a minus, a plus or a "greater than" that is a sign.
-AMOUNT = re.compile(r"=|[ *(]*[-\u2212]?(?:[A-Z]{0,2}[$\xa3\xa5\u20a0-\u20bf]|[A-Z]{3}|Rs\.?)? ?-?[.,]?\d(?!\d*\. )")
+AMOUNT = re.compile(
+    r"""= | [ \t*(]* (?: [-+\u2212](?![ ]) )?  # a sign of its own, and no bullet
+    (?: [A-Z]{0,2}[$\xa3\xa5\u20a0-\u20bf] | [A-Z]{3} | Rs\.? )? [ ]? -?  # a currency
+    [.,]? [\d\xbc-\xbe] (?! \d*[.)][ ]+\S )  # a number, and not that of a list's item
+    """,
+    re.VERBOSE,
+)
 
 
 def _quotation(state: StateBlock, first: int, limit: int, silent: bool) -> bool:

@@ -339,7 +339,7 @@ def test_ovisocrs_figure(attribute, description):
 
 
 @pytest.mark.parametrize(
-    "line", ["> 7,250,000", "> $12.50", "> -3", "> 2,5 %", "> 5.", "> 5 years", "> \u20ac9", ">= x"]
+    "line", ["> 7,250,000", "> $12.50", "> -3", "> 2,5 %", "> 5.", "> 5 years", "> +5", "> \xbd", "> \u20ac9", ">= x"]
 )
 @pytest.mark.parametrize("before", ["", "- ", "```\n> 1\n```\n"], ids=["alone", "in an item", "after code"])
 def test_a_sign_before_a_number_is_no_quotation(before, line):
@@ -348,9 +348,20 @@ def test_a_sign_before_a_number_is_no_quotation(before, line):
     assert f"&gt;{line[1:]}<" in MarkdownIt().render(block.markdown)
 
 
-def test_a_quotation_with_numbers_in_it_stays_one():
-    (block,) = blocks_of("ovisocr", "> It was in\n> 1984.")
-    assert (block.text, block.markdown) == ("It was in\n1984.", "> It was in 1984.")
+@pytest.mark.parametrize(
+    ("answer", "texts", "written"),
+    [
+        ("> It was in\n> 1984.", ["It was in\n1984."], "> It was in 1984."),
+        ("> (1) He shall pay\n> the rent.", ["(1) He shall pay\nthe rent."], "> (1) He shall pay\nthe rent."),
+        ("> 1) one\n> 2) two", ["1) one", "2) two"], "1) one"),
+        ("> - 5 apples\n> - 6 pears", ["5 apples", "6 pears"], "- 5 apples"),
+        ("< 5\n> 100\n>= 3", ["< 5\n> 100\n>= 3"], "< 5\n\\> 100\n\\>= 3"),
+        ("> 5. ", ["> 5."], "\\> 5."),
+    ],
+)
+def test_quotations_and_comparisons_are_told_apart(answer, texts, written):
+    blocks = blocks_of("ovisocr", answer)
+    assert [each.text for each in blocks] == texts and blocks[0].markdown == written
 
 
 def test_a_block_that_lightonocr_continues_is_one():

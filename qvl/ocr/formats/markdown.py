@@ -74,9 +74,9 @@ def _pipe_table(source: str, box: Box | None) -> Block:
 def _paragraph(opening: Token, source: str, box: Box | None, marker: str, level: int, quotes: int) -> Block:
     """Return the block of a heading or a paragraph, which is an item at this `level` if it has a `marker`."""
     text, markdown = _inline(source)
+    markdown = re.sub(r"(?m)^[ \t]*>", r"\\>", markdown)  # a comparison, which a viewer would take for a quotation
     # Without its indentation, a later line could begin a block of its own.
-    markdown = re.sub(r"\n\s*(?=[-+*#>=|~\d])", " ", markdown)
-    markdown = re.sub("^>", r"\\>", markdown)  # a comparison, which a viewer would take for a quotation
+    markdown = re.sub(r"\n\s*(?=[-+*#=|~\d])", " ", markdown)
     number = marker if marker[:1].isdigit() else ""
     if opening.type == "heading_open":
         return Block("heading", number + text, f"{'#' * int(opening.tag[1])} {number}{' '.join(markdown.split())}", box)
