@@ -27,7 +27,7 @@ def _decoded(stream: io.BufferedReader, name: str) -> Iterator[str]:
     if encoding in ("ascii", None):  # only the start was seen, and None is also for ASCII with a terminal's colours
         encoding = "utf-8"
     elif not is_sure and sample.decode(encoding, "replace") != sample.decode("cp1252", "replace"):
-        raise QvlError(f"{name} has too few letters beyond ASCII to tell its encoding; save it as UTF-8")
+        raise QvlError(f"{name} is not UTF-8, and its code page cannot be told; save it as UTF-8")
     if not encoding.lower().startswith("utf"):
         note(f"{name} is read as {encoding}; if letters come out wrong, save it as UTF-8")
     try:

@@ -78,7 +78,7 @@ def test_a_code_page_is_detected_and_named(text, encoding, caplog):
 
 @pytest.mark.parametrize("text", ["id,price\n1,£5\n2,£12.50\n", "a naïve guess", "½ cup", "5 µg/m³"])
 def test_a_code_page_that_cannot_be_told_is_refused(text):
-    with pytest.raises(qvl.QvlError, match="to tell its encoding; save it as UTF-8"):
+    with pytest.raises(qvl.QvlError, match="cannot be told; save it as UTF-8"):
         decode_text(text.encode("cp1252"), "file")
 
 
