@@ -1,9 +1,11 @@
 """A worker that dies is not mistaken for a fault of its input."""
 
+import contextlib
 import os
 import signal
 import sys
 import threading
+from pathlib import Path
 
 import psutil
 import pytest
@@ -29,6 +31,16 @@ def test_a_killed_call_is_repeated_once(tmp_path):
     assert workers.call(60, killed_until, tmp_path / "mark") == "done"
     with pytest.raises(WorkerKilled, match="the process that tests was killed twice with SIGKILL"):
         workers.call(60, killed_until, tmp_path / "absent" / "mark")
+    workers.stop()
+
+
+def test_a_worker_outlives_the_folder_that_it_was_started_in(tmp_path):
+    workers = Workers(1, 4 << 30, "os", "tests")
+    (folder := tmp_path / "job").mkdir()
+    with contextlib.chdir(folder):
+        workers.start()
+    folder.rmdir()
+    assert Path(workers.call(60, os.getcwd)).is_dir()  # some libraries ask for it when they are imported
     workers.stop()
 
 
