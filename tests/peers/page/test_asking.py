@@ -5,6 +5,7 @@ import time
 import pytest
 
 import qvl
+from qvl.text.template import CHATML
 from tests.outputs.test_thinking import file, template  # noqa: F401
 from tests.peers.page.handling import END, ENTER, ESCAPE, HANG, SHIFT, TAB, draft, keys
 from tests.support.checkpoints import IDS, picture
@@ -15,11 +16,19 @@ KEEP_SENT = """
 const plain = window.fetch.bind(window);
 window.fetch = (to, how) => (/chat/.test(to) && (window.sent = how.body), plain(to, how));
 """
+ALTERNATING = (
+    "{% for message in messages %}"
+    "{% if (message.role == 'user') != loop.index is odd %}{{ raise_exception('Roles must alternate.') }}{% endif %}"
+    "{% endfor %}"
+) + CHATML
 
 
-def test_progress_and_stopping_before_the_first_word(visit, model, png, monkeypatch, asked, held):
+def test_progress_and_stopping_before_the_first_word(visit, qwen2, png, monkeypatch, asked, held):
     from selenium.webdriver import ActionChains
 
+    model = qvl.load(qwen2.model, qwen2.mmproj, chat_template=ALTERNATING)
+    with pytest.raises(qvl.QvlError, match="must alternate"):
+        model.render([{"role": "user", "content": text} for text in ("First", "Second")])
     script(monkeypatch, model, "Yes.")
     page = visit(model)
     page.attach(png)
