@@ -19,6 +19,10 @@ from qvl_kernels.program import watching
 # A sequence's first token is an attention sink: most heads give it much of their weight, so its errors reach every
 # token. In the Gram matrices it counts as this share of its sequence.
 _SINK_SHARE = 0.5
+# A few tokens have massive activations, thousands of times the others'. Later norms divide those tokens' errors by as
+# much, so in the Gram matrices a row is at most this many times as long as the median row. Otherwise the feedback would
+# spoil all other columns to cancel one token's error.
+_LONGEST = 3.0
 
 
 class Moments:
@@ -32,6 +36,14 @@ class Moments:
         count = (1 if self.is_shared else experts) if with_products else 0
         self.products = np.zeros((count, width, width), np.float32)  # only their lower triangles
         self.counts = np.zeros(count)  # the rows in each of those
+        self._longest = np.inf  # a row's greatest length in them
+
+    def _shortened(self, x: np.ndarray, again: float | None) -> np.ndarray:
+        """Scale down the rows that are too long. Rows that are added `again` keep the limit of those before them."""
+        lengths = np.sqrt(np.einsum("ij,ij->i", x, x))
+        if not again and lengths.any():
+            self._longest = _LONGEST * float(np.median(lengths[lengths > 0]))
+        return x / np.maximum(1, lengths / self._longest)[:, None]
 
     def add(self, x: np.ndarray, groups: Groups, threads: int, again: float | None = None) -> None:
         """Add some rows, each for the expert that `groups` gives it to.
@@ -40,16 +52,18 @@ class Moments:
         """
         program = Program(Compute(threads))
         is_stack = len(self.squares.counts) > 1
+        shortened = self._shortened(x, again) if len(self.products) else x
         for expert, first, count in groups.table[groups.table[:, 2] > 0].tolist():
-            rows = x[groups.sources[first : first + count]] if is_stack else x
+            own = groups.sources[first : first + count] if is_stack else slice(None)
             if not again:
+                rows = x[own]
                 self.squares.sums[expert] += np.einsum("ij,ij->j", rows, rows)
                 self.squares.counts[expert] += count
             if len(self.products) and not self.is_shared:
-                add_gram(program, rows, self.products[expert], again)
+                add_gram(program, shortened[own], self.products[expert], again)
                 self.counts[expert] += 0 if again else count
         if len(self.products) and self.is_shared:
-            add_gram(program, x, self.products[0], again)
+            add_gram(program, shortened, self.products[0], again)
             self.counts[0] += 0 if again else len(x)
         program.run()
 
@@ -79,12 +93,13 @@ def observe(
                 moments[tensors].add(x, groups, network.compute.threads, again)
 
     with np.errstate(all="ignore"):
-        if with_products and (sinks := network.sinks(stage, states)):
-            with watching(functools.partial(observer, _SINK_SHARE * fmean(len(state.x) for state in states))):
-                network.advance(stage, sinks)
+        sinks = network.sinks(stage, states) if with_products else []
         with watching(functools.partial(observer, None)):
             for batch in batches(states):
                 states[batch] = network.advance(stage, states[batch])
+        if sinks:
+            with watching(functools.partial(observer, _SINK_SHARE * fmean(len(state.x) for state in states))):
+                network.advance(stage, sinks)
     for tensors, each in moments.items():
         if not np.isfinite(each.squares.sums).all():
             raise QvlError(

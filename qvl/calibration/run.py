@@ -29,7 +29,7 @@ from qvl_kernels import Compute
 log = logging.getLogger("qvl")
 
 Item = TypeVar("Item")
-VERSION = 1  # raise it when a step's stored results change, so that those of earlier versions are not resumed
+VERSION = 2  # raise it when a step's stored results change, so that those of earlier versions are not resumed
 
 
 def _in_steps(title: str, steps: Iterable[Item], count: int, unit: str) -> Iterable[Item]:

@@ -3,6 +3,7 @@
 import itertools
 import json
 import re
+import textwrap
 from pydoc_data.topics import topics
 
 import gguf
@@ -99,6 +100,27 @@ def test_bits_go_to_the_tensors_that_matter(qwen2, quantize, text, tmp_path):
     assert types_in(*quantize(source, "Q4_K_M", *flags, "--fixed-types")) == types_in(*quantize(source, "Q4_K_M"))
     for size in (2_500_000, 4_000_000):
         assert 0.97 * size < quantize(source, "--size", size, *flags)[0].stat().st_size <= size
+
+
+@pytest.mark.parametrize("kind", ["qwen3", pytest.param("qwen3_moe", marks=pytest.mark.slow)])
+def test_a_massive_activation_does_not_spoil_the_other_columns(generated, quantize, text, tmp_path, kind):
+    model = generated(kind).model
+    [tilde] = qvl.load(model).tokenize("~")
+    gate, up, down = (f"blk.0.ffn_{each}{'_exps' * ('moe' in kind)}.weight" for each in ("gate", "up", "down"))
+
+    def plant(tensors):  # only the tilde has channel 0, and one hidden unit makes a massive activation of that
+        tensors["token_embd.weight"][:, 0] = tensors["blk.0.attn_output.weight"][0] = 0
+        tensors["token_embd.weight"][tilde, 0] = 1
+        tensors[gate][..., 5, 0] = tensors[up][..., 5, 0] = 30
+
+    def error(file):
+        want, got = ({each.name: each.data for each in gguf.GGUFReader(path).tensors}[down] for path in (source, file))
+        return relative_error(dequantize("Q8_0", got), want)
+
+    source = rewritten(model, tmp_path / "m.gguf", edit=plant)
+    text.write_text("~".join(textwrap.wrap(text.read_text("utf-8"), 100)), "utf-8")
+    [plain], [calibrated] = quantize(source, "Q8_0"), quantize(source, "Q8_0", "--calibration", text, "-c", 128)
+    assert error(calibrated) < 1.5 * error(plain)
 
 
 @pytest.mark.slow
