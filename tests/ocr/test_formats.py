@@ -357,6 +357,9 @@ def test_a_sign_before_a_number_is_no_quotation(before, line):
         ("> - 5 apples\n> - 6 pears", ["5 apples", "6 pears"], "- 5 apples"),
         ("< 5\n> 100\n>= 3", ["< 5\n> 100\n>= 3"], "< 5\n\\> 100\n\\>= 3"),
         ("> 5. ", ["> 5."], "\\> 5."),
+        (">97. Perzentile", [">97. Perzentile"], "\\>97. Perzentile"),
+        ("> ISO 9001 says\n> that it is.", ["ISO 9001 says\nthat it is."], "> ISO 9001 says\nthat it is."),
+        ("> 5 years\n> 9 years", ["> 5 years\n> 9 years"], "\\> 5 years\n\\> 9 years"),
     ],
 )
 def test_quotations_and_comparisons_are_told_apart(answer, texts, written):
