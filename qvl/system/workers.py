@@ -15,8 +15,9 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from qvl.errors import QvlError
@@ -30,6 +31,14 @@ MAX_CALLS = 1000  # a worker is replaced after this many calls, which frees what
 _LOW_MEMORY_ENV = {"OPENBLAS_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "2"}
 # By exit status, the signals that come from outside a process, and so say nothing about the work that it was doing.
 _KILLS = {-each: each.name for each in signal.Signals if each.name in ("SIGKILL", "SIGTERM", "SIGHUP")}
+_PYTHON = Path(sys.executable).absolute()  # it is relative if its folder in PATH is
+
+
+def _module_folders() -> Iterator[str]:
+    """Yield `sys.path` as absolute paths. Relative ones are left out once the current folder has been deleted."""
+    for folder in sys.path:
+        with contextlib.suppress(FileNotFoundError):
+            yield str(Path(folder).absolute())
 
 
 class Stopped(Exception):
@@ -96,13 +105,13 @@ class Workers:
             return process
         try:
             process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "qvl.system.worker_process", *self._arguments],
+                [_PYTHON, "-P", "-m", "qvl.system.worker_process", *self._arguments],
                 bufsize=0,  # so that a forked child inherits no half-written request
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
                 cwd=sys.prefix,  # the caller may delete its own folder, so a call's paths must be absolute
-                env=os.environ | _LOW_MEMORY_ENV | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                env=os.environ | _LOW_MEMORY_ENV | {"PYTHONPATH": os.pathsep.join(_module_folders())},
             )
         except OSError as error:
             raise QvlError(f"cannot start Python as a process that {self._job}: {error.strerror}") from None
