@@ -118,6 +118,7 @@ class _Parser:
         elif token[0] == '"' and token[1:]:
             characters = map(_character, re.findall(_CHARACTER, token[1:-1]))
             text = " ".join(json.dumps(each, ensure_ascii=False) for each in characters) or '""'
+            text = text.replace("\x7f", r"\u007f")  # JSON allows a bare DEL, and Lark does not
         else:
             raise _fault(f"it has a stray {token}")
         return _Expression(text, text)

@@ -5,11 +5,13 @@ import random
 import re
 
 import pytest
+from llguidance import LLMatcher
 
 import qvl
 from qvl.files.gguf import GgufFile
 from qvl.options.settings import Settings
 from qvl.outputs.constraints import Grammars, answer_rule
+from qvl.outputs.gbnf import as_lark
 from qvl.text.tokenizer import Tokenizer
 from tests.support.files import public_file
 
@@ -52,6 +54,11 @@ def root(request):
 def test_spellings(matches, root, body, right, wrong):
     grammar = f"{root}Start ::= {body}"
     assert matches(grammar, right) and not matches(grammar, wrong)
+
+
+def test_no_character_keeps_a_grammar_from_being_one_lexeme():
+    lark = as_lark('root ::= "' + "".join(rf"\x{code:02x}" for code in range(256)) + '"')
+    assert lark.startswith("start: R") and not LLMatcher.validate_grammar(lark)
 
 
 def drawn(rng, rules, depth=3):
