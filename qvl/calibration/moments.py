@@ -41,7 +41,7 @@ class Moments:
     def _shortened(self, x: np.ndarray, again: float | None) -> np.ndarray:
         """Scale down the rows that are too long. Rows that are added `again` keep the limit of those before them."""
         lengths = np.sqrt(np.einsum("ij,ij->i", x, x))
-        if not again and lengths.any():
+        if not again and (lengths > 0).any():
             self._longest = _LONGEST * float(np.median(lengths[lengths > 0]))
         return x / np.maximum(1, lengths / self._longest)[:, None]
 
