@@ -110,7 +110,7 @@ class Workers:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
-                cwd=sys.prefix,  # the caller may delete its own folder, so a call's paths must be absolute
+                cwd=_PYTHON.parent,  # the caller may delete its own folder, so a call's paths must be absolute
                 env=os.environ | _LOW_MEMORY_ENV | {"PYTHONPATH": os.pathsep.join(_module_folders())},
             )
         except OSError as error:

@@ -48,12 +48,12 @@ def test_a_worker_outlives_the_folder_that_it_was_started_in(tmp_path):
 @pytest.mark.parametrize("before", ["", "os.chdir(sys.argv[1]); os.rmdir(sys.argv[1])"], ids=["there", "deleted"])
 def test_a_worker_starts_where_pythons_paths_are_relative(tmp_path, before):
     script = f"""import os, sys
+sys.executable, sys.prefix = map(os.path.relpath, (sys.executable, sys.prefix))  # as under PATH=venv/bin
 from qvl.system.workers import Workers
 {before}
 print(Workers(1, 4 << 30, "os", "tests").call(60, abs, -7))"""
-    python = Path(sys.executable)
-    env = os.environ | {"PATH": str(Path(*python.parts[-3:-1]))}
-    ran = subprocess.run([python.name, "-c", script, tmp_path], cwd=python.parents[2], env=env, capture_output=True)
+    above = Path(sys.prefix).parent
+    ran = subprocess.run([sys.executable, "-c", script, tmp_path], cwd=above, capture_output=True)
     assert ran.stdout == b"7\n", ran.stderr
 
 
