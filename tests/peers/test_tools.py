@@ -80,18 +80,23 @@ def test_the_types_of_llama_quantize_with_an_imatrix_and_few_value_heads(llama_t
 @pytest.mark.parametrize("kind", ["qwen3", "qwen3_5_moe"])
 def test_importance_matrices_go_both_ways(generated, llama_tool, command, text, tmp_path, kind):
     model = generated(kind).model
-    paths = [tmp_path / name for name in ("ours.gguf", "theirs.gguf", "theirs.dat")]
-    whole = *text[:-2], "--process-output"  # of a part of the text, qvl would take other chunks
-    assert command("imatrix", "-m", model, *whole, "-o", paths[0]).status == 0
-    llama_tool("llama-imatrix", "-m", model, *whole, "-o", paths[1])
-    llama_tool("llama-imatrix", "-m", model, "--in-file", paths[1], "--output-format", "dat", "-o", paths[2])
-    ours, theirs = ({each.name: each.data for each in gguf.GGUFReader(path).tensors} for path in paths[:2])
+    paths = [tmp_path / name for name in ("ours.gguf", "exact.gguf", "theirs.gguf", "theirs.dat")]
+    whole = "-m", model, *text[:-2], "--process-output"  # of a part of the text, qvl would take other chunks
+    assert command("imatrix", *whole, "-o", paths[0]).status == 0
+    assert command("imatrix", *whole, "--precision", "exact", "-o", paths[1]).status == 0
+    llama_tool("llama-imatrix", *whole, "-ctk", "f32", "-ctv", "f32", "-fa", "off", "-o", paths[2])
+    llama_tool("llama-imatrix", "-m", model, "--in-file", paths[2], "--output-format", "dat", "-o", paths[3])
+    ours, exact, theirs = (
+        {each.name: np.atleast_2d(each.data) for each in gguf.GGUFReader(path).tensors} for path in paths[:3]
+    )
     for name in [name for name in theirs if name.endswith((".in_sum2", ".counts")) and "_shexp" not in name]:
         if not name.startswith("output."):  # qvl measures the head on the scored tokens alone
-            assert relative_error(ours[name].ravel(), theirs[name].ravel()) < 0.02, name
+            assert relative_error(exact[name], theirs[name]) < 0.005, name
+            # In 16 bits, a token whose router scores nearly tie may go to another expert, so the experts are summed.
+            assert relative_error(ours[name].sum(axis=0), theirs[name].sum(axis=0)) < 0.02, name
 
     files = []
-    for path in paths[1:]:
+    for path in paths[2:]:
         assert command("quantize", "--imatrix", path, model, tmp_path / "q.gguf", "Q3_K_M").status == 0
         files.append(
             {
